@@ -1,0 +1,38 @@
+"""Clients for warmkiln's inference and cache services."""
+
+from warmkiln.async_client import AsyncClient
+from warmkiln.cache_client import CacheClient
+from warmkiln.calls import Generation
+from warmkiln.client import Client
+from warmkiln.errors import (
+    BuildFailedError,
+    DataLossError,
+    DeadlineExceededError,
+    EngineMissError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    ResourceExhaustedError,
+    UnavailableError,
+    WarmkilnError,
+)
+from warmkiln.v1.engine_pb2 import EngineOutcome, EngineState
+
+__all__ = [
+    "AsyncClient",
+    "BuildFailedError",
+    "CacheClient",
+    "Client",
+    "DataLossError",
+    "DeadlineExceededError",
+    "EngineMissError",
+    "EngineOutcome",
+    "EngineState",
+    "FailedPreconditionError",
+    "Generation",
+    "InvalidArgumentError",
+    "NotFoundError",
+    "ResourceExhaustedError",
+    "UnavailableError",
+    "WarmkilnError",
+]

@@ -1,0 +1,57 @@
+"""Flags that several commands share."""
+
+import argparse
+import os
+import re
+from pathlib import Path
+from typing import NoReturn
+
+from warmkiln.errors import InvalidArgumentError, quoted
+from warmkiln.transport import INFERENCE_ADDRESS
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str, epilog: str | None = None) -> None:
+        super().__init__(
+            prog,
+            description=description,
+            epilog=epilog,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # a new flag must never change what an old command line means
+        )
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+
+    def add_server(self) -> None:
+        self.add_argument(
+            "--server",
+            metavar="HOST:PORT",
+            default=os.environ.get("WARMKILN_SERVER") or INFERENCE_ADDRESS,
+            help="the inference service (default: $WARMKILN_SERVER, or %(default)s)",
+        )
+
+    def add_json(self) -> None:
+        self.add_argument("--json", action="store_true", help="print JSON")
+
+
+def size(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"\s*([0-9]{1,9})\s*[xX×]\s*([0-9]{1,9})\s*", text)
+    if not match or 0 in (sides := (int(match[1]), int(match[2]))):
+        raise argparse.ArgumentTypeError(f"{quoted(text)} is not WIDTHxHEIGHT, such as 512x768")
+    return sides
+
+
+def count(text: str) -> int:
+    """In a request zero means the default, which is not what someone who types 0 asks for."""
+    if not re.fullmatch(r"\s*[0-9]{1,9}\s*", text) or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"{quoted(text)} is not a whole number of 1 or more")
+    return int(text)
+
+
+def check_writable(flag: str, path: Path) -> None:
+    """Find out now, and not after minutes of work, that the result cannot be saved."""
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise InvalidArgumentError(
+            f"{flag} {quoted(str(path))} must be a file in a folder that exists and can be written"
+        )

@@ -1,0 +1,101 @@
+"""`warmkiln generate`"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from warmkiln.cli import arguments, output
+from warmkiln.client import Client
+from warmkiln.errors import InvalidArgumentError, quoted
+from warmkiln.v1.inference_pb2 import GenerateStreamResponse
+
+
+def main(argv: Sequence[str]) -> None:
+    given = _parser().parse_args(argv)
+    destination = given.out or Path("warmkiln.png")
+    arguments.check_writable("--out", destination)
+    image_format = _format_of(destination)
+    width, height = given.size or (None, None)
+    with Client(given.server) as kiln, output.progress_bar() as bar:
+        task = bar.add_task("queued", total=None)
+
+        def show(event: GenerateStreamResponse) -> None:
+            if event.HasField("compiling"):
+                bar.update(task, description=output.status_text(event.compiling))
+            elif event.HasField("step"):
+                step = event.step
+                bar.update(task, description="denoising", completed=step.step, total=step.total)
+
+        result = kiln.generate(
+            given.prompt,
+            on_event=show,
+            timeout=given.timeout,
+            model=given.model,
+            model_hash=given.model_hash,
+            negative_prompt=given.negative_prompt,
+            width=width,
+            height=height,
+            batch_size=given.batch,
+            steps=given.steps,
+            guidance_scale=given.guidance_scale,
+            seed=given.seed,
+            scheduler=given.scheduler,
+            miss_policy=given.miss_policy,
+            image_format=image_format,
+        )
+    for index, (file, seed) in enumerate(zip(result.files, result.seeds, strict=True)):
+        path = given.out or _unused(f"warmkiln-{seed}")
+        if given.out and len(result.files) > 1:
+            path = path.with_stem(f"{path.stem}-{index}")
+        path.write_bytes(file)
+        print(f"{path} (seed {seed}, {result.timings.total_seconds:.2f} s)")
+    for use in result.engines:
+        print(f"  {output.use_text(use)}")
+    for warning in result.warnings:
+        output.warn(warning)
+
+
+def _parser() -> arguments.Parser:
+    parser = arguments.Parser(
+        "warmkiln generate", "Make images. A flag that is left out takes the model's default."
+    )
+    add = parser.add_argument
+    add("prompt")
+    add(
+        "--out",
+        type=Path,
+        metavar="FILE",
+        help="a .png, .jpg or .webp; a batch adds -0, -1, ... (default: warmkiln-SEED.png)",
+    )
+    add("--model", metavar="NAME", help="default: the server's first")
+    add("--model-hash", metavar="HASH", help="fail unless the model has this hash")
+    add("--negative-prompt", metavar="TEXT", help="what to steer away from")
+    add("--size", type=arguments.size, metavar="WxH", help="in pixels")
+    add("--batch", type=arguments.count, metavar="N", help="how many images")
+    add("--steps", type=arguments.count, metavar="N", help="denoising steps")
+    add("--guidance-scale", type=float, metavar="X", help="1 or less turns guidance off")
+    add("--seed", type=int, metavar="N", help="default: a random one")
+    add("--scheduler", metavar="NAME", help="such as euler or dpmpp_2m")
+    add("--miss-policy", choices=("eager", "wait", "fail"), help="when an engine must be built")
+    add("--timeout", type=float, metavar="SECONDS", help="default: none")
+    parser.add_server()
+    return parser
+
+
+def _format_of(path: Path) -> Literal["png", "jpeg", "webp"]:
+    match path.suffix.lower():
+        case ".png":
+            return "png"
+        case ".jpg" | ".jpeg":
+            return "jpeg"
+        case ".webp":
+            return "webp"
+    raise InvalidArgumentError(f"--out {quoted(str(path))} must end in .png, .jpg or .webp")
+
+
+def _unused(stem: str) -> Path:
+    path, copy = Path(f"{stem}.png"), 1
+    while path.exists():
+        copy += 1
+        path = Path(f"{stem}.{copy}.png")
+    return path

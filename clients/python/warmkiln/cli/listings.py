@@ -1,0 +1,91 @@
+"""`warmkiln models`, `warmkiln engines` and `warmkiln info`"""
+
+import argparse
+from collections.abc import Iterable, Sequence
+
+from warmkiln.cli import arguments, output
+from warmkiln.client import Client
+from warmkiln.v1.engine_pb2 import EngineStatus
+from warmkiln.v1.inference_pb2 import BackendInfo, Hardware
+
+_TIMEOUT_SECONDS = 30
+
+
+def models(argv: Sequence[str]) -> None:
+    given = _parse("models", "List a server's models. The first is its default.", argv)
+    with Client(given.server) as kiln:
+        found = kiln.list_models(_TIMEOUT_SECONDS)
+    if given.json:
+        output.print_json(found)
+        return
+    rows = []
+    for model in found:
+        usual = model.defaults
+        defaults = f"{usual.width}x{usual.height}", usual.steps, usual.guidance_scale
+        rows.append((model.name, model.family, *defaults, model.model_hash))
+    output.print_table(("name", "family", "size", "steps", "guidance", "hash"), rows)
+
+
+def engines(argv: Sequence[str]) -> None:
+    given = _parse("engines", "List a server's loaded, pending and failed engines.", argv)
+    with Client(given.server) as kiln:
+        print_engines(kiln.list_engines(_TIMEOUT_SECONDS), given.json)
+
+
+def info(argv: Sequence[str]) -> None:
+    given = _parse("info", "Describe a server: hardware, backends and limits.", argv)
+    with Client(given.server) as kiln:
+        server = kiln.server_info(_TIMEOUT_SECONDS)
+    if given.json:
+        output.print_json(server)
+        return
+    print(f"warmkiln {server.version} on {server.replica}: {server.backend} at {server.precision}")
+    print_machine(server.hardware, server.backends)
+    print()
+    output.print_table(("limit", "value"), sorted(server.limits.items()))
+
+
+def print_engines(statuses: Sequence[EngineStatus], as_json: bool) -> None:
+    if as_json:
+        output.print_json(statuses)
+        return
+    output.print_table(
+        ("model", "component", "shape", "backend", "state", "differs in", "key"),
+        (
+            (
+                status.model,
+                status.component,
+                output.shape_text(status.shape),
+                status.backend,
+                output.state_text(status),
+                ", ".join(status.mismatch),
+                status.key[:12],
+            )
+            for status in statuses
+        ),
+    )
+    for status in statuses:
+        if status.error:
+            print(f"\n{status.key[:12]}: {status.error}")
+
+
+def print_machine(hardware: Hardware, backends: Iterable[BackendInfo]) -> None:
+    print(
+        f"{hardware.device}: {hardware.name} ({hardware.instruction_set}), "
+        f"{hardware.threads} threads, {hardware.memory_bytes / 2**30:.0f} GiB\n"
+    )
+    words = {True: "yes", False: "no"}
+    output.print_table(
+        ("backend", "builds", "runs", ""),
+        (
+            (each.name, words[each.can_build], words[each.can_load], each.reason)
+            for each in backends
+        ),
+    )
+
+
+def _parse(command: str, description: str, argv: Sequence[str]) -> argparse.Namespace:
+    parser = arguments.Parser(f"warmkiln {command}", description)
+    parser.add_json()
+    parser.add_server()
+    return parser.parse_args(argv)

@@ -1,0 +1,78 @@
+"""Tables, JSON and progress bars. Nothing here reads its text as markup."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from warmkiln.v1.engine_pb2 import EngineOutcome, EngineState, EngineStatus, EngineUse, Shape
+
+
+def print_json(value: Message | Iterable[Message]) -> None:
+    def plain(message: Message) -> object:
+        return MessageToDict(
+            message, always_print_fields_with_no_presence=True, preserving_proto_field_name=True
+        )
+
+    data = plain(value) if isinstance(value, Message) else [plain(item) for item in value]
+    print(json.dumps(data, indent=2))
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(*headings, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*map(str, row))
+    # A line that wraps is better than a value that is cut.
+    Console(markup=False, emoji=False, highlight=False, width=400).print(table)
+
+
+def progress_bar() -> Progress:
+    """Shown on a terminal only, and gone when the work is done."""
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+    return Progress(
+        *columns,
+        console=Console(stderr=True),
+        transient=True,
+        disable=not sys.stderr.isatty(),
+        redirect_stdout=sys.stdout.isatty(),
+    )
+
+
+def warn(text: str) -> None:
+    print(f"warning: {text}", file=sys.stderr)
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:.1f} MB"
+
+
+def shape_text(shape: Shape) -> str:
+    parts = [f"{shape.width}x{shape.height}", f"batch {shape.batch_size}"]
+    if shape.HasField("guided"):
+        parts.append("guided" if shape.guided else "unguided")
+    if shape.prompt_tokens:
+        parts.append(f"{shape.prompt_tokens} tokens")
+    return ", ".join(parts)
+
+
+def state_text(status: EngineStatus) -> str:
+    return EngineState.Name(status.state).removeprefix("ENGINE_STATE_").lower()
+
+
+def status_text(status: EngineStatus) -> str:
+    return f"{status.component} ({shape_text(status.shape)}): {state_text(status)}"
+
+
+def use_text(use: EngineUse) -> str:
+    outcome = EngineOutcome.Name(use.outcome).removeprefix("ENGINE_OUTCOME_")
+    notes = [f"{outcome} on {use.backend} at {use.precision}"]
+    if use.mismatch:
+        notes.append(f"the nearest engine differs in {', '.join(use.mismatch)}")
+    if use.reason:
+        notes.append(use.reason)
+    return f"{use.component} ({shape_text(use.shape)}): {'; '.join(notes)}"

@@ -1,0 +1,23 @@
+"""What both ends of a connection must agree on."""
+
+INFERENCE_ADDRESS = "127.0.0.1:50051"
+CACHE_ADDRESS = "127.0.0.1:50052"
+CHUNK_BYTES = 1 << 20
+REQUEST_ID_HEADER = "x-request-id"
+
+CHANNEL_OPTIONS = (
+    ("grpc.keepalive_time_ms", 30_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    # The default backs off to two minutes, and would miss a restarted server for that long.
+    ("grpc.initial_reconnect_backoff_ms", 200),
+    ("grpc.max_reconnect_backoff_ms", 2_000),
+    # Or else a new client inherits the back-off of an earlier one in the process.
+    ("grpc.use_local_subchannel_pool", 1),
+)
+SERVER_OPTIONS = (
+    # Or else a second server binds the same port without an error.
+    ("grpc.so_reuseport", 0),
+    # Or else the server drops a client that pings during a long build.
+    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+)

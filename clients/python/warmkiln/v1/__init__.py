@@ -1,0 +1,1 @@
+"""Generated from protos/warmkiln/v1 by `make protos`."""
