@@ -1,0 +1,1 @@
+"""The cache service. It knows keys and bytes, and nothing of torch or diffusion."""

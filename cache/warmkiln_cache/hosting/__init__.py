@@ -1,0 +1,1 @@
+"""What both services need to run as gRPC servers."""
