@@ -1,0 +1,1 @@
+"""The inference service. docs/architecture.md follows a request through it."""

@@ -1,0 +1,50 @@
+"""The protocol that every compiler sits behind."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol, TypeVar
+
+from torch import Tensor, nn
+
+from warmkiln_service.models.weights import Weights
+
+Tensors = Mapping[str, Tensor]
+Signature = Mapping[str, tuple[int, ...]]  # the shape of each fp32 input, by name
+Runner = Callable[[Tensors], Tensor]  # a bound engine, or eager PyTorch
+
+PlanT = TypeVar("PlanT")
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A component at one shape. The module is on the meta device: it has no weights."""
+
+    module: nn.Module
+    run: Callable[[nn.Module, Tensors], Tensor]
+    signature: Signature
+
+
+@dataclass(frozen=True)
+class Availability:
+    """Each field says what is in the way and how to fix it, or is empty."""
+
+    cannot_build: str = ""
+    cannot_load: str = ""
+
+
+class Backend(Protocol[PlanT]):
+    name: str
+
+    def availability(self) -> Availability: ...
+
+    def fingerprint(self) -> Mapping[str, str]:
+        """Key fields for all that the backend puts into a plan. Must not need a compiler."""
+
+    def build(self, blueprint: Blueprint, folder: Path, scratch: Path) -> None:
+        """Write the plan's files to `folder`. Runs in a process of its own."""
+
+    def load(self, folder: Path) -> PlanT: ...
+
+    def bind(self, plan: PlanT, weights: Weights) -> Runner:
+        """A new callable; others that are bound to the same plan are not changed."""

@@ -1,0 +1,65 @@
+"""Run a compiled plan through AOTInductor's C interface.
+
+torch's own loader holds the GIL while a plan runs, which would stop the event loop for a whole
+step, and it probes for a compiler. ctypes does neither.
+"""
+
+import _ctypes
+import ctypes
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+
+class Library:
+    def __init__(self, path: Path) -> None:
+        self._code = ctypes.CDLL(str(path))
+        self._container = ctypes.c_void_p()
+        created = self._code.AOTInductorModelContainerCreateWithDevice(
+            ctypes.byref(self._container), ctypes.c_size_t(1), b"cpu", None
+        )
+        self._check(created)
+        weakref.finalize(self, _unload, self._code, self._container).atexit = False
+
+    def run(self, tensors: Sequence[Tensor]) -> Tensor:
+        handles = to_handles(tensors)  # the plan takes these over
+        output = ctypes.c_void_p()
+        status = self._code.AOTInductorModelContainerRun(
+            self._container,
+            (ctypes.c_void_p * len(handles))(*handles),
+            ctypes.c_size_t(len(handles)),
+            ctypes.byref(output),
+            ctypes.c_size_t(1),
+            None,
+            None,
+        )
+        self._check(status)
+        return from_handle(output)
+
+    def _check(self, status: int) -> None:
+        if status:
+            message = ctypes.c_char_p()
+            self._code.AOTInductorGetLastError(ctypes.byref(message))
+            raise RuntimeError((message.value or b"the plan failed").decode(errors="replace"))
+
+
+def _unload(code: ctypes.CDLL, container: ctypes.c_void_p) -> None:
+    code.AOTInductorModelContainerDelete(container)
+    _ctypes.dlclose(code._handle)
+
+
+def to_handles(tensors: Sequence[Tensor]) -> list[int]:
+    # Indexing makes a private function object; the attribute is shared by the whole process.
+    unwrap = ctypes.pythonapi["PyCapsule_GetPointer"]
+    unwrap.restype, unwrap.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
+    capsules = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors(list(tensors))
+    return [unwrap(capsule, None) for capsule in capsules]
+
+
+def from_handle(handle: ctypes.c_void_p) -> Tensor:
+    wrap = ctypes.pythonapi["PyCapsule_New"]
+    wrap.restype, wrap.argtypes = ctypes.py_object, [ctypes.c_void_p] * 3
+    return torch._C._aoti.alloc_tensor_by_stealing_from_void_ptr(wrap(handle, None, None))

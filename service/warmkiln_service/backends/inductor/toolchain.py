@@ -1,0 +1,55 @@
+"""The C++ compiler, and the instruction set that it may use."""
+
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import torch
+from torch.utils.cpp_extension import include_paths
+
+from warmkiln_service import rewrites
+from warmkiln_service.rewrites.winograd_forms import cpp_header
+
+KERNEL_LIBRARY = "warmkiln_kernels"
+
+# Named levels, never `native`: a plan must run on every CPU that has its key.
+_X86_LEVELS = {"AVX512": "x86-64-v4", "AVX2": "x86-64-v3"}
+_BASELINES = {"x86_64": "x86-64", "aarch64": "armv8-a"}
+# Inductor turns these on by itself where it finds them.
+_EXTENSIONS = ("avx512_vnni", "avx512_bf16", "amx_tile", "amx_fp16", "bf16", "sve", "sve2")
+
+
+def compiler_name() -> str:
+    return os.environ.get("CXX", "g++")
+
+
+def find_compiler() -> str | None:
+    return shutil.which(compiler_name())
+
+
+def target() -> str | None:
+    """The value for -march, or None on a processor that is not supported."""
+    level = _X86_LEVELS.get(torch.backends.cpu.get_cpu_capability())
+    return level or _BASELINES.get(platform.machine())
+
+
+def instruction_set() -> str:
+    present = torch.cpu.get_capabilities()
+    vectors = torch.backends.cpu.get_cpu_capability().lower()
+    extensions = [name for name in _EXTENSIONS if present.get(name)]
+    return "+".join([f"{platform.machine()}-{vectors}", *extensions])
+
+
+def compile_kernels(folder: Path, *flags: str) -> Path:
+    """Compile the rewrites' kernels to a static library, so that a plan stays one file."""
+    (folder / "winograd_forms.h").write_text(cpp_header())
+    source = Path(rewrites.__file__).with_name("winograd.cpp")
+    compiled, library = folder / "winograd.o", folder / f"lib{KERNEL_LIBRARY}.a"
+    options = ["-std=c++17", "-O3", "-fPIC", "-fopenmp", "-ffp-contract=fast", f"-march={target()}"]
+    includes = [f"-I{path}" for path in (folder, *include_paths())]
+    command = [compiler_name(), *options, *flags, *includes, "-c", str(source), "-o", str(compiled)]
+    subprocess.run(command, check=True)
+    subprocess.run(["ar", "rcs", str(library), str(compiled)], check=True)
+    return library

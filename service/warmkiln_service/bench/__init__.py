@@ -1,0 +1,1 @@
+"""`warmkiln bench`: whole images, timed fairly. docs/performance.md has the method."""

@@ -1,0 +1,1 @@
+"""Subcommands of `warmkiln`. Each imports torch only after it has read its flags."""

@@ -1,0 +1,34 @@
+"""`warmkiln doctor`"""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from warmkiln.cli import output
+from warmkiln.cli.arguments import Parser
+from warmkiln.cli.listings import print_machine
+from warmkiln.v1.inference_pb2 import GetServerInfoResponse
+from warmkiln_service.commands.quiet import quiet_libraries
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = Parser("warmkiln doctor", "Say what this machine can build and run. Needs no server.")
+    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    parser.add_json()
+    given = parser.parse_args(argv)
+    quiet_libraries()
+
+    from warmkiln_service.rpc import replies
+    from warmkiln_service.serving.hardware import choose_device
+
+    device = choose_device(given.device)
+    found = GetServerInfoResponse(
+        version=version("warmkiln"),
+        hardware=replies.machine(device),
+        backends=replies.backends(device),
+    )
+    if given.json:
+        output.print_json(found)
+        return
+    packages = ("warmkiln", "torch", "diffusers", "transformers", "grpcio")
+    print(", ".join(f"{name} {version(name)}" for name in packages))
+    print_machine(found.hardware, found.backends)

@@ -1,0 +1,37 @@
+"""`warmkiln serve`"""
+
+import asyncio
+import os
+from collections.abc import Sequence
+
+from warmkiln.cli.arguments import Parser
+from warmkiln.v1 import inference_pb2
+from warmkiln_cache.hosting.server import Server, start_logging, stop_signal
+from warmkiln_service.commands.quiet import quiet_libraries
+from warmkiln_service.settings import Settings, add_flags, read_settings
+
+SERVICE_NAME = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = Parser(
+        "warmkiln serve",
+        "Run the inference service. Flags override WARMKILN_* variables, which override the file.",
+    )
+    add_flags(parser)
+    settings = read_settings(parser.parse_args(argv), os.environ)
+    start_logging(settings.log_level)
+    quiet_libraries()
+    asyncio.run(_serve(settings))
+
+
+async def _serve(settings: Settings) -> None:
+    server = Server(SERVICE_NAME)
+    address = server.listen(settings.listen)  # before the slow imports, to fail at once
+
+    from warmkiln_service.rpc.server import inference_service
+
+    async with inference_service(server, settings):
+        stopped = stop_signal()
+        print(f"warmkiln ready on {address}", flush=True)
+        await stopped.wait()

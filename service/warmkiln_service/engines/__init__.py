@@ -1,0 +1,1 @@
+"""Keys, and the way from a key to a loaded engine."""

@@ -1,0 +1,47 @@
+"""The build subprocess: `python -m warmkiln_service.engines.build_process FOLDER`.
+
+It gets a config and shapes, and never a weight, so a build costs no second copy of the model.
+"""
+
+import json
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+ORDER_FILE = "order.json"
+PLAN_FOLDER = "plan"
+_NICENESS = 10
+
+
+def _end_with_the_server() -> None:
+    # The server holds the other end of stdin, which closes however the server dies.
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    os.killpg(0, signal.SIGKILL)
+
+
+def _build(folder: Path) -> None:
+    import torch
+
+    from warmkiln_service.backends import BACKENDS
+    from warmkiln_service.backends.base import Blueprint
+    from warmkiln_service.pipeline.families import FAMILIES
+
+    order = json.loads((folder / ORDER_FILE).read_bytes())
+    family = FAMILIES[order["family"]]
+    component = family.component(order["component"])
+    with torch.device("meta"):
+        module = family.parts[component.part].from_config(order["config"])
+    signature = {name: tuple(size) for name, size in order["signature"].items()}
+    blueprint = Blueprint(module.eval().requires_grad_(False), component.run, signature)
+    (folder / PLAN_FOLDER).mkdir()
+    backend = BACKENDS[order["backend"]](torch.device(order["device"]))
+    backend.build(blueprint, folder / PLAN_FOLDER, folder)
+
+
+if __name__ == "__main__":
+    os.nice(_NICENESS)
+    threading.Thread(target=_end_with_the_server, daemon=True).start()
+    _build(Path(sys.argv[1]))

@@ -1,0 +1,89 @@
+"""Runs a build in a subprocess, where a compiler that crashes, hangs or leaks harms nothing."""
+
+import asyncio
+import json
+import logging
+import os
+import re
+import signal
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from warmkiln.errors import BuildFailedError
+from warmkiln_service.engines import build_process
+from warmkiln_service.engines.keys import Need, architecture_of
+from warmkiln_service.engines.scratch import Scratch
+
+log = logging.getLogger(__name__)
+
+_LOG_BYTES = 16 << 10
+_TAIL_CHARACTERS = 900
+_FRAMES = re.compile(r"^Traceback \(most recent call last\):\n(?:[ \t].*\n)*", re.MULTILINE)
+_FOLDERS = re.compile(r"(?:/[^\s/'\":]+)+/")
+_CONTROLS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
+
+
+@dataclass(frozen=True)
+class Builder:
+    backend: str
+    scratch: Scratch
+    timeout_seconds: float
+
+    async def build(self, need: Need, destination: Path) -> None:
+        """Put the plan's files in `destination`, or raise BuildFailedError."""
+        order = {
+            "backend": self.backend,
+            "device": str(need.model.device),
+            "family": need.model.family.pipeline.__name__,
+            "component": need.call.component.name,
+            "config": architecture_of(need.module),
+            "signature": need.call.signature,
+        }
+        async with self.scratch.temporary_folder() as folder:
+            (folder / build_process.ORDER_FILE).write_text(json.dumps(order))
+            if problem := await self._run(folder):
+                ending = _ending(folder / "log")
+                log.error("the build of %s %s. Its log ends:\n%s", need, problem, ending)
+                tail = public_tail(ending, self.scratch.folder)
+                raise BuildFailedError(f"the build of {need} {problem}. Its log ends:\n{tail}")
+            (folder / build_process.PLAN_FOLDER).replace(destination)
+
+    async def _run(self, folder: Path) -> str:
+        """What went wrong, or nothing."""
+        with (folder / "log").open("wb") as output:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", build_process.__name__, str(folder)),
+                stdin=asyncio.subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                env=os.environ | {"TMPDIR": str(folder), "PYTHONWARNINGS": "ignore"},
+                process_group=0,  # so that its compilers can be ended with it
+            )
+        try:
+            status = await asyncio.wait_for(process.wait(), self.timeout_seconds)
+        except TimeoutError:
+            return f"was stopped after {self.timeout_seconds:g} s, the build_timeout_seconds"
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            await process.wait()
+        if status < 0:
+            hint = ", perhaps for lack of memory" if -status == signal.SIGKILL else ""
+            return f"was ended by signal {-status}{hint}"
+        return f"failed with exit status {status}" if status else ""
+
+
+def _ending(path: Path) -> str:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - _LOG_BYTES))
+        return file.read().decode(errors="replace")
+
+
+def public_tail(text: str, private_folder: Path) -> str:
+    """The end of a log, for a caller: no traceback, and no path of the server."""
+    # A long command line would crowd out the errors that follow it.
+    text = _FRAMES.sub("", _CONTROLS.sub("", text)).replace(str(private_folder), "/scratch")
+    lines = (line[:300] for line in _FOLDERS.sub("", text).splitlines() if line.strip())
+    return "\n".join(lines)[-_TAIL_CHARACTERS:] or "(it is empty)"

@@ -1,0 +1,102 @@
+"""What names a plan and an engine. A new setting belongs here unless it cannot change the plan."""
+
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import diffusers
+import torch
+
+import warmkiln_service
+from warmkiln.manifests import Key, key_digest
+from warmkiln_service.models.parts import digest_config
+from warmkiln_service.pipeline.model import Model
+from warmkiln_service.pipeline.rehearsal import Call
+
+SCHEMA_VERSION = 1
+PRECISION = "fp32"
+# The code that decides what goes into a plan, and how weights are laid out for it.
+_PLAN_SOURCES = ("backends", "rewrites", "pipeline/components.py", "engines/build_process.py")
+
+
+@dataclass(frozen=True)
+class Need:
+    """One engine that a request needs."""
+
+    model: Model
+    call: Call
+    plan_key: Key
+
+    @property
+    def module(self) -> Any:
+        return self.model.parts[self.call.component.part]
+
+    @cached_property
+    def key(self) -> Key:
+        # The component's own hash: fine-tunes that share a VAE share its engine.
+        return {**self.plan_key, "model_hash": self.model.part_hashes[self.call.component.part]}
+
+    @cached_property
+    def digest(self) -> str:
+        return key_digest(self.key)
+
+    def __str__(self) -> str:
+        shape = self.call.shape
+        size = f"{shape.width}x{shape.height}, batch {shape.batch_size}"
+        return f"the {self.call.component.name} of {self.model.name} at {size}"
+
+
+def environment_fields(backend: str, fingerprint: Mapping[str, str]) -> Key:
+    """The fields that are the same for every engine of this process."""
+    return {
+        "schema_version": str(SCHEMA_VERSION),
+        "precision": PRECISION,
+        "backend": backend,
+        "torch_version": str(torch.__version__),
+        "diffusers_version": diffusers.__version__,
+        "code": _code_digest(),
+        **fingerprint,
+    }
+
+
+def need_for(model: Model, call: Call, environment: Key) -> Need:
+    component, shape = call.component, call.shape
+    module = model.parts[component.part]
+    config = {
+        name: value
+        for name, value in architecture_of(module).items()
+        if name not in component.inert_config
+    }
+    fields = {
+        "architecture": digest_config({"class": type(module).__name__, **config}),
+        "component": component.name,
+        "variant": "guided" if shape.guided else "plain",
+        "width": str(shape.width),
+        "height": str(shape.height),
+        "batch": str(shape.batch_size),
+        "prompt_tokens": str(shape.prompt_tokens),
+        # Sizes follow from the fields above. Leaving them out lets a miss name just the cause.
+        "inputs": ",".join(f"{name}:{len(size)}d" for name, size in call.signature.items()),
+    }
+    return Need(model, call, {**fields, **environment})
+
+
+def architecture_of(module: Any) -> dict[str, Any]:
+    """The module's config with defaults filled in, so that old and new files agree."""
+    used = module._get_init_keys(type(module))
+    return {name: value for name, value in module.config.items() if name in used}
+
+
+def _code_digest() -> str:
+    root = Path(warmkiln_service.__file__).parent
+    paths = (path for name in _PLAN_SOURCES for path in (root / name, *(root / name).rglob("*")))
+    return key_digest(
+        {
+            str(path.relative_to(root)): hashlib.sha256(path.read_bytes()).hexdigest()
+            for path in paths
+            if path.suffix in (".py", ".cpp", ".h")
+        }
+    )

@@ -1,0 +1,102 @@
+"""What a replica knows about plans and engines."""
+
+import time
+import weakref
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from pathlib import Path
+from typing import Any
+
+from warmkiln_service.backends.base import Runner
+from warmkiln_service.engines import scratch
+from warmkiln_service.engines.keys import Need
+
+
+class State(Enum):
+    FETCHING = auto()
+    QUEUED = auto()
+    BUILDING = auto()
+    CHECKING = auto()
+    LOADED = auto()
+    FAILED = auto()
+    MISSING = auto()
+    CACHED = auto()
+
+
+class Outcome(Enum):
+    LOADED = auto()
+    FETCHED = auto()
+    REBOUND = auto()
+    BUILT = auto()
+    EAGER = auto()
+
+
+class Plan:
+    """A plan's files, which are removed when the last engine that uses them goes."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.loaded: Any = None
+        self.size = 0
+        self.build_seconds = 0.0
+        weakref.finalize(self, scratch.remove, folder)
+
+    def files(self) -> list[Path]:
+        return sorted(self.folder.iterdir())
+
+
+@dataclass(frozen=True)
+class Engine:
+    plan: Plan
+    run: Runner
+    relative_error: float
+
+
+@dataclass(frozen=True)
+class Use:
+    """How one call gets a component run."""
+
+    need: Need
+    outcome: Outcome
+    run: Runner
+    mismatch: tuple[str, ...] = ()
+    reason: str = ""  # why it is eager
+    bind_seconds: float = 0
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Missing:
+    """The engine needs a build."""
+
+    need: Need
+    mismatch: tuple[str, ...]
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass
+class Record:
+    need: Need
+    state: State
+    since: float = field(default_factory=time.monotonic)
+    mismatch: tuple[str, ...] = ()
+    engine: Engine | None = None
+    published: bool = True
+    failure: str = ""
+    failures: int = 0
+    retry_at: float = 0
+
+    def enter(self, state: State) -> None:
+        self.state, self.since = state, time.monotonic()
+
+    @property
+    def failed_recently(self) -> bool:
+        return time.monotonic() < self.retry_at
+
+    @property
+    def error(self) -> str:
+        if not self.failure:
+            return ""
+        wait = self.retry_at - time.monotonic()
+        when = f"in {wait:.0f} s, or after a restart" if wait > 0 else "when it is next needed"
+        return f"{self.failure}\nIt is tried again {when}."

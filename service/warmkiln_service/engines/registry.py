@@ -1,0 +1,197 @@
+"""A replica's engines. Callers who want the same one share one lookup and one build.
+
+All of this runs on the event loop, so it needs no locks.
+"""
+
+import asyncio
+import errno
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+from warmkiln.errors import BuildFailedError, FailedPreconditionError, ResourceExhaustedError
+from warmkiln.manifests import key_digest, nearest_mismatch
+from warmkiln_service.engines.keys import Need
+from warmkiln_service.engines.records import Missing, Outcome, Record, State, Use
+from warmkiln_service.engines.workshop import Workshop
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_LONGEST_RETRY_SECONDS = 24 * 3600
+_REPUBLISH_SECONDS = 3
+
+
+@dataclass(frozen=True)
+class EngineLimits:
+    max_builds: int
+    max_pending_builds: int
+    max_engines: int
+    build_retry_seconds: float
+
+
+class Registry:
+    def __init__(self, workshop: Workshop, limits: EngineLimits) -> None:
+        self._workshop = workshop
+        self._limits = limits
+        self._cannot_build = workshop.backend.availability().cannot_build
+        self._records: OrderedDict[str, Record] = OrderedDict()  # least recently used first
+        self._lookups: dict[str, asyncio.Task[Use | Missing]] = {}
+        self._builds: dict[str, asyncio.Task[Use]] = {}
+        self._build_slots = asyncio.Semaphore(limits.max_builds)
+        self._plan_turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._republishing = asyncio.create_task(self._republish())
+
+    def records(self) -> list[Record]:
+        return [record for record in self._records.values() if record.state != State.MISSING]
+
+    def record(self, need: Need) -> Record | None:
+        return self._records.get(need.digest)
+
+    async def inspect(self, need: Need, warnings: list[str]) -> Record:
+        """Where an engine stands. Changes nothing."""
+        record = self.record(need)
+        if record is None or record.state == State.MISSING:
+            record = Record(need, State.FETCHING)
+            await self._workshop.inspect(record, warnings)
+        return record
+
+    async def find(self, need: Need) -> Use | Missing:
+        """The engine, if it can be had without a build."""
+        record = self._touch(need)
+        if record.engine:
+            return Use(need, Outcome.LOADED, record.engine.run)
+        if need.digest in self._builds:
+            return Missing(need, record.mismatch)
+        if need.digest not in self._lookups:
+            self._start(self._lookups, need.digest, self._look_up(record))
+        return await asyncio.shield(self._lookups[need.digest])
+
+    def start_build(self, missing: Missing) -> asyncio.Future[Use]:
+        """Start or join the build, which goes on if the result is cancelled."""
+        need = missing.need
+        if need.digest not in self._builds:
+            record = self._touch(need)
+            if not record.engine:
+                self._check_can_build(record)
+                record.mismatch = missing.mismatch
+                record.enter(State.QUEUED)
+            self._start(self._builds, need.digest, self._build(record))
+        joined = asyncio.shield(self._builds[need.digest])
+        joined.add_done_callback(_collect)
+        return joined
+
+    async def close(self) -> None:
+        tasks = [self._republishing, *self._lookups.values(), *self._builds.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+    def _check_can_build(self, record: Record) -> None:
+        if record.failed_recently:
+            raise BuildFailedError(record.error)
+        if self._cannot_build:
+            raise FailedPreconditionError(self._cannot_build)
+        if len(self._builds) >= self._limits.max_pending_builds:
+            raise ResourceExhaustedError(
+                f"{len(self._builds)} builds are pending, the max_pending_builds: try again later",
+                retry_after=60,
+            )
+
+    async def _look_up(self, record: Record) -> Use | Missing:
+        warnings: list[str] = []
+        # The cache's answer replaces this, but the cache may be away.
+        record.mismatch = self._nearest_loaded(record.need)
+        if record.state != State.FAILED:
+            record.enter(State.FETCHING)
+        try:
+            if use := await self._workshop.without_building(record, warnings):
+                return use
+        except Exception as error:  # noqa: BLE001 - kept, logged and reported to each caller
+            self._remember_failure(record, error)
+        if record.state != State.FAILED:
+            record.enter(State.FAILED if record.failure else State.MISSING)
+        return Missing(record.need, record.mismatch, tuple(warnings))
+
+    async def _build(self, record: Record) -> Use:
+        need, warnings = record.need, list[str]()
+        if lookup := self._lookups.get(need.digest):
+            await asyncio.wait([lookup])
+        if record.engine:
+            return Use(need, Outcome.LOADED, record.engine.run)
+        turn = self._plan_turns.setdefault(key_digest(need.plan_key), asyncio.Lock())
+        async with turn, self._build_slots:
+            try:
+                # While this waited, another model or replica may have built the plan.
+                use = await self._workshop.without_building(record, warnings)
+                return use or await self._workshop.build(record, warnings)
+            except Exception as error:
+                self._remember_failure(record, error)
+                raise BuildFailedError(record.error) from error
+
+    def _remember_failure(self, record: Record, error: Exception) -> None:
+        if isinstance(error, BuildFailedError):
+            record.failure = str(error)
+            log.warning("%s", record.failure.partition("\n")[0])
+        else:
+            log.error("could not prepare %s", record.need, exc_info=error)
+            code = errno.errorcode.get(error.errno or 0) if isinstance(error, OSError) else None
+            cause = code or type(error).__name__
+            record.failure = f"{record.need} could not be prepared ({cause}): see the server's log"
+        # Each failure doubles the wait, so a doomed build is not repeated in a loop.
+        wait = self._limits.build_retry_seconds * 2 ** min(record.failures, 20)
+        record.failures += 1
+        record.retry_at = time.monotonic() + min(wait, _LONGEST_RETRY_SECONDS)
+        record.enter(State.FAILED)
+
+    def _nearest_loaded(self, need: Need) -> tuple[str, ...]:
+        loaded = (record.need.key for record in reversed(self._records.values()) if record.engine)
+        peers = (key for key in loaded if key["component"] == need.key["component"])
+        return tuple(nearest_mismatch(need.key, peers))
+
+    def _touch(self, need: Need) -> Record:
+        if need.digest not in self._records:
+            self._records[need.digest] = Record(need, State.MISSING)
+        self._records.move_to_end(need.digest)
+        return self._records[need.digest]
+
+    def _trim(self) -> None:
+        """Each state has its own allowance, so that misses never push out a loaded engine."""
+        for state in (State.LOADED, State.FAILED, State.MISSING):
+            held = [digest for digest, record in self._records.items() if record.state == state]
+            for digest in held[: -self._limits.max_engines]:
+                if digest not in self._lookups and digest not in self._builds:
+                    del self._records[digest]
+
+    def _start(
+        self, table: dict[str, asyncio.Task[T]], digest: str, work: Coroutine[Any, Any, T]
+    ) -> None:
+        async def run() -> T:
+            try:
+                return await work
+            finally:
+                del table[digest]
+                self._trim()
+
+        table[digest] = asyncio.create_task(run())
+        table[digest].add_done_callback(_collect)
+
+    async def _republish(self) -> None:
+        while True:
+            await asyncio.sleep(_REPUBLISH_SECONDS)
+            for record in [record for record in self._records.values() if not record.published]:
+                try:
+                    await self._workshop.publish(record, [])
+                except OSError:
+                    log.exception("cannot read the plan for %s, so it stays here", record.need)
+                    record.published = True
+
+
+def _collect(future: asyncio.Future[Any]) -> None:
+    """A background build's failure is in its record; asyncio need not report it as lost."""
+    if not future.cancelled():
+        future.exception()

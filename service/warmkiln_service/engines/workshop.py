@@ -1,0 +1,154 @@
+"""The three ways to get an engine that is not loaded: fetch it, rebind a plan, or build one."""
+
+import asyncio
+import logging
+import time
+from concurrent.futures import Executor
+from pathlib import Path
+from typing import Any, Protocol
+from weakref import WeakValueDictionary
+
+from warmkiln.cache_client import Hit, Miss
+from warmkiln.manifests import key_digest
+from warmkiln_service.backends.base import Backend, Runner
+from warmkiln_service.engines.keys import Need
+from warmkiln_service.engines.records import Engine, Outcome, Plan, Record, State, Use
+from warmkiln_service.engines.scratch import Scratch
+from warmkiln_service.engines.shared_cache import SharedCache
+from warmkiln_service.engines.verification import verify
+
+log = logging.getLogger(__name__)
+
+
+class PlanBuilder(Protocol):
+    async def build(self, need: Need, destination: Path) -> None: ...
+
+
+class Workshop:
+    """Each way fills in the record's engine, and says how it came by it."""
+
+    def __init__(
+        self,
+        backend: Backend[Any],
+        builder: PlanBuilder,
+        cache: SharedCache,
+        scratch: Scratch,
+        executor: Executor,
+    ) -> None:
+        self.backend = backend
+        self._builder = builder
+        self._cache = cache
+        self._scratch = scratch
+        self._executor = executor
+        self._plans: WeakValueDictionary[str, Plan] = WeakValueDictionary()
+
+    async def without_building(self, record: Record, warnings: list[str]) -> Use | None:
+        found = await self._cache.lookup(record.need.key, warnings)
+        if isinstance(found, Miss):
+            record.mismatch = found.mismatch or record.mismatch
+        if isinstance(found, Hit) and (use := await self._fetch(record, found, warnings)):
+            return use
+        # A plan that failed its check with these weights would only fail it again.
+        return None if record.failed_recently else await self._rebind(record, warnings)
+
+    async def inspect(self, record: Record, warnings: list[str]) -> None:
+        """Set the record's state to CACHED or MISSING, and load nothing."""
+        found = await self._cache.lookup(record.need.key, warnings)
+        record.mismatch = found.mismatch if isinstance(found, Miss) else ()
+        has_plan = (
+            isinstance(found, Hit)
+            or key_digest(record.need.plan_key) in self._plans
+            or isinstance(await self._cache.lookup(record.need.plan_key, warnings), Hit)
+        )
+        record.enter(State.CACHED if has_plan else State.MISSING)
+
+    async def build(self, record: Record, warnings: list[str]) -> Use:
+        record.enter(State.BUILDING)
+        differs = f"; it differs in {', '.join(record.mismatch)}" if record.mismatch else ""
+        log.info("building %s%s", record.need, differs)
+        plan = Plan(self._scratch.new_folder())
+        await self._builder.build(record.need, plan.folder)
+        plan.build_seconds = time.monotonic() - record.since
+        started = time.monotonic()
+        record.enter(State.CHECKING)
+        run = await self._bind(record.need, plan)
+        return await self._check_and_publish(record, plan, run, Outcome.BUILT, started, warnings)
+
+    async def publish(self, record: Record, warnings: list[str]) -> None:
+        if record.engine:
+            record.published = await self._cache.publish(record.need, record.engine, warnings)
+
+    async def _fetch(self, record: Record, hit: Hit, warnings: list[str]) -> Use | None:
+        if not (bound := await self._download(record.need, hit, warnings)):
+            return None
+        plan, run, started = bound
+        record.mismatch = ()
+        self._install(record, Engine(plan, run, _fact(hit, "relative_error")))
+        seconds = time.monotonic() - started
+        return Use(record.need, Outcome.FETCHED, run, (), "", seconds, tuple(warnings))
+
+    async def _rebind(self, record: Record, warnings: list[str]) -> Use | None:
+        need, started = record.need, time.monotonic()
+        if plan := self._plans.get(key_digest(need.plan_key)):
+            run = await self._bind(need, plan)
+        else:
+            found = await self._cache.lookup(need.plan_key, warnings)
+            bound = await self._download(need, found, warnings) if isinstance(found, Hit) else None
+            if not bound:
+                return None
+            plan, run, started = bound
+        record.mismatch = ("model_hash",)
+        record.enter(State.CHECKING)
+        return await self._check_and_publish(record, plan, run, Outcome.REBOUND, started, warnings)
+
+    async def _download(
+        self, need: Need, hit: Hit, warnings: list[str]
+    ) -> tuple[Plan, Runner, float] | None:
+        """The plan, its bound engine, and when binding began."""
+        plan = Plan(self._scratch.new_folder())
+        plan.build_seconds = _fact(hit, "build_seconds")
+        if not await self._cache.download(hit, plan, warnings):
+            return None
+        started = time.monotonic()
+        try:
+            return plan, await self._bind(need, plan), started
+        except (OSError, ValueError, KeyError) as error:
+            await self._cache.discard(hit, f"{need} did not load: {error!r}", warnings)
+            return None
+
+    async def _bind(self, need: Need, plan: Plan) -> Runner:
+        def bind() -> Runner:
+            if plan.loaded is None:
+                plan.loaded = self.backend.load(plan.folder)
+                plan.size = sum(file.stat().st_size for file in plan.files())
+            return self.backend.bind(plan.loaded, need.model.weights[need.call.component.part])
+
+        return await asyncio.to_thread(bind)
+
+    async def _check_and_publish(
+        self,
+        record: Record,
+        plan: Plan,
+        run: Runner,
+        outcome: Outcome,
+        started: float,
+        warnings: list[str],
+    ) -> Use:
+        error = await asyncio.wrap_future(self._executor.submit(verify, record.need, run))
+        engine, seconds = Engine(plan, run, error), time.monotonic() - started
+        record.published = await self._cache.publish(record.need, engine, warnings)
+        self._install(record, engine)
+        return Use(record.need, outcome, run, record.mismatch, "", seconds, tuple(warnings))
+
+    def _install(self, record: Record, engine: Engine) -> None:
+        self._plans[key_digest(record.need.plan_key)] = engine.plan
+        record.engine, record.failure, record.retry_at = engine, "", 0
+        record.enter(State.LOADED)
+        log.info("loaded the engine for %s", record.need)
+
+
+def _fact(hit: Hit, name: str) -> float:
+    try:
+        return float(hit.manifest.metadata.get(name, "nan"))
+    except ValueError:  # only ever shown, so another writer's odd value is just unknown
+        return float("nan")

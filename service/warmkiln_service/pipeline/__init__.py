@@ -1,0 +1,1 @@
+"""A request as a call of a diffusers pipeline."""

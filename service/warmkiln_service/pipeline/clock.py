@@ -1,0 +1,31 @@
+"""A stopwatch that gives every moment of a request to exactly one stage."""
+
+import time
+from collections import defaultdict
+from typing import Literal
+
+Stage = Literal[
+    "queue", "engine_fetch", "compile_wait", "bind", "text", "denoise", "decode", "image_encoding"
+]
+
+
+class Clock:
+    def __init__(self, stage: Stage) -> None:
+        self.seconds: defaultdict[Stage, float] = defaultdict(float)
+        self._stage = stage
+        self._since = time.perf_counter()
+
+    def enter(self, stage: Stage) -> None:
+        now = time.perf_counter()
+        self.seconds[self._stage] += now - self._since
+        self._stage, self._since = stage, now
+
+    def stop(self) -> None:
+        self.enter(self._stage)
+
+    def reassign(self, seconds: float, to: Stage) -> None:
+        """Give some of the current stage's time to another, for work timed by whoever did it."""
+        self.stop()
+        moved = min(seconds, self.seconds[self._stage])
+        self.seconds[self._stage] -= moved
+        self.seconds[to] += moved

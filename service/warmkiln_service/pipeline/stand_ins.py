@@ -1,0 +1,45 @@
+"""Stand-ins: what a pipeline gets in place of each heavy module."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import nn
+
+
+class _StandIn(nn.Module):
+    """Has its module's class and config but no layers, so nothing done to it reaches them."""
+
+    def __init__(self, original: nn.Module, device: torch.device) -> None:
+        nn.Module.__init__(self)
+        self.__dict__.update(_original=original, _device=device)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__["_original"], name)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32
+
+    @property
+    def device(self) -> torch.device:
+        device: torch.device = self.__dict__["_device"]
+        return device
+
+    def to(self, *arguments: object, **keywords: object) -> Self:
+        return self
+
+
+@functools.cache
+def _class_for(kind: type[nn.Module]) -> type[_StandIn]:
+    return type(kind.__name__, (_StandIn, kind), {"__module__": kind.__module__})
+
+
+def stand_in(
+    module: nn.Module, device: torch.device, method: str, call: Callable[..., object]
+) -> nn.Module:
+    """Looks like `module`, and sends `method` to `call`."""
+    double = _class_for(type(module))(module, device)
+    double.__dict__[method] = call
+    return double

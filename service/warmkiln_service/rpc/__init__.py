@@ -1,0 +1,1 @@
+"""Protobuf in and out. Nothing below this package sees a request message."""

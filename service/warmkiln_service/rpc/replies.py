@@ -1,0 +1,126 @@
+"""Plain values as response messages."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import asdict
+
+import torch
+
+from warmkiln.transport import CHUNK_BYTES
+from warmkiln.v1 import engine_pb2
+from warmkiln.v1 import inference_pb2 as pb
+from warmkiln_service.backends import BACKENDS, EAGER
+from warmkiln_service.engines.records import Outcome, Record, Use
+from warmkiln_service.pipeline import schedulers
+from warmkiln_service.pipeline.clock import Clock
+from warmkiln_service.pipeline.model import Model
+from warmkiln_service.serving import events, hardware
+from warmkiln_service.serving.encoding import EncodedImage
+
+_Stream = pb.GenerateStreamResponse
+
+
+def image(encoded: EncodedImage) -> pb.Image:
+    return pb.Image(**asdict(encoded))
+
+
+def engine_use(use: Use) -> engine_pb2.EngineUse:
+    need = use.need
+    return engine_pb2.EngineUse(
+        component=need.call.component.name,
+        key=need.digest,
+        key_fields=need.key,
+        shape=engine_pb2.Shape(**asdict(need.call.shape)),
+        backend=EAGER if use.outcome is Outcome.EAGER else need.key["backend"],
+        precision=need.key["precision"],
+        outcome=f"ENGINE_OUTCOME_{use.outcome.name}",
+        mismatch=use.mismatch,
+        reason=use.reason,
+    )
+
+
+def engine_status(record: Record) -> engine_pb2.EngineStatus:
+    need = record.need
+    status = engine_pb2.EngineStatus(
+        model=need.model.name,
+        component=need.call.component.name,
+        key=need.digest,
+        shape=engine_pb2.Shape(**asdict(need.call.shape)),
+        backend=need.key["backend"],
+        precision=need.key["precision"],
+        state=f"ENGINE_STATE_{record.state.name}",
+        state_seconds=time.monotonic() - record.since,
+        mismatch=record.mismatch,
+        error=record.error,
+    )
+    if engine := record.engine:
+        status.plan_bytes = engine.plan.size
+        status.build_seconds = engine.plan.build_seconds
+        status.relative_error = engine.relative_error
+    return status
+
+
+def timings(clock: Clock) -> pb.Timings:
+    parts = {f"{stage}_seconds": seconds for stage, seconds in clock.seconds.items()}
+    return pb.Timings(total_seconds=sum(parts.values()), **parts)
+
+
+def generate_event(event: events.Event) -> _Stream:
+    match event:
+        case events.Queued(ahead):
+            return _Stream(queued=_Stream.Queued(ahead=ahead))
+        case events.Step(step, total):
+            return _Stream(step=_Stream.Step(step=step, total=total))
+        case events.Preview(step, images):
+            return _Stream(preview=_Stream.Preview(step=step, images=map(image, images)))
+        case Record():
+            return _Stream(compiling=engine_status(event))
+    raise TypeError(f"GenerateStream has no message for {type(event).__name__}")
+
+
+def final_events(response: pb.GenerateResponse) -> Iterator[_Stream]:
+    for index, each in enumerate(response.images):
+        data, each.data = each.data, b""
+        for start in range(0, len(data), CHUNK_BYTES):
+            chunk = _Stream.ImageChunk(index=index, data=data[start : start + CHUNK_BYTES])
+            yield _Stream(image_chunk=chunk)
+    yield _Stream(done=response)
+
+
+def compile_event(event: events.Event) -> pb.CompileResponse:
+    match event:
+        case Record():
+            return pb.CompileResponse(progress=engine_status(event))
+        case Use():
+            return pb.CompileResponse(engine=engine_use(event))
+        case events.Notice(text):
+            return pb.CompileResponse(warning=text)
+    raise TypeError(f"Compile has no message for {type(event).__name__}")
+
+
+def model(loaded: Model) -> pb.Model:
+    return pb.Model(
+        name=loaded.name,
+        model_hash=loaded.hash,
+        family=loaded.family.name,
+        defaults=pb.Model.Defaults(**asdict(loaded.defaults)),
+        size_multiple=loaded.size_multiple,
+        schedulers=schedulers.NAMES,
+        components=[component.name for component in loaded.family.components],
+    )
+
+
+def machine(device: torch.device) -> pb.Hardware:
+    return pb.Hardware(**asdict(hardware.describe(device)))
+
+
+def backends(device: torch.device) -> Iterator[pb.BackendInfo]:
+    for name, make in BACKENDS.items():
+        found = make(device).availability()
+        yield pb.BackendInfo(
+            name=name,
+            can_build=not found.cannot_build,
+            can_load=not found.cannot_load,
+            reason=found.cannot_load or found.cannot_build,
+        )
+    yield pb.BackendInfo(name=EAGER, can_load=True, reason="plain PyTorch: it has nothing to build")

@@ -1,0 +1,1 @@
+"""The queue, the executor and the life of a request."""

@@ -1,0 +1,33 @@
+"""What a running call reports as it goes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from warmkiln_service.engines.records import Record, Use
+from warmkiln_service.serving.encoding import EncodedImage
+
+
+@dataclass(frozen=True)
+class Queued:
+    ahead: int
+
+
+@dataclass(frozen=True)
+class Step:
+    step: int
+    total: int
+
+
+@dataclass(frozen=True)
+class Preview:
+    step: int
+    images: list[EncodedImage]
+
+
+@dataclass(frozen=True)
+class Notice:
+    text: str
+
+
+Event = Queued | Step | Preview | Notice | Record | Use
+Report = Callable[[Event], None]  # called on the event loop

@@ -1,0 +1,45 @@
+"""What this machine computes on."""
+
+import platform
+import re
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from warmkiln.errors import FailedPreconditionError, InvalidArgumentError, quoted
+from warmkiln_service.backends.inductor.toolchain import instruction_set
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: str
+    name: str
+    instruction_set: str
+    threads: int
+    memory_bytes: int
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    match = re.fullmatch(r"cpu|cuda(?::([0-9]{1,2}))?", name)
+    if not match:
+        raise InvalidArgumentError(f"unknown device {quoted(name)}: use auto, cpu, cuda or cuda:N")
+    if name == "cpu":
+        return torch.device("cpu")
+    index, count = int(match[1] or 0), torch.cuda.device_count()
+    if index >= count:
+        raise FailedPreconditionError(
+            f"there is no device {name}: torch sees {count} CUDA devices. Try --device cpu"
+        )
+    return torch.device("cuda", index)
+
+
+def describe(device: torch.device) -> Hardware:
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
+    else:
+        name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    memory = psutil.virtual_memory().total
+    return Hardware(str(device), name, instruction_set(), torch.get_num_threads(), memory)

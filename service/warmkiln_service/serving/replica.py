@@ -1,0 +1,99 @@
+"""Puts a replica together from its settings, and takes it apart in the right order."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Mapping
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from warmkiln import CacheClient
+from warmkiln.errors import FailedPreconditionError, WarmkilnError
+from warmkiln_cache.server import embedded_cache
+from warmkiln_service.backends import EAGER, choose_backend
+from warmkiln_service.backends.base import Backend
+from warmkiln_service.engines.builder import Builder
+from warmkiln_service.engines.keys import environment_fields
+from warmkiln_service.engines.registry import EngineLimits, Registry
+from warmkiln_service.engines.scratch import Scratch
+from warmkiln_service.engines.shared_cache import SharedCache
+from warmkiln_service.engines.workshop import Workshop
+from warmkiln_service.models.snapshots import open_snapshots
+from warmkiln_service.pipeline.model import Model, load_model
+from warmkiln_service.serving.generation import Generator
+from warmkiln_service.serving.hardware import choose_device
+from warmkiln_service.serving.supply import Supply
+from warmkiln_service.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_CACHE_TIMEOUT_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Replica:
+    settings: Settings
+    device: torch.device
+    backend: str
+    models: Mapping[str, Model]
+    supply: Supply
+    generator: Generator
+
+
+@asynccontextmanager
+async def open_replica(settings: Settings) -> AsyncIterator[Replica]:
+    device = choose_device(settings.device)
+    backend = choose_backend(settings.backend, device)
+    models = await asyncio.to_thread(_load_models, settings, device)
+    async with AsyncExitStack() as stack:
+        # This one thread runs every engine and module, so that they never fight for the device.
+        executor = stack.enter_context(ThreadPoolExecutor(1, "device"))
+        if isinstance(backend, str):
+            log.warning("serving in eager PyTorch: %s", backend)
+            name, supply = EAGER, Supply(None, backend, environment_fields(EAGER, {}))
+        else:
+            registry = await _open_registry(settings, backend, executor, stack)
+            name = backend.name
+            supply = Supply(registry, "", environment_fields(name, backend.fingerprint()))
+        generator = Generator(
+            supply, executor, settings.max_running_requests, settings.max_queued_requests
+        )
+        stack.push_async_callback(asyncio.to_thread, generator.close)
+        yield Replica(settings, device, name, models, supply, generator)
+
+
+def _load_models(settings: Settings, device: torch.device) -> dict[str, Model]:
+    models = {}
+    with open_snapshots(settings.data_dir) as snapshots:
+        for name, source in settings.models.items():
+            try:
+                models[name] = load_model(name, source, snapshots, device)
+            except (WarmkilnError, OSError) as error:
+                raise FailedPreconditionError(f"model {name}: {error}") from error
+            log.info("loaded the model %s (%s)", name, models[name].hash[:12])
+    return models
+
+
+async def _open_registry(
+    settings: Settings, backend: Backend[Any], executor: Executor, stack: AsyncExitStack
+) -> Registry:
+    if obstacle := backend.availability().cannot_build:
+        log.warning("%s. Until then, shapes that the cache lacks are served eager", obstacle)
+    address = settings.cache or await stack.enter_async_context(embedded_cache(settings.data_dir))
+    # An embedded cache is away only for the moment that another process takes it over.
+    client = CacheClient(address, timeout=_CACHE_TIMEOUT_SECONDS, wait_for_ready=not settings.cache)
+    cache = SharedCache(stack.enter_context(client))
+    scratch = stack.enter_context(closing(Scratch(settings.data_dir)))
+    builder = Builder(backend.name, scratch, settings.build_timeout_seconds)
+    limits = EngineLimits(
+        settings.max_builds,
+        settings.max_pending_builds,
+        settings.max_engines,
+        settings.build_retry_seconds,
+    )
+    registry = Registry(Workshop(backend, builder, cache, scratch, executor), limits)
+    stack.push_async_callback(registry.close)
+    return registry

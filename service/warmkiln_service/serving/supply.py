@@ -1,0 +1,159 @@
+"""Gets a call its engines, and decides what a miss means under each policy."""
+
+import asyncio
+import functools
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from enum import Enum, auto
+from typing import TypeVar
+
+from warmkiln.errors import EngineMissError, WarmkilnError
+from warmkiln.manifests import Key
+from warmkiln_service.engines.keys import Need, need_for
+from warmkiln_service.engines.records import Missing, Outcome, State, Use
+from warmkiln_service.engines.registry import Registry
+from warmkiln_service.engines.verification import eager_runner
+from warmkiln_service.pipeline.clock import Clock
+from warmkiln_service.pipeline.job import Shape
+from warmkiln_service.pipeline.model import Model
+from warmkiln_service.pipeline.rehearsal import rehearse
+from warmkiln_service.serving.events import Notice, Report
+
+T = TypeVar("T")
+_REMEMBERED_SHAPES = 1024
+_WATCH_SECONDS = 0.1
+_HEARTBEAT_SECONDS = 5
+
+
+class MissPolicy(Enum):
+    EAGER = auto()
+    WAIT = auto()
+    FAIL = auto()
+
+
+class Supply:
+    def __init__(self, registry: Registry | None, eager_reason: str, environment: Key) -> None:
+        """With no registry, everything runs eager for `eager_reason`."""
+        self.registry = registry
+        self._eager_reason = eager_reason
+        self._environment = environment
+        self.needs = functools.lru_cache(_REMEMBERED_SHAPES)(self._rehearse)
+
+    def _rehearse(self, model: Model, shape: Shape) -> tuple[Need, ...]:
+        return tuple(need_for(model, call, self._environment) for call in rehearse(model, shape))
+
+    async def for_request(
+        self, needs: Sequence[Need], policy: MissPolicy, clock: Clock, report: Report
+    ) -> list[Use]:
+        registry = self.registry
+        if registry is None:
+            return [_eager(Missing(need, ()), self._eager_reason) for need in needs]
+        found = [await _find(registry, need, report) for need in needs]
+        clock.reassign(_bind_seconds(found), "bind")
+        missing = [each for each in found if isinstance(each, Missing)]
+        if missing and policy is MissPolicy.FAIL:
+            raise _miss_error(registry, missing)
+        uses = {each.need.digest: each for each in found if isinstance(each, Use)}
+        if policy is MissPolicy.EAGER:
+            uses |= {each.need.digest: _build_behind(registry, each) for each in missing}
+        elif missing:
+            clock.enter("compile_wait")
+            builds = [(each.need, registry.start_build(each)) for each in missing]
+            built = [await _watch(registry, need, build, report) for need, build in builds]
+            clock.reassign(_bind_seconds(built), "bind")
+            uses |= {use.need.digest: use for use in built}
+        return [uses[need.digest] for need in needs]
+
+    async def compile(self, needs: Sequence[Need], report: Report) -> None:
+        """Report each engine as it gets ready. The first failure is raised after the rest."""
+        registry = self.registry
+        if registry is None:
+            for need in needs:
+                report(_eager(Missing(need, ()), self._eager_reason))
+            return
+        builds, failures = [], []
+        for need in needs:
+            found = await _find(registry, need, report)
+            try:
+                if isinstance(found, Missing):
+                    builds.append((need, registry.start_build(found)))
+                else:
+                    report(found)
+            except WarmkilnError as error:
+                failures.append((need, error))
+        for need, build in builds:
+            try:
+                report(await _watch(registry, need, build, report))
+            except WarmkilnError as error:
+                failures.append((need, error))
+        for need, _ in failures:
+            if (record := registry.record(need)) and record.state is State.FAILED:
+                report(replace(record))
+        if failures:
+            raise failures[0][1]
+
+    async def dry_run(self, needs: Sequence[Need], report: Report) -> None:
+        if self.registry is None:
+            report(Notice(f"no engine is needed: {self._eager_reason}"))
+            return
+        for need in needs:
+            warnings: list[str] = []
+            report(replace(await self.registry.inspect(need, warnings)))
+            for warning in warnings:
+                report(Notice(warning))
+
+
+async def _find(registry: Registry, need: Need, report: Report) -> Use | Missing:
+    return await _watch(registry, need, asyncio.ensure_future(registry.find(need)), report)
+
+
+async def _watch(registry: Registry, need: Need, work: asyncio.Future[T], report: Report) -> T:
+    """Wait for `work`, and report the engine's state when it changes and now and then."""
+    state, reported_at = None, 0.0
+    try:
+        while not (await asyncio.wait([work], timeout=_WATCH_SECONDS))[0]:
+            record, now = registry.record(need), time.monotonic()
+            if record and (record.state is not state or now - reported_at > _HEARTBEAT_SECONDS):
+                state, reported_at = record.state, now
+                report(replace(record))
+    finally:
+        work.cancel()  # only this caller's wait: the registry shields the work itself
+    result = work.result()
+    if isinstance(result, Use | Missing):
+        for warning in result.warnings:
+            report(Notice(warning))
+    return result
+
+
+def _build_behind(registry: Registry, missing: Missing) -> Use:
+    try:
+        registry.start_build(missing)
+    except WarmkilnError as error:
+        headline = str(error).partition("\n")[0]
+        return _eager(missing, headline.replace("Its log ends:", "ListEngines has its log"))
+    return _eager(missing, "its engine is being built in the background")
+
+
+def _eager(missing: Missing, reason: str) -> Use:
+    return Use(missing.need, Outcome.EAGER, eager_runner(missing.need), missing.mismatch, reason)
+
+
+def _bind_seconds(results: Iterable[Use | Missing]) -> float:
+    return sum(each.bind_seconds for each in results if isinstance(each, Use))
+
+
+def _miss_error(registry: Registry, missing: Sequence[Missing]) -> EngineMissError:
+    def describe(each: Missing) -> str:
+        notes = [f"the nearest differs in {', '.join(each.mismatch)}"] if each.mismatch else []
+        record = registry.record(each.need)
+        if record and record.state is not State.MISSING:
+            notes.append(f"its build is in the state {record.state.name}")
+        notes += each.warnings[:1]
+        return f"{each.need} ({'; '.join(notes)})" if notes else str(each.need)
+
+    return EngineMissError(
+        f"no engine is ready for {' or '.join(map(describe, missing))}. "
+        "Call Compile first, or use another miss_policy",
+        mismatch=sorted({name for each in missing for name in each.mismatch}),
+    )

@@ -1,0 +1,140 @@
+"""The settings of `warmkiln serve`. Importing this does not import torch."""
+
+import argparse
+import os
+import re
+import socket
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from warmkiln.errors import InvalidArgumentError, quoted, suggestion
+from warmkiln.transport import INFERENCE_ADDRESS
+from warmkiln_cache.hosting import settings
+from warmkiln_cache.hosting.settings import Address, Count
+
+MAX_MODELS = 64
+_MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
+
+
+def _valid_models(models: dict[str, str]) -> dict[str, str]:
+    if not 1 <= len(models) <= MAX_MODELS:
+        raise ValueError(f"give 1 to {MAX_MODELS} models")
+    for name, source in models.items():
+        if not _MODEL_NAME.fullmatch(name):
+            raise ValueError(
+                f"the name {quoted(name)} must be up to 64 letters, digits, '.', '_' and '-'"
+            )
+        if not source:
+            raise ValueError(f"{name} needs a source: a diffusers folder, a hub id, or demo")
+    return models
+
+
+def _limit(default: int, meaning: str) -> int:
+    return Field(default=default, description=meaning)
+
+
+class Settings(settings.ServerSettings, frozen=True):
+    models: Annotated[dict[str, str], AfterValidator(_valid_models)] = {"demo": "demo"}
+    listen: Address = Field(default=INFERENCE_ADDRESS, description="HOST:PORT to listen on")
+    cache: Address | None = Field(
+        default=None, description="HOST:PORT of a cache service (default: an embedded one)"
+    )
+    backend: str = Field(default="auto", description="auto, inductor or eager")
+    precision: Literal["auto", "fp32"] = Field(default="auto", description="auto or fp32")
+    device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N")
+    replica: str = Field(
+        default_factory=socket.gethostname,
+        max_length=253,
+        description="this replica's name in responses (default: the host name)",
+    )
+    max_pixels: Count = _limit(2048 * 2048, "the largest width times height")
+    max_side: Count = _limit(4096, "the largest width or height")
+    max_batch_size: Count = _limit(8, "images in one request")
+    max_steps: Count = _limit(150, "denoising steps")
+    max_prompt_tokens: Count = _limit(616, "a prompt's padded length")
+    max_running_requests: Count = _limit(2, "requests that take turns on the device")
+    max_queued_requests: Count = _limit(64, "requests that wait behind those")
+    max_compile_shapes: Count = _limit(32, "shapes and requests in one Compile")
+    max_builds: Count = _limit(1, "builds that run at once")
+    max_pending_builds: Count = _limit(64, "builds that run or wait")
+    max_engines: Count = _limit(256, "engines kept loaded")
+    build_timeout_seconds: Count = _limit(3600, "when a build counts as hung")
+    build_retry_seconds: Count = _limit(600, "the wait after a failed build, doubled each time")
+
+    def limits(self) -> dict[str, int]:
+        return {name: value for name, value in self if isinstance(value, int)}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model",
+        action="append",
+        metavar="NAME=SOURCE",
+        help="a model to serve: a diffusers folder, a hub id, demo or random:sd15. "
+        "Repeat it for more; the first is the default (default: demo)",
+    )
+    parser.add_argument("--config", metavar="FILE", help="a TOML file of settings")
+    settings.add_flags(parser, Settings)
+
+
+def read_settings(given: argparse.Namespace, environment: Mapping[str, str]) -> Settings:
+    file: settings.Layer = {}
+    if config := given.config or environment.get("WARMKILN_CONFIG"):
+        path = Path(config).expanduser()
+        file = settings.from_file(Settings, path)
+        if "models" in file:
+            file["models"] = _from_tables(file["models"][0], path), file["models"][1]
+    variables = settings.from_environment(Settings, "WARMKILN_", environment)
+    if "models" in variables:
+        pairs, origin = variables["models"]
+        variables["models"] = _from_pairs(filter(str.strip, pairs.split(",")), origin), origin
+    flags = settings.from_flags(Settings, given)
+    if given.model:
+        flags["models"] = _from_pairs(given.model, "--model"), "--model"
+    return settings.resolve(Settings, file, variables, flags)
+
+
+def _from_pairs(pairs: Iterable[str], origin: str) -> dict[str, str]:
+    models: dict[str, str] = {}
+    for pair in pairs:
+        name, equals, source = (piece.strip() for piece in pair.partition("="))
+        if not equals:
+            if not _MODEL_NAME.fullmatch(name):
+                raise InvalidArgumentError(
+                    f"{origin}: {quoted(pair)} needs a name for callers to use: write NAME=SOURCE"
+                )
+            source = name
+        if name in models:
+            raise InvalidArgumentError(f"{origin}: two models are named {quoted(name)}: rename one")
+        models[name] = source
+    return models
+
+
+def _from_tables(tables: object, file: Path) -> dict[str, str]:
+    shape = 'write each model as [models.NAME] with source = "SOURCE"'
+    if not isinstance(tables, dict):
+        raise InvalidArgumentError(f"{file}: {shape}")
+    models = {}
+    for name, table in tables.items():
+        entry = table if isinstance(table, dict) else {"source": table}
+        for key, value in entry.items():
+            if key != "source":
+                dotted = f'a name with a dot needs quotes: [models."{name}.{key}"]'
+                advice = dotted if isinstance(value, dict) else suggestion(key, ["source"])
+                raise InvalidArgumentError(
+                    f"{file}: unknown key {quoted(key)} in models.{name}; {advice}"
+                )
+        if not isinstance(source := entry.get("source"), str):
+            raise InvalidArgumentError(f"{file}: models.{name} has no source: {shape}")
+        models[name] = _beside(file, source.strip())
+    return models
+
+
+def _beside(file: Path, source: str) -> str:
+    """A folder in a config file is relative to that file, wherever the server is started."""
+    nearby = os.path.join(file.parent, source)  # noqa: PTH118 - Path would drop a leading "./"
+    is_folder = source.startswith(".") or (source not in ("", "demo") and Path(nearby).exists())
+    return nearby if is_folder else source
