@@ -62,7 +62,7 @@ class Index:
         self._table.delete(name, retry=True)
 
     def newest_first(self) -> Iterator[str]:
-        return reversed(self._table)
+        yield from reversed(self._table)
 
     def __len__(self) -> int:
         return len(self._table)

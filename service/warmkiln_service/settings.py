@@ -37,7 +37,9 @@ def _limit(default: int, meaning: str) -> int:
 
 
 class Settings(settings.ServerSettings, frozen=True):
-    models: Annotated[dict[str, str], AfterValidator(_valid_models)] = {"demo": "demo"}
+    models: Annotated[dict[str, str], AfterValidator(_valid_models)] = Field(
+        default={"demo": "demo"}
+    )
     listen: Address = Field(default=INFERENCE_ADDRESS, description="HOST:PORT to listen on")
     cache: Address | None = Field(
         default=None, description="HOST:PORT of a cache service (default: an embedded one)"

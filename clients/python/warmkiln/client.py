@@ -57,7 +57,7 @@ class Client(Connection):
         timeout: float | None = None,
         **options: Unpack[calls.GenerateOptions],
     ) -> calls.Generation:
-        """Make images of any size. `on_event` gets the queued, compiling, step and preview events."""
+        """Make images. `on_event` gets the queued, compiling, step and preview events."""
         request = calls.generate_request(prompt, preview_every, options)
         assembler = calls.Assembler(on_event)
         call = self._stub.GenerateStream(request, timeout, calls.headers(request_id))

@@ -1,4 +1,4 @@
-"""Typed errors. The services raise them, `to_status` sends them, and the clients raise them again."""
+"""Typed errors. A service raises one, `to_status` sends it, and a client raises it again."""
 
 import difflib
 from collections.abc import Iterable, Iterator, Sequence

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -27,11 +28,25 @@ from warmkiln_service.processes import ServerProcess
 _SAMPLE_SECONDS = 0.2
 
 
-def diffusers_eager(trial: Trial) -> Measurement:
-    started = time.monotonic()
+@dataclass(frozen=True)
+class DiffusersEager:
+    channels_last: list[str]  # the modules that run in that layout
+
+    @staticmethod
+    def at_its_best(trial: Trial) -> "DiffusersEager":
+        return DiffusersEager(_run_peer(trial, None)["channels_last"])
+
+    def __call__(self, trial: Trial) -> Measurement:
+        started = time.monotonic()
+        result = _run_peer(trial, self.channels_last)
+        ready_seconds, png = result["ready_at"] - started, base64.b64decode(result["png"])
+        return Measurement(result["seconds"], ready_seconds, result["peak_rss_bytes"], png)
+
+
+def _run_peer(trial: Trial, channels_last: list[str] | None) -> Any:
     peer = subprocess.run(
         [sys.executable, "-P", "-m", "warmkiln_service.bench.peer_process"],
-        input=json.dumps(asdict(trial)),
+        input=json.dumps({"trial": asdict(trial), "channels_last": channels_last}),
         capture_output=True,
         text=True,
         check=False,
@@ -39,11 +54,7 @@ def diffusers_eager(trial: Trial) -> Measurement:
     if peer.returncode:
         last = peer.stderr.strip().rpartition("\n")[2]
         raise FailedPreconditionError(f"diffusers failed with status {peer.returncode}: {last}")
-    result = json.loads(peer.stdout.splitlines()[-1])
-    png = base64.b64decode(result["png"])
-    return Measurement(
-        result["seconds"], result["ready_at"] - started, result["peak_rss_bytes"], png
-    )
+    return json.loads(peer.stdout.splitlines()[-1])
 
 
 @dataclass(frozen=True)
@@ -56,9 +67,9 @@ class Warmkiln:
     @contextmanager
     def replica(self) -> Iterator[tuple[Client, int]]:
         command = "serve", f"--model=bench={self.source}", "--cache", self.cache, "--device=cpu"
-        with ServerProcess(command, self.data_dir, self.log) as server:
-            with Client(server.address) as kiln:
-                yield kiln, server.process.pid
+        server = ServerProcess(command, self.data_dir, self.log)
+        with server, Client(server.address) as kiln:
+            yield kiln, server.process.pid
 
     def __call__(self, trial: Trial) -> Measurement:
         started = time.monotonic()

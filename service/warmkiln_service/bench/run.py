@@ -15,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from warmkiln.v1.inference_pb2 import GenerateRequest
-from warmkiln_service.bench.contenders import Warmkiln, diffusers_eager, memory_of_children
+from warmkiln_service.bench.contenders import DiffusersEager, Warmkiln, memory_of_children
 from warmkiln_service.bench.trial import Measurement, Trial
 from warmkiln_service.processes import ServerProcess
 
@@ -39,9 +39,12 @@ class Benchmark:
             with ServerProcess(("cache", "serve"), Path(scratch), log) as cache:
                 ours = Warmkiln(self.source, self.data_dir, cache.address, log)
                 trial, hardware, cold = self._build(ours)
-                results = self._take_turns(trial, {REFERENCE: diffusers_eager, OURS: ours})
+                self.announce("finding the fastest memory layouts for diffusers")
+                eager = DiffusersEager.at_its_best(trial)
+                results = self._take_turns(trial, {REFERENCE: eager, OURS: ours})
         rows = {name: _row(name, each, results[REFERENCE]) for name, each in results.items()}
         rows[OURS] |= cold
+        rows[REFERENCE]["channels_last"] = eager.channels_last
         return {
             "format_version": 1,
             "hardware": hardware,

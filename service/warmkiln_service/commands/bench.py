@@ -38,7 +38,7 @@ def main(argv: Sequence[str]) -> None:
     from warmkiln_service.bench.run import Benchmark
 
     with output.progress_bar() as bar:
-        task = bar.add_task("", total=2 + 2 * given.rounds, completed=-1)
+        task = bar.add_task("", total=3 + 2 * given.rounds, completed=-1)
 
         def announce(text: str) -> None:
             bar.update(task, description=text, advance=1)

@@ -74,9 +74,8 @@ def _stage_text(origin: Path, staged: Path) -> str:
     return hashlib.sha256(text).hexdigest()
 
 
-def _load_module(kind: Any, staged: Path) -> nn.Module:
+def _load_module(kind: Any, staged: Path) -> Any:
     safetensors = any(staged.glob("*.safetensors"))
-    module: nn.Module
     module, report = kind.from_pretrained(
         staged, dtype=torch.float32, use_safetensors=safetensors, output_loading_info=True
     )

@@ -11,6 +11,7 @@ class Weights:
     """Engines of every shape share one copy of each layout, which goes when the last one does."""
 
     def __init__(self, module: nn.Module) -> None:
+        self.module = module
         self._stored = {name: tensor.detach() for name, tensor in named_tensors(module).items()}
         self._laid_out: WeakValueDictionary[tuple[str, str], Tensor] = WeakValueDictionary()
         self._lock = threading.Lock()

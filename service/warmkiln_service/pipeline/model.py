@@ -18,7 +18,6 @@ from warmkiln_service.models.weights import Weights
 from warmkiln_service.pipeline import schedulers
 from warmkiln_service.pipeline.components import pixels_per_latent
 from warmkiln_service.pipeline.families import FAMILIES, Family
-from warmkiln_service.pipeline.previews import Previewer
 from warmkiln_service.pipeline.prompts import PromptReader
 
 _DEMO_GUIDANCE = 3.0  # the scale that suits the bundled model
@@ -48,7 +47,7 @@ class Model:
         self.device = device
         self.part_hashes = {name: part.hash for name, part in parts.items()}
         self.hash = key_digest(self.part_hashes)
-        self.parts = {
+        self.parts: dict[str, Any] = {
             name: part.value.to(device) if isinstance(part.value, nn.Module) else part.value
             for name, part in parts.items()
         }
@@ -57,7 +56,6 @@ class Model:
         unet, vae, text = (self.parts[name].config for name in ("unet", "vae", "text_encoder"))
         self.weights = {each.part: Weights(self.parts[each.part]) for each in family.components}
         self.prompts = PromptReader(self.parts["tokenizer"], text)
-        self.previewer = Previewer(self.parts["vae"])
         self.size_multiple = math.lcm(_PIPELINE_SIZE_MULTIPLE, pixels_per_latent(vae))
         self.embeds_guidance = unet.time_cond_proj_dim is not None  # as LCM models do
         sides = unet.sample_size or 64

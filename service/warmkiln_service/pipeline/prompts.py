@@ -21,7 +21,7 @@ class PromptReader:
         self.piece_length: int = min(
             tokenizer.model_max_length, text_config.max_position_embeddings
         )
-        self._room = self.piece_length - 2
+        self._room: int = self.piece_length - 2
 
     def tokenize(self, text: str) -> Tokens:
         with self._lock:

@@ -16,6 +16,7 @@ from warmkiln_service.pipeline import schedulers
 from warmkiln_service.pipeline.clock import Clock, Stage
 from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.job import Job
+from warmkiln_service.pipeline.previews import preview
 from warmkiln_service.pipeline.stand_ins import stand_in
 
 T = TypeVar("T")
@@ -68,8 +69,8 @@ class Run:
         self, pipeline: Any, index: int, timestep: object, tensors: dict[str, Tensor]
     ) -> dict[str, Tensor]:
         def previews() -> list[Image.Image]:
-            previewer = self.job.model.previewer
-            return self._submit("denoise", lambda: previewer.pictures(tensors["latents"]))
+            vae = self.job.model.parts["vae"]
+            return self._submit("denoise", lambda: preview(vae, tensors["latents"]))
 
         self.on_step(index + 1, pipeline.num_timesteps, previews)
         return tensors

@@ -32,7 +32,7 @@ class _StandIn(nn.Module):
 
 
 @functools.cache
-def _class_for(kind: type[nn.Module]) -> type[_StandIn]:
+def _class_for(kind: type) -> type[_StandIn]:
     return type(kind.__name__, (_StandIn, kind), {"__module__": kind.__module__})
 
 
@@ -40,6 +40,7 @@ def stand_in(
     module: nn.Module, device: torch.device, method: str, call: Callable[..., object]
 ) -> nn.Module:
     """Looks like `module`, and sends `method` to `call`."""
-    double = _class_for(type(module))(module, device)
+    kind: type = type(module)
+    double = _class_for(kind)(module, device)
     double.__dict__[method] = call
     return double

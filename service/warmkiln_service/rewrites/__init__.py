@@ -43,16 +43,15 @@ def rewrite_layers(
 
 
 def _survey(module: nn.Module, run: Callable[[], object]) -> dict[nn.Module, Site]:
-    sizes: dict[nn.Module, tuple[tuple[int, ...], tuple[int, ...]]] = {}
+    sites: dict[nn.Module, Site] = {}
 
     def record(layer: nn.Module, arguments: tuple[object, ...], output: object) -> None:
         picture = arguments[0] if arguments else None
         if isinstance(picture, Tensor) and isinstance(output, Tensor) and picture.ndim == 4:
-            sizes[layer] = (tuple(picture.shape[2:]), tuple(output.shape[2:]))
+            sites[layer] = Site(layer, tuple(picture.shape[2:]), tuple(output.shape[2:]))
 
     hooks = [layer.register_forward_hook(record) for layer in module.modules()]
     run()
     for hook in hooks:
         hook.remove()
-    latent_size = next((size for size, _ in sizes.values()), ())
-    return {layer: Site(layer, *size, latent_size) for layer, size in sizes.items()}
+    return sites

@@ -1,4 +1,4 @@
-"""What a rewrite is: it swaps a layer for an exact, cheaper one, and lays out its weight to suit."""
+"""A rewrite swaps a layer for an exact, cheaper one, and lays out its weight to suit."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,7 +15,6 @@ class Site:
     layer: nn.Module
     input_size: tuple[int, ...]
     output_size: tuple[int, ...]
-    latent_size: tuple[int, ...]  # of the whole component's input
 
 
 @dataclass(frozen=True)

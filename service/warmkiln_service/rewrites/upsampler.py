@@ -9,7 +9,7 @@ from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
 
 from warmkiln_service.rewrites.base import Replacement, Rewrite, Site
-from warmkiln_service.rewrites.winograd import WinogradConv, suits_kernel
+from warmkiln_service.rewrites.winograd import PANELS, WinogradConv, in_panels, suits_kernel
 from warmkiln_service.rewrites.winograd_forms import UPSAMPLING_TILE
 
 
@@ -30,7 +30,7 @@ def _replace(site: Site) -> Replacement | None:
     doubles = site.output_size == tuple(2 * side for side in site.input_size)
     if not doubles or not isinstance(layer.conv, nn.Conv2d) or not suits_kernel(layer.conv):
         return None
-    return Replacement(FusedUpsampler(layer.conv), {"conv.weight": UPSAMPLING_TILE.name})
+    return Replacement(FusedUpsampler(layer.conv), {"conv.weight": PANELS})
 
 
-UPSAMPLER = Rewrite("upsampler", _replace, {UPSAMPLING_TILE.name: UPSAMPLING_TILE.lay_out})
+UPSAMPLER = Rewrite("upsampler", _replace, {PANELS: in_panels})

@@ -1,8 +1,9 @@
 // Winograd convolution on NHWC fp32 tensors. winograd.py holds the maths and the PyTorch twin.
 //
 // A thread takes a strip of tiles, transforms it once, and then for each panel of 32 output
-// channels multiplies and transforms back. The strip stays in cache and the weights stream
-// through in the order in which they are stored.
+// channels multiplies and transforms back. The strip stays in cache. Weights are transformed a
+// block at a time as they stream through: stored transformed, they would be four times the size,
+// and slower to read than they are to recompute.
 
 #include <omp.h>
 #include <torch/csrc/inductor/aoti_torch/c/shim.h>
@@ -30,8 +31,9 @@ namespace {
 constexpr int kLanes = WARMKILN_LANES;
 constexpr int kRows = kLanes == 16 ? 12 : 6;  // kRows x 2 sums fill the vector registers
 constexpr int kLine = 16;                     // floats in a cache line
+constexpr int kTaps = 9;
 constexpr int64_t kStripTiles = 72;
-constexpr int64_t kMaxDepth = 160;  // this many rows of a weight panel fit the L1 cache
+constexpr int64_t kMaxDepth = 64;  // input channels to a block; a block stays in the L2 cache
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using UnalignedVec = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
@@ -76,8 +78,7 @@ inline void multiply_rows(const float* tiles, const float* weights, float* sums,
   }
   for (int64_t k = 0; k < depth; k += 4, tiles += 4, weights += 4 * kPanel) {
     __builtin_prefetch(upcoming, 0, 2);
-    __builtin_prefetch(upcoming + upcoming_step, 0, 2);
-    upcoming += 2 * upcoming_step;
+    upcoming += upcoming_step;
 #pragma GCC unroll 4
     for (int u = 0; u < 4; ++u) {
       const Vec w0 = load(weights + u * kPanel), w1 = load(weights + u * kPanel + kLanes);
@@ -102,14 +103,14 @@ inline void multiply_up_to(int64_t rows, Arguments... arguments) {
   if constexpr (Rows > 1) multiply_up_to<Rows - 1>(rows, arguments...);
 }
 
-// One block of weights against every tile of the strip, while the next block is prefetched.
+// One block of weights against every tile of the strip. Meanwhile `upcoming_floats` are prefetched.
 void multiply(const float* tiles, int64_t count, const float* weights, int64_t depth, float* sums,
-              bool add) {
+              bool add, const float* upcoming_floats, int64_t upcoming_count) {
   const int64_t passes = ceil_div(count, kRows) * (kPanel / (2 * kLanes));
-  const int64_t step = std::min<int64_t>(4 * kLine, ceil_div(8 * kPanel, passes));
-  const char* upcoming = reinterpret_cast<const char*>(weights + depth * kPanel);
+  const int64_t step = ceil_div(sizeof(float) * upcoming_count, passes * depth / 4);
+  const char* upcoming = reinterpret_cast<const char*>(upcoming_floats);
   for (int64_t row = 0; row < count; row += kRows)
-    for (int column = 0; column < kPanel; column += 2 * kLanes, upcoming += step * depth / 2)
+    for (int column = 0; column < kPanel; column += 2 * kLanes, upcoming += step * depth / 4)
       multiply_up_to(count - row, tiles + row * kMaxDepth, weights + column,
                      sums + row * kPanel + column, depth, add, upcoming, step);
 }
@@ -136,12 +137,14 @@ class Convolution {
     // The odd line keeps the planes from sharing cache sets.
     const int64_t tile_plane = layer_.channels / depth_ * strip * kMaxDepth + kLine;
     const int64_t sum_plane = strip * kPanel + kLine;
-    const int64_t share = kPoints * kPoints * (tile_plane + sum_plane);
+    const int64_t weight_plane = depth_ * kPanel + kLine;
+    const int64_t share = kPoints * kPoints * (tile_plane + sum_plane + weight_plane);
     const std::unique_ptr<Line[]> scratch(new Line[threads * share / kLine]);
 #pragma omp parallel num_threads(threads)
     {
       float* transformed = scratch[omp_get_thread_num() * share / kLine].values;
       float* sums = transformed + kPoints * kPoints * tile_plane;
+      float* weights = sums + kPoints * kPoints * sum_plane;
       int64_t held = -1;
       // A static schedule gives a thread neighbouring panels, which share their strip.
 #pragma omp for schedule(static)
@@ -153,13 +156,16 @@ class Convolution {
             transform_input(locate(first + t), transformed + t * kMaxDepth, tile_plane,
                             strip * kMaxDepth);
         held = first;
-        const float* weights = layer_.weights + panel * kPoints * kPoints * layer_.channels * kPanel;
-        for (int point = 0; point < kPoints * kPoints; ++point)
-          for (int64_t block = 0; block * depth_ < layer_.channels; ++block) {
-            multiply(transformed + point * tile_plane + block * strip * kMaxDepth, count, weights,
-                     depth_, sums + point * sum_plane, block > 0);
-            weights += depth_ * kPanel;
-          }
+        const float* taps = layer_.weights + panel * layer_.channels * kTaps * kPanel;
+        const int64_t block_taps = depth_ * kTaps * kPanel;
+        for (int64_t block = 0; block * depth_ < layer_.channels; ++block, taps += block_taps) {
+          transform_weights(taps, weights, weight_plane);
+          for (int point = 0; point < kPoints * kPoints; ++point)
+            multiply(transformed + point * tile_plane + block * strip * kMaxDepth, count,
+                     weights + point * weight_plane, depth_, sums + point * sum_plane, block > 0,
+                     taps + block_taps + point * block_taps / (kPoints * kPoints),
+                     block_taps / (kPoints * kPoints));
+        }
         for (int64_t t = 0; t < count; ++t)
           transform_output(locate(first + t), sums + t * kPanel, sum_plane, panel * kPanel);
       }
@@ -174,6 +180,25 @@ class Convolution {
   Tile locate(int64_t index) const {
     return {index / (tile_rows_ * tile_columns_), index / tile_columns_ % tile_rows_,
             index % tile_columns_};
+  }
+
+  void transform_weights(const float* taps, float* to, int64_t plane) const {
+    for (int64_t k = 0; k < depth_; ++k, taps += kTaps * kPanel, to += kPanel)
+      for (int c = 0; c < kPanel; c += kLanes) {
+        Vec half[3][kPoints];
+#pragma GCC unroll 3
+        for (int j = 0; j < 3; ++j) {
+          Vec column[3];
+          for (int i = 0; i < 3; ++i) column[i] = load(taps + (i * 3 + j) * kPanel + c);
+          mix(Form::kWeight, column, half[j]);
+        }
+#pragma GCC unroll 8
+        for (int i = 0; i < kPoints; ++i) {
+          Vec row[] = {half[0][i], half[1][i], half[2][i]}, mixed[kPoints];
+          mix(Form::kWeight, row, mixed);
+          for (int j = 0; j < kPoints; ++j) store(to + (i * kPoints + j) * plane + c, mixed[j]);
+        }
+      }
   }
 
   void transform_input(Tile tile, float* to, int64_t plane, int64_t block_stride) const {
@@ -248,14 +273,13 @@ extern "C" AOTITorchError aoti_torch_cpu_winograd_conv(AtenTensorHandle input,
                                                        AtenTensorHandle* result) {
   int64_t *in, *packed;
   if (aoti_torch_get_sizes(input, &in) || aoti_torch_get_sizes(weights, &packed) ||
-      !dense(input) || !dense(weights) || !dense(bias) || in[3] != packed[2] || in[3] % kLine)
+      !dense(input) || !dense(weights) || !dense(bias) || in[3] != packed[1] || in[3] % kLine)
     return AOTI_TORCH_FAILURE;
   return with_form(form, [&](auto chosen) -> AOTITorchError {
     using Form = decltype(chosen);
     const int64_t out[] = {in[0], in[1] * Form::kScale, in[2] * Form::kScale, packed[0] * kPanel};
     const int64_t strides[] = {out[1] * out[2] * out[3], out[2] * out[3], out[3], 1};
-    if (packed[1] != Form::kPoints * Form::kPoints ||
-        aoti_torch_empty_strided(4, out, strides, aoti_torch_dtype_float32(),
+    if (aoti_torch_empty_strided(4, out, strides, aoti_torch_dtype_float32(),
                                  aoti_torch_device_type_cpu(), 0, result))
       return AOTI_TORCH_FAILURE;
     try {

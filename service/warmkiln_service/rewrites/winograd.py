@@ -1,14 +1,13 @@
 """3×3 convolutions by Winograd's method, which trades multiplications for additions."""
 
-import math
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from warmkiln_service.rewrites.base import Replacement, Rewrite, Site
-from warmkiln_service.rewrites.winograd_forms import FORMS, LARGE_TILE, PANEL, SMALL_TILE, Form
+from warmkiln_service.rewrites.winograd_forms import FORMS, PANEL, TILE_4, Form
 
+PANELS = "panels"
 _CHANNEL_MULTIPLE = 16  # the kernel reads whole cache lines
 
 
@@ -18,15 +17,14 @@ _CHANNEL_MULTIPLE = 16  # the kernel reads whole cache lines
 def winograd_conv(pixels: Tensor, weight: Tensor, bias: Tensor, form: int) -> Tensor:
     """The PyTorch twin of winograd.cpp, which a plan calls in its place. Pictures are NHWC."""
     chosen = FORMS[form]
-    into, back = torch.tensor(chosen.input).to(pixels), torch.tensor(chosen.output).to(pixels)
-    points, side = into.shape
-    stride = len(back) // chosen.scale
+    into, widen, back = map(pixels.new_tensor, (chosen.input, chosen.weight, chosen.output))
+    side, stride = into.shape[1], len(back) // chosen.scale
     height, width = pixels.shape[1:3]
     padded = F.pad(pixels, (0, 0, 1, 1 + -width % stride, 1, 1 + -height % stride))
     tiles = padded.unfold(1, side, stride).unfold(2, side, stride)
     transformed = into @ tiles @ into.T
-    kernels = weight.permute(1, 2, 0, 3).reshape(points, points, pixels.shape[3], -1)
-    products = torch.einsum("nyxcij,ijco->nyxoij", transformed, kernels)
+    kernels = widen @ weight.permute(0, 3, 1, 2).flatten(0, 1).unflatten(2, (3, 3)) @ widen.T
+    products = torch.einsum("nyxcij,ocij->nyxoij", transformed, kernels)
     output = (back @ products @ back.T).permute(0, 1, 4, 2, 5, 3).flatten(3, 4).flatten(1, 2)
     return (output[:, : height * chosen.scale, : width * chosen.scale] + bias).contiguous()
 
@@ -38,11 +36,16 @@ def _(pixels: Tensor, weight: Tensor, bias: Tensor, form: int) -> Tensor:
     return pixels.new_empty(batch, height * scale, width * scale, len(bias))
 
 
+def in_panels(weight: Tensor) -> Tensor:
+    """[out, in, 3, 3] as [out / PANEL, in, 9, PANEL]: the order in which the kernel reads it."""
+    return weight.flatten(2).unflatten(0, (-1, PANEL)).permute(0, 2, 3, 1).contiguous()
+
+
 class WinogradConv(nn.Module):
     def __init__(self, original: nn.Conv2d, form: Form) -> None:
         super().__init__()
         self.form = FORMS.index(form)
-        self.weight = nn.Parameter(form.lay_out(original.weight.detach()), requires_grad=False)
+        self.weight = nn.Parameter(in_panels(original.weight.detach()), requires_grad=False)
         self.bias = original.bias
 
     def forward(self, picture: Tensor) -> Tensor:
@@ -64,13 +67,7 @@ def suits_kernel(layer: nn.Conv2d) -> bool:
 def _replace(site: Site) -> Replacement | None:
     if not isinstance(site.layer, nn.Conv2d) or not suits_kernel(site.layer):
         return None
-    # Below a quarter of the latent's side there are so few tiles that reading the weights is the
-    # cost. Going by depth, not pixels, lets every shape share one copy of the laid-out weights.
-    deep = max(site.input_size) < math.ceil(max(site.latent_size) / 4)
-    form = SMALL_TILE if deep else LARGE_TILE
-    return Replacement(WinogradConv(site.layer, form), {"weight": form.name})
+    return Replacement(WinogradConv(site.layer, TILE_4), {"weight": PANELS})
 
 
-WINOGRAD = Rewrite(
-    "winograd", _replace, {form.name: form.lay_out for form in (SMALL_TILE, LARGE_TILE)}
-)
+WINOGRAD = Rewrite("winograd", _replace, {PANELS: in_panels})

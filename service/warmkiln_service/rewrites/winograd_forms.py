@@ -1,19 +1,15 @@
 """Winograd's minimal filters: a tile of output is  Aᵀ [(G w Gᵀ) ⊙ (Bᵀ d B)] A.
 
-These tables are the one source for the weight layout, the PyTorch twin and the C++ kernel.
+These tables are the one source for the PyTorch twin and the C++ kernel.
 """
 
-import mmap
-from contextlib import suppress
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
+import numpy as np
 
 Matrix = tuple[tuple[float, ...], ...]
 
 PANEL = 32  # output channels that the kernel computes together
-_HUGE_PAGE = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -24,66 +20,28 @@ class Form:
     output: Matrix  # Aᵀ
     scale: int = 1  # output pixels along a side for each input pixel
 
-    def lay_out(self, weight: Tensor) -> Tensor:
-        """[out, in, 3, 3] as [out / PANEL, points², in, PANEL]: the order the kernel reads."""
-        out_channels, channels = weight.shape[:2]
-        shape = (out_channels // PANEL, len(self.weight) ** 2, channels, PANEL)
-        if weight.is_meta:
-            return weight.new_empty(shape)
-        one_side = torch.tensor(self.weight, dtype=torch.float64)
-        both_sides = torch.kron(one_side, one_side).float()
-        packed = _allocate(torch.Size(shape))
-        for panel, source in zip(packed, weight.split(PANEL), strict=True):
-            taps_last = source.transpose(0, 1).reshape(-1, 9)
-            torch.mm(both_sides, taps_last.T, out=panel.flatten(1))
-        return packed
+
+def _matrix(values: np.ndarray) -> Matrix:
+    return tuple(map(tuple, values.round(12).tolist()))  # rounding makes the zeros exact
 
 
-def _allocate(shape: torch.Size) -> Tensor:
-    """Gigabytes of 4 KiB pages take longer to fault in than to fill, so ask for huge ones."""
-    size = 4 * shape.numel()
-    if size < _HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-        return torch.empty(shape)
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with suppress(OSError):  # only advice, and a kernel without huge pages refuses it
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(memory, dtype=torch.float32).view(shape)
+def _from_points(*points: float) -> Form:
+    """Cook and Toom's construction: evaluate at these points and at infinity, and interpolate."""
+
+    def evaluation(terms: int) -> np.ndarray:
+        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
+
+    side = len(points) - 1
+    return Form(
+        f"tile_{side}",
+        input=_matrix(np.linalg.inv(evaluation(side + 2)).T),
+        weight=_matrix(evaluation(3)),
+        output=_matrix(evaluation(side).T),
+    )
 
 
-# F(2×2, 3×3): 2.25 times fewer multiplications, weights 1.8 times larger.
-SMALL_TILE = Form(
-    "winograd_2x2",
-    input=((1, 0, -1, 0), (0, 1, 1, 0), (0, -1, 1, 0), (0, 1, 0, -1)),
-    weight=((1, 0, 0), (1 / 2, 1 / 2, 1 / 2), (1 / 2, -1 / 2, 1 / 2), (0, 0, 1)),
-    output=((1, 1, 1, 0), (0, 1, -1, -1)),
-)
-
-# F(4×4, 3×3) on the points 0, 1, -1, 2, -2, ∞: 4 times fewer, weights 4 times larger.
-LARGE_TILE = Form(
-    "winograd_4x4",
-    input=(
-        (4, 0, -5, 0, 1, 0),
-        (0, -4, -4, 1, 1, 0),
-        (0, 4, -4, -1, 1, 0),
-        (0, -2, -1, 2, 1, 0),
-        (0, 2, -1, -2, 1, 0),
-        (0, 4, 0, -5, 0, 1),
-    ),
-    weight=(
-        (1 / 4, 0, 0),
-        (-1 / 6, -1 / 6, -1 / 6),
-        (-1 / 6, 1 / 6, -1 / 6),
-        (1 / 24, 1 / 12, 1 / 6),
-        (1 / 24, -1 / 12, 1 / 6),
-        (0, 0, 1),
-    ),
-    output=(
-        (1, 1, 1, 1, 1, 0),
-        (0, 1, -1, 2, -2, 0),
-        (0, 1, 1, 4, 4, 0),
-        (0, 1, -1, 8, -8, 1),
-    ),
-)
+# F(4×4, 3×3): 36 multiplications for 16 pixels, 4 times fewer than a plain convolution.
+TILE_4 = _from_points(0, 1, -1, 2, -2)
 
 
 def _on_doubled_pixels(form: Form) -> Form:
@@ -92,7 +50,7 @@ def _on_doubled_pixels(form: Form) -> Form:
     So four pixels stand for six, and the point -1 is always zero and can be dropped.
     """
     folded = [(row[0], row[1] + row[2], row[3] + row[4], row[5]) for row in form.input]
-    kept = [point for point, row in enumerate(folded) if any(row)]
+    kept = [point for point, row in enumerate(folded) if max(map(abs, row)) > 1e-9]
     return Form(
         f"{form.name}_upsampled",
         input=tuple(folded[point] for point in kept),
@@ -102,10 +60,10 @@ def _on_doubled_pixels(form: Form) -> Form:
     )
 
 
-# 25 multiplications for 16 output pixels: 5.76 times fewer, weights 2.8 times larger.
-UPSAMPLING_TILE = _on_doubled_pixels(LARGE_TILE)
+# 25 multiplications for 16 output pixels: 5.76 times fewer.
+UPSAMPLING_TILE = _on_doubled_pixels(TILE_4)
 
-FORMS = (SMALL_TILE, LARGE_TILE, UPSAMPLING_TILE)
+FORMS = (TILE_4, UPSAMPLING_TILE)
 
 
 def cpp_header() -> str:
@@ -122,6 +80,7 @@ def cpp_header() -> str:
             f"  static constexpr int kIn = {len(form.input[0])}, kPoints = {len(form.input)},",
             f"                       kOut = {len(form.output)}, kScale = {form.scale};",
             array("kInput", form.input),
+            array("kWeight", form.weight),
             array("kOutput", form.output),
             "};",
         ]

@@ -33,7 +33,7 @@ def engine_use(use: Use) -> engine_pb2.EngineUse:
         shape=engine_pb2.Shape(**asdict(need.call.shape)),
         backend=EAGER if use.outcome is Outcome.EAGER else need.key["backend"],
         precision=need.key["precision"],
-        outcome=f"ENGINE_OUTCOME_{use.outcome.name}",
+        outcome=engine_pb2.EngineOutcome.Value(f"ENGINE_OUTCOME_{use.outcome.name}"),
         mismatch=use.mismatch,
         reason=use.reason,
     )
@@ -48,7 +48,7 @@ def engine_status(record: Record) -> engine_pb2.EngineStatus:
         shape=engine_pb2.Shape(**asdict(need.call.shape)),
         backend=need.key["backend"],
         precision=need.key["precision"],
-        state=f"ENGINE_STATE_{record.state.name}",
+        state=engine_pb2.EngineState.Value(f"ENGINE_STATE_{record.state.name}"),
         state_seconds=time.monotonic() - record.since,
         mismatch=record.mismatch,
         error=record.error,

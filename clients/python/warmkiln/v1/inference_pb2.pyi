@@ -401,7 +401,7 @@ class GenerateStreamResponse(_message.Message):
         """The step that it follows."""
         @_builtins.property
         def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]:
-            """A JPEG for each image of the batch, with one pixel for each latent."""
+            """A JPEG for each image of the batch, at most 128 pixels a side for Stable Diffusion."""
 
         def __init__(
             self,

@@ -83,6 +83,7 @@ def _options() -> dict[str, object]:
         # The builder's core count must not be baked into a plan that a fleet shares.
         "cpp.dynamic_threads": True,
         "force_layout_optimization": True,
+        "conv_1x1_as_mm": True,
         "compile_threads": 1,
         # Each build has a folder of its own, so a precompiled header would be used only once.
         "aot_inductor.precompile_headers": False,
