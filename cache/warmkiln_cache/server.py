@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from pathlib import Path
 
@@ -17,6 +18,7 @@ log = logging.getLogger(__name__)
 
 SERVICE_NAME = cache_pb2.DESCRIPTOR.services_by_name["CacheService"].full_name
 _TAKEOVER_POLL_SECONDS = 0.25
+_DISK_THREADS = 8
 
 
 @asynccontextmanager
@@ -64,8 +66,11 @@ def _log_failure(task: asyncio.Task[None]) -> None:
 
 @asynccontextmanager
 async def _serving(directory: CacheDirectory, server: Server) -> AsyncIterator[None]:
-    with closing(await asyncio.to_thread(Store, directory.path)) as store:
-        cache_pb2_grpc.add_CacheServiceServicer_to_server(CacheServicer(store), server.grpc)
+    store = await asyncio.to_thread(Store, directory.path)
+    # Not the loop's own threads: when embedded, those may all be callers who wait for these.
+    with closing(store), ThreadPoolExecutor(_DISK_THREADS, "cache-disk") as threads:
+        servicer = CacheServicer(store, threads)
+        cache_pb2_grpc.add_CacheServiceServicer_to_server(servicer, server.grpc)
         directory.socket_file.unlink(missing_ok=True)
         server.grpc.add_insecure_port(directory.socket_address)
         directory.socket_file.chmod(0o600)

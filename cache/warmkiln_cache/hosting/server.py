@@ -17,6 +17,8 @@ from warmkiln.errors import FailedPreconditionError, quoted
 from warmkiln.transport import SERVER_OPTIONS
 from warmkiln_cache.hosting.guard import ErrorGuard
 
+log = logging.getLogger(__name__)
+
 GRACE_SECONDS = 5
 
 
@@ -35,6 +37,10 @@ class Server:
         host, port = split_address(address)
         try:
             _probe(host.strip("[]"), port)
+            if host not in ("localhost", "[::1]") and not host.startswith("127."):
+                log.warning(
+                    "anyone who can reach %s can use it: there is no authentication", address
+                )
             return f"{host}:{self.grpc.add_insecure_port(address)}"
         except (OSError, RuntimeError, UnicodeError) as error:
             if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:

@@ -84,7 +84,7 @@ def from_environment(
 def from_file(kind: type[ServerSettings], path: Path) -> Layer:
     table = _read_toml(path)
     version = table.pop("version", CONFIG_VERSION)
-    if version != CONFIG_VERSION:
+    if str(version) != str(CONFIG_VERSION):
         raise InvalidArgumentError(
             f"{path} has version {version!r}, and this warmkiln reads {CONFIG_VERSION}: "
             f"upgrade warmkiln, or write `version = {CONFIG_VERSION}`"

@@ -79,7 +79,6 @@ class Registry:
             if not record.engine:
                 self._check_can_build(record)
                 record.mismatch = missing.mismatch
-                record.enter(State.QUEUED)
             self._start(self._builds, need.digest, self._build(record))
         joined = asyncio.shield(self._builds[need.digest])
         joined.add_done_callback(_collect)
@@ -119,10 +118,13 @@ class Registry:
 
     async def _build(self, record: Record) -> Use:
         need, warnings = record.need, list[str]()
-        if lookup := self._lookups.get(need.digest):
+        if lookup := self._lookups.get(need.digest):  # another caller's, which may yet succeed
             await asyncio.wait([lookup])
         if record.engine:
             return Use(need, Outcome.LOADED, record.engine.run)
+        if record.failed_recently:
+            raise BuildFailedError(record.error)
+        record.enter(State.QUEUED)
         turn = self._plan_turns.setdefault(key_digest(need.plan_key), asyncio.Lock())
         async with turn, self._build_slots:
             try:

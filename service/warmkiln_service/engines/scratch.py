@@ -1,12 +1,14 @@
 """A folder for one process's builds and plans. The next process clears up after a killed one."""
 
 import asyncio
+import os
 import shutil
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
+from warmkiln.errors import FailedPreconditionError
 from warmkiln_cache.files import FolderLock, claim_folder
 
 
@@ -14,6 +16,12 @@ class Scratch:
     def __init__(self, data_dir: Path) -> None:
         root = data_dir / "scratch"
         claim_folder(root, "warmkiln-scratch", 1)
+        # Every plan would fail to load, and be discarded from the fleet's cache as damaged.
+        if os.statvfs(root).f_flag & getattr(os, "ST_NOEXEC", 0):
+            raise FailedPreconditionError(
+                f"{data_dir} is mounted noexec, so plans cannot be loaded from it: "
+                "choose another --data-dir"
+            )
         with closing(FolderLock(root)) as turn:
             turn.acquire(wait=True)
             for other in root.glob("process-*"):

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from warmkiln import CacheClient
@@ -16,6 +17,7 @@ from warmkiln_service.engines.records import Engine, Plan
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+_THREADS = 8
 _REST_SECONDS = 2  # after a failure, so that one request does not wait out several timeouts
 
 
@@ -24,8 +26,14 @@ class SharedCache:
 
     def __init__(self, client: CacheClient) -> None:
         self._client = client
+        # Its own, so that a cache that hangs cannot hold up requests whose engines are loaded.
+        self._threads = ThreadPoolExecutor(_THREADS, "cache-client")
         self._resting_until = 0.0
         self._last_warning = ""
+
+    def close(self) -> None:
+        self._client.close()
+        self._threads.shutdown(cancel_futures=True)
 
     async def lookup(self, key: Key, warnings: list[str]) -> Hit | Miss | None:
         """None if the cache did not answer."""
@@ -66,15 +74,18 @@ class SharedCache:
         return await self._call(commit, warnings) is not None
 
     async def _call(self, call: Callable[[], T], warnings: list[str]) -> T | None:
-        if time.monotonic() >= self._resting_until:
-            try:
-                return await asyncio.to_thread(call)
-            except WarmkilnError as error:
-                log.warning("the cache service failed: %s", error)
-                self._resting_until = time.monotonic() + _REST_SECONDS
-                self._last_warning = (
-                    f"the cache service failed ({error.code.name}): "
-                    "this replica builds for itself, and publishes when the cache is back"
-                )
-        warnings.append(self._last_warning)
-        return None
+        def attempt() -> T | None:
+            if time.monotonic() >= self._resting_until:
+                try:
+                    return call()
+                except WarmkilnError as error:
+                    log.warning("the cache service failed: %s", error)
+                    self._last_warning = (
+                        f"the cache service failed ({error.code.name}): "
+                        "this replica builds for itself, and publishes when the cache is back"
+                    )
+                    self._resting_until = time.monotonic() + _REST_SECONDS
+            warnings.append(self._last_warning)
+            return None
+
+        return await asyncio.wrap_future(self._threads.submit(attempt))

@@ -85,7 +85,7 @@ async def _open_registry(
     address = settings.cache or await stack.enter_async_context(embedded_cache(settings.data_dir))
     # An embedded cache is away only for the moment that another process takes it over.
     client = CacheClient(address, timeout=_CACHE_TIMEOUT_SECONDS, wait_for_ready=not settings.cache)
-    cache = SharedCache(stack.enter_context(client))
+    cache = stack.enter_context(closing(SharedCache(client)))
     scratch = stack.enter_context(closing(Scratch(settings.data_dir)))
     builder = Builder(backend.name, scratch, settings.build_timeout_seconds)
     limits = EngineLimits(

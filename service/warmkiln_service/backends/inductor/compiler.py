@@ -80,6 +80,8 @@ def compile_plan(blueprint: Blueprint, folder: Path, scratch: Path) -> None:
 def _options() -> dict[str, object]:
     return {
         "cpp.march": toolchain.target(),
+        # Our kernel has just compiled for this target, so skip inductor's slow test of the same.
+        "cpp.vec_isa_ok": True,
         # The builder's core count must not be baked into a plan that a fleet shares.
         "cpp.dynamic_threads": True,
         "force_layout_optimization": True,

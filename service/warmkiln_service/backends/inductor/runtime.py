@@ -62,4 +62,5 @@ def to_handles(tensors: Sequence[Tensor]) -> list[int]:
 def from_handle(handle: ctypes.c_void_p) -> Tensor:
     wrap = ctypes.pythonapi["PyCapsule_New"]
     wrap.restype, wrap.argtypes = ctypes.py_object, [ctypes.c_void_p] * 3
-    return torch._C._aoti.alloc_tensor_by_stealing_from_void_ptr(wrap(handle, None, None))
+    # Only the form that takes a list frees the handle. The other would leak every result.
+    return torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs([wrap(handle, None, None)])[0]

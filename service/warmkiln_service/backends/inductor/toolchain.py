@@ -13,6 +13,7 @@ from warmkiln_service import rewrites
 from warmkiln_service.rewrites.winograd_forms import cpp_header
 
 KERNEL_LIBRARY = "warmkiln_kernels"
+_UNLOADABLE = Path(__file__).with_name("unloadable.cpp")
 
 # Named levels, never `native`: a plan must run on every CPU that has its key.
 _X86_LEVELS = {"AVX512": "x86-64-v4", "AVX2": "x86-64-v3"}
@@ -45,11 +46,17 @@ def instruction_set() -> str:
 def compile_kernels(folder: Path, *flags: str) -> Path:
     """Compile the rewrites' kernels to a static library, so that a plan stays one file."""
     (folder / "winograd_forms.h").write_text(cpp_header())
-    source = Path(rewrites.__file__).with_name("winograd.cpp")
-    compiled, library = folder / "winograd.o", folder / f"lib{KERNEL_LIBRARY}.a"
+    sources = Path(rewrites.__file__).with_name("winograd.cpp"), _UNLOADABLE
     options = ["-std=c++17", "-O3", "-fPIC", "-fopenmp", "-ffp-contract=fast", f"-march={target()}"]
     includes = [f"-I{path}" for path in (folder, *include_paths())]
-    command = [compiler_name(), *options, *flags, *includes, "-c", str(source), "-o", str(compiled)]
-    subprocess.run(command, check=True)
-    subprocess.run(["ar", "rcs", str(library), str(compiled)], check=True)
+    objects = [folder / f"{source.stem}.o" for source in sources]
+    for source, compiled in zip(sources, objects, strict=True):
+        _run(compiler_name(), *options, *flags, *includes, "-c", source, "-o", compiled)
+    library = folder / f"lib{KERNEL_LIBRARY}.a"
+    _run("ar", "rcs", library, *objects)
     return library
+
+
+def _run(program: str, *arguments: str | Path) -> None:
+    if status := subprocess.call([program, *arguments]):
+        raise RuntimeError(f"{Path(program).name} exited with status {status}")

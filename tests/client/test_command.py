@@ -1,0 +1,114 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from tests.support.servers import cache_server, free_address
+from warmkiln import CacheClient
+from warmkiln.cli import arguments, main
+
+
+@pytest.fixture
+def warmkiln(eager, capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("WARMKILN_SERVER", eager.address)
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words):
+        try:
+            status = main(words)
+        except SystemExit as leaving:
+            status = leaving.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_generate_writes_a_file_for_each_image(warmkiln, tmp_path):
+    flags = "--size=96x64", "--batch=2", "--steps=1", "--seed=0", "--out=[b]x.JPG"
+    status, out, _ = warmkiln("generate", "a red circle", *flags)
+    assert status == 0
+    assert "[b]x-1.JPG (seed 1," in out
+    images = [Image.open(path) for path in sorted(tmp_path.iterdir())]
+    assert [(image.format, image.size) for image in images] == [("JPEG", (96, 64))] * 2
+
+
+def test_generate_overwrites_nothing_unasked(warmkiln, tmp_path):
+    for _ in range(2):
+        warmkiln("generate", "a red circle", "--steps=1", "--seed=3")
+    assert {path.name for path in tmp_path.iterdir()} == {"warmkiln-3.png", "warmkiln-3.2.png"}
+
+
+def test_listings_print_tables_and_json(warmkiln):
+    assert [model["name"] for model in json.loads(warmkiln("models", "--json")[1])] == [
+        "demo",
+        "sd2",
+    ]
+    assert "128x128" in warmkiln("models")[1]
+    assert json.loads(warmkiln("engines", "--json")[1]) == []
+    assert json.loads(warmkiln("info", "--json")[1])["limits"]["max_steps"] == "150"
+    for command in ("info", "doctor"):
+        assert "inductor" in warmkiln(command)[1]
+
+
+def test_compile_takes_every_size_at_every_batch(warmkiln):
+    flags = "--size", "64x64", "96x64", "--batch=1", "--batch=2", "--component=denoiser"
+    shapes = [use["shape"] for use in json.loads(warmkiln("compile", *flags, "--json")[1])]
+    assert [(each["width"], each["batch_size"]) for each in shapes] == [
+        (64, 1),
+        (64, 2),
+        (96, 1),
+        (96, 2),
+    ]
+
+
+def test_cache_listings_keep_text_as_text(warmkiln, tmp_path):
+    with cache_server(tmp_path) as address, CacheClient(address) as cache:
+        for value in ("[red]x", "\x1b[2J"):
+            cache.publish({"name": value}, [])
+        listing = warmkiln("cache", "list", "--cache", address)[1]
+        assert "[red]x" in listing
+        assert "\x1b" not in listing
+        assert warmkiln("cache", "stats", "--cache", address)[1].startswith("2 entries")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["genrate"], "did you mean 'generate'"),
+        (["generate", "x", "--size=512"], "WIDTHxHEIGHT"),
+        (["generate", "x", "--steps=0"], "1 or more"),
+        (["generate", "x", "--size=100x100"], "the nearest is 104"),
+        (["generate", "x", "--out=x.gif"], ".png, .jpg or .webp"),
+        (["generate", "x", "--out=no/x.png"], "a folder that exists"),
+        (["generate", "x", "--model=nope"], "Known: demo, sd2"),
+        (["models", f"--server={free_address()}"], "start the server"),
+        (["cache", "serve", "--listen=50052"], "not HOST:PORT"),
+        (["bench", "--json=no/x.json"], "a folder that exists"),
+    ],
+)
+def test_a_failure_is_one_clear_line(warmkiln, words, message):
+    status, out, error = warmkiln(*words)
+    assert (bool(status), out, error.count("\n")) == (True, "", 1)
+    assert message in error
+
+
+@given(st.integers(1, 10**6), st.sampled_from(["x", "X", "×", " x "]), st.integers(1, 10**6))
+def test_sizes_parse_as_people_type_them(width, times, height):
+    assert arguments.size(f"{width}{times}{height}") == (width, height)
+
+
+@pytest.mark.parametrize(
+    "words", [["--help"], ["serve", "--help"], ["cache", "--help"], ["doctor"]]
+)
+def test_without_torch_help_works_and_the_rest_names_the_extra(words):
+    script = "import sys; sys.modules['torch'] = None; import warmkiln.__main__"
+    done = subprocess.run([sys.executable, "-c", script, *words], capture_output=True, text=True)
+    if "--help" in words:
+        assert (done.returncode, done.stdout[:6]) == (0, "usage:")
+    else:
+        assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+        assert ".[service]" in done.stderr

@@ -1,0 +1,104 @@
+"""One small plan from the real compiler, loaded and bound directly."""
+
+import gc
+import shutil
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from warmkiln_service.backends import choose_backend
+from warmkiln_service.backends.base import Blueprint
+from warmkiln_service.backends.inductor import InductorBackend
+from warmkiln_service.models.random_weights import randomised
+from warmkiln_service.models.weights import Weights
+from warmkiln_service.rewrites import LAYOUTS
+
+BACKEND = InductorBackend(torch.device("cpu"))
+SIZE = (2, 512, 96, 96)
+
+
+def network():
+    return nn.Sequential(nn.Conv2d(512, 512, 3, padding=1), nn.SiLU(), nn.Conv2d(512, 3, 3))
+
+
+def with_weights(seed):
+    return randomised(network, torch.Generator().manual_seed(seed))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder, scratch = tmp_path_factory.mktemp("plan"), tmp_path_factory.mktemp("scratch")
+    with torch.device("meta"):
+        module = network().requires_grad_(False)
+    blueprint = Blueprint(module, lambda module, inputs: module(inputs["x"]), {"x": SIZE})
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("LIBRARY_PATH", "TORCHINDUCTOR_CACHE_DIR"):  # a build sets these
+            patch.setenv(name, "")
+        BACKEND.build(blueprint, folder, scratch)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def picture():
+    return torch.randn(SIZE, generator=torch.Generator().manual_seed(0))
+
+
+def test_a_plan_holds_our_kernel_and_no_weights(folder):
+    code = (folder / "plan.so").read_bytes()
+    assert b"aoti_torch_cpu_winograd_conv" in code
+    assert len(code) < with_weights(0)[0].weight.nbytes
+
+
+def test_binding_changes_no_other_engine_and_strides_do_not_matter(folder, picture):
+    plan, modules = BACKEND.load(folder), [with_weights(seed) for seed in (1, 2)]
+    engines = [BACKEND.bind(plan, Weights(module)) for module in modules]
+    for module, engine in zip(modules, engines, strict=True):
+        actual = engine({"x": picture.contiguous(memory_format=torch.channels_last)})
+        torch.testing.assert_close(actual, module(picture), atol=1e-4, rtol=1e-4)
+
+
+def test_what_the_plan_would_misread_is_refused(folder, picture):
+    plan = BACKEND.load(folder)
+    engine = BACKEND.bind(plan, Weights(with_weights(1)))
+    for wrong in (picture[:1], picture.double()):
+        with pytest.raises(ValueError, match="the plan takes"):
+            engine({"x": wrong})
+    with pytest.raises(ValueError, match=r"0\.weight"):
+        BACKEND.bind(plan, Weights(with_weights(1).half()))
+
+
+def test_python_goes_on_while_a_plan_runs(folder, picture):
+    """Holding the GIL would stop the server's event loop for a whole step."""
+    engine = BACKEND.bind(BACKEND.load(folder), Weights(with_weights(1)))
+    with ThreadPoolExecutor(1) as thread:
+        running, turns = thread.submit(engine, {"x": picture}), 0
+        while not running.done():
+            time.sleep(0.001)
+            turns += 1
+    assert running.result().isfinite().all()
+    assert turns > 15
+
+
+def test_engines_share_laid_out_weights_and_leave_nothing_behind(folder, picture, tmp_path):
+    weights = Weights(with_weights(1))
+    copies = [shutil.copytree(folder, tmp_path / str(number)) for number in range(50)]
+    engines = [BACKEND.bind(BACKEND.load(copy), weights) for copy in copies]
+    output = weakref.ref(engines[-1]({"x": picture}))
+    shared = weakref.ref(weights.laid_out("0.weight", "panels", LAYOUTS["panels"]))
+    assert shared() is not None
+    assert str(tmp_path) in Path("/proc/self/maps").read_text()
+    del engines
+    gc.collect()
+    assert shared() is output() is None
+    mapped = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
+    # The system keeps the first library to define a C++ inline variable, which others share.
+    assert len([name for name in mapped if str(tmp_path) in name]) <= 1
+
+
+def test_a_device_that_inductor_cannot_use_is_eager_with_the_reason():
+    assert "runs on the CPU" in choose_backend("auto", torch.device("cuda", 0))

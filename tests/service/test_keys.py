@@ -1,0 +1,64 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.checkpoints import edit_json, fine_tune, load
+from warmkiln.manifests import check_key, nearest_mismatch
+from warmkiln_service.engines.keys import environment_fields, need_for
+from warmkiln_service.pipeline.job import Shape
+from warmkiln_service.pipeline.rehearsal import rehearse
+
+ENVIRONMENT = environment_fields("inductor", {})
+FIELDS = {
+    "width": "width",
+    "height": "height",
+    "batch_size": "batch",
+    "guided": "variant",
+    "prompt_tokens": "prompt_tokens",
+}
+sides = st.integers(1, 3).map(lambda count: 56 * count)
+shapes = st.builds(
+    Shape, sides, sides, st.integers(1, 2), st.booleans(), st.sampled_from([77, 154])
+)
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    return load("demo", tmp_path_factory.mktemp("data"))
+
+
+def needs(model, shape=None):
+    calls = rehearse(model, shape or Shape(128, 128, 1, True, 77))
+    return [need_for(model, call, ENVIRONMENT) for call in calls]
+
+
+@settings(max_examples=40)
+@given(shapes, shapes)
+def test_keys_differ_in_exactly_the_fields_that_the_shapes_do(demo, first, second):
+    changed = {field for name, field in FIELDS.items() if vars(first)[name] != vars(second)[name]}
+    for ours, theirs in zip(needs(demo, first), needs(demo, second), strict=True):
+        check_key(ours.key)
+        ignored = {"variant", "prompt_tokens"} if ours.key["component"] == "vae_decoder" else set()
+        assert set(nearest_mismatch(ours.key, [theirs.key])) == changed - ignored
+        assert ours.digest != theirs.digest or ours.call.signature == theirs.call.signature
+
+
+def test_a_rehearsal_finds_the_real_tensor_shapes(demo):
+    denoiser, decoder = (need.call.signature for need in needs(demo, Shape(104, 136, 3, True, 154)))
+    assert denoiser == {
+        "sample": (6, 4, 17, 13),
+        "timestep": (6,),
+        "encoder_hidden_states": (6, 154, 64),
+    }
+    assert decoder == {"sample": (3, 4, 17, 13)}
+
+
+def test_a_fine_tune_shares_plans_but_another_architecture_does_not(demo, demo_copy, tmp_path):
+    fine_tune(demo_copy)
+    edit_json(demo_copy / "vae/config.json", scaling_factor=0.5, sample_size=256, extra="note")
+    edit_json(demo_copy / "unet/config.json", sample_size=24, _diffusers_version="0.20.0")
+    for ours, theirs in zip(needs(demo), needs(load(demo_copy, tmp_path)), strict=True):
+        assert nearest_mismatch(ours.key, [theirs.key]) == ["model_hash"]
+    edit_json(demo_copy / "unet/config.json", norm_eps=1e-3)
+    other = needs(load(demo_copy, tmp_path))[0]
+    assert nearest_mismatch(needs(demo)[0].plan_key, [other.plan_key]) == ["architecture"]

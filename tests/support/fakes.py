@@ -1,0 +1,56 @@
+"""A backend that builds in no time, for testing the cache and queue logic around real ones."""
+
+import asyncio
+import threading
+from dataclasses import dataclass, field
+
+from warmkiln.errors import BuildFailedError
+from warmkiln_service.backends.base import Availability
+
+
+@dataclass
+class FakeCompiler:
+    """Plays both the backend and the build subprocess."""
+
+    name: str = "fake"
+    version: str = "1"
+    content: bytes = b"a plan"
+    failure: str = ""
+    error: float = 0  # how far its engines are from eager
+    builds: list = field(default_factory=list)
+    running: int = 0
+    most_at_once: int = 0
+    may_finish: threading.Event = field(default_factory=threading.Event)
+
+    def availability(self):
+        return Availability()
+
+    def fingerprint(self):
+        return {"runtime_version": self.version}
+
+    async def build(self, need, destination):
+        self.builds.append(need.call.component.name)
+        self.running += 1
+        self.most_at_once = max(self.most_at_once, self.running)
+        try:
+            while not self.may_finish.is_set():
+                await asyncio.sleep(0.01)
+            if self.failure:
+                raise BuildFailedError(self.failure)
+            (destination / "plan.bin").write_bytes(self.content + need.digest.encode())
+        finally:
+            self.running -= 1
+
+    def load(self, folder):
+        if not (plan := (folder / "plan.bin").read_bytes()).startswith(self.content):
+            raise OSError("not a plan that this runtime can load")
+        return plan
+
+    def bind(self, plan, weights):
+        def run(inputs):
+            module = weights.module
+            if "timestep" in inputs:
+                return module(**inputs).sample * (1 + self.error)
+            return module.decode(inputs["sample"]).sample * (1 + self.error)
+
+        return run
