@@ -1,8 +1,10 @@
 """The product's promise, with separate processes and the real compiler."""
 
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
+import torch
 
 from tests.support.checkpoints import write_fine_tune
 from tests.support.pictures import EQUAL_DB, describe, diffusers_pipeline, oracle, outcomes, psnr
@@ -15,7 +17,8 @@ PROMPT = "a red circle"
 
 @pytest.fixture(scope="module")
 def start(tmp_path_factory):
-    home = tmp_path_factory.mktemp("fleet")
+    home = tmp_path_factory.mktemp("fleet") / "Zoë's data: $HOME"
+    home.mkdir()
     with ExitStack() as stack:
 
         def launch(name, *command, **environment):
@@ -31,10 +34,12 @@ def cache(start):
 
 
 @pytest.fixture(scope="module")
-def first(start, cache):
-    with Client(
-        start("first", "serve", "--cache", cache, "--device=cpu", "--max-builds=2")
-    ) as kiln:
+def first(start, cache, tmp_path_factory):
+    """It finds torch under a path with a space, as in a checkout in "my projects"."""
+    packages = tmp_path_factory.mktemp("installed") / "my packages"
+    packages.symlink_to(Path(torch.__file__).parent.parent)
+    flags = "--cache", cache, "--device=cpu", "--max-builds=2"
+    with Client(start("first", "serve", *flags, PYTHONPATH=str(packages))) as kiln:
         yield kiln
 
 

@@ -5,6 +5,7 @@ It gets a config and shapes, and never a weight, so a build costs no second copy
 
 import json
 import os
+import re
 import signal
 import sys
 import threading
@@ -20,6 +21,14 @@ def _end_with_the_server() -> None:
     while os.read(sys.stdin.fileno(), 1):
         pass
     os.killpg(0, signal.SIGKILL)
+
+
+def _plain_name(folder: str) -> str:
+    """Inductor puts its own and torch's paths into commands unquoted: name them with no spaces."""
+    aliases = Path(f"/proc/{os.getpid()}/fd")
+    if re.fullmatch(r"[\w./+-]*", folder) or not (Path(folder).is_dir() and aliases.is_dir()):
+        return folder
+    return str(aliases / str(os.open(folder, os.O_RDONLY)))
 
 
 def _build(folder: Path) -> None:
@@ -44,4 +53,5 @@ def _build(folder: Path) -> None:
 if __name__ == "__main__":
     os.nice(_NICENESS)
     threading.Thread(target=_end_with_the_server, daemon=True).start()
-    _build(Path(sys.argv[1]))
+    sys.path[:] = map(_plain_name, sys.path)
+    _build(Path(_plain_name(sys.argv[1])))

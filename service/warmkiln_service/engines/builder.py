@@ -45,9 +45,9 @@ class Builder:
             (folder / build_process.ORDER_FILE).write_text(json.dumps(order))
             if problem := await self._run(folder):
                 ending = _ending(folder / "log")
-                log.error("the build of %s %s. Its log ends:\n%s", need, problem, ending)
+                log.error("the log of the build of %s ends:\n%s", need, ending)
                 tail = public_tail(ending, self.scratch.folder)
-                raise BuildFailedError(f"the build of {need} {problem}. Its log ends:\n{tail}")
+                raise BuildFailedError(f"the build of {need} {problem}\nIts log ends:\n{tail}")
             (folder / build_process.PLAN_FOLDER).replace(destination)
 
     async def _run(self, folder: Path) -> str:
@@ -73,6 +73,11 @@ class Builder:
             hint = ", perhaps for lack of memory" if -status == signal.SIGKILL else ""
             return f"was ended by signal {-status}{hint}"
         return f"failed with exit status {status}" if status else ""
+
+
+def headline(error: Exception) -> str:
+    """An error without the log that follows it."""
+    return str(error).partition("\n")[0]
 
 
 def _ending(path: Path) -> str:

@@ -15,6 +15,7 @@ from weakref import WeakValueDictionary
 
 from warmkiln.errors import BuildFailedError, FailedPreconditionError, ResourceExhaustedError
 from warmkiln.manifests import key_digest, nearest_mismatch
+from warmkiln_service.engines.builder import headline
 from warmkiln_service.engines.keys import Need
 from warmkiln_service.engines.records import Missing, Outcome, Record, State, Use
 from warmkiln_service.engines.workshop import Workshop
@@ -138,7 +139,7 @@ class Registry:
     def _remember_failure(self, record: Record, error: Exception) -> None:
         if isinstance(error, BuildFailedError):
             record.failure = str(error)
-            log.warning("%s", record.failure.partition("\n")[0])
+            log.warning("%s", headline(error))
         else:
             log.error("could not prepare %s", record.need, exc_info=error)
             code = errno.errorcode.get(error.errno or 0) if isinstance(error, OSError) else None

@@ -25,7 +25,9 @@ def winograd_conv(pixels: Tensor, weight: Tensor, bias: Tensor, form: int) -> Te
     transformed = into @ tiles @ into.T
     kernels = widen @ weight.permute(0, 3, 1, 2).flatten(0, 1).unflatten(2, (3, 3)) @ widen.T
     products = torch.einsum("nyxcij,ocij->nyxoij", transformed, kernels)
-    output = (back @ products @ back.T).permute(0, 1, 4, 2, 5, 3).flatten(3, 4).flatten(1, 2)
+    output: Tensor = (
+        (back @ products @ back.T).permute(0, 1, 4, 2, 5, 3).flatten(3, 4).flatten(1, 2)
+    )
     return (output[:, : height * chosen.scale, : width * chosen.scale] + bias).contiguous()
 
 
@@ -38,7 +40,7 @@ def _(pixels: Tensor, weight: Tensor, bias: Tensor, form: int) -> Tensor:
 
 def in_panels(weight: Tensor) -> Tensor:
     """[out, in, 3, 3] as [out / PANEL, in, 9, PANEL]: the order in which the kernel reads it."""
-    return weight.flatten(2).unflatten(0, (-1, PANEL)).permute(0, 2, 3, 1).contiguous()
+    return weight.reshape(-1, PANEL, weight.shape[1], 9).permute(0, 2, 3, 1).contiguous()
 
 
 class WinogradConv(nn.Module):

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from warmkiln.errors import EngineMissError, WarmkilnError
 from warmkiln.manifests import Key
+from warmkiln_service.engines.builder import headline
 from warmkiln_service.engines.keys import Need, need_for
 from warmkiln_service.engines.records import Missing, Outcome, State, Use
 from warmkiln_service.engines.registry import Registry
@@ -130,8 +131,7 @@ def _build_behind(registry: Registry, missing: Missing) -> Use:
     try:
         registry.start_build(missing)
     except WarmkilnError as error:
-        headline = str(error).partition("\n")[0]
-        return _eager(missing, headline.replace("Its log ends:", "ListEngines has its log"))
+        return _eager(missing, headline(error))
     return _eager(missing, "its engine is being built in the background")
 
 
