@@ -2,6 +2,7 @@
 
 import os
 import select
+import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,11 @@ from warmkiln.errors import UnavailableError
 
 _START_SECONDS = 1800  # a model may have to be downloaded
 _STOP_SECONDS = 60
+
+
+def unwind_on_sigterm() -> None:
+    """For a command that starts servers: by default SIGTERM would end it and leave them running."""
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
 
 
 class ServerProcess:

@@ -2,33 +2,52 @@ import json
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
+import psutil
+import pytest
 from PIL import Image
 
 from tests.support.checkpoints import write_tiny_sd2
 from tests.support.pictures import EQUAL_DB, describe
+from tests.support.servers import eventually
+
+COMMAND = sys.executable, "-m", "warmkiln"
 
 
 def warmkiln(*words):
-    done = subprocess.run(
-        [sys.executable, "-m", "warmkiln", *words], capture_output=True, text=True
-    )
+    done = subprocess.run([*COMMAND, *words], capture_output=True, text=True, timeout=580)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
 
-def test_the_demo_tells_the_story(tmp_path):
-    told = warmkiln("demo", f"--out={tmp_path}")
+@pytest.fixture(scope="module")
+def out(tmp_path_factory):
+    return tmp_path_factory.mktemp("out")
+
+
+@pytest.fixture(scope="module")
+def printed(out):
+    """Both spend their time in builds, which use one core, so they run side by side."""
+    model = f"--model={write_tiny_sd2(out / 'sd2')}"
+    flags = model, "--steps=2", "--rounds=1", f"--data-dir={out}", f"--json={out}/results.json"
+    with ThreadPoolExecutor(2) as threads:
+        yield {
+            "demo": threads.submit(warmkiln, "demo", f"--out={out}"),
+            "bench": threads.submit(warmkiln, "bench", *flags),
+        }
+
+
+def test_the_demo_tells_the_story(printed, out):
+    told = printed["demo"].result()
     assert re.findall(r"denoiser \(.*\): (\w+)", told) == ["EAGER", "LOADED", "FETCHED"]
-    pictures = [Image.open(path) for path in tmp_path.glob("[123]-*.png")]
+    pictures = [Image.open(path) for path in out.glob("[123]-*.png")]
     assert [describe(picture) for picture in pictures] == [("red", "circle")] * 3
 
 
-def test_the_benchmark_compares_engines_for_an_sd2_model_with_diffusers(tmp_path):
-    model, file = write_tiny_sd2(tmp_path / "sd2"), tmp_path / "results.json"
-    flags = f"--model={model}", "--steps=2", "--rounds=1", f"--data-dir={tmp_path}"
-    assert "warmkiln inductor" in warmkiln("bench", *flags, f"--json={file}")
-    results = json.loads(file.read_text())
+def test_the_benchmark_compares_engines_for_an_sd2_model_with_diffusers(printed, out):
+    assert "warmkiln inductor" in printed["bench"].result()
+    results = json.loads((out / "results.json").read_text())
     assert results["hardware"]["threads"] >= 1
     for row in results["rows"]:
         assert (row["precision"], row["lossy"]) == ("fp32", False)
@@ -36,3 +55,12 @@ def test_the_benchmark_compares_engines_for_an_sd2_model_with_diffusers(tmp_path
         assert row["psnr"] >= EQUAL_DB
     assert [row["name"].startswith("warmkiln") for row in results["rows"]] == [False, True]
     assert results["rows"][1]["build_peak_rss_bytes"] > 0
+
+
+def test_a_demo_that_is_told_to_stop_ends_its_servers(tmp_path):
+    with psutil.Popen([*COMMAND, "demo", f"--out={tmp_path}"]) as demo:
+        eventually(lambda: len(demo.children()) == 2)
+        servers = demo.children()
+        eventually(lambda: any(server.net_connections() for server in servers[1:]))
+        demo.terminate()
+    assert [server for server in servers if server.is_running()] == []

@@ -10,6 +10,7 @@ from typing import Any
 from warmkiln.cli import arguments, output
 from warmkiln_cache.hosting import settings
 from warmkiln_service.commands.quiet import quiet_libraries
+from warmkiln_service.processes import unwind_on_sigterm
 
 
 def main(argv: Sequence[str]) -> None:
@@ -34,6 +35,7 @@ def main(argv: Sequence[str]) -> None:
         settings.from_flags(kind, given),
     ).data_dir
     quiet_libraries()
+    unwind_on_sigterm()
 
     from warmkiln_service.bench.run import Benchmark
 

@@ -12,7 +12,7 @@ from warmkiln import Client
 from warmkiln.cli import output
 from warmkiln.cli.arguments import Parser
 from warmkiln.v1.inference_pb2 import CompileResponse
-from warmkiln_service.processes import ServerProcess
+from warmkiln_service.processes import ServerProcess, unwind_on_sigterm
 
 _COLOURS = ("red", "green", "blue", "yellow")
 _SHAPES = ("circle", "square", "triangle")
@@ -27,6 +27,7 @@ def main(argv: Sequence[str]) -> None:
     )
     out = parser.parse_args(argv).out
     out.mkdir(parents=True, exist_ok=True)
+    unwind_on_sigterm()
     with ExitStack() as stack:
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="warmkiln-demo-")))
 

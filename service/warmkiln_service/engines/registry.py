@@ -39,7 +39,6 @@ class Registry:
     def __init__(self, workshop: Workshop, limits: EngineLimits) -> None:
         self._workshop = workshop
         self._limits = limits
-        self._cannot_build = workshop.backend.availability().cannot_build
         self._records: OrderedDict[str, Record] = OrderedDict()  # least recently used first
         self._lookups: dict[str, asyncio.Task[Use | Missing]] = {}
         self._builds: dict[str, asyncio.Task[Use]] = {}
@@ -94,8 +93,8 @@ class Registry:
     def _check_can_build(self, record: Record) -> None:
         if record.failed_recently:
             raise BuildFailedError(record.error)
-        if self._cannot_build:
-            raise FailedPreconditionError(self._cannot_build)
+        if obstacle := self._workshop.backend.availability().cannot_build:
+            raise FailedPreconditionError(obstacle)
         if len(self._builds) >= self._limits.max_pending_builds:
             raise ResourceExhaustedError(
                 f"{len(self._builds)} builds are pending, the max_pending_builds: try again later",

@@ -17,7 +17,7 @@ _CLIENT_COMMANDS = (
     EntryPoint("engines", "warmkiln.cli.listings:engines", _GROUP),
     EntryPoint("info", "warmkiln.cli.listings:info", _GROUP),
 )
-_SERVICE_PACKAGES = ("accelerate", "diffusers", "numpy", "psutil", "torch", "transformers")
+_SERVICE_PACKAGES = ("diffusers", "huggingface_hub", "numpy", "psutil", "torch", "transformers")
 _OVERVIEW = """commands:
   demo      show the whole product on the bundled model
   serve     run the inference service
