@@ -3,7 +3,7 @@
 import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import SimpleNamespace
 
@@ -292,7 +292,12 @@ def test_a_full_queue_refuses_with_a_delay_and_frees_the_places_of_those_who_lea
                 kiln.draw()
         assert caught.value.retry_after > 0
         assert [type(call.exception()) for call in calls] == [DeadlineExceededError] * 2
-        assert kiln.draw(miss_policy="eager").images
+
+        def is_admitted():  # the server hears of a deadline a moment after its caller does
+            with suppress(ResourceExhaustedError):
+                return kiln.draw(miss_policy="eager")
+
+        eventually(is_admitted, 10)
 
 
 def test_many_misses_at_once_do_not_starve_the_embedded_cache(kiln, caplog):

@@ -75,11 +75,14 @@ def test_what_the_plan_would_misread_is_refused(folder, picture):
 def test_python_goes_on_while_a_plan_runs(folder, picture):
     """Holding the GIL would stop the server's event loop for a whole step."""
     engine = BACKEND.bind(BACKEND.load(folder), Weights(with_weights(1)))
-    with ThreadPoolExecutor(1) as thread:
+    usual = torch.get_num_threads()
+    # On one thread the plan runs long enough on any machine.
+    with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=[1]) as thread:
         running, turns = thread.submit(engine, {"x": picture}), 0
         while not running.done():
             time.sleep(0.001)
             turns += 1
+    torch.set_num_threads(usual)
     assert running.result().isfinite().all()
     assert turns > 15
 
