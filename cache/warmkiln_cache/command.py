@@ -90,10 +90,5 @@ def _stats(argv: Sequence[str]) -> None:
 def _parse(command: str, description: str, argv: Sequence[str]) -> argparse.Namespace:
     parser = Parser(f"warmkiln cache {command}", description)
     parser.add_json()
-    parser.add_argument(
-        "--cache",
-        metavar="HOST:PORT",
-        default=os.environ.get("WARMKILN_CACHE") or CACHE_ADDRESS,
-        help="the cache service (default: $WARMKILN_CACHE, or %(default)s)",
-    )
+    parser.add_address("cache", "the cache service", CACHE_ADDRESS)
     return parser.parse_args(argv)

@@ -43,6 +43,10 @@ class Need:
     def digest(self) -> str:
         return key_digest(self.key)
 
+    @cached_property
+    def plan_digest(self) -> str:
+        return key_digest(self.plan_key)
+
     def __str__(self) -> str:
         shape = self.call.shape
         size = f"{shape.width}x{shape.height}, batch {shape.batch_size}"

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from warmkiln.errors import BuildFailedError, FailedPreconditionError, ResourceExhaustedError
-from warmkiln.manifests import key_digest, nearest_mismatch
+from warmkiln.manifests import nearest_mismatch
 from warmkiln_service.engines.builder import headline
 from warmkiln_service.engines.keys import Need
 from warmkiln_service.engines.records import Missing, Outcome, Record, State, Use
@@ -125,7 +125,7 @@ class Registry:
         if record.failed_recently:
             raise BuildFailedError(record.error)
         record.enter(State.QUEUED)
-        turn = self._plan_turns.setdefault(key_digest(need.plan_key), asyncio.Lock())
+        turn = self._plan_turns.setdefault(need.plan_digest, asyncio.Lock())
         async with turn, self._build_slots:
             try:
                 # While this waited, another model or replica may have built the plan.

@@ -9,7 +9,6 @@ from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
 from warmkiln.cache_client import Hit, Miss
-from warmkiln.manifests import key_digest
 from warmkiln_service.backends.base import Backend, Runner
 from warmkiln_service.engines.keys import Need
 from warmkiln_service.engines.records import Engine, Outcome, Plan, Record, State, Use
@@ -57,7 +56,7 @@ class Workshop:
         record.mismatch = found.mismatch if isinstance(found, Miss) else ()
         has_plan = (
             isinstance(found, Hit)
-            or key_digest(record.need.plan_key) in self._plans
+            or record.need.plan_digest in self._plans
             or isinstance(await self._cache.lookup(record.need.plan_key, warnings), Hit)
         )
         record.enter(State.CACHED if has_plan else State.MISSING)
@@ -89,7 +88,7 @@ class Workshop:
 
     async def _rebind(self, record: Record, warnings: list[str]) -> Use | None:
         need, started = record.need, time.monotonic()
-        if plan := self._plans.get(key_digest(need.plan_key)):
+        if plan := self._plans.get(need.plan_digest):
             run = await self._bind(need, plan)
         else:
             found = await self._cache.lookup(need.plan_key, warnings)
@@ -141,7 +140,7 @@ class Workshop:
         return Use(record.need, outcome, run, record.mismatch, "", seconds, tuple(warnings))
 
     def _install(self, record: Record, engine: Engine) -> None:
-        self._plans[key_digest(record.need.plan_key)] = engine.plan
+        self._plans[record.need.plan_digest] = engine.plan
         record.engine, record.failure, record.retry_at = engine, "", 0
         record.enter(State.LOADED)
         log.info("loaded the engine for %s", record.need)

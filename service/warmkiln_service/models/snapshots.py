@@ -30,8 +30,7 @@ class Snapshots:
         """A file with the same bytes that will not change, and their digest."""
         path = path.resolve()
         name, identity = json.dumps(str(path)), _identity(path)
-        known_identity, known_digest = json.loads(self._memory.get(name) or '[null, ""]')
-        digest = known_digest
+        known_identity, digest = self._remembered(name)
         if known_identity != identity or (copy and not self._holds(digest, identity[0])):
             digest = self._read(path, copy)
             if _identity(path) != identity:
@@ -46,12 +45,17 @@ class Snapshots:
         wanted = set()
         for name in list(self._memory.newest_first()):
             if os.path.lexists(json.loads(name)):
-                wanted.add(json.loads(self._memory.get(name) or '[null, ""]')[1])
+                wanted.add(self._remembered(name)[1])
             else:
                 self._memory.delete(name)
         for copy in self._copies.iterdir():
             if copy.name not in wanted:
                 copy.unlink()
+
+    def _remembered(self, name: str) -> tuple[list[int] | None, str]:
+        entry = self._memory.get(name)
+        identity, digest = json.loads(entry) if entry else (None, "")
+        return identity, digest
 
     def _holds(self, digest: str, size: int) -> bool:
         copy = self._copies / digest

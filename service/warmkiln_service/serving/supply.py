@@ -21,7 +21,7 @@ from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.rehearsal import rehearse
 from warmkiln_service.serving.events import Notice, Report
 
-T = TypeVar("T")
+T = TypeVar("T", bound=Use | Missing)
 _REMEMBERED_SHAPES = 1024
 _WATCH_SECONDS = 0.1
 _HEARTBEAT_SECONDS = 5
@@ -49,7 +49,7 @@ class Supply:
     ) -> list[Use]:
         registry = self.registry
         if registry is None:
-            return [_eager(Missing(need, ()), self._eager_reason) for need in needs]
+            return [_eager(need, self._eager_reason) for need in needs]
         found = [await _find(registry, need, report) for need in needs]
         clock.reassign(_bind_seconds(found), "bind")
         missing = [each for each in found if isinstance(each, Missing)]
@@ -71,7 +71,7 @@ class Supply:
         registry = self.registry
         if registry is None:
             for need in needs:
-                report(_eager(Missing(need, ()), self._eager_reason))
+                report(_eager(need, self._eager_reason))
             return
         builds, failures = [], []
         for need in needs:
@@ -121,9 +121,8 @@ async def _watch(registry: Registry, need: Need, work: asyncio.Future[T], report
     finally:
         work.cancel()  # only this caller's wait: the registry shields the work itself
     result = work.result()
-    if isinstance(result, Use | Missing):
-        for warning in result.warnings:
-            report(Notice(warning))
+    for warning in result.warnings:
+        report(Notice(warning))
     return result
 
 
@@ -131,12 +130,12 @@ def _build_behind(registry: Registry, missing: Missing) -> Use:
     try:
         registry.start_build(missing)
     except WarmkilnError as error:
-        return _eager(missing, headline(error))
-    return _eager(missing, "its engine is being built in the background")
+        return _eager(missing.need, headline(error), missing.mismatch)
+    return _eager(missing.need, "its engine is being built in the background", missing.mismatch)
 
 
-def _eager(missing: Missing, reason: str) -> Use:
-    return Use(missing.need, Outcome.EAGER, eager_runner(missing.need), missing.mismatch, reason)
+def _eager(need: Need, reason: str, mismatch: tuple[str, ...] = ()) -> Use:
+    return Use(need, Outcome.EAGER, eager_runner(need), mismatch, reason)
 
 
 def _bind_seconds(results: Iterable[Use | Missing]) -> float:

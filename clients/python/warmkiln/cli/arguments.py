@@ -23,13 +23,17 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message} (see --help)\n")
 
-    def add_server(self) -> None:
+    def add_address(self, name: str, service: str, usual: str) -> None:
+        variable = f"WARMKILN_{name.upper()}"
         self.add_argument(
-            "--server",
+            f"--{name}",
             metavar="HOST:PORT",
-            default=os.environ.get("WARMKILN_SERVER") or INFERENCE_ADDRESS,
-            help="the inference service (default: $WARMKILN_SERVER, or %(default)s)",
+            default=os.environ.get(variable) or usual,
+            help=f"{service} (default: ${variable}, or %(default)s)",
         )
+
+    def add_server(self) -> None:
+        self.add_address("server", "the inference service", INFERENCE_ADDRESS)
 
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="print JSON")
