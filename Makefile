@@ -8,7 +8,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[service,dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[service,int8,bench,dev]"
 	touch $@
 
 demo: install

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import settings
 
 from warmkiln import Client
-from warmkiln_service.commands.quiet import quiet_libraries
+from warmkiln_service.quiet import quiet_libraries
 
 quiet_libraries()
 for variable in [name for name in os.environ if name.startswith("WARMKILN_")]:

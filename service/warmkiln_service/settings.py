@@ -8,14 +8,16 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from warmkiln.errors import InvalidArgumentError, quoted, suggestion
 from warmkiln.transport import INFERENCE_ADDRESS
 from warmkiln_cache.hosting import settings
 from warmkiln_cache.hosting.settings import Address, Count
+from warmkiln_service.recipe import Precision, Quantization
 
 MAX_MODELS = 64
+MAX_THREADS = 1024
 _MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 
 
@@ -32,6 +34,28 @@ def _valid_models(models: dict[str, str]) -> dict[str, str]:
     return models
 
 
+def _as_list(value: object) -> object:
+    """A flag or a variable is one string."""
+    if isinstance(value, str):
+        return [name.strip() for name in value.split(",") if name.strip()]
+    return value
+
+
+def _as_table(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    table = {}
+    for pair in filter(str.strip, value.split(",")):
+        name, equals, method = (piece.strip() for piece in pair.partition("="))
+        if not equals or name in table:
+            raise ValueError(f"write each component once, as COMPONENT=METHOD, not {quoted(pair)}")
+        table[name] = method
+    return table
+
+
+Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+
+
 def _limit(default: int, meaning: str) -> int:
     return Field(default=default, description=meaning)
 
@@ -45,7 +69,27 @@ class Settings(settings.ServerSettings, frozen=True):
         default=None, description="HOST:PORT of a cache service (default: an embedded one)"
     )
     backend: str = Field(default="auto", description="auto, inductor or eager")
-    precision: Literal["auto", "fp32"] = Field(default="auto", description="auto or fp32")
+    precision: Literal["auto", Precision] = Field(
+        default="auto", description="auto, fp32, bf16 or fp16"
+    )
+    threads: Annotated[Count, Field(le=MAX_THREADS)] | None = Field(
+        default=None, description="threads to compute on (default: the cores, within the CPU quota)"
+    )
+    components: Names = Field(
+        default_factory=lambda: ("denoiser", "vae_decoder"),
+        description="those that get engines, with commas between: denoiser, vae_decoder, "
+        "vae_encoder, text_encoder, text_encoder_2 (default: the first two)",
+    )
+    disable_rewrites: Names = Field(
+        default_factory=tuple, description="rewrites to switch off, with commas between"
+    )
+    quantize: Annotated[dict[str, Quantization], BeforeValidator(_as_table)] = Field(
+        default_factory=dict,
+        description="lossy: COMPONENT=int8_weights or COMPONENT=int8_dynamic, with commas between",
+    )
+    quantize_layers: Literal["faster", "all"] = Field(
+        default="faster", description="faster: only those that are timed as faster in int8; or all"
+    )
     device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N")
     replica: str = Field(
         default_factory=socket.gethostname,
@@ -63,11 +107,12 @@ class Settings(settings.ServerSettings, frozen=True):
     max_builds: Count = _limit(1, "builds that run at once")
     max_pending_builds: Count = _limit(64, "builds that run or wait")
     max_engines: Count = _limit(256, "engines kept loaded")
+    max_cached_prompts: Count = _limit(256, "embeddings kept, each of up to 75 tokens")
     build_timeout_seconds: Count = _limit(3600, "when a build counts as hung")
     build_retry_seconds: Count = _limit(600, "the wait after a failed build, doubled each time")
 
     def limits(self) -> dict[str, int]:
-        return {name: value for name, value in self if isinstance(value, int)}
+        return {name: value for name, value in self if isinstance(value, int) and name != "threads"}
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -75,7 +120,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         "--model",
         action="append",
         metavar="NAME=SOURCE",
-        help="a model to serve: a diffusers folder, a hub id, demo or random:sd15. "
+        help="a model to serve: a diffusers folder, a hub id, demo, random:sd15 or random:sdxl. "
         "Repeat it for more; the first is the default (default: demo)",
     )
     parser.add_argument("--config", metavar="FILE", help="a TOML file of settings")

@@ -9,12 +9,12 @@ from diffusers.models.upsampling import Upsample2D
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from warmkiln_service.rewrites.winograd_forms import FORMS, UPSAMPLING_TILE
 
 from tests.support.kernels import Kernels
 from warmkiln_service.rewrites import LAYOUTS, rewrite_layers
 from warmkiln_service.rewrites.upsampler import FusedUpsampler
 from warmkiln_service.rewrites.winograd import WinogradConv, in_panels, winograd_conv
-from warmkiln_service.rewrites.winograd_forms import FORMS, UPSAMPLING_TILE
 
 cases = st.tuples(
     st.integers(1, 3),  # batch

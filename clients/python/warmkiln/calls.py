@@ -33,6 +33,7 @@ class GenerateOptions(TypedDict, total=False):
     scheduler: str | None
     miss_policy: Literal["eager", "wait", "fail"] | int | None
     image_format: Literal["png", "jpeg", "webp"] | int | None
+    deep_cache_interval: int | None
 
 
 class CompileOptions(TypedDict, total=False):
@@ -40,6 +41,7 @@ class CompileOptions(TypedDict, total=False):
 
     guided: bool | None
     prompt_tokens: int | None
+    deep_cache: bool | None
     model: str | None
     requests: Sequence[inference_pb2.GenerateRequest]
     components: Sequence[str]
@@ -76,7 +78,7 @@ def compile_request(
     dry_run: bool = False,
 ) -> inference_pb2.CompileRequest:
     fields: dict[str, object] = {**options, "dry_run": dry_run}
-    common = {name: fields.pop(name, None) for name in ("guided", "prompt_tokens")}
+    common = {name: fields.pop(name, None) for name in ("guided", "prompt_tokens", "deep_cache")}
     size_list, batch_list = list(sizes), list(batch_sizes)
     if size_list or batch_list or not options.get("requests"):
         fields["shapes"] = [

@@ -1,17 +1,21 @@
 """The protocol that every compiler sits behind."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol, TypeVar
 
 from torch import Tensor, nn
 
 from warmkiln_service.models.weights import Weights
+from warmkiln_service.recipe import Recipe
 
 Tensors = Mapping[str, Tensor]
 Signature = Mapping[str, tuple[int, ...]]  # the shape of each fp32 input, by name
-Runner = Callable[[Tensors], Tensor]  # a bound engine, or eager PyTorch
+Runner = Callable[[Tensors], Tensors]  # a bound engine, or eager PyTorch
+
+# An output with this prefix saves work if it is passed back while the lasting inputs are the same.
+MEMO = "memo/"
 
 PlanT = TypeVar("PlanT")
 
@@ -21,8 +25,12 @@ class Blueprint:
     """A component at one shape. The module is on the meta device: it has no weights."""
 
     module: nn.Module
-    run: Callable[[nn.Module, Tensors], Tensor]
+    run: Callable[[nn.Module, Tensors], Tensors]
     signature: Signature
+    recipe: Recipe = field(default_factory=Recipe)
+    exact: tuple[str, ...] = ()  # inputs that a narrower type would round: timesteps, token ids
+    repeated: tuple[str, ...] = ()  # inputs whose second half of rows repeats the first
+    lasting: tuple[str, ...] = ()  # inputs that stay the same through a request
 
 
 @dataclass(frozen=True)

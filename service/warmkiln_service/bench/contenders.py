@@ -4,115 +4,177 @@ import base64
 import json
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
-
-import psutil
+from typing import Any, Protocol
 
 from warmkiln import Client, EngineOutcome
+from warmkiln.calls import Generation
 from warmkiln.errors import FailedPreconditionError
-from warmkiln_service.bench.trial import (
-    WARM_UP_PROMPT,
-    WARM_UP_STEPS,
-    Measurement,
-    Trial,
-    peak_rss_bytes,
-)
+from warmkiln.v1.inference_pb2 import GenerateRequest
+from warmkiln_service.bench import memory, peers
+from warmkiln_service.bench.trial import WARM_UP_PROMPT, WARM_UP_STEPS, Measurement, Trial
 from warmkiln_service.processes import ServerProcess
 
-_SAMPLE_SECONDS = 0.2
+
+class Contender(Protocol):
+    def label(self) -> dict[str, Any]:
+        """Its row's name, its precision, and whether it is lossy."""
+
+    def start_cold(self, trial: Trial) -> dict[str, Any]:
+        """Fill its cache, and return what that showed."""
+
+    def take_turn(self, trial: Trial) -> Measurement: ...
 
 
 @dataclass(frozen=True)
-class DiffusersEager:
-    channels_last: list[str]  # the modules that run in that layout
+class Peer:
+    runtime: peers.Runtime
+    precision: str
+    scratch: Path
 
-    @staticmethod
-    def at_its_best(trial: Trial) -> "DiffusersEager":
-        return DiffusersEager(_run_peer(trial, None)["channels_last"])
+    def label(self) -> dict[str, Any]:
+        return {"name": self.runtime.name, "precision": self.precision, "lossy": False}
 
-    def __call__(self, trial: Trial) -> Measurement:
+    def start_cold(self, trial: Trial) -> dict[str, Any]:
+        if missing := self.runtime.missing():
+            raise FailedPreconditionError(
+                f"not installed ({', '.join(missing)}): pip install 'warmkiln[bench]'"
+            )
+        return {"cold_ready_seconds": self._run(trial, first_start=True)["ready_seconds"]}
+
+    def take_turn(self, trial: Trial) -> Measurement:
+        result = self._run(trial, first_start=False)
+        png, details = base64.b64decode(result["png"]), {"settings": result["settings"]}
+        return Measurement(
+            result["seconds"], result["ready_seconds"], result["peak_rss_bytes"], png, details
+        )
+
+    def _run(self, trial: Trial, first_start: bool) -> Any:
+        folder = self.scratch / f"{self.runtime.module}-{self.precision}"
+        folder.mkdir(exist_ok=True)
+        order = {
+            "module": self.runtime.module,
+            "precision": self.precision,
+            "folder": str(folder),
+            "first_start": first_start,
+            "trial": asdict(trial),
+        }
         started = time.monotonic()
-        result = _run_peer(trial, self.channels_last)
-        ready_seconds, png = result["ready_at"] - started, base64.b64decode(result["png"])
-        return Measurement(result["seconds"], ready_seconds, result["peak_rss_bytes"], png)
-
-
-def _run_peer(trial: Trial, channels_last: list[str] | None) -> Any:
-    peer = subprocess.run(
-        [sys.executable, "-P", "-m", "warmkiln_service.bench.peer_process"],
-        input=json.dumps({"trial": asdict(trial), "channels_last": channels_last}),
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    if peer.returncode:
-        last = peer.stderr.strip().rpartition("\n")[2]
-        raise FailedPreconditionError(f"diffusers failed with status {peer.returncode}: {last}")
-    return json.loads(peer.stdout.splitlines()[-1])
+        peer = subprocess.run(
+            [sys.executable, "-P", "-m", peers.__name__],
+            input=json.dumps(order),
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        if peer.returncode:
+            last = peer.stderr.strip().rpartition("\n")[2]
+            cause = "perhaps for lack of memory" if peer.returncode == -9 else last
+            raise FailedPreconditionError(f"it failed with status {peer.returncode}: {cause}")
+        result = json.loads(peer.stdout.splitlines()[-1])
+        return result | {"ready_seconds": result["ready_at"] - started}
 
 
 @dataclass(frozen=True)
-class Warmkiln:
+class Servers:
+    """Starts replicas that have one model and share one cache."""
+
     source: str
     data_dir: Path
     cache: str
     log: Path
 
     @contextmanager
-    def replica(self) -> Iterator[tuple[Client, int]]:
+    def replica(self, *flags: str) -> Iterator[tuple[Client, int]]:
         command = "serve", f"--model=bench={self.source}", "--cache", self.cache, "--device=cpu"
-        server = ServerProcess(command, self.data_dir, self.log)
+        server = ServerProcess((*command, *flags), self.data_dir, self.log)
         with server, Client(server.address) as kiln:
             yield kiln, server.process.pid
 
-    def __call__(self, trial: Trial) -> Measurement:
+
+@dataclass(frozen=True)
+class Warmkiln:
+    servers: Servers
+    precision: str
+    deep_cache_interval: int = 0
+    quantization: str = ""
+
+    def label(self) -> dict[str, Any]:
+        lossy = [f"DeepCache {self.deep_cache_interval}"] if self.deep_cache_interval else []
+        lossy += [self.quantization] if self.quantization else []
+        name = " + ".join(["warmkiln inductor", *lossy])
+        return {"name": name, "precision": self.precision, "lossy": bool(lossy)}
+
+    def start_cold(self, trial: Trial) -> dict[str, Any]:
         started = time.monotonic()
-        with self.replica() as (kiln, pid):
+        with self._replica(trial) as (kiln, pid):
             loaded = time.monotonic()
-            uses = kiln.compile([(trial.width, trial.height)])
-            ready = time.monotonic()
+            with memory.watch(lambda: memory.of_children(pid)) as samples:
+                uses = self._compile(kiln, trial)
+            built = time.monotonic()
+            self._draw(kiln, trial, WARM_UP_PROMPT, WARM_UP_STEPS)
+            ready, engines = time.monotonic(), kiln.list_engines()
+        found: dict[str, Any] = {
+            "plan_bytes": {_name(each): each.plan_bytes for each in engines},
+            "rewrites": {_name(use): dict(sorted(use.rewrites.items())) for use in uses},
+        }
+        # Rows share some engines, and only the first to need them starts cold.
+        if {use.outcome for use in uses} == {EngineOutcome.ENGINE_OUTCOME_BUILT}:
+            found["cold_ready_seconds"] = ready - started
+            found["cold_engine_ready_seconds"] = built - loaded
+            found["build_peak_rss_bytes"] = max(samples)
+        return found
+
+    def take_turn(self, trial: Trial) -> Measurement:
+        started = time.monotonic()
+        with (
+            self._replica(trial) as (kiln, pid),
+            memory.watch(lambda: memory.counter(pid, "RssAnon")) as anonymous,
+        ):
+            loaded = time.monotonic()
+            uses = self._compile(kiln, trial)
+            fetched = time.monotonic()
             if {use.outcome for use in uses} != {EngineOutcome.ENGINE_OUTCOME_FETCHED}:
                 raise FailedPreconditionError("the replica did not get its engines from the cache")
+            self._draw(kiln, trial, WARM_UP_PROMPT, WARM_UP_STEPS)
+            ready = time.monotonic()
+            result = self._draw(kiln, trial, trial.prompt, trial.steps)
+            seconds, peak = time.monotonic() - ready, memory.counter(pid, "VmHWM")
+        details = {
+            "cached_engine_ready_seconds": fetched - loaded,
+            "denoise_seconds": result.timings.denoise_seconds,
+            "decode_seconds": result.timings.decode_seconds,
+            "peak_anonymous_bytes": max(anonymous),
+        }
+        return Measurement(seconds, ready - started, peak, result.files[0], details)
 
-            def draw(prompt: str, steps: int) -> bytes:
-                return kiln.generate(
-                    prompt,
-                    width=trial.width,
-                    height=trial.height,
-                    steps=steps,
-                    guidance_scale=trial.guidance_scale,
-                    seed=trial.seed,
-                    miss_policy="fail",
-                ).files[0]
+    def _replica(self, trial: Trial) -> Any:
+        flags = [f"--precision={self.precision}", f"--threads={trial.threads}"]
+        flags += [f"--quantize=denoiser={self.quantization}"] if self.quantization else []
+        return self.servers.replica(*flags)
 
-            draw(WARM_UP_PROMPT, WARM_UP_STEPS)
-            asked = time.perf_counter()
-            png = draw(trial.prompt, trial.steps)
-            seconds = time.perf_counter() - asked
-            return Measurement(seconds, ready - started, peak_rss_bytes(pid), png, ready - loaded)
+    def _compile(self, kiln: Client, trial: Trial) -> list[Any]:
+        example = GenerateRequest(
+            width=trial.width, height=trial.height, deep_cache_interval=self.deep_cache_interval
+        )
+        return kiln.compile(requests=[example])
+
+    def _draw(self, kiln: Client, trial: Trial, prompt: str, steps: int) -> Generation:
+        return kiln.generate(
+            prompt,
+            width=trial.width,
+            height=trial.height,
+            steps=steps,
+            guidance_scale=trial.guidance_scale,
+            seed=trial.seed,
+            deep_cache_interval=self.deep_cache_interval,
+            miss_policy="fail",
+        )
 
 
-@contextmanager
-def memory_of_children(pid: int) -> Iterator[list[int]]:
-    """Samples the resident bytes of all that a process has started: a build and its compilers."""
-    samples, done = [0], threading.Event()
-
-    def sample() -> None:
-        while not done.wait(_SAMPLE_SECONDS):
-            with suppress(psutil.NoSuchProcess):  # one ended as it was read; take the next sample
-                children = psutil.Process(pid).children(recursive=True)
-                samples.append(sum(child.memory_info().rss for child in children))
-
-    sampler = threading.Thread(target=sample)
-    sampler.start()
-    try:
-        yield samples
-    finally:
-        done.set()
-        sampler.join()
+def _name(engine: Any) -> str:
+    return "shallow step" if engine.shape.deep_cache else str(engine.component)

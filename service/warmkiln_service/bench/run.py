@@ -1,27 +1,25 @@
-"""A whole benchmark run: one cold build, then rounds in which the contenders take turns."""
+"""A whole benchmark run: a cold start for each contender, then rounds in which they take turns."""
 
-import io
-import math
 import statistics
 import tempfile
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from PIL import Image
-
+from warmkiln.errors import FailedPreconditionError, WarmkilnError
 from warmkiln.v1.inference_pb2 import GenerateRequest
-from warmkiln_service.bench.contenders import DiffusersEager, Warmkiln, memory_of_children
+from warmkiln_service.bench.contenders import Contender, Peer, Servers, Warmkiln
+from warmkiln_service.bench.measures import matmul_gflops, psnr
+from warmkiln_service.bench.peers import RUNTIMES
 from warmkiln_service.bench.trial import Measurement, Trial
 from warmkiln_service.processes import ServerProcess
 
-REFERENCE = "diffusers eager"
-OURS = "warmkiln inductor"
-IDENTICAL_DB = 100.0  # JSON has no infinity
+DEEP_CACHE_INTERVAL = 3
+_PACKAGES = ("warmkiln", "torch", "diffusers", "openvino", "onnxruntime", "torchao")
+_REQUIRED = 2  # the reference, and ours at fp32: with either missing there is nothing to say
 
 
 @dataclass(frozen=True)
@@ -31,86 +29,108 @@ class Benchmark:
     size: tuple[int, int] | None
     steps: int
     rounds: int
-    announce: Callable[[str], None]
+    skip: Collection[str]
+    cache: str | None  # None starts an empty one
+    announce: Callable[[str, int], None]  # gets what starts now, and how many tasks there are
 
     def run(self) -> dict[str, Any]:
-        with tempfile.TemporaryDirectory(prefix="warmkiln-bench-") as scratch:
-            log = Path(scratch, "log")
-            with ServerProcess(("cache", "serve"), Path(scratch), log) as cache:
-                ours = Warmkiln(self.source, self.data_dir, cache.address, log)
-                trial, hardware, cold = self._build(ours)
-                self.announce("finding the fastest memory layouts for diffusers")
-                eager = DiffusersEager.at_its_best(trial)
-                results = self._take_turns(trial, {REFERENCE: eager, OURS: ours})
-        rows = {name: _row(name, each, results[REFERENCE]) for name, each in results.items()}
-        rows[OURS] |= cold
-        rows[REFERENCE]["channels_last"] = eager.channels_last
+        with ExitStack() as stack:
+            # Peers export gigabytes, and the system's temporary folder may be held in memory.
+            self.data_dir.mkdir(parents=True, exist_ok=True)
+            folder = tempfile.TemporaryDirectory(prefix="bench-", dir=self.data_dir)
+            scratch = Path(stack.enter_context(folder))
+            log, command = scratch / "log", ("cache", "serve")
+            cache = self.cache or stack.enter_context(ServerProcess(command, scratch, log)).address
+            servers = Servers(self.source, self.data_dir, cache, log)
+            trial, hardware, has_bf16 = self._survey(servers)
+            rows, absent, rates = self._race(trial, self._field(servers, scratch, has_bf16))
         return {
             "format_version": 1,
-            "hardware": hardware,
-            "versions": {name: version(name) for name in ("warmkiln", "torch", "diffusers")},
+            "hardware": hardware | {"matmul_gflops": statistics.median(rates)},
+            "versions": {name: found for name in _PACKAGES if (found := _version(name))},
             "model": self.source,
             "width": trial.width,
             "height": trial.height,
             "steps": trial.steps,
             "guidance_scale": trial.guidance_scale,
-            "rows": list(rows.values()),
+            "rows": rows,
+            "absent": absent,
         }
 
-    def _build(self, ours: Warmkiln) -> tuple[Trial, dict[str, Any], dict[str, Any]]:
-        self.announce(f"loading {self.source}")
-        with ours.replica() as (kiln, pid):
-            defaults, machine = kiln.list_models()[0].defaults, kiln.server_info().hardware
+    def _survey(self, servers: Servers) -> tuple[Trial, dict[str, Any], bool]:
+        self.announce(f"loading {self.source}", 1)
+        with servers.replica() as (kiln, _):
+            defaults, server = kiln.list_models()[0].defaults, kiln.server_info()
             width, height = self.size or (defaults.width, defaults.height)
             # Have the server refuse a bad size or step count now, before minutes of building.
             example = GenerateRequest(width=width, height=height, steps=self.steps)
-            self.announce("building engines into an empty cache")
-            started = time.monotonic()
-            with memory_of_children(pid) as samples:
-                kiln.compile(requests=[example])
-            seconds, engines = time.monotonic() - started, kiln.list_engines()
-        cold = {
-            "cold_engine_ready_seconds": seconds,
-            "build_peak_rss_bytes": max(samples),
-            "plan_bytes": {engine.component: engine.plan_bytes for engine in engines},
-        }
-        hardware = {field.name: value for field, value in machine.ListFields()}
-        guidance = defaults.guidance_scale
-        trial = Trial(self.source, str(self.data_dir), width, height, self.steps, guidance, "", 0)
-        return trial, hardware, cold
+            kiln.compile_dry_run(requests=[example])
+        hardware = {field.name: value for field, value in server.hardware.ListFields()}
+        request = width, height, self.steps, defaults.guidance_scale, server.hardware.threads
+        return (
+            Trial(self.source, str(self.data_dir), *request),
+            hardware,
+            server.precision == "bf16",
+        )
 
-    def _take_turns(
-        self, trial: Trial, contenders: dict[str, Callable[[Trial], Measurement]]
-    ) -> dict[str, list[Measurement]]:
-        results: dict[str, list[Measurement]] = {name: [] for name in contenders}
-        for number in range(1, self.rounds + 1):
+    def _field(self, servers: Servers, scratch: Path, has_bf16: bool) -> list[Contender]:
+        precisions = ["fp32", "bf16"] if has_bf16 and "bf16" not in self.skip else ["fp32"]
+        reference, *others = (each for each in RUNTIMES if each.flag not in self.skip)
+        field: list[Contender] = []
+        for precision in precisions:
+            field += [Peer(reference, precision, scratch), Warmkiln(servers, precision)]
+            able = (each for each in others if each.has_bf16 or precision == "fp32")
+            field += [Peer(runtime, precision, scratch) for runtime in able]
+        lossy = Warmkiln(servers, precisions[-1], DEEP_CACHE_INTERVAL)
+        optional = {"deep-cache": lossy, "int8": replace(lossy, quantization="int8_dynamic")}
+        return field + [each for flag, each in optional.items() if flag not in self.skip]
+
+    def _race(
+        self, trial: Trial, field: list[Contender]
+    ) -> tuple[list[dict[str, Any]], list[dict[str, Any]], list[float]]:
+        tasks, absent, rates = 1 + len(field) * (1 + self.rounds), [], []
+        cold: dict[Contender, dict[str, Any]] = {}
+        turns: dict[Contender, list[Measurement]] = {each: [] for each in field}
+        for number in range(self.rounds + 1):
             # A new prompt each round, so that no cache can answer.
             turn = replace(trial, prompt=f"a red circle {number}", seed=number)
-            for name in list(contenders)[:: 1 if number % 2 else -1]:
-                self.announce(f"round {number} of {self.rounds}: {name}")
-                results[name].append(contenders[name](turn))
-        return results
+            for contender in list(turns)[:: -1 if number and number % 2 == 0 else 1]:
+                name = "{name} at {precision}".format(**contender.label())
+                stage = f"round {number} of {self.rounds}" if number else "cold start"
+                self.announce(f"{stage}: {name}", tasks)
+                try:
+                    if number:
+                        rates.append(matmul_gflops())
+                        measured = contender.take_turn(turn)
+                        turns[contender].append(replace(measured, matmul_gflops=rates[-1]))
+                    else:
+                        cold[contender] = contender.start_cold(turn)
+                except WarmkilnError as error:
+                    if contender in field[:_REQUIRED]:
+                        raise FailedPreconditionError(f"{name}: {error}") from error
+                    absent.append(contender.label() | {"reason": str(error)})
+                    del turns[contender]
+        rows = [c.label() | _row(turns[c], turns[field[0]]) | cold[c] for c in turns]
+        return sorted(rows, key=lambda row: row["name"].startswith("warmkiln")), absent, rates
 
 
-def _row(
-    name: str, rounds: Sequence[Measurement], reference: Sequence[Measurement]
-) -> dict[str, Any]:
+def _row(rounds: Sequence[Measurement], reference: Sequence[Measurement]) -> dict[str, Any]:
     row = {
-        "name": name,
-        "precision": "fp32",
-        "lossy": False,
         "seconds_per_image": statistics.median(each.seconds for each in rounds),
         "seconds_by_round": [each.seconds for each in rounds],
+        "matmul_gflops_by_round": [each.matmul_gflops for each in rounds],
         "ready_seconds": statistics.median(each.ready_seconds for each in rounds),
         "peak_rss_bytes": max(each.peak_rss_bytes for each in rounds),
         "psnr": min(psnr(a.png, b.png) for a, b in zip(rounds, reference, strict=True)),
     }
-    if fetches := [each.engine_ready_seconds for each in rounds if each.engine_ready_seconds]:
-        row["cached_engine_ready_seconds"] = statistics.median(fetches)
+    for name in rounds[0].details:
+        summary = statistics.median if name.endswith("_seconds") else max
+        row[name] = summary([each.details[name] for each in rounds])
     return row
 
 
-def psnr(first: bytes, second: bytes) -> float:
-    a, b = (np.asarray(Image.open(io.BytesIO(file)), np.float64) for file in (first, second))
-    error = float(np.mean((a - b) ** 2))
-    return min(IDENTICAL_DB, 10 * math.log10(255**2 / error)) if error else IDENTICAL_DB
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None

@@ -1,7 +1,7 @@
 """One contender's turn: what it is asked for, and what is measured."""
 
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
+from typing import Any
 
 WARM_UP_STEPS = 1
 WARM_UP_PROMPT = "a small green square"
@@ -15,20 +15,16 @@ class Trial:
     height: int
     steps: int
     guidance_scale: float
-    prompt: str
-    seed: int
+    threads: int
+    prompt: str = ""
+    seed: int = 0
 
 
 @dataclass(frozen=True)
 class Measurement:
     seconds: float
-    ready_seconds: float  # from the start of its process until it could take a request
+    ready_seconds: float  # from the start of its process until its warm-up image was done
     peak_rss_bytes: int
     png: bytes
-    engine_ready_seconds: float | None = None  # the part of ready_seconds after the model loaded
-
-
-def peak_rss_bytes(pid: int) -> int:
-    """The kernel's own high-water mark, which no sampling can miss."""
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith("VmHWM:"))
+    details: dict[str, Any] = field(default_factory=dict)  # what only some contenders have
+    matmul_gflops: float = 0  # just before the turn: it shows how much the machine drifts

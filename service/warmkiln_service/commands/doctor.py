@@ -7,7 +7,7 @@ from warmkiln.cli import output
 from warmkiln.cli.arguments import Parser
 from warmkiln.cli.listings import print_machine
 from warmkiln.v1.inference_pb2 import GetServerInfoResponse
-from warmkiln_service.commands.quiet import quiet_libraries
+from warmkiln_service.quiet import quiet_libraries
 
 
 def main(argv: Sequence[str]) -> None:
@@ -18,12 +18,14 @@ def main(argv: Sequence[str]) -> None:
     quiet_libraries()
 
     from warmkiln_service.rpc import replies
-    from warmkiln_service.serving.hardware import choose_device
+    from warmkiln_service.serving.hardware import best_precision, choose_device
+    from warmkiln_service.serving.threads import default_threads
 
     device = choose_device(given.device)
     found = GetServerInfoResponse(
         version=version("warmkiln"),
-        hardware=replies.machine(device),
+        hardware=replies.machine(device, default_threads()),
+        precision=best_precision(device),
         backends=replies.backends(device),
     )
     if given.json:

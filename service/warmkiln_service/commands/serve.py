@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from warmkiln.cli.arguments import Parser
 from warmkiln.v1 import inference_pb2
 from warmkiln_cache.hosting.server import Server, start_logging, stop_signal
-from warmkiln_service.commands.quiet import quiet_libraries
+from warmkiln_service.allocator import ask_for_huge_pages, keep_freed_memory
+from warmkiln_service.quiet import quiet_libraries
 from warmkiln_service.settings import Settings, add_flags, read_settings
 
 SERVICE_NAME = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name
@@ -22,6 +23,8 @@ def main(argv: Sequence[str]) -> None:
     settings = read_settings(parser.parse_args(argv), os.environ)
     start_logging(settings.log_level)
     quiet_libraries()
+    ask_for_huge_pages()
+    keep_freed_memory()
     asyncio.run(_serve(settings))
 
 

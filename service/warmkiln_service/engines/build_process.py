@@ -11,6 +11,8 @@ import sys
 import threading
 from pathlib import Path
 
+from warmkiln_service.quiet import quiet_libraries
+
 ORDER_FILE = "order.json"
 PLAN_FOLDER = "plan"
 _NICENESS = 10
@@ -36,21 +38,30 @@ def _build(folder: Path) -> None:
 
     from warmkiln_service.backends import BACKENDS
     from warmkiln_service.backends.base import Blueprint
+    from warmkiln_service.engines.architecture import without_weights
+    from warmkiln_service.pipeline import components
     from warmkiln_service.pipeline.families import FAMILIES
+    from warmkiln_service.recipe import Recipe
 
     order = json.loads((folder / ORDER_FILE).read_bytes())
     family = FAMILIES[order["family"]]
-    component = family.component(order["component"])
-    with torch.device("meta"):
-        module = family.parts[component.part].from_config(order["config"])
-    signature = {name: tuple(size) for name, size in order["signature"].items()}
-    blueprint = Blueprint(module.eval().requires_grad_(False), component.run, signature)
+    component = family.component(order["component"], order["variant"])
+    blueprint = Blueprint(
+        without_weights(family.parts[component.part], order["config"]),
+        component.run,
+        {name: tuple(size) for name, size in order["signature"].items()},
+        Recipe(**order["recipe"]),
+        exact=components.EXACT_INPUTS,
+        repeated=components.REPEATED_INPUTS if order["guided"] else (),
+        lasting=components.LASTING_INPUTS,
+    )
     (folder / PLAN_FOLDER).mkdir()
     backend = BACKENDS[order["backend"]](torch.device(order["device"]))
     backend.build(blueprint, folder / PLAN_FOLDER, folder)
 
 
 if __name__ == "__main__":
+    quiet_libraries()
     os.nice(_NICENESS)
     threading.Thread(target=_end_with_the_server, daemon=True).start()
     sys.path[:] = map(_plain_name, sys.path)

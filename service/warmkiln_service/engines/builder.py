@@ -8,12 +8,13 @@ import re
 import signal
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from warmkiln.errors import BuildFailedError
 from warmkiln_service.engines import build_process
-from warmkiln_service.engines.keys import Need, architecture_of
+from warmkiln_service.engines.architecture import architecture_of
+from warmkiln_service.engines.keys import Need
 from warmkiln_service.engines.scratch import Scratch
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,9 @@ class Builder:
             "device": str(need.model.device),
             "family": need.model.family.pipeline.__name__,
             "component": need.call.component.name,
+            "variant": need.call.component.variant,
+            "guided": need.call.shape.guided,
+            "recipe": asdict(need.recipe),
             "config": architecture_of(need.module),
             "signature": need.call.signature,
         }

@@ -4,22 +4,34 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import diffusers
 import torch
+import transformers
 
 import warmkiln_service
 from warmkiln.manifests import Key, key_digest
+from warmkiln_service.engines.architecture import architecture_of
 from warmkiln_service.models.parts import digest_config
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.rehearsal import Call
+from warmkiln_service.recipe import Recipe
+from warmkiln_service.rewrites import enabled
 
 SCHEMA_VERSION = 1
-PRECISION = "fp32"
 # The code that decides what goes into a plan, and how weights are laid out for it.
-_PLAN_SOURCES = ("backends", "rewrites", "pipeline/components.py", "engines/build_process.py")
+_PLAN_SOURCES = (
+    "backends",
+    "kernels",
+    "rewrites",
+    "pipeline/components.py",
+    "pipeline/deep_cache.py",
+    "engines/architecture.py",
+    "engines/build_process.py",
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +40,7 @@ class Need:
 
     model: Model
     call: Call
+    recipe: Recipe
     plan_key: Key
 
     @property
@@ -49,15 +62,15 @@ class Need:
 
     def __str__(self) -> str:
         shape = self.call.shape
-        size = f"{shape.width}x{shape.height}, batch {shape.batch_size}"
-        return f"the {self.call.component.name} of {self.model.name} at {size}"
+        step = "shallow step of the " if shape.deep_cache else ""
+        size = f" at {shape.width}x{shape.height}, batch {shape.batch_size}" if shape.width else ""
+        return f"the {step}{self.call.component.name} of {self.model.name}{size}"
 
 
 def environment_fields(backend: str, fingerprint: Mapping[str, str]) -> Key:
     """The fields that are the same for every engine of this process."""
     return {
         "schema_version": str(SCHEMA_VERSION),
-        "precision": PRECISION,
         "backend": backend,
         "torch_version": str(torch.__version__),
         "diffusers_version": diffusers.__version__,
@@ -66,7 +79,7 @@ def environment_fields(backend: str, fingerprint: Mapping[str, str]) -> Key:
     }
 
 
-def need_for(model: Model, call: Call, environment: Key) -> Need:
+def need_for(model: Model, call: Call, recipe: Recipe, environment: Key) -> Need:
     component, shape = call.component, call.shape
     module = model.parts[component.part]
     config = {
@@ -77,21 +90,25 @@ def need_for(model: Model, call: Call, environment: Key) -> Need:
     fields = {
         "architecture": digest_config({"class": type(module).__name__, **config}),
         "component": component.name,
-        "variant": "guided" if shape.guided else "plain",
+        "variant": "+".join(
+            filter(None, ["guided" if shape.guided else "plain", component.variant])
+        ),
         "width": str(shape.width),
         "height": str(shape.height),
         "batch": str(shape.batch_size),
         "prompt_tokens": str(shape.prompt_tokens),
         # Sizes follow from the fields above. Leaving them out lets a miss name just the cause.
         "inputs": ",".join(f"{name}:{len(size)}d" for name, size in call.signature.items()),
+        "precision": recipe.precision,
+        "rewrites": ",".join(rewrite.name for rewrite in enabled(recipe)),
+        "quantization": "none",
     }
-    return Need(model, call, {**fields, **environment})
-
-
-def architecture_of(module: Any) -> dict[str, Any]:
-    """The module's config with defaults filled in, so that old and new files agree."""
-    used = module._get_init_keys(type(module))
-    return {name: value for name, value in module.config.items() if name in used}
+    if recipe.quantization:
+        fields["quantization"] = f"{recipe.quantization}, {recipe.quantize_layers} layers"
+        fields["torchao_version"] = version("torchao")
+    if component.stage == "text":
+        fields["transformers_version"] = transformers.__version__
+    return Need(model, call, recipe, {**fields, **environment})
 
 
 def _code_digest() -> str:

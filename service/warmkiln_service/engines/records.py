@@ -2,12 +2,14 @@
 
 import time
 import weakref
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
 from warmkiln_service.backends.base import Runner
+from warmkiln_service.backends.choices import Choices
 from warmkiln_service.engines import scratch
 from warmkiln_service.engines.keys import Need
 
@@ -38,6 +40,7 @@ class Plan:
         self.folder = folder
         self.loaded: Any = None
         self.size = 0
+        self.choices = Choices()
         self.build_seconds = 0.0
         weakref.finalize(self, scratch.remove, folder)
 
@@ -63,6 +66,7 @@ class Use:
     reason: str = ""  # why it is eager
     bind_seconds: float = 0
     warnings: tuple[str, ...] = ()
+    rewrites: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,13 @@ class Record:
 
     def enter(self, state: State) -> None:
         self.state, self.since = state, time.monotonic()
+
+    def use(
+        self, engine: Engine, outcome: Outcome, seconds: float = 0, warnings: Sequence[str] = ()
+    ) -> Use:
+        mismatch = () if outcome is Outcome.LOADED else self.mismatch
+        rewrites = engine.plan.choices.rewrites
+        return Use(self.need, outcome, engine.run, mismatch, "", seconds, tuple(warnings), rewrites)
 
     @property
     def failed_recently(self) -> bool:

@@ -60,11 +60,17 @@ class Registry:
             await self._workshop.inspect(record, warnings)
         return record
 
+    def loaded(self, need: Need) -> Use | None:
+        record = self.record(need)
+        if record is None or record.engine is None:
+            return None
+        return self._touch(need).use(record.engine, Outcome.LOADED)
+
     async def find(self, need: Need) -> Use | Missing:
         """The engine, if it can be had without a build."""
         record = self._touch(need)
         if record.engine:
-            return Use(need, Outcome.LOADED, record.engine.run)
+            return record.use(record.engine, Outcome.LOADED)
         if need.digest in self._builds:
             return Missing(need, record.mismatch)
         if need.digest not in self._lookups:
@@ -121,7 +127,7 @@ class Registry:
         if lookup := self._lookups.get(need.digest):  # another caller's, which may yet succeed
             await asyncio.wait([lookup])
         if record.engine:
-            return Use(need, Outcome.LOADED, record.engine.run)
+            return record.use(record.engine, Outcome.LOADED)
         if record.failed_recently:
             raise BuildFailedError(record.error)
         record.enter(State.QUEUED)

@@ -4,37 +4,77 @@ import torch
 from torch import Tensor
 
 from warmkiln.errors import BuildFailedError
-from warmkiln_service.backends.base import Runner
+from warmkiln_service.backends.base import Runner, Tensors
 from warmkiln_service.engines.keys import Need
+from warmkiln_service.pipeline.components import REPEATED_INPUTS
+from warmkiln_service.rewrites.base import DTYPES
+from warmkiln_service.rewrites.int8 import RoundedToInt8
 
 TOLERANCE = 1e-3
 
 
 def eager_runner(need: Need) -> Runner:
-    return lambda inputs: need.call.component.run(need.module, inputs)
+    """At the engine's precision, and never quantised. The shared weights stay in fp32."""
+    dtype = DTYPES[need.recipe.precision]
+
+    def run(inputs: Tensors) -> Tensors:
+        if dtype == torch.float32:
+            return need.call.component.run_eager(need.module, inputs)
+        with torch.autocast(need.model.device.type, dtype):
+            outputs = need.call.component.run_eager(need.module, inputs)
+        return {name: output.float() for name, output in outputs.items()}
+
+    return run
 
 
-def verify(need: Need, engine: Runner) -> float:
+def verify(need: Need, engine: Runner, is_quantized: bool) -> float:
     """The engine's relative error. Runs modules, so call it on the executor."""
-    generator = torch.Generator().manual_seed(0)
+    inputs = _examples(need)
+    expected = need.call.component.run(need.module, inputs)
+    if not all(each.isfinite().all() for each in expected.values()):
+        raise BuildFailedError(f"{need} gives NaN or infinity in eager: check the model's weights")
+    actual = engine(inputs)
+    if any(
+        name not in actual or actual[name].shape != each.shape for name, each in expected.items()
+    ):
+        raise BuildFailedError(f"the engine for {need} gives a result of the wrong shape")
+    error, allowed = _error(actual, expected), TOLERANCE
+    # A narrower engine may have twice the error that eager PyTorch has with the same rounding.
+    if error > allowed and is_quantized and need.recipe.quantization:
+        with RoundedToInt8(need.recipe.quantization):
+            allowed = 2 * _error(eager_runner(need)(inputs), expected)
+    elif error > allowed and need.recipe.precision != "fp32":
+        allowed = 2 * _error(eager_runner(need)(inputs), expected)
+    if not error <= allowed:  # NaN fails too
+        raise BuildFailedError(
+            f"the engine for {need} differs from eager PyTorch by {error:.1e}, "
+            f"and {allowed:.1e} is allowed, so it is not used"
+        )
+    return error
+
+
+def _examples(need: Need) -> Tensors:
+    generator, config = torch.Generator().manual_seed(0), need.module.config
 
     def example(name: str, size: tuple[int, ...]) -> Tensor:
-        if name == "timestep":
+        if name == "input_ids":
+            return torch.randint(config.vocab_size, size, generator=generator).float()
+        if name == "attention_mask":
+            return (torch.arange(size[1]) < size[1] // 2).float().expand(size)
+        if name in ("timestep", "time_ids"):
             return torch.rand(size, generator=generator) * 999
         return torch.randn(size, generator=generator)
 
-    signature, device = need.call.signature, need.model.device
-    inputs = {name: example(name, size).to(device) for name, size in signature.items()}
-    expected = eager_runner(need)(inputs)
-    if not expected.isfinite().all():
-        raise BuildFailedError(f"{need} gives NaN or infinity in eager: check the model's weights")
-    actual = engine(inputs)
-    if actual.shape != expected.shape:
-        raise BuildFailedError(f"the engine for {need} gives a result of the wrong shape")
-    error = float((actual - expected).norm() / expected.norm().clamp(min=1e-30))
-    if not error <= TOLERANCE:  # NaN fails too
-        raise BuildFailedError(
-            f"the engine for {need} differs from eager PyTorch by {error:.1e}, "
-            f"and {TOLERANCE:g} is allowed, so it is not used"
-        )
-    return error
+    inputs = {name: example(name, size) for name, size in need.call.signature.items()}
+    for name in REPEATED_INPUTS if need.call.shape.guided else ():
+        inputs[name] = torch.cat([inputs[name].chunk(2)[0]] * 2)
+    return {name: tensor.to(need.model.device) for name, tensor in inputs.items()}
+
+
+def _error(actual: Tensors, expected: Tensors) -> float:
+    """That of the worst output."""
+    errors = [
+        (actual[name] - each).norm() / each.norm().clamp(min=1e-30)
+        for name, each in expected.items()
+    ]
+    return float(torch.stack(errors).max())

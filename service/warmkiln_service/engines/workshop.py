@@ -10,11 +10,13 @@ from weakref import WeakValueDictionary
 
 from warmkiln.cache_client import Hit, Miss
 from warmkiln_service.backends.base import Backend, Runner
+from warmkiln_service.backends.choices import Choices
 from warmkiln_service.engines.keys import Need
 from warmkiln_service.engines.records import Engine, Outcome, Plan, Record, State, Use
 from warmkiln_service.engines.scratch import Scratch
 from warmkiln_service.engines.shared_cache import SharedCache
 from warmkiln_service.engines.verification import verify
+from warmkiln_service.rewrites.int8 import INT8
 
 log = logging.getLogger(__name__)
 
@@ -82,9 +84,9 @@ class Workshop:
             return None
         plan, run, started = bound
         record.mismatch = ()
-        self._install(record, Engine(plan, run, _fact(hit, "relative_error")))
-        seconds = time.monotonic() - started
-        return Use(record.need, Outcome.FETCHED, run, (), "", seconds, tuple(warnings))
+        engine = Engine(plan, run, _fact(hit, "relative_error"))
+        self._install(record, engine)
+        return record.use(engine, Outcome.FETCHED, time.monotonic() - started, warnings)
 
     async def _rebind(self, record: Record, warnings: list[str]) -> Use | None:
         need, started = record.need, time.monotonic()
@@ -119,6 +121,7 @@ class Workshop:
         def bind() -> Runner:
             if plan.loaded is None:
                 plan.loaded = self.backend.load(plan.folder)
+                plan.choices = Choices.read(plan.folder)
                 plan.size = sum(file.stat().st_size for file in plan.files())
             return self.backend.bind(plan.loaded, need.model.weights[need.call.component.part])
 
@@ -133,11 +136,12 @@ class Workshop:
         started: float,
         warnings: list[str],
     ) -> Use:
-        error = await asyncio.wrap_future(self._executor.submit(verify, record.need, run))
+        check = self._executor.submit(verify, record.need, run, INT8.name in plan.choices.rewrites)
+        error = await asyncio.wrap_future(check)
         engine, seconds = Engine(plan, run, error), time.monotonic() - started
         record.published = await self._cache.publish(record.need, engine, warnings)
         self._install(record, engine)
-        return Use(record.need, outcome, run, record.mismatch, "", seconds, tuple(warnings))
+        return record.use(engine, outcome, seconds, warnings)
 
     def _install(self, record: Record, engine: Engine) -> None:
         self._plans[record.need.plan_digest] = engine.plan

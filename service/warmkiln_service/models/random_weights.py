@@ -12,10 +12,11 @@ from diffusers import (
     AutoencoderKL,
     EulerDiscreteScheduler,
     StableDiffusionPipeline,
+    StableDiffusionXLPipeline,
     UNet2DConditionModel,
 )
 from torch import nn
-from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
+from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection, CLIPTokenizer
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ def randomised(make: Callable[[], nn.Module], generator: torch.Generator) -> Any
     return module
 
 
-def _sd15(tokenizer: Any, generator: torch.Generator) -> Any:
+def _shared_parts(tokenizer: Any, generator: torch.Generator, **vae_settings: Any) -> Any:
     text = CLIPTextConfig(
         hidden_size=768, intermediate_size=3072, num_attention_heads=12, projection_dim=768
     )
@@ -43,25 +44,63 @@ def _sd15(tokenizer: Any, generator: torch.Generator) -> Any:
         "up_block_types": ("UpDecoderBlock2D",) * 4,
         "block_out_channels": (128, 256, 512, 512),
         "layers_per_block": 2,
-        "sample_size": 512,
     }
+    return {
+        "vae": randomised(lambda: AutoencoderKL(**vae, **vae_settings), generator),
+        "text_encoder": randomised(lambda: CLIPTextModel(text), generator),
+        "tokenizer": tokenizer,
+        "scheduler": EulerDiscreteScheduler(
+            beta_schedule="scaled_linear", beta_start=0.00085, beta_end=0.012, steps_offset=1
+        ),
+    }
+
+
+def _sd15(tokenizer: Any, generator: torch.Generator) -> Any:
     return StableDiffusionPipeline(
         unet=randomised(
             lambda: UNet2DConditionModel(sample_size=64, cross_attention_dim=768), generator
         ),
-        vae=randomised(lambda: AutoencoderKL(**vae), generator),
-        text_encoder=randomised(lambda: CLIPTextModel(text), generator),
-        tokenizer=tokenizer,
-        scheduler=EulerDiscreteScheduler(
-            beta_schedule="scaled_linear", beta_start=0.00085, beta_end=0.012, steps_offset=1
-        ),
+        **_shared_parts(tokenizer, generator, sample_size=512),
         safety_checker=None,
         feature_extractor=None,
         requires_safety_checker=False,
     )
 
 
-ARCHITECTURES = MappingProxyType({"random:sd15": _sd15})
+def _sdxl(tokenizer: Any, generator: torch.Generator) -> Any:
+    unet = {
+        "sample_size": 128,
+        "block_out_channels": (320, 640, 1280),
+        "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+        "up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+        "transformer_layers_per_block": (1, 2, 10),
+        "attention_head_dim": (5, 10, 20),
+        "cross_attention_dim": 2048,
+        "use_linear_projection": True,
+        "addition_embed_type": "text_time",
+        "addition_time_embed_dim": 256,
+        "projection_class_embeddings_input_dim": 2816,
+    }
+    text = CLIPTextConfig(
+        hidden_size=1280,
+        intermediate_size=5120,
+        num_hidden_layers=32,
+        num_attention_heads=20,
+        projection_dim=1280,
+        hidden_act="gelu",
+        bos_token_id=tokenizer.bos_token_id,
+        eos_token_id=tokenizer.eos_token_id,
+    )
+    return StableDiffusionXLPipeline(
+        unet=randomised(lambda: UNet2DConditionModel(**unet), generator),
+        text_encoder_2=randomised(lambda: CLIPTextModelWithProjection(text), generator),
+        tokenizer_2=tokenizer,
+        **_shared_parts(tokenizer, generator, sample_size=1024, scaling_factor=0.13025),
+        add_watermarker=False,
+    )
+
+
+ARCHITECTURES = MappingProxyType({"random:sd15": _sd15, "random:sdxl": _sdxl})
 
 
 def random_folder(source: str, store: Path, tokenizer: Path) -> Path:
@@ -74,6 +113,6 @@ def random_folder(source: str, store: Path, tokenizer: Path) -> Path:
             shutil.rmtree(partial)
         generator = torch.Generator().manual_seed(0)
         pipeline = ARCHITECTURES[source](CLIPTokenizer.from_pretrained(tokenizer), generator)
-        pipeline.save_pretrained(partial)
+        pipeline.save_pretrained(partial, max_shard_size="4GB")
         partial.rename(folder)
     return folder

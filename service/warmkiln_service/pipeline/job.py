@@ -15,6 +15,7 @@ class Shape:
     batch_size: int
     guided: bool | None  # None, like 0 below, for a component that does not read the prompt
     prompt_tokens: int
+    deep_cache: bool = False  # whether some steps are shallow
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Job:
     guidance_scale: float
     seed: int
     scheduler: str
+    deep_cache_interval: int = 1
 
     @property
     def seeds(self) -> range:

@@ -1,5 +1,7 @@
 """A loaded model: its parts, its hashes and its defaults. Requests share it and never change it."""
 
+import copy
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,6 +23,7 @@ from warmkiln_service.pipeline.families import FAMILIES, Family
 from warmkiln_service.pipeline.prompts import PromptReader
 
 _DEMO_GUIDANCE = 3.0  # the scale that suits the bundled model
+_REMEMBERED_SCHEDULES = 2048
 _PIPELINE_SIZE_MULTIPLE = 8  # diffusers insists on it, whatever the VAE
 
 
@@ -28,8 +31,8 @@ _PIPELINE_SIZE_MULTIPLE = 8  # diffusers insists on it, whatever the VAE
 class Defaults:
     width: int
     height: int
+    guidance_scale: float
     steps: int = 20
-    guidance_scale: float = 7.5
     scheduler: str = schedulers.DEFAULT
 
 
@@ -40,34 +43,45 @@ class Model:
         family: Family,
         parts: Mapping[str, Part],
         device: torch.device,
-        guidance_scale: float = Defaults.guidance_scale,
+        guidance_scale: float,
+        options: Mapping[str, bool],
     ) -> None:
         self.name = name
         self.family = family
         self.device = device
         self.part_hashes = {name: part.hash for name, part in parts.items()}
-        self.hash = key_digest(self.part_hashes)
+        self.hash = key_digest(self.part_hashes | {k: str(v) for k, v in options.items()})
         self.parts: dict[str, Any] = {
             name: part.value.to(device) if isinstance(part.value, nn.Module) else part.value
             for name, part in parts.items()
         }
         # A pipeline corrects the configs of old checkpoints as it is made. Let it do so once.
-        self.assemble(self.parts)
-        unet, vae, text = (self.parts[name].config for name in ("unet", "vae", "text_encoder"))
-        self.weights = {each.part: Weights(self.parts[each.part]) for each in family.components}
-        self.prompts = PromptReader(self.parts["tokenizer"], text)
+        given = dict.fromkeys(family.safety_parts) | self.parts
+        self._pipeline = family.pipeline(**given, **family.fixed_options, **options)
+        self._pipeline.set_progress_bar_config(disable=True)
+        unet, vae = (self.parts[name].config for name in ("unet", "vae"))
+        with_engines = {each.part for each in family.components}
+        self.weights = {part: Weights(self.parts[part]) for part in with_engines}
+        self.prompts = PromptReader(family.text_encoders, self.parts)
         self.size_multiple = math.lcm(_PIPELINE_SIZE_MULTIPLE, pixels_per_latent(vae))
         self.embeds_guidance = unet.time_cond_proj_dim is not None  # as LCM models do
         sides = unet.sample_size or 64
         height, width = (sides, sides) if isinstance(sides, int) else sides
         scale = pixels_per_latent(vae)
-        self.defaults = Defaults(width * scale, height * scale, guidance_scale=guidance_scale)
+        self.defaults = Defaults(width * scale, height * scale, guidance_scale)
+        self.can_schedule = functools.lru_cache(_REMEMBERED_SCHEDULES)(self._can_schedule)
 
-    def assemble(self, parts: Mapping[str, Any]) -> Any:
-        """The family's diffusers pipeline, from these parts and no others."""
-        absent = dict.fromkeys([*self.family.parts, *self.family.safety_parts, "scheduler"])
-        pipeline = self.family.pipeline(**absent | dict(parts), requires_safety_checker=False)
-        pipeline.set_progress_bar_config(disable=True)
+    def _can_schedule(self, scheduler: str, steps: int) -> bool:
+        try:
+            schedulers.new_scheduler(scheduler, self.parts["scheduler"]).set_timesteps(steps)
+        except (ValueError, NotImplementedError):
+            return False
+        return True
+
+    def pipeline_with(self, parts: Mapping[str, Any]) -> Any:
+        """A diffusers pipeline for one request. A copy takes microseconds; a new one, 6 ms."""
+        pipeline = copy.copy(self._pipeline)
+        vars(pipeline).update(parts)
         return pipeline
 
 
@@ -76,22 +90,27 @@ def locate_source(source: str, snapshots: Snapshots) -> Source:
     return locate(source, snapshots.folder, [*parts, "scheduler"])
 
 
+def family_of(found: Source) -> Family:
+    pipeline = str(folder.read_json(found.folder / folder.INDEX_FILE).get("_class_name"))
+    if pipeline not in FAMILIES:
+        raise FailedPreconditionError(
+            f"{found.folder} is a {quoted(pipeline)}, and warmkiln serves {', '.join(FAMILIES)}: "
+            "use a Stable Diffusion 1.x, 2.x or XL text-to-image model"
+        )
+    return FAMILIES[pipeline]
+
+
 def load_model(name: str, source: str, snapshots: Snapshots, device: torch.device) -> Model:
     found = locate_source(source, snapshots)
-    index = folder.read_json(found.folder / folder.INDEX_FILE)
-    family = FAMILIES.get(pipeline := str(index.get("_class_name")))
-    if family is None:
-        raise FailedPreconditionError(
-            f"{source} is a {quoted(pipeline)}, and warmkiln serves {', '.join(FAMILIES)}: "
-            "use a Stable Diffusion 1.x or 2.x text-to-image model"
-        )
+    family, index = family_of(found), folder.read_json(found.folder / folder.INDEX_FILE)
     kinds = {"scheduler": _scheduler_kind(found, index), **family.parts}
-    if _named_class(index, next(iter(family.safety_parts))):
+    if _named_class(index, next(iter(family.safety_parts), "")):
         kinds |= family.safety_parts
     parts = {part: load_part(found, part, kind, snapshots) for part, kind in kinds.items()}
-    _check_fit(found, parts)
-    guidance_scale = _DEMO_GUIDANCE if source == "demo" else Defaults.guidance_scale
-    return Model(name, family, parts, device, guidance_scale)
+    _check_fit(found, family, parts)
+    guidance_scale = _DEMO_GUIDANCE if source == "demo" else family.guidance_scale
+    options = {key: bool(index[key]) for key in family.checkpoint_options if key in index}
+    return Model(name, family, parts, device, guidance_scale, options)
 
 
 def _named_class(index: Mapping[str, Any], part: str) -> object:
@@ -110,20 +129,22 @@ def _scheduler_kind(found: Source, index: Mapping[str, Any]) -> Any:
     return kind
 
 
-def _check_fit(found: Source, parts: Mapping[str, Part]) -> None:
+def _check_fit(found: Source, family: Family, parts: Mapping[str, Part]) -> None:
     """Parts from different models each load, and would then fail on every request."""
-    unet, vae, text = (parts[name].value.config for name in ("unet", "vae", "text_encoder"))
-    tokenizer = parts["tokenizer"].value
+    unet, vae = (parts[name].value.config for name in ("unet", "vae"))
+    texts = {name: parts[each.part].value.config for name, each in family.text_encoders.items()}
     if unet.in_channels != vae.latent_channels:
         raise FailedPreconditionError(
             f"the UNet in {found.folder} takes {unet.in_channels} channels and its VAE has "
             f"{vae.latent_channels}: use a text-to-image model, not an inpainting one"
         )
     width = unet.encoder_hid_dim or unet.cross_attention_dim
-    if isinstance(width, int) and width != text.hidden_size:
+    if isinstance(width, int) and width != sum(text.hidden_size for text in texts.values()):
         raise folder.damaged(
             found.folder / "text_encoder", f"is not {width} wide, as the UNet needs"
         )
     # With no vocabulary file a tokenizer still loads, and knows only its special tokens.
-    if not len(tokenizer.all_special_ids) + 1 < len(tokenizer) <= text.vocab_size:
-        raise folder.damaged(found.folder / "tokenizer", "has no vocabulary that fits the model")
+    for name, text in texts.items():
+        tokenizer = parts[name].value
+        if not len(tokenizer.all_special_ids) + 1 < len(tokenizer) <= text.vocab_size:
+            raise folder.damaged(found.folder / name, "has no vocabulary that fits the model")

@@ -4,17 +4,12 @@ Shapes have this one source, so Compile and Generate cannot disagree.
 """
 
 from dataclasses import dataclass, replace
-from typing import Any
 
-import torch
-from torch import Tensor
-
-from warmkiln_service.backends.base import Signature
-from warmkiln_service.pipeline import schedulers
-from warmkiln_service.pipeline.components import Component
-from warmkiln_service.pipeline.job import Shape
+from warmkiln_service.backends.base import Signature, Tensors
+from warmkiln_service.pipeline import script
+from warmkiln_service.pipeline.components import VAE_ENCODER, Component
+from warmkiln_service.pipeline.job import Job, Shape
 from warmkiln_service.pipeline.model import Model
-from warmkiln_service.pipeline.stand_ins import stand_in
 
 
 @dataclass(frozen=True)
@@ -25,32 +20,32 @@ class Call:
 
 
 def rehearse(model: Model, shape: Shape) -> list[Call]:
-    calls: dict[str, Call] = {}
+    calls: dict[Component, Call] = {}
 
-    def recorder(component: Component) -> Any:
-        module = model.parts[component.part]
-        own = shape if component.reads_prompt else replace(shape, guided=None, prompt_tokens=0)
+    def record(component: Component, inputs: Tensors) -> Tensors:
+        signature = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
+        calls[component] = Call(component, _own_shape(model, component, shape), signature)
+        outputs = component.blank(model.parts[component.part].config, inputs)
+        return {k: v.to(model.device) if v.is_cpu else v for k, v in outputs.items()}
 
-        def record(*arguments: object, **keywords: object) -> tuple[Tensor]:
-            inputs = component.gather(*arguments, **keywords)
-            signature = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
-            calls[component.name] = Call(component, own, signature)
-            return (component.blank(module.config, inputs),)
-
-        return stand_in(module, model.device, component.method, record)
-
-    pipeline = model.assemble({each.part: recorder(each) for each in model.family.components})
-    pipeline.scheduler = schedulers.new_scheduler("euler", model.parts["scheduler"])
-    text = torch.zeros(1, shape.prompt_tokens, model.parts["text_encoder"].config.hidden_size)
-    pipeline(
-        prompt_embeds=text,
-        negative_prompt_embeds=text,
-        width=shape.width,
-        height=shape.height,
-        num_images_per_prompt=shape.batch_size,
-        num_inference_steps=1,
-        guidance_scale=2.0 if shape.guided else 1.0,
-        generator=torch.Generator(),
-        output_type="pt",
+    empty, steps = model.prompts.tokenize(""), 2 if shape.deep_cache else 1
+    job = Job(model, shape, empty, empty, steps, 2.0 if shape.guided else 1.0, 0, "euler", steps)
+    script.perform(
+        script.prepare(job, record, {"safety_checker": None}), job, record, output_type="pt"
     )
     return list(calls.values())
+
+
+def picture_encoding(model: Model, shape: Shape) -> Call:
+    """The call that turns pictures of this shape into latents."""
+    size = shape.batch_size, model.parts["vae"].config.in_channels, shape.height, shape.width
+    return Call(VAE_ENCODER, _own_shape(model, VAE_ENCODER, shape), {"sample": size})
+
+
+def _own_shape(model: Model, component: Component, shape: Shape) -> Shape:
+    """Less what the component does not depend on, so that requests share its engine."""
+    if component.stage == "text":
+        return Shape(0, 0, 1, None, model.prompts.piece_length)
+    if component.stage == "denoise":
+        return replace(shape, deep_cache=component.variant == "shallow")
+    return Shape(shape.width, shape.height, shape.batch_size, None, 0)

@@ -4,23 +4,28 @@ import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, Executor
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from warmkiln.errors import FailedPreconditionError
-from warmkiln_service.backends.base import Runner
-from warmkiln_service.pipeline import schedulers
+from warmkiln_service.backends.base import Runner, Tensors
+from warmkiln_service.pipeline import script
 from warmkiln_service.pipeline.clock import Clock, Stage
 from warmkiln_service.pipeline.components import Component
+from warmkiln_service.pipeline.embeddings import EmbeddingCache
 from warmkiln_service.pipeline.job import Job
 from warmkiln_service.pipeline.previews import preview
 from warmkiln_service.pipeline.stand_ins import stand_in
 
 T = TypeVar("T")
 StepListener = Callable[[int, int, Callable[[], list[Image.Image]]], None]
+
+
+class NamedRunner(NamedTuple):
+    name: str  # the same only if the results are
+    run: Runner
 
 
 @dataclass(frozen=True)
@@ -32,37 +37,22 @@ class Pictures:
 @dataclass(frozen=True)
 class Run:
     job: Job
-    runners: Mapping[str, Runner]  # by component
+    runners: Mapping[Component, NamedRunner]
+    embeddings: EmbeddingCache
     executor: Executor
     clock: Clock
     cancelled: threading.Event
     on_step: StepListener  # gets the step, the total, and a way to make previews
 
     def pictures(self) -> Pictures:
-        job, model = self.job, self.job.model
+        checker = self.job.model.parts.get("safety_checker")
+        others = {"safety_checker": self._on_executor(checker)} if checker else {}
+        pipeline = script.prepare(self.job, self._compute, others)
         self.clock.enter("text")
-        parts = model.parts | {each.part: self._engine(each) for each in model.family.components}
-        parts["text_encoder"] = self._eager("text_encoder", "text")
-        if "safety_checker" in parts:
-            parts["safety_checker"] = self._eager("safety_checker", "decode")
-        pipeline = model.assemble(parts | {"scheduler": None})
-        pipeline.scheduler = schedulers.new_scheduler(job.scheduler, model.parts["scheduler"])
-
-        def embed(prompt: tuple[int, ...]) -> Tensor:
-            return model.prompts.embed(parts["text_encoder"], prompt, job.shape.prompt_tokens)
-
-        output = pipeline(
-            prompt_embeds=embed(job.prompt),
-            negative_prompt_embeds=embed(job.negative_prompt) if job.shape.guided else None,
-            width=job.shape.width,
-            height=job.shape.height,
-            num_images_per_prompt=job.shape.batch_size,
-            num_inference_steps=job.steps,
-            guidance_scale=job.guidance_scale,
-            generator=[torch.Generator("cpu").manual_seed(seed) for seed in job.seeds],
-            callback_on_step_end=self._step_done,
+        output = script.perform(
+            pipeline, self.job, self._compute, callback_on_step_end=self._step_done
         )
-        verdicts = output.nsfw_content_detected or ()
+        verdicts = output.get("nsfw_content_detected") or ()
         return Pictures(output.images, [at for at, caught in enumerate(verdicts) if caught])
 
     def _step_done(
@@ -75,30 +65,26 @@ class Run:
         self.on_step(index + 1, pipeline.num_timesteps, previews)
         return tensors
 
-    def _engine(self, component: Component) -> torch.nn.Module:
-        model, runner = self.job.model, self.runners[component.name]
+    def _compute(self, component: Component, inputs: Tensors) -> Tensors:
+        model, runner = self.job.model, self.runners[component]
 
-        def compute(inputs: Mapping[str, Tensor]) -> Tensor:
-            output = runner(inputs)
+        def checked() -> Tensors:
+            outputs = runner.run({name: each.to(model.device) for name, each in inputs.items()})
             # Or else the caller would get a black image and no word of why.
-            if not output.isfinite().all():
+            if not outputs["output"].isfinite().all():
                 raise FailedPreconditionError(
                     f"the {component.name} of {model.name} gave NaN or infinity: "
                     "try another scheduler or guidance_scale, or check the model's weights"
                 )
-            return output
+            return outputs
 
-        def call(*arguments: object, **keywords: object) -> tuple[Tensor]:
-            inputs = component.gather(*arguments, **keywords)
-            return (self._submit(component.stage, lambda: compute(inputs)),)
+        if component.stage == "text":
+            return self.embeddings.get(runner.name, inputs, lambda: self._submit("text", checked))
+        return self._submit(component.stage, checked)
 
-        return stand_in(model.parts[component.part], model.device, component.method, call)
-
-    def _eager(self, part: str, stage: Stage) -> torch.nn.Module:
-        module = self.job.model.parts[part]
-
+    def _on_executor(self, module: nn.Module) -> nn.Module:
         def call(*arguments: object, **keywords: object) -> object:
-            return self._submit(stage, lambda: module(*arguments, **keywords))
+            return self._submit("decode", lambda: module(*arguments, **keywords))
 
         return stand_in(module, self.job.model.device, "forward", call)
 
@@ -107,7 +93,11 @@ class Run:
             if self.cancelled.is_set():
                 raise CancelledError
             self.clock.enter(stage)
-            return work()
+            result = work()
+            self.clock.enter("queue")
+            return result
 
         self.clock.enter("queue")
-        return self.executor.submit(take_turn).result()
+        result = self.executor.submit(take_turn).result()
+        self.clock.enter(stage)
+        return result

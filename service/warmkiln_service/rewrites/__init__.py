@@ -1,57 +1,60 @@
-"""Exact rewrites of a component's layers. To add one, write its file and list it in REWRITES."""
+"""Rewrites of a component's graph. To add one, write its file and list it in REWRITES."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
 from types import MappingProxyType
 
-from torch import Tensor, nn
-
-from warmkiln_service.rewrites.base import Rewrite, Site
+from warmkiln_service.recipe import Recipe
+from warmkiln_service.rewrites.attention import ATTENTION
+from warmkiln_service.rewrites.base import Context, Rewrite
 from warmkiln_service.rewrites.channels_last import CHANNELS_LAST
+from warmkiln_service.rewrites.fused_neighbours import FUSED_NEIGHBOURS
+from warmkiln_service.rewrites.fused_qkv import FUSED_QKV
+from warmkiln_service.rewrites.graph import Graph
+from warmkiln_service.rewrites.group_norm import GROUP_NORM
+from warmkiln_service.rewrites.guidance_prefix import GUIDANCE_PREFIX
+from warmkiln_service.rewrites.int8 import INT8
+from warmkiln_service.rewrites.linear import LINEAR
+from warmkiln_service.rewrites.prompt_projections import PROMPT_PROJECTIONS
+from warmkiln_service.rewrites.tidy import tidy
 from warmkiln_service.rewrites.upsampler import UPSAMPLER
 from warmkiln_service.rewrites.winograd import WINOGRAD
 
-# The first that suits a layer takes it.
-REWRITES = (UPSAMPLER, WINOGRAD, CHANNELS_LAST)
+# In the order that they run: work is removed, then given to kernels, and then kernels are joined.
+REWRITES = (
+    GUIDANCE_PREFIX,
+    PROMPT_PROJECTIONS,
+    INT8,
+    UPSAMPLER,
+    WINOGRAD,
+    CHANNELS_LAST,
+    LINEAR,
+    ATTENTION,
+    FUSED_QKV,
+    GROUP_NORM,
+    FUSED_NEIGHBOURS,
+)
+EXACT = tuple(rewrite.name for rewrite in REWRITES if rewrite is not INT8)
 LAYOUTS = MappingProxyType(
     {name: layout for rewrite in REWRITES for name, layout in rewrite.layouts.items()}
 )
 
 
-def rewrite_layers(
-    module: nn.Module, run: Callable[[], object], rewrites: Sequence[Rewrite] = REWRITES
-) -> dict[str, str]:
-    """Rewrite `module` in place, and return the layout that each changed weight now needs.
-
-    `run` calls the module once, which shows the size that each layer works at.
-    """
-    sites = _survey(module, run)
-    layouts: dict[str, str] = {}
-
-    def visit(parent: nn.Module, prefix: str) -> None:
-        for name, layer in list(parent.named_children()):
-            offers = (rewrite.replace(sites[layer]) for rewrite in rewrites if layer in sites)
-            replacement = next(filter(None, offers), None)
-            if replacement is None:
-                visit(layer, f"{prefix}{name}.")
-                continue
-            parent.add_module(name, replacement.layer)
-            for parameter, layout in replacement.layouts.items():
-                layouts[f"{prefix}{name}.{parameter}"] = layout
-
-    visit(module, "")
-    return layouts
+def enabled(recipe: Recipe) -> list[Rewrite]:
+    return [
+        rewrite
+        for rewrite in REWRITES
+        if rewrite.name not in recipe.disabled_rewrites
+        and (recipe.precision == "fp32" or not rewrite.needs_fp32)
+        and (recipe.quantization or rewrite is not INT8)
+    ]
 
 
-def _survey(module: nn.Module, run: Callable[[], object]) -> dict[nn.Module, Site]:
-    sites: dict[nn.Module, Site] = {}
-
-    def record(layer: nn.Module, arguments: tuple[object, ...], output: object) -> None:
-        picture = arguments[0] if arguments else None
-        if isinstance(picture, Tensor) and isinstance(output, Tensor) and picture.ndim == 4:
-            sites[layer] = Site(layer, tuple(picture.shape[2:]), tuple(output.shape[2:]))
-
-    hooks = [layer.register_forward_hook(record) for layer in module.modules()]
-    run()
-    for hook in hooks:
-        hook.remove()
-    return sites
+def rewrite(graph: Graph, context: Context) -> dict[str, int]:
+    """Change `graph`, and say in how many places each rewrite did."""
+    tidy(graph)
+    places: Counter[str] = Counter()
+    for each in enabled(context.recipe):
+        for old, new in each.find(graph, context):
+            graph.replace(old, new)
+            places[each.name] += 1
+    return dict(places)

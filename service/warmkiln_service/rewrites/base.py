@@ -1,32 +1,37 @@
-"""A rewrite swaps a layer for an exact, cheaper one, and lays out its weight to suit."""
+"""A rewrite swaps part of a graph for a cheaper equivalent, and may lay out a weight to suit."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
 
-from torch import Tensor, nn
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from warmkiln_service.recipe import Precision, Recipe
+from warmkiln_service.rewrites.graph import Graph
+from warmkiln_service.rewrites.tuning import Tuner
 
 Layout = Callable[[Tensor], Tensor]
 
-
-@dataclass(frozen=True)
-class Site:
-    """A layer, and the pictures that pass through it at the shape being built."""
-
-    layer: nn.Module
-    input_size: tuple[int, ...]
-    output_size: tuple[int, ...]
+DTYPES: Mapping[Precision, torch.dtype] = MappingProxyType(
+    {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+)
 
 
 @dataclass(frozen=True)
-class Replacement:
-    """A new layer. Its parameters keep the names that they have in the checkpoint."""
-
-    layer: nn.Module
-    layouts: Mapping[str, str]  # parameter -> layout, for those not used as they are stored
+class Context:
+    recipe: Recipe
+    tuner: Tuner
+    repeated: tuple[str, ...] = ()  # inputs whose second half of rows repeats the first
+    lasting: tuple[str, ...] = ()  # inputs that stay the same through a request
 
 
 @dataclass(frozen=True)
 class Rewrite:
     name: str
-    replace: Callable[[Site], Replacement | None]
-    layouts: Mapping[str, Layout]
+    # Yields each node that it has an equivalent for, with that equivalent.
+    find: Callable[[Graph, Context], Iterator[tuple[Node, Node]]]
+    # A layout never depends on the shape or on a timing, so all of a model's engines share it.
+    layouts: Mapping[str, Layout] = field(default_factory=dict)
+    needs_fp32: bool = False  # as the C++ kernels do

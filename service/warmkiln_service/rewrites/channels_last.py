@@ -1,22 +1,30 @@
-"""Convolutions that no other rewrite takes keep their weights channels-last, as pictures are."""
+"""Convolutions that the Winograd kernel cannot take keep their weights channels-last."""
+
+from collections.abc import Iterator
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.fx import Node
 
-from warmkiln_service.rewrites.base import Replacement, Rewrite, Site
+from warmkiln_service.rewrites.base import Context, Rewrite
+from warmkiln_service.rewrites.graph import Graph, arguments, aten
+from warmkiln_service.rewrites.winograd import suits_kernel
+
+_LAYOUT = "channels_last"
 
 
 def _lay_out(weight: Tensor) -> Tensor:
     return weight.contiguous(memory_format=torch.channels_last)
 
 
-def _replace(site: Site) -> Replacement | None:
-    layer = site.layer
-    # A 1x1 weight has the same bytes either way.
-    if not isinstance(layer, nn.Conv2d) or layer.kernel_size == (1, 1):
-        return None
-    layer.weight = nn.Parameter(_lay_out(layer.weight), requires_grad=False)
-    return Replacement(layer, {"weight": "channels_last"})
+def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
+    for node in graph.calls(aten.conv2d.default):
+        given = arguments(node)
+        # Another shape's engine may have this weight in panels, and one copy is enough.
+        has_a_layout = context.recipe.precision == "fp32" and suits_kernel(graph, given)
+        if graph.is_stored_weight(given["weight"]) and not has_a_layout:
+            given["weight"] = graph.laid_out(given["weight"], _LAYOUT, _lay_out)
+            yield node, graph.call(aten.conv2d.default, *given.values())
 
 
-CHANNELS_LAST = Rewrite("channels_last", _replace, {"channels_last": _lay_out})
+CHANNELS_LAST = Rewrite("channels_last", _find, {_LAYOUT: _lay_out})

@@ -2,35 +2,29 @@
 
 Upsampling repeats pixels, so most of the convolution's 36 multiplications for each input pixel
 are repeats too. Four 2×2 convolutions would need 16; a Winograd tile that knows of the repeats
-needs 6.25.
+needs 6.25 or fewer.
 """
 
-from diffusers.models.upsampling import Upsample2D
-from torch import Tensor, nn
+from collections.abc import Iterator
 
-from warmkiln_service.rewrites.base import Replacement, Rewrite, Site
-from warmkiln_service.rewrites.winograd import PANELS, WinogradConv, in_panels, suits_kernel
-from warmkiln_service.rewrites.winograd_forms import UPSAMPLING_TILE
+from torch.fx import Node
 
-
-class FusedUpsampler(nn.Module):
-    def __init__(self, convolution: nn.Conv2d) -> None:
-        super().__init__()
-        self.conv = WinogradConv(convolution, UPSAMPLING_TILE)
-
-    def forward(self, picture: Tensor, output_size: object = None) -> Tensor:
-        return self.conv.forward(picture)
+from warmkiln_service.rewrites.base import Context, Rewrite
+from warmkiln_service.rewrites.graph import Graph, arguments, aten, only_call, shape
+from warmkiln_service.rewrites.winograd import WINOGRAD, convolve, suits_kernel
 
 
-def _replace(site: Site) -> Replacement | None:
-    layer = site.layer
-    if not isinstance(layer, Upsample2D) or layer.norm is not None or layer.name != "conv":
-        return None
-    # A UNet upsamples to an odd size when its latent does not halve evenly.
-    doubles = site.output_size == tuple(2 * side for side in site.input_size)
-    if not doubles or not isinstance(layer.conv, nn.Conv2d) or not suits_kernel(layer.conv):
-        return None
-    return Replacement(FusedUpsampler(layer.conv), {"conv.weight": PANELS})
+def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
+    for node in graph.calls(aten.conv2d.default):
+        given = arguments(node)
+        enlarged = only_call(given["input"], aten.upsample_nearest2d.vec)
+        if not enlarged or not suits_kernel(graph, given):
+            continue
+        picture = enlarged["input"]
+        # A UNet upsamples to an odd size when its latent does not halve evenly.
+        doubles = shape(node)[2:] == tuple(2 * side for side in shape(picture)[2:])
+        if doubles and (faster := convolve(graph, context.tuner, given, picture, 2)):
+            yield node, faster
 
 
-UPSAMPLER = Rewrite("upsampler", _replace, {PANELS: in_panels})
+UPSAMPLER = Rewrite("upsampler", _find, WINOGRAD.layouts, needs_fp32=True)

@@ -1,75 +1,90 @@
 """3×3 convolutions by Winograd's method, which trades multiplications for additions."""
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
-from warmkiln_service.rewrites.base import Replacement, Rewrite, Site
-from warmkiln_service.rewrites.winograd_forms import FORMS, PANEL, TILE_4, Form
+import torch.nn.functional as F
+from torch.fx import Node
+
+from warmkiln_service import kernels
+from warmkiln_service.kernels.base import LINE
+from warmkiln_service.kernels.winograd import in_panels
+from warmkiln_service.kernels.winograd_forms import FORMS, PANEL
+from warmkiln_service.rewrites.base import Context, Rewrite
+from warmkiln_service.rewrites.graph import (
+    Graph,
+    arguments,
+    aten,
+    shape,
+    to_channels_first,
+    to_channels_last,
+)
+from warmkiln_service.rewrites.tuning import PYTORCH, Candidates, Tuner, noise
 
 PANELS = "panels"
-_CHANNEL_MULTIPLE = 16  # the kernel reads whole cache lines
+_SAMPLE_PIXELS, _SAMPLE_SIDE, _SAMPLE_IN, _SAMPLE_OUT = 2048, 72, 640, 320
 
 
-@torch.library.custom_op(
-    "warmkiln::winograd_conv", mutates_args=(), tags=(torch.Tag.needs_contiguous_strides,)
-)
-def winograd_conv(pixels: Tensor, weight: Tensor, bias: Tensor, form: int) -> Tensor:
-    """The PyTorch twin of winograd.cpp, which a plan calls in its place. Pictures are NHWC."""
-    chosen = FORMS[form]
-    into, widen, back = map(pixels.new_tensor, (chosen.input, chosen.weight, chosen.output))
-    side, stride = into.shape[1], len(back) // chosen.scale
-    height, width = pixels.shape[1:3]
-    padded = F.pad(pixels, (0, 0, 1, 1 + -width % stride, 1, 1 + -height % stride))
-    tiles = padded.unfold(1, side, stride).unfold(2, side, stride)
-    transformed = into @ tiles @ into.T
-    kernels = widen @ weight.permute(0, 3, 1, 2).flatten(0, 1).unflatten(2, (3, 3)) @ widen.T
-    products = torch.einsum("nyxcij,ocij->nyxoij", transformed, kernels)
-    output: Tensor = (
-        (back @ products @ back.T).permute(0, 1, 4, 2, 5, 3).flatten(3, 4).flatten(1, 2)
-    )
-    return (output[:, : height * chosen.scale, : width * chosen.scale] + bias).contiguous()
-
-
-@winograd_conv.register_fake
-def _(pixels: Tensor, weight: Tensor, bias: Tensor, form: int) -> Tensor:
-    batch, height, width, _ = pixels.shape
-    scale = FORMS[form].scale
-    return pixels.new_empty(batch, height * scale, width * scale, len(bias))
-
-
-def in_panels(weight: Tensor) -> Tensor:
-    """[out, in, 3, 3] as [out / PANEL, in, 9, PANEL]: the order in which the kernel reads it."""
-    return weight.reshape(-1, PANEL, weight.shape[1], 9).permute(0, 2, 3, 1).contiguous()
-
-
-class WinogradConv(nn.Module):
-    def __init__(self, original: nn.Conv2d, form: Form) -> None:
-        super().__init__()
-        self.form = FORMS.index(form)
-        self.weight = nn.Parameter(in_panels(original.weight.detach()), requires_grad=False)
-        self.bias = original.bias
-
-    def forward(self, picture: Tensor) -> Tensor:
-        pixels = picture.permute(0, 2, 3, 1).contiguous()
-        output: Tensor = winograd_conv(pixels, self.weight, self.bias, self.form)
-        return output.permute(0, 3, 1, 2)
-
-
-def suits_kernel(layer: nn.Conv2d) -> bool:
+def suits_kernel(graph: Graph, given: dict[str, Any]) -> bool:
+    outputs, inputs, *size = shape(given["weight"])
     return (
-        (layer.kernel_size, layer.stride, layer.dilation) == ((3, 3), (1, 1), (1, 1))
-        and (layer.padding, layer.padding_mode, layer.groups) == ((1, 1), "zeros", 1)
-        and layer.bias is not None
-        and layer.in_channels % _CHANNEL_MULTIPLE == 0
-        and layer.out_channels % PANEL == 0
+        size == [3, 3]
+        and given["stride"] == given["padding"] == given["dilation"] == [1, 1]
+        and given["groups"] == 1
+        and given["bias"] is not None
+        and graph.is_stored_weight(given["weight"])
+        and inputs % LINE == 0
+        and outputs % PANEL == 0
     )
 
 
-def _replace(site: Site) -> Replacement | None:
-    if not isinstance(site.layer, nn.Conv2d) or not suits_kernel(site.layer):
+def convolve(
+    graph: Graph, tuner: Tuner, given: dict[str, Any], picture: Node, scale: int
+) -> Node | None:
+    """The convolution of `picture` enlarged by `scale`, in the fastest form, if that is faster."""
+    chosen = _fastest_form(tuner, shape(picture), shape(given["weight"])[0], scale)
+    if chosen == PYTORCH:
         return None
-    return Replacement(WinogradConv(site.layer, TILE_4), {"weight": PANELS})
+    form = [form.name for form in FORMS].index(chosen)
+    weight = graph.laid_out(given["weight"], PANELS, in_panels)
+    pixels = to_channels_last(graph, picture)
+    output = graph.call(kernels.WINOGRAD, pixels, weight, given["bias"], None, form)
+    return to_channels_first(graph, output)
 
 
-WINOGRAD = Rewrite("winograd", _replace, {PANELS: in_panels})
+def _fastest_form(tuner: Tuner, size: tuple[int, ...], outputs: int, scale: int) -> str:
+    # A sample keeps a small picture whole, because its edges decide the best tile.
+    height, width = (min(side, _SAMPLE_SIDE // scale) for side in size[2:])
+    rows = min(size[0], max(1, _SAMPLE_PIXELS // (height * width * scale**2)))
+    inputs, outputs = min(size[1], _SAMPLE_IN), min(outputs, _SAMPLE_OUT)
+
+    def candidates() -> Candidates:
+        pixels, weight = noise(rows, height, width, inputs), noise(outputs, inputs, 3, 3)
+        bias = noise(outputs)
+
+        def plain() -> object:
+            picture = pixels.permute(0, 3, 1, 2)
+            larger = F.interpolate(picture, scale_factor=scale) if scale > 1 else picture
+            return F.conv2d(larger, weight, bias, padding=1)
+
+        run = partial(tuner.run_kernel, kernels.WINOGRAD, pixels, in_panels(weight), bias, None)
+        forms = {
+            form.name: partial(run, at) for at, form in enumerate(FORMS) if form.scale == scale
+        }
+        return {**forms, PYTORCH: plain}
+
+    kind = "convolution" if scale == 1 else "upsampler"
+    return tuner.fastest(f"{kind} {rows}x{height}x{width}, {inputs} to {outputs}", candidates)
+
+
+def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
+    for node in graph.calls(aten.conv2d.default):
+        given = arguments(node)
+        if suits_kernel(graph, given) and (
+            faster := convolve(graph, context.tuner, given, given["input"], 1)
+        ):
+            yield node, faster
+
+
+WINOGRAD = Rewrite("winograd", _find, {PANELS: in_panels}, needs_fp32=True)

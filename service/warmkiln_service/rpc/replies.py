@@ -16,6 +16,7 @@ from warmkiln_service.pipeline.clock import Clock
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.serving import events, hardware
 from warmkiln_service.serving.encoding import EncodedImage
+from warmkiln_service.serving.selection import Selection
 
 _Stream = pb.GenerateStreamResponse
 
@@ -36,6 +37,7 @@ def engine_use(use: Use) -> engine_pb2.EngineUse:
         outcome=engine_pb2.EngineOutcome.Value(f"ENGINE_OUTCOME_{use.outcome.name}"),
         mismatch=use.mismatch,
         reason=use.reason,
+        rewrites=use.rewrites,
     )
 
 
@@ -57,6 +59,8 @@ def engine_status(record: Record) -> engine_pb2.EngineStatus:
         status.plan_bytes = engine.plan.size
         status.build_seconds = engine.plan.build_seconds
         status.relative_error = engine.relative_error
+        for sample, choice in engine.plan.choices.measured.items():
+            status.choices.add(sample=sample, chosen=choice.chosen, seconds=choice.seconds)
     return status
 
 
@@ -98,7 +102,7 @@ def compile_event(event: events.Event) -> pb.CompileResponse:
     raise TypeError(f"Compile has no message for {type(event).__name__}")
 
 
-def model(loaded: Model) -> pb.Model:
+def model(loaded: Model, selection: Selection) -> pb.Model:
     return pb.Model(
         name=loaded.name,
         model_hash=loaded.hash,
@@ -106,12 +110,12 @@ def model(loaded: Model) -> pb.Model:
         defaults=pb.Model.Defaults(**asdict(loaded.defaults)),
         size_multiple=loaded.size_multiple,
         schedulers=schedulers.NAMES,
-        components=[component.name for component in loaded.family.components],
+        components=selection.components(loaded),
     )
 
 
-def machine(device: torch.device) -> pb.Hardware:
-    return pb.Hardware(**asdict(hardware.describe(device)))
+def machine(device: torch.device, threads: int) -> pb.Hardware:
+    return pb.Hardware(**asdict(hardware.describe(device, threads)))
 
 
 def backends(device: torch.device) -> Iterator[pb.BackendInfo]:

@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 from warmkiln.errors import (
@@ -20,12 +21,13 @@ from warmkiln.errors import (
 from warmkiln.transport import REQUEST_ID_HEADER
 from warmkiln.v1 import engine_pb2
 from warmkiln.v1 import inference_pb2 as pb
-from warmkiln_service.pipeline import schedulers
+from warmkiln_service.pipeline import deep_cache, schedulers
 from warmkiln_service.pipeline.job import Job, Shape
 from warmkiln_service.pipeline.model import Model
-from warmkiln_service.pipeline.prompts import Tokens
+from warmkiln_service.pipeline.prompts import Tokens, token_count
 from warmkiln_service.serving.encoding import Format
 from warmkiln_service.serving.generation import Order
+from warmkiln_service.serving.selection import Selection
 from warmkiln_service.serving.supply import MissPolicy
 from warmkiln_service.settings import Settings
 
@@ -52,6 +54,7 @@ _FORMATS: Mapping[int, Format] = {
 class RequestReader:
     models: Mapping[str, Model]
     limits: Settings
+    selection: Selection
 
     def order(self, request: pb.GenerateRequest, preview_every: int = 0) -> Order:
         model = self._model(request.model)
@@ -69,8 +72,13 @@ class RequestReader:
         guided = guidance > 1 and not model.embeds_guidance
         prompt = self._tokens(model, "prompt", request.prompt)
         negative = self._tokens(model, "negative_prompt", request.negative_prompt if guided else "")
+        interval = request.deep_cache_interval
+        _check_range("deep_cache_interval", interval, 0, deep_cache.MAX_INTERVAL)
         size = engine_pb2.Shape(
-            width=request.width, height=request.height, batch_size=request.batch_size
+            width=request.width,
+            height=request.height,
+            batch_size=request.batch_size,
+            deep_cache=interval > 1,
         )
         tokens = model.prompts.padded_length(prompt, negative)
         shape = replace(self._shape(model, size), guided=guided, prompt_tokens=tokens)
@@ -85,7 +93,7 @@ class RequestReader:
         if request.negative_prompt and not guided:
             warnings.append("negative_prompt had no effect, because guidance is off")
         return Order(
-            Job(model, shape, prompt, negative, steps, guidance, seed, scheduler),
+            Job(model, shape, prompt, negative, steps, guidance, seed, scheduler, interval),
             _choice("miss_policy", request.miss_policy, _POLICIES),
             _choice("image_format", request.image_format, _FORMATS),
             tuple(warnings),
@@ -110,11 +118,13 @@ class RequestReader:
             with _inside(f"requests[{index}]"):
                 job = self.order(named).job
             targets.append((job.model, job.shape))
-        known = sorted({each.name for model, _ in targets for each in model.family.components})
+        known = sorted({name for model, _ in targets for name in self.selection.components(model)})
         for name in request.components:
             if name not in known:
                 raise InvalidArgumentError(
-                    f"components has {quoted(name)}; {suggestion(name, known)}", field="components"
+                    f"components has {quoted(name)}, which this server's `components` setting does "
+                    f"not select for an engine; {suggestion(name, known)}",
+                    field="components",
                 )
         return targets
 
@@ -144,7 +154,14 @@ class RequestReader:
         _check_range("batch_size", batch_size, 1, limits.max_batch_size)
         _check_multiple("prompt_tokens", tokens, piece, max(piece, limits.max_prompt_tokens))
         guided = given.guided if given.HasField("guided") else model.defaults.guidance_scale > 1
-        return Shape(width, height, batch_size, guided and not model.embeds_guidance, tokens)
+        if given.deep_cache and not deep_cache.suits(model.parts["unet"].config):
+            raise InvalidArgumentError(
+                f"DeepCache cannot be used with the kind of UNet that {model.name} has: "
+                "leave deep_cache_interval unset",
+                field="deep_cache_interval",
+            )
+        guided = guided and not model.embeds_guidance
+        return Shape(width, height, batch_size, guided, tokens, given.deep_cache)
 
     def _tokens(self, model: Model, field: str, text: str) -> Tokens:
         if len(text) > MAX_PROMPT_CHARACTERS:
@@ -156,9 +173,9 @@ class RequestReader:
         room = model.prompts.capacity(
             max(model.prompts.piece_length, self.limits.max_prompt_tokens)
         )
-        if len(tokens) > room:
+        if token_count(tokens) > room:
             raise InvalidArgumentError(
-                f"{field} has {len(tokens)} tokens: shorten it to {room}", field=field
+                f"{field} has {token_count(tokens)} tokens: shorten it to {room}", field=field
             )
         return tokens
 
@@ -199,13 +216,7 @@ def _check_scheduler(model: Model, name: str, steps: int) -> None:
             field="scheduler",
         )
 
-    def works(count: int) -> bool:
-        try:
-            schedulers.new_scheduler(name, model.parts["scheduler"]).set_timesteps(count)
-        except (ValueError, NotImplementedError):
-            return False
-        return True
-
+    works = partial(model.can_schedule, name)
     if works(steps):
         return
     # A scheduler has a fewest or a most steps, and does not say which.

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import aclosing
 from importlib.metadata import version
 from typing import Any
@@ -10,11 +10,12 @@ from typing import Any
 from warmkiln.errors import UnavailableError
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln.v1.inference_pb2_grpc import InferenceServiceServicer
-from warmkiln_service.engines.keys import PRECISION, Need
+from warmkiln_service.engines.keys import Need
 from warmkiln_service.pipeline.clock import Clock
 from warmkiln_service.rpc import replies
 from warmkiln_service.rpc.requests import MAX_PROMPT_CHARACTERS, RequestReader, request_id
 from warmkiln_service.serving.events import Event, Report
+from warmkiln_service.serving.generation import Order
 from warmkiln_service.serving.replica import Replica
 
 log = logging.getLogger(__name__)
@@ -58,7 +59,8 @@ class InferenceServicer(InferenceServiceServicer):
     async def ListModels(
         self, request: pb.ListModelsRequest, context: Any
     ) -> pb.ListModelsResponse:
-        return pb.ListModelsResponse(models=map(replies.model, self._ready().models.values()))
+        models, selection = self._ready().models.values(), self._ready().supply.selection
+        return pb.ListModelsResponse(models=(replies.model(each, selection) for each in models))
 
     async def ListEngines(
         self, request: pb.ListEnginesRequest, context: Any
@@ -74,20 +76,25 @@ class InferenceServicer(InferenceServiceServicer):
         return pb.GetServerInfoResponse(
             version=version("warmkiln"),
             replica=replica.settings.replica,
-            hardware=replies.machine(replica.device),
+            hardware=replies.machine(replica.device, replica.threads),
             limits=replica.settings.limits() | {"max_prompt_characters": MAX_PROMPT_CHARACTERS},
             backends=replies.backends(replica.device),
             backend=replica.backend,
-            precision=PRECISION,
+            precision=replica.supply.selection.precision,
         )
 
     async def _generate(
         self, request: pb.GenerateRequest, preview_every: int, context: Any, report: Report
     ) -> pb.GenerateResponse:
-        replica, clock = self._ready(), Clock("text")
+        replica, clock = self._ready(), Clock("queue")
         identifier = request_id(context.invocation_metadata())
-        order = await asyncio.to_thread(self._reader().order, request, preview_every)
-        result = await replica.generator.generate(order, clock, report)
+
+        def read() -> tuple[Order, Sequence[Need]]:
+            order = self._reader().order(request, preview_every)
+            return order, replica.supply.needs(order.job.model, order.job.shape)
+
+        order, needs = await asyncio.to_thread(read)
+        result = await replica.generator.generate(order, needs, clock, report)
         response = pb.GenerateResponse(
             images=map(replies.image, result.images),
             engines=map(replies.engine_use, result.uses),
@@ -103,12 +110,15 @@ class InferenceServicer(InferenceServiceServicer):
 
     def _needs(self, request: pb.CompileRequest) -> list[Need]:
         supply, wanted = self._ready().supply, set(request.components)
-        needs = (need for each in self._reader().targets(request) for need in supply.needs(*each))
+        needs = (
+            need for each in self._reader().targets(request) for need in supply.to_compile(*each)
+        )
         chosen = (need for need in needs if not wanted or need.call.component.name in wanted)
         return list({need.digest: need for need in chosen}.values())
 
     def _reader(self) -> RequestReader:
-        return RequestReader(self._ready().models, self._ready().settings)
+        replica = self._ready()
+        return RequestReader(replica.models, replica.settings, replica.supply.selection)
 
     def _ready(self) -> Replica:
         if self.replica is None:

@@ -9,6 +9,7 @@ import torch
 
 from warmkiln.errors import FailedPreconditionError, InvalidArgumentError, quoted
 from warmkiln_service.backends.inductor.toolchain import instruction_set
+from warmkiln_service.recipe import Precision
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,18 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", index)
 
 
-def describe(device: torch.device) -> Hardware:
+def best_precision(device: torch.device) -> Precision:
+    """bf16 only where the hardware multiplies in it: emulated, it is slower than fp32."""
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
+    present = torch.cpu.get_capabilities()
+    return "bf16" if present.get("amx_bf16") or present.get("avx512_bf16") else "fp32"
+
+
+def describe(device: torch.device, threads: int) -> Hardware:
     if device.type == "cuda":
         name = torch.cuda.get_device_name(device)
     else:
         name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
     memory = psutil.virtual_memory().total
-    return Hardware(str(device), name, instruction_set(), torch.get_num_threads(), memory)
+    return Hardware(str(device), name, instruction_set(), threads, memory)

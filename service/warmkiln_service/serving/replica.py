@@ -22,10 +22,13 @@ from warmkiln_service.engines.scratch import Scratch
 from warmkiln_service.engines.shared_cache import SharedCache
 from warmkiln_service.engines.workshop import Workshop
 from warmkiln_service.models.snapshots import open_snapshots
+from warmkiln_service.pipeline.embeddings import EmbeddingCache
 from warmkiln_service.pipeline.model import Model, load_model
 from warmkiln_service.serving.generation import Generator
 from warmkiln_service.serving.hardware import choose_device
+from warmkiln_service.serving.selection import select
 from warmkiln_service.serving.supply import Supply
+from warmkiln_service.serving.threads import default_threads
 from warmkiln_service.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -37,6 +40,7 @@ _CACHE_TIMEOUT_SECONDS = 5
 class Replica:
     settings: Settings
     device: torch.device
+    threads: int
     backend: str
     models: Mapping[str, Model]
     supply: Supply
@@ -47,22 +51,34 @@ class Replica:
 async def open_replica(settings: Settings) -> AsyncIterator[Replica]:
     device = choose_device(settings.device)
     backend = choose_backend(settings.backend, device)
+    selection, threads = select(settings, device), settings.threads or default_threads()
+    if settings.quantize and isinstance(backend, str):
+        raise FailedPreconditionError(f"quantize needs engines, and {backend}: leave it out")
     models = await asyncio.to_thread(_load_models, settings, device)
     async with AsyncExitStack() as stack:
         # This one thread runs every engine and module, so that they never fight for the device.
-        executor = stack.enter_context(ThreadPoolExecutor(1, "device"))
+        executor = stack.enter_context(
+            ThreadPoolExecutor(1, "device", torch.set_num_threads, (threads,))
+        )
+        await asyncio.wrap_future(executor.submit(torch.get_num_threads))  # new threads now follow
         if isinstance(backend, str):
             log.warning("serving in eager PyTorch: %s", backend)
-            name, supply = EAGER, Supply(None, backend, environment_fields(EAGER, {}))
+            name, supply = EAGER, Supply(None, backend, selection, environment_fields(EAGER, {}))
         else:
             registry = await _open_registry(settings, backend, executor, stack)
             name = backend.name
-            supply = Supply(registry, "", environment_fields(name, backend.fingerprint()))
+            supply = Supply(
+                registry, "", selection, environment_fields(name, backend.fingerprint())
+            )
         generator = Generator(
-            supply, executor, settings.max_running_requests, settings.max_queued_requests
+            supply,
+            executor,
+            EmbeddingCache(settings.max_cached_prompts),
+            settings.max_running_requests,
+            settings.max_queued_requests,
         )
         stack.push_async_callback(asyncio.to_thread, generator.close)
-        yield Replica(settings, device, name, models, supply, generator)
+        yield Replica(settings, device, threads, name, models, supply, generator)
 
 
 def _load_models(settings: Settings, device: torch.device) -> dict[str, Model]:

@@ -18,8 +18,9 @@ from warmkiln_service.engines.verification import eager_runner
 from warmkiln_service.pipeline.clock import Clock
 from warmkiln_service.pipeline.job import Shape
 from warmkiln_service.pipeline.model import Model
-from warmkiln_service.pipeline.rehearsal import rehearse
+from warmkiln_service.pipeline.rehearsal import Call, picture_encoding, rehearse
 from warmkiln_service.serving.events import Notice, Report
+from warmkiln_service.serving.selection import Selection
 
 T = TypeVar("T", bound=Use | Missing)
 _REMEMBERED_SHAPES = 1024
@@ -34,15 +35,30 @@ class MissPolicy(Enum):
 
 
 class Supply:
-    def __init__(self, registry: Registry | None, eager_reason: str, environment: Key) -> None:
+    def __init__(
+        self, registry: Registry | None, eager_reason: str, selection: Selection, environment: Key
+    ) -> None:
         """With no registry, everything runs eager for `eager_reason`."""
         self.registry = registry
+        self.selection = selection
         self._eager_reason = eager_reason
         self._environment = environment
         self.needs = functools.lru_cache(_REMEMBERED_SHAPES)(self._rehearse)
 
     def _rehearse(self, model: Model, shape: Shape) -> tuple[Need, ...]:
-        return tuple(need_for(model, call, self._environment) for call in rehearse(model, shape))
+        """Every component that a request runs, selected for an engine or not."""
+        return tuple(self._need(model, call) for call in rehearse(model, shape))
+
+    def _need(self, model: Model, call: Call) -> Need:
+        recipe = self.selection.recipe(model, call.component)
+        return need_for(model, call, recipe, self._environment)
+
+    def selected(self, needs: Iterable[Need]) -> list[Need]:
+        return [need for need in needs if self.selection.compiles(need.call.component)]
+
+    def to_compile(self, model: Model, shape: Shape) -> list[Need]:
+        encoding = self._need(model, picture_encoding(model, shape))
+        return self.selected([*self.needs(model, shape), encoding])
 
     async def for_request(
         self, needs: Sequence[Need], policy: MissPolicy, clock: Clock, report: Report
@@ -50,7 +66,7 @@ class Supply:
         registry = self.registry
         if registry is None:
             return [_eager(need, self._eager_reason) for need in needs]
-        found = [await _find(registry, need, report) for need in needs]
+        found = [registry.loaded(need) or await _find(registry, need, report) for need in needs]
         clock.reassign(_bind_seconds(found), "bind")
         missing = [each for each in found if isinstance(each, Missing)]
         if missing and policy is MissPolicy.FAIL:

@@ -18,6 +18,7 @@ def main(argv: Sequence[str]) -> None:
         model=given.model,
         guided=given.guided,
         prompt_tokens=given.prompt_tokens,
+        deep_cache=given.deep_cache,
         components=given.component,
     )
     bar = output.progress_bar()

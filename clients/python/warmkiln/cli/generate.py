@@ -40,6 +40,7 @@ def main(argv: Sequence[str]) -> None:
             guidance_scale=given.guidance_scale,
             seed=given.seed,
             scheduler=given.scheduler,
+            deep_cache_interval=given.deep_cache_interval,
             miss_policy=given.miss_policy,
             image_format=image_format,
         )
@@ -76,6 +77,7 @@ def _parser() -> arguments.Parser:
     add("--guidance-scale", type=float, metavar="X", help="1 or less turns guidance off")
     add("--seed", type=int, metavar="N", help="default: a random one")
     add("--scheduler", metavar="NAME", help="such as euler or dpmpp_2m")
+    add("--deep-cache-interval", type=int, metavar="N", help="lossy: one full step in every N")
     add("--miss-policy", choices=("eager", "wait", "fail"), help="when an engine must be built")
     add("--timeout", type=float, metavar="SECONDS", help="default: none")
     parser.add_server()

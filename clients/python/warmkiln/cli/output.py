@@ -52,11 +52,13 @@ def megabytes(size: int) -> str:
 
 
 def shape_text(shape: Shape) -> str:
-    parts = [f"{shape.width}x{shape.height}", f"batch {shape.batch_size}"]
+    parts = [f"{shape.width}x{shape.height}", f"batch {shape.batch_size}"] if shape.width else []
     if shape.HasField("guided"):
         parts.append("guided" if shape.guided else "unguided")
     if shape.prompt_tokens:
         parts.append(f"{shape.prompt_tokens} tokens")
+    if shape.deep_cache:
+        parts.append("shallow step")
     return ", ".join(parts)
 
 
@@ -71,6 +73,8 @@ def status_text(status: EngineStatus) -> str:
 def use_text(use: EngineUse) -> str:
     outcome = EngineOutcome.Name(use.outcome).removeprefix("ENGINE_OUTCOME_")
     notes = [f"{outcome} on {use.backend} at {use.precision}"]
+    if layers := use.rewrites.get("int8"):
+        notes.append(f"{layers} layers in int8")
     if use.mismatch:
         notes.append(f"the nearest engine differs in {', '.join(use.mismatch)}")
     if use.reason:

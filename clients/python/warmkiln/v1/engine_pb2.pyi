@@ -114,8 +114,9 @@ class Shape(_message.Message):
     BATCH_SIZE_FIELD_NUMBER: _builtins.int
     GUIDED_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    DEEP_CACHE_FIELD_NUMBER: _builtins.int
     width: _builtins.int
-    """Image width in pixels."""
+    """Image width in pixels. Like the height, it is zero in the shape of a text encoder."""
     height: _builtins.int
     """Image height in pixels."""
     batch_size: _builtins.int
@@ -128,6 +129,10 @@ class Shape(_message.Message):
     """The padded length of the prompt: 77 for up to 75 tokens, 154 for up to 150, and so on. Zero in
     the shape of an engine that does not read the prompt.
     """
+    deep_cache: _builtins.bool
+    """In a CompileRequest: also prepare for a deep_cache_interval above 1. In the shape of an engine:
+    it runs DeepCache's shallow steps.
+    """
     def __init__(
         self,
         *,
@@ -136,10 +141,11 @@ class Shape(_message.Message):
         batch_size: _builtins.int = ...,
         guided: _builtins.bool | None = ...,
         prompt_tokens: _builtins.int = ...,
+        deep_cache: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_guided", b"_guided", "guided", b"guided"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_guided", b"_guided", "batch_size", b"batch_size", "guided", b"guided", "height", b"height", "prompt_tokens", b"prompt_tokens", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_guided", b"_guided", "batch_size", b"batch_size", "deep_cache", b"deep_cache", "guided", b"guided", "height", b"height", "prompt_tokens", b"prompt_tokens", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__guided: _TypeAlias = _typing.Literal["guided"]  # noqa: Y015
     _WhichOneofArgType__guided: _TypeAlias = _typing.Literal["_guided", b"_guided"]  # noqa: Y015
@@ -173,6 +179,26 @@ class EngineUse(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class RewritesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     COMPONENT_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
     SHAPE_FIELD_NUMBER: _builtins.int
@@ -182,8 +208,9 @@ class EngineUse(_message.Message):
     MISMATCH_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     KEY_FIELDS_FIELD_NUMBER: _builtins.int
+    REWRITES_FIELD_NUMBER: _builtins.int
     component: _builtins.str
-    """"denoiser" or "vae_decoder"."""
+    """Such as "denoiser", "vae_decoder", "vae_encoder" or "text_encoder"."""
     key: _builtins.str
     """The SHA-256 of key_fields, which names the engine in ListEngines and in the cache."""
     backend: _builtins.str
@@ -208,6 +235,12 @@ class EngineUse(_message.Message):
     def key_fields(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Every field of the engine's key."""
 
+    @_builtins.property
+    def rewrites(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """In how many places each rewrite changed this engine. "int8" counts its quantised layers, and is
+        absent if it has none. Empty for eager PyTorch, which is never rewritten or quantised.
+        """
+
     def __init__(
         self,
         *,
@@ -220,14 +253,67 @@ class EngineUse(_message.Message):
         mismatch: _abc.Iterable[_builtins.str] | None = ...,
         reason: _builtins.str = ...,
         key_fields: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        rewrites: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "component", b"component", "key", b"key", "key_fields", b"key_fields", "mismatch", b"mismatch", "outcome", b"outcome", "precision", b"precision", "reason", b"reason", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "component", b"component", "key", b"key", "key_fields", b"key_fields", "mismatch", b"mismatch", "outcome", b"outcome", "precision", b"precision", "reason", b"reason", "rewrites", b"rewrites", "shape", b"shape"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___EngineUse: _TypeAlias = EngineUse  # noqa: Y015
+
+@_typing.final
+class Choice(_message.Message):
+    """A choice that a build made by timing the candidates."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class SecondsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    SAMPLE_FIELD_NUMBER: _builtins.int
+    CHOSEN_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    sample: _builtins.str
+    """The work that was timed, such as "linear 512 tokens, 320 to 320"."""
+    chosen: _builtins.str
+    """The candidate that the plan uses."""
+    @_builtins.property
+    def seconds(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """The time that each candidate took, on one thread."""
+
+    def __init__(
+        self,
+        *,
+        sample: _builtins.str = ...,
+        chosen: _builtins.str = ...,
+        seconds: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["chosen", b"chosen", "sample", b"sample", "seconds", b"seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Choice: _TypeAlias = Choice  # noqa: Y015
 
 @_typing.final
 class EngineStatus(_message.Message):
@@ -248,10 +334,11 @@ class EngineStatus(_message.Message):
     PLAN_BYTES_FIELD_NUMBER: _builtins.int
     BUILD_SECONDS_FIELD_NUMBER: _builtins.int
     RELATIVE_ERROR_FIELD_NUMBER: _builtins.int
+    CHOICES_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The name of the model. Models with the same weights share an engine, listed under one name."""
     component: _builtins.str
-    """"denoiser" or "vae_decoder"."""
+    """Such as "denoiser", "vae_decoder", "vae_encoder" or "text_encoder"."""
     key: _builtins.str
     """As in EngineUse."""
     backend: _builtins.str
@@ -278,6 +365,10 @@ class EngineStatus(_message.Message):
     def mismatch(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """As in EngineUse."""
 
+    @_builtins.property
+    def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]:
+        """For a loaded engine: what its build measured and chose."""
+
     def __init__(
         self,
         *,
@@ -294,10 +385,11 @@ class EngineStatus(_message.Message):
         plan_bytes: _builtins.int = ...,
         build_seconds: _builtins.float = ...,
         relative_error: _builtins.float = ...,
+        choices: _abc.Iterable[Global___Choice] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "build_seconds", b"build_seconds", "component", b"component", "error", b"error", "key", b"key", "mismatch", b"mismatch", "model", b"model", "plan_bytes", b"plan_bytes", "precision", b"precision", "relative_error", b"relative_error", "shape", b"shape", "state", b"state", "state_seconds", b"state_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "build_seconds", b"build_seconds", "choices", b"choices", "component", b"component", "error", b"error", "key", b"key", "mismatch", b"mismatch", "model", b"model", "plan_bytes", b"plan_bytes", "precision", b"precision", "relative_error", b"relative_error", "shape", b"shape", "state", b"state", "state_seconds", b"state_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -97,6 +97,7 @@ class GenerateRequest(_message.Message):
     SCHEDULER_FIELD_NUMBER: _builtins.int
     MISS_POLICY_FIELD_NUMBER: _builtins.int
     IMAGE_FORMAT_FIELD_NUMBER: _builtins.int
+    DEEP_CACHE_INTERVAL_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A name that the operator configured, never a path. Empty means the first model."""
     prompt: _builtins.str
@@ -125,6 +126,10 @@ class GenerateRequest(_message.Message):
     """What to do when an engine has to be built."""
     image_format: Global___ImageFormat.ValueType
     """How to encode the images."""
+    deep_cache_interval: _builtins.int
+    """Lossy. Run the whole denoiser only once in this many calls, and between those reuse its deep
+    features (DeepCache). 0 or 1 is off, and the most is 50.
+    """
     def __init__(
         self,
         *,
@@ -141,10 +146,11 @@ class GenerateRequest(_message.Message):
         scheduler: _builtins.str = ...,
         miss_policy: Global___MissPolicy.ValueType = ...,
         image_format: Global___ImageFormat.ValueType = ...,
+        deep_cache_interval: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_guidance_scale", b"_guidance_scale", "_seed", b"_seed", "guidance_scale", b"guidance_scale", "seed", b"seed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_guidance_scale", b"_guidance_scale", "_seed", b"_seed", "batch_size", b"batch_size", "guidance_scale", b"guidance_scale", "height", b"height", "image_format", b"image_format", "miss_policy", b"miss_policy", "model", b"model", "model_hash", b"model_hash", "negative_prompt", b"negative_prompt", "prompt", b"prompt", "scheduler", b"scheduler", "seed", b"seed", "steps", b"steps", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_guidance_scale", b"_guidance_scale", "_seed", b"_seed", "batch_size", b"batch_size", "deep_cache_interval", b"deep_cache_interval", "guidance_scale", b"guidance_scale", "height", b"height", "image_format", b"image_format", "miss_policy", b"miss_policy", "model", b"model", "model_hash", b"model_hash", "negative_prompt", b"negative_prompt", "prompt", b"prompt", "scheduler", b"scheduler", "seed", b"seed", "steps", b"steps", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__guidance_scale: _TypeAlias = _typing.Literal["guidance_scale"]  # noqa: Y015
     _WhichOneofArgType__guidance_scale: _TypeAlias = _typing.Literal["_guidance_scale", b"_guidance_scale"]  # noqa: Y015
@@ -215,7 +221,7 @@ class Timings(_message.Message):
     total_seconds: _builtins.float
     """From the request's arrival until its images were encoded."""
     queue_seconds: _builtins.float
-    """Waiting for a turn, and for other requests' work on the device."""
+    """Checking the request, handing it between threads, and waiting for a turn on the device."""
     model_load_seconds: _builtins.float
     """Loading the model. Zero for a model that is in memory."""
     engine_fetch_seconds: _builtins.float

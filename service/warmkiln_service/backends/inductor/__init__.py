@@ -7,19 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from warmkiln_service.backends.base import Availability, Blueprint, Runner, Tensors
+from warmkiln_service.backends.base import Availability, Blueprint, Runner
 from warmkiln_service.backends.inductor import toolchain
+from warmkiln_service.backends.inductor.binding import BoundPlan
 from warmkiln_service.backends.inductor.interface import (
     INTERFACE_FILE,
     LIBRARY_FILE,
     Interface,
-    Slot,
 )
 from warmkiln_service.backends.inductor.runtime import Library
 from warmkiln_service.models.weights import Weights
-from warmkiln_service.rewrites import LAYOUTS, REWRITES
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,6 @@ class InductorBackend:
 
     def fingerprint(self) -> Mapping[str, str]:
         return {
-            "backend_options": "rewrites=" + ",".join(rewrite.name for rewrite in REWRITES),
             "hardware": toolchain.instruction_set(),
             "libc_version": "-".join(platform.libc_ver()),
         }
@@ -66,16 +63,4 @@ class InductorBackend:
         return Plan(Library(folder / LIBRARY_FILE), interface)
 
     def bind(self, plan: Plan, weights: Weights) -> Runner:
-        bound = [slot.checked(_weight_for(slot, weights)) for slot in plan.interface.weights]
-
-        def run(inputs: Tensors) -> Tensor:
-            given = [slot.checked(inputs[slot.name].contiguous()) for slot in plan.interface.inputs]
-            return plan.library.run([*bound, *given])
-
-        return run
-
-
-def _weight_for(slot: Slot, weights: Weights) -> Tensor:
-    if slot.layout:
-        return weights.laid_out(slot.name, slot.layout, LAYOUTS[slot.layout])
-    return weights.stored(slot.name).contiguous()
+        return BoundPlan(plan.library, plan.interface, weights)

@@ -24,20 +24,20 @@ class Library:
         self._check(created)
         weakref.finalize(self, _unload, self._code, self._container).atexit = False
 
-    def run(self, tensors: Sequence[Tensor]) -> Tensor:
+    def run(self, tensors: Sequence[Tensor], output_count: int) -> list[Tensor]:
         handles = to_handles(tensors)  # the plan takes these over
-        output = ctypes.c_void_p()
+        outputs = (ctypes.c_void_p * output_count)()
         status = self._code.AOTInductorModelContainerRun(
             self._container,
             (ctypes.c_void_p * len(handles))(*handles),
             ctypes.c_size_t(len(handles)),
-            ctypes.byref(output),
-            ctypes.c_size_t(1),
+            outputs,
+            ctypes.c_size_t(output_count),
             None,
             None,
         )
         self._check(status)
-        return from_handle(output)
+        return [from_handle(ctypes.c_void_p(output)) for output in outputs]
 
     def _check(self, status: int) -> None:
         if status:

@@ -7,10 +7,10 @@ import subprocess
 from pathlib import Path
 
 import torch
-from torch.utils.cpp_extension import include_paths
+from torch.utils.cpp_extension import include_paths, library_paths
 
-from warmkiln_service import rewrites
-from warmkiln_service.rewrites.winograd_forms import cpp_header
+from warmkiln_service import kernels
+from warmkiln_service.kernels.winograd_forms import cpp_header
 
 KERNEL_LIBRARY = "warmkiln_kernels"
 _UNLOADABLE = Path(__file__).with_name("unloadable.cpp")
@@ -19,7 +19,16 @@ _UNLOADABLE = Path(__file__).with_name("unloadable.cpp")
 _X86_LEVELS = {"AVX512": "x86-64-v4", "AVX2": "x86-64-v3"}
 _BASELINES = {"x86_64": "x86-64", "aarch64": "armv8-a"}
 # Inductor turns these on by itself where it finds them.
-_EXTENSIONS = ("avx512_vnni", "avx512_bf16", "amx_tile", "amx_fp16", "bf16", "sve", "sve2")
+_EXTENSIONS = (
+    "avx512_vnni",
+    "avx512_bf16",
+    "amx_tile",
+    "amx_bf16",
+    "amx_fp16",
+    "bf16",
+    "sve",
+    "sve2",
+)
 
 
 def compiler_name() -> str:
@@ -44,17 +53,20 @@ def instruction_set() -> str:
 
 
 def compile_kernels(folder: Path, *flags: str) -> Path:
-    """Compile the rewrites' kernels to a static library, so that a plan stays one file."""
+    """A static library, so that a plan stays one file, and a shared one to call them directly."""
     (folder / "winograd_forms.h").write_text(cpp_header())
-    sources = Path(rewrites.__file__).with_name("winograd.cpp"), _UNLOADABLE
+    sources = *sorted(Path(kernels.__file__).parent.glob("*.cpp")), _UNLOADABLE
+    # One translation unit: their common headers are then compiled once.
+    whole, compiled, shared = (folder / f"kernels.{ending}" for ending in ("cpp", "o", "so"))
+    whole.write_text("".join(f'#include "{source.name}"\n' for source in sources))
     options = ["-std=c++17", "-O3", "-fPIC", "-fopenmp", "-ffp-contract=fast", f"-march={target()}"]
-    includes = [f"-I{path}" for path in (folder, *include_paths())]
-    objects = [folder / f"{source.stem}.o" for source in sources]
-    for source, compiled in zip(sources, objects, strict=True):
-        _run(compiler_name(), *options, *flags, *includes, "-c", source, "-o", compiled)
-    library = folder / f"lib{KERNEL_LIBRARY}.a"
-    _run("ar", "rcs", library, *objects)
-    return library
+    folders = dict.fromkeys([folder, *(source.parent for source in sources), *include_paths()])
+    includes = [f"-I{path}" for path in folders]
+    _run(compiler_name(), *options, *flags, *includes, "-c", whole, "-o", compiled)
+    _run("ar", "rcs", folder / f"lib{KERNEL_LIBRARY}.a", compiled)
+    torch_cpu = f"-L{library_paths()[0]}", "-ltorch_cpu"
+    _run(compiler_name(), "-shared", "-fopenmp", compiled, *torch_cpu, "-o", shared)
+    return shared
 
 
 def _run(program: str, *arguments: str | Path) -> None:

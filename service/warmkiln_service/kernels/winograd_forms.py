@@ -4,6 +4,7 @@ These tables are the one source for the PyTorch twin and the C++ kernel.
 """
 
 from dataclasses import dataclass
+from operator import add
 
 import numpy as np
 
@@ -40,16 +41,19 @@ def _from_points(*points: float) -> Form:
     )
 
 
-# F(4×4, 3×3): 36 multiplications for 16 pixels, 4 times fewer than a plain convolution.
+# 2.25, 4 and 5.06 times fewer multiplications than a plain convolution. A larger tile spends more
+# on transforms, and wastes more at a small picture's edges.
+TILE_2 = _from_points(0, 1, -1)
 TILE_4 = _from_points(0, 1, -1, 2, -2)
+TILE_6 = _from_points(0, 1, -1, 2, -2, 0.5, -0.5)
 
 
 def _on_doubled_pixels(form: Form) -> Form:
     """After nearest 2× upsampling a tile's row reads a, b, b, c, c, d.
 
-    So four pixels stand for six, and the point -1 is always zero and can be dropped.
+    So fewer pixels stand for the row, and the point -1 is always zero and can be dropped.
     """
-    folded = [(row[0], row[1] + row[2], row[3] + row[4], row[5]) for row in form.input]
+    folded = [(row[0], *map(add, row[1:-1:2], row[2:-1:2]), row[-1]) for row in form.input]
     kept = [point for point, row in enumerate(folded) if max(map(abs, row)) > 1e-9]
     return Form(
         f"{form.name}_upsampled",
@@ -60,10 +64,8 @@ def _on_doubled_pixels(form: Form) -> Form:
     )
 
 
-# 25 multiplications for 16 output pixels: 5.76 times fewer.
-UPSAMPLING_TILE = _on_doubled_pixels(TILE_4)
-
-FORMS = (TILE_4, UPSAMPLING_TILE)
+# Upsampled, they need 5.76 and 6.61 times fewer.
+FORMS = (TILE_4, TILE_6, TILE_2, _on_doubled_pixels(TILE_4), _on_doubled_pixels(TILE_6))
 
 
 def cpp_header() -> str:
@@ -84,6 +86,6 @@ def cpp_header() -> str:
             array("kOutput", form.output),
             "};",
         ]
-    lines.append("template <typename Use> AOTITorchError with_form(int64_t form, Use use) {")
+    lines.append("template <typename Use> auto with_form(int64_t form, Use use) {")
     lines += [f"  if (form == {at}) return use({form.name}{{}});" for at, form in enumerate(FORMS)]
-    return "\n".join([*lines, "  return AOTI_TORCH_FAILURE;", "}", ""])
+    return "\n".join([*lines, "  throw Refusal{};", "}", ""])

@@ -1,0 +1,51 @@
+"""diffusers as it comes, with each module in the memory layout that is faster here."""
+
+import json
+import time
+from typing import Any
+
+import torch
+
+from warmkiln_service.bench.peers import Setup
+from warmkiln_service.bench.peers.drawing import draw
+from warmkiln_service.bench.trial import WARM_UP_PROMPT, WARM_UP_STEPS, Trial
+
+_LAYOUTS_FILE = "layouts.json"
+
+
+def accelerate(pipeline: Any, setup: Setup) -> str:
+    if setup.precision == "bf16":
+        pipeline.to(torch.bfloat16)
+    file = setup.folder / _LAYOUTS_FILE
+    chosen = json.loads(file.read_text()) if file.exists() else []
+    for name in chosen:
+        pipeline.components[name].to(memory_format=torch.channels_last)
+    return f"channels-last: {', '.join(chosen) or 'nothing'}"
+
+
+def tune(pipeline: Any, setup: Setup) -> None:
+    """Runs after the first start's warm-up, so that it does not count as time to ready."""
+    modules = {"unet": pipeline.unet, "vae": pipeline.vae.decoder}
+    plain = _fastest_calls(pipeline, setup.trial, modules)
+    for module in modules.values():
+        module.to(memory_format=torch.channels_last)
+    changed = _fastest_calls(pipeline, setup.trial, modules)
+    chosen = [name for name in modules if changed[name] < plain[name]]
+    (setup.folder / _LAYOUTS_FILE).write_text(json.dumps(chosen))
+
+
+def _fastest_calls(pipeline: Any, trial: Trial, modules: dict[str, Any]) -> dict[str, float]:
+    seconds: dict[Any, list[float]] = {module: [] for module in modules.values()}
+
+    def start(module: Any, *_: object) -> None:
+        seconds[module].append(-time.perf_counter())
+
+    def stop(module: Any, *_: object) -> None:
+        seconds[module][-1] += time.perf_counter()
+
+    hooks = [module.register_forward_pre_hook(start) for module in modules.values()]
+    hooks += [module.register_forward_hook(stop) for module in modules.values()]
+    draw(pipeline, trial, WARM_UP_PROMPT, WARM_UP_STEPS + 1)
+    for hook in hooks:
+        hook.remove()
+    return {name: min(seconds[module]) for name, module in modules.items()}

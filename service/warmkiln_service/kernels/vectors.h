@@ -1,0 +1,121 @@
+// Vector arithmetic for every kernel, written with the compiler's own types so that one source
+// serves every instruction set.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#ifndef WARMKILN_LANES
+#if defined(__AVX512F__)
+#define WARMKILN_LANES 16
+#elif defined(__AVX2__)
+#define WARMKILN_LANES 8
+#else
+#define WARMKILN_LANES 4
+#endif
+#endif
+
+#define ALWAYS_INLINE __attribute__((always_inline)) inline
+#define UNROLLED _Pragma("GCC unroll 16")
+
+namespace {
+
+constexpr int kLanes = WARMKILN_LANES;
+constexpr int kWide = 2 * kLanes;             // columns of sums that are held in registers
+constexpr int kRows = kLanes == 16 ? 12 : 6;  // and rows: together they fill the registers
+constexpr int kLine = 16;                     // floats in a cache line
+constexpr float kLog2E = 1.44269504f;
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using UnalignedVec = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+
+ALWAYS_INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
+ALWAYS_INLINE void store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
+ALWAYS_INLINE Vec splat(float value) { return value - Vec{}; }
+ALWAYS_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }  // keeps a NaN in b
+ALWAYS_INLINE Vec smaller(Vec a, Vec b) { return a < b ? a : b; }
+inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// The size of the equal parts, each a multiple of `unit`, that keep a part near `most`.
+inline int64_t even_part(int64_t total, int64_t most, int64_t unit) {
+  return ceil_div(ceil_div(total, ceil_div(total, most)), unit) * unit;
+}
+
+inline float sum_of_lanes(Vec value) {
+  float sum = 0;
+  UNROLLED for (int i = 0; i < kLanes; ++i) sum += value[i];
+  return sum;
+}
+
+// 2^x for x up to 100, to 2e-7. It stops at 2^-100, well short of the slow denormal numbers.
+ALWAYS_INLINE Vec power_of_two(Vec x) {
+  constexpr float kRounder = 3 << 22;  // adding it leaves the nearest integer in the low bits
+  constexpr float kChebyshevFit[] = {
+      0.00133908634f, 0.00967603192f, 0.0555035711f, 0.240221075f, 0.693147188f, 1.00000008f};
+  x = larger(splat(-100), x);
+  const Vec whole = x + kRounder, fraction = x - (whole - kRounder);
+  Vec power = splat(kChebyshevFit[0]);
+  UNROLLED for (int i = 1; i < 6; ++i) power = power * fraction + kChebyshevFit[i];
+  return (Vec)((Bits)power + ((Bits)whole << 23));
+}
+
+ALWAYS_INLINE Vec silu(Vec x) { return x / (1.f + power_of_two(smaller(splat(100), x * -kLog2E))); }
+
+// With Abramowitz and Stegun's formula 7.1.26 for the error function, good to 2e-7.
+ALWAYS_INLINE Vec gelu(Vec x) {
+  constexpr float kTerms[] = {1.061405429f, -1.453152027f, 1.421413741f, -.284496736f, .254829592f};
+  const Vec size = larger(-x, x), t = 1.f / (1.f + (.3275911f * .70710678f) * size);
+  Vec tail{};
+  UNROLLED for (float term : kTerms) tail = (tail + .5f * term) * t;
+  return larger(Vec{}, x) - size * tail * power_of_two(x * x * (-.5f * kLog2E));
+}
+
+// Swaps ever larger blocks across the diagonal.
+template <int Step = 1>
+ALWAYS_INLINE void transpose(Vec (&rows)[kLanes]) {
+  Bits low, high;
+  UNROLLED for (int i = 0; i < kLanes; ++i) {
+    low[i] = i & Step ? kLanes + i - Step : i;
+    high[i] = i & Step ? kLanes + i : i + Step;
+  }
+  UNROLLED for (int i = 0; i < kLanes; ++i)
+    if (!(i & Step)) {
+      const Vec a = rows[i], b = rows[i + Step];
+      rows[i] = __builtin_shuffle(a, b, low);
+      rows[i + Step] = __builtin_shuffle(a, b, high);
+    }
+  if constexpr (2 * Step < kLanes) transpose<2 * Step>(rows);
+}
+
+// Rows x kWide sums in registers: the inner loop of every matrix product here.
+template <int Rows>
+struct Sums {
+  Vec left[Rows], right[Rows];
+
+  ALWAYS_INLINE void read(const float* from, int64_t stride) {
+    UNROLLED for (int r = 0; r < Rows; ++r)
+      left[r] = load(from + r * stride), right[r] = load(from + r * stride + kLanes);
+  }
+  ALWAYS_INLINE void write(float* to, int64_t stride) const {
+    UNROLLED for (int r = 0; r < Rows; ++r)
+      store(to + r * stride, left[r]), store(to + r * stride + kLanes, right[r]);
+  }
+  // Adds the outer product of a column of scalars, `stride` apart, and a row of kWide.
+  ALWAYS_INLINE void add(const float* column, int64_t stride, const float* row) {
+    const Vec a = load(row), b = load(row + kLanes);
+    UNROLLED for (int r = 0; r < Rows; ++r) {
+      left[r] += column[r * stride] * a;
+      right[r] += column[r * stride] * b;
+    }
+  }
+};
+
+// Calls use(Sums<N>) for the largest N that fits in `rows`, of those that are multiples of Step.
+template <int Step, int Rows = kRows, typename Use>
+ALWAYS_INLINE void with_sums(int64_t rows, Use use) {
+  if (rows >= Rows) return use(Sums<Rows>{});
+  if constexpr (Rows > Step) with_sums<Step, Rows - Step>(rows, use);
+}
+
+}  // namespace

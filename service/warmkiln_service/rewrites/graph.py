@@ -1,0 +1,146 @@
+"""A component as a graph of PyTorch operators, whose arguments are its weights and its inputs."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, fx, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx import Node
+from torch.utils._pytree import tree_map_only
+
+from warmkiln_service.models.weights import named_tensors
+
+aten = torch.ops.aten
+Tensors = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where an argument of the graph comes from."""
+
+    kind: Literal["weight", "input", "projection"]
+    name: str
+    layout: str = ""  # for a weight that is not used as it is stored
+    projected: str = ""  # for a projection: the input that the weight `name` is applied to
+
+
+class Graph:
+    def __init__(self, nodes: fx.Graph, sources: Sequence[Source], outputs: Sequence[str]) -> None:
+        self.nodes = nodes
+        self.outputs = tuple(outputs)
+        self.sources = dict(zip(nodes.find_nodes(op="placeholder"), sources, strict=True))
+        self._place: Node | None = None
+        for node in nodes.nodes:
+            node.meta = {"val": tree_map_only(Tensor, _on_meta, node.meta.get("val"))}
+
+    def calls(self, *targets: object) -> Iterator[Node]:
+        """The calls of these operators, or of all. New nodes go just before the current one."""
+        for node in list(self.nodes.nodes):
+            wanted = not targets or node.target in targets
+            if node.op == "call_function" and wanted and node.users:
+                self._place = node
+                yield node
+
+    def call(self, target: Callable[..., Any], *arguments: Any, **keywords: Any) -> Node:
+        with self.nodes.inserting_before(self._place):
+            node = self.nodes.call_function(target, arguments, keywords)
+        node.meta["val"] = target(*fx.map_arg(arguments, value), **fx.map_arg(keywords, value))
+        return node
+
+    def argument(self, source: Source, example: Tensor) -> Node:
+        with self.nodes.inserting_after(next(reversed(self.sources))):
+            node = self.nodes.placeholder(f"added_{len(self.sources)}")
+        node.meta["val"], self.sources[node] = example, source
+        return node
+
+    def laid_out(self, weight: Node, layout: str, transform: Callable[[Tensor], Tensor]) -> Node:
+        return self.argument(replace(self.sources[weight], layout=layout), transform(value(weight)))
+
+    def is_stored_weight(self, node: object) -> bool:
+        source = self.sources.get(node) if isinstance(node, Node) else None
+        return source is not None and source.kind == "weight" and not source.layout
+
+    def inputs(self, names: Sequence[str]) -> list[Node]:
+        wanted = [Source("input", name) for name in names]
+        return [node for node, source in self.sources.items() if source in wanted]
+
+    def replace(self, old: Node, new: Node) -> None:
+        """What only `old` needed goes too, so that a count of users stays true."""
+        old.replace_all_uses_with(new)
+        unused = [old]
+        while unused:
+            node = unused.pop()
+            if node.op == "call_function" and not node.users and not node._erased:
+                unused += node.all_input_nodes
+                self.nodes.erase_node(node)
+
+    def finish(self) -> fx.GraphModule:
+        """Arguments that nothing reads are dropped: a VAE's encoder is not bound to its decoder."""
+        self.nodes.eliminate_dead_code()
+        for node in [node for node in self.sources if not node.users]:
+            self.nodes.erase_node(node)
+            del self.sources[node]
+        return fx.GraphModule(nn.Module(), self.nodes)
+
+
+def value(node: Node) -> Any:
+    """A tensor on the meta device, of the node's shape and type."""
+    return node.meta["val"]
+
+
+def shape(node: Node) -> tuple[int, ...]:
+    return tuple(value(node).shape)
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """An operator's arguments by name and in order, with its defaults filled in."""
+    target: Any = node.target
+    named = {each.name: each.default_value for each in target._schema.arguments}
+    return named | dict(zip(named, node.args, strict=False)) | node.kwargs
+
+
+def only_call(node: object, target: object) -> dict[str, Any] | None:
+    """The arguments, if this is a call of `target` whose result is used just once."""
+    if isinstance(node, Node) and node.target == target and len(node.users) == 1:
+        return arguments(node)
+    return None
+
+
+def to_channels_last(graph: Graph, picture: Node) -> Node:
+    return graph.call(aten.permute.default, picture, [0, *range(2, value(picture).ndim), 1])
+
+
+def to_channels_first(graph: Graph, pixels: Node) -> Node:
+    last = value(pixels).ndim - 1
+    return graph.call(aten.permute.default, pixels, [0, last, *range(1, last)])
+
+
+def fakes(examples: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    with FakeTensorMode():
+        return tuple(torch.empty_strided(t.shape, t.stride(), dtype=t.dtype) for t in examples)
+
+
+def trace(module: nn.Module, run: Callable[[Any, Tensors], Tensors], inputs: Tensors) -> Graph:
+    """The module and the inputs are on the meta device."""
+    weights, outputs = named_tensors(module), list[str]()
+
+    class Weightless(nn.Module):
+        def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+            bound = dict(zip(weights, tensors, strict=False))
+            # functional_call reaches only `forward`, and a VAE is called through `decode`.
+            with torch.nn.utils.stateless._reparametrize_module(module, bound):
+                results = run(module, dict(zip(inputs, tensors[len(weights) :], strict=True)))
+            outputs[:] = results
+            return tuple(result.float() for result in results.values())
+
+    with torch.no_grad():
+        examples = fakes([*weights.values(), *inputs.values()])
+        program = torch.export.export(Weightless(), examples, strict=False)
+    sources = [Source("weight", name) for name in weights]
+    return Graph(program.graph, sources + [Source("input", name) for name in inputs], outputs)
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

@@ -1,0 +1,68 @@
+"""Linear layers on a kernel that reads their weights as they are stored."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from warmkiln_service import kernels
+from warmkiln_service.kernels.base import LINE
+from warmkiln_service.rewrites.base import Context, Rewrite
+from warmkiln_service.rewrites.graph import Graph, arguments, aten, shape, value
+from warmkiln_service.rewrites.tuning import PYTORCH, Candidates, Tuner, noise
+
+_DEPTHS = {"depth_640": 640, "depth_1280": 1280}
+_SAMPLE_TOKENS, _SAMPLE_OUT = 512, 640
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A part of a linear layer's work that is quick to time."""
+
+    tokens: int
+    inputs: int
+    outputs: int
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(node: Node) -> "Sample":
+        outputs, inputs = shape(arguments(node)["weight"])
+        tokens = min(math.prod(shape(node)[:-1]), _SAMPLE_TOKENS)
+        return Sample(tokens, inputs, min(outputs, _SAMPLE_OUT), value(node).dtype)
+
+    def __str__(self) -> str:
+        return f"{self.tokens} tokens, {self.inputs} to {self.outputs}"
+
+    def operands(self) -> list[torch.Tensor]:
+        return [noise(rows, self.inputs, dtype=self.dtype) for rows in (self.tokens, self.outputs)]
+
+    def suits_kernel(self) -> bool:
+        return self.dtype == torch.float32 and self.inputs % LINE == self.outputs % LINE == 0
+
+    def candidates(self, tuner: Tuner) -> Candidates:
+        tokens, weight = self.operands()
+        run = partial(tuner.run_kernel, kernels.LINEAR, tokens, weight, *[None] * 6, 0.0, False)
+        distinct = list(_DEPTHS)[: 1 if self.inputs <= min(_DEPTHS.values()) else None]
+        ours = {name: partial(run, _DEPTHS[name]) for name in distinct if self.suits_kernel()}
+        return {**ours, PYTORCH: partial(F.linear, tokens, weight)}
+
+
+def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
+    for node in graph.calls(aten.linear.default):
+        tokens, weight, bias = arguments(node).values()
+        sample = Sample.of(node)
+        if not sample.suits_kernel() or shape(weight)[0] % LINE:
+            continue
+        chosen = context.tuner.fastest(
+            f"linear {sample}", partial(sample.candidates, context.tuner)
+        )
+        if chosen != PYTORCH:
+            rest = None, None, bias, None, None, None, 0.0, False, _DEPTHS[chosen]
+            yield node, graph.call(kernels.LINEAR, tokens, weight, *rest)
+
+
+LINEAR = Rewrite("linear", _find, needs_fp32=True)

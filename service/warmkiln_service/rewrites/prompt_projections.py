@@ -1,0 +1,20 @@
+"""Cross-attention's keys and values depend on the prompt alone, so a request computes them once."""
+
+from collections.abc import Iterator
+
+from torch.fx import Node
+
+from warmkiln_service.rewrites.base import Context, Rewrite
+from warmkiln_service.rewrites.graph import Graph, Source, arguments, aten, value
+
+
+def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
+    lasting = graph.inputs(context.lasting)
+    for node in graph.calls(aten.linear.default):
+        tokens, weight, bias = arguments(node).values()
+        if tokens in lasting and bias is None and graph.is_stored_weight(weight):
+            name, projected = graph.sources[weight].name, graph.sources[tokens].name
+            yield node, graph.argument(Source("projection", name, "", projected), value(node))
+
+
+PROMPT_PROJECTIONS = Rewrite("prompt_projections", _find)

@@ -1,0 +1,60 @@
+"""Chooses between ways to run a layer by timing them on this machine."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+Candidates = Mapping[str, Callable[[], object]]
+
+PYTORCH = "pytorch"  # the candidate that leaves a layer as it is
+_ROUNDS = 3
+_MARGIN = 1.05  # timings are noisy: by this much a candidate must beat those listed before it
+_HOPELESS = 1.5
+
+
+@dataclass(frozen=True)
+class Choice:
+    chosen: str
+    seconds: Mapping[str, float]
+
+
+class Tuner:
+    """Times one thread's CPU time, which other work on the machine disturbs least."""
+
+    def __init__(self, run_kernel: Callable[..., Tensor]) -> None:
+        self.run_kernel = run_kernel
+        self.choices: dict[str, Choice] = {}
+
+    def fastest(self, sample: str, candidates: Callable[[], Candidates]) -> str:
+        """`sample` describes the work. Layers that have the same one share a measurement."""
+        if sample not in self.choices:
+            seconds = _measure(candidates())
+            chosen = next(iter(seconds))
+            for name in seconds:
+                if seconds[name] * _MARGIN < seconds[chosen]:
+                    chosen = name
+            self.choices[sample] = Choice(chosen, seconds)
+        return self.choices[sample].chosen
+
+
+def noise(*size: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return (torch.rand(size, generator=torch.Generator()) - 0.5).to(dtype)
+
+
+def _measure(candidates: Candidates) -> dict[str, float]:
+    seconds, threads = dict.fromkeys(candidates, float("inf")), torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        for number in range(_ROUNDS):
+            for name, run in candidates.items():
+                # A first call may prepare code, so each gets a second.
+                if number < 2 or seconds[name] < _HOPELESS * min(seconds.values()):
+                    started = time.thread_time()
+                    run()
+                    seconds[name] = min(seconds[name], time.thread_time() - started)
+    finally:
+        torch.set_num_threads(threads)
+    return seconds
