@@ -25,12 +25,14 @@ def demo_copy(tmp_path):
 
 @pytest.fixture(scope="session")
 def eager(tmp_path_factory):
-    """A client of a real server with no engines, which has the demo and a tiny SD 2."""
-    from tests.support.checkpoints import write_tiny_sd2
+    """A client of a real server with no engines, which has the demo, a tiny SD 2 and SDXL."""
+    from tests.support.checkpoints import write_tiny_sd2, write_tiny_sdxl
     from tests.support.servers import inference_server
+    from warmkiln_service.models.sources import DEMO_FOLDER
 
     home = tmp_path_factory.mktemp("eager")
-    models = {"demo": "demo", "sd2": str(write_tiny_sd2(home / "sd2"))}
+    sd2, sdxl = write_tiny_sd2(home / "sd2"), write_tiny_sdxl(home / "sdxl")
+    models = {"demo": "demo", "sd2": str(sd2), "sdxl": str(sdxl)}
     with inference_server(home, backend="eager", models=models) as address, Client(address) as kiln:
-        kiln.sources = models
+        kiln.sources = models | {"demo": DEMO_FOLDER}
         yield kiln

@@ -46,6 +46,7 @@ def test_listings_print_tables_and_json(warmkiln):
     assert [model["name"] for model in json.loads(warmkiln("models", "--json")[1])] == [
         "demo",
         "sd2",
+        "sdxl",
     ]
     assert "128x128" in warmkiln("models")[1]
     assert json.loads(warmkiln("engines", "--json")[1]) == []
@@ -63,6 +64,11 @@ def test_compile_takes_every_size_at_every_batch(warmkiln):
         (96, 1),
         (96, 2),
     ]
+
+
+def test_deep_cache_is_a_flag_of_compile_and_of_generate(warmkiln):
+    assert len(json.loads(warmkiln("compile", "--deep-cache", "--json")[1])) == 3
+    assert "shallow" in warmkiln("generate", "x", "--steps=2", "--deep-cache-interval=2")[1]
 
 
 def test_cache_listings_keep_text_as_text(warmkiln, tmp_path):
@@ -87,6 +93,7 @@ def test_cache_listings_keep_text_as_text(warmkiln, tmp_path):
         (["generate", "x", "--model=nope"], "Known: demo, sd2"),
         (["models", f"--server={free_address()}"], "start the server"),
         (["cache", "serve", "--listen=50052"], "not HOST:PORT"),
+        (["bench", "--chart=x.gif"], ".png or .svg"),
         (["bench", "--json=no/x.json"], "a folder that exists"),
     ],
 )

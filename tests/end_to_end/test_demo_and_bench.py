@@ -31,6 +31,7 @@ def printed(out):
     """Both spend their time in builds, which use one core, so they run side by side."""
     model = f"--model={write_tiny_sd2(out / 'sd2')}"
     flags = model, "--steps=2", "--rounds=1", f"--data-dir={out}", f"--json={out}/results.json"
+    flags += "--skip", "torch-compile", "bf16", "int8"
     with ThreadPoolExecutor(2) as threads:
         yield {
             "demo": threads.submit(warmkiln, "demo", f"--out={out}"),
@@ -49,12 +50,15 @@ def test_the_benchmark_compares_engines_for_an_sd2_model_with_diffusers(printed,
     assert "warmkiln inductor" in printed["bench"].result()
     results = json.loads((out / "results.json").read_text())
     assert results["hardware"]["threads"] >= 1
-    for row in results["rows"]:
-        assert (row["precision"], row["lossy"]) == ("fp32", False)
+    rows = {row["name"]: row for row in results["rows"]}
+    exact = ["diffusers eager", "OpenVINO", "ONNX Runtime", "warmkiln inductor"]
+    assert (list(rows), results["absent"]) == ([*exact, "warmkiln inductor + DeepCache 3"], [])
+    for name, row in rows.items():
+        assert (row["precision"], row["lossy"]) == ("fp32", name not in exact)
         assert min(row["seconds_per_image"], row["ready_seconds"], row["peak_rss_bytes"]) > 0
-        assert row["psnr"] >= EQUAL_DB
-    assert [row["name"].startswith("warmkiln") for row in results["rows"]] == [False, True]
-    assert results["rows"][1]["build_peak_rss_bytes"] > 0
+        assert row["psnr"] >= EQUAL_DB if name in exact else row["psnr"] < rows[exact[-1]]["psnr"]
+    assert rows["warmkiln inductor"]["build_peak_rss_bytes"] > 0
+    assert Image.open(out / "results.png").width > 0
 
 
 def test_a_demo_that_is_told_to_stop_ends_its_servers(tmp_path):

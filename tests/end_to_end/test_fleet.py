@@ -13,6 +13,7 @@ from warmkiln import CacheClient, Client, EngineMissError, EngineState, FailedPr
 from warmkiln_service.processes import ServerProcess
 
 PROMPT = "a red circle"
+EXACT = "--device=cpu", "--precision=fp32"
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +39,7 @@ def first(start, cache, tmp_path_factory):
     """It finds torch under a path with a space, as in a checkout in "my projects"."""
     packages = tmp_path_factory.mktemp("installed") / "my packages"
     packages.symlink_to(Path(torch.__file__).parent.parent)
-    flags = "--cache", cache, "--device=cpu", "--max-builds=2"
+    flags = "--cache", cache, *EXACT, "--max-builds=2"
     with Client(start("first", "serve", *flags, PYTHONPATH=str(packages))) as kiln:
         yield kiln
 
@@ -58,7 +59,7 @@ def tuned(tmp_path_factory):
 @pytest.fixture(scope="module")
 def second(start, cache, cold, tuned):
     """It has no compiler, so whatever it runs, it did not build."""
-    flags = "--cache", cache, "--device=cpu", "--model=demo=demo", f"--model=tuned={tuned}"
+    flags = "--cache", cache, *EXACT, "--model=demo=demo", f"--model=tuned={tuned}"
     with Client(start("second", "serve", *flags, CXX="/no/such/g++", PATH="")) as kiln:
         yield kiln
 
@@ -87,6 +88,9 @@ def test_a_second_replica_fetches(second, cold):
     result = second.generate(PROMPT, seed=1, miss_policy="fail")
     assert outcomes(result.engines) == ["FETCHED", "FETCHED"]
     assert result.files == cold[0].files
+    assert [use.rewrites for use in result.engines] == [use.rewrites for use in cold[0].engines]
+    assert result.engines[0].rewrites["prompt_projections"] > 0
+    assert all(engine.choices for engine in second.list_engines())
 
 
 def test_other_weights_are_rebound_and_give_their_own_image(second, cache, cold, tuned):

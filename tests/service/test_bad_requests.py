@@ -36,6 +36,8 @@ from warmkiln_service.pipeline.run import Run
         ({"image_format": 9}, "image_format", "0 to 3"),
         ({"negative_prompt": "red " * 601}, "negative_prompt", "shorten it to 600"),
         ({"negative_prompt": " " * 40_000}, "negative_prompt", "shorten it to 32768"),
+        ({"deep_cache_interval": -1}, "deep_cache_interval", "nearest is 0"),
+        ({"deep_cache_interval": 51}, "deep_cache_interval", "nearest is 50"),
         ({"preview_every": -1}, "preview_every", "nearest is 0"),
         ({"request_id": "x" * 129}, "x-request-id", "128"),
         ({"request_id": "a\nb"}, "request_id", "ASCII"),
@@ -58,6 +60,7 @@ def test_a_bad_field_is_named_with_its_fix(eager, options, field, fix):
         ({"prompt_tokens": 100}, "shapes[0].prompt_tokens"),
         ({"requests": [pb.GenerateRequest(steps=999)]}, "requests[0].steps"),
         ({"components": ["unet"]}, "components"),
+        ({"components": ["text_encoder"]}, "components"),
         ({"sizes": [(64, 64)] * 33}, "shapes"),
     ],
 )
@@ -84,13 +87,13 @@ def test_following_the_advice_leads_to_a_valid_size(eager, width, height):
 
 @pytest.mark.parametrize("name", ["dmeo", "/etc/passwd", "é\n" * 50_000], ids=len)
 def test_an_unknown_model_lists_the_known_ones_on_one_line(eager, name):
-    with pytest.raises(NotFoundError, match=r"Known: demo, sd2$") as caught:
+    with pytest.raises(NotFoundError, match=r"Known: demo, sd2, sdxl$") as caught:
         eager.generate("a red circle", model=name)
     assert "\n" not in str(caught.value)
 
 
 def test_model_hash_pins_the_model(eager):
-    demo, other = (model.model_hash for model in eager.list_models())
+    demo, other, _ = (model.model_hash for model in eager.list_models())
     assert eager.generate("", steps=1, model_hash=demo).model_hash == demo
     with pytest.raises(FailedPreconditionError, match=demo):
         eager.generate("", model_hash=other)

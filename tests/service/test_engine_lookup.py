@@ -157,6 +157,14 @@ def test_compile_takes_examples_and_components_and_is_idempotent(kiln, compiler)
     assert len(compiler.builds) == 2
 
 
+def test_deep_cache_needs_one_more_engine_for_every_interval(kiln):
+    kiln.compile()
+    with pytest.raises(EngineMissError, match="shallow step of the denoiser"):
+        kiln.draw(deep_cache_interval=2, miss_policy="fail")
+    assert outcomes(kiln.compile(deep_cache=True)) == ["LOADED", "BUILT", "LOADED"]
+    assert outcomes(kiln.draw(steps=4, deep_cache_interval=3).engines) == ["LOADED"] * 3
+
+
 def test_a_dry_run_sees_what_the_cache_has(replica):
     with replica() as first, replica() as second:
         first.compile(components=["vae_decoder"])

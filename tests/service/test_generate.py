@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import diffusers
@@ -9,6 +10,7 @@ import grpc
 import pytest
 import torch
 from PIL import Image
+from transformers import CLIPTextModel
 
 from tests.support import checkpoints
 from tests.support.pictures import (
@@ -26,6 +28,7 @@ from warmkiln import Client, FailedPreconditionError
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln.v1.inference_pb2_grpc import InferenceServiceStub
 from warmkiln_service.pipeline import schedulers
+from warmkiln_service.serving import generation
 
 PROMPT = "a blue triangle"
 SDE = {"algorithm_type": "sde-dpmsolver++"}
@@ -99,6 +102,57 @@ def test_sd2_equals_diffusers(eager):
     expected = oracle(PROMPT, 3, pipeline, steps=4, guidance_scale=7.5)
     assert psnr(expected, oracle("red", 3, pipeline, steps=4, guidance_scale=7.5)) < EQUAL_DB
     assert psnr(eager.generate(PROMPT, model="sd2", seed=3, steps=4).images[0], expected) > 60
+
+
+@pytest.mark.parametrize("options", [{}, {"negative_prompt": "red", "width": 96, "height": 48}])
+def test_sdxl_equals_diffusers(eager, options):
+    pipeline = diffusers_pipeline(eager.sources["sdxl"])
+    result = eager.generate(PROMPT, model="sdxl", seed=3, steps=4, batch_size=2, **options)
+    expected = oracle(PROMPT, 4, pipeline, steps=4, guidance_scale=5, **options)
+    assert psnr(expected, oracle("red", 4, pipeline, steps=4, guidance_scale=5, **options)) < 50
+    assert psnr(result.images[1], expected) > 60
+
+
+def test_recent_prompts_are_encoded_once_and_for_their_own_model(eager, tmp_path):
+    encoded = []
+
+    def count(module, inputs):
+        encoded.extend([module] * isinstance(module, CLIPTextModel))
+
+    def encodings(prompt, model="demo"):
+        before = len(encoded)
+        kiln.generate(prompt, model=model, steps=1, width=8, height=8, guidance_scale=1)
+        return len(encoded) - before
+
+    models = {"demo": "demo", "sd2": eager.sources["sd2"]}
+    with (
+        torch.nn.modules.module.register_module_forward_pre_hook(count),
+        inference_server(tmp_path, backend="eager", models=models, max_cached_prompts=2) as address,
+        Client(address) as kiln,
+    ):
+        prompts = "red", "blue", "red", "green", "red", "blue"
+        assert list(map(encodings, prompts)) == [1, 1, 0, 1, 0, 1]
+        full = "red " * 75  # with no padding, both models read the same tokens
+        assert [encodings(full), encodings(full, "sd2"), encodings(full)] == [1, 1, 0]
+
+
+def test_a_request_runs_while_anothers_image_is_encoded(eager, monkeypatch):
+    encoding, may_finish, encode = threading.Event(), threading.Event(), generation.encode
+
+    def held(image, image_format, seed):
+        if seed == 1:
+            encoding.set()
+            assert may_finish.wait(60)
+        return encode(image, image_format, seed)
+
+    monkeypatch.setattr(generation, "encode", held)
+    with ThreadPoolExecutor(1) as caller:
+        first = caller.submit(eager.generate, PROMPT, seed=1, steps=1)
+        assert encoding.wait(60)
+        assert eager.generate(PROMPT, seed=2, steps=1).images
+        assert not first.done()
+        may_finish.set()
+    assert first.result().images
 
 
 def test_a_model_that_embeds_guidance_equals_diffusers(tmp_path):

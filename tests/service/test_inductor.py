@@ -13,10 +13,10 @@ from torch import nn
 
 from warmkiln_service.backends import choose_backend
 from warmkiln_service.backends.base import Blueprint
+from warmkiln_service.backends.choices import Choices
 from warmkiln_service.backends.inductor import InductorBackend
 from warmkiln_service.models.random_weights import randomised
 from warmkiln_service.models.weights import Weights
-from warmkiln_service.rewrites import LAYOUTS
 
 BACKEND = InductorBackend(torch.device("cpu"))
 SIZE = (2, 512, 96, 96)
@@ -35,7 +35,9 @@ def folder(tmp_path_factory):
     folder, scratch = tmp_path_factory.mktemp("plan"), tmp_path_factory.mktemp("scratch")
     with torch.device("meta"):
         module = network().requires_grad_(False)
-    blueprint = Blueprint(module, lambda module, inputs: module(inputs["x"]), {"x": SIZE})
+    blueprint = Blueprint(
+        module, lambda module, inputs: {"output": module(inputs["x"])}, {"x": SIZE}
+    )
     with pytest.MonkeyPatch.context() as patch:
         for name in ("LIBRARY_PATH", "TORCHINDUCTOR_CACHE_DIR"):  # a build sets these
             patch.setenv(name, "")
@@ -54,11 +56,19 @@ def test_a_plan_holds_our_kernel_and_no_weights(folder):
     assert len(code) < with_weights(0)[0].weight.nbytes
 
 
+def test_a_plan_records_what_was_timed_and_chosen(folder):
+    choices = Choices.read(folder)
+    assert choices.rewrites == {"winograd": 1, "channels_last": 1}
+    (choice,) = choices.measured.values()
+    assert list(choice.seconds) == ["tile_4", "tile_6", "tile_2", "pytorch"]
+    assert choice.seconds[choice.chosen] <= 1.05 * min(choice.seconds.values())
+
+
 def test_binding_changes_no_other_engine_and_strides_do_not_matter(folder, picture):
     plan, modules = BACKEND.load(folder), [with_weights(seed) for seed in (1, 2)]
     engines = [BACKEND.bind(plan, Weights(module)) for module in modules]
     for module, engine in zip(modules, engines, strict=True):
-        actual = engine({"x": picture.contiguous(memory_format=torch.channels_last)})
+        actual = engine({"x": picture.contiguous(memory_format=torch.channels_last)})["output"]
         torch.testing.assert_close(actual, module(picture), atol=1e-4, rtol=1e-4)
 
 
@@ -83,7 +93,7 @@ def test_python_goes_on_while_a_plan_runs(folder, picture):
             time.sleep(0.001)
             turns += 1
     torch.set_num_threads(usual)
-    assert running.result().isfinite().all()
+    assert running.result()["output"].isfinite().all()
     assert turns > 15
 
 
@@ -91,13 +101,14 @@ def test_engines_share_laid_out_weights_and_leave_nothing_behind(folder, picture
     weights = Weights(with_weights(1))
     copies = [shutil.copytree(folder, tmp_path / str(number)) for number in range(50)]
     engines = [BACKEND.bind(BACKEND.load(copy), weights) for copy in copies]
-    output = weakref.ref(engines[-1]({"x": picture}))
-    shared = weakref.ref(weights.laid_out("0.weight", "panels", LAYOUTS["panels"]))
-    assert shared() is not None
+    output = weakref.ref(engines[-1]({"x": picture})["output"])
+    shared = [weakref.ref(tensor) for tensor in weights._laid_out.values()]
+    assert len(shared) == len(weights.module.state_dict())
     assert str(tmp_path) in Path("/proc/self/maps").read_text()
     del engines
     gc.collect()
-    assert shared() is output() is None
+    assert output() is None
+    assert [each() for each in shared if each() is not None and each().ndim > 1] == []
     mapped = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
     # The system keeps the first library to define a C++ inline variable, which others share.
     assert len([name for name in mapped if str(tmp_path) in name]) <= 1

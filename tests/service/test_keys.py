@@ -7,6 +7,8 @@ from warmkiln.manifests import check_key, nearest_mismatch
 from warmkiln_service.engines.keys import environment_fields, need_for
 from warmkiln_service.pipeline.job import Shape
 from warmkiln_service.pipeline.rehearsal import rehearse
+from warmkiln_service.recipe import Recipe
+from warmkiln_service.rewrites import EXACT
 
 ENVIRONMENT = environment_fields("inductor", {})
 FIELDS = {
@@ -27,9 +29,9 @@ def demo(tmp_path_factory):
     return load("demo", tmp_path_factory.mktemp("data"))
 
 
-def needs(model, shape=None):
-    calls = rehearse(model, shape or Shape(128, 128, 1, True, 77))
-    return [need_for(model, call, ENVIRONMENT) for call in calls]
+def needs(model, shape=None, recipe=None):
+    _, *calls = rehearse(model, shape or Shape(128, 128, 1, True, 77))
+    return [need_for(model, call, recipe or Recipe(), ENVIRONMENT) for call in calls]
 
 
 @settings(max_examples=40)
@@ -41,6 +43,26 @@ def test_keys_differ_in_exactly_the_fields_that_the_shapes_do(demo, first, secon
         ignored = {"variant", "prompt_tokens"} if ours.key["component"] == "vae_decoder" else set()
         assert set(nearest_mismatch(ours.key, [theirs.key])) == changed - ignored
         assert ours.digest != theirs.digest or ours.call.signature == theirs.call.signature
+
+
+@pytest.mark.parametrize(
+    ("recipe", "fields"),
+    [
+        *((Recipe(disabled_rewrites=(name,)), ["rewrites"]) for name in EXACT),
+        (Recipe("bf16"), ["precision", "rewrites"]),
+        (Recipe(quantization="int8_weights"), ["quantization", "rewrites", "torchao_version"]),
+    ],
+)
+def test_each_choice_of_the_operators_is_in_the_key(demo, recipe, fields):
+    assert nearest_mismatch(needs(demo, recipe=recipe)[0].key, [needs(demo)[0].key]) == fields
+
+
+def test_deep_cache_adds_one_engine_and_every_shape_shares_the_text_encoders(demo):
+    full, shallow, decoder = needs(demo, Shape(128, 128, 1, True, 77, deep_cache=True))
+    assert [full.key, decoder.key] == [need.key for need in needs(demo)]
+    assert nearest_mismatch(shallow.key, [full.key]) == ["inputs", "variant"]
+    others = Shape(64, 64, 1, True, 77), Shape(96, 8, 2, False, 154)
+    assert rehearse(demo, others[0])[0] == rehearse(demo, others[1])[0]
 
 
 def test_a_rehearsal_finds_the_real_tensor_shapes(demo):

@@ -1,79 +1,99 @@
-"""Each rewrite equals the layer that it replaces, and the C++ kernel equals its PyTorch twin."""
+"""Each rewrite keeps a graph's result, applies where it suits, and can be switched off."""
 
-import copy
+import time
 
 import pytest
 import torch
-import torch.nn.functional as F
 from diffusers.models.upsampling import Upsample2D
-from hypothesis import given
-from hypothesis import strategies as st
 from torch import nn
-from warmkiln_service.rewrites.winograd_forms import FORMS, UPSAMPLING_TILE
+from torch.utils.flop_counter import FlopCounterMode
 
-from tests.support.kernels import Kernels
-from warmkiln_service.rewrites import LAYOUTS, rewrite_layers
-from warmkiln_service.rewrites.upsampler import FusedUpsampler
-from warmkiln_service.rewrites.winograd import WinogradConv, in_panels, winograd_conv
+from tests.support.checkpoints import load, write_tiny_sdxl
+from tests.support.graphs import FixedTuner, Rewritten, error
+from warmkiln_service.backends.base import MEMO
+from warmkiln_service.engines.keys import need_for
+from warmkiln_service.engines.verification import example_inputs
+from warmkiln_service.pipeline.components import LASTING_INPUTS, REPEATED_INPUTS
+from warmkiln_service.pipeline.job import Shape
+from warmkiln_service.pipeline.rehearsal import picture_encoding, rehearse
+from warmkiln_service.recipe import Recipe
+from warmkiln_service.rewrites import EXACT
+from warmkiln_service.rewrites.tuning import Tuner
 
-cases = st.tuples(
-    st.integers(1, 3),  # batch
-    st.integers(1, 41),  # height
-    st.integers(1, 41),  # width
-    st.sampled_from([16, 48, 80, 192]),  # channels in
-    st.sampled_from([32, 96]),  # channels out
-    st.sampled_from(range(len(FORMS))),
-)
-
-
-def error(actual, expected):
-    assert actual.shape == expected.shape
-    return ((actual - expected).norm() / expected.norm()).item()
+SHAPE = Shape(64, 48, 2, True, 77, deep_cache=True)
+PICTURE = {"x": torch.randn(2, 32, 5, 6, generator=torch.Generator().manual_seed(0))}
 
 
-def example(case):
-    batch, height, width, channels, out_channels, _ = case
-    generator = torch.Generator().manual_seed(0)
-    sizes = (batch, height, width, channels), (out_channels, channels, 3, 3), (out_channels,)
-    return [torch.randn(size, generator=generator) for size in sizes]
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    home = tmp_path_factory.mktemp("models")
+    return {"demo": load("demo", home), "sdxl": load(write_tiny_sdxl(home / "sdxl"), home)}
 
 
-@given(cases)
-def test_the_twin_is_exactly_a_convolution(case):
-    pixels, weight, bias = (tensor.double() for tensor in example(case))
-    picture = F.interpolate(pixels.permute(0, 3, 1, 2), scale_factor=FORMS[case[-1]].scale)
-    expected = F.conv2d(picture, weight, bias, padding=1).permute(0, 2, 3, 1)
-    assert error(winograd_conv(pixels, in_panels(weight), bias, case[-1]), expected) < 1e-9
+def checked(model, call, recipe=None, tuner=None):
+    """The call's rewritten graph, once it has matched eager PyTorch, and the inputs."""
+    need = need_for(model, call, Recipe(), {})
+    inputs, repeated = example_inputs(need), REPEATED_INPUTS if call.shape.guided else ()
+    facts = {"repeated": repeated, "lasting": LASTING_INPUTS}
+    graph = Rewritten(need.module, call.component.run, inputs, recipe, tuner, **facts)
+    actual = graph.engine(inputs)
+    for name, expected in call.component.run(need.module, inputs).items():
+        assert error(actual[name], expected) < 1e-4
+    return graph, inputs
 
 
-def test_the_upsampler_needs_25_multiplications_for_a_tile():
-    assert len(UPSAMPLING_TILE.input) ** 2 == 25
+def step(model, shape=SHAPE, variant=""):
+    return next(
+        call
+        for call in rehearse(model, shape)
+        if (call.component.name, call.component.variant) == ("denoiser", variant)
+    )
 
 
-# The compiler emulates the widths that this CPU lacks, so every machine tests them all.
-@pytest.fixture(scope="module", params=[4, 8, 16], ids="{} lanes".format)
-def kernels(request, tmp_path_factory):
-    return Kernels(tmp_path_factory.mktemp("kernels"), f"-DWARMKILN_LANES={request.param}", "-O1")
+@pytest.mark.parametrize("name", ["demo", "sdxl"])
+def test_every_component_keeps_its_result_and_a_denoiser_uses_every_rewrite(models, name):
+    model = models[name]
+    calls = [*rehearse(model, SHAPE), picture_encoding(model, SHAPE)]
+    assert [call.component for call in calls] == list(model.family.components)
+    places = {call.component: checked(model, call)[0].places for call in calls}
+    assert set(places[step(model).component]) == set(EXACT)
 
 
-@given(case=cases, threads=st.sampled_from([1, 2, 5]))
-def test_the_kernel_equals_its_twin(kernels, case, threads):
-    pixels, weight, bias = example(case)
-    arguments, usual = (pixels, in_panels(weight), bias, case[-1]), torch.get_num_threads()
-    torch.set_num_threads(threads)
-    try:
-        actual = kernels.call("winograd_conv", *arguments)
-    finally:
-        torch.set_num_threads(usual)
-    assert error(actual, winograd_conv(*arguments)) < 2e-5
+@pytest.mark.parametrize("name", EXACT)
+def test_each_rewrite_can_be_switched_off(models, name):
+    call = step(models["sdxl"], variant="" if name == "upsampler" else "shallow")
+    places = checked(models["sdxl"], call, Recipe(disabled_rewrites=(name,)))[0].places
+    assert name not in places
+    assert places
 
 
-def test_the_kernel_refuses_what_it_would_misread(kernels):
-    pixels, weight, bias = example((1, 5, 6, 16, 32, 0))
-    panels = in_panels(weight)
-    assert kernels.call("winograd_conv", pixels.transpose(1, 2), panels, bias, 0) is None
-    assert kernels.call("winograd_conv", pixels.repeat(1, 1, 1, 2), panels, bias, 0) is None
-    assert kernels.call("winograd_conv", pixels, panels, bias, len(FORMS)) is None
+def test_where_pytorch_is_faster_a_layer_is_left_alone(models):
+    graph, _ = checked(models["sdxl"], step(models["sdxl"]), tuner=FixedTuner(-1))
+    assert graph.places.keys().isdisjoint({"winograd", "upsampler", "linear", "attention"})
+
+
+def test_the_guidance_prefix_saves_arithmetic_and_only_under_guidance(models):
+    def arithmetic(shape, *kept):
+        recipe = Recipe(disabled_rewrites=tuple(set(EXACT) - set(kept)))
+        graph, inputs = checked(models["demo"], step(models["demo"], shape, "shallow"), recipe)
+        with FlopCounterMode(display=False) as counter:
+            graph.engine(inputs)
+        return counter.get_total_flops()
+
+    unguided, plain = Shape(64, 48, 4, False, 77, deep_cache=True), arithmetic(SHAPE)
+    assert arithmetic(SHAPE, "guidance_prefix") < plain == arithmetic(unguided, "guidance_prefix")
+
+
+def test_keys_and_values_are_computed_once_and_belong_to_the_caller(models):
+    graph, inputs = checked(models["sdxl"], step(models["sdxl"], variant="shallow"))
+    first = graph.engine(inputs)
+    memos = {name: each for name, each in first.items() if name.startswith(MEMO)}
+    assert len(memos) == graph.places["prompt_projections"] > 0
+    other = {**inputs, "encoder_hidden_states": -inputs["encoder_hidden_states"]}
+    again = graph.engine(other | memos)
+    assert list(again) == ["output"]
+    assert torch.equal(again["output"], first["output"])
+    assert not torch.equal(graph.engine(other)["output"], first["output"])
 
 
 class ToSize(nn.Module):
@@ -85,33 +105,61 @@ class ToSize(nn.Module):
         return self.up(picture, self.size)
 
 
+def alone(layer, inputs):
+    return {"output": layer(inputs["x"])}
+
+
 @pytest.mark.parametrize(
-    ("layer", "becomes"),
+    ("layer", "rewrite"),
     [
-        (nn.Conv2d(32, 64, 3, padding=1), {WinogradConv}),
-        (ToSize(None), {FusedUpsampler, WinogradConv}),
-        (ToSize((10, 12)), {FusedUpsampler, WinogradConv}),
-        (ToSize((9, 12)), {WinogradConv}),
-        (nn.Conv2d(32, 64, 1), set()),
-        (nn.Conv2d(32, 3, 3, padding=1), set()),
-        (nn.Conv2d(32, 64, 3), set()),
-        (nn.Conv2d(32, 64, 3, padding=1, stride=2), set()),
-        (nn.Conv2d(32, 64, 3, padding=1, dilation=2), set()),
-        (nn.Conv2d(32, 64, 3, padding=1, groups=2), set()),
-        (nn.Conv2d(32, 64, 3, padding=1, bias=False), set()),
-        (nn.Conv2d(32, 64, 3, padding=1, padding_mode="circular"), set()),
+        (nn.Conv2d(32, 64, 3, padding=1), "winograd"),
+        (ToSize(None), "upsampler"),
+        (ToSize((10, 12)), "upsampler"),
+        (ToSize((9, 12)), "winograd"),
+        (nn.Conv2d(32, 64, 1), "linear"),
+        (nn.Conv2d(32, 3, 1), None),
+        (nn.Conv2d(32, 64, 1, stride=2), "channels_last"),
+        (nn.Conv2d(32, 3, 3, padding=1), "channels_last"),
+        (nn.Conv2d(32, 64, 3), "channels_last"),
+        (nn.Conv2d(32, 64, 3, padding=1, stride=2), "channels_last"),
+        (nn.Conv2d(32, 64, 3, padding=1, dilation=2), "channels_last"),
+        (nn.Conv2d(32, 64, 3, padding=1, groups=2), "channels_last"),
+        (nn.Conv2d(32, 64, 3, padding=1, bias=False), "channels_last"),
+        (nn.Conv2d(32, 64, 3, padding=1, padding_mode="circular"), "channels_last"),
+        (nn.GroupNorm(8, 32), "group_norm"),
+        (nn.GroupNorm(8, 32, affine=False), None),
     ],
 )
-@torch.no_grad()
-def test_a_layer_is_rewritten_only_if_it_suits_and_keeps_its_result(layer, becomes):
-    original = nn.Sequential(layer)
-    picture = torch.randn(2, 32, 5, 6, generator=torch.Generator().manual_seed(0))
-    rewritten = copy.deepcopy(original).to("meta")
-    layouts = rewrite_layers(rewritten, lambda: rewritten(picture.to("meta")))
-    assert {type(each) for each in rewritten.modules()} & {WinogradConv, FusedUpsampler} == becomes
-    weights = {
-        name: LAYOUTS[layouts[name]](tensor) if name in layouts else tensor
-        for name, tensor in original.state_dict().items()
-    }
-    actual = torch.func.functional_call(rewritten, weights, picture, strict=True)
-    assert error(actual, original(picture)) < 2e-5
+def test_a_layer_is_rewritten_only_if_it_suits_and_keeps_its_result(layer, rewrite):
+    graph = Rewritten(layer.requires_grad_(False), alone, PICTURE)
+    assert graph.places == ({rewrite: 1} if rewrite else {})
+    assert error(graph.engine(PICTURE)["output"], alone(layer, PICTURE)["output"]) < 2e-5
+
+
+@pytest.mark.parametrize("method", ["int8_weights", "int8_dynamic"])
+@pytest.mark.parametrize(
+    ("layers", "place", "quantized"), [("faster", 0, 0), ("faster", -1, 1), ("all", 0, 1)]
+)
+def test_int8_takes_1x1_convolutions_and_by_default_only_those_that_get_faster(
+    method, layers, place, quantized
+):
+    layer = nn.Sequential(nn.Conv2d(32, 64, 1), nn.Conv2d(64, 4, 1)).requires_grad_(False)
+    recipe = Recipe(quantization=method, quantize_layers=layers)
+    graph = Rewritten(layer, alone, PICTURE, recipe, FixedTuner(place))
+    assert graph.places.get("int8", 0) == quantized
+    assert [slot.dtype for slot in graph.slots].count("int8") == quantized
+    difference = error(graph.engine(PICTURE)["output"], alone(layer, PICTURE)["output"])
+    assert 1e-4 < difference < 0.03 if quantized else difference < 1e-5
+
+
+def test_the_tuner_takes_the_fastest_by_a_margin_and_times_a_sample_once(monkeypatch):
+    spent, tuner = [], Tuner(None)
+    monkeypatch.setattr(time, "thread_time", lambda: sum(spent))
+
+    def costing(**seconds):
+        return lambda: {name: lambda s=s: spent.append(s) for name, s in seconds.items()}
+
+    assert tuner.fastest("clear", costing(a=2, b=1, c=4)) == "b"
+    assert tuner.fastest("close", costing(a=1, b=0.99)) == "a"
+    assert tuner.fastest("clear", costing(a=0)) == "b"
+    assert tuner.choices["clear"].seconds == {"a": 2, "b": 1, "c": 4}

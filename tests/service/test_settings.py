@@ -60,6 +60,17 @@ def test_a_file_reads_the_same_however_it_was_saved(config, encoding, newline):
     assert settings.data_dir == config.parent / "state"
 
 
+def test_lists_and_tables_read_the_same_from_a_file_a_flag_and_a_variable(config):
+    config.write_text(
+        'disable_rewrites = ["linear", "winograd"]\nquantize.denoiser = "int8_weights"'
+    )
+    flags = read("--disable-rewrites=linear, winograd,", "--quantize=denoiser=int8_weights")
+    variables = read(
+        WARMKILN_DISABLE_REWRITES="linear,winograd", WARMKILN_QUANTIZE="denoiser = int8_weights"
+    )
+    assert read(f"--config={config}") == flags == variables != read()
+
+
 def test_models_come_from_flags_or_a_variable():
     assert read("--model=a=/x=y", "--model=demo").models == {"a": "/x=y", "demo": "demo"}
     assert read(WARMKILN_MODELS="a=demo, b=o/n,").models == {"a": "demo", "b": "o/n"}
@@ -74,7 +85,8 @@ def test_models_come_from_flags_or_a_variable():
         ("version = 2", "upgrade warmkiln"),
         ("listen = 50051", "listen in .*string"),
         ("listen = 'localhost'", "is not HOST:PORT"),
-        ("precision = 'int3'", "'auto' or 'fp32'"),
+        ("precision = 'int3'", "'auto', 'fp32', 'bf16' or 'fp16'"),
+        ("[quantize]\ndenoiser = 'int4'", "'int8_weights' or 'int8_dynamic'"),
         ("[models.a]\nsorce = 'demo'", "did you mean 'source'"),
         ("[models.sd1.5]\nsource = 'demo'", r'needs quotes: \[models."sd1.5"\]'),
         ("[[models]]\nsource = 'demo'", r"\[models.NAME\]"),
@@ -97,6 +109,8 @@ def test_a_bad_file_names_the_key_and_the_fix(config, text, message):
         (["--model=a=x", "--model=a=y"], "two models are named 'a'"),
         (["--listen=127.0.0.1:70000"], "--listen: .* is not HOST:PORT"),
         (["--max-steps=many"], "--max-steps: it should be a valid integer"),
+        (["--quantize=int8_dynamic"], "COMPONENT=METHOD"),
+        (["--threads=5000"], "--threads: .* 1024"),
         (["--data-dir="], "--data-dir: give a folder"),
         (["--config=/no/such.toml"], "cannot read /no/such.toml"),
     ],
@@ -106,7 +120,10 @@ def test_a_bad_flag_is_named(flags, message):
         read(*flags)
 
 
-@given(name=st.sampled_from(["MODELS", "LISTEN", "MAX_STEPS", "CACHE"]), value=st.text())
+@given(
+    name=st.sampled_from(["MODELS", "LISTEN", "MAX_STEPS", "CACHE", "QUANTIZE", "COMPONENTS"]),
+    value=st.text(),
+)
 def test_any_variable_is_taken_or_refused_on_one_line(name, value):
     try:
         assert read(**{f"WARMKILN_{name}": value}).models

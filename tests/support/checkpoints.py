@@ -4,10 +4,23 @@ import json
 import shutil
 
 import torch
-from diffusers import AutoencoderKL, DDIMScheduler, StableDiffusionPipeline, UNet2DConditionModel
+from diffusers import (
+    AutoencoderKL,
+    DDIMScheduler,
+    EulerDiscreteScheduler,
+    StableDiffusionPipeline,
+    StableDiffusionXLPipeline,
+    UNet2DConditionModel,
+)
 from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionSafetyChecker
 from safetensors.torch import load_file, save_file
-from transformers import CLIPConfig, CLIPTextConfig, CLIPTextModel, CLIPTokenizer
+from transformers import (
+    CLIPConfig,
+    CLIPTextConfig,
+    CLIPTextModel,
+    CLIPTextModelWithProjection,
+    CLIPTokenizer,
+)
 
 from warmkiln_service.models.random_weights import randomised
 from warmkiln_service.models.snapshots import open_snapshots
@@ -51,20 +64,34 @@ def write_fine_tune(folder, parts=("unet", "vae")):
     return fine_tune(shutil.copytree(DEMO_FOLDER, folder), parts)
 
 
-def write_tiny_sd2(folder, **unet_settings):
-    """What sets SD 2 apart: linear projections, heads by level, v-prediction and "!" padding."""
-    generator = torch.Generator().manual_seed(0)
-    tokenizer = CLIPTokenizer.from_pretrained(DEMO_FOLDER / "tokenizer", pad_token="!")
-    text = CLIPTextConfig(
+def _tiny_text(tokenizer, width):
+    return CLIPTextConfig(
         vocab_size=len(tokenizer),
-        hidden_size=48,
+        hidden_size=width,
         intermediate_size=64,
+        projection_dim=32,
         num_hidden_layers=2,
         num_attention_heads=2,
         hidden_act="gelu",
         bos_token_id=tokenizer.bos_token_id,
         eos_token_id=tokenizer.eos_token_id,
     )
+
+
+def _tiny_vae():
+    return AutoencoderKL(
+        down_block_types=("DownEncoderBlock2D",) * 4,
+        up_block_types=("UpDecoderBlock2D",) * 4,
+        block_out_channels=(16, 16, 32, 32),
+        norm_num_groups=8,
+    )
+
+
+def write_tiny_sd2(folder, **unet_settings):
+    """What sets SD 2 apart: linear projections, heads by level, v-prediction and "!" padding."""
+    generator = torch.Generator().manual_seed(0)
+    tokenizer = CLIPTokenizer.from_pretrained(DEMO_FOLDER / "tokenizer", pad_token="!")
+    text = _tiny_text(tokenizer, 48)
     unet = {
         "sample_size": 8,
         "block_out_channels": (32, 64),
@@ -76,15 +103,9 @@ def write_tiny_sd2(folder, **unet_settings):
         "use_linear_projection": True,
         "upcast_attention": True,
     } | unet_settings
-    vae = {
-        "down_block_types": ("DownEncoderBlock2D",) * 4,
-        "up_block_types": ("UpDecoderBlock2D",) * 4,
-        "block_out_channels": (16, 16, 32, 32),
-        "norm_num_groups": 8,
-    }
     StableDiffusionPipeline(
         unet=randomised(lambda: UNet2DConditionModel(**unet), generator),
-        vae=randomised(lambda: AutoencoderKL(**vae), generator),
+        vae=randomised(_tiny_vae, generator),
         text_encoder=randomised(lambda: CLIPTextModel(text), generator),
         tokenizer=tokenizer,
         scheduler=DDIMScheduler(
@@ -98,6 +119,36 @@ def write_tiny_sd2(folder, **unet_settings):
         safety_checker=None,
         feature_extractor=None,
         requires_safety_checker=False,
+    ).save_pretrained(folder)
+    return folder
+
+
+def write_tiny_sdxl(folder):
+    """What sets SDXL apart: two text encoders, and the size and a pooled prompt as conditions."""
+    generator = torch.Generator().manual_seed(0)
+    tokenizer = CLIPTokenizer.from_pretrained(DEMO_FOLDER / "tokenizer")
+    first, second = _tiny_text(tokenizer, 16), _tiny_text(tokenizer, 32)
+    unet = {
+        "sample_size": 8,
+        "block_out_channels": (32, 64),
+        "down_block_types": ("DownBlock2D", "DownBlock2D"),
+        "up_block_types": ("UpBlock2D", "CrossAttnUpBlock2D"),
+        "layers_per_block": 1,
+        "cross_attention_dim": 48,
+        "attention_head_dim": (2, 4),
+        "use_linear_projection": True,
+        "addition_embed_type": "text_time",
+        "addition_time_embed_dim": 8,
+        "projection_class_embeddings_input_dim": 6 * 8 + 32,
+    }
+    StableDiffusionXLPipeline(
+        unet=randomised(lambda: UNet2DConditionModel(**unet), generator),
+        vae=randomised(_tiny_vae, generator),
+        text_encoder=randomised(lambda: CLIPTextModel(first), generator),
+        text_encoder_2=randomised(lambda: CLIPTextModelWithProjection(second), generator),
+        tokenizer=tokenizer,
+        tokenizer_2=CLIPTokenizer.from_pretrained(DEMO_FOLDER / "tokenizer", pad_token="!"),
+        scheduler=EulerDiscreteScheduler(beta_schedule="scaled_linear", steps_offset=1),
     ).save_pretrained(folder)
     return folder
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from warmkiln.errors import BuildFailedError
 from warmkiln_service.backends.base import Availability
+from warmkiln_service.pipeline.components import UNET_DENOISER, UNET_SHALLOW_STEP, VAE_DECODER
+from warmkiln_service.pipeline.deep_cache import FEATURES
 
 
 @dataclass
@@ -48,9 +50,10 @@ class FakeCompiler:
 
     def bind(self, plan, weights):
         def run(inputs):
-            module = weights.module
+            component = VAE_DECODER
             if "timestep" in inputs:
-                return module(**inputs).sample * (1 + self.error)
-            return module.decode(inputs["sample"]).sample * (1 + self.error)
+                component = UNET_SHALLOW_STEP if FEATURES in inputs else UNET_DENOISER
+            outputs = component.run(weights.module, inputs)
+            return {name: output * (1 + self.error) for name, output in outputs.items()}
 
         return run

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import torch
-from diffusers import StableDiffusionPipeline
+from diffusers import DiffusionPipeline
 
 from warmkiln import EngineOutcome
 from warmkiln_service.models.sources import DEMO_FOLDER
@@ -16,7 +16,7 @@ SHAPES = ("circle", "square", "triangle")
 
 
 def diffusers_pipeline(folder=DEMO_FOLDER):
-    pipeline = StableDiffusionPipeline.from_pretrained(folder, dtype=torch.float32)
+    pipeline = DiffusionPipeline.from_pretrained(folder, dtype=torch.float32)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
 

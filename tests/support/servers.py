@@ -49,7 +49,7 @@ def inference_server(data_dir, listen="127.0.0.1:0", **settings):
     async def serving():
         server = Server(SERVICE_NAME)
         address = server.listen(listen)
-        chosen = Settings(data_dir=data_dir, **{"device": "cpu"} | settings)
+        chosen = Settings(data_dir=data_dir, **{"device": "cpu", "precision": "fp32"} | settings)
         async with inference_service(server, chosen):
             yield address
 

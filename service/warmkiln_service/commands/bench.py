@@ -21,7 +21,7 @@ _OPTIONAL = ("torch-compile", "openvino", "onnxruntime", "bf16", "deep-cache", "
 def main(argv: Sequence[str]) -> None:
     parser = arguments.Parser(
         "warmkiln bench",
-        "Time whole images on the CPU, through gRPC and on other runtimes. Run nothing else meanwhile.",
+        "Time whole images on the CPU, through gRPC and on other runtimes. Run nothing else.",
     )
     add = parser.add_argument
     add("--model", default="random:sd15", metavar="SOURCE", help="default: %(default)s")

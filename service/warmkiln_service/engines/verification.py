@@ -29,7 +29,7 @@ def eager_runner(need: Need) -> Runner:
 
 def verify(need: Need, engine: Runner, is_quantized: bool) -> float:
     """The engine's relative error. Runs modules, so call it on the executor."""
-    inputs = _examples(need)
+    inputs = example_inputs(need)
     expected = need.call.component.run(need.module, inputs)
     if not all(each.isfinite().all() for each in expected.values()):
         raise BuildFailedError(f"{need} gives NaN or infinity in eager: check the model's weights")
@@ -53,7 +53,7 @@ def verify(need: Need, engine: Runner, is_quantized: bool) -> float:
     return error
 
 
-def _examples(need: Need) -> Tensors:
+def example_inputs(need: Need) -> Tensors:
     generator, config = torch.Generator().manual_seed(0), need.module.config
 
     def example(name: str, size: tuple[int, ...]) -> Tensor:

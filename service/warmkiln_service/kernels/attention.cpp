@@ -25,8 +25,9 @@ struct Heads {
 };
 
 class Attention {
-  static constexpr int64_t kKeys = 192;  // to a block; its scores stay in the L1 cache
-  static constexpr int64_t kQueries = 128;
+  static constexpr int64_t kKeys = kLanes == 16 ? 96 : 192;  // a block's scores fit in L1
+  static constexpr int64_t kQueries = 256;
+  static constexpr float kReach = 40;  // how far a score may be from its reference, in powers of 2
 
  public:
   Heads queries, keys, values;
@@ -37,7 +38,7 @@ class Attention {
   void run() const {
     const int64_t block = even_part(queries.tokens, kQueries, kWide);
     const int64_t blocks = ceil_div(queries.tokens, block);
-    // A panel: its queries, its outputs, its highest scores and its total weights.
+    // A panel: its queries, its outputs, its reference scores and its total weights.
     const int64_t panel_floats = (2 * size + 2) * kWide, state = block / kWide * panel_floats;
     on_all_threads(kKeys * kWide + state + 2 * keys.tokens * size, [&](float* scores) {
       float *panels = scores + kKeys * kWide, *own_keys = panels + state;
@@ -62,7 +63,7 @@ class Attention {
         for (int64_t key = 0; key < keys.tokens; key += kKeys)
           each_panel([&](float* panel, int64_t, int64_t) {
             attend(panel, own_keys + key * size, own_values + key * size,
-                   std::min(kKeys, keys.tokens - key), scores);
+                   std::min(kKeys, keys.tokens - key), key == 0, scores);
           });
         each_panel([&](float* panel, int64_t q, int64_t count) {
           finish(panel, output + (image * queries.tokens + q) * heads * size + column, count);
@@ -72,47 +73,79 @@ class Attention {
   }
 
  private:
-  void begin(float* panel, const float* from, int64_t count) const {
-    std::fill_n(panel, (2 * size + 2) * kWide, 0.f);
-    std::fill_n(panel + 2 * size * kWide, kWide, -__builtin_inff());
-    const float factor = scale * kLog2E;
-    for (int64_t q = 0; q < count; ++q, from += queries.stride)
-      for (int64_t d = 0; d < size; ++d) panel[d * kWide + q] = from[d] * factor;
+  // Calls use(channel, query) for squares that cover a panel. The last overlaps if need be.
+  template <typename Use>
+  ALWAYS_INLINE void each_square(int64_t count, Use use) const {
+    for (int64_t q = 0; q < count; q += kLanes)
+      for (int64_t d = 0; d < size; d += kLanes) use(std::min(d, size - kLanes), q);
   }
 
-  __attribute__((noinline)) void attend(float* panel, const float* block_keys,
-                                        const float* block_values, int64_t count,
-                                        float* scores) const {
+  // The last query is repeated to fill the panel.
+  void begin(float* panel, const float* from, int64_t count) const {
+    std::fill_n(panel + size * kWide, (size + 2) * kWide, 0.f);
+    const float factor = scale * kLog2E;
+    const auto query = [&](int64_t q) { return from + std::min(q, count - 1) * queries.stride; };
+    if (size < kLanes) {
+      for (int64_t q = 0; q < kWide; ++q)
+        for (int64_t d = 0; d < size; ++d) panel[d * kWide + q] = query(q)[d] * factor;
+      return;
+    }
+    each_square(kWide, [&](int64_t d, int64_t q) {
+      Vec square[kLanes];
+      UNROLLED for (int i = 0; i < kLanes; ++i) square[i] = load(query(q + i) + d) * factor;
+      transpose(square);
+      UNROLLED for (int i = 0; i < kLanes; ++i) store(panel + (d + i) * kWide + q, square[i]);
+    });
+  }
+
+  // weights = 2^(score - reference), with each query's highest score and the sum of its weights.
+  __attribute__((noinline)) void weigh(const float* panel, const float* block_keys, int64_t count,
+                                       const float* references, float* weights, float* highest,
+                                       float* added) const {
     const int64_t size = this->size;
-    float *outputs = panel + size * kWide, *highest = outputs + size * kWide;
-    float* totals = highest + kWide;
     for (int64_t key = 0; key < count; key += kRows)
       with_sums<1>(count - key, [&](auto sums) __attribute__((always_inline)) {
         const float* rows = block_keys + key * size;
 #pragma GCC unroll 4
         for (int64_t d = 0; d < size; ++d) sums.add(rows + d, size, panel + d * kWide);
-        sums.write(scores + key * kWide, kWide);
+        sums.write(weights + key * kWide, kWide);
       });
     for (int lane = 0; lane < kWide; lane += kLanes) {
-      const Vec before = load(highest + lane);
-      Vec top = before, other = before, total{};
-      for (int64_t key = 0; key < count; key += 2) {
-        top = larger(top, load(scores + key * kWide + lane));
-        other = larger(other, load(scores + std::min(key + 1, count - 1) * kWide + lane));
-      }
-      top = larger(top, other);
+      const Vec reference = load(references + lane);
+      Vec top = splat(-__builtin_inff()), total{};
 #pragma GCC unroll 4
-      for (float* at = scores + lane; at < scores + count * kWide; at += kWide) {
-        const Vec weight = power_of_two(load(at) - top);
+      for (float* at = weights + lane; at < weights + count * kWide; at += kWide) {
+        const Vec score = load(at), weight = power_of_two(score - reference);
         store(at, weight);
-        total += weight;
+        top = larger(top, score), total += weight;
       }
-      // What was summed under a lower top score shrinks to match.
-      const Vec shrink = power_of_two(before - top);
-      store(highest + lane, top);
-      store(totals + lane, load(totals + lane) * shrink + total);
-      for (float* at = outputs + lane; at < highest; at += kWide) store(at, load(at) * shrink);
+      store(highest + lane, top), store(added + lane, total);
     }
+  }
+
+  // A softmax may subtract any reference that keeps its weights in range. So the block is weighed
+  // in one pass against the reference so far, and again only if that proves too far off.
+  __attribute__((noinline)) void attend(float* panel, const float* block_keys,
+                                        const float* block_values, int64_t count, bool is_first,
+                                        float* scores) const {
+    const int64_t size = this->size;
+    float *outputs = panel + size * kWide, *references = outputs + size * kWide;
+    float *totals = references + kWide, highest[kWide], added[kWide];
+    weigh(panel, block_keys, count, references, scores, highest, added);
+    int far = 0;
+    for (int q = 0; q < kWide; ++q)
+      far |= (highest[q] - references[q] > kReach) | (is_first & (highest[q] < -kReach));
+    if (far) {
+      for (int lane = 0; lane < kWide; lane += kLanes) {
+        const Vec before = load(references + lane), top = load(highest + lane);
+        store(references + lane, is_first ? top : larger(before, top));
+        const Vec shrink = power_of_two(smaller(Vec{}, before - top));
+        store(totals + lane, load(totals + lane) * shrink);
+        for (float* at = outputs + lane; at < references; at += kWide) store(at, load(at) * shrink);
+      }
+      weigh(panel, block_keys, count, references, scores, highest, added);
+    }
+    for (int q = 0; q < kWide; ++q) totals[q] += added[q];
     // Equal rows: a short last one could not keep the multipliers busy.
     const int64_t passes = ceil_div(size, kRows);
     for (int64_t pass = 0; pass < passes; ++pass) {
@@ -130,10 +163,21 @@ class Attention {
 
   void finish(const float* panel, float* to, int64_t count) const {
     const float *outputs = panel + size * kWide, *totals = outputs + (size + 1) * kWide;
-    for (int64_t q = 0; q < count; ++q, to += heads * size) {
-      const float share = 1 / totals[q];
-      for (int64_t d = 0; d < size; ++d) to[d] = outputs[d * kWide + q] * share;
+    const int64_t stride = heads * size;
+    if (size < kLanes) {
+      for (int64_t q = 0; q < count; ++q)
+        for (int64_t d = 0; d < size; ++d) to[q * stride + d] = outputs[d * kWide + q] / totals[q];
+      return;
     }
+    each_square(count, [&](int64_t d, int64_t q) {
+      const Vec share = 1.f / load(totals + q);
+      Vec square[kLanes];
+      UNROLLED for (int i = 0; i < kLanes; ++i)
+        square[i] = load(outputs + (d + i) * kWide + q) * share;
+      transpose(square);
+      UNROLLED for (int i = 0; i < kLanes; ++i)
+        if (q + i < count) store(to + (q + i) * stride + d, square[i]);
+    });
   }
 };
 

@@ -12,7 +12,7 @@ namespace {
 
 class Linear {
   static constexpr int64_t kGroup = 48;  // output channels that are turned back together
-  static constexpr int64_t kPackedFloats = 64 << 10;  // half of a small L2 cache
+  static constexpr int64_t kPackedFloats = (kLanes == 16 ? 160 : 64) << 10;  // half an L2 cache
   static constexpr int64_t kFewestTokens = 64, kMostTokens = 256;
 
  public:
@@ -105,7 +105,7 @@ class Linear {
           const float *from = upcoming + panel * stride, *end = upcoming + kRows * stride;
           for (int64_t line = 0; line < span; line += kLine) {
             for (const float* at = from; at < end; at += panels * stride)
-              __builtin_prefetch(at + line, 0, 2);
+              fetch(at + line);
 #pragma GCC unroll 4
             for (int k = 0; k < kLine; ++k)
               sums.add(weight + line + k, stride, values + (line + k) * kWide);
@@ -136,8 +136,8 @@ class Linear {
             const int64_t at = (first + t + i) * width + channel + row;
             store(output + at, addend ? square[i] + load(addend + at) : square[i]);
             // The next group's lines: their stride is too long for the processor to foresee.
-            __builtin_prefetch(output + at + kGroup, 1, 2);
-            if (addend) __builtin_prefetch(addend + at + kGroup, 0, 2);
+            fetch(output + at + kGroup);
+            if (addend) fetch(addend + at + kGroup);
           }
       }
   }

@@ -31,9 +31,10 @@ struct Dense {
     bool contiguous = false;
     int32_t type = 0;
     void* start = nullptr;
-    require(!aoti_torch_is_contiguous(tensor, &contiguous) && !aoti_torch_get_dtype(tensor, &type) &&
-            !aoti_torch_get_data_ptr(tensor, &start) && !aoti_torch_get_sizes(tensor, &sizes) &&
-            !aoti_torch_get_dim(tensor, &rank) && !aoti_torch_get_numel(tensor, &count));
+    require(!aoti_torch_is_contiguous(tensor, &contiguous) &&
+            !aoti_torch_get_dtype(tensor, &type) && !aoti_torch_get_data_ptr(tensor, &start) &&
+            !aoti_torch_get_sizes(tensor, &sizes) && !aoti_torch_get_dim(tensor, &rank) &&
+            !aoti_torch_get_numel(tensor, &count));
     require(contiguous && type == aoti_torch_dtype_float32() && rank > 0 && count > 0);
     data = static_cast<float*>(start);
   }

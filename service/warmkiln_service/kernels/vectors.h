@@ -4,6 +4,9 @@
 
 #include <algorithm>
 #include <cstdint>
+#ifdef __AVX512F__
+#include <immintrin.h>
+#endif
 
 #ifndef WARMKILN_LANES
 #if defined(__AVX512F__)
@@ -21,9 +24,9 @@
 namespace {
 
 constexpr int kLanes = WARMKILN_LANES;
-constexpr int kWide = 2 * kLanes;             // columns of sums that are held in registers
-constexpr int kRows = kLanes == 16 ? 12 : 6;  // and rows: together they fill the registers
-constexpr int kLine = 16;                     // floats in a cache line
+// Sums that fill the registers. On AVX-512, 6 rows of 4 vectors are a fifth faster than 12 of 2.
+constexpr int kRows = 6, kVectors = kLanes == 16 ? 4 : 2, kWide = kVectors * kLanes;
+constexpr int kLine = 16;  // floats in a cache line
 constexpr float kLog2E = 1.44269504f;
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
@@ -32,6 +35,7 @@ using UnalignedVec = float __attribute__((vector_size(4 * kLanes), aligned(4), m
 
 ALWAYS_INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
 ALWAYS_INLINE void store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
+ALWAYS_INLINE void fetch(const float* soon) { __builtin_prefetch(soon, 0, 2); }  // never faults
 ALWAYS_INLINE Vec splat(float value) { return value - Vec{}; }
 ALWAYS_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }  // keeps a NaN in b
 ALWAYS_INLINE Vec smaller(Vec a, Vec b) { return a < b ? a : b; }
@@ -50,14 +54,23 @@ inline float sum_of_lanes(Vec value) {
 
 // 2^x for x up to 100, to 2e-7. It stops at 2^-100, well short of the slow denormal numbers.
 ALWAYS_INLINE Vec power_of_two(Vec x) {
-  constexpr float kRounder = 3 << 22;  // adding it leaves the nearest integer in the low bits
   constexpr float kChebyshevFit[] = {
       0.00133908634f, 0.00967603192f, 0.0555035711f, 0.240221075f, 0.693147188f, 1.00000008f};
+  const auto near_zero = [&](Vec fraction) __attribute__((always_inline)) {
+    Vec power = splat(kChebyshevFit[0]);
+    UNROLLED for (int i = 1; i < 6; ++i) power = power * fraction + kChebyshevFit[i];
+    return power;
+  };
+#if defined(__AVX512DQ__) && WARMKILN_LANES == 16
+  x = _mm512_max_ps(splat(-100), x);
+  const Vec fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEAREST_INT);
+  return _mm512_scalef_ps(near_zero(fraction), x - fraction);
+#else
   x = larger(splat(-100), x);
-  const Vec whole = x + kRounder, fraction = x - (whole - kRounder);
-  Vec power = splat(kChebyshevFit[0]);
-  UNROLLED for (int i = 1; i < 6; ++i) power = power * fraction + kChebyshevFit[i];
-  return (Vec)((Bits)power + ((Bits)whole << 23));
+  constexpr float kRounder = 3 << 22;  // adding it leaves the nearest integer in the low bits
+  const Vec whole = x + kRounder;
+  return (Vec)((Bits)near_zero(x - (whole - kRounder)) + ((Bits)whole << 23));
+#endif
 }
 
 ALWAYS_INLINE Vec silu(Vec x) { return x / (1.f + power_of_two(smaller(splat(100), x * -kLog2E))); }
@@ -88,34 +101,33 @@ ALWAYS_INLINE void transpose(Vec (&rows)[kLanes]) {
   if constexpr (2 * Step < kLanes) transpose<2 * Step>(rows);
 }
 
-// Rows x kWide sums in registers: the inner loop of every matrix product here.
-template <int Rows>
+// Sums in registers: the inner loop of every matrix product here.
+template <int Rows, int Vectors>
 struct Sums {
-  Vec left[Rows], right[Rows];
+  Vec held[Rows][Vectors];
 
   ALWAYS_INLINE void read(const float* from, int64_t stride) {
     UNROLLED for (int r = 0; r < Rows; ++r)
-      left[r] = load(from + r * stride), right[r] = load(from + r * stride + kLanes);
+      UNROLLED for (int v = 0; v < Vectors; ++v) held[r][v] = load(from + r * stride + v * kLanes);
   }
   ALWAYS_INLINE void write(float* to, int64_t stride) const {
     UNROLLED for (int r = 0; r < Rows; ++r)
-      store(to + r * stride, left[r]), store(to + r * stride + kLanes, right[r]);
+      UNROLLED for (int v = 0; v < Vectors; ++v) store(to + r * stride + v * kLanes, held[r][v]);
   }
-  // Adds the outer product of a column of scalars, `stride` apart, and a row of kWide.
+  // Adds the outer product of a column of scalars, `stride` apart, and a row of vectors.
   ALWAYS_INLINE void add(const float* column, int64_t stride, const float* row) {
-    const Vec a = load(row), b = load(row + kLanes);
-    UNROLLED for (int r = 0; r < Rows; ++r) {
-      left[r] += column[r * stride] * a;
-      right[r] += column[r * stride] * b;
-    }
+    Vec values[Vectors];
+    UNROLLED for (int v = 0; v < Vectors; ++v) values[v] = load(row + v * kLanes);
+    UNROLLED for (int r = 0; r < Rows; ++r)
+      UNROLLED for (int v = 0; v < Vectors; ++v) held[r][v] += column[r * stride] * values[v];
   }
 };
 
 // Calls use(Sums<N>) for the largest N that fits in `rows`, of those that are multiples of Step.
-template <int Step, int Rows = kRows, typename Use>
+template <int Step, int Vectors = kVectors, int Rows = kRows, typename Use>
 ALWAYS_INLINE void with_sums(int64_t rows, Use use) {
-  if (rows >= Rows) return use(Sums<Rows>{});
-  if constexpr (Rows > Step) with_sums<Step, Rows - Step>(rows, use);
+  if (rows >= Rows) return use(Sums<Rows, Vectors>{});
+  if constexpr (Rows > Step) with_sums<Step, Vectors, Rows - Step>(rows, use);
 }
 
 }  // namespace

@@ -17,15 +17,8 @@ from warmkiln_service.rewrites.graph import (
 )
 
 _HEAVY = (aten.conv2d.default, aten.linear.default, aten.scaled_dot_product_attention.default)
-_LIGHT = (
-    aten.add.Tensor,
-    aten.group_norm.default,
-    aten.layer_norm.default,
-    aten.permute.default,
-    aten.reshape.default,
-    aten.silu.default,
-    aten.transpose.int,
-)
+_VIEWS = (aten.permute.default, aten.reshape.default, aten.transpose.int)
+_LIGHT = (aten.add.Tensor, aten.group_norm.default, aten.layer_norm.default, aten.silu.default)
 
 
 def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
@@ -41,7 +34,7 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
             halves[node] = graph.call(aten.slice.Tensor, node, 0, 0, rows // 2)
         return halves.get(node, node)
 
-    halved = set()
+    halved: set[Node] = set()
     for node in graph.calls():
         inputs = node.all_input_nodes
         if all(each in constant for each in inputs):
@@ -49,12 +42,17 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
         elif all(each in constant or each in repeated for each in inputs) and _has(node, rows):
             # A denoiser never mixes its rows, so what comes of repeated rows is repeated too.
             repeated.add(node)
-            if node.target in _HEAVY or (node.target in _LIGHT and halved.intersection(inputs)):
+            is_heavy = node.target in _HEAVY and value(node).ndim > 2  # not a time embedding
+            if is_heavy or (node.target in (*_LIGHT, *_VIEWS) and halved.intersection(inputs)):
                 given: list[Any] = list(fx.map_arg(node.args, half))
                 if node.target == aten.reshape.default:
                     given[1] = [rows // 2, *shape(node)[1:]]
                 halves[node] = graph.call(node.target, *given, **fx.map_arg(node.kwargs, half))
                 halved.add(node)
+    # Doubling before the last views keeps whole the pattern that `attention` looks for.
+    for node in reversed(halves):
+        if node.target in _VIEWS and halved.isdisjoint(node.users):
+            halved.discard(node)
     for node in graph.calls():
         if node in halved and node.users.keys() - halved:
             yield node, _twice(graph, halves[node])

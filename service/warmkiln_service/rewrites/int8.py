@@ -60,8 +60,8 @@ def _scales(weight: Tensor) -> Tensor:
 
 def _is_faster(tuner: Tuner, sample: Sample, method: Quantization) -> bool:
     def candidates() -> Candidates:
-        tokens, weight = sample.operands()
-        quantized = partial(METHODS[method], tokens, *quantize_rows(weight), None)
+        tokens, weight, bias = sample.operands()
+        quantized = partial(METHODS[method], tokens, *quantize_rows(weight), bias)
         return {**sample.candidates(tuner), method: quantized}
 
     return tuner.fastest(f"{method} {sample}", candidates) == method

@@ -16,7 +16,7 @@ from warmkiln_service.rewrites.graph import Graph, arguments, aten, shape, value
 from warmkiln_service.rewrites.tuning import PYTORCH, Candidates, Tuner, noise
 
 _DEPTHS = {"depth_640": 640, "depth_1280": 1280}
-_SAMPLE_TOKENS, _SAMPLE_OUT = 512, 640
+_SAMPLE_TOKENS, _SAMPLE_OUT, _SAMPLE_PRODUCTS = 512, 1280, 1 << 30
 
 
 @dataclass(frozen=True)
@@ -31,24 +31,29 @@ class Sample:
     @staticmethod
     def of(node: Node) -> "Sample":
         outputs, inputs = shape(arguments(node)["weight"])
-        tokens = min(math.prod(shape(node)[:-1]), _SAMPLE_TOKENS)
-        return Sample(tokens, inputs, min(outputs, _SAMPLE_OUT), value(node).dtype)
+        outputs = min(outputs, _SAMPLE_OUT)
+        # A narrow layer gets more tokens: over so little work, the call itself would be timed.
+        most = _SAMPLE_TOKENS * max(1, _SAMPLE_PRODUCTS // (_SAMPLE_TOKENS * inputs * outputs))
+        return Sample(min(math.prod(shape(node)[:-1]), most), inputs, outputs, value(node).dtype)
 
     def __str__(self) -> str:
         return f"{self.tokens} tokens, {self.inputs} to {self.outputs}"
 
     def operands(self) -> list[torch.Tensor]:
-        return [noise(rows, self.inputs, dtype=self.dtype) for rows in (self.tokens, self.outputs)]
+        """Tokens, a weight and a bias."""
+        sizes = (self.tokens, self.inputs), (self.outputs, self.inputs), (self.outputs,)
+        return [noise(*size, dtype=self.dtype) for size in sizes]
 
     def suits_kernel(self) -> bool:
         return self.dtype == torch.float32 and self.inputs % LINE == self.outputs % LINE == 0
 
     def candidates(self, tuner: Tuner) -> Candidates:
-        tokens, weight = self.operands()
-        run = partial(tuner.run_kernel, kernels.LINEAR, tokens, weight, *[None] * 6, 0.0, False)
+        tokens, weight, bias = self.operands()
+        rest = None, None, bias, None, None, None, 0.0, False
+        run = partial(tuner.run_kernel, kernels.LINEAR, tokens, weight, *rest)
         distinct = list(_DEPTHS)[: 1 if self.inputs <= min(_DEPTHS.values()) else None]
         ours = {name: partial(run, _DEPTHS[name]) for name in distinct if self.suits_kernel()}
-        return {**ours, PYTORCH: partial(F.linear, tokens, weight)}
+        return {**ours, PYTORCH: partial(F.linear, tokens, weight, bias)}
 
 
 def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:

@@ -10,7 +10,7 @@ from torch import Tensor
 Candidates = Mapping[str, Callable[[], object]]
 
 PYTORCH = "pytorch"  # the candidate that leaves a layer as it is
-_ROUNDS = 3
+_ROUNDS = 5
 _MARGIN = 1.05  # timings are noisy: by this much a candidate must beat those listed before it
 _HOPELESS = 1.5
 

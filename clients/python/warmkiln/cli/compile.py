@@ -64,11 +64,12 @@ def _parser() -> arguments.Parser:
 
     add_list("--size", arguments.size, "WxH", "default: the model's")
     add_list("--batch", arguments.count, "N", "images in a request (default: 1)")
-    add_list("--component", str, "NAME", "denoiser or vae_decoder (default: both)")
+    add_list("--component", str, "NAME", "such as denoiser (default: all that the server compiles)")
     add = parser.add_argument
     add("--model", metavar="NAME", help="default: the server's first")
     add("--guided", action=argparse.BooleanOptionalAction, help="default: as the model")
     add("--prompt-tokens", type=arguments.count, metavar="N", help="77 (default), 154, ...")
+    add("--deep-cache", action="store_true", help="also the engine for DeepCache's shallow steps")
     add("--dry-run", action="store_true", help="say where each engine stands, and change nothing")
     parser.add_json()
     parser.add_server()

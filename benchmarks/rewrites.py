@@ -1,0 +1,86 @@
+"""What each rewrite gives: a denoising step with just that one off, against one with all on.
+
+The engines take turns in one process. Each step is compared with the full engine's steps on either
+side of it, because a shared machine drifts by more than the smaller rewrites give.
+"""
+
+import argparse
+import asyncio
+import statistics
+import time
+from contextlib import closing
+from pathlib import Path
+
+from warmkiln_service.allocator import ask_for_huge_pages, keep_freed_memory
+from warmkiln_service.quiet import quiet_libraries
+from warmkiln_service.settings import Settings
+
+
+async def measure(given: argparse.Namespace) -> None:
+    import torch
+
+    from warmkiln_service.backends.base import MEMO
+    from warmkiln_service.backends.choices import Choices
+    from warmkiln_service.backends.inductor import InductorBackend
+    from warmkiln_service.engines.builder import Builder
+    from warmkiln_service.engines.keys import environment_fields, need_for
+    from warmkiln_service.engines.scratch import Scratch
+    from warmkiln_service.engines.verification import example_inputs
+    from warmkiln_service.models.snapshots import open_snapshots
+    from warmkiln_service.pipeline.job import Shape
+    from warmkiln_service.pipeline.model import load_model
+    from warmkiln_service.pipeline.rehearsal import rehearse
+    from warmkiln_service.recipe import Recipe
+    from warmkiln_service.rewrites import EXACT
+
+    device = torch.device("cpu")
+    with open_snapshots(given.data_dir) as snapshots:
+        model = load_model("bench", given.model, snapshots, device)
+    shape = Shape(model.defaults.width, model.defaults.height, 1, True, 77)
+    call = next(each for each in rehearse(model, shape) if each.component.name == "denoiser")
+    backend, slots = InductorBackend(device), asyncio.Semaphore(given.builds)
+
+    async def build(disabled):
+        recipe = Recipe(disabled_rewrites=disabled)
+        need = need_for(model, call, recipe, environment_fields(backend.name, {}))
+        folder, inputs = scratch.new_folder(), dict(example_inputs(need))
+        async with slots:
+            print(f"building with {', '.join(disabled) or 'nothing'} off", flush=True)
+            await Builder(backend.name, scratch, 3600).build(need, folder)
+        engine = backend.bind(backend.load(folder), model.weights[call.component.part])
+
+        def step() -> float:
+            started = time.perf_counter()
+            inputs.update({k: v for k, v in engine(inputs).items() if k.startswith(MEMO)})
+            return time.perf_counter() - started
+
+        return step, Choices.read(folder).rewrites
+
+    with closing(Scratch(given.data_dir)) as scratch:
+        cases = [(), *((name,) for name in EXACT)]
+        (full, places), *others = await asyncio.gather(*map(build, cases))
+    steps = {name: step for name, (step, _) in zip(EXACT, others, strict=True)}
+    for step in (full, *steps.values()):
+        step()
+    ratios, fulls = {name: [] for name in steps}, [full()]
+    for _ in range(given.rounds):
+        for name, step in steps.items():
+            seconds = step()
+            fulls.append(full())
+            ratios[name].append(100 * (seconds / statistics.mean(fulls[-2:]) - 1))
+    print(f"a step with every rewrite: {statistics.median(fulls):.2f} s")
+    for name, each in ratios.items():
+        spread = f"{statistics.median(each):+.0f}% ({min(each):+.0f} to {max(each):+.0f})"
+        print(f"without {name} ({places.get(name, 0)} places): {spread}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="random:sd15")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--builds", type=int, default=2, help="how many run at once")
+    parser.add_argument("--data-dir", type=Path, default=Settings().data_dir)
+    quiet_libraries()
+    ask_for_huge_pages()
+    keep_freed_memory()
+    asyncio.run(measure(parser.parse_args()))

@@ -1,0 +1,66 @@
+"""Engines for the other components, for DeepCache, in int8 and in bf16, from the real compiler."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support.checkpoints import write_tiny_sdxl
+from tests.support.pictures import describe, diffusers_pipeline, oracle, outcomes, psnr
+from tests.support.servers import inference_server
+from warmkiln import Client
+
+PROMPT = "a green square"
+
+
+@pytest.fixture(scope="module")
+def sdxl(tmp_path_factory):
+    return write_tiny_sdxl(tmp_path_factory.mktemp("models") / "sdxl")
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory, sdxl):
+    """A build uses one core, so the two servers build side by side."""
+    int8 = {
+        "components": "text_encoder,denoiser",
+        "quantize": "denoiser=int8_dynamic,text_encoder=int8_weights",
+        "quantize_layers": "all",
+    }
+    bf16 = {
+        "models": {"sdxl": str(sdxl)},
+        "components": "text_encoder_2,denoiser,vae_encoder",
+        "precision": "bf16",
+    }
+    with ExitStack() as stack, ThreadPoolExecutor(2) as callers:
+        started = {}
+        for name, settings in {"int8": int8, "bf16": bf16}.items():
+            server = inference_server(tmp_path_factory.mktemp(name), **settings)
+            kiln = stack.enter_context(Client(stack.enter_context(server)))
+            started[name] = kiln, callers.submit(kiln.compile, deep_cache=name == "int8")
+        yield started
+
+
+def test_int8_engines_with_deep_cache_still_draw_what_was_asked(servers, eager):
+    kiln, compiling = servers["int8"]
+    assert outcomes(compiling.result()) == ["BUILT"] * 3
+    result = kiln.generate(PROMPT, seed=1, deep_cache_interval=3, miss_policy="fail")
+    assert [
+        (use.component, use.shape.deep_cache, "int8" in use.rewrites) for use in result.engines
+    ] == [
+        ("text_encoder", False, True),
+        ("denoiser", False, True),
+        ("denoiser", True, True),
+    ]
+    assert describe(result.images[0]) == ("green", "square")
+    unrounded = eager.generate(PROMPT, seed=1, deep_cache_interval=3)
+    assert 25 < psnr(result.images[0], unrounded.images[0]) < 70
+
+
+def test_bf16_engines_for_sdxl_are_close_to_diffusers(servers, sdxl):
+    kiln, compiling = servers["bf16"]
+    assert [(use.component, use.backend, use.precision) for use in compiling.result()] == [
+        (name, "inductor", "bf16") for name in ("text_encoder_2", "denoiser", "vae_encoder")
+    ]
+    result = kiln.generate(PROMPT, seed=1, steps=4, miss_policy="fail")
+    expected = oracle(PROMPT, 1, diffusers_pipeline(sdxl), steps=4, guidance_scale=5)
+    assert 30 < psnr(result.images[0], expected) < 65

@@ -1,0 +1,176 @@
+"""Each C++ kernel equals its PyTorch twin, at every vector width and with any number of threads."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.graphs import error
+from warmkiln_service.backends.inductor import toolchain
+from warmkiln_service.backends.inductor.native import NativeKernels
+from warmkiln_service.kernels import ATTENTION, GROUP_NORM, LINEAR, WINOGRAD
+from warmkiln_service.kernels.winograd import in_panels
+from warmkiln_service.kernels.winograd_forms import FORMS
+
+LANES = (4, 8, 16)
+threads = st.sampled_from([1, 2, 5])
+convolutions = st.tuples(
+    st.integers(1, 3),  # batch
+    st.integers(1, 41),  # height
+    st.integers(1, 41),  # width
+    st.sampled_from([16, 48, 80, 192]),  # channels in
+    st.sampled_from([32, 96]),  # channels out
+    st.sampled_from(range(len(FORMS))),
+)
+
+
+def randoms(*sizes):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(size, generator=generator) if size else None for size in sizes]
+
+
+@pytest.fixture(scope="module")
+def libraries(tmp_path_factory):
+    """The compiler emulates the widths that this CPU lacks, so every machine tests them all."""
+
+    def compiled(lanes, folder):
+        return NativeKernels(toolchain.compile_kernels(folder, f"-DWARMKILN_LANES={lanes}", "-O1"))
+
+    with ThreadPoolExecutor(2) as compilers:
+        folders = [tmp_path_factory.mktemp("kernels") for _ in LANES]
+        return dict(zip(LANES, compilers.map(compiled, LANES, folders), strict=True))
+
+
+@pytest.fixture(scope="module", params=LANES, ids="{} lanes".format)
+def native(request, libraries):
+    return libraries[request.param]
+
+
+def assert_twins(native, count, kernel, *arguments, tolerance=2e-5):
+    usual = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        actual = native(kernel, *arguments)
+    finally:
+        torch.set_num_threads(usual)
+    assert error(actual, kernel(*arguments)) < tolerance
+
+
+def convolution(case):
+    batch, height, width, inputs, outputs, form = case
+    scale = FORMS[form].scale
+    result = batch, height * scale, width * scale, outputs
+    return randoms((batch, height, width, inputs), (outputs, inputs, 3, 3), (outputs,), result)
+
+
+@settings(max_examples=50)
+@given(convolutions)
+def test_the_winograd_twin_is_exactly_a_convolution(case):
+    pixels, weight, bias, residual = (tensor.double() for tensor in convolution(case))
+    picture = F.interpolate(pixels.permute(0, 3, 1, 2), scale_factor=FORMS[case[-1]].scale)
+    expected = F.conv2d(picture, weight, bias, padding=1).permute(0, 2, 3, 1) + residual
+    assert error(WINOGRAD(pixels, in_panels(weight), bias, residual, case[-1]), expected) < 1e-9
+
+
+def test_an_upsampled_tile_needs_one_point_fewer():
+    assert [len(form.input) for form in FORMS if form.scale == 2] == [5, 7]
+
+
+@settings(max_examples=50)
+@given(case=convolutions, adds=st.booleans(), count=threads)
+def test_winograd(native, case, adds, count):
+    pixels, weight, bias, residual = convolution(case)
+    arguments = pixels, in_panels(weight), bias, residual if adds else None, case[-1]
+    assert_twins(native, count, WINOGRAD, *arguments)
+
+
+@given(
+    tokens=st.integers(1, 40) | st.integers(1, 700),
+    inputs=st.sampled_from([16, 48, 80, 336, 1296]),
+    outputs=st.sampled_from([16, 48, 112, 320]),
+    kind=st.sampled_from(["one", "two", "three", "gated"]),
+    extras=st.tuples(st.booleans(), st.booleans(), st.booleans()),
+    depth=st.sampled_from([32, 640, 1280]),
+    count=threads,
+)
+def test_linear(native, tokens, inputs, outputs, kind, extras, depth, count):
+    (biased, normed, adds), gated = extras, kind == "gated"
+    layers = {"two": 2, "three": 3}.get(kind, 1)
+    weight = outputs * (1 + gated), inputs
+    tensors = randoms(
+        (1, tokens, inputs),
+        *(at < layers and weight for at in range(3)),
+        biased and (weight[0] * layers,),
+        *[normed and (inputs,)] * 2,
+        adds and (1, tokens, outputs * layers),
+    )
+    assert_twins(native, count, LINEAR, *tensors, 1e-5, gated, depth)
+
+
+@given(
+    sizes=st.tuples(st.integers(1, 2), st.integers(1, 300), st.integers(1, 450)),
+    heads=st.integers(1, 3),
+    size=st.sampled_from([1, 7, 40, 64, 160]),
+    start=st.sampled_from([0, 5]),
+    sharpness=st.sampled_from([1, 30]),
+    count=threads,
+)
+def test_attention(native, sizes, heads, size, start, sharpness, count):
+    (batch, queries, keys), width = sizes, heads * size
+    own, shared = randoms((batch, queries, start + width), (batch, keys, start + 2 * width))
+    arguments = own, shared, shared, start, start, start + width, heads, size
+    assert_twins(native, count, ATTENTION, *arguments, sharpness * size**-0.5)
+
+
+@given(
+    sides=st.tuples(st.integers(1, 3), st.integers(2, 30), st.integers(2, 30)),
+    grouping=st.sampled_from([(16, 8), (32, 1), (80, 8), (320, 32)]),
+    shifted=st.booleans(),
+    activated=st.booleans(),
+    count=threads,
+)
+def test_group_norm(native, sides, grouping, shifted, activated, count):
+    channels, groups = grouping
+    tensors = randoms((*sides, channels), *[(channels,)] * 2, shifted and (sides[0], channels))
+    assert_twins(native, count, GROUP_NORM, *tensors, groups, 1e-5, activated)
+
+
+def test_a_large_mean_costs_group_norm_no_precision(native):
+    pixels, gain, offset = randoms((1, 64, 64, 32), (32,), (32,))
+    pixels, rest = pixels + 1000, (None, 4, 1e-6, True)
+    exact = GROUP_NORM(pixels.double(), gain.double(), offset.double(), *rest)
+    assert error(native(GROUP_NORM, pixels, gain, offset, *rest), exact) < 2e-4
+
+
+def calls(pixels):
+    tokens, (taps, matrix, vector) = pixels.flatten(1, 2), randoms((32, 32, 3, 3), (32, 32), (32,))
+    return [
+        (WINOGRAD, pixels, in_panels(taps), vector, None, 0),
+        (LINEAR, pixels, matrix, *[None] * 6, 0.0, True, 640),
+        (ATTENTION, tokens, tokens, tokens, 0, 0, 0, 2, 16, 0.25),
+        (GROUP_NORM, pixels, vector, vector, None, 4, 1e-5, True),
+    ]
+
+
+def test_no_kernel_hides_a_nan(native):
+    (pixels,) = randoms((1, 5, 6, 32))
+    pixels[0, 2, 3, 4] = float("nan")
+    assert [bool(native(*call).isnan().any()) for call in calls(pixels)] == [True] * 4
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        torch.Tensor.double,
+        lambda t: t[..., :16].contiguous(),
+        lambda t: t.repeat(1, 1, 1, 2)[..., ::2],
+    ],
+    ids=["type", "channels", "strides"],
+)
+def test_every_kernel_refuses_what_it_would_misread(native, spoil):
+    for call in calls(spoil(*randoms((1, 5, 6, 32)))):
+        with pytest.raises(ValueError, match="refused its arguments"):
+            native(*call)

@@ -1,0 +1,48 @@
+"""Runs a rewritten graph in PyTorch, where each kernel is its twin."""
+
+import copy
+
+import torch
+
+from warmkiln_service.backends.inductor.binding import BoundPlan
+from warmkiln_service.backends.inductor.interface import Interface, Slot
+from warmkiln_service.models.weights import Weights
+from warmkiln_service.recipe import Recipe
+from warmkiln_service.rewrites import rewrite
+from warmkiln_service.rewrites.base import Context
+from warmkiln_service.rewrites.graph import trace, value
+from warmkiln_service.rewrites.tuning import Tuner
+
+
+def error(actual, expected):
+    assert actual.shape == expected.shape
+    return ((actual - expected).norm() / expected.norm()).item()
+
+
+class FixedTuner(Tuner):
+    """Times nothing: the first candidate wins, which is always a kernel, or else the last."""
+
+    def __init__(self, place=0):
+        super().__init__(lambda kernel, *arguments: kernel(*arguments))
+        self.place = place
+
+    def fastest(self, sample, candidates):
+        return list(candidates())[self.place]
+
+
+class Rewritten:
+    def __init__(self, module, run, inputs, recipe=None, tuner=None, **facts):
+        examples = {name: tensor.to("meta") for name, tensor in inputs.items()}
+        graph = trace(copy.deepcopy(module).to("meta"), run, examples)
+        self.places = rewrite(graph, Context(recipe or Recipe(), tuner or FixedTuner(), **facts))
+        for node in graph.nodes.nodes:
+            if "device" in node.kwargs:
+                node.update_kwarg("device", "cpu")
+        self.code = graph.finish()
+        self.slots = [Slot.of(source, value(node)) for node, source in graph.sources.items()]
+        interface = Interface(arguments=self.slots, outputs=graph.outputs)
+        self.engine = BoundPlan(self, interface, Weights(module))
+
+    @torch.no_grad()
+    def run(self, tensors, output_count):
+        return self.code(*tensors)
