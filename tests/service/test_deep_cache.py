@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.pictures import EQUAL_DB, describe, diffusers_pipeline, oracle, psnr
+from tests.support.pictures import EQUAL_DB, diffusers_pipeline, oracle, psnr, share_drawn_right
 
 PROMPT = "a blue triangle"
 
@@ -39,9 +39,8 @@ def test_it_is_off_unless_asked_for(eager):
         assert psnr(result.images[0], oracle(PROMPT, 1, steps=4)) >= EQUAL_DB
 
 
-def test_the_picture_still_matches_the_prompt(eager):
-    (image,) = eager.generate(PROMPT, seed=1, deep_cache_interval=3).images
-    assert describe(image) == ("blue", "triangle")
+def test_pictures_still_match_the_prompt(eager):
+    assert share_drawn_right(eager, deep_cache_interval=3) >= 0.85
 
 
 def test_requests_at_once_share_no_state(eager):

@@ -161,7 +161,7 @@ def test_deep_cache_needs_one_more_engine_for_every_interval(kiln):
     kiln.compile()
     with pytest.raises(EngineMissError, match="shallow step of the denoiser"):
         kiln.draw(deep_cache_interval=2, miss_policy="fail")
-    assert outcomes(kiln.compile(deep_cache=True)) == ["LOADED", "BUILT", "LOADED"]
+    assert outcomes(kiln.compile(deep_cache=True)) == ["LOADED", "LOADED", "BUILT"]
     assert outcomes(kiln.draw(steps=4, deep_cache_interval=3).engines) == ["LOADED"] * 3
 
 

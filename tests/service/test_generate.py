@@ -121,7 +121,7 @@ def test_recent_prompts_are_encoded_once_and_for_their_own_model(eager, tmp_path
 
     def encodings(prompt, model="demo"):
         before = len(encoded)
-        kiln.generate(prompt, model=model, steps=1, width=8, height=8, guidance_scale=1)
+        kiln.generate(prompt, model=model, steps=1, guidance_scale=1)
         return len(encoded) - before
 
     models = {"demo": "demo", "sd2": eager.sources["sd2"]}

@@ -78,7 +78,7 @@ def test_what_the_plan_would_misread_is_refused(folder, picture):
     for wrong in (picture[:1], picture.double()):
         with pytest.raises(ValueError, match="the plan takes"):
             engine({"x": wrong})
-    with pytest.raises(ValueError, match=r"0\.weight"):
+    with pytest.raises(ValueError, match=r"name=.0\..*float16"):
         BACKEND.bind(plan, Weights(with_weights(1).half()))
 
 

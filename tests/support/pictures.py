@@ -1,6 +1,7 @@
 """The oracle, and measurements of pixels."""
 
 import functools
+import itertools
 import math
 
 import numpy as np
@@ -42,6 +43,12 @@ def psnr(first, second):
 
 def outcomes(uses):
     return [EngineOutcome.Name(use.outcome).removeprefix("ENGINE_OUTCOME_") for use in uses]
+
+
+def share_drawn_right(kiln, **options):
+    cases = list(enumerate(list(itertools.product(COLOURS, SHAPES)) * 2))
+    results = (kiln.generate("a {} {}".format(*asked), seed=s, **options) for s, asked in cases)
+    return np.mean([describe(r.images[0]) == c[1] for r, c in zip(results, cases, strict=True)])
 
 
 def describe(image):

@@ -43,7 +43,7 @@ class Graph:
                 self._place = node
                 yield node
 
-    def call(self, target: Callable[..., Any], *arguments: Any, **keywords: Any) -> Node:
+    def call(self, target: Any, *arguments: Any, **keywords: Any) -> Node:
         with self.nodes.inserting_before(self._place):
             node = self.nodes.call_function(target, arguments, keywords)
         node.meta["val"] = target(*fx.map_arg(arguments, value), **fx.map_arg(keywords, value))

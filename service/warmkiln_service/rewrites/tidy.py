@@ -30,7 +30,7 @@ def tidy(graph: Graph) -> None:
 
 def _changes_nothing(node: Node) -> bool:
     if node.target == aten.div.Tensor:
-        return node.args[1] == 1 and value(node.all_input_nodes[0]).is_floating_point()
+        return bool(node.args[1] == 1 and value(node.all_input_nodes[0]).is_floating_point())
     if node.target == aten.to.dtype:
         return bool(value(node).dtype == value(node.all_input_nodes[0]).dtype)
     if node.target == aten.dropout.default:

@@ -54,13 +54,13 @@ async def open_replica(settings: Settings) -> AsyncIterator[Replica]:
     selection, threads = select(settings, device), settings.threads or default_threads()
     if settings.quantize and isinstance(backend, str):
         raise FailedPreconditionError(f"quantize needs engines, and {backend}: leave it out")
-    models = await asyncio.to_thread(_load_models, settings, device)
     async with AsyncExitStack() as stack:
         # This one thread runs every engine and module, so that they never fight for the device.
         executor = stack.enter_context(
             ThreadPoolExecutor(1, "device", torch.set_num_threads, (threads,))
         )
         await asyncio.wrap_future(executor.submit(torch.get_num_threads))  # new threads now follow
+        models = await asyncio.to_thread(_load_models, settings, device)
         if isinstance(backend, str):
             log.warning("serving in eager PyTorch: %s", backend)
             name, supply = EAGER, Supply(None, backend, selection, environment_fields(EAGER, {}))
