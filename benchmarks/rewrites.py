@@ -40,12 +40,11 @@ async def measure(given: argparse.Namespace) -> None:
     call = next(each for each in rehearse(model, shape) if each.component.name == "denoiser")
     backend, slots = InductorBackend(device), asyncio.Semaphore(given.builds)
 
-    async def build(disabled):
-        recipe = Recipe(disabled_rewrites=disabled)
+    async def build(name: str, recipe: Recipe):
         need = need_for(model, call, recipe, environment_fields(backend.name, {}))
         folder, inputs = scratch.new_folder(), dict(example_inputs(need))
         async with slots:
-            print(f"building with {', '.join(disabled) or 'nothing'} off", flush=True)
+            print(f"building {name}", flush=True)
             await Builder(backend.name, scratch, 3600).build(need, folder)
         engine = backend.bind(backend.load(folder), model.weights[call.component.part])
 
@@ -54,12 +53,15 @@ async def measure(given: argparse.Namespace) -> None:
             inputs.update({k: v for k, v in engine(inputs).items() if k.startswith(MEMO)})
             return time.perf_counter() - started
 
-        return step, Choices.read(folder).rewrites
+        print(f"{name}: {Choices.read(folder).rewrites}", flush=True)
+        return step
 
+    recipes = {f"without {name}": Recipe(disabled_rewrites=(name,)) for name in EXACT}
+    recipes |= {f"with {name}": Recipe(quantization=name) for name in given.int8}
     with closing(Scratch(given.data_dir)) as scratch:
-        cases = [(), *((name,) for name in EXACT)]
-        (full, places), *others = await asyncio.gather(*map(build, cases))
-    steps = {name: step for name, (step, _) in zip(EXACT, others, strict=True)}
+        builds = build("with every rewrite", Recipe()), *map(build, recipes, recipes.values())
+        full, *others = await asyncio.gather(*builds)
+    steps = dict(zip(recipes, others, strict=True))
     for step in (full, *steps.values()):
         step()
     ratios, fulls = {name: [] for name in steps}, [full()]
@@ -71,12 +73,13 @@ async def measure(given: argparse.Namespace) -> None:
     print(f"a step with every rewrite: {statistics.median(fulls):.2f} s")
     for name, each in ratios.items():
         spread = f"{statistics.median(each):+.0f}% ({min(each):+.0f} to {max(each):+.0f})"
-        print(f"without {name} ({places.get(name, 0)} places): {spread}")
+        print(f"{name}: {spread}")
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="random:sd15")
+    parser.add_argument("--int8", nargs="*", default=["int8_dynamic"], help="methods to time too")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--builds", type=int, default=2, help="how many run at once")
     parser.add_argument("--data-dir", type=Path, default=Settings().data_dir)

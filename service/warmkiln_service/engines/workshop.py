@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from concurrent.futures import Executor
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
@@ -16,6 +16,7 @@ from warmkiln_service.engines.records import Engine, Outcome, Plan, Record, Stat
 from warmkiln_service.engines.scratch import Scratch
 from warmkiln_service.engines.shared_cache import SharedCache
 from warmkiln_service.engines.verification import verify
+from warmkiln_service.pipeline.device_thread import DeviceThread
 from warmkiln_service.rewrites.int8 import INT8
 
 log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ class Workshop:
         builder: PlanBuilder,
         cache: SharedCache,
         scratch: Scratch,
-        executor: Executor,
+        executor: DeviceThread,
     ) -> None:
         self.backend = backend
         self._builder = builder
@@ -136,8 +137,8 @@ class Workshop:
         started: float,
         warnings: list[str],
     ) -> Use:
-        check = self._executor.submit(verify, record.need, run, INT8.name in plan.choices.rewrites)
-        error = await asyncio.wrap_future(check)
+        check = partial(verify, record.need, run, INT8.name in plan.choices.rewrites)
+        error = await asyncio.wrap_future(self._executor.submit(check))
         engine, seconds = Engine(plan, run, error), time.monotonic() - started
         record.published = await self._cache.publish(record.need, engine, warnings)
         self._install(record, engine)

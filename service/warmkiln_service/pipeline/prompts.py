@@ -33,6 +33,8 @@ class PromptReader:
         ]
 
     def tokenize(self, text: str) -> Tokens:
+        if not text:
+            return ((),) * len(self._encoders)
         with self._lock:
             return tuple(
                 tuple(tokenizer(text, add_special_tokens=False, verbose=False).input_ids)

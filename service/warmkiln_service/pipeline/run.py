@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Mapping
-from concurrent.futures import CancelledError, Executor
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,6 +14,7 @@ from warmkiln_service.backends.base import Runner, Tensors
 from warmkiln_service.pipeline import script
 from warmkiln_service.pipeline.clock import Clock, Stage
 from warmkiln_service.pipeline.components import Component
+from warmkiln_service.pipeline.device_thread import DeviceThread
 from warmkiln_service.pipeline.embeddings import EmbeddingCache
 from warmkiln_service.pipeline.job import Job
 from warmkiln_service.pipeline.previews import preview
@@ -39,7 +40,7 @@ class Run:
     job: Job
     runners: Mapping[Component, NamedRunner]
     embeddings: EmbeddingCache
-    executor: Executor
+    executor: DeviceThread
     clock: Clock
     cancelled: threading.Event
     on_step: StepListener  # gets the step, the total, and a way to make previews
@@ -98,6 +99,6 @@ class Run:
             return result
 
         self.clock.enter("queue")
-        result = self.executor.submit(take_turn).result()
+        result = self.executor.call(take_turn)
         self.clock.enter(stage)
         return result

@@ -6,6 +6,7 @@ from types import MappingProxyType
 from typing import Any
 
 import diffusers
+import torch
 
 DEFAULT = "default"
 
@@ -34,7 +35,9 @@ NAMES = (DEFAULT, *_SCHEDULERS)
 
 def new_scheduler(name: str, checkpoints_own: Any) -> Any:
     if name == DEFAULT:
-        return copy.deepcopy(checkpoints_own)
+        # A tensor's own deep copy is slow: for a scheduler's few, it comes to a millisecond.
+        tensors = filter(torch.is_tensor, vars(checkpoints_own).values())
+        return copy.deepcopy(checkpoints_own, {id(each): each.clone() for each in tensors})
     kind, settings = _SCHEDULERS[name]
     return kind.from_config(checkpoints_own.config, **settings)
 

@@ -60,9 +60,9 @@ def _scales(weight: Tensor) -> Tensor:
 
 def _is_faster(tuner: Tuner, sample: Sample, method: Quantization) -> bool:
     def candidates() -> Candidates:
-        tokens, weight, bias = sample.operands()
+        tokens, weight, bias, residual = sample.operands()
         quantized = partial(METHODS[method], tokens, *quantize_rows(weight), bias)
-        return {**sample.candidates(tuner), method: quantized}
+        return {**sample.candidates(tuner), method: lambda: quantized().add_(residual)}
 
     return tuner.fastest(f"{method} {sample}", candidates) == method
 

@@ -40,20 +40,21 @@ class Sample:
         return f"{self.tokens} tokens, {self.inputs} to {self.outputs}"
 
     def operands(self) -> list[torch.Tensor]:
-        """Tokens, a weight and a bias."""
-        sizes = (self.tokens, self.inputs), (self.outputs, self.inputs), (self.outputs,)
+        """Tokens, a weight, a bias, and a residual: most layers have such a neighbour to fuse."""
+        sizes = [(self.tokens, self.inputs), (self.outputs, self.inputs), (self.outputs,)]
+        sizes.append((self.tokens, self.outputs))
         return [noise(*size, dtype=self.dtype) for size in sizes]
 
     def suits_kernel(self) -> bool:
         return self.dtype == torch.float32 and self.inputs % LINE == self.outputs % LINE == 0
 
     def candidates(self, tuner: Tuner) -> Candidates:
-        tokens, weight, bias = self.operands()
-        rest = None, None, bias, None, None, None, 0.0, False
+        tokens, weight, bias, residual = self.operands()
+        rest = None, None, bias, None, None, residual, 0.0, False
         run = partial(tuner.run_kernel, kernels.LINEAR, tokens, weight, *rest)
         distinct = list(_DEPTHS)[: 1 if self.inputs <= min(_DEPTHS.values()) else None]
         ours = {name: partial(run, _DEPTHS[name]) for name in distinct if self.suits_kernel()}
-        return {**ours, PYTORCH: partial(F.linear, tokens, weight, bias)}
+        return {**ours, PYTORCH: lambda: F.linear(tokens, weight, bias).add_(residual)}
 
 
 def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:

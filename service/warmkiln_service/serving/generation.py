@@ -3,7 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from PIL import Image
@@ -14,6 +14,7 @@ from warmkiln_service.engines.records import Outcome, Use
 from warmkiln_service.engines.verification import eager_runner
 from warmkiln_service.pipeline.clock import Clock
 from warmkiln_service.pipeline.components import Component
+from warmkiln_service.pipeline.device_thread import DeviceThread
 from warmkiln_service.pipeline.embeddings import EmbeddingCache
 from warmkiln_service.pipeline.job import Job
 from warmkiln_service.pipeline.run import NamedRunner, Run
@@ -42,7 +43,7 @@ class Generator:
     def __init__(
         self,
         supply: Supply,
-        executor: Executor,
+        executor: DeviceThread,
         embeddings: EmbeddingCache,
         max_running: int,
         max_queued: int,

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Mapping
-from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +21,7 @@ from warmkiln_service.engines.scratch import Scratch
 from warmkiln_service.engines.shared_cache import SharedCache
 from warmkiln_service.engines.workshop import Workshop
 from warmkiln_service.models.snapshots import open_snapshots
+from warmkiln_service.pipeline.device_thread import DeviceThread
 from warmkiln_service.pipeline.embeddings import EmbeddingCache
 from warmkiln_service.pipeline.model import Model, load_model
 from warmkiln_service.serving.generation import Generator
@@ -55,11 +55,7 @@ async def open_replica(settings: Settings) -> AsyncIterator[Replica]:
     if settings.quantize and isinstance(backend, str):
         raise FailedPreconditionError(f"quantize needs engines, and {backend}: leave it out")
     async with AsyncExitStack() as stack:
-        # This one thread runs every engine and module, so that they never fight for the device.
-        executor = stack.enter_context(
-            ThreadPoolExecutor(1, "device", torch.set_num_threads, (threads,))
-        )
-        await asyncio.wrap_future(executor.submit(torch.get_num_threads))  # new threads now follow
+        executor = stack.enter_context(closing(DeviceThread(threads)))
         models = await asyncio.to_thread(_load_models, settings, device)
         if isinstance(backend, str):
             log.warning("serving in eager PyTorch: %s", backend)
@@ -94,7 +90,7 @@ def _load_models(settings: Settings, device: torch.device) -> dict[str, Model]:
 
 
 async def _open_registry(
-    settings: Settings, backend: Backend[Any], executor: Executor, stack: AsyncExitStack
+    settings: Settings, backend: Backend[Any], executor: DeviceThread, stack: AsyncExitStack
 ) -> Registry:
     if obstacle := backend.availability().cannot_build:
         log.warning("%s. Until then, shapes that the cache lacks are served eager", obstacle)

@@ -1,0 +1,69 @@
+"""The one thread that runs every engine and module, so that they never fight for the device."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from queue import SimpleQueue
+from typing import TypeVar
+
+import torch
+
+T = TypeVar("T")
+
+
+class DeviceThread:
+    """First come, first served. A ThreadPoolExecutor adds 2 ms to a request's twenty hand-overs."""
+
+    def __init__(self, threads: int) -> None:
+        self._turns: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._closing, self._is_closed = threading.Lock(), False
+        self._thread = threading.Thread(target=self._serve, name="device")
+        self._thread.start()
+        self.call(partial(torch.set_num_threads, threads))  # new threads follow it too
+
+    def call(self, work: Callable[[], T]) -> T:
+        """Wait for a turn, and for the result."""
+        reply: SimpleQueue[tuple[T] | BaseException] = SimpleQueue()
+        self._queue(partial(_attempt, work, lambda result: reply.put((result,)), reply.put))
+        outcome = reply.get()
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome[0]
+
+    def submit(self, work: Callable[[], T]) -> Future[T]:
+        """For a caller with no thread to wait on."""
+        future: Future[T] = Future()
+
+        def turn() -> None:
+            if future.set_running_or_notify_cancel():
+                _attempt(work, future.set_result, future.set_exception)
+
+        self._queue(turn)
+        return future
+
+    def close(self) -> None:
+        with self._closing:
+            self._is_closed = True
+            self._turns.put(None)
+        self._thread.join()
+
+    def _queue(self, turn: Callable[[], None]) -> None:
+        with self._closing:
+            if self._is_closed:
+                raise RuntimeError("the device's thread has ended")
+            self._turns.put(turn)
+
+    def _serve(self) -> None:
+        while turn := self._turns.get():
+            turn()
+            del turn  # or else the last engine to run could not be unloaded
+
+
+def _attempt(
+    work: Callable[[], T], succeed: Callable[[T], None], fail: Callable[[BaseException], None]
+) -> None:
+    try:
+        succeed(work())
+    except BaseException as error:  # noqa: BLE001 - the caller raises it
+        fail(error)
