@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint format protos
+.PHONY: install demo test test-all lint format protos
 
 install: $(INSTALLED)
 
@@ -15,6 +15,9 @@ demo: install
 	$(BIN)/warmkiln demo
 
 test: lint
+	$(BIN)/pytest -m "not slow"
+
+test-all: lint
 	$(BIN)/pytest
 
 lint: install

@@ -9,7 +9,7 @@ from warmkiln_service.bench import memory
 from warmkiln_service.processes import ServerProcess
 from warmkiln_service.settings import Settings
 
-SIZES = (512, 512), (256, 256), (768, 512), (512, 768)
+SIZES = (512, 512), (256, 256), (768, 512), (384, 384)
 
 
 def main() -> None:

@@ -10,6 +10,7 @@ from tests.support.pictures import diffusers_pipeline, oracle, outcomes, psnr, s
 from tests.support.servers import inference_server
 from warmkiln import Client
 
+pytestmark = pytest.mark.slow
 PROMPT = "a green square"
 
 

@@ -33,4 +33,5 @@ def main(argv: Sequence[str]) -> None:
         return
     packages = ("warmkiln", "torch", "diffusers", "transformers", "grpcio")
     print(", ".join(f"{name} {version(name)}" for name in packages))
+    print(f"precision auto means {found.precision} here")
     print_machine(found.hardware, found.backends)
