@@ -13,7 +13,7 @@ from tests.support.pictures import COLOURS, SHAPES, describe, diffusers_pipeline
 from warmkiln import Client
 from warmkiln_service.processes import ServerProcess
 
-# Few of so small a model's layers are faster in int8, so every one is quantised: the worst case.
+# Every layer is quantised: the worst case, and the same whatever a build would time as faster.
 INTERVALS_BY_METHOD = {"": (0, 2, 3, 5), "int8_weights": (0,), "int8_dynamic": (0, 3)}
 SHOWN, SIDE, LABEL = 12, 64, 190
 

@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class DeviceThread:
-    """First come, first served. A ThreadPoolExecutor adds 2 ms to a request's twenty hand-overs."""
+    """First come, first served. A ThreadPoolExecutor's futures slow the hand-over of each step."""
 
     def __init__(self, threads: int) -> None:
         self._turns: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
