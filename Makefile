@@ -1,23 +1,34 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+SEAWEEDFS := .tools/seaweedfs
+CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
 
-.PHONY: install demo test test-all lint format protos
+.PHONY: install seaweedfs demo test test-all lint format protos
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[service,int8,bench,dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[service,s3,int8,bench,dev]"
 	touch $@
+
+# The S3 server for the tests. Without it they skip, unless CI is set.
+seaweedfs:
+ifeq ($(CONDA),)
+	@echo "SeaweedFS is not installed: that needs micromamba, mamba or conda"
+else
+	test -x $(SEAWEEDFS)/bin/weed || $(CONDA) create --yes --quiet --prefix "$$PWD/$(SEAWEEDFS)" \
+		--override-channels --channel conda-forge seaweedfs=4.18
+endif
 
 demo: install
 	$(BIN)/warmkiln demo
 
-test: lint
+test: lint seaweedfs
 	$(BIN)/pytest -m "not slow"
 
-test-all: lint
+test-all: lint seaweedfs
 	$(BIN)/pytest
 
 lint: install

@@ -8,11 +8,46 @@ from warmkiln import Client
 from warmkiln_service.quiet import quiet_libraries
 
 quiet_libraries()
-for variable in [name for name in os.environ if name.startswith("WARMKILN_")]:
+for variable in [name for name in os.environ if name.startswith(("WARMKILN_", "AWS_"))]:
     del os.environ[variable]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    """A real S3 server, and the variables that point to it."""
+    from tests.support.s3 import seaweedfs
+
+    with (
+        seaweedfs(tmp_path_factory.mktemp("s3")) as variables,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture(params=["disk", "s3"])
+def site(request, tmp_path):
+    """An empty place for a cache."""
+    from tests.support.sites import Site
+
+    if request.param == "s3":
+        request.getfixturevalue("s3")
+    return Site(tmp_path, on_s3=request.param == "s3")
+
+
+@pytest.fixture
+def compiler(monkeypatch):
+    """Replicas in this process get one that takes no time."""
+    from tests.support.fakes import FakeCompiler
+
+    fake = FakeCompiler()
+    fake.may_finish.set()
+    fake.install(monkeypatch)
+    return fake
 
 
 @pytest.fixture

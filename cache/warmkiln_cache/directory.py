@@ -5,16 +5,16 @@ from pathlib import Path
 from urllib.parse import quote
 
 from warmkiln_cache.files import FolderLock, claim_folder
+from warmkiln_cache.storage import FORMAT_NAME, FORMAT_VERSION
 
-FORMAT_VERSION = 1
 _SOCKET = "socket"
 _MAX_SOCKET_PATH_BYTES = 100
 
 
 class CacheDirectory:
-    def __init__(self, data_dir: Path) -> None:
-        self.path = data_dir / "cache"
-        claim_folder(self.path, "warmkiln-cache", FORMAT_VERSION)
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        claim_folder(self.path, FORMAT_NAME, FORMAT_VERSION)
         self.lock = FolderLock(self.path)
         self.socket_file = self.path / _SOCKET
 

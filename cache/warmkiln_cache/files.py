@@ -16,8 +16,8 @@ class StagedFile:
     """A file that gets its real name only when it is whole and on disk."""
 
     def __init__(self, staging: Path) -> None:
-        self._path = staging / f".staged-{uuid.uuid4().hex}"
-        self._file = self._path.open("xb", buffering=0)
+        self.path = staging / f".staged-{uuid.uuid4().hex}"
+        self._file = self.path.open("xb", buffering=0)
 
     def reserve(self, size: int) -> None:
         """Fail now, not halfway, if the disk is too full."""
@@ -34,7 +34,7 @@ class StagedFile:
         if not destination.parent.exists():
             destination.parent.mkdir(exist_ok=True)
             _sync_folder(destination.parent.parent)
-        self._path.replace(destination)
+        self.path.replace(destination)
         _sync_folder(destination.parent)
 
     def __enter__(self) -> Self:
@@ -42,13 +42,22 @@ class StagedFile:
 
     def __exit__(self, *_: object) -> None:
         self._file.close()
-        self._path.unlink(missing_ok=True)
+        self.path.unlink(missing_ok=True)
 
 
 def write_atomically(destination: Path, data: bytes, staging: Path) -> None:
     with StagedFile(staging) as file:
         file.write(data)
         file.publish(destination)
+
+
+def remove_durably(path: Path) -> None:
+    """Or else a power cut could bring back a manifest whose blobs are gone."""
+    try:
+        path.unlink()
+    except FileNotFoundError:
+        return
+    _sync_folder(path.parent)
 
 
 def _sync_folder(folder: Path) -> None:
@@ -76,28 +85,40 @@ class FolderLock:
         os.close(self.descriptor)
 
 
+def format_marker(name: str, version: int) -> bytes:
+    return json.dumps({"format": name, "version": version}).encode() + b"\n"
+
+
 def claim_folder(folder: Path, name: str, version: int) -> None:
     """Mark a new folder with its format. One that holds anything else is refused untouched."""
-    marker, expected = folder / FORMAT_FILE, {"format": name, "version": version}
+    marker = folder / FORMAT_FILE
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         occupied = any(not path.name.startswith((".", "lost+found")) for path in folder.iterdir())
         if not occupied:
-            write_atomically(marker, json.dumps(expected).encode() + b"\n", folder)
-        found = json.loads(marker.read_bytes())
-    except (FileNotFoundError, ValueError):
-        found = None
+            write_atomically(marker, format_marker(name, version), folder)
+        found = marker.read_bytes()
+    except FileNotFoundError:
+        found = b""
     except OSError as error:
         raise FailedPreconditionError(
             f"cannot use {folder}: {error.strerror}. Choose another --data-dir"
         ) from None
+    check_format(found, name, version, str(folder), "--data-dir")
+
+
+def check_format(marker: bytes, name: str, version: int, place: str, flag: str) -> None:
+    try:
+        found = json.loads(marker)
+    except ValueError:
+        found = None
     if not isinstance(found, dict) or found.get("format") != name:
         raise FailedPreconditionError(
-            f"{folder} is not empty and has no valid {FORMAT_FILE} file, so it is not ours: "
-            "move it away, or choose another --data-dir"
+            f"{place} is not empty and has no valid {FORMAT_FILE} file, so it is not ours: "
+            f"move it away, or choose another {flag}"
         )
     if found.get("version") != version:
         raise FailedPreconditionError(
-            f"{folder} has format version {found.get('version')}, and this warmkiln reads "
-            f"{version}: upgrade warmkiln, or choose another --data-dir"
+            f"{place} has format version {found.get('version')}, and this warmkiln reads "
+            f"{version}: upgrade warmkiln, or choose another {flag}"
         )

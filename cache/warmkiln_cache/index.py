@@ -4,6 +4,7 @@ import logging
 import shutil
 import sqlite3
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -64,8 +65,10 @@ class Index:
     def newest_first(self) -> Iterator[str]:
         yield from reversed(self._table)
 
-    def __len__(self) -> int:
-        return len(self._table)
+    def batch(self) -> AbstractContextManager[None]:
+        """One sync for many changes. Stay in one thread inside it."""
+        transaction: AbstractContextManager[None] = self._table.transact(retry=True)
+        return transaction
 
     def close(self) -> None:
         self._table.close()

@@ -1,122 +1,231 @@
-"""CacheService's RPCs. Disk work runs in threads, off the event loop."""
+"""CacheService's RPCs: rights, the form of each request, and threads for the work that blocks."""
 
 import asyncio
 import errno
-from collections.abc import AsyncIterator, Callable
+import math
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Executor
+from contextlib import closing, contextmanager, suppress
 from typing import Any, ParamSpec, TypeVar
 
-from warmkiln.errors import InvalidArgumentError, ResourceExhaustedError
-from warmkiln.manifests import MAX_BLOBS, MAX_KEY_FIELDS, check_digest
-from warmkiln.transport import CHUNK_BYTES
+from warmkiln.errors import InvalidArgumentError, ResourceExhaustedError, UnavailableError
+from warmkiln.manifests import (
+    MAX_BLOB_BYTES,
+    MAX_BLOBS,
+    MAX_KEY_FIELDS,
+    check_digest,
+    check_key,
+    is_digest,
+    key_digest,
+)
+from warmkiln.transport import (
+    CHUNK_BYTES,
+    HEARTBEAT_SECONDS,
+    MAX_FAILURE_CHARACTERS,
+    MAX_LEASE_SECONDS,
+    MAX_RETRY_SECONDS,
+)
 from warmkiln.v1 import cache_pb2 as pb
 from warmkiln.v1.cache_pb2_grpc import CacheServiceServicer
-from warmkiln_cache.directory import FORMAT_VERSION
+from warmkiln_cache import reports
+from warmkiln_cache.access import Access, Right
 from warmkiln_cache.store import Store
+from warmkiln_cache.waiting import Waiters
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-DEFAULT_PAGE_SIZE = 100
-MAX_PAGE_SIZE = 1000
-_PAGE_BYTES = 2 << 20  # with one more entry, still under a client's 4 MiB
+MAX_TRANSFERS = 64  # each way; more wait their turn
+_MAX_NAME_CHARACTERS = 256
 
 
 class CacheServicer(CacheServiceServicer):
-    def __init__(self, store: Store, threads: Executor) -> None:
+    def __init__(
+        self, store: Store, waiters: Waiters, access: Access, readers: Executor, writers: Executor
+    ) -> None:
+        """Writers may wait for a turn on the storage, so they have threads of their own."""
         self._store = store
-        self._threads = threads
+        self._waiters = waiters
+        self._access = access
+        self._readers = readers
+        self._writers = writers
+        self._downloads = asyncio.Semaphore(MAX_TRANSFERS)
+        self._uploads = asyncio.Semaphore(MAX_TRANSFERS)
 
     async def Lookup(self, request: pb.LookupRequest, context: Any) -> pb.LookupResponse:
-        key, same, present = request.key.fields, request.same_fields, request.present_fields
-        _check_count("same_fields", len(same), MAX_KEY_FIELDS)
-        _check_count("present_fields", len(present), MAX_KEY_FIELDS)
-        sealed = await self._on_disk(self._store.lookup, key)
-        if sealed is not None:
-            return pb.LookupResponse(manifest=sealed)
-        return pb.LookupResponse(
-            mismatch=await self._on_disk(self._store.mismatch, key, same, present)
-        )
+        self._access.require(Right.READ, context)
+        check_key(request.key.fields)
+        _check_count("same_fields", len(request.same_fields), MAX_KEY_FIELDS)
+        _check_count("present_fields", len(request.present_fields), MAX_KEY_FIELDS)
+        _check_digest_if_set("build_key_digest", request.build_key_digest)
+        return await _on(self._readers, self._store.lookup, request)
 
     async def ReadBlob(
         self, request: pb.ReadBlobRequest, context: Any
     ) -> AsyncIterator[pb.ReadBlobResponse]:
-        with await self._on_disk(self._store.blobs.open, request.digest, request.offset) as file:
-            while data := await self._on_disk(file.read, CHUNK_BYTES):
-                yield pb.ReadBlobResponse(data=data)
+        self._access.require(Right.READ, context)
+        check_digest(request.digest)
+        with self._store.catalogue.reading(request.digest):
+            async with self._downloads:
+                opening = _on(self._readers, self._store.open_blob, request.digest, request.offset)
+                with closing(await opening) as blob:
+                    while data := await _on(self._readers, blob.read, CHUNK_BYTES):
+                        self._store.counters.add(bytes_read=len(data))
+                        yield pb.ReadBlobResponse(data=data)
 
     async def WriteBlob(
         self, request_iterator: AsyncIterator[pb.WriteBlobRequest], context: Any
     ) -> pb.WriteBlobResponse:
+        self._access.require(Right.WRITE, context)
         requests = aiter(request_iterator)
         first = await anext(requests, pb.WriteBlobRequest())
-        with self._store.blobs.upload(first.digest, first.size) as upload:
-            await self._on_disk(upload.reserve, first.size)
-            await self._on_disk(upload.add, first.data)
-            async for request in requests:
-                await self._on_disk(upload.add, request.data)
-            await self._on_disk(upload.finish)
+        check_digest(first.digest)
+        _check_count("size", first.size, MAX_BLOB_BYTES)
+        async with self._uploads:
+            with _room_on_disk(), self._store.upload(first.digest, first.size) as upload:
+                await _on(self._readers, upload.reserve, first.size)
+                await _on(self._readers, upload.add, first.data)
+                async for request in requests:
+                    await _on(self._readers, upload.add, request.data)
+                await _on(self._writers, self._store.finish, upload)
         return pb.WriteBlobResponse()
 
     async def FindMissingBlobs(
         self, request: pb.FindMissingBlobsRequest, context: Any
     ) -> pb.FindMissingBlobsResponse:
+        self._access.require(Right.READ, context)
         _check_count("digests", len(request.digests), MAX_BLOBS)
-        missing = (digest for digest in request.digests if self._store.blobs.size(digest) is None)
-        return await self._on_disk(lambda: pb.FindMissingBlobsResponse(digests=list(missing)))
+        for digest in request.digests:
+            check_digest(digest, "digests")
+        self._store.space.check_could_fit(request.digests, request.total_bytes)
+        missing = (digest for digest in request.digests if self._store.blob_size(digest) is None)
+        return await _on(self._readers, lambda: pb.FindMissingBlobsResponse(digests=list(missing)))
+
+    async def AcquireBuild(
+        self, request: pb.AcquireBuildRequest, context: Any
+    ) -> AsyncIterator[pb.AcquireBuildResponse]:
+        self._access.require(Right.READ if request.watch_only else Right.WRITE, context)
+        check_key(request.key.fields)
+        _check_count("the length of holder", len(request.holder), _MAX_NAME_CHARACTERS, 1)
+        _check_count("the length of purpose", len(request.purpose), _MAX_NAME_CHARACTERS)
+        _check_count("lease_seconds", request.lease_seconds, MAX_LEASE_SECONDS)
+        _check_digest_if_set("unwanted_digest", request.unwanted_digest)
+        with self._waiters.bell(key_digest(request.key.fields)) as bell:
+            while not self._waiters.closed:
+                bell.clear()
+                event = await _on(self._readers, self._store.acquire_build, request)
+                yield event
+                if event.WhichOneof("event") not in ("waiting", "idle"):
+                    return
+                # The timeout is for a holder that dies, and tells the caller that we live.
+                seconds = min(event.waiting.remaining_seconds or math.inf, HEARTBEAT_SECONDS - 1)
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(bell.wait(), seconds)
+        raise UnavailableError("the server is stopping: try again")
+
+    async def RenewBuild(
+        self, request: pb.RenewBuildRequest, context: Any
+    ) -> pb.RenewBuildResponse:
+        self._access.require(Right.WRITE, context)
+        _check_lease(request.lease)
+        await _on(self._readers, self._store.leases.renew, request.lease)
+        return pb.RenewBuildResponse()
+
+    async def ReleaseBuild(
+        self, request: pb.ReleaseBuildRequest, context: Any
+    ) -> pb.ReleaseBuildResponse:
+        self._access.require(Right.WRITE, context)
+        _check_lease(request.lease)
+        _check_count("the length of failure", len(request.failure), MAX_FAILURE_CHARACTERS)
+        _check_count("retry_seconds", request.retry_seconds, MAX_RETRY_SECONDS)
+        await _on(self._writers, self._store.release_build, request)
+        return pb.ReleaseBuildResponse()
 
     async def Commit(self, request: pb.CommitRequest, context: Any) -> pb.CommitResponse:
-        await self._on_disk(self._store.commit, request.manifest)
+        self._access.require(Right.WRITE, context)
+        if request.HasField("lease"):
+            _check_lease(request.lease)
+        _check_digest_if_set("expected_digest", request.expected_digest)
+        await _on(self._writers, self._store.commit, request)
         return pb.CommitResponse()
 
     async def Invalidate(
         self, request: pb.InvalidateRequest, context: Any
     ) -> pb.InvalidateResponse:
-        key, digest = request.key.fields, request.manifest_digest
-        return pb.InvalidateResponse(
-            removed=await self._on_disk(self._store.invalidate, key, digest)
-        )
+        self._access.require(Right.READ if request.only_if_damaged else Right.WRITE, context)
+        check_key(request.key.fields)
+        check_digest(request.manifest_digest, "manifest_digest")
+        removed = await _on(self._writers, self._store.invalidate, request)
+        return pb.InvalidateResponse(removed=removed)
 
     async def ListEntries(
         self, request: pb.ListEntriesRequest, context: Any
     ) -> pb.ListEntriesResponse:
-        _check_count("page_size", request.page_size, MAX_PAGE_SIZE)
-        if request.page_token:
-            check_digest(request.page_token, "page_token")
-        return await self._on_disk(
-            self._page, request.page_token, request.page_size or DEFAULT_PAGE_SIZE
-        )
+        self._access.require(Right.READ, context)
+        _check_count("page_size", request.page_size, reports.MAX_PAGE_SIZE)
+        _check_digest_if_set("page_token", request.page_token)
+        if not is_digest(request.key_digest_prefix.ljust(64, "0")):
+            raise InvalidArgumentError(
+                "key_digest_prefix must be up to 64 lower-case hex digits",
+                field="key_digest_prefix",
+            )
+        return await _on(self._writers, reports.list_entries, self._store, request)
+
+    async def Pin(self, request: pb.PinRequest, context: Any) -> pb.PinResponse:
+        self._access.require(Right.WRITE, context)
+        check_digest(request.key_digest, "key_digest")
+        await _on(self._writers, self._store.pin, request.key_digest, request.pinned)
+        return pb.PinResponse()
+
+    async def Remove(self, request: pb.RemoveRequest, context: Any) -> pb.RemoveResponse:
+        self._access.require(Right.WRITE, context)
+        check_digest(request.key_digest, "key_digest")
+        return await _on(self._writers, self._store.remove, request.key_digest)
+
+    async def Verify(
+        self, request: pb.VerifyRequest, context: Any
+    ) -> AsyncIterator[pb.VerifyResponse]:
+        self._access.require(Right.WRITE, context)
+        events = reports.verify(self._store, request.dry_run)
+        while event := await _on(self._writers, lambda: next(events, None)):
+            yield event
 
     async def GetStats(self, request: pb.GetStatsRequest, context: Any) -> pb.GetStatsResponse:
-        sizes = await self._on_disk(lambda: list(self._store.blobs.sizes()))
-        return pb.GetStatsResponse(
-            format_version=FORMAT_VERSION,
-            entries=await self._on_disk(len, self._store),
-            blobs=len(sizes),
-            blob_bytes=sum(sizes),
+        self._access.require(Right.READ, context)
+        return await _on(self._writers, reports.stats, self._store)
+
+
+async def _on(
+    threads: Executor, work: Callable[P, T], *arguments: P.args, **keywords: P.kwargs
+) -> T:
+    with _room_on_disk():
+        return await asyncio.wrap_future(threads.submit(work, *arguments, **keywords))
+
+
+@contextmanager
+def _room_on_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise ResourceExhaustedError(
+            "the cache's disk has no room for this; nothing was stored. "
+            "Free some space there, or lower its --max-size"
+        ) from None
+
+
+def _check_count(what: str, count: int, most: int, least: int = 0) -> None:
+    if not least <= count <= most:
+        raise InvalidArgumentError(
+            f"{what} can be {least} to {most}, not {count}", field=what.rpartition(" ")[2]
         )
 
-    async def _on_disk(self, work: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
-        try:
-            return await asyncio.wrap_future(self._threads.submit(work, *arguments, **keywords))
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                raise
-            raise ResourceExhaustedError(
-                "the cache's disk has no room for this; nothing was stored. Free some space there"
-            ) from None
 
-    def _page(self, after: str, page_size: int) -> pb.ListEntriesResponse:
-        page, size = pb.ListEntriesResponse(), 0
-        for entry in self._store.entries(after):
-            if len(page.entries) == page_size or size > _PAGE_BYTES:
-                page.next_page_token = page.entries[-1].key_digest
-                break
-            page.entries.append(entry)
-            size += entry.ByteSize()
-        return page
+def _check_digest_if_set(field: str, digest: str) -> None:
+    if digest:
+        check_digest(digest, field)
 
 
-def _check_count(field: str, count: int, limit: int) -> None:
-    if not 0 <= count <= limit:
-        raise InvalidArgumentError(f"{field} can be 0 to {limit}, not {count}", field=field)
+def _check_lease(lease: pb.Lease) -> None:
+    check_digest(lease.key_digest, "lease.key_digest")

@@ -1,138 +1,259 @@
-"""A cache directory. Manifests and blobs are the truth; the index only finds near misses."""
+"""A cache's operations on entries and blobs. They block, and any thread may call them."""
 
-import itertools
+import hashlib
+import io
 import logging
 import shutil
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
 
-from google.protobuf.message import DecodeError
-
 from warmkiln import manifests
-from warmkiln.errors import FailedPreconditionError, WarmkilnError
-from warmkiln.manifests import Key
-from warmkiln.v1.cache_pb2 import CacheEntry, CacheKey, Manifest, SealedManifest
-from warmkiln_cache.blobs import Blobs
-from warmkiln_cache.files import write_atomically
-from warmkiln_cache.index import Index
+from warmkiln.errors import (
+    AbortedError,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    MissingBlobsError,
+    NotFoundError,
+    ResourceExhaustedError,
+)
+from warmkiln.transport import CHUNK_BYTES
+from warmkiln.v1 import cache_pb2 as pb
+from warmkiln_cache.eviction import Arrival, Limits
+from warmkiln_cache.inventory import Found, Inventory, decode
+from warmkiln_cache.leases import Leases
+from warmkiln_cache.memo import Memo
+from warmkiln_cache.space import Space
+from warmkiln_cache.storage import BLOBS, LEASES, MANIFESTS, PINS, Info, Reader, Storage, place
+from warmkiln_cache.storage.disk import Disk
+from warmkiln_cache.uploads import Upload
+from warmkiln_cache.usage import Counters, Recency
 
 log = logging.getLogger(__name__)
 
-NEAREST_WINDOW = 1000  # a miss is compared with this many of the newest entries
-
 
 class Store:
-    """Open one only while holding the directory's lock."""
+    """Open one only while holding the folder's lock. Its arguments have been checked for form."""
 
-    def __init__(self, folder: Path) -> None:
-        self._staging, self._manifests = folder / "staging", folder / "manifests"
+    def __init__(
+        self,
+        folder: Path,
+        limits: Limits,
+        bucket: Storage | None,
+        on_change: Callable[[str | None], None],
+    ) -> None:
+        self._staging = folder / "staging"
         if self._staging.exists():
             shutil.rmtree(self._staging)  # writes that a killed owner left unfinished
-        for part in (self._staging, self._manifests, folder / "blobs"):
-            part.mkdir(exist_ok=True)
-        self.blobs = Blobs(folder / "blobs", self._staging)
-        self._index = Index(folder / "index")
-        self._changing = threading.RLock()
-        self._reconcile_index()
+        self._staging.mkdir()
+        self.storage = bucket or Disk(folder, self._staging)
+        self._memo = Memo(folder / "index")
+        self.inventory = Inventory(self.storage, self._memo, on_change)
+        self.catalogue = self.inventory.catalogue
+        if bucket is None:  # whoever wrote them lost the connection, and will write them again
+            self.catalogue.unnamed = dict.fromkeys(self.catalogue.unnamed, 0)
+        self.leases = Leases(self.storage)
+        self.counters = Counters(self._memo.counters())
+        self.recency = Recency(self.storage, self.catalogue, self._memo)
+        self.space = Space(self.inventory, limits, self.recency, self.counters)
+        self._saved_counts = self.counters.encoded()
+        self._on_change = on_change
+
+    def save_usage(self) -> None:
+        if (counts := self.counters.encoded()) != self._saved_counts:
+            self._memo.keep_usage(self.recency.all(), counts)
+            self._saved_counts = counts
 
     def close(self) -> None:
-        self._index.close()
+        self.save_usage()
+        self._memo.close()
 
-    def __len__(self) -> int:
-        return len(self._index)
+    def find(self, name: str) -> Found | None:
+        """The entry as the storage has it, whether or not its blobs are there."""
+        record = self.storage.read(place(MANIFESTS, name))
+        return decode(name, record.data) if record else None
 
-    def lookup(self, key: Key) -> SealedManifest | None:
-        manifests.check_key(key)
-        found = self._read(manifests.key_digest(key))
-        if found is None:
-            return None
-        sealed, manifest = found
-        if self._absent_blobs(manifest):
-            self.invalidate(key, sealed.digest)
-            return None
-        return sealed
+    def absent_blobs(self, manifest: pb.Manifest) -> list[str]:
+        return [blob.name for blob in manifest.blobs if self.blob_size(blob.digest) != blob.size]
 
-    def mismatch(self, key: Key, same: Sequence[str], present: Sequence[str]) -> list[str]:
-        recent = itertools.islice(self._index.newest_first(), NEAREST_WINDOW)
-        others = (CacheKey.FromString(self._index.get(name) or b"").fields for name in recent)
-        comparable = (
-            other
-            for other in others
-            if other
-            and all(other.get(name) == key.get(name) for name in same)
-            and all(name in other for name in present)
-        )
-        return manifests.nearest_mismatch(key, comparable)
-
-    def commit(self, sealed: SealedManifest) -> None:
-        manifest = manifests.unseal(sealed)
-        if absent := self._absent_blobs(manifest):
-            self._remove_damaged_blobs(manifest)
-            raise FailedPreconditionError(
-                f"these blobs are not stored with the size given: {', '.join(absent)}. "
-                "Write them, then commit again"
-            )
-        name = manifests.key_digest(manifest.key.fields)
-        with self._changing:
-            write_atomically(self._path(name), sealed.SerializeToString(), self._staging)
-            self._index.set(name, manifest.key.SerializeToString())
-
-    def invalidate(self, key: Key, manifest_digest: str) -> bool:
-        manifests.check_key(key)
-        manifests.check_digest(manifest_digest, "manifest_digest")
+    def lookup(self, request: pb.LookupRequest) -> pb.LookupResponse:
+        key = dict(request.key.fields)
         name = manifests.key_digest(key)
-        with self._changing:
-            found = self._read(name)
-            if found is None or found[0].digest != manifest_digest:
-                return False
-            self._remove(name)
-        self._remove_damaged_blobs(found[1])
-        return True
+        record = self.storage.read(place(MANIFESTS, name))
+        found = decode(name, record.data) if record else None
+        if found and not self.absent_blobs(found.manifest):
+            if not request.peek:
+                self.recency.touch(name)
+                self.counters.hit(found.manifest)
+            return pb.LookupResponse(manifest=found.sealed)
+        if record and not request.peek:
+            log.warning("the entry %s is damaged, and counts as a miss", name)
+            self.remove_if_broken(name)
+        build = self.leases.build(request.build_key_digest or name, name)
+        mismatch = self.catalogue.keys.mismatch(key, request.same_fields, request.present_fields)
+        if not request.peek and not request.follow_up:
+            reason = _reason(record is not None, build, mismatch)
+            self.counters.miss(reason, mismatch if reason == "differs" else ())
+        return pb.LookupResponse(mismatch=mismatch, build=build)
 
-    def entries(self, after: str) -> Iterator[CacheEntry]:
-        for name in sorted(name for name in self._index.newest_first() if name > after):
-            with self._changing:
-                found = self._read(name)
-                committed = self._path(name).stat().st_mtime if found else 0
-            if found:
-                yield CacheEntry(
-                    key_digest=name, manifest=found[1], committed_unix_seconds=committed
-                )
+    def blob_size(self, digest: str) -> int | None:
+        info = self.storage.info(place(BLOBS, digest))
+        return info.size if info else None
 
-    def _read(self, name: str) -> tuple[SealedManifest, Manifest] | None:
+    def open_blob(self, digest: str, offset: int) -> Reader:
+        """Call it inside `catalogue.reading`, which keeps the blob."""
         try:
-            sealed = SealedManifest.FromString(self._path(name).read_bytes())
-            manifest = manifests.unseal(sealed)
+            if (size := self.blob_size(digest)) is None:
+                raise FileNotFoundError
+            if not 0 <= offset <= size:
+                raise InvalidArgumentError(f"offset is {offset}: use 0 to {size}", field="offset")
+            return (
+                self.storage.open(place(BLOBS, digest), offset) if offset < size else io.BytesIO()
+            )
         except FileNotFoundError:
-            return None
-        except (DecodeError, WarmkilnError) as error:
-            log.warning("manifest %s is damaged, and counts as a miss: %s", name, error)
-            return None
-        if manifests.key_digest(manifest.key.fields) != name:
-            log.warning("manifest %s is for another key, and counts as a miss", name)
-            return None
-        return sealed, manifest
+            raise NotFoundError(f"no blob has the digest {digest}", field="digest") from None
+
+    @contextmanager
+    def upload(self, digest: str, size: int) -> Iterator[Upload]:
+        with self.space.admitting(digest, size), Upload(digest, size, self._staging) as upload:
+            yield upload
+
+    def finish(self, upload: Upload) -> None:
+        upload.check_whole()
+        path = place(BLOBS, upload.digest)
+        self.storage.adopt(path, upload)  # this can take minutes, so not in a turn
+        with self.inventory.changing():
+            self.inventory.announce(path)
+            try:
+                self.space.evict(self.space.victims_for(Arrival(blobs=[upload.digest])))
+            except ResourceExhaustedError:
+                if upload.digest in self.catalogue.unnamed:
+                    self.inventory.delete(path)
+                raise
+        self.counters.add(bytes_written=upload.size)
+
+    def commit(self, request: pb.CommitRequest) -> None:
+        manifest = manifests.unseal(request.manifest)
+        request.manifest.DiscardUnknownFields()  # they are outside the digest and the size limit
+        name, data = manifests.key_digest(manifest.key.fields), request.manifest.SerializeToString()
+        fence = self.leases.renewed(request.lease) if request.HasField("lease") else nullcontext()
+        self.remove_damaged_blobs(manifest, only_if_odd_size=True)
+        with self.inventory.changing(), fence:
+            if request.expected_digest and request.expected_digest != self._digest_under(name):
+                raise AbortedError("the entry has been replaced or removed: look it up again")
+            if absent := self.absent_blobs(manifest):
+                raise MissingBlobsError(
+                    f"these blobs are not stored with the size given: {', '.join(absent)}. "
+                    "Write them, then commit again"
+                )
+            blobs = {blob.digest for blob in manifest.blobs}
+            for digest in blobs - self.catalogue.blob_sizes.keys():  # left by a killed server
+                self.inventory.announce(place(BLOBS, digest))
+            old = self.catalogue.entries.get(name)
+            added = len(data) - (old.info.size if old else 0)
+            victims = self.space.victims_for(Arrival(name, blobs, added, 0 if old else 1))
+            self.inventory.write(place(MANIFESTS, name), data)
+            if not request.expected_digest:  # signing an entry again is no use of it
+                self.recency.touch(name)
+            self.space.evict(victims)
+
+    def invalidate(self, request: pb.InvalidateRequest) -> bool:
+        name = manifests.key_digest(request.key.fields)
+        found = self.find(name)
+        if found is None or found.sealed.digest != request.manifest_digest:
+            return False
+        self.remove_damaged_blobs(found.manifest)
+        if request.only_if_damaged:
+            return self.remove_if_broken(name)
+        with self.inventory.changing():
+            if removed := self._digest_under(name) == request.manifest_digest:
+                self._remove(name)
+        return removed
+
+    def pin(self, name: str, pinned: bool) -> None:
+        """A pin outlives a damaged entry, so the one that replaces it is pinned too."""
+        with self.inventory.changing():
+            if name not in self.catalogue.entries and (pinned or name not in self.catalogue.pins):
+                raise NotFoundError(f"no entry has the key {name}: list them", field="key_digest")
+            if pinned:
+                self.inventory.write(place(PINS, name), b"")
+            else:
+                self.inventory.delete(place(PINS, name))
+
+    def remove(self, name: str) -> pb.RemoveResponse:
+        with self.inventory.changing():
+            if removed := name in self.catalogue.entries:
+                if name in self.catalogue.pins:
+                    raise FailedPreconditionError(
+                        f"the entry {name[:12]} is pinned: unpin it first"
+                    )
+                self._remove(name)
+        return pb.RemoveResponse(removed=removed, forgot_failure=self.leases.forget_failure(name))
+
+    def acquire_build(self, request: pb.AcquireBuildRequest) -> pb.AcquireBuildResponse:
+        name = manifests.key_digest(request.key.fields)
+
+        def published() -> str:
+            found = self.find(name)
+            return found.sealed.digest if found and not self.absent_blobs(found.manifest) else ""
+
+        return self.leases.acquire(name, request, published)
+
+    def release_build(self, request: pb.ReleaseBuildRequest) -> None:
+        if self.leases.release(request):
+            self._on_change(request.lease.key_digest)
+            if self.storage.shared:
+                with self.inventory.changing():
+                    self.inventory.announce(place(LEASES, request.lease.key_digest))
+
+    def remove_if_broken(self, name: str) -> bool:
+        """Remove an entry whose manifest is damaged, or which lacks a blob."""
+        if found := self.find(name):
+            self.remove_damaged_blobs(found.manifest, only_if_odd_size=True)
+        with self.inventory.changing():
+            found = self.find(name)
+            if broken := found is None or bool(self.absent_blobs(found.manifest)):
+                self._remove(name)
+        return broken
+
+    def remove_damaged_blobs(self, manifest: pb.Manifest, only_if_odd_size: bool = False) -> None:
+        """Or else the next writer would be told that the cache has them already."""
+        for blob in manifest.blobs:
+            info = self.storage.info(place(BLOBS, blob.digest))
+            suspect = info and not (only_if_odd_size and info.size == blob.size)
+            if info and suspect and self.is_damaged(blob.digest):
+                self.remove_blob(blob.digest, info)
+
+    def is_damaged(self, digest: str) -> bool:
+        found = hashlib.sha256()
+        try:
+            with self.catalogue.reading(digest), closing(self.open_blob(digest, 0)) as blob:
+                while data := blob.read(CHUNK_BYTES):
+                    found.update(data)
+        except NotFoundError:
+            return False
+        return found.hexdigest() != digest
+
+    def remove_blob(self, digest: str, seen: Info) -> None:
+        """Unless it has been written again since it was seen."""
+        with self.inventory.changing():
+            current = self.storage.info(place(BLOBS, digest))
+            if current and current.version == seen.version:
+                log.warning("removing the damaged blob %s", digest)
+                self.inventory.delete(place(BLOBS, digest))
+
+    def _digest_under(self, name: str) -> str:
+        found = self.find(name)
+        return found.sealed.digest if found else ""
 
     def _remove(self, name: str) -> None:
-        self._path(name).unlink(missing_ok=True)
-        self._index.delete(name)
+        self.inventory.delete(place(MANIFESTS, name))
+        self.space.collect()
 
-    def _absent_blobs(self, manifest: Manifest) -> list[str]:
-        return [blob.name for blob in manifest.blobs if self.blobs.size(blob.digest) != blob.size]
 
-    def _remove_damaged_blobs(self, manifest: Manifest) -> None:
-        for blob in manifest.blobs:
-            self.blobs.remove_if_damaged(blob.digest)
-
-    def _reconcile_index(self) -> None:
-        paths = sorted(self._manifests.glob("??/*"), key=lambda path: path.stat().st_mtime_ns)
-        indexed = set(self._index.newest_first())
-        for name in indexed - {path.name for path in paths}:
-            self._index.delete(name)
-        for path in paths:
-            if path.name not in indexed and (found := self._read(path.name)):
-                self._index.set(path.name, found[1].key.SerializeToString())
-
-    def _path(self, name: str) -> Path:
-        return self._manifests / name[:2] / name
+def _reason(damaged: bool, build: pb.Build | None, mismatch: list[str]) -> str:
+    if damaged:
+        return "damaged"
+    if build:
+        return "failed" if build.failure else "building"
+    return "differs" if mismatch else "absent"

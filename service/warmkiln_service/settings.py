@@ -11,9 +11,11 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from warmkiln.errors import InvalidArgumentError, quoted, suggestion
-from warmkiln.transport import INFERENCE_ADDRESS
+from warmkiln.transport import CACHE_ADDRESS, INFERENCE_ADDRESS, MAX_LEASE_SECONDS
+from warmkiln_cache.eviction import DEFAULT_MAX_SIZE
 from warmkiln_cache.hosting import settings
-from warmkiln_cache.hosting.settings import Address, Count
+from warmkiln_cache.hosting.settings import Address, Count, Size
+from warmkiln_cache.settings import ConnectionSettings
 from warmkiln_service.recipe import Precision, Quantization
 
 MAX_MODELS = 64
@@ -60,13 +62,23 @@ def _limit(default: int, meaning: str) -> int:
     return Field(default=default, description=meaning)
 
 
-class Settings(settings.ServerSettings, frozen=True):
+class Settings(ConnectionSettings, settings.ServerSettings, frozen=True):
     models: Annotated[dict[str, str], AfterValidator(_valid_models)] = Field(
         default={"demo": "demo"}
     )
     listen: Address = Field(default=INFERENCE_ADDRESS, description="HOST:PORT to listen on")
     cache: Address | None = Field(
         default=None, description="HOST:PORT of a cache service (default: an embedded one)"
+    )
+    local_copy: bool = Field(
+        default=True, description="with --cache: keep plans on disk, to restart when it is away"
+    )
+    local_cache_size: Size = Field(
+        default_factory=lambda: DEFAULT_MAX_SIZE,
+        description="the limit on that copy, or on the embedded cache (default: 20GiB)",
+    )
+    build: Literal["auto", "never"] = Field(
+        default="auto", description="auto; or never, to use only what other replicas publish"
     )
     backend: str = Field(default="auto", description="auto, inductor or eager")
     precision: Literal["auto", Precision] = Field(
@@ -110,9 +122,23 @@ class Settings(settings.ServerSettings, frozen=True):
     max_cached_prompts: Count = _limit(256, "embeddings kept, each of up to 75 tokens")
     build_timeout_seconds: Count = _limit(3600, "when a build counts as hung")
     build_retry_seconds: Count = _limit(600, "the wait after a failed build, doubled each time")
+    build_lease_seconds: Annotated[Count, Field(le=MAX_LEASE_SECONDS)] = _limit(
+        30, "how soon another takes over the build of a replica that dies"
+    )
+    build_wait_seconds: Count = _limit(60, "with --build never: the wait for another to start")
+    cache_timeout_seconds: Annotated[Count, Field(le=3600)] = _limit(5, "a call to the cache")
 
     def limits(self) -> dict[str, int]:
-        return {name: value for name, value in self if isinstance(value, int) and name != "threads"}
+        return {name: value for name, value in self if type(value) is int and name != "threads"}
+
+    def check_credentials(self) -> None:
+        """Before models load, so that a bad file is reported at once."""
+        if self.trusted_keys and not self.signing_key and self.build != "never":
+            raise InvalidArgumentError(
+                "with --trusted-keys, no replica would use this one's unsigned builds: "
+                "add --signing-key, or --build never"
+            )
+        self.connect(self.cache or CACHE_ADDRESS, self.cache_timeout_seconds).close()
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -141,7 +167,9 @@ def read_settings(given: argparse.Namespace, environment: Mapping[str, str]) -> 
     flags = settings.from_flags(Settings, given)
     if given.model:
         flags["models"] = _from_pairs(given.model, "--model"), "--model"
-    return settings.resolve(Settings, file, variables, flags)
+    chosen = settings.resolve(Settings, file, variables, flags)
+    chosen.check_credentials()
+    return chosen
 
 
 def _from_pairs(pairs: Iterable[str], origin: str) -> dict[str, str]:

@@ -10,8 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.checkpoints import write_fine_tune
-from tests.support.fakes import FakeCompiler
-from tests.support.pictures import outcomes
+from tests.support.pictures import outcomes, states
 from tests.support.servers import cache_server, eventually, free_address, inference_server
 from warmkiln import (
     BuildFailedError,
@@ -19,21 +18,10 @@ from warmkiln import (
     Client,
     DeadlineExceededError,
     EngineMissError,
-    EngineState,
     FailedPreconditionError,
     ResourceExhaustedError,
 )
 from warmkiln.v1.inference_pb2 import GenerateRequest
-from warmkiln_service.serving import replica as wiring
-
-
-@pytest.fixture
-def compiler(monkeypatch):
-    fake = FakeCompiler()
-    fake.may_finish.set()
-    monkeypatch.setattr(wiring, "choose_backend", lambda name, device: fake)
-    monkeypatch.setattr(wiring, "Builder", lambda *settings: fake)
-    return fake
 
 
 @pytest.fixture
@@ -53,10 +41,6 @@ def replica(compiler, tmp_path):
 def kiln(replica):
     with replica() as client:
         yield client
-
-
-def states(engines):
-    return [EngineState.Name(each.state).removeprefix("ENGINE_STATE_") for each in engines]
 
 
 def test_a_miss_is_served_eager_while_one_build_at_a_time_runs_behind(kiln, compiler):
@@ -318,11 +302,10 @@ def test_many_misses_at_once_do_not_starve_the_embedded_cache(kiln, caplog):
     assert "cache service failed" not in caplog.text
 
 
-def test_a_cache_that_never_answers_fails_no_request(replica, monkeypatch):
-    monkeypatch.setattr(wiring, "_CACHE_TIMEOUT_SECONDS", 0.2)
+def test_a_cache_that_never_answers_fails_no_request(replica):
     with (
         socket.create_server(("127.0.0.1", 0)) as silent,
-        replica(cache=f"127.0.0.1:{silent.getsockname()[1]}") as kiln,
+        replica(cache=f"127.0.0.1:{silent.getsockname()[1]}", cache_timeout_seconds=1) as kiln,
     ):
         result = kiln.draw()
     assert outcomes(result.engines) == ["BUILT", "BUILT"]

@@ -111,7 +111,7 @@ def test_a_bad_file_names_the_key_and_the_fix(config, text, message):
         (["--max-steps=many"], "--max-steps: it should be a valid integer"),
         (["--quantize=int8_dynamic"], "COMPONENT=METHOD"),
         (["--threads=5000"], "--threads: .* 1024"),
-        (["--data-dir="], "--data-dir: give a folder"),
+        (["--data-dir="], "--data-dir: give a path"),
         (["--config=/no/such.toml"], "cannot read /no/such.toml"),
     ],
 )

@@ -8,6 +8,7 @@ from warmkiln.errors import BuildFailedError
 from warmkiln_service.backends.base import Availability
 from warmkiln_service.pipeline.components import UNET_DENOISER, UNET_SHALLOW_STEP, VAE_DECODER
 from warmkiln_service.pipeline.deep_cache import FEATURES
+from warmkiln_service.serving import replica
 
 
 @dataclass
@@ -17,12 +18,17 @@ class FakeCompiler:
     name: str = "fake"
     version: str = "1"
     content: bytes = b"a plan"
+    flavour: bytes = b""  # makes a plan differ from another's, and still load
     failure: str = ""
     error: float = 0  # how far its engines are from eager
     builds: list = field(default_factory=list)
     running: int = 0
     most_at_once: int = 0
     may_finish: threading.Event = field(default_factory=threading.Event)
+
+    def install(self, monkeypatch):
+        monkeypatch.setattr(replica, "choose_backend", lambda name, device: self)
+        monkeypatch.setattr(replica, "Builder", lambda *settings: self)
 
     def availability(self):
         return Availability()
@@ -39,7 +45,9 @@ class FakeCompiler:
                 await asyncio.sleep(0.01)
             if self.failure:
                 raise BuildFailedError(self.failure)
-            (destination / "plan.bin").write_bytes(self.content + need.digest.encode())
+            (destination / "plan.bin").write_bytes(
+                self.content + self.flavour + need.digest.encode()
+            )
         finally:
             self.running -= 1
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from diffusers import DiffusionPipeline
 
-from warmkiln import EngineOutcome
+from warmkiln import EngineOutcome, EngineState
 from warmkiln_service.models.sources import DEMO_FOLDER
 
 EQUAL_DB = 40
@@ -43,6 +43,10 @@ def psnr(first, second):
 
 def outcomes(uses):
     return [EngineOutcome.Name(use.outcome).removeprefix("ENGINE_OUTCOME_") for use in uses]
+
+
+def states(engines):
+    return [EngineState.Name(each.state).removeprefix("ENGINE_STATE_") for each in engines]
 
 
 def share_drawn_right(kiln, **options):

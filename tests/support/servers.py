@@ -36,8 +36,8 @@ def in_background(context):
         thread.join()
 
 
-def cache_server(data_dir, listen="127.0.0.1:0"):
-    return in_background(standalone_cache(data_dir, listen))
+def cache_server(data_dir, listen="127.0.0.1:0", **settings):
+    return in_background(standalone_cache(data_dir, listen, **settings))
 
 
 def inference_server(data_dir, listen="127.0.0.1:0", **settings):

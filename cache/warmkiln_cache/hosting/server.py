@@ -2,11 +2,12 @@
 
 import asyncio
 import errno
+import ipaddress
 import logging
 import re
 import signal
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 
 import grpc
@@ -14,10 +15,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2, reflection_pb2_grpc
 
 from warmkiln.errors import FailedPreconditionError, quoted
-from warmkiln.transport import SERVER_OPTIONS
+from warmkiln.transport import SERVER_OPTIONS, Tls
 from warmkiln_cache.hosting.guard import ErrorGuard
-
-log = logging.getLogger(__name__)
 
 GRACE_SECONDS = 5
 
@@ -25,23 +24,25 @@ GRACE_SECONDS = 5
 class Server:
     """Reports NOT_SERVING until `set_ready`. Add the service itself to `grpc` before `running`."""
 
-    def __init__(self, service_name: str) -> None:
-        self.grpc = grpc.aio.server(interceptors=[ErrorGuard()], options=SERVER_OPTIONS)
+    def __init__(self, service_name: str, options: Sequence[tuple[str, int]] = ()) -> None:
+        self.grpc = grpc.aio.server(
+            interceptors=[ErrorGuard()], options=[*SERVER_OPTIONS, *options]
+        )
         self._service_name = service_name
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
         self._add_reflection()
 
-    def listen(self, address: str) -> str:
+    def listen(self, address: str, tls: Tls | None = None) -> str:
         """Bind HOST:PORT and return it, with the real port in place of 0."""
         host, port = split_address(address)
         try:
             _probe(host.strip("[]"), port)
-            if host not in ("localhost", "[::1]") and not host.startswith("127."):
-                log.warning(
-                    "anyone who can reach %s can use it: there is no authentication", address
-                )
-            return f"{host}:{self.grpc.add_insecure_port(address)}"
+            if tls is None:
+                return f"{host}:{self.grpc.add_insecure_port(address)}"
+            identity = [(tls.key or b"", tls.certificate or b"")]
+            credentials = grpc.ssl_server_credentials(identity, tls.ca, tls.ca is not None)
+            return f"{host}:{self.grpc.add_secure_port(address, credentials)}"
         except (OSError, RuntimeError, UnicodeError) as error:
             if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
                 advice = "the port is in use. Stop what is using it, or pick another with --listen"
@@ -88,6 +89,17 @@ def split_address(address: str) -> tuple[str, int]:
     if not match or int(match[2]) > 65535:
         raise ValueError(f"{quoted(address)} is not HOST:PORT, such as 127.0.0.1:50051")
     return match[1], int(match[2])
+
+
+def is_loopback(address: str) -> bool:
+    """By what the host resolves to: a name such as 127.example.com can be anything."""
+    try:
+        found = socket.getaddrinfo(split_address(address)[0].strip("[]"), None)
+    except (OSError, UnicodeError) as error:
+        raise FailedPreconditionError(
+            f"cannot listen on {address}: {error}. Give --listen an address of this machine"
+        ) from None
+    return all(ipaddress.ip_address(each[4][0]).is_loopback for each in found)
 
 
 def _probe(host: str, port: int) -> None:

@@ -2,8 +2,9 @@
 
 import argparse
 import codecs
+import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -14,7 +15,9 @@ from warmkiln.errors import InvalidArgumentError, quoted, suggestion
 from warmkiln_cache.hosting.server import split_address
 
 CONFIG_VERSION = 1
-MAX_CONFIG_BYTES = 1 << 20
+MAX_TEXT_FILE_BYTES = 1 << 20
+_MIN_SIZE = 1024  # below it, someone has left the unit out, and would have everything evicted
+_SIZE = re.compile(r"([0-9]{1,19}(?:\.[0-9]{1,9})?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 def _valid_address(address: str) -> str:
@@ -30,15 +33,44 @@ def _not_a_boolean(value: object) -> object:
 
 def _not_empty(value: object) -> object:
     if value == "":
-        raise ValueError("give a folder, or leave the setting out")
+        raise ValueError("give a path, or leave the setting out")
     return value
+
+
+def _absolute(path: Path | None) -> Path | None:
+    try:
+        return path and path.expanduser().absolute()
+    except RuntimeError:
+        raise ValueError(f"{quoted(str(path))} starts with an unknown user's home") from None
+
+
+def _all_absolute(paths: tuple[Path, ...]) -> tuple[Path | None, ...]:
+    return tuple(map(_absolute, paths))
+
+
+def _as_tuple(value: object) -> object:
+    return (value,) if isinstance(value, str | Path) else value
+
+
+def _in_bytes(value: object) -> int:
+    match = _SIZE.fullmatch(str(value).strip())
+    size = 0
+    if match:
+        power = "kmgt".index(match[2].lower()) + 1 if match[2] else 0
+        size = int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+    if not _MIN_SIZE <= size <= 1 << 62:
+        raise ValueError(f"{quoted(str(value))} is not a size of 1KiB or more, such as 20GiB")
+    return size
 
 
 Address = Annotated[str, AfterValidator(_valid_address)]
 Count = Annotated[int, BeforeValidator(_not_a_boolean), Field(ge=1, le=1 << 62)]
-Folder = Annotated[
-    Path, BeforeValidator(_not_empty), AfterValidator(lambda path: path.expanduser().absolute())
-]
+Size = Annotated[int, BeforeValidator(_in_bytes)]
+Folder = Annotated[Path, BeforeValidator(_not_empty), AfterValidator(_absolute)]
+File = Annotated[Path | None, BeforeValidator(_not_empty), AfterValidator(_absolute)]
+Files = Annotated[tuple[Path, ...], BeforeValidator(_as_tuple), AfterValidator(_all_absolute)]
+_SEVERAL_PATHS = tuple[Path, ...]
+_PATHS = (Path, Path | None, _SEVERAL_PATHS)
 
 
 class ServerSettings(BaseModel, frozen=True):
@@ -51,27 +83,37 @@ class ServerSettings(BaseModel, frozen=True):
     )
 
 
-SettingsT = TypeVar("SettingsT", bound=ServerSettings)
+SettingsT = TypeVar("SettingsT", bound=BaseModel)
 Layer = dict[str, tuple[Any, str]]  # a setting's name -> its value, and where that was given
 
 
-def add_flags(parser: argparse.ArgumentParser, kind: type[ServerSettings]) -> None:
+def add_flags(
+    parser: argparse.ArgumentParser, kind: type[BaseModel], leave_out: Collection[str] = ()
+) -> None:
     """A flag for each setting that has a description."""
     for name, field in kind.model_fields.items():
-        if field.description:
-            shown = field.default is not None and field.default_factory is None
-            meaning = field.description + (f" (default: {field.default})" if shown else "")
-            parser.add_argument(_flag(name), metavar=name.split("_")[-1].upper(), help=meaning)
+        if not field.description or name in leave_out:
+            continue
+        if field.annotation is bool:
+            action = argparse.BooleanOptionalAction
+            parser.add_argument(_flag(name), action=action, help=field.description)
+            continue
+        shown = field.default is not None and field.default_factory is None
+        is_file = field.annotation in _PATHS and field.annotation is not Path
+        parser.add_argument(
+            _flag(name),
+            action="append" if field.annotation == _SEVERAL_PATHS else "store",
+            metavar="FILE" if is_file else name.split("_")[-1].upper(),
+            help=field.description + (f" (default: {field.default})" if shown else ""),
+        )
 
 
-def from_flags(kind: type[ServerSettings], given: argparse.Namespace) -> Layer:
+def from_flags(kind: type[BaseModel], given: argparse.Namespace) -> Layer:
     values = {name: getattr(given, name, None) for name in kind.model_fields}
     return {name: (value, _flag(name)) for name, value in values.items() if value is not None}
 
 
-def from_environment(
-    kind: type[ServerSettings], prefix: str, environment: Mapping[str, str]
-) -> Layer:
+def from_environment(kind: type[BaseModel], prefix: str, environment: Mapping[str, str]) -> Layer:
     # An unknown variable is no error: Kubernetes sets WARMKILN_* ones for a Service of that name.
     variables = {name: prefix + name.upper() for name in kind.model_fields}
     return {
@@ -81,7 +123,7 @@ def from_environment(
     }
 
 
-def from_file(kind: type[ServerSettings], path: Path) -> Layer:
+def from_file(kind: type[BaseModel], path: Path) -> Layer:
     table = _read_toml(path)
     version = table.pop("version", CONFIG_VERSION)
     if str(version) != str(CONFIG_VERSION):
@@ -94,8 +136,8 @@ def from_file(kind: type[ServerSettings], path: Path) -> Layer:
             raise InvalidArgumentError(
                 f"{path}: unknown key {quoted(name)}; {suggestion(name, kind.model_fields)}"
             )
-    if isinstance(folder := table.get("data_dir"), str) and folder:
-        table["data_dir"] = path.parent / Path(folder).expanduser()
+        if kind.model_fields[name].annotation in _PATHS:
+            table[name] = _beside(path, table[name])
     return {name: (value, f"{name} in {path}") for name, value in table.items()}
 
 
@@ -120,22 +162,34 @@ def decode_text(data: bytes) -> str:
     return data.decode("utf-16" if is_utf16 else "utf-8-sig")
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
+def read_text(path: Path, flag: str) -> str:
+    """A small file that someone wrote, with every line ending as \\n."""
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_CONFIG_BYTES + 1)
-        if len(data) > MAX_CONFIG_BYTES:
-            raise InvalidArgumentError(f"{path} is over 1 MiB: give --config a TOML file")
-        return tomllib.loads(decode_text(data).replace("\r\n", "\n").replace("\r", "\n"))
+            data = file.read(MAX_TEXT_FILE_BYTES + 1)
+        if len(data) > MAX_TEXT_FILE_BYTES:
+            raise InvalidArgumentError(f"{path} is over 1 MiB: check {flag}")
+        return decode_text(data).replace("\r\n", "\n").replace("\r", "\n")
     except OSError as error:
-        raise InvalidArgumentError(
-            f"cannot read {path}: {error.strerror}; check --config"
-        ) from None
+        raise InvalidArgumentError(f"cannot read {path}: {error.strerror}; check {flag}") from None
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InvalidArgumentError(f"{path}, line {line}, is not UTF-8: save it as that") from None
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(path, "--config"))
     except tomllib.TOMLDecodeError as error:
         raise InvalidArgumentError(f"{path} is not valid TOML: {error}") from None
+
+
+def _beside(file: Path, value: object) -> object:
+    """A path in a config file is relative to that file, wherever the server is started."""
+    if isinstance(value, list):
+        return [_beside(file, each) for each in value]
+    is_relative = isinstance(value, str) and value and not value.startswith("~")
+    return file.parent / str(value) if is_relative else value
 
 
 def _flag(name: str) -> str:

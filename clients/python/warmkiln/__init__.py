@@ -5,6 +5,7 @@ from warmkiln.cache_client import CacheClient
 from warmkiln.calls import Generation
 from warmkiln.client import Client
 from warmkiln.errors import (
+    AbortedError,
     BuildFailedError,
     DataLossError,
     DeadlineExceededError,
@@ -12,13 +13,18 @@ from warmkiln.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
     NotFoundError,
+    PermissionDeniedError,
     ResourceExhaustedError,
+    UnauthenticatedError,
     UnavailableError,
+    UntrustedEntryError,
     WarmkilnError,
 )
+from warmkiln.transport import Tls
 from warmkiln.v1.engine_pb2 import EngineOutcome, EngineState
 
 __all__ = [
+    "AbortedError",
     "AsyncClient",
     "BuildFailedError",
     "CacheClient",
@@ -32,7 +38,11 @@ __all__ = [
     "Generation",
     "InvalidArgumentError",
     "NotFoundError",
+    "PermissionDeniedError",
     "ResourceExhaustedError",
+    "Tls",
+    "UnauthenticatedError",
     "UnavailableError",
+    "UntrustedEntryError",
     "WarmkilnError",
 ]

@@ -8,7 +8,7 @@ import grpc
 
 from warmkiln import calls
 from warmkiln.errors import typed_errors
-from warmkiln.transport import CHANNEL_OPTIONS, INFERENCE_ADDRESS
+from warmkiln.transport import CHANNEL_OPTIONS, INFERENCE_ADDRESS, Tls
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln.v1.engine_pb2 import EngineStatus, EngineUse
 from warmkiln.v1.inference_pb2_grpc import InferenceServiceStub
@@ -17,9 +17,13 @@ from warmkiln.v1.inference_pb2_grpc import InferenceServiceStub
 class Connection:
     """A channel that closes with its `with` block."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, tls: Tls | None = None) -> None:
         self.address = address
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        if tls is None:
+            self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        else:
+            credentials = grpc.ssl_channel_credentials(tls.ca, tls.key, tls.certificate)
+            self._channel = grpc.secure_channel(address, credentials, CHANNEL_OPTIONS)
 
     def close(self) -> None:
         self._channel.close()

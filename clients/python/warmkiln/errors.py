@@ -90,6 +90,36 @@ class DataLossError(WarmkilnError):
     code, reason = grpc.StatusCode.DATA_LOSS, "DATA_LOSS"
 
 
+class AbortedError(WarmkilnError):
+    """Someone else got there first: a lease has ended, or an entry has been replaced."""
+
+    code, reason = grpc.StatusCode.ABORTED, "ABORTED"
+
+
+class UnauthenticatedError(WarmkilnError):
+    """The token is missing or unknown."""
+
+    code, reason = grpc.StatusCode.UNAUTHENTICATED, "UNAUTHENTICATED"
+
+
+class PermissionDeniedError(WarmkilnError):
+    """The caller may read, and tried to write."""
+
+    code, reason = grpc.StatusCode.PERMISSION_DENIED, "PERMISSION_DENIED"
+
+
+class MissingBlobsError(FailedPreconditionError):
+    """A manifest names blobs that are not stored."""
+
+    reason = "MISSING_BLOBS"
+
+
+class UntrustedEntryError(DataLossError):
+    """The cache's answer is not a manifest for this key that a trusted key has signed."""
+
+    reason = "UNTRUSTED_ENTRY"
+
+
 # General types come before their subtypes: a bare status code maps to the first that has it.
 _TYPES = (
     InvalidArgumentError,
@@ -101,6 +131,10 @@ _TYPES = (
     UnavailableError,
     DeadlineExceededError,
     DataLossError,
+    AbortedError,
+    UnauthenticatedError,
+    PermissionDeniedError,
+    MissingBlobsError,
 )
 
 

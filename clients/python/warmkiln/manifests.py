@@ -2,14 +2,15 @@
 
 import hashlib
 import json
+import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
 from warmkiln.errors import DataLossError, InvalidArgumentError, quoted
-from warmkiln.v1.cache_pb2 import Manifest, SealedManifest
+from warmkiln.v1.cache_pb2 import BlobRef, CacheKey, Manifest, SealedManifest
 
 Key = Mapping[str, str]
 
@@ -17,7 +18,9 @@ MANIFEST_VERSION = 1
 MAX_KEY_FIELDS = 64
 MAX_VALUE_BYTES = 1024
 MAX_BLOBS = 256
+MAX_BLOB_BYTES = 64 << 30
 MAX_MANIFEST_BYTES = 256 << 10
+MAX_SIGNATURES = 8
 
 _FIELD_NAME = re.compile(r"[a-z][a-z0-9_]{0,63}")
 _FILE_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,127}")
@@ -33,6 +36,29 @@ def key_digest(key: Key) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def describe_files(files: Sequence[Path]) -> list[BlobRef]:
+    return [
+        BlobRef(name=path.name, digest=file_digest(path), size=path.stat().st_size)
+        for path in files
+    ]
+
+
+def new_manifest(
+    key: Key, blobs: Sequence[BlobRef], metadata: Mapping[str, str] | None = None
+) -> Manifest:
+    return Manifest(
+        format_version=MANIFEST_VERSION, key=CacheKey(fields=key), blobs=blobs, metadata=metadata
+    )
+
+
+def number_in(manifest: Manifest, name: str) -> float:
+    """A figure from the metadata. It is only ever shown, so another writer's odd one is NaN."""
+    try:
+        return float(manifest.metadata.get(name, "nan"))
+    except ValueError:
+        return math.nan
 
 
 def nearest_mismatch(key: Key, others: Iterable[Key]) -> list[str]:
@@ -82,6 +108,10 @@ def unseal(sealed: SealedManifest) -> Manifest:
 
     if len(sealed.manifest) > MAX_MANIFEST_BYTES:
         raise invalid(f"is over {MAX_MANIFEST_BYTES} bytes: move its data to a blob")
+    if len(sealed.signatures) > MAX_SIGNATURES or any(
+        (len(each.public_key), len(each.signature)) != (32, 64) for each in sealed.signatures
+    ):
+        raise invalid(f"can have up to {MAX_SIGNATURES} Ed25519 signatures, with their keys")
     if hashlib.sha256(sealed.manifest).hexdigest() != sealed.digest:
         raise DataLossError("the manifest does not have the digest that it declares")
     try:
@@ -97,4 +127,6 @@ def unseal(sealed: SealedManifest) -> Manifest:
         if not _FILE_NAME.fullmatch(blob.name):
             raise invalid(f"blob name {quoted(blob.name)} must match {_FILE_NAME.pattern}")
         check_digest(blob.digest)
+        if not 0 <= blob.size <= MAX_BLOB_BYTES:
+            raise invalid(f"blob {blob.name} has the size {blob.size}: use 0 to {MAX_BLOB_BYTES}")
     return manifest

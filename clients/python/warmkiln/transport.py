@@ -1,9 +1,19 @@
 """What both ends of a connection must agree on."""
 
+import re
+from dataclasses import dataclass, field
+
 INFERENCE_ADDRESS = "127.0.0.1:50051"
 CACHE_ADDRESS = "127.0.0.1:50052"
 CHUNK_BYTES = 1 << 20
 REQUEST_ID_HEADER = "x-request-id"
+TOKEN_HEADER = "authorization"
+TOKEN = re.compile(r"[!-~]{16,4096}")
+TOKEN_RULE = "16 to 4,096 printable ASCII characters, with no space"
+MAX_LEASE_SECONDS = 600
+MAX_RETRY_SECONDS = 24 * 3600
+MAX_FAILURE_CHARACTERS = 4096
+HEARTBEAT_SECONDS = 5  # the longest silence on a stream that waits for a build
 
 CHANNEL_OPTIONS = (
     ("grpc.keepalive_time_ms", 30_000),
@@ -21,3 +31,12 @@ SERVER_OPTIONS = (
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
     ("grpc.keepalive_permit_without_calls", 1),
 )
+
+
+@dataclass(frozen=True)
+class Tls:
+    """One end's files, in PEM. A client with no `ca` trusts the public authorities."""
+
+    ca: bytes | None = None
+    certificate: bytes | None = None
+    key: bytes | None = field(default=None, repr=False)

@@ -91,6 +91,7 @@ class Servers:
     @contextmanager
     def replica(self, *flags: str) -> Iterator[tuple[Client, int]]:
         command = "serve", f"--model=bench={self.source}", "--cache", self.cache, "--device=cpu"
+        flags = "--no-local-copy", *flags  # each turn fetches, as a new replica would
         server = ServerProcess((*command, *flags), self.data_dir, self.log)
         with server, Client(server.address) as kiln:
             yield kiln, server.process.pid

@@ -1,15 +1,18 @@
 """`warmkiln serve`"""
 
 import asyncio
+import logging
 import os
 from collections.abc import Sequence
 
 from warmkiln.cli.arguments import Parser
 from warmkiln.v1 import inference_pb2
-from warmkiln_cache.hosting.server import Server, start_logging, stop_signal
+from warmkiln_cache.hosting.server import Server, is_loopback, start_logging, stop_signal
 from warmkiln_service.allocator import ask_for_huge_pages, keep_freed_memory
 from warmkiln_service.quiet import quiet_libraries
 from warmkiln_service.settings import Settings, add_flags, read_settings
+
+log = logging.getLogger(__name__)
 
 SERVICE_NAME = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name
 
@@ -31,6 +34,8 @@ def main(argv: Sequence[str]) -> None:
 async def _serve(settings: Settings) -> None:
     server = Server(SERVICE_NAME)
     address = server.listen(settings.listen)  # before the slow imports, to fail at once
+    if not is_loopback(address):
+        log.warning("anyone who can reach %s can use it: there is no authentication", address)
 
     from warmkiln_service.rpc.server import inference_service
 

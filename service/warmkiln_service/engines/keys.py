@@ -67,6 +67,11 @@ class Need:
         return f"the {step}{self.call.component.name} of {self.model.name}{size}"
 
 
+def plan_key_of(key: Key) -> Key:
+    """Of an engine's key, or of a plan's."""
+    return {name: value for name, value in key.items() if name != "model_hash"}
+
+
 def environment_fields(backend: str, fingerprint: Mapping[str, str]) -> Key:
     """The fields that are the same for every engine of this process."""
     return {

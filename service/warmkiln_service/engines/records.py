@@ -17,6 +17,7 @@ from warmkiln_service.engines.keys import Need
 class State(Enum):
     FETCHING = auto()
     QUEUED = auto()
+    WAITING = auto()
     BUILDING = auto()
     CHECKING = auto()
     LOADED = auto()
@@ -89,6 +90,7 @@ class Record:
     failure: str = ""
     failures: int = 0
     retry_at: float = 0
+    fleet_remembers: bool = False  # the failure is in a cache that outlasts this replica
 
     def enter(self, state: State) -> None:
         self.state, self.since = state, time.monotonic()
@@ -109,5 +111,7 @@ class Record:
         if not self.failure:
             return ""
         wait = self.retry_at - time.monotonic()
-        when = f"in {wait:.0f} s, or after a restart" if wait > 0 else "when it is next needed"
+        reset = f"`warmkiln cache remove {self.need.plan_digest[:12]}`"
+        sooner = reset if self.fleet_remembers else "a restart"
+        when = f"in {wait:.0f} s, or after {sooner}" if wait > 0 else "when it is next needed"
         return f"{self.failure}\nIt is tried again {when}."

@@ -13,9 +13,17 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from warmkiln.errors import BuildFailedError, FailedPreconditionError, ResourceExhaustedError
+from warmkiln.errors import (
+    BuildFailedError,
+    FailedPreconditionError,
+    ResourceExhaustedError,
+    WarmkilnError,
+)
 from warmkiln.manifests import nearest_mismatch
+from warmkiln.transport import MAX_RETRY_SECONDS
 from warmkiln_service.engines.builder import headline
+from warmkiln_service.engines.claims import FailedElsewhereError, NobodyBuildsError
+from warmkiln_service.engines.foreman import Foreman
 from warmkiln_service.engines.keys import Need
 from warmkiln_service.engines.records import Missing, Outcome, Record, State, Use
 from warmkiln_service.engines.workshop import Workshop
@@ -23,26 +31,25 @@ from warmkiln_service.engines.workshop import Workshop
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_LONGEST_RETRY_SECONDS = 24 * 3600
-_REPUBLISH_SECONDS = 3
+_REPUBLISH_SECONDS = 2
 
 
 @dataclass(frozen=True)
 class EngineLimits:
-    max_builds: int
     max_pending_builds: int
     max_engines: int
-    build_retry_seconds: float
+    build_retry_seconds: int
 
 
 class Registry:
-    def __init__(self, workshop: Workshop, limits: EngineLimits) -> None:
+    def __init__(self, workshop: Workshop, foreman: Foreman, limits: EngineLimits) -> None:
+        self.builds = foreman.builds
         self._workshop = workshop
+        self._foreman = foreman
         self._limits = limits
         self._records: OrderedDict[str, Record] = OrderedDict()  # least recently used first
         self._lookups: dict[str, asyncio.Task[Use | Missing]] = {}
         self._builds: dict[str, asyncio.Task[Use]] = {}
-        self._build_slots = asyncio.Semaphore(limits.max_builds)
         self._plan_turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._republishing = asyncio.create_task(self._republish())
 
@@ -68,9 +75,9 @@ class Registry:
 
     async def find(self, need: Need) -> Use | Missing:
         """The engine, if it can be had without a build."""
+        if use := self.loaded(need):
+            return use
         record = self._touch(need)
-        if record.engine:
-            return record.use(record.engine, Outcome.LOADED)
         if need.digest in self._builds:
             return Missing(need, record.mismatch)
         if need.digest not in self._lookups:
@@ -99,7 +106,7 @@ class Registry:
     def _check_can_build(self, record: Record) -> None:
         if record.failed_recently:
             raise BuildFailedError(record.error)
-        if obstacle := self._workshop.backend.availability().cannot_build:
+        if self.builds and (obstacle := self._workshop.backend.availability().cannot_build):
             raise FailedPreconditionError(obstacle)
         if len(self._builds) >= self._limits.max_pending_builds:
             raise ResourceExhaustedError(
@@ -117,6 +124,7 @@ class Registry:
             if use := await self._workshop.without_building(record, warnings):
                 return use
         except Exception as error:  # noqa: BLE001 - kept, logged and reported to each caller
+            record.fleet_remembers = False
             self._remember_failure(record, error)
         if record.state != State.FAILED:
             record.enter(State.FAILED if record.failure else State.MISSING)
@@ -132,14 +140,20 @@ class Registry:
             raise BuildFailedError(record.error)
         record.enter(State.QUEUED)
         turn = self._plan_turns.setdefault(need.plan_digest, asyncio.Lock())
-        async with turn, self._build_slots:
+        async with turn:  # another model of this replica's may be building the plan
             try:
-                # While this waited, another model or replica may have built the plan.
-                use = await self._workshop.without_building(record, warnings)
-                return use or await self._workshop.build(record, warnings)
+                record.fleet_remembers = False
+                return await self._foreman.obtain(record, self._next_wait(record), warnings)
+            except NobodyBuildsError:
+                record.enter(State.MISSING)
+                raise
             except Exception as error:
                 self._remember_failure(record, error)
                 raise BuildFailedError(record.error) from error
+
+    def _next_wait(self, record: Record) -> int:
+        """Each failure doubles it, so a doomed build is not repeated in a loop."""
+        return min(self._limits.build_retry_seconds << min(record.failures, 20), MAX_RETRY_SECONDS)
 
     def _remember_failure(self, record: Record, error: Exception) -> None:
         if isinstance(error, BuildFailedError):
@@ -150,10 +164,12 @@ class Registry:
             code = errno.errorcode.get(error.errno or 0) if isinstance(error, OSError) else None
             cause = code or type(error).__name__
             record.failure = f"{record.need} could not be prepared ({cause}): see the server's log"
-        # Each failure doubles the wait, so a doomed build is not repeated in a loop.
-        wait = self._limits.build_retry_seconds * 2 ** min(record.failures, 20)
+        if isinstance(error, FailedElsewhereError):
+            record.retry_at = time.monotonic() + (error.retry_after or 0)
+            record.fleet_remembers = self._foreman.cache_is_shared
+        else:
+            record.retry_at = time.monotonic() + self._next_wait(record)
         record.failures += 1
-        record.retry_at = time.monotonic() + min(wait, _LONGEST_RETRY_SECONDS)
         record.enter(State.FAILED)
 
     def _nearest_loaded(self, need: Need) -> tuple[str, ...]:
@@ -191,12 +207,10 @@ class Registry:
     async def _republish(self) -> None:
         while True:
             await asyncio.sleep(_REPUBLISH_SECONDS)
-            for record in [record for record in self._records.values() if not record.published]:
-                try:
-                    await self._workshop.publish(record, [])
-                except OSError:
-                    log.exception("cannot read the plan for %s, so it stays here", record.need)
-                    record.published = True
+            try:
+                await self._workshop.publish_late(list(self._records.values()))
+            except (WarmkilnError, OSError) as error:
+                log.warning("could not publish earlier builds, and will try again: %s", error)
 
 
 def _collect(future: asyncio.Future[Any]) -> None:

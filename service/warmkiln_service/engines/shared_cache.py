@@ -3,89 +3,191 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Sequence
+from pathlib import Path
 
-from warmkiln import CacheClient
+from cachetools import TTLCache
+
+from warmkiln import CacheClient, manifests
 from warmkiln.cache_client import Hit, Miss
-from warmkiln.errors import DataLossError, NotFoundError, WarmkilnError
+from warmkiln.errors import (
+    AbortedError,
+    DataLossError,
+    NotFoundError,
+    UntrustedEntryError,
+    WarmkilnError,
+)
 from warmkiln.manifests import Key
-from warmkiln_service.engines.keys import Need
+from warmkiln.v1.cache_pb2 import Lease
+from warmkiln_service.engines.cache_link import CacheLink, is_outage
+from warmkiln_service.engines.keys import Need, plan_key_of
+from warmkiln_service.engines.local_copy import LocalCopy
 from warmkiln_service.engines.records import Engine, Plan
+from warmkiln_service.engines.scratch import Scratch
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-_THREADS = 8
-_REST_SECONDS = 2  # after a failure, so that one request does not wait out several timeouts
+_REJECTED_ENTRIES, _REJECTED_SECONDS = 1024, 600
+_FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 2, 300
+_DISCARDED = "a cached plan was damaged or did not load, and was discarded"
 
 
 class SharedCache:
     """Each method adds to `warnings` what the caller should hear."""
 
-    def __init__(self, client: CacheClient) -> None:
-        self._client = client
-        # Its own, so that a cache that hangs cannot hold up requests whose engines are loaded.
-        self._threads = ThreadPoolExecutor(_THREADS, "cache-client")
-        self._resting_until = 0.0
-        self._last_warning = ""
+    def __init__(
+        self, link: CacheLink, copy: LocalCopy | None, scratch: Scratch, holder: str, writes: bool
+    ) -> None:
+        self._link = link
+        self._copy = copy
+        self._scratch = scratch
+        self._holder = holder
+        self._writes = writes
+        # Or else a replica that may not remove an entry would fetch it again for each request.
+        self._rejected: TTLCache[str, None] = TTLCache(_REJECTED_ENTRIES, _REJECTED_SECONDS)
+        self._may_owe = writes  # an earlier run may have left some
+        self._refusals, self._resting_until = 0, 0.0
 
-    def close(self) -> None:
-        self._client.close()
-        self._threads.shutdown(cancel_futures=True)
+    @property
+    def takes_entries(self) -> bool:
+        """Whether it is worth offering again what it has not yet taken."""
+        return self._link.is_up and time.monotonic() >= self._resting_until
 
-    async def lookup(self, key: Key, warnings: list[str]) -> Hit | Miss | None:
-        """None if the cache did not answer."""
-        return await self._call(
-            lambda: self._client.lookup(
-                key, same_fields=["component"], present_fields=["model_hash"]
-            ),
-            warnings,
-        )
+    async def lookup(
+        self, key: Key, warnings: list[str], *, peek: bool = False, follow_up: bool = False
+    ) -> Hit | Miss | None:
+        """None if the cache gave no answer that can be used, and the local copy has none."""
+
+        def ask(cache: CacheClient) -> Hit | Miss:
+            return cache.lookup(
+                key,
+                same_fields=["component"],
+                present_fields=["model_hash"],
+                peek=peek,
+                follow_up=follow_up,
+                build_key_digest=manifests.key_digest(plan_key_of(key)),
+            )
+
+        found = None
+        with self._link.excused(warnings):
+            try:
+                found = await self._link.call(ask)
+            except UntrustedEntryError as error:
+                log.warning("ignoring %s: %s", manifests.key_digest(key)[:12], error)
+                if (warning := f"{error}, so it was not used") not in warnings:
+                    warnings.append(warning)
+        if self._copy and not isinstance(found, Hit):
+            # When the cache answers it has the last word, so that removing an entry there works.
+            found = await self._copy.find(key, warnings, owed_only=found is not None) or found
+        return None if isinstance(found, Hit) and found.digest in self._rejected else found
 
     async def download(self, hit: Hit, plan: Plan, warnings: list[str]) -> bool:
-        def fetch() -> str:
+        if self._copy and await self._copy.download(hit, plan.folder, warnings):
+            return True
+        with self._link.excused(warnings):
             try:
-                self._client.download(hit, plan.folder)
+                await self._link.call(lambda cache: cache.download(hit, plan.folder))
             except (DataLossError, NotFoundError) as error:
-                return str(error)
-            return ""
-
-        damage = await self._call(fetch, warnings)
-        if damage:
-            await self.discard(hit, damage, warnings)
-        return damage == ""
+                log.warning("a cached plan did not read back: %s", error)
+                warnings.append(_DISCARDED)
+                await self._link.call(lambda cache: cache.invalidate(hit, only_if_damaged=True))
+                return False
+            if self._copy:
+                await self._copy.keep([hit], plan.files(), False, warnings)
+            return True
+        return False
 
     async def discard(self, hit: Hit, why: str, warnings: list[str]) -> None:
+        """For an entry that is whole, and does not load."""
         log.warning("discarding a cached plan: %s", why)
-        warnings.append("a cached plan was damaged or did not load, and was discarded")
-        await self._call(lambda: self._client.invalidate(hit), warnings)
+        warnings.append(_DISCARDED)
+        self._rejected[hit.digest] = None
+        if self._copy:
+            await self._copy.discard(hit, warnings)
+        if self._writes:
+            with self._link.excused(warnings):
+                await self._link.call(lambda cache: cache.invalidate(hit))
 
-    async def publish(self, need: Need, engine: Engine, warnings: list[str]) -> bool:
-        """The engine's entry names the plan's blobs too: they are exactly what was checked."""
+    async def publish(
+        self, need: Need, engine: Engine, lease: Lease | None, warnings: list[str]
+    ) -> bool:
+        """False if the caller has to try again later."""
+        if not self._writes:
+            return True
+        files = engine.plan.files()
+        hits = await asyncio.to_thread(self._seal, need, engine)
+        sent = await self._send(hits, files, lease, warnings)
+        if self._copy and await self._copy.keep(hits, files, not sent, warnings):
+            self._may_owe |= not sent
+            return True
+        return sent
+
+    async def publish_owed(self) -> None:
+        """Offer the cache what the local copy holds for it."""
+        if not self._copy or not self._may_owe:
+            return
+        self._may_owe, settled = False, False
+        try:
+            results = [await self._forward(self._copy, key) for key in await self._copy.owed()]
+            settled = all(results)
+        finally:
+            self._may_owe |= not settled
+
+    async def _forward(self, copy: LocalCopy, key: Key) -> bool:
+        async with self._scratch.temporary_folder() as folder:
+            if not self.takes_entries:
+                return False
+            hit = await copy.find(key, [])
+            readable = hit and await copy.download(hit, folder, [])
+            if hit and readable and not await self._send([hit], list(folder.iterdir()), None, []):
+                return False
+        await copy.settle(key)
+        return True
+
+    def _seal(self, need: Need, engine: Engine) -> list[Hit]:
+        """The engine's entry names the plan's blobs too: they are exactly what was checked.
+
+        It goes first, because the plan's entry wakes replicas that then look for both.
+        """
+        blobs = manifests.describe_files(engine.plan.files())
         facts = {"build_seconds": f"{engine.plan.build_seconds:.1f}"}
         checked = facts | {"relative_error": f"{engine.relative_error:.3e}"}
+        entries = (need.key, checked), (need.plan_key, facts)
+        return [self._link.client.seal(manifests.new_manifest(k, blobs, m)) for k, m in entries]
 
-        def commit() -> Hit:
-            self._client.publish(need.plan_key, engine.plan.files(), facts)
-            return self._client.publish(need.key, engine.plan.files(), checked)
+    async def _send(
+        self, hits: Sequence[Hit], files: Sequence[Path], lease: Lease | None, warnings: list[str]
+    ) -> bool:
+        def send(cache: CacheClient) -> bool:
+            for hit in hits:
+                found = Miss(()) if lease else _peek(cache, hit.manifest.key.fields)
+                if isinstance(found, Miss):
+                    build = found.build
+                    if build and not build.failure and build.holder != self._holder:
+                        return False  # the key is another's until its lease ends
+                    cache.store(hit, files, lease=lease)
+            return True
 
-        return await self._call(commit, warnings) is not None
+        try:
+            sent = await self._link.call(send, insist=lease is not None)
+        except AbortedError:
+            log.warning("the cache refused a build, because its lease had ended")
+            warnings.append("the cache refused this replica's build, because its lease had ended")
+            return False
+        except WarmkilnError as error:
+            self._link.warn(error, warnings)
+            if not is_outage(error):  # it is full, or we may not write: that takes an operator
+                rest = _FIRST_REST_SECONDS * 2 ** min(self._refusals, 20)
+                self._resting_until = time.monotonic() + min(rest, _LONGEST_REST_SECONDS)
+                self._refusals += 1
+            return False
+        self._refusals = 0
+        return sent
 
-    async def _call(self, call: Callable[[], T], warnings: list[str]) -> T | None:
-        def attempt() -> T | None:
-            if time.monotonic() >= self._resting_until:
-                try:
-                    return call()
-                except WarmkilnError as error:
-                    log.warning("the cache service failed: %s", error)
-                    self._last_warning = (
-                        f"the cache service failed ({error.code.name}): "
-                        "this replica builds for itself, and publishes when the cache is back"
-                    )
-                    self._resting_until = time.monotonic() + _REST_SECONDS
-            warnings.append(self._last_warning)
-            return None
 
-        return await asyncio.wrap_future(self._threads.submit(attempt))
+def _peek(cache: CacheClient, key: Key) -> Hit | Miss:
+    builder = manifests.key_digest(plan_key_of(key))
+    try:
+        return cache.lookup(key, peek=True, build_key_digest=builder)
+    except UntrustedEntryError:
+        return Miss(())  # ours is to take its place

@@ -3,12 +3,15 @@
 import asyncio
 import logging
 import time
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
 from warmkiln.cache_client import Hit, Miss
+from warmkiln.manifests import number_in
+from warmkiln.v1.cache_pb2 import Lease
 from warmkiln_service.backends.base import Backend, Runner
 from warmkiln_service.backends.choices import Choices
 from warmkiln_service.engines.keys import Need
@@ -24,6 +27,12 @@ log = logging.getLogger(__name__)
 
 class PlanBuilder(Protocol):
     async def build(self, need: Need, destination: Path) -> None: ...
+
+
+class _Bound(NamedTuple):
+    plan: Plan
+    run: Runner
+    started: float  # when binding began
 
 
 class Workshop:
@@ -44,10 +53,14 @@ class Workshop:
         self._executor = executor
         self._plans: WeakValueDictionary[str, Plan] = WeakValueDictionary()
 
-    async def without_building(self, record: Record, warnings: list[str]) -> Use | None:
-        found = await self._cache.lookup(record.need.key, warnings)
+    async def without_building(
+        self, record: Record, warnings: list[str], *, again: bool = False
+    ) -> Use | None:
+        found = await self._cache.lookup(record.need.key, warnings, follow_up=again)
         if isinstance(found, Miss):
             record.mismatch = found.mismatch or record.mismatch
+            if record.fleet_remembers and not (found.build and found.build.failure):
+                record.retry_at, record.fleet_remembers = 0, False  # an operator has cleared it
         if isinstance(found, Hit) and (use := await self._fetch(record, found, warnings)):
             return use
         # A plan that failed its check with these weights would only fail it again.
@@ -55,16 +68,17 @@ class Workshop:
 
     async def inspect(self, record: Record, warnings: list[str]) -> None:
         """Set the record's state to CACHED or MISSING, and load nothing."""
-        found = await self._cache.lookup(record.need.key, warnings)
+        peek = partial(self._cache.lookup, warnings=warnings, peek=True)
+        found = await peek(record.need.key)
         record.mismatch = found.mismatch if isinstance(found, Miss) else ()
         has_plan = (
             isinstance(found, Hit)
             or record.need.plan_digest in self._plans
-            or isinstance(await self._cache.lookup(record.need.plan_key, warnings), Hit)
+            or isinstance(await peek(record.need.plan_key), Hit)
         )
         record.enter(State.CACHED if has_plan else State.MISSING)
 
-    async def build(self, record: Record, warnings: list[str]) -> Use:
+    async def build(self, record: Record, lease: Lease | None, warnings: list[str]) -> Use:
         record.enter(State.BUILDING)
         differs = f"; it differs in {', '.join(record.mismatch)}" if record.mismatch else ""
         log.info("building %s%s", record.need, differs)
@@ -74,46 +88,54 @@ class Workshop:
         started = time.monotonic()
         record.enter(State.CHECKING)
         run = await self._bind(record.need, plan)
-        return await self._check_and_publish(record, plan, run, Outcome.BUILT, started, warnings)
+        bound = _Bound(plan, run, started)
+        return await self._check_and_publish(record, bound, Outcome.BUILT, lease, warnings)
 
-    async def publish(self, record: Record, warnings: list[str]) -> None:
-        if record.engine:
-            record.published = await self._cache.publish(record.need, record.engine, warnings)
+    async def publish_late(self, records: Iterable[Record]) -> None:
+        """Offer the cache what it has not yet taken."""
+        for record in records:
+            if record.engine and not record.published and self._cache.takes_entries:
+                try:
+                    record.published = await self._cache.publish(
+                        record.need, record.engine, None, []
+                    )
+                except OSError:
+                    log.exception("cannot read the plan for %s, so it stays here", record.need)
+                    record.published = True
+        await self._cache.publish_owed()
 
     async def _fetch(self, record: Record, hit: Hit, warnings: list[str]) -> Use | None:
         if not (bound := await self._download(record.need, hit, warnings)):
             return None
         plan, run, started = bound
         record.mismatch = ()
-        engine = Engine(plan, run, _fact(hit, "relative_error"))
+        engine = Engine(plan, run, number_in(hit.manifest, "relative_error"))
         self._install(record, engine)
         return record.use(engine, Outcome.FETCHED, time.monotonic() - started, warnings)
 
     async def _rebind(self, record: Record, warnings: list[str]) -> Use | None:
         need, started = record.need, time.monotonic()
+        bound = None
         if plan := self._plans.get(need.plan_digest):
-            run = await self._bind(need, plan)
-        else:
-            found = await self._cache.lookup(need.plan_key, warnings)
-            bound = await self._download(need, found, warnings) if isinstance(found, Hit) else None
-            if not bound:
-                return None
-            plan, run, started = bound
+            bound = _Bound(plan, await self._bind(need, plan), started)
+        elif isinstance(
+            hit := await self._cache.lookup(need.plan_key, warnings, follow_up=True), Hit
+        ):
+            bound = await self._download(need, hit, warnings)
+        if not bound:
+            return None
         record.mismatch = ("model_hash",)
         record.enter(State.CHECKING)
-        return await self._check_and_publish(record, plan, run, Outcome.REBOUND, started, warnings)
+        return await self._check_and_publish(record, bound, Outcome.REBOUND, None, warnings)
 
-    async def _download(
-        self, need: Need, hit: Hit, warnings: list[str]
-    ) -> tuple[Plan, Runner, float] | None:
-        """The plan, its bound engine, and when binding began."""
+    async def _download(self, need: Need, hit: Hit, warnings: list[str]) -> _Bound | None:
         plan = Plan(self._scratch.new_folder())
-        plan.build_seconds = _fact(hit, "build_seconds")
+        plan.build_seconds = number_in(hit.manifest, "build_seconds")
         if not await self._cache.download(hit, plan, warnings):
             return None
         started = time.monotonic()
         try:
-            return plan, await self._bind(need, plan), started
+            return _Bound(plan, await self._bind(need, plan), started)
         except (OSError, ValueError, KeyError) as error:
             await self._cache.discard(hit, f"{need} did not load: {error!r}", warnings)
             return None
@@ -131,16 +153,16 @@ class Workshop:
     async def _check_and_publish(
         self,
         record: Record,
-        plan: Plan,
-        run: Runner,
+        bound: _Bound,
         outcome: Outcome,
-        started: float,
+        lease: Lease | None,
         warnings: list[str],
     ) -> Use:
+        plan, run, started = bound
         check = partial(verify, record.need, run, INT8.name in plan.choices.rewrites)
         error = await asyncio.wrap_future(self._executor.submit(check))
         engine, seconds = Engine(plan, run, error), time.monotonic() - started
-        record.published = await self._cache.publish(record.need, engine, warnings)
+        record.published = await self._cache.publish(record.need, engine, lease, warnings)
         self._install(record, engine)
         return record.use(engine, outcome, seconds, warnings)
 
@@ -149,10 +171,3 @@ class Workshop:
         record.engine, record.failure, record.retry_at = engine, "", 0
         record.enter(State.LOADED)
         log.info("loaded the engine for %s", record.need)
-
-
-def _fact(hit: Hit, name: str) -> float:
-    try:
-        return float(hit.manifest.metadata.get(name, "nan"))
-    except ValueError:  # only ever shown, so another writer's odd value is just unknown
-        return float("nan")

@@ -9,21 +9,20 @@ from typing import Any
 
 import torch
 
-from warmkiln import CacheClient
 from warmkiln.errors import FailedPreconditionError, WarmkilnError
-from warmkiln_cache.server import embedded_cache
 from warmkiln_service.backends import EAGER, choose_backend
 from warmkiln_service.backends.base import Backend
 from warmkiln_service.engines.builder import Builder
+from warmkiln_service.engines.foreman import Foreman
 from warmkiln_service.engines.keys import environment_fields
 from warmkiln_service.engines.registry import EngineLimits, Registry
 from warmkiln_service.engines.scratch import Scratch
-from warmkiln_service.engines.shared_cache import SharedCache
 from warmkiln_service.engines.workshop import Workshop
 from warmkiln_service.models.snapshots import open_snapshots
 from warmkiln_service.pipeline.device_thread import DeviceThread
 from warmkiln_service.pipeline.embeddings import EmbeddingCache
 from warmkiln_service.pipeline.model import Model, load_model
+from warmkiln_service.serving.caches import open_caches
 from warmkiln_service.serving.generation import Generator
 from warmkiln_service.serving.hardware import choose_device
 from warmkiln_service.serving.selection import select
@@ -32,8 +31,6 @@ from warmkiln_service.serving.threads import default_threads
 from warmkiln_service.settings import Settings
 
 log = logging.getLogger(__name__)
-
-_CACHE_TIMEOUT_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -92,20 +89,16 @@ def _load_models(settings: Settings, device: torch.device) -> dict[str, Model]:
 async def _open_registry(
     settings: Settings, backend: Backend[Any], executor: DeviceThread, stack: AsyncExitStack
 ) -> Registry:
-    if obstacle := backend.availability().cannot_build:
+    if settings.build != "never" and (obstacle := backend.availability().cannot_build):
         log.warning("%s. Until then, shapes that the cache lacks are served eager", obstacle)
-    address = settings.cache or await stack.enter_async_context(embedded_cache(settings.data_dir))
-    # An embedded cache is away only for the moment that another process takes it over.
-    client = CacheClient(address, timeout=_CACHE_TIMEOUT_SECONDS, wait_for_ready=not settings.cache)
-    cache = stack.enter_context(closing(SharedCache(client)))
     scratch = stack.enter_context(closing(Scratch(settings.data_dir)))
+    cache, claims = await open_caches(settings, scratch, stack)
     builder = Builder(backend.name, scratch, settings.build_timeout_seconds)
+    workshop = Workshop(backend, builder, cache, scratch, executor)
+    foreman = Foreman(workshop, claims, settings.max_builds, settings.cache is not None)
     limits = EngineLimits(
-        settings.max_builds,
-        settings.max_pending_builds,
-        settings.max_engines,
-        settings.build_retry_seconds,
+        settings.max_pending_builds, settings.max_engines, settings.build_retry_seconds
     )
-    registry = Registry(Workshop(backend, builder, cache, scratch, executor), limits)
+    registry = Registry(workshop, foreman, limits)
     stack.push_async_callback(registry.close)
     return registry

@@ -147,7 +147,10 @@ def _build_behind(registry: Registry, missing: Missing) -> Use:
         registry.start_build(missing)
     except WarmkilnError as error:
         return _eager(missing.need, headline(error), missing.mismatch)
-    return _eager(missing.need, "its engine is being built in the background", missing.mismatch)
+    reason = "its engine is being built in the background"
+    if not registry.builds:
+        reason = "this replica never builds, and loads the engine once another has published it"
+    return _eager(missing.need, reason, missing.mismatch)
 
 
 def _eager(need: Need, reason: str, mismatch: tuple[str, ...] = ()) -> Use:

@@ -134,7 +134,9 @@ class Manifest(_message.Message):
 
     @_builtins.property
     def metadata(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Facts about the entry that are not part of its key."""
+        """Facts about the entry that are not part of its key. A hit adds "build_seconds", if it is
+        here, to the compile time saved.
+        """
 
     def __init__(
         self,
@@ -162,23 +164,119 @@ class SealedManifest(_message.Message):
 
     MANIFEST_FIELD_NUMBER: _builtins.int
     DIGEST_FIELD_NUMBER: _builtins.int
+    SIGNATURES_FIELD_NUMBER: _builtins.int
     manifest: _builtins.bytes
     """An encoded Manifest of at most 256 KiB."""
     digest: _builtins.str
     """The digest of those bytes."""
+    @_builtins.property
+    def signatures(self) -> _containers.RepeatedCompositeFieldContainer[Global___Signature]:
+        """At most 8. The cache stores them; it is the reader who checks them."""
+
     def __init__(
         self,
         *,
         manifest: _builtins.bytes = ...,
         digest: _builtins.str = ...,
+        signatures: _abc.Iterable[Global___Signature] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "manifest", b"manifest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "manifest", b"manifest", "signatures", b"signatures"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SealedManifest: _TypeAlias = SealedManifest  # noqa: Y015
+
+@_typing.final
+class Signature(_message.Message):
+    """An Ed25519 signature of "warmkiln manifest v1", a zero byte, and a manifest's encoded bytes."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PUBLIC_KEY_FIELD_NUMBER: _builtins.int
+    SIGNATURE_FIELD_NUMBER: _builtins.int
+    public_key: _builtins.bytes
+    """The signer's public key: 32 bytes."""
+    signature: _builtins.bytes
+    """64 bytes."""
+    def __init__(
+        self,
+        *,
+        public_key: _builtins.bytes = ...,
+        signature: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["public_key", b"public_key", "signature", b"signature"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Signature: _TypeAlias = Signature  # noqa: Y015
+
+@_typing.final
+class Lease(_message.Message):
+    """The right to build one key, until it is released or runs out."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_DIGEST_FIELD_NUMBER: _builtins.int
+    TOKEN_FIELD_NUMBER: _builtins.int
+    key_digest: _builtins.str
+    """The digest of the key."""
+    token: _builtins.int
+    """The fencing token. Each lease on a key has a greater one than the last."""
+    def __init__(
+        self,
+        *,
+        key_digest: _builtins.str = ...,
+        token: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key_digest", b"key_digest", "token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Lease: _TypeAlias = Lease  # noqa: Y015
+
+@_typing.final
+class Build(_message.Message):
+    """A build that is under way, or that failed not long ago."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_DIGEST_FIELD_NUMBER: _builtins.int
+    HOLDER_FIELD_NUMBER: _builtins.int
+    STARTED_UNIX_SECONDS_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    REMAINING_SECONDS_FIELD_NUMBER: _builtins.int
+    key_digest: _builtins.str
+    """The digest of its key."""
+    holder: _builtins.str
+    """Who holds or held the lease."""
+    started_unix_seconds: _builtins.float
+    """When the lease was granted, in seconds since 1970."""
+    failure: _builtins.str
+    """Why it failed. Empty while it runs."""
+    remaining_seconds: _builtins.float
+    """How long the lease has left, or how long the failure is still remembered."""
+    def __init__(
+        self,
+        *,
+        key_digest: _builtins.str = ...,
+        holder: _builtins.str = ...,
+        started_unix_seconds: _builtins.float = ...,
+        failure: _builtins.str = ...,
+        remaining_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "holder", b"holder", "key_digest", b"key_digest", "remaining_seconds", b"remaining_seconds", "started_unix_seconds", b"started_unix_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Build: _TypeAlias = Build  # noqa: Y015
 
 @_typing.final
 class LookupRequest(_message.Message):
@@ -189,6 +287,15 @@ class LookupRequest(_message.Message):
     KEY_FIELD_NUMBER: _builtins.int
     SAME_FIELDS_FIELD_NUMBER: _builtins.int
     PRESENT_FIELDS_FIELD_NUMBER: _builtins.int
+    PEEK_FIELD_NUMBER: _builtins.int
+    FOLLOW_UP_FIELD_NUMBER: _builtins.int
+    BUILD_KEY_DIGEST_FIELD_NUMBER: _builtins.int
+    peek: _builtins.bool
+    """Only look: this counts in no statistic, and not as a use of the entry."""
+    follow_up: _builtins.bool
+    """The caller has already missed once for the same need, so a miss is not counted again."""
+    build_key_digest: _builtins.str
+    """The digest of the key whose build would publish this one, if that is another key."""
     @_builtins.property
     def key(self) -> Global___CacheKey:
         """The key to find."""
@@ -207,10 +314,13 @@ class LookupRequest(_message.Message):
         key: Global___CacheKey | None = ...,
         same_fields: _abc.Iterable[_builtins.str] | None = ...,
         present_fields: _abc.Iterable[_builtins.str] | None = ...,
+        peek: _builtins.bool = ...,
+        follow_up: _builtins.bool = ...,
+        build_key_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "present_fields", b"present_fields", "same_fields", b"same_fields"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["build_key_digest", b"build_key_digest", "follow_up", b"follow_up", "key", b"key", "peek", b"peek", "present_fields", b"present_fields", "same_fields", b"same_fields"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -224,23 +334,29 @@ class LookupResponse(_message.Message):
 
     MANIFEST_FIELD_NUMBER: _builtins.int
     MISMATCH_FIELD_NUMBER: _builtins.int
+    BUILD_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def manifest(self) -> Global___SealedManifest:
         """Set on a hit."""
 
     @_builtins.property
     def mismatch(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """On a miss, the fields in which the nearest recent entry differs. Empty if there is none."""
+        """On a miss, the fields in which the nearest entry differs. Empty if there is none."""
+
+    @_builtins.property
+    def build(self) -> Global___Build:
+        """On a miss, set if someone is building this key, or failed to not long ago."""
 
     def __init__(
         self,
         *,
         manifest: Global___SealedManifest | None = ...,
         mismatch: _abc.Iterable[_builtins.str] | None = ...,
+        build: Global___Build | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["manifest", b"manifest"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["build", b"build", "manifest", b"manifest"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["manifest", b"manifest", "mismatch", b"mismatch"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["build", b"build", "manifest", b"manifest", "mismatch", b"mismatch"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -348,6 +464,11 @@ class FindMissingBlobsRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     DIGESTS_FIELD_NUMBER: _builtins.int
+    TOTAL_BYTES_FIELD_NUMBER: _builtins.int
+    total_bytes: _builtins.int
+    """Their total size with the manifest's, if known. An entry that could never fit is then refused
+    before any upload.
+    """
     @_builtins.property
     def digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """At most 256."""
@@ -356,10 +477,11 @@ class FindMissingBlobsRequest(_message.Message):
         self,
         *,
         digests: _abc.Iterable[_builtins.str] | None = ...,
+        total_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digests", b"digests"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digests", b"digests", "total_bytes", b"total_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -390,24 +512,222 @@ class FindMissingBlobsResponse(_message.Message):
 Global___FindMissingBlobsResponse: _TypeAlias = FindMissingBlobsResponse  # noqa: Y015
 
 @_typing.final
+class AcquireBuildRequest(_message.Message):
+    """Who wants to build what."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    HOLDER_FIELD_NUMBER: _builtins.int
+    LEASE_SECONDS_FIELD_NUMBER: _builtins.int
+    UNWANTED_DIGEST_FIELD_NUMBER: _builtins.int
+    PURPOSE_FIELD_NUMBER: _builtins.int
+    WATCH_ONLY_FIELD_NUMBER: _builtins.int
+    holder: _builtins.str
+    """The caller's name, for people to read: 1 to 256 characters."""
+    lease_seconds: _builtins.int
+    """How long the lease lasts after it is granted or renewed: 1 to 600. Zero means 30."""
+    unwanted_digest: _builtins.str
+    """The digest of a manifest under this key that the caller cannot use. It counts as absent."""
+    purpose: _builtins.str
+    """What the build is for, in at most 256 characters. See ReleaseBuildRequest.only_for_purpose."""
+    watch_only: _builtins.bool
+    """Never take the lease; only wait for the entry. This needs only the right to read."""
+    @_builtins.property
+    def key(self) -> Global___CacheKey:
+        """The key that the build will publish."""
+
+    def __init__(
+        self,
+        *,
+        key: Global___CacheKey | None = ...,
+        holder: _builtins.str = ...,
+        lease_seconds: _builtins.int = ...,
+        unwanted_digest: _builtins.str = ...,
+        purpose: _builtins.str = ...,
+        watch_only: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["holder", b"holder", "key", b"key", "lease_seconds", b"lease_seconds", "purpose", b"purpose", "unwanted_digest", b"unwanted_digest", "watch_only", b"watch_only"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AcquireBuildRequest: _TypeAlias = AcquireBuildRequest  # noqa: Y015
+
+@_typing.final
+class AcquireBuildResponse(_message.Message):
+    """Where the build stands. `waiting` and `idle` are repeated at least every 5 seconds, and any
+    other message is the last.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
+    PUBLISHED_FIELD_NUMBER: _builtins.int
+    FAILED_FIELD_NUMBER: _builtins.int
+    IDLE_FIELD_NUMBER: _builtins.int
+    published: _builtins.str
+    """The entry is there: the digest of its manifest."""
+    idle: _builtins.bool
+    """With watch_only: nobody holds the lease."""
+    @_builtins.property
+    def lease(self) -> Global___Lease:
+        """The caller holds the lease."""
+
+    @_builtins.property
+    def waiting(self) -> Global___Build:
+        """Another holds it."""
+
+    @_builtins.property
+    def failed(self) -> Global___Build:
+        """A build failed not long ago, so none may start yet."""
+
+    def __init__(
+        self,
+        *,
+        lease: Global___Lease | None = ...,
+        waiting: Global___Build | None = ...,
+        published: _builtins.str = ...,
+        failed: Global___Build | None = ...,
+        idle: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "failed", b"failed", "idle", b"idle", "lease", b"lease", "published", b"published", "waiting", b"waiting"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["event", b"event", "failed", b"failed", "idle", b"idle", "lease", b"lease", "published", b"published", "waiting", b"waiting"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["lease", "waiting", "published", "failed", "idle"]  # noqa: Y015
+    _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
+
+Global___AcquireBuildResponse: _TypeAlias = AcquireBuildResponse  # noqa: Y015
+
+@_typing.final
+class RenewBuildRequest(_message.Message):
+    """A lease to extend by its lease_seconds, from now."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def lease(self) -> Global___Lease:
+        """As it was granted."""
+
+    def __init__(
+        self,
+        *,
+        lease: Global___Lease | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RenewBuildRequest: _TypeAlias = RenewBuildRequest  # noqa: Y015
+
+@_typing.final
+class RenewBuildResponse(_message.Message):
+    """The lease goes on."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RenewBuildResponse: _TypeAlias = RenewBuildResponse  # noqa: Y015
+
+@_typing.final
+class ReleaseBuildRequest(_message.Message):
+    """A lease to end."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_FIELD_NUMBER: _builtins.int
+    FAILURE_FIELD_NUMBER: _builtins.int
+    RETRY_SECONDS_FIELD_NUMBER: _builtins.int
+    ONLY_FOR_PURPOSE_FIELD_NUMBER: _builtins.int
+    failure: _builtins.str
+    """Why the build failed, in at most 4,096 characters. Empty if another may try at once."""
+    retry_seconds: _builtins.int
+    """How long to remember the failure: up to 86,400. Zero means 600."""
+    only_for_purpose: _builtins.bool
+    """The failure stops only callers with the same purpose as this lease had."""
+    @_builtins.property
+    def lease(self) -> Global___Lease:
+        """As it was granted."""
+
+    def __init__(
+        self,
+        *,
+        lease: Global___Lease | None = ...,
+        failure: _builtins.str = ...,
+        retry_seconds: _builtins.int = ...,
+        only_for_purpose: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "lease", b"lease", "only_for_purpose", b"only_for_purpose", "retry_seconds", b"retry_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReleaseBuildRequest: _TypeAlias = ReleaseBuildRequest  # noqa: Y015
+
+@_typing.final
+class ReleaseBuildResponse(_message.Message):
+    """The lease has ended."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReleaseBuildResponse: _TypeAlias = ReleaseBuildResponse  # noqa: Y015
+
+@_typing.final
 class CommitRequest(_message.Message):
     """An entry to publish."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     MANIFEST_FIELD_NUMBER: _builtins.int
+    LEASE_FIELD_NUMBER: _builtins.int
+    EXPECTED_DIGEST_FIELD_NUMBER: _builtins.int
+    expected_digest: _builtins.str
+    """If set, the commit fails with ABORTED unless the key's manifest has this digest."""
     @_builtins.property
     def manifest(self) -> Global___SealedManifest:
         """The entry."""
+
+    @_builtins.property
+    def lease(self) -> Global___Lease:
+        """If set, the commit fails with ABORTED unless this lease still holds. The lease may be on
+        another key: one build can publish several entries.
+        """
 
     def __init__(
         self,
         *,
         manifest: Global___SealedManifest | None = ...,
+        lease: Global___Lease | None = ...,
+        expected_digest: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["manifest", b"manifest"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "manifest", b"manifest"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["manifest", b"manifest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expected_digest", b"expected_digest", "lease", b"lease", "manifest", b"manifest"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -438,8 +758,11 @@ class InvalidateRequest(_message.Message):
 
     KEY_FIELD_NUMBER: _builtins.int
     MANIFEST_DIGEST_FIELD_NUMBER: _builtins.int
+    ONLY_IF_DAMAGED_FIELD_NUMBER: _builtins.int
     manifest_digest: _builtins.str
     """The digest of the manifest that the caller saw, so that a newer entry is left alone."""
+    only_if_damaged: _builtins.bool
+    """Remove it only if the cache itself finds a blob damaged. This needs only the right to read."""
     @_builtins.property
     def key(self) -> Global___CacheKey:
         """Its key."""
@@ -449,10 +772,11 @@ class InvalidateRequest(_message.Message):
         *,
         key: Global___CacheKey | None = ...,
         manifest_digest: _builtins.str = ...,
+        only_if_damaged: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "manifest_digest", b"manifest_digest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "manifest_digest", b"manifest_digest", "only_if_damaged", b"only_if_damaged"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -488,19 +812,27 @@ class ListEntriesRequest(_message.Message):
 
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    KEY_DIGEST_PREFIX_FIELD_NUMBER: _builtins.int
+    PINNED_ONLY_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """At most 1,000. Zero means 100. A page of large entries may be shorter."""
     page_token: _builtins.str
     """The next_page_token of the page before, or empty."""
+    key_digest_prefix: _builtins.str
+    """List only entries whose key digest starts with this."""
+    pinned_only: _builtins.bool
+    """List only pinned entries."""
     def __init__(
         self,
         *,
         page_size: _builtins.int = ...,
         page_token: _builtins.str = ...,
+        key_digest_prefix: _builtins.str = ...,
+        pinned_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key_digest_prefix", b"key_digest_prefix", "page_size", b"page_size", "page_token", b"page_token", "pinned_only", b"pinned_only"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -515,13 +847,24 @@ class CacheEntry(_message.Message):
     KEY_DIGEST_FIELD_NUMBER: _builtins.int
     MANIFEST_FIELD_NUMBER: _builtins.int
     COMMITTED_UNIX_SECONDS_FIELD_NUMBER: _builtins.int
+    USED_UNIX_SECONDS_FIELD_NUMBER: _builtins.int
+    PINNED_FIELD_NUMBER: _builtins.int
+    SIGNERS_FIELD_NUMBER: _builtins.int
     key_digest: _builtins.str
     """The digest of its key."""
     committed_unix_seconds: _builtins.float
     """When it was committed, in seconds since 1970."""
+    used_unix_seconds: _builtins.float
+    """When this server last saw it committed or found, in seconds since 1970."""
+    pinned: _builtins.bool
+    """Whether it is safe from eviction."""
     @_builtins.property
     def manifest(self) -> Global___Manifest:
         """Its manifest."""
+
+    @_builtins.property
+    def signers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The public keys that its signatures name. The cache has not checked them."""
 
     def __init__(
         self,
@@ -529,10 +872,13 @@ class CacheEntry(_message.Message):
         key_digest: _builtins.str = ...,
         manifest: Global___Manifest | None = ...,
         committed_unix_seconds: _builtins.float = ...,
+        used_unix_seconds: _builtins.float = ...,
+        pinned: _builtins.bool = ...,
+        signers: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["manifest", b"manifest"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["committed_unix_seconds", b"committed_unix_seconds", "key_digest", b"key_digest", "manifest", b"manifest"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["committed_unix_seconds", b"committed_unix_seconds", "key_digest", b"key_digest", "manifest", b"manifest", "pinned", b"pinned", "signers", b"signers", "used_unix_seconds", b"used_unix_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -567,6 +913,153 @@ class ListEntriesResponse(_message.Message):
 Global___ListEntriesResponse: _TypeAlias = ListEntriesResponse  # noqa: Y015
 
 @_typing.final
+class PinRequest(_message.Message):
+    """An entry to pin or unpin."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_DIGEST_FIELD_NUMBER: _builtins.int
+    PINNED_FIELD_NUMBER: _builtins.int
+    key_digest: _builtins.str
+    """The digest of its key."""
+    pinned: _builtins.bool
+    """False unpins it."""
+    def __init__(
+        self,
+        *,
+        key_digest: _builtins.str = ...,
+        pinned: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key_digest", b"key_digest", "pinned", b"pinned"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PinRequest: _TypeAlias = PinRequest  # noqa: Y015
+
+@_typing.final
+class PinResponse(_message.Message):
+    """The change is stored."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PinResponse: _TypeAlias = PinResponse  # noqa: Y015
+
+@_typing.final
+class RemoveRequest(_message.Message):
+    """An entry to remove."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_DIGEST_FIELD_NUMBER: _builtins.int
+    key_digest: _builtins.str
+    """The digest of its key."""
+    def __init__(
+        self,
+        *,
+        key_digest: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key_digest", b"key_digest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RemoveRequest: _TypeAlias = RemoveRequest  # noqa: Y015
+
+@_typing.final
+class RemoveResponse(_message.Message):
+    """What was removed."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REMOVED_FIELD_NUMBER: _builtins.int
+    FORGOT_FAILURE_FIELD_NUMBER: _builtins.int
+    removed: _builtins.bool
+    """Whether there was an entry."""
+    forgot_failure: _builtins.bool
+    """Whether a failed build was remembered."""
+    def __init__(
+        self,
+        *,
+        removed: _builtins.bool = ...,
+        forgot_failure: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["forgot_failure", b"forgot_failure", "removed", b"removed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RemoveResponse: _TypeAlias = RemoveResponse  # noqa: Y015
+
+@_typing.final
+class VerifyRequest(_message.Message):
+    """How to verify."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DRY_RUN_FIELD_NUMBER: _builtins.int
+    dry_run: _builtins.bool
+    """Report damage, and remove nothing."""
+    def __init__(
+        self,
+        *,
+        dry_run: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dry_run", b"dry_run"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VerifyRequest: _TypeAlias = VerifyRequest  # noqa: Y015
+
+@_typing.final
+class VerifyResponse(_message.Message):
+    """Progress. One is sent for each damaged object, about one a second otherwise, and one at the end."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHECKED_FIELD_NUMBER: _builtins.int
+    TOTAL_FIELD_NUMBER: _builtins.int
+    DAMAGED_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    checked: _builtins.int
+    """Blobs and manifests read so far."""
+    total: _builtins.int
+    """How many there are."""
+    damaged: _builtins.str
+    """A damaged object, such as "blobs/ab/DIGEST", or empty."""
+    problem: _builtins.str
+    """What is wrong with it."""
+    def __init__(
+        self,
+        *,
+        checked: _builtins.int = ...,
+        total: _builtins.int = ...,
+        damaged: _builtins.str = ...,
+        problem: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checked", b"checked", "damaged", b"damaged", "problem", b"problem", "total", b"total"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___VerifyResponse: _TypeAlias = VerifyResponse  # noqa: Y015
+
+@_typing.final
 class GetStatsRequest(_message.Message):
     """Takes no arguments."""
 
@@ -585,14 +1078,66 @@ Global___GetStatsRequest: _TypeAlias = GetStatsRequest  # noqa: Y015
 
 @_typing.final
 class GetStatsResponse(_message.Message):
-    """What the cache holds."""
+    """What the cache holds. The counts of use are this server's, and start again if its index is lost."""
 
     DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class MissesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class MismatchesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     FORMAT_VERSION_FIELD_NUMBER: _builtins.int
     ENTRIES_FIELD_NUMBER: _builtins.int
     BLOBS_FIELD_NUMBER: _builtins.int
     BLOB_BYTES_FIELD_NUMBER: _builtins.int
+    STORED_BYTES_FIELD_NUMBER: _builtins.int
+    MAX_BYTES_FIELD_NUMBER: _builtins.int
+    MAX_ENTRIES_FIELD_NUMBER: _builtins.int
+    PINNED_ENTRIES_FIELD_NUMBER: _builtins.int
+    HITS_FIELD_NUMBER: _builtins.int
+    MISSES_FIELD_NUMBER: _builtins.int
+    MISMATCHES_FIELD_NUMBER: _builtins.int
+    BYTES_READ_FIELD_NUMBER: _builtins.int
+    BYTES_WRITTEN_FIELD_NUMBER: _builtins.int
+    COMPILE_SECONDS_SAVED_FIELD_NUMBER: _builtins.int
+    EVICTIONS_FIELD_NUMBER: _builtins.int
+    BUILDS_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     """The version of its directory's format."""
     entries: _builtins.int
@@ -601,6 +1146,38 @@ class GetStatsResponse(_message.Message):
     """How many blobs are stored."""
     blob_bytes: _builtins.int
     """Their total size."""
+    stored_bytes: _builtins.int
+    """The size of the blobs and manifests: what max_bytes limits."""
+    max_bytes: _builtins.int
+    """The size limit."""
+    max_entries: _builtins.int
+    """The limit on entries."""
+    pinned_entries: _builtins.int
+    """How many entries are pinned."""
+    hits: _builtins.int
+    """Lookups that found an entry."""
+    bytes_read: _builtins.int
+    """Blob bytes sent."""
+    bytes_written: _builtins.int
+    """Blob bytes stored."""
+    compile_seconds_saved: _builtins.float
+    """The sum of the build times of the entries that hits found."""
+    evictions: _builtins.int
+    """Entries removed to make room."""
+    @_builtins.property
+    def misses(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """Lookups that found none, by reason: "damaged", "building", "failed", "differs" (from the
+        nearest entry), or "absent" (there was nothing to compare with).
+        """
+
+    @_builtins.property
+    def mismatches(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """For misses of the reason "differs": how often each key field did."""
+
+    @_builtins.property
+    def builds(self) -> _containers.RepeatedCompositeFieldContainer[Global___Build]:
+        """Up to 200 builds that are under way or remembered as failed."""
+
     def __init__(
         self,
         *,
@@ -608,10 +1185,22 @@ class GetStatsResponse(_message.Message):
         entries: _builtins.int = ...,
         blobs: _builtins.int = ...,
         blob_bytes: _builtins.int = ...,
+        stored_bytes: _builtins.int = ...,
+        max_bytes: _builtins.int = ...,
+        max_entries: _builtins.int = ...,
+        pinned_entries: _builtins.int = ...,
+        hits: _builtins.int = ...,
+        misses: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        mismatches: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        bytes_read: _builtins.int = ...,
+        bytes_written: _builtins.int = ...,
+        compile_seconds_saved: _builtins.float = ...,
+        evictions: _builtins.int = ...,
+        builds: _abc.Iterable[Global___Build] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blob_bytes", b"blob_bytes", "blobs", b"blobs", "entries", b"entries", "format_version", b"format_version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blob_bytes", b"blob_bytes", "blobs", b"blobs", "builds", b"builds", "bytes_read", b"bytes_read", "bytes_written", b"bytes_written", "compile_seconds_saved", b"compile_seconds_saved", "entries", b"entries", "evictions", b"evictions", "format_version", b"format_version", "hits", b"hits", "max_bytes", b"max_bytes", "max_entries", b"max_entries", "mismatches", b"mismatches", "misses", b"misses", "pinned_entries", b"pinned_entries", "stored_bytes", b"stored_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

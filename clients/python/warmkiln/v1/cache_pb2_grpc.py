@@ -28,6 +28,9 @@ if _version_not_supported:
 class CacheServiceStub:
     """Holds compiled plans for a fleet. A key points to a manifest, and a digest to a blob.
     Every digest is a SHA-256 in lower-case hexadecimal.
+
+    A cache that has tokens wants one in an "authorization: Bearer TOKEN" header. Lookup, ReadBlob,
+    FindMissingBlobs, ListEntries and GetStats need the right to read; the rest, the right to write.
     """
 
     def __init__(self, channel):
@@ -56,6 +59,21 @@ class CacheServiceStub:
                 request_serializer=warmkiln_dot_v1_dot_cache__pb2.FindMissingBlobsRequest.SerializeToString,
                 response_deserializer=warmkiln_dot_v1_dot_cache__pb2.FindMissingBlobsResponse.FromString,
                 _registered_method=True)
+        self.AcquireBuild = channel.unary_stream(
+                '/warmkiln.v1.CacheService/AcquireBuild',
+                request_serializer=warmkiln_dot_v1_dot_cache__pb2.AcquireBuildRequest.SerializeToString,
+                response_deserializer=warmkiln_dot_v1_dot_cache__pb2.AcquireBuildResponse.FromString,
+                _registered_method=True)
+        self.RenewBuild = channel.unary_unary(
+                '/warmkiln.v1.CacheService/RenewBuild',
+                request_serializer=warmkiln_dot_v1_dot_cache__pb2.RenewBuildRequest.SerializeToString,
+                response_deserializer=warmkiln_dot_v1_dot_cache__pb2.RenewBuildResponse.FromString,
+                _registered_method=True)
+        self.ReleaseBuild = channel.unary_unary(
+                '/warmkiln.v1.CacheService/ReleaseBuild',
+                request_serializer=warmkiln_dot_v1_dot_cache__pb2.ReleaseBuildRequest.SerializeToString,
+                response_deserializer=warmkiln_dot_v1_dot_cache__pb2.ReleaseBuildResponse.FromString,
+                _registered_method=True)
         self.Commit = channel.unary_unary(
                 '/warmkiln.v1.CacheService/Commit',
                 request_serializer=warmkiln_dot_v1_dot_cache__pb2.CommitRequest.SerializeToString,
@@ -71,6 +89,21 @@ class CacheServiceStub:
                 request_serializer=warmkiln_dot_v1_dot_cache__pb2.ListEntriesRequest.SerializeToString,
                 response_deserializer=warmkiln_dot_v1_dot_cache__pb2.ListEntriesResponse.FromString,
                 _registered_method=True)
+        self.Pin = channel.unary_unary(
+                '/warmkiln.v1.CacheService/Pin',
+                request_serializer=warmkiln_dot_v1_dot_cache__pb2.PinRequest.SerializeToString,
+                response_deserializer=warmkiln_dot_v1_dot_cache__pb2.PinResponse.FromString,
+                _registered_method=True)
+        self.Remove = channel.unary_unary(
+                '/warmkiln.v1.CacheService/Remove',
+                request_serializer=warmkiln_dot_v1_dot_cache__pb2.RemoveRequest.SerializeToString,
+                response_deserializer=warmkiln_dot_v1_dot_cache__pb2.RemoveResponse.FromString,
+                _registered_method=True)
+        self.Verify = channel.unary_stream(
+                '/warmkiln.v1.CacheService/Verify',
+                request_serializer=warmkiln_dot_v1_dot_cache__pb2.VerifyRequest.SerializeToString,
+                response_deserializer=warmkiln_dot_v1_dot_cache__pb2.VerifyResponse.FromString,
+                _registered_method=True)
         self.GetStats = channel.unary_unary(
                 '/warmkiln.v1.CacheService/GetStats',
                 request_serializer=warmkiln_dot_v1_dot_cache__pb2.GetStatsRequest.SerializeToString,
@@ -81,6 +114,9 @@ class CacheServiceStub:
 class CacheServiceServicer:
     """Holds compiled plans for a fleet. A key points to a manifest, and a digest to a blob.
     Every digest is a SHA-256 in lower-case hexadecimal.
+
+    A cache that has tokens wants one in an "authorization: Bearer TOKEN" header. Lookup, ReadBlob,
+    FindMissingBlobs, ListEntries and GetStats need the right to read; the rest, the right to write.
     """
 
     def Lookup(self, request, context):
@@ -111,6 +147,27 @@ class CacheServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AcquireBuild(self, request, context):
+        """Gets the right to build a key. While another holds it, the stream stays open and says so.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RenewBuild(self, request, context):
+        """Extends a lease. Fails with ABORTED if it has ended.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReleaseBuild(self, request, context):
+        """Ends a lease and wakes those who wait. A lease that has already ended is no error.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Commit(self, request, context):
         """Publishes a manifest whose blobs are all stored, in place of any with the same key.
         """
@@ -132,8 +189,29 @@ class CacheServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Pin(self, request, context):
+        """Protects an entry from eviction, or ends that.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Remove(self, request, context):
+        """Removes an entry that is not pinned, and forgets a failed build of its key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Verify(self, request, context):
+        """Reads every manifest and blob, and removes what is damaged.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetStats(self, request, context):
-        """Says how much is stored.
+        """Says how much is stored, how the cache has been used, and what is being built.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -162,6 +240,21 @@ def add_CacheServiceServicer_to_server(servicer, server):
                     request_deserializer=warmkiln_dot_v1_dot_cache__pb2.FindMissingBlobsRequest.FromString,
                     response_serializer=warmkiln_dot_v1_dot_cache__pb2.FindMissingBlobsResponse.SerializeToString,
             ),
+            'AcquireBuild': grpc.unary_stream_rpc_method_handler(
+                    servicer.AcquireBuild,
+                    request_deserializer=warmkiln_dot_v1_dot_cache__pb2.AcquireBuildRequest.FromString,
+                    response_serializer=warmkiln_dot_v1_dot_cache__pb2.AcquireBuildResponse.SerializeToString,
+            ),
+            'RenewBuild': grpc.unary_unary_rpc_method_handler(
+                    servicer.RenewBuild,
+                    request_deserializer=warmkiln_dot_v1_dot_cache__pb2.RenewBuildRequest.FromString,
+                    response_serializer=warmkiln_dot_v1_dot_cache__pb2.RenewBuildResponse.SerializeToString,
+            ),
+            'ReleaseBuild': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReleaseBuild,
+                    request_deserializer=warmkiln_dot_v1_dot_cache__pb2.ReleaseBuildRequest.FromString,
+                    response_serializer=warmkiln_dot_v1_dot_cache__pb2.ReleaseBuildResponse.SerializeToString,
+            ),
             'Commit': grpc.unary_unary_rpc_method_handler(
                     servicer.Commit,
                     request_deserializer=warmkiln_dot_v1_dot_cache__pb2.CommitRequest.FromString,
@@ -176,6 +269,21 @@ def add_CacheServiceServicer_to_server(servicer, server):
                     servicer.ListEntries,
                     request_deserializer=warmkiln_dot_v1_dot_cache__pb2.ListEntriesRequest.FromString,
                     response_serializer=warmkiln_dot_v1_dot_cache__pb2.ListEntriesResponse.SerializeToString,
+            ),
+            'Pin': grpc.unary_unary_rpc_method_handler(
+                    servicer.Pin,
+                    request_deserializer=warmkiln_dot_v1_dot_cache__pb2.PinRequest.FromString,
+                    response_serializer=warmkiln_dot_v1_dot_cache__pb2.PinResponse.SerializeToString,
+            ),
+            'Remove': grpc.unary_unary_rpc_method_handler(
+                    servicer.Remove,
+                    request_deserializer=warmkiln_dot_v1_dot_cache__pb2.RemoveRequest.FromString,
+                    response_serializer=warmkiln_dot_v1_dot_cache__pb2.RemoveResponse.SerializeToString,
+            ),
+            'Verify': grpc.unary_stream_rpc_method_handler(
+                    servicer.Verify,
+                    request_deserializer=warmkiln_dot_v1_dot_cache__pb2.VerifyRequest.FromString,
+                    response_serializer=warmkiln_dot_v1_dot_cache__pb2.VerifyResponse.SerializeToString,
             ),
             'GetStats': grpc.unary_unary_rpc_method_handler(
                     servicer.GetStats,
@@ -193,6 +301,9 @@ def add_CacheServiceServicer_to_server(servicer, server):
 class CacheService:
     """Holds compiled plans for a fleet. A key points to a manifest, and a digest to a blob.
     Every digest is a SHA-256 in lower-case hexadecimal.
+
+    A cache that has tokens wants one in an "authorization: Bearer TOKEN" header. Lookup, ReadBlob,
+    FindMissingBlobs, ListEntries and GetStats need the right to read; the rest, the right to write.
     """
 
     @staticmethod
@@ -304,6 +415,87 @@ class CacheService:
             _registered_method=True)
 
     @staticmethod
+    def AcquireBuild(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/warmkiln.v1.CacheService/AcquireBuild',
+            warmkiln_dot_v1_dot_cache__pb2.AcquireBuildRequest.SerializeToString,
+            warmkiln_dot_v1_dot_cache__pb2.AcquireBuildResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RenewBuild(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmkiln.v1.CacheService/RenewBuild',
+            warmkiln_dot_v1_dot_cache__pb2.RenewBuildRequest.SerializeToString,
+            warmkiln_dot_v1_dot_cache__pb2.RenewBuildResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReleaseBuild(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmkiln.v1.CacheService/ReleaseBuild',
+            warmkiln_dot_v1_dot_cache__pb2.ReleaseBuildRequest.SerializeToString,
+            warmkiln_dot_v1_dot_cache__pb2.ReleaseBuildResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def Commit(request,
             target,
             options=(),
@@ -374,6 +566,87 @@ class CacheService:
             '/warmkiln.v1.CacheService/ListEntries',
             warmkiln_dot_v1_dot_cache__pb2.ListEntriesRequest.SerializeToString,
             warmkiln_dot_v1_dot_cache__pb2.ListEntriesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Pin(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmkiln.v1.CacheService/Pin',
+            warmkiln_dot_v1_dot_cache__pb2.PinRequest.SerializeToString,
+            warmkiln_dot_v1_dot_cache__pb2.PinResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Remove(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmkiln.v1.CacheService/Remove',
+            warmkiln_dot_v1_dot_cache__pb2.RemoveRequest.SerializeToString,
+            warmkiln_dot_v1_dot_cache__pb2.RemoveResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Verify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/warmkiln.v1.CacheService/Verify',
+            warmkiln_dot_v1_dot_cache__pb2.VerifyRequest.SerializeToString,
+            warmkiln_dot_v1_dot_cache__pb2.VerifyResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -29,6 +29,9 @@ GRPC_VERSION: str
 class CacheServiceStub:
     """Holds compiled plans for a fleet. A key points to a manifest, and a digest to a blob.
     Every digest is a SHA-256 in lower-case hexadecimal.
+
+    A cache that has tokens wants one in an "authorization: Bearer TOKEN" header. Lookup, ReadBlob,
+    FindMissingBlobs, ListEntries and GetStats need the right to read; the rest, the right to write.
     """
 
     @_typing.overload
@@ -43,19 +46,34 @@ class CacheServiceStub:
     """Stores a blob, if the bytes that arrive have the size and digest that were declared."""
     FindMissingBlobs: _grpc.UnaryUnaryMultiCallable[_cache_pb2.FindMissingBlobsRequest, _cache_pb2.FindMissingBlobsResponse]
     """Says which blobs still have to be written."""
+    AcquireBuild: _grpc.UnaryStreamMultiCallable[_cache_pb2.AcquireBuildRequest, _cache_pb2.AcquireBuildResponse]
+    """Gets the right to build a key. While another holds it, the stream stays open and says so."""
+    RenewBuild: _grpc.UnaryUnaryMultiCallable[_cache_pb2.RenewBuildRequest, _cache_pb2.RenewBuildResponse]
+    """Extends a lease. Fails with ABORTED if it has ended."""
+    ReleaseBuild: _grpc.UnaryUnaryMultiCallable[_cache_pb2.ReleaseBuildRequest, _cache_pb2.ReleaseBuildResponse]
+    """Ends a lease and wakes those who wait. A lease that has already ended is no error."""
     Commit: _grpc.UnaryUnaryMultiCallable[_cache_pb2.CommitRequest, _cache_pb2.CommitResponse]
     """Publishes a manifest whose blobs are all stored, in place of any with the same key."""
     Invalidate: _grpc.UnaryUnaryMultiCallable[_cache_pb2.InvalidateRequest, _cache_pb2.InvalidateResponse]
     """Removes an entry that the caller found bad, and any of its blobs that are damaged."""
     ListEntries: _grpc.UnaryUnaryMultiCallable[_cache_pb2.ListEntriesRequest, _cache_pb2.ListEntriesResponse]
     """Lists the entries, a page at a time."""
+    Pin: _grpc.UnaryUnaryMultiCallable[_cache_pb2.PinRequest, _cache_pb2.PinResponse]
+    """Protects an entry from eviction, or ends that."""
+    Remove: _grpc.UnaryUnaryMultiCallable[_cache_pb2.RemoveRequest, _cache_pb2.RemoveResponse]
+    """Removes an entry that is not pinned, and forgets a failed build of its key."""
+    Verify: _grpc.UnaryStreamMultiCallable[_cache_pb2.VerifyRequest, _cache_pb2.VerifyResponse]
+    """Reads every manifest and blob, and removes what is damaged."""
     GetStats: _grpc.UnaryUnaryMultiCallable[_cache_pb2.GetStatsRequest, _cache_pb2.GetStatsResponse]
-    """Says how much is stored."""
+    """Says how much is stored, how the cache has been used, and what is being built."""
 
 @_typing.type_check_only
 class CacheServiceAsyncStub(CacheServiceStub):
     """Holds compiled plans for a fleet. A key points to a manifest, and a digest to a blob.
     Every digest is a SHA-256 in lower-case hexadecimal.
+
+    A cache that has tokens wants one in an "authorization: Bearer TOKEN" header. Lookup, ReadBlob,
+    FindMissingBlobs, ListEntries and GetStats need the right to read; the rest, the right to write.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -67,18 +85,33 @@ class CacheServiceAsyncStub(CacheServiceStub):
     """Stores a blob, if the bytes that arrive have the size and digest that were declared."""
     FindMissingBlobs: _aio.UnaryUnaryMultiCallable[_cache_pb2.FindMissingBlobsRequest, _cache_pb2.FindMissingBlobsResponse]  # type: ignore[assignment]
     """Says which blobs still have to be written."""
+    AcquireBuild: _aio.UnaryStreamMultiCallable[_cache_pb2.AcquireBuildRequest, _cache_pb2.AcquireBuildResponse]  # type: ignore[assignment]
+    """Gets the right to build a key. While another holds it, the stream stays open and says so."""
+    RenewBuild: _aio.UnaryUnaryMultiCallable[_cache_pb2.RenewBuildRequest, _cache_pb2.RenewBuildResponse]  # type: ignore[assignment]
+    """Extends a lease. Fails with ABORTED if it has ended."""
+    ReleaseBuild: _aio.UnaryUnaryMultiCallable[_cache_pb2.ReleaseBuildRequest, _cache_pb2.ReleaseBuildResponse]  # type: ignore[assignment]
+    """Ends a lease and wakes those who wait. A lease that has already ended is no error."""
     Commit: _aio.UnaryUnaryMultiCallable[_cache_pb2.CommitRequest, _cache_pb2.CommitResponse]  # type: ignore[assignment]
     """Publishes a manifest whose blobs are all stored, in place of any with the same key."""
     Invalidate: _aio.UnaryUnaryMultiCallable[_cache_pb2.InvalidateRequest, _cache_pb2.InvalidateResponse]  # type: ignore[assignment]
     """Removes an entry that the caller found bad, and any of its blobs that are damaged."""
     ListEntries: _aio.UnaryUnaryMultiCallable[_cache_pb2.ListEntriesRequest, _cache_pb2.ListEntriesResponse]  # type: ignore[assignment]
     """Lists the entries, a page at a time."""
+    Pin: _aio.UnaryUnaryMultiCallable[_cache_pb2.PinRequest, _cache_pb2.PinResponse]  # type: ignore[assignment]
+    """Protects an entry from eviction, or ends that."""
+    Remove: _aio.UnaryUnaryMultiCallable[_cache_pb2.RemoveRequest, _cache_pb2.RemoveResponse]  # type: ignore[assignment]
+    """Removes an entry that is not pinned, and forgets a failed build of its key."""
+    Verify: _aio.UnaryStreamMultiCallable[_cache_pb2.VerifyRequest, _cache_pb2.VerifyResponse]  # type: ignore[assignment]
+    """Reads every manifest and blob, and removes what is damaged."""
     GetStats: _aio.UnaryUnaryMultiCallable[_cache_pb2.GetStatsRequest, _cache_pb2.GetStatsResponse]  # type: ignore[assignment]
-    """Says how much is stored."""
+    """Says how much is stored, how the cache has been used, and what is being built."""
 
 class CacheServiceServicer(metaclass=_abc_1.ABCMeta):
     """Holds compiled plans for a fleet. A key points to a manifest, and a digest to a blob.
     Every digest is a SHA-256 in lower-case hexadecimal.
+
+    A cache that has tokens wants one in an "authorization: Bearer TOKEN" header. Lookup, ReadBlob,
+    FindMissingBlobs, ListEntries and GetStats need the right to read; the rest, the right to write.
     """
 
     @_abc_1.abstractmethod
@@ -114,6 +147,30 @@ class CacheServiceServicer(metaclass=_abc_1.ABCMeta):
         """Says which blobs still have to be written."""
 
     @_abc_1.abstractmethod
+    def AcquireBuild(
+        self,
+        request: _cache_pb2.AcquireBuildRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_cache_pb2.AcquireBuildResponse], _abc.AsyncIterator[_cache_pb2.AcquireBuildResponse]]:
+        """Gets the right to build a key. While another holds it, the stream stays open and says so."""
+
+    @_abc_1.abstractmethod
+    def RenewBuild(
+        self,
+        request: _cache_pb2.RenewBuildRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cache_pb2.RenewBuildResponse, _abc.Awaitable[_cache_pb2.RenewBuildResponse]]:
+        """Extends a lease. Fails with ABORTED if it has ended."""
+
+    @_abc_1.abstractmethod
+    def ReleaseBuild(
+        self,
+        request: _cache_pb2.ReleaseBuildRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cache_pb2.ReleaseBuildResponse, _abc.Awaitable[_cache_pb2.ReleaseBuildResponse]]:
+        """Ends a lease and wakes those who wait. A lease that has already ended is no error."""
+
+    @_abc_1.abstractmethod
     def Commit(
         self,
         request: _cache_pb2.CommitRequest,
@@ -138,11 +195,35 @@ class CacheServiceServicer(metaclass=_abc_1.ABCMeta):
         """Lists the entries, a page at a time."""
 
     @_abc_1.abstractmethod
+    def Pin(
+        self,
+        request: _cache_pb2.PinRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cache_pb2.PinResponse, _abc.Awaitable[_cache_pb2.PinResponse]]:
+        """Protects an entry from eviction, or ends that."""
+
+    @_abc_1.abstractmethod
+    def Remove(
+        self,
+        request: _cache_pb2.RemoveRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cache_pb2.RemoveResponse, _abc.Awaitable[_cache_pb2.RemoveResponse]]:
+        """Removes an entry that is not pinned, and forgets a failed build of its key."""
+
+    @_abc_1.abstractmethod
+    def Verify(
+        self,
+        request: _cache_pb2.VerifyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_cache_pb2.VerifyResponse], _abc.AsyncIterator[_cache_pb2.VerifyResponse]]:
+        """Reads every manifest and blob, and removes what is damaged."""
+
+    @_abc_1.abstractmethod
     def GetStats(
         self,
         request: _cache_pb2.GetStatsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_cache_pb2.GetStatsResponse, _abc.Awaitable[_cache_pb2.GetStatsResponse]]:
-        """Says how much is stored."""
+        """Says how much is stored, how the cache has been used, and what is being built."""
 
 def add_CacheServiceServicer_to_server(servicer: CacheServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

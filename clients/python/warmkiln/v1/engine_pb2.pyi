@@ -79,6 +79,8 @@ class _EngineStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EngineSta
     """Not in the cache, and not being built. Only a dry run reports this."""
     ENGINE_STATE_CACHED: _EngineState.ValueType  # 8
     """Its plan is in the cache, so no build is needed. Only a dry run reports this."""
+    ENGINE_STATE_WAITING: _EngineState.ValueType  # 9
+    """Waiting for another replica to build it."""
 
 class EngineState(_EngineState, metaclass=_EngineStateEnumTypeWrapper):
     """How far an engine is from being usable."""
@@ -101,6 +103,8 @@ ENGINE_STATE_MISSING: EngineState.ValueType  # 7
 """Not in the cache, and not being built. Only a dry run reports this."""
 ENGINE_STATE_CACHED: EngineState.ValueType  # 8
 """Its plan is in the cache, so no build is needed. Only a dry run reports this."""
+ENGINE_STATE_WAITING: EngineState.ValueType  # 9
+"""Waiting for another replica to build it."""
 Global___EngineState: _TypeAlias = EngineState  # noqa: Y015
 
 @_typing.final

@@ -1,0 +1,33 @@
+"""`warmkiln cache serve`"""
+
+import asyncio
+import os
+from collections.abc import Sequence
+
+from warmkiln.cli.arguments import Parser
+from warmkiln_cache.hosting import settings
+from warmkiln_cache.hosting.server import start_logging, stop_signal
+from warmkiln_cache.server import standalone_cache
+from warmkiln_cache.settings import CacheSettings
+
+
+def serve(argv: Sequence[str]) -> None:
+    parser = Parser(
+        "warmkiln cache serve", "Run the cache service. Flags override WARMKILN_CACHE_* variables."
+    )
+    settings.add_flags(parser, CacheSettings)
+    chosen = settings.resolve(
+        CacheSettings,
+        settings.from_environment(settings.ServerSettings, "WARMKILN_", os.environ),
+        settings.from_environment(CacheSettings, "WARMKILN_CACHE_", os.environ),
+        settings.from_flags(CacheSettings, parser.parse_args(argv)),
+    )
+    start_logging(chosen.log_level)
+
+    async def run() -> None:
+        stopped = stop_signal()
+        async with standalone_cache(**dict(chosen)) as address:
+            print(f"warmkiln cache ready on {address}", flush=True)
+            await stopped.wait()
+
+    asyncio.run(run())

@@ -1,0 +1,141 @@
+"""The settings of the cache service, and of those who connect to one."""
+
+import logging
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, Field, SecretStr
+
+from warmkiln import CacheClient, Tls
+from warmkiln.errors import InvalidArgumentError, quoted
+from warmkiln.manifests import MAX_SIGNATURES
+from warmkiln.transport import CACHE_ADDRESS, TOKEN, TOKEN_RULE
+from warmkiln_cache.access import Access
+from warmkiln_cache.eviction import DEFAULT_MAX_ENTRIES, DEFAULT_MAX_SIZE, Limits
+from warmkiln_cache.hosting import credentials
+from warmkiln_cache.hosting.server import is_loopback
+from warmkiln_cache.hosting.settings import Address, Count, File, Files, ServerSettings, Size
+
+log = logging.getLogger(__name__)
+
+_BUCKET = re.compile(r"s3://[A-Za-z0-9][A-Za-z0-9._-]{1,254}(/(?!\.+(/|$))[A-Za-z0-9._=-]+)*/?")
+
+
+def _valid_store(url: str) -> str:
+    if len(url) > 512 or not _BUCKET.fullmatch(url):
+        shown = "it" if "@" in url else quoted(url)  # it may hold a password
+        raise ValueError(
+            f"{shown} is not s3://BUCKET or s3://BUCKET/PREFIX, in letters, digits and ._=-"
+        )
+    return url
+
+
+def _valid_token(token: SecretStr) -> SecretStr:
+    if not TOKEN.fullmatch(token.get_secret_value()):
+        raise ValueError(f"a token is {TOKEN_RULE}")
+    return token
+
+
+class CacheSettings(ServerSettings, frozen=True):
+    listen: Address = Field(default=CACHE_ADDRESS, description="HOST:PORT to listen on")
+    store: Annotated[str, AfterValidator(_valid_store)] | None = Field(
+        default=None, description="s3://BUCKET/PREFIX (default: the data directory)"
+    )
+    max_size: Size = Field(
+        default_factory=lambda: DEFAULT_MAX_SIZE, description="the size limit (default: 20GiB)"
+    )
+    max_entries: Count = Field(default=DEFAULT_MAX_ENTRIES, description="the limit on entries")
+    tls_cert: File = Field(default=None, description="this server's certificate chain")
+    tls_key: File = Field(default=None, description="its private key")
+    tls_client_ca: File = Field(default=None, description="admit only clients that this CA signed")
+    read_token_file: File = Field(default=None, description="tokens that may read, one a line")
+    write_token_file: File = Field(default=None, description="tokens that may read and write")
+    insecure: bool = Field(
+        default=False, description="listen beyond loopback with no tokens or client certificates"
+    )
+
+    def limits(self) -> Limits:
+        return Limits(self.max_size, self.max_entries)
+
+    def tls(self) -> Tls | None:
+        files = self.tls_client_ca, self.tls_cert, self.tls_key
+        if self.tls_client_ca and not self.tls_cert:
+            raise InvalidArgumentError("--tls-client-ca needs TLS: add --tls-cert and --tls-key")
+        flags = "--tls-client-ca", "--tls-cert", "--tls-key"
+        return credentials.read_tls(*files, flags) if any(files) else None
+
+    def access(self) -> Access:
+        files = {"read": self.read_token_file, "write": self.write_token_file}
+        readers, writers = (
+            credentials.read_tokens(path, f"--{right}-token-file") if path else []
+            for right, path in files.items()
+        )
+        if set(readers) & set(writers):
+            raise InvalidArgumentError(
+                "a token is in both --read-token-file and --write-token-file: keep it in one"
+            )
+        if not is_loopback(self.listen):
+            self._check_exposure(bool(readers or writers))
+        return Access(readers, writers, checks_certificates=bool(self.tls_client_ca))
+
+    def _check_exposure(self, has_tokens: bool) -> None:
+        if has_tokens and not self.tls_cert:
+            log.warning("tokens will cross the network in the clear, unless a mesh encrypts them")
+        if has_tokens or self.tls_client_ca:
+            return
+        danger = f"whoever can reach {self.listen} can make every replica run their code"
+        if not self.insecure:
+            raise InvalidArgumentError(
+                f"{danger}: give --write-token-file or --tls-client-ca, or else --insecure"
+            )
+        log.warning("%s", danger)
+
+
+class ConnectionSettings(BaseModel, frozen=True):
+    """No name here is a CacheSettings name after `cache_`: they share WARMKILN_CACHE_*."""
+
+    cache_token: Annotated[SecretStr, AfterValidator(_valid_token)] | None = None  # never a flag
+    cache_token_file: File = Field(default=None, description="holds the token for the cache")
+    cache_tls: bool = Field(default=False, description="use TLS, which the next three imply")
+    cache_ca: File = Field(default=None, description="the cache's CA (default: the public ones)")
+    cache_client_cert: File = Field(default=None, description="a certificate for mutual TLS")
+    cache_client_key: File = Field(default=None, description="its private key")
+    signing_key: Files = Field(
+        default_factory=tuple, description="sign what is published with this key; can be repeated"
+    )
+    trusted_keys: Files = Field(
+        default_factory=tuple,
+        description="use only entries signed by a public key in this file; can be repeated",
+    )
+
+    def connect(self, address: str, timeout: float, *, local: bool = False) -> CacheClient:
+        """A local cache needs no token or TLS, but what it holds is signed and checked alike."""
+        signing = credentials.read_signing_keys(self.signing_key, "--signing-key")
+        trusted = credentials.read_trusted_keys(self.trusted_keys, "--trusted-keys")
+        if len(signing) > MAX_SIGNATURES:
+            raise InvalidArgumentError(f"--signing-key: give up to {MAX_SIGNATURES} keys")
+        return CacheClient(
+            address,
+            timeout=timeout,
+            wait_for_ready=local,  # it is away only while another process takes it over
+            token=None if local else self._token(),
+            tls=None if local else self._tls(),
+            signing_keys=signing,
+            # A signer trusts itself. So giving a key is never a way to run unsigned code.
+            trusted_keys=[*trusted, *(key.public_key() for key in signing)],
+        )
+
+    def _token(self) -> str | None:
+        if not self.cache_token_file:
+            return self.cache_token.get_secret_value() if self.cache_token else None
+        token, *others = credentials.read_tokens(self.cache_token_file, "--cache-token-file")
+        if others:
+            raise InvalidArgumentError(
+                f"--cache-token-file: {self.cache_token_file} holds several tokens: keep one"
+            )
+        return token
+
+    def _tls(self) -> Tls | None:
+        files = self.cache_ca, self.cache_client_cert, self.cache_client_key
+        flags = "--cache-ca", "--cache-client-cert", "--cache-client-key"
+        return credentials.read_tls(*files, flags) if self.cache_tls or any(files) else None

@@ -1,0 +1,33 @@
+"""A blob on its way in. It is checked in a local file before anything else can see it."""
+
+import hashlib
+from pathlib import Path
+
+from warmkiln.errors import DataLossError, InvalidArgumentError
+from warmkiln.transport import CHUNK_BYTES
+from warmkiln_cache.files import StagedFile
+
+
+class Upload(StagedFile):
+    def __init__(self, digest: str, size: int, staging: Path) -> None:
+        super().__init__(staging)
+        self.digest = digest
+        self.size = size
+        self._missing = size
+        self._hash = hashlib.sha256()
+
+    def add(self, data: bytes) -> None:
+        if len(data) > CHUNK_BYTES:
+            raise InvalidArgumentError(f"data is over {CHUNK_BYTES} bytes: split it", field="data")
+        self._missing -= len(data)
+        if self._missing < 0:
+            raise DataLossError("the blob is longer than its declared size; nothing was stored")
+        self._hash.update(data)
+        self.write(data)
+
+    def check_whole(self) -> None:
+        # A cancelled upload can look like a normal end of stream. Only size and digest tell.
+        if self._missing or self._hash.hexdigest() != self.digest:
+            raise DataLossError(
+                "the blob does not have its declared size and digest; nothing was stored"
+            )

@@ -1,0 +1,99 @@
+"""Sees that a missing engine gets built once: here when a slot is free, or by another replica."""
+
+import asyncio
+from contextlib import closing
+
+from warmkiln.errors import BuildFailedError
+from warmkiln.v1.cache_pb2 import Lease
+from warmkiln_service.engines.claims import Claims, Published
+from warmkiln_service.engines.records import Record, State, Use
+from warmkiln_service.engines.workshop import Workshop
+
+
+class _Slot:
+    """One engine's hold on a build slot, which it gives up while another replica builds."""
+
+    def __init__(self, slots: asyncio.Semaphore) -> None:
+        self._slots = slots
+        self._held = False
+
+    async def take(self) -> None:
+        self._held = self._held or await self._slots.acquire()
+
+    def close(self) -> None:
+        if self._held:
+            self._held = False
+            self._slots.release()
+
+
+class Foreman:
+    def __init__(
+        self, workshop: Workshop, claims: Claims, max_builds: int, cache_is_shared: bool
+    ) -> None:
+        self.builds = claims.builds
+        self.cache_is_shared = cache_is_shared
+        self._workshop = workshop
+        self._claims = claims
+        self._slots = asyncio.Semaphore(max_builds)
+
+    async def obtain(self, record: Record, retry_seconds: int, warnings: list[str]) -> Use:
+        """If the build fails here, the fleet is told to leave it for `retry_seconds`."""
+        unwanted = ""
+        while not (use := await self._workshop.without_building(record, warnings, again=True)):
+            with closing(_Slot(self._slots)) as slot:
+                claim = await self._claim(record, unwanted, slot, warnings)
+                if not isinstance(claim, Published):
+                    return await self._build(record, claim, slot, retry_seconds, warnings)
+                unwanted = claim.digest  # if we come round again, it was of no use
+        return use
+
+    async def _claim(
+        self, record: Record, unwanted: str, slot: _Slot, warnings: list[str]
+    ) -> Lease | Published | None:
+        def on_waiting() -> None:
+            slot.close()
+            if record.state is not State.WAITING:
+                record.enter(State.WAITING)
+
+        if not self.builds:
+            on_waiting()
+            return await self._claims.await_another(record.need, unwanted, warnings)
+        # The slot comes first, or one replica would hold the leases on all that it has queued.
+        if self._slots.locked() and (published := await self._queue(record, unwanted, slot)):
+            return published
+        await slot.take()
+        return await self._claims.claim(record.need, unwanted, on_waiting, warnings)
+
+    async def _queue(self, record: Record, unwanted: str, slot: _Slot) -> Published | None:
+        """Wait for a slot, unless another replica publishes the plan first."""
+        taking = asyncio.create_task(slot.take())
+        watching = asyncio.create_task(self._claims.until_published(record.need, unwanted))
+        try:
+            await asyncio.wait([taking, watching], return_when=asyncio.FIRST_COMPLETED)
+            return watching.result() if watching.done() else None
+        finally:
+            taking.cancel()
+            watching.cancel()
+
+    async def _build(
+        self,
+        record: Record,
+        lease: Lease | None,
+        slot: _Slot,
+        retry_seconds: int,
+        warnings: list[str],
+    ) -> Use:
+        async with self._claims.holding(lease):
+            if record.state is State.WAITING:
+                record.enter(State.QUEUED)
+            await slot.take()
+            try:
+                return await self._workshop.build(record, lease, warnings)
+            except BuildFailedError as error:
+                # A failed check may be the fault of these weights, and must not stop other models.
+                checked = record.state is State.CHECKING
+                if lease and await self._claims.report_failure(
+                    lease, str(error), retry_seconds, only_these_weights=checked
+                ):
+                    record.fleet_remembers = self.cache_is_shared
+                raise

@@ -1,0 +1,47 @@
+"""Connects a replica to its cache: an embedded one, or the fleet's with a local copy."""
+
+import uuid
+from contextlib import AsyncExitStack, closing
+
+from warmkiln_cache.eviction import Limits
+from warmkiln_cache.server import CACHE_FOLDER, embedded_cache
+from warmkiln_service.engines.cache_link import CacheLink
+from warmkiln_service.engines.claims import Claims, Terms
+from warmkiln_service.engines.local_copy import LocalCopy
+from warmkiln_service.engines.scratch import Scratch
+from warmkiln_service.engines.shared_cache import SharedCache
+from warmkiln_service.settings import Settings
+
+# Not `cache`: a cache service may be using that, in the same data directory.
+_COPY_FOLDER = "plans"
+
+
+async def open_caches(
+    settings: Settings, scratch: Scratch, stack: AsyncExitStack
+) -> tuple[SharedCache, Claims]:
+    async def embedded(folder: str) -> str:
+        # Leases and failures from an earlier run would only make a lone replica wait for itself.
+        limits = Limits(settings.local_cache_size)
+        opening = embedded_cache(settings.data_dir, limits, folder, forget_builds=True)
+        return await stack.enter_async_context(opening)
+
+    def link(address: str, name: str, consequence: str) -> CacheLink:
+        local = address != settings.cache
+        client = settings.connect(address, settings.cache_timeout_seconds, local=local)
+        return stack.enter_context(closing(CacheLink(client, name, consequence)))
+
+    builds = settings.build != "never"
+    without_it = (
+        "this replica builds for itself, and publishes when the cache is back"
+        if builds
+        else "this replica has only its own copy of plans until the cache is back"
+    )
+    main = link(settings.cache or await embedded(CACHE_FOLDER), "the cache service", without_it)
+    copy = None
+    if settings.cache and settings.local_copy:
+        address = await embedded(_COPY_FOLDER)
+        copy = LocalCopy(link(address, "the local copy of plans", "a restart will need the cache"))
+    holder = f"{settings.replica[:240]}/{uuid.uuid4().hex[:6]}"  # replicas may share a name
+    waits = settings.build_lease_seconds, settings.build_wait_seconds, settings.max_pending_builds
+    claims = stack.enter_context(closing(Claims(main, Terms(holder, builds, *waits))))
+    return SharedCache(main, copy, scratch, holder, builds), claims

@@ -1,0 +1,143 @@
+"""The `warmkiln` command in processes of its own, which a test can kill or pause.
+
+They are forked from a process that has only imported the code, which saves seconds for each.
+"""
+
+import itertools
+import multiprocessing
+import os
+import signal
+import sys
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+from tests.support.fakes import FakeCompiler
+from tests.support.servers import eventually
+from warmkiln import CacheClient, Client, cli
+from warmkiln_cache import files, index, journal
+from warmkiln_cache.storage.bucket import Bucket
+
+
+class Fleet:
+    """Its replicas have a fake compiler, which logs each build and waits while it is held."""
+
+    def __init__(self, site):
+        self.site = site
+        self._context = multiprocessing.get_context("forkserver")
+        self._context.set_forkserver_preload([__name__, "warmkiln_service.rpc.server"])
+        self._started = []
+        self._numbers = itertools.count()
+
+    def close(self):
+        for server in self._started:
+            server.kill()
+            server.client.close()
+
+    def cache(self, *flags, name="server", listen="127.0.0.1:0", prepare=None):
+        command = "cache", "serve", *self.site.flags, *flags
+        return self._start(name, command, listen, prepare, partial(CacheClient, timeout=60))
+
+    def replica(self, name, cache, *flags, **compiler):
+        exact = "--device=cpu", "--precision=fp32", "--threads=1"
+        command = "serve", f"--cache={cache}", f"--replica={name}", *exact, *flags
+        fake = partial(_use_fake_compiler, self.site.home, name, compiler)
+        server = self._start(name, command, "127.0.0.1:0", fake, Client)
+        draw = partial(server.client.generate, "a red circle", steps=1, seed=1, miss_policy="wait")
+        server.draw = draw
+        return server
+
+    def builds(self):
+        """Each as (replica, component)."""
+        log = self.site.home / "builds"
+        return (
+            [tuple(line.split()) for line in log.read_text().splitlines()] if log.exists() else []
+        )
+
+    def hold(self, *replicas):
+        """From now on, only the builds of these replicas do not finish."""
+        (self.site.home / "holding").write_text(" ".join(replicas))
+        (self.site.home / "holding").replace(self.site.home / "held")
+
+    def _start(self, name, command, listen, prepare, connect):
+        log = self.site.home / f"{name}-{next(self._numbers)}.log"
+        log.touch()
+        command = *command, f"--listen={listen}", f"--data-dir={self.site.home / name}"
+        process = self._context.Process(target=_run, args=(command, log, dict(os.environ), prepare))
+        process.start()
+
+        def address():
+            assert process.is_alive(), log.read_text()
+            return log.read_text().partition(" ready on ")[2].partition("\n")[0]
+
+        self._started.append(Forked(process, connect(eventually(address)), log))
+        return self._started[-1]
+
+
+@dataclass
+class Forked:
+    process: multiprocessing.Process
+    client: Client | CacheClient
+    log: Path
+
+    @property
+    def address(self):
+        return self.client.address
+
+    def kill(self):
+        self.process.kill()
+        self.process.join()
+
+    def pause(self):
+        os.kill(self.process.pid, signal.SIGSTOP)
+
+    def resume(self):
+        os.kill(self.process.pid, signal.SIGCONT)
+
+
+def _run(command, log, environment, prepare):
+    os.environ.update(environment)
+    with log.open("ab") as output:
+        os.dup2(output.fileno(), sys.stdout.fileno())
+        os.dup2(output.fileno(), sys.stderr.fileno())
+    if prepare:
+        prepare(pytest.MonkeyPatch())
+    sys.exit(cli.main(command))
+
+
+def _use_fake_compiler(home, name, settings, patch):
+    class Log:
+        def append(self, component):
+            with (home / "builds").open("a") as file:
+                file.write(f"{name} {component}\n")
+
+    class Gate:
+        def is_set(self):
+            return not (home / "held").exists() or name not in (home / "held").read_text().split()
+
+    FakeCompiler(builds=Log(), may_finish=Gate(), **settings).install(patch)
+
+
+def die_at_a_step(fuse, patch):
+    """Once the file `fuse` holds N, the process is killed before the Nth step that writes."""
+    steps = itertools.count(1)
+
+    def counted(step):
+        def run(*arguments, **keywords):
+            if fuse.exists() and next(steps) == int(fuse.read_text()):
+                os.kill(os.getpid(), signal.SIGKILL)
+            return step(*arguments, **keywords)
+
+        return run
+
+    for owner, names in (
+        (os, ["posix_fallocate", "fsync", "replace", "unlink"]),
+        (files.StagedFile, ["write"]),
+        (index.Index, ["set", "delete"]),
+        (Bucket, ["write", "swap", "adopt", "delete"]),
+    ):
+        for name in names:
+            patch.setattr(owner, name, counted(getattr(owner, name)))
+    patch.setattr(journal, "TURN_SECONDS", 0.5)  # the next server waits for a dead one's turn
