@@ -3,6 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.checkpoints import edit_json, fine_tune, load
+from tests.support.servers import cache_server
+from warmkiln import CacheClient
+from warmkiln.cache_client import Hit, Miss
 from warmkiln.manifests import check_key, nearest_mismatch
 from warmkiln_service.engines.keys import environment_fields, need_for
 from warmkiln_service.pipeline.job import Shape
@@ -43,6 +46,29 @@ def test_keys_differ_in_exactly_the_fields_that_the_shapes_do(demo, first, secon
         ignored = {"variant", "prompt_tokens"} if ours.key["component"] == "vae_decoder" else set()
         assert set(nearest_mismatch(ours.key, [theirs.key])) == changed - ignored
         assert ours.digest != theirs.digest or ours.call.signature == theirs.call.signature
+
+
+@pytest.fixture(scope="module")
+def crowded_cache(demo, tmp_path_factory):
+    """A real cache that holds real keys, many of them one or two fields apart."""
+    variety = [Shape(w, h, b, True, 77) for w in (56, 112) for h in (56, 112) for b in (1, 2)]
+    keys = [dict(need.key) for shape in variety for need in needs(demo, shape)]
+    with cache_server(tmp_path_factory.mktemp("cache")) as address, CacheClient(address) as cache:
+        for key in keys:
+            cache.publish(key, [])
+        yield cache, keys
+
+
+@settings(max_examples=30)
+@given(st.data(), st.text(max_size=8))
+def test_changing_any_one_field_is_a_miss_that_names_it(crowded_cache, data, text):
+    cache, keys = crowded_cache
+    key = data.draw(st.sampled_from(keys))
+    assert isinstance(cache.lookup(key), Hit)
+    assert cache.lookup(key | {"added": text}) == Miss(("added",))
+    for name, value in key.items():
+        assert cache.lookup(key | {name: f"{value}~{text}"}) == Miss((name,))
+        assert cache.lookup({n: v for n, v in key.items() if n != name}) == Miss((name,))
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,8 @@ class FakeCompiler:
         self.running += 1
         self.most_at_once = max(self.most_at_once, self.running)
         try:
-            while not self.may_finish.is_set():
+            gate = self.may_finish
+            while not gate.is_set():
                 await asyncio.sleep(0.01)
             if self.failure:
                 raise BuildFailedError(self.failure)
