@@ -29,6 +29,12 @@ class StagedFile:
         while remaining:
             remaining = remaining[self._file.write(remaining) :]
 
+    def write_back(self, count: int) -> None:
+        """Set the disk to work on the last bytes written, without waiting for it."""
+        if count and hasattr(os, "posix_fadvise"):
+            start = self._file.tell() - count
+            os.posix_fadvise(self._file.fileno(), start, count, os.POSIX_FADV_DONTNEED)
+
     def publish(self, destination: Path) -> None:
         os.fsync(self._file.fileno())
         if not destination.parent.exists():

@@ -36,6 +36,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 MAX_TRANSFERS = 64  # each way; more wait their turn
+_CHUNKS_A_TURN = 4  # fewer hand-overs between threads
 _MAX_NAME_CHARACTERS = 256
 
 
@@ -84,9 +85,13 @@ class CacheServicer(CacheServiceServicer):
         async with self._uploads:
             with _room_on_disk(), self._store.upload(first.digest, first.size) as upload:
                 await _on(self._readers, upload.reserve, first.size)
-                await _on(self._readers, upload.add, first.data)
-                async for request in requests:
-                    await _on(self._readers, upload.add, request.data)
+                chunks = [first.data]
+                while chunks:  # the next ones arrive while these are written
+                    adding = asyncio.wrap_future(self._readers.submit(upload.add, chunks))
+                    try:
+                        chunks = await _next_chunks(requests)
+                    finally:
+                        await adding
                 await _on(self._writers, self._store.finish, upload)
         return pb.WriteBlobResponse()
 
@@ -200,6 +205,13 @@ async def _on(
 ) -> T:
     with _room_on_disk():
         return await asyncio.wrap_future(threads.submit(work, *arguments, **keywords))
+
+
+async def _next_chunks(requests: AsyncIterator[pb.WriteBlobRequest]) -> list[bytes]:
+    chunks: list[bytes] = []
+    while len(chunks) < _CHUNKS_A_TURN and (request := await anext(requests, None)):
+        chunks.append(request.data)
+    return chunks
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """A blob on its way in. It is checked in a local file before anything else can see it."""
 
 import hashlib
+from collections.abc import Sequence
 from pathlib import Path
 
 from warmkiln.errors import DataLossError, InvalidArgumentError
@@ -16,14 +17,17 @@ class Upload(StagedFile):
         self._missing = size
         self._hash = hashlib.sha256()
 
-    def add(self, data: bytes) -> None:
-        if len(data) > CHUNK_BYTES:
+    def add(self, chunks: Sequence[bytes]) -> None:
+        if any(len(data) > CHUNK_BYTES for data in chunks):
             raise InvalidArgumentError(f"data is over {CHUNK_BYTES} bytes: split it", field="data")
-        self._missing -= len(data)
+        count = sum(map(len, chunks))
+        self._missing -= count
         if self._missing < 0:
             raise DataLossError("the blob is longer than its declared size; nothing was stored")
-        self._hash.update(data)
-        self.write(data)
+        for data in chunks:
+            self._hash.update(data)
+            self.write(data)
+        self.write_back(count)  # so that little is left for the final sync
 
     def check_whole(self) -> None:
         # A cancelled upload can look like a normal end of stream. Only size and digest tell.
