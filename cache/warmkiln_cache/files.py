@@ -29,14 +29,11 @@ class StagedFile:
         while remaining:
             remaining = remaining[self._file.write(remaining) :]
 
-    def write_back(self, count: int) -> None:
-        """Set the disk to work on the last bytes written, without waiting for it."""
-        if count and hasattr(os, "posix_fadvise"):
-            start = self._file.tell() - count
-            os.posix_fadvise(self._file.fileno(), start, count, os.POSIX_FADV_DONTNEED)
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
 
     def publish(self, destination: Path) -> None:
-        os.fsync(self._file.fileno())
+        self.sync()
         if not destination.parent.exists():
             destination.parent.mkdir(exist_ok=True)
             _sync_folder(destination.parent.parent)

@@ -30,6 +30,7 @@ from warmkiln.v1.cache_pb2_grpc import CacheServiceServicer
 from warmkiln_cache import reports
 from warmkiln_cache.access import Access, Right
 from warmkiln_cache.store import Store
+from warmkiln_cache.uploads import Upload
 from warmkiln_cache.waiting import Waiters
 
 P = ParamSpec("P")
@@ -85,13 +86,7 @@ class CacheServicer(CacheServiceServicer):
         async with self._uploads:
             with _room_on_disk(), self._store.upload(first.digest, first.size) as upload:
                 await _on(self._readers, upload.reserve, first.size)
-                chunks = [first.data]
-                while chunks:  # the next ones arrive while these are written
-                    adding = asyncio.wrap_future(self._readers.submit(upload.add, chunks))
-                    try:
-                        chunks = await _next_chunks(requests)
-                    finally:
-                        await adding
+                await self._receive(upload, first.data, requests)
                 await _on(self._writers, self._store.finish, upload)
         return pb.WriteBlobResponse()
 
@@ -198,6 +193,22 @@ class CacheServicer(CacheServiceServicer):
     async def GetStats(self, request: pb.GetStatsRequest, context: Any) -> pb.GetStatsResponse:
         self._access.require(Right.READ, context)
         return await _on(self._writers, reports.stats, self._store)
+
+    async def _receive(
+        self, upload: Upload, first: bytes, requests: AsyncIterator[pb.WriteBlobRequest]
+    ) -> None:
+        """The network, the hashing and the disk all work at once."""
+        chunks, syncing = [first], self._readers.submit(lambda: None)
+        while chunks:
+            adding = asyncio.wrap_future(self._readers.submit(upload.add, chunks))
+            try:
+                chunks = await _next_chunks(requests)
+            finally:
+                await adding
+            if syncing.done() and len(chunks) == _CHUNKS_A_TURN:
+                syncing.result()  # the system reports a failed write to one sync only
+                syncing = self._writers.submit(upload.sync)
+        await asyncio.wrap_future(syncing)
 
 
 async def _on(

@@ -20,14 +20,12 @@ class Upload(StagedFile):
     def add(self, chunks: Sequence[bytes]) -> None:
         if any(len(data) > CHUNK_BYTES for data in chunks):
             raise InvalidArgumentError(f"data is over {CHUNK_BYTES} bytes: split it", field="data")
-        count = sum(map(len, chunks))
-        self._missing -= count
+        self._missing -= sum(map(len, chunks))
         if self._missing < 0:
             raise DataLossError("the blob is longer than its declared size; nothing was stored")
         for data in chunks:
             self._hash.update(data)
             self.write(data)
-        self.write_back(count)  # so that little is left for the final sync
 
     def check_whole(self) -> None:
         # A cancelled upload can look like a normal end of stream. Only size and digest tell.
