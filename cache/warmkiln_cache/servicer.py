@@ -200,11 +200,11 @@ class CacheServicer(CacheServiceServicer):
         """The network, the hashing and the disk all work at once."""
         chunks, syncing = [first], self._readers.submit(lambda: None)
         while chunks:
-            adding = asyncio.wrap_future(self._readers.submit(upload.add, chunks))
+            adding = [*map(asyncio.wrap_future, upload.add(chunks, self._readers))]
             try:
                 chunks = await _next_chunks(requests)
             finally:
-                await adding
+                await asyncio.gather(*adding)
             if syncing.done() and len(chunks) == _CHUNKS_A_TURN:
                 syncing.result()  # the system reports a failed write to one sync only
                 syncing = self._writers.submit(upload.sync)

@@ -1,7 +1,8 @@
 """A blob on its way in. It is checked in a local file before anything else can see it."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, Future
 from pathlib import Path
 
 from warmkiln.errors import DataLossError, InvalidArgumentError
@@ -17,15 +18,14 @@ class Upload(StagedFile):
         self._missing = size
         self._hash = hashlib.sha256()
 
-    def add(self, chunks: Sequence[bytes]) -> None:
+    def add(self, chunks: Sequence[bytes], threads: Executor) -> list[Future[None]]:
+        """Hashes and writes them side by side. Wait for both before adding more."""
         if any(len(data) > CHUNK_BYTES for data in chunks):
             raise InvalidArgumentError(f"data is over {CHUNK_BYTES} bytes: split it", field="data")
         self._missing -= sum(map(len, chunks))
         if self._missing < 0:
             raise DataLossError("the blob is longer than its declared size; nothing was stored")
-        for data in chunks:
-            self._hash.update(data)
-            self.write(data)
+        return [threads.submit(_each, work, chunks) for work in (self.write, self._hash.update)]
 
     def check_whole(self) -> None:
         # A cancelled upload can look like a normal end of stream. Only size and digest tell.
@@ -33,3 +33,8 @@ class Upload(StagedFile):
             raise DataLossError(
                 "the blob does not have its declared size and digest; nothing was stored"
             )
+
+
+def _each(work: Callable[[bytes], None], chunks: Sequence[bytes]) -> None:
+    for data in chunks:
+        work(data)
