@@ -1,5 +1,6 @@
 """A cache's operations on entries and blobs. They block, and any thread may call them."""
 
+import errno
 import hashlib
 import io
 import logging
@@ -232,6 +233,10 @@ class Store:
                     found.update(data)
         except NotFoundError:
             return False
+        except OSError as error:
+            if error.errno != errno.EIO:
+                raise
+            return True  # a bad sector
         return found.hexdigest() != digest
 
     def remove_blob(self, digest: str, seen: Info) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
@@ -55,6 +56,17 @@ def test_a_miss_is_served_eager_while_one_build_at_a_time_runs_behind(kiln, comp
     eventually(lambda: states(kiln.list_engines()) == ["LOADED", "LOADED"])
     assert outcomes(kiln.draw().engines) == ["LOADED", "LOADED"]
     assert (compiler.builds, compiler.most_at_once) == (["denoiser", "vae_decoder"], 1)
+
+
+def test_builds_start_in_the_order_asked_for_however_slow_a_lookup_is(kiln, compiler, monkeypatch):
+    def slow_for_the_denoiser(cache, key, **options):
+        time.sleep(0.1 * (key.get("component") == "denoiser"))
+        return lookup(cache, key, **options)
+
+    lookup = CacheClient.lookup
+    monkeypatch.setattr(CacheClient, "lookup", slow_for_the_denoiser)
+    kiln.draw()
+    assert compiler.builds == ["denoiser", "vae_decoder"]
 
 
 def test_callers_who_miss_together_share_one_build(replica, compiler, tmp_path):

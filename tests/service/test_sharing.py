@@ -200,6 +200,15 @@ def test_a_cache_that_refuses_a_plan_fails_no_request(serve_cache, replica, comp
     assert "--max-size" in result.warnings[0]
 
 
+def test_a_plan_that_the_cache_refuses_holds_up_no_other(serve_cache, replica, compiler):
+    with replica("kiln") as kiln:
+        for side in range(64, 112, 8):
+            compiler.content = bytes(100 if side == 88 else 20_000)
+            kiln.compile([(side, side)])
+        with serve_cache(max_size="10kB") as cache:
+            eventually(lambda: cache.stats().entries == 2)
+
+
 def test_a_read_token_is_enough_to_serve_and_its_builds_stay_its_own(serve_cache, replica, tokens):
     with serve_cache(**tokens), replica("builder", cache_token=WRITE) as builder:
         builder.compile()

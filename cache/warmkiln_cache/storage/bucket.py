@@ -4,7 +4,7 @@ import logging
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -112,7 +112,7 @@ class Bucket:
         return Record(data, Info(len(data), 0, result["e_tag"] or ""))
 
     def delete(self, path: str) -> None:
-        with _bucket_errors():
+        with _bucket_errors(), suppress(FileNotFoundError):
             self._store.delete(path)
 
     def listing(self, folder: str) -> Iterator[tuple[str, Info]]:

@@ -194,7 +194,8 @@ def _from_rpc(failure: Any, address: str) -> WarmkilnError:
                 detail.Unpack(retry)
     code, message = failure.code(), failure.details()
     if code == grpc.StatusCode.UNAVAILABLE and not info.reason:
-        message = f"cannot reach {address}: start the server, or check the address ({message})"
+        advice = "start the server, or check the address and any TLS settings"
+        message = f"cannot reach {address}: {advice} ({message})"
     candidates = [kind for kind in _TYPES if kind.reason == info.reason]
     candidates += [kind for kind in _TYPES if kind.code == code]
     error = (candidates[0] if candidates else WarmkilnError)(

@@ -198,8 +198,7 @@ class Claims:
 
 def _ending(event: AcquireBuildResponse) -> Published | None:
     if event.HasField("failed"):
-        build = event.failed
-        raise FailedElsewhereError(
-            f"on {build.holder}, {build.failure}", retry_after=build.remaining_seconds
-        )
+        told = f"on {event.failed.holder}, {event.failed.failure}"  # any writer's text
+        plain = "".join(each for each in told if each.isprintable() or each == "\n")
+        raise FailedElsewhereError(plain, retry_after=event.failed.remaining_seconds)
     return Published(event.published) if event.published else None

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import closing
+from typing import Literal
 
 from warmkiln.errors import BuildFailedError
 from warmkiln.v1.cache_pb2 import Lease
@@ -15,14 +16,16 @@ class _Slot:
 
     def __init__(self, slots: asyncio.Semaphore) -> None:
         self._slots = slots
-        self._held = False
+        self._taking: asyncio.Task[Literal[True]] | None = None
 
-    async def take(self) -> None:
-        self._held = self._held or await self._slots.acquire()
+    def take(self) -> asyncio.Task[Literal[True]]:
+        """Joins the queue at once. The result is done when the slot is held."""
+        self._taking = self._taking or asyncio.create_task(self._slots.acquire())
+        return self._taking
 
     def close(self) -> None:
-        if self._held:
-            self._held = False
+        taking, self._taking = self._taking, None
+        if taking and not taking.cancel() and not taking.cancelled():
             self._slots.release()
 
 
@@ -39,13 +42,16 @@ class Foreman:
     async def obtain(self, record: Record, retry_seconds: int, warnings: list[str]) -> Use:
         """If the build fails here, the fleet is told to leave it for `retry_seconds`."""
         unwanted = ""
-        while not (use := await self._workshop.without_building(record, warnings, again=True)):
+        while True:
             with closing(_Slot(self._slots)) as slot:
+                if self.builds:
+                    slot.take()  # before the lookup, so that builds start in the order asked for
+                if use := await self._workshop.without_building(record, warnings, again=True):
+                    return use
                 claim = await self._claim(record, unwanted, slot, warnings)
                 if not isinstance(claim, Published):
                     return await self._build(record, claim, slot, retry_seconds, warnings)
                 unwanted = claim.digest  # if we come round again, it was of no use
-        return use
 
     async def _claim(
         self, record: Record, unwanted: str, slot: _Slot, warnings: list[str]
@@ -59,20 +65,17 @@ class Foreman:
             on_waiting()
             return await self._claims.await_another(record.need, unwanted, warnings)
         # The slot comes first, or one replica would hold the leases on all that it has queued.
-        if self._slots.locked() and (published := await self._queue(record, unwanted, slot)):
+        if not slot.take().done() and (published := await self._queue(record, unwanted, slot)):
             return published
-        await slot.take()
         return await self._claims.claim(record.need, unwanted, on_waiting, warnings)
 
     async def _queue(self, record: Record, unwanted: str, slot: _Slot) -> Published | None:
         """Wait for a slot, unless another replica publishes the plan first."""
-        taking = asyncio.create_task(slot.take())
         watching = asyncio.create_task(self._claims.until_published(record.need, unwanted))
         try:
-            await asyncio.wait([taking, watching], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([slot.take(), watching], return_when=asyncio.FIRST_COMPLETED)
             return watching.result() if watching.done() else None
         finally:
-            taking.cancel()
             watching.cancel()
 
     async def _build(

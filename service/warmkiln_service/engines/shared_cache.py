@@ -135,7 +135,7 @@ class SharedCache:
 
     async def _forward(self, copy: LocalCopy, key: Key) -> bool:
         async with self._scratch.temporary_folder() as folder:
-            if not self.takes_entries:
+            if not self._link.is_up:
                 return False
             hit = await copy.find(key, [])
             readable = hit and await copy.download(hit, folder, [])

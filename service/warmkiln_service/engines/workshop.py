@@ -93,8 +93,10 @@ class Workshop:
 
     async def publish_late(self, records: Iterable[Record]) -> None:
         """Offer the cache what it has not yet taken."""
+        if not self._cache.takes_entries:
+            return
         for record in records:
-            if record.engine and not record.published and self._cache.takes_entries:
+            if record.engine and not record.published:
                 try:
                     record.published = await self._cache.publish(
                         record.need, record.engine, None, []
