@@ -57,13 +57,14 @@ class Store:
         self.counters = Counters(self._memo.counters())
         self.recency = Recency(self.storage, self.catalogue, self._memo)
         self.space = Space(self.inventory, limits, self.recency, self.counters)
-        self._saved_counts = self.counters.encoded()
+        self._saved_usage = self.counters.encoded(), self.recency.latest
         self._on_change = on_change
 
     def save_usage(self) -> None:
-        if (counts := self.counters.encoded()) != self._saved_counts:
+        counts, latest = self.counters.encoded(), self.recency.latest
+        if (counts, latest) != self._saved_usage:
             self._memo.keep_usage(self.recency.all(), counts)
-            self._saved_counts = counts
+            self._saved_usage = counts, latest
 
     def close(self) -> None:
         self.save_usage()

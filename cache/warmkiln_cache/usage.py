@@ -27,6 +27,7 @@ class Recency:
         self._storage = storage
         self._catalogue = catalogue
         self._unshared: dict[str, float] = {}
+        self.latest = 0.0  # the last use since this server started
         for name, used in memo.uses():
             if (entry := catalogue.entries.get(name)) and used <= time.time():
                 entry.used = used
@@ -34,7 +35,7 @@ class Recency:
     def touch(self, name: str) -> None:
         now = time.time()
         if entry := self._catalogue.entries.get(name):
-            entry.used = now
+            entry.used = self.latest = now
         if self._storage.shared:
             self._unshared[name] = now
 

@@ -10,7 +10,13 @@ import grpc
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    rule,
+    run_state_machine_as_test,
+)
 
 from tests.support.sites import Site, contents
 from warmkiln import FailedPreconditionError, NotFoundError, ResourceExhaustedError, manifests
@@ -20,9 +26,9 @@ from warmkiln.v1 import cache_pb2 as pb
 from warmkiln.v1.cache_pb2_grpc import CacheServiceStub
 
 MAX_SIZE, MAX_ENTRIES = 10_000, 4
-SIZES = (0, 900, 2100, 3000, 4400, 6100, 10_001)
+SIZES = (2100, 4400, 2900, 1700, 6100, 3300, 900, 0, 10_001)
 DATA = {hashlib.sha256(bytes(size)).hexdigest(): bytes(size) for size in SIZES}
-blobs, names = st.sampled_from(list(DATA)), st.sampled_from("abcdef")
+blobs, names = st.sampled_from(list(DATA)), st.sampled_from("abcde")
 
 
 def sealed(name, digests):
@@ -113,6 +119,13 @@ class History(RuleBasedStateMachine):
         with pytest.raises(error) if error else nullcontext(), typed_errors(""):
             method(request)
 
+    @initialize(order=st.permutations("abcde"), pinned=names)
+    def start_nearly_full(self, order, pinned):
+        """Or else most histories would end before anything is evicted."""
+        for name, digest in zip(order[:3], DATA, strict=False):
+            self.write_and_commit(name, [digest])
+        self.pin(pinned, True)
+
     @rule(digest=blobs)
     def write(self, digest):
         request = pb.WriteBlobRequest(digest=digest, size=len(DATA[digest]), data=DATA[digest])
@@ -128,6 +141,11 @@ class History(RuleBasedStateMachine):
         for digest in digests:
             self.write(digest)
         self.commit(name, frozenset(digests))
+
+    @rule(name=names, choice=st.integers(0, 9))
+    def name_a_stored_blob(self, name, choice):
+        if stored := sorted(self.model.blobs()):
+            self.commit(name, frozenset([stored[choice % len(stored)]]))
 
     @rule(name=names)
     def read(self, name):
@@ -168,15 +186,16 @@ class History(RuleBasedStateMachine):
     @invariant()
     def holds_what_the_model_does(self):
         model, stats = self.model, self.cache.stats()
-        listed = {e.manifest.key.fields["name"]: e.pinned for e in self.cache.entries()}
-        assert listed == {name: name in model.pins for name in model.entries}
+        by_use = sorted(self.cache.entries(), key=lambda entry: entry.used_unix_seconds)
+        listed = [(entry.manifest.key.fields["name"], entry.pinned) for entry in by_use]
+        assert listed == [(name, name in model.pins) for name in model.entries]
         assert {path[-64:] for path in self.site.paths("blobs")} == model.blobs()
         assert stats.stored_bytes == self.site.size() == model.size() <= MAX_SIZE
 
 
 def test_random_histories(site):
-    examples = 4 if site.on_s3 else 25
+    examples = 3 if site.on_s3 else 40
     chosen = settings(
-        max_examples=examples, stateful_step_count=40, suppress_health_check=list(HealthCheck)
+        max_examples=examples, stateful_step_count=30, suppress_health_check=list(HealthCheck)
     )
     run_state_machine_as_test(lambda: History(site.home, site.on_s3), settings=chosen)
