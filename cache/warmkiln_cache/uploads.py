@@ -1,6 +1,7 @@
 """A blob on its way in. It is checked in a local file before anything else can see it."""
 
 import hashlib
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from pathlib import Path
@@ -8,6 +9,8 @@ from pathlib import Path
 from warmkiln.errors import DataLossError, InvalidArgumentError
 from warmkiln.transport import CHUNK_BYTES
 from warmkiln_cache.files import StagedFile
+
+_UNCACHED_FROM_BYTES = 256 << 20
 
 
 class Upload(StagedFile):
@@ -26,6 +29,12 @@ class Upload(StagedFile):
         if self._missing < 0:
             raise DataLossError("the blob is longer than its declared size; nothing was stored")
         return [threads.submit(_each, work, chunks) for work in (self.write, self._hash.update)]
+
+    def sync(self) -> None:
+        super().sync()
+        # New pages cost more than the network does, and would push out the plans that are in use.
+        if self.size >= _UNCACHED_FROM_BYTES and hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     def check_whole(self) -> None:
         # A cancelled upload can look like a normal end of stream. Only size and digest tell.

@@ -48,8 +48,10 @@ def test_reflection_lists_and_describes_the_service(service, version):
 
 
 def test_a_server_that_is_loading_says_so(tmp_path, monkeypatch):
-    may_load, load, address = threading.Event(), replica.load_model, free_address()
-    monkeypatch.setattr(replica, "load_model", lambda *given: may_load.wait(60) and load(*given))
+    may_load, load, address = threading.Event(), replica.load_catalogue, free_address()
+    monkeypatch.setattr(
+        replica, "load_catalogue", lambda *given: may_load.wait(60) and load(*given)
+    )
     server = inference_server(tmp_path, address, backend="eager")
     with ThreadPoolExecutor(1) as thread, grpc.insecure_channel(address) as channel:
         started = thread.submit(server.__enter__)

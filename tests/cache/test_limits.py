@@ -106,3 +106,12 @@ def test_a_size_is_read_as_people_write_it(number, space, unit):
 def test_a_bad_setting_says_what_is_wanted(name, text):
     with pytest.raises(InvalidArgumentError, match=r"the flag: .*(20GiB|s3://BUCKET)"):
         setting(name, text)
+
+
+def test_evicting_an_entry_does_not_count_a_blob_that_the_newcomer_keeps(site):
+    with site.cache(max_size=7000) as cache:
+        cache.publish({"name": "old"}, [shared := site.file(3000)])
+        fill(site, cache, ["other"])
+        cache.publish({"name": "new", **dict.fromkeys("ab", "x" * 900)}, [shared])
+        assert "other" not in names(cache)
+        assert cache.stats().stored_bytes <= 7000

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from warmkiln.cli.arguments import Parser
 from warmkiln_cache.hosting import settings
+from warmkiln_cache.hosting.allocator import keep_freed_memory
 from warmkiln_cache.hosting.server import start_logging, stop_signal
 from warmkiln_cache.server import standalone_cache
 from warmkiln_cache.settings import CacheSettings
@@ -23,6 +24,7 @@ def serve(argv: Sequence[str]) -> None:
         settings.from_flags(CacheSettings, parser.parse_args(argv)),
     )
     start_logging(chosen.log_level)
+    keep_freed_memory()
 
     async def run() -> None:
         stopped = stop_signal()

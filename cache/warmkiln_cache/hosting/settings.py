@@ -103,7 +103,9 @@ def add_flags(
         parser.add_argument(
             _flag(name),
             action="append" if field.annotation == _SEVERAL_PATHS else "store",
-            metavar="FILE" if is_file else name.split("_")[-1].upper(),
+            metavar="FILE"
+            if is_file and not name.endswith("_dir")
+            else name.split("_")[-1].upper(),
             help=field.description + (f" (default: {field.default})" if shown else ""),
         )
 
@@ -147,13 +149,15 @@ def resolve(kind: type[SettingsT], *layers: Layer) -> SettingsT:
     try:
         return kind.model_validate({name: value for name, (value, _) in merged.items()})
     except ValidationError as error:
-        first = error.errors()[0]
-        name = str(first["loc"][0])
-        if first["type"] == "value_error":
-            problem = first["msg"].removeprefix("Value error, ")
-        else:
-            problem = f"{first['msg'].replace('Input', 'it')}, not {quoted(str(first['input']))}"
-        raise InvalidArgumentError(f"{merged[name][1]}: {problem}", field=name) from None
+        name = str(error.errors()[0]["loc"][0])
+        raise InvalidArgumentError(f"{merged[name][1]}: {problem_in(error)}", field=name) from None
+
+
+def problem_in(error: ValidationError) -> str:
+    first = error.errors()[0]
+    if first["type"] == "value_error":
+        return first["msg"].removeprefix("Value error, ")
+    return f"{first['msg'].replace('Input', 'it')}, not {quoted(str(first['input']))}"
 
 
 def decode_text(data: bytes) -> str:

@@ -68,6 +68,8 @@ class Disk:
     def open(self, path: str, offset: int) -> Reader:
         file = (self._folder / path).open("rb", buffering=0)
         file.seek(offset)
+        if hasattr(os, "posix_fadvise"):  # a wider read-ahead
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_SEQUENTIAL)
         return file
 
     def adopt(self, path: str, staged: StagedFile) -> None:
