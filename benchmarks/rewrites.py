@@ -11,7 +11,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from warmkiln_service.allocator import ask_for_huge_pages, keep_freed_memory
+from warmkiln_cache.hosting.allocator import ask_for_huge_pages, keep_freed_memory
 from warmkiln_service.quiet import quiet_libraries
 from warmkiln_service.settings import Settings
 
@@ -26,27 +26,31 @@ async def measure(given: argparse.Namespace) -> None:
     from warmkiln_service.engines.keys import environment_fields, need_for
     from warmkiln_service.engines.scratch import Scratch
     from warmkiln_service.engines.verification import example_inputs
+    from warmkiln_service.model_settings import ModelSettings
     from warmkiln_service.models.snapshots import open_snapshots
-    from warmkiln_service.pipeline.job import Shape
-    from warmkiln_service.pipeline.model import load_model
+    from warmkiln_service.pipeline.job import Outline
+    from warmkiln_service.pipeline.loading import Loader
     from warmkiln_service.pipeline.rehearsal import rehearse
+    from warmkiln_service.pipeline.shape import Shape
     from warmkiln_service.recipe import Recipe
     from warmkiln_service.rewrites import EXACT
 
     device = torch.device("cpu")
     with open_snapshots(given.data_dir) as snapshots:
-        model = load_model("bench", given.model, snapshots, device)
+        model = Loader(snapshots, device).model("bench", ModelSettings(source=given.model))
     shape = Shape(model.defaults.width, model.defaults.height, 1, True, 77)
-    call = next(each for each in rehearse(model, shape) if each.component.name == "denoiser")
+    call = next(
+        each for each in rehearse(Outline(model, shape)) if each.component.name == "denoiser"
+    )
     backend, slots = InductorBackend(device), asyncio.Semaphore(given.builds)
 
     async def build(name: str, recipe: Recipe):
-        need = need_for(model, call, recipe, environment_fields(backend.name, {}))
+        need = need_for(call, recipe, environment_fields(backend.name, {}))
         folder, inputs = scratch.new_folder(), dict(example_inputs(need))
         async with slots:
             print(f"building {name}", flush=True)
             await Builder(backend.name, scratch, 3600).build(need, folder)
-        engine = backend.bind(backend.load(folder), model.weights[call.component.part])
+        engine = backend.bind(backend.load(folder), call.part.weights)
 
         def step() -> float:
             started = time.perf_counter()

@@ -8,6 +8,7 @@ from warmkiln import Client
 from warmkiln_service.quiet import quiet_libraries
 
 quiet_libraries()
+pytest.register_assert_rewrite("tests.support.cases")
 for variable in [name for name in os.environ if name.startswith(("WARMKILN_", "AWS_"))]:
     del os.environ[variable]
 
@@ -70,4 +71,22 @@ def eager(tmp_path_factory):
     models = {"demo": "demo", "sd2": str(sd2), "sdxl": str(sdxl)}
     with inference_server(home, backend="eager", models=models) as address, Client(address) as kiln:
         kiln.sources = models | {"demo": DEMO_FOLDER}
+        yield kiln
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    from tests.support.zoo import Zoo
+
+    return Zoo(tmp_path_factory.mktemp("zoo")).write()
+
+
+@pytest.fixture(scope="session")
+def keeper(zoo, tmp_path_factory):
+    """A client of a real server with no engines, which has the whole zoo."""
+    from tests.support.servers import inference_server
+
+    server = inference_server(tmp_path_factory.mktemp("keeper"), backend="eager", **zoo.settings())
+    with server as address, Client(address) as kiln:
+        assert not kiln.catalogue().failures
         yield kiln

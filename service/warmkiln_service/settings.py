@@ -1,46 +1,61 @@
 """The settings of `warmkiln serve`. Importing this does not import torch."""
 
 import argparse
-import os
 import re
 import socket
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 
-from warmkiln.errors import InvalidArgumentError, quoted, suggestion
+from warmkiln.errors import InvalidArgumentError, quoted
 from warmkiln.transport import CACHE_ADDRESS, INFERENCE_ADDRESS, MAX_LEASE_SECONDS
 from warmkiln_cache.eviction import DEFAULT_MAX_SIZE
 from warmkiln_cache.hosting import settings
-from warmkiln_cache.hosting.settings import Address, Count, Size
+from warmkiln_cache.hosting.settings import Address, Count, File, Size
 from warmkiln_cache.settings import ConnectionSettings
+from warmkiln_service import model_settings
+from warmkiln_service.model_settings import NAME, Entry, ModelSettings, Names
 from warmkiln_service.recipe import Precision, Quantization
 
 MAX_MODELS = 64
 MAX_THREADS = 1024
-_MODEL_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
+MAX_ADD_ONS = 1024
+_NAMED_FLAGS = {
+    "models": "a model to serve: a diffusers folder, a single file, a hub id such as "
+    "owner/name@revision, demo, random:sd15 or random:sdxl. The first is the default "
+    "(default: demo)",
+    "loras": "a LoRA file that requests can name",
+    "vaes": "a VAE that requests can name: a folder, a single file or a hub id",
+    "controlnets": "a ControlNet that requests can name: a folder, a single file or a hub id",
+}
+NamedT = TypeVar("NamedT", bound=Mapping[str, Entry])
 
 
-def _valid_models(models: dict[str, str]) -> dict[str, str]:
-    if not 1 <= len(models) <= MAX_MODELS:
-        raise ValueError(f"give 1 to {MAX_MODELS} models")
-    for name, source in models.items():
-        if not _MODEL_NAME.fullmatch(name):
+def _valid_names(named: NamedT) -> NamedT:
+    if len(named) > MAX_ADD_ONS:
+        raise ValueError(f"give at most {MAX_ADD_ONS}")
+    for name, entry in named.items():
+        if not NAME.fullmatch(name):
             raise ValueError(
                 f"the name {quoted(name)} must be up to 64 letters, digits, '.', '_' and '-'"
             )
-        if not source:
-            raise ValueError(f"{name} needs a source: a diffusers folder, a hub id, or demo")
-    return models
+        if not model_settings.in_full(entry).source:
+            raise ValueError(f"{name} needs a source: a folder, a file or a hub id")
+    return named
 
 
-def _as_list(value: object) -> object:
-    """A flag or a variable is one string."""
-    if isinstance(value, str):
-        return [name.strip() for name in value.split(",") if name.strip()]
-    return value
+def _valid_models(models: dict[str, Entry]) -> dict[str, Entry]:
+    if not 1 <= len(models) <= MAX_MODELS:
+        raise ValueError(f"give 1 to {MAX_MODELS} models")
+    return _valid_names(models)
+
+
+def _a_folder(path: Path | None) -> Path | None:
+    if path and not path.is_dir():
+        raise ValueError(f"{quoted(str(path), 300)} is not a folder")
+    return path
 
 
 def _as_table(value: object) -> object:
@@ -55,7 +70,7 @@ def _as_table(value: object) -> object:
     return table
 
 
-Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+Named = Annotated[dict[str, str], AfterValidator(_valid_names)]
 
 
 def _limit(default: int, meaning: str) -> int:
@@ -63,9 +78,24 @@ def _limit(default: int, meaning: str) -> int:
 
 
 class Settings(ConnectionSettings, settings.ServerSettings, frozen=True):
-    models: Annotated[dict[str, str], AfterValidator(_valid_models)] = Field(
+    models: Annotated[dict[str, Entry], AfterValidator(_valid_models)] = Field(
         default={"demo": "demo"}
     )
+    loras: Named = Field(default_factory=dict)
+    vaes: Named = Field(default_factory=dict)
+    controlnets: Named = Field(default_factory=dict)
+    lora_dir: Annotated[File, AfterValidator(_a_folder)] = Field(
+        default=None, description="a folder of LoRA files, each named by its file"
+    )
+    lora_cache_size: Size = Field(
+        default_factory=lambda: 4 << 30,
+        description="the limit on weights that are kept with LoRAs merged in (default: 4GiB)",
+    )
+    offline: bool = Field(default=False, description="use only what has been downloaded already")
+    hub_token: SecretStr | None = None  # no flag: others can read a command line
+    hub_token_file: File = Field(default=None, description="the hub's token (default: HF_TOKEN)")
+    safety_checker: bool = Field(default=True, description="run a model's, if it has one")
+    png_text: bool = Field(default=True, description="write a request's parameters into its PNGs")
     listen: Address = Field(default=INFERENCE_ADDRESS, description="HOST:PORT to listen on")
     cache: Address | None = Field(
         default=None, description="HOST:PORT of a cache service (default: an embedded one)"
@@ -88,9 +118,10 @@ class Settings(ConnectionSettings, settings.ServerSettings, frozen=True):
         default=None, description="threads to compute on (default: the cores, within the CPU quota)"
     )
     components: Names = Field(
-        default_factory=lambda: ("denoiser", "vae_decoder"),
+        default_factory=lambda: ("denoiser", "vae_decoder", "vae_encoder", "prior", "controlnet"),
         description="those that get engines, with commas between: denoiser, vae_decoder, "
-        "vae_encoder, text_encoder, text_encoder_2 (default: the first two)",
+        "vae_encoder, prior, controlnet, text_encoder, text_encoder_2, text_encoder_3, "
+        "image_encoder (default: the first five)",
     )
     disable_rewrites: Names = Field(
         default_factory=tuple, description="rewrites to switch off, with commas between"
@@ -113,6 +144,14 @@ class Settings(ConnectionSettings, settings.ServerSettings, frozen=True):
     max_batch_size: Count = _limit(8, "images in one request")
     max_steps: Count = _limit(150, "denoising steps")
     max_prompt_tokens: Count = _limit(616, "a prompt's padded length")
+    max_loras: Count = _limit(8, "LoRAs in one request")
+    max_controls: Count = _limit(4, "ControlNets in one request")
+    max_input_pixels: Annotated[Count, Field(le=89_000_000)] = _limit(
+        64_000_000, "the largest input image, before it is resized"
+    )
+    max_request_size: Annotated[Size, Field(lt=1 << 31)] = Field(
+        default_factory=lambda: 64 << 20, description="a request with its images (default: 64MiB)"
+    )
     max_running_requests: Count = _limit(2, "requests that take turns on the device")
     max_queued_requests: Count = _limit(64, "requests that wait behind those")
     max_compile_shapes: Count = _limit(32, "shapes and requests in one Compile")
@@ -131,6 +170,24 @@ class Settings(ConnectionSettings, settings.ServerSettings, frozen=True):
     def limits(self) -> dict[str, int]:
         return {name: value for name, value in self if type(value) is int and name != "threads"}
 
+    def of_model(self, name: str) -> ModelSettings:
+        """With the server's settings for those that it leaves unset."""
+        own = model_settings.in_full(self.models[name])
+        shared = "safety_checker", "backend", "components"
+        unset = (key for key in shared if getattr(own, key) in (None, ""))
+        return own.model_copy(update={key: getattr(self, key) for key in unset})
+
+    def read_hub_token(self) -> str | None:
+        if self.hub_token_file:
+            token = settings.read_text(self.hub_token_file, "--hub-token-file").strip()
+        elif self.hub_token:
+            token = self.hub_token.get_secret_value()
+        else:
+            return None
+        if not re.fullmatch(r"[!-~]+", token):
+            raise InvalidArgumentError("the hub's token must be one word of ASCII: give it alone")
+        return token
+
     def check_credentials(self) -> None:
         """Before models load, so that a bad file is reported at once."""
         if self.trusted_keys and not self.signing_key and self.build != "never":
@@ -139,15 +196,17 @@ class Settings(ConnectionSettings, settings.ServerSettings, frozen=True):
                 "add --signing-key, or --build never"
             )
         self.connect(self.cache or CACHE_ADDRESS, self.cache_timeout_seconds).close()
+        self.read_hub_token()
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
+    for key, meaning in _NAMED_FLAGS.items():
+        parser.add_argument(_flag(key), action="append", metavar="NAME=SOURCE", help=meaning)
     parser.add_argument(
-        "--model",
+        "--model-setting",
         action="append",
-        metavar="NAME=SOURCE",
-        help="a model to serve: a diffusers folder, a hub id, demo, random:sd15 or random:sdxl. "
-        "Repeat it for more; the first is the default (default: demo)",
+        metavar="NAME.KEY=VALUE",
+        help="a setting of one model, such as photo.variant=fp16 or photo.defaults.steps=30",
     )
     parser.add_argument("--config", metavar="FILE", help="a TOML file of settings")
     settings.add_flags(parser, Settings)
@@ -158,58 +217,27 @@ def read_settings(given: argparse.Namespace, environment: Mapping[str, str]) -> 
     if config := given.config or environment.get("WARMKILN_CONFIG"):
         path = Path(config).expanduser()
         file = settings.from_file(Settings, path)
-        if "models" in file:
-            file["models"] = _from_tables(file["models"][0], path), file["models"][1]
+        for key in _NAMED_FLAGS.keys() & file.keys():
+            file[key] = model_settings.from_tables(file[key][0], path, key), file[key][1]
     variables = settings.from_environment(Settings, "WARMKILN_", environment)
-    if "models" in variables:
-        pairs, origin = variables["models"]
-        variables["models"] = _from_pairs(filter(str.strip, pairs.split(",")), origin), origin
     flags = settings.from_flags(Settings, given)
-    if given.model:
-        flags["models"] = _from_pairs(given.model, "--model"), "--model"
+    for key in _NAMED_FLAGS:
+        if key in variables:
+            text, origin = variables[key]
+            pairs = filter(str.strip, text.split(","))
+            variables[key] = model_settings.from_pairs(pairs, origin, key), origin
+        if repeated := getattr(given, key.removesuffix("s")):
+            flags[key] = model_settings.from_pairs(repeated, _flag(key), key), _flag(key)
+    if given.model_setting:
+        models = settings.resolve(Settings, file, variables, flags).models
+        flags["models"] = (
+            model_settings.with_changes(models, given.model_setting),
+            "--model-setting",
+        )
     chosen = settings.resolve(Settings, file, variables, flags)
     chosen.check_credentials()
     return chosen
 
 
-def _from_pairs(pairs: Iterable[str], origin: str) -> dict[str, str]:
-    models: dict[str, str] = {}
-    for pair in pairs:
-        name, equals, source = (piece.strip() for piece in pair.partition("="))
-        if not equals:
-            if not _MODEL_NAME.fullmatch(name):
-                raise InvalidArgumentError(
-                    f"{origin}: {quoted(pair)} needs a name for callers to use: write NAME=SOURCE"
-                )
-            source = name
-        if name in models:
-            raise InvalidArgumentError(f"{origin}: two models are named {quoted(name)}: rename one")
-        models[name] = source
-    return models
-
-
-def _from_tables(tables: object, file: Path) -> dict[str, str]:
-    shape = 'write each model as [models.NAME] with source = "SOURCE"'
-    if not isinstance(tables, dict):
-        raise InvalidArgumentError(f"{file}: {shape}")
-    models = {}
-    for name, table in tables.items():
-        entry = table if isinstance(table, dict) else {"source": table}
-        for key, value in entry.items():
-            if key != "source":
-                dotted = f'a name with a dot needs quotes: [models."{name}.{key}"]'
-                advice = dotted if isinstance(value, dict) else suggestion(key, ["source"])
-                raise InvalidArgumentError(
-                    f"{file}: unknown key {quoted(key)} in models.{name}; {advice}"
-                )
-        if not isinstance(source := entry.get("source"), str):
-            raise InvalidArgumentError(f"{file}: models.{name} has no source: {shape}")
-        models[name] = _beside(file, source.strip())
-    return models
-
-
-def _beside(file: Path, source: str) -> str:
-    """A folder in a config file is relative to that file, wherever the server is started."""
-    nearby = os.path.join(file.parent, source)  # noqa: PTH118 - Path would drop a leading "./"
-    is_folder = source.startswith(".") or (source not in ("", "demo") and Path(nearby).exists())
-    return nearby if is_folder else source
+def _flag(key: str) -> str:
+    return f"--{key.removesuffix('s')}"

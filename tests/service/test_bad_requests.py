@@ -109,7 +109,7 @@ def test_a_bare_client_gets_standard_details(eager):
 
 
 def test_an_unexpected_exception_stays_in_the_servers_log(eager, monkeypatch, caplog):
-    def broken(run):
+    def broken(*arguments):
         raise KeyError("/srv/secret/path")
 
     monkeypatch.setattr(Run, "pictures", broken)

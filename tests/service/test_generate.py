@@ -139,11 +139,11 @@ def test_recent_prompts_are_encoded_once_and_for_their_own_model(eager, tmp_path
 def test_a_request_runs_while_anothers_image_is_encoded(eager, monkeypatch):
     encoding, may_finish, encode = threading.Event(), threading.Event(), generation.encode
 
-    def held(image, image_format, seed):
+    def held(image, image_format, seed, text):
         if seed == 1:
             encoding.set()
             assert may_finish.wait(60)
-        return encode(image, image_format, seed)
+        return encode(image, image_format, seed, text)
 
     monkeypatch.setattr(generation, "encode", held)
     with ThreadPoolExecutor(1) as caller:
@@ -171,7 +171,7 @@ def test_no_token_of_a_long_prompt_is_cut(eager, count, padded):
         eager.generate(" ".join([*words, last]), seed=1, steps=4) for last in ("circle", "square")
     )
     assert (result.engines[0].shape.prompt_tokens, result.warnings) == (padded, [])
-    assert result.files != other.files
+    assert result.images[0].tobytes() != other.images[0].tobytes()
     pipeline, words = diffusers_pipeline(), [*words, "circle"]
 
     def embed(pieces):

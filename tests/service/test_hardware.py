@@ -7,7 +7,9 @@ from tests.support.checkpoints import load
 from tests.support.pictures import describe, oracle, psnr
 from tests.support.servers import inference_server
 from warmkiln import Client, WarmkilnError
-from warmkiln_service.pipeline.components import CLIP_TEXT, UNET_DENOISER, VAE_DECODER
+from warmkiln_service.pipeline.job import Outline
+from warmkiln_service.pipeline.rehearsal import rehearse
+from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.serving import threads
 from warmkiln_service.serving.hardware import best_precision
 from warmkiln_service.serving.selection import select
@@ -33,10 +35,13 @@ def test_auto_on_a_gpu_is_half_width(monkeypatch, generation, precision):
 
 
 def test_a_vae_that_would_overflow_fp16_stays_in_fp32(tmp_path):
-    selection, model = select(Settings(precision="fp16"), CPU), load("demo", tmp_path)
+    selection, model = (
+        select(Settings(precision="fp16", models={"test": "demo"}), CPU),
+        load("demo", tmp_path),
+    )
     model.parts["vae"].register_to_config(force_upcast=True)
-    recipes = [selection.recipe(model, each) for each in (UNET_DENOISER, VAE_DECODER, CLIP_TEXT)]
-    assert [recipe.precision for recipe in recipes] == ["fp16", "fp32", "fp32"]
+    calls = rehearse(Outline(model, Shape(64, 64, 1, True, 77)))
+    assert [selection.recipe(call).precision for call in calls] == ["fp32", "fp16", "fp32"]
 
 
 def test_a_response_says_which_precision_ran(tmp_path):

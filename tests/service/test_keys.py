@@ -8,8 +8,9 @@ from warmkiln import CacheClient
 from warmkiln.cache_client import Hit, Miss
 from warmkiln.manifests import check_key, nearest_mismatch
 from warmkiln_service.engines.keys import environment_fields, need_for
-from warmkiln_service.pipeline.job import Shape
+from warmkiln_service.pipeline.job import Outline
 from warmkiln_service.pipeline.rehearsal import rehearse
+from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.recipe import Recipe
 from warmkiln_service.rewrites import EXACT
 
@@ -33,8 +34,8 @@ def demo(tmp_path_factory):
 
 
 def needs(model, shape=None, recipe=None):
-    _, *calls = rehearse(model, shape or Shape(128, 128, 1, True, 77))
-    return [need_for(model, call, recipe or Recipe(), ENVIRONMENT) for call in calls]
+    _, *calls = rehearse(Outline(model, shape or Shape(128, 128, 1, True, 77)))
+    return [need_for(call, recipe or Recipe(), ENVIRONMENT) for call in calls]
 
 
 @settings(max_examples=40)
@@ -88,7 +89,7 @@ def test_deep_cache_adds_one_engine_and_every_shape_shares_the_text_encoders(dem
     assert [full.key, decoder.key] == [need.key for need in needs(demo)]
     assert nearest_mismatch(shallow.key, [full.key]) == ["inputs", "variant"]
     others = Shape(64, 64, 1, True, 77), Shape(96, 8, 2, False, 154)
-    assert rehearse(demo, others[0])[0] == rehearse(demo, others[1])[0]
+    assert rehearse(Outline(demo, others[0]))[0] == rehearse(Outline(demo, others[1]))[0]
 
 
 def test_a_rehearsal_finds_the_real_tensor_shapes(demo):

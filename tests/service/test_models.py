@@ -111,15 +111,19 @@ DAMAGE = {
     "vae/config.json is missing": lambda f: shutil.rmtree(f / "vae"),
     "scheduler is missing": lambda f: shutil.rmtree(f / "scheduler"),
     "unet has no .safetensors": lambda f: (f / "unet" / WEIGHTS).unlink(),
-    "unet did not load": lambda f: truncate(f / "unet" / WEIGHTS),
-    "text_encoder did not load": lambda f: truncate(f / "text_encoder/model.safetensors"),
+    "unet/diffusion_pytorch_model.safetensors is truncated": lambda f: truncate(
+        f / "unet" / WEIGHTS
+    ),
+    "text_encoder/model.safetensors is truncated": lambda f: truncate(
+        f / "text_encoder/model.safetensors"
+    ),
     "vae did not load": lambda f: edit_json(f / "vae/config.json", latent_channels=8),
     "such as conv_in.bias": lambda f: edit_weights(
         f / "unet" / WEIGHTS, lambda tensors: tensors.pop("conv_in.bias")
     ),
     "git lfs pull": lambda f: (f / "unet" / WEIGHTS).write_text("version https://git-lfs.git"),
     "tokenizer has no vocabulary": lambda f: (f / "tokenizer/tokenizer.json").unlink(),
-    "is a 'FluxPipeline'": lambda f: edit_json(f / "model_index.json", _class_name="FluxPipeline"),
+    "code is never run": lambda f: edit_json(f / "model_index.json", _class_name="MyPipeline"),
     "scheduler 'system'": lambda f: edit_json(f / "model_index.json", scheduler=["os", "system"]),
 }
 
@@ -133,8 +137,8 @@ def test_damage_gets_one_line_that_names_it(demo_copy, tmp_path, message):
 
 
 def test_models_that_could_never_draw_are_refused_at_load(demo_copy, tmp_path):
-    with pytest.raises(WarmkilnError, match="not an inpainting one"):
-        load(write_tiny_sd2(tmp_path / "inpainting", in_channels=9), tmp_path)
+    with pytest.raises(WarmkilnError, match="takes 8 channels"):
+        load(write_tiny_sd2(tmp_path / "inpainting", in_channels=8), tmp_path)
     shutil.copytree(
         tmp_path / "inpainting/text_encoder", demo_copy / "text_encoder", dirs_exist_ok=True
     )
@@ -162,7 +166,7 @@ def test_a_hub_model_downloads_one_copy_of_its_weights(demo, demo_copy, tmp_path
 
 def test_a_stand_in_looks_like_its_module_and_cannot_recast_it(demo):
     vae = demo.parts["vae"]
-    double = stand_in(vae, vae.device, "decode", lambda latents: "intercepted")
+    double = stand_in(vae, vae.device, decode=lambda latents: "intercepted")
     assert isinstance(double, type(vae))
     assert double.config is vae.config
     assert double.to(torch.float16).decode(None) == "intercepted"

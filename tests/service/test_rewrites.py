@@ -13,9 +13,9 @@ from tests.support.graphs import FixedTuner, Rewritten, error
 from warmkiln_service.backends.base import MEMO
 from warmkiln_service.engines.keys import need_for
 from warmkiln_service.engines.verification import example_inputs
-from warmkiln_service.pipeline.components import LASTING_INPUTS, REPEATED_INPUTS
-from warmkiln_service.pipeline.job import Shape
-from warmkiln_service.pipeline.rehearsal import picture_encoding, rehearse
+from warmkiln_service.pipeline.job import Outline
+from warmkiln_service.pipeline.rehearsal import rehearse
+from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.recipe import Recipe
 from warmkiln_service.rewrites import EXACT
 from warmkiln_service.rewrites.tuning import Tuner
@@ -32,9 +32,9 @@ def models(tmp_path_factory):
 
 def checked(model, call, recipe=None, tuner=None):
     """The call's rewritten graph, once it has matched eager PyTorch, and the inputs."""
-    need = need_for(model, call, Recipe(), {})
-    inputs, repeated = example_inputs(need), REPEATED_INPUTS if call.shape.guided else ()
-    facts = {"repeated": repeated, "lasting": LASTING_INPUTS}
+    need = need_for(call, Recipe(), {})
+    inputs, repeated = example_inputs(need), call.component.repeated if call.shape.guided else ()
+    facts = {"repeated": repeated, "lasting": call.component.lasting}
     graph = Rewritten(need.module, call.component.run, inputs, recipe, tuner, **facts)
     actual = graph.engine(inputs)
     for name, expected in call.component.run(need.module, inputs).items():
@@ -45,7 +45,7 @@ def checked(model, call, recipe=None, tuner=None):
 def step(model, shape=SHAPE, variant=""):
     return next(
         call
-        for call in rehearse(model, shape)
+        for call in rehearse(Outline(model, shape))
         if (call.component.name, call.component.variant) == ("denoiser", variant)
     )
 
@@ -53,8 +53,9 @@ def step(model, shape=SHAPE, variant=""):
 @pytest.mark.parametrize("name", ["demo", "sdxl"])
 def test_every_component_keeps_its_result_and_a_denoiser_uses_every_rewrite(models, name):
     model = models[name]
-    calls = [*rehearse(model, SHAPE), picture_encoding(model, SHAPE)]
-    assert [call.component for call in calls] == list(model.family.components)
+    calls = rehearse(Outline(model, SHAPE, "image"))
+    unsteered = {c for c in model.family.components if "control" not in c.name + c.variant}
+    assert {call.component for call in calls} == unsteered
     places = {call.component: checked(model, call)[0].places for call in calls}
     assert set(places[step(model).component]) == set(EXACT)
 

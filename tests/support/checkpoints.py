@@ -22,17 +22,19 @@ from transformers import (
     CLIPTokenizer,
 )
 
+from warmkiln_service.model_settings import ModelSettings
 from warmkiln_service.models.random_weights import randomised
 from warmkiln_service.models.snapshots import open_snapshots
 from warmkiln_service.models.sources import DEMO_FOLDER
-from warmkiln_service.pipeline.model import load_model
+from warmkiln_service.pipeline.loading import Loader
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 
 
-def load(source, data_dir):
+def load(source, data_dir, **settings):
     with open_snapshots(data_dir) as snapshots:
-        return load_model("test", str(source), snapshots, torch.device("cpu"))
+        chosen = ModelSettings(source=str(source), **settings)
+        return Loader(snapshots, torch.device("cpu")).model("test", chosen)
 
 
 def edit_json(path, **changes):
@@ -64,7 +66,7 @@ def write_fine_tune(folder, parts=("unet", "vae")):
     return fine_tune(shutil.copytree(DEMO_FOLDER, folder), parts)
 
 
-def _tiny_text(tokenizer, width):
+def tiny_text(tokenizer, width):
     return CLIPTextConfig(
         vocab_size=len(tokenizer),
         hidden_size=width,
@@ -78,12 +80,13 @@ def _tiny_text(tokenizer, width):
     )
 
 
-def _tiny_vae():
+def tiny_vae(**settings):
     return AutoencoderKL(
         down_block_types=("DownEncoderBlock2D",) * 4,
         up_block_types=("UpDecoderBlock2D",) * 4,
         block_out_channels=(16, 16, 32, 32),
         norm_num_groups=8,
+        **settings,
     )
 
 
@@ -91,7 +94,7 @@ def write_tiny_sd2(folder, **unet_settings):
     """What sets SD 2 apart: linear projections, heads by level, v-prediction and "!" padding."""
     generator = torch.Generator().manual_seed(0)
     tokenizer = CLIPTokenizer.from_pretrained(DEMO_FOLDER / "tokenizer", pad_token="!")
-    text = _tiny_text(tokenizer, 48)
+    text = tiny_text(tokenizer, 48)
     unet = {
         "sample_size": 8,
         "block_out_channels": (32, 64),
@@ -105,7 +108,7 @@ def write_tiny_sd2(folder, **unet_settings):
     } | unet_settings
     StableDiffusionPipeline(
         unet=randomised(lambda: UNet2DConditionModel(**unet), generator),
-        vae=randomised(_tiny_vae, generator),
+        vae=randomised(tiny_vae, generator),
         text_encoder=randomised(lambda: CLIPTextModel(text), generator),
         tokenizer=tokenizer,
         scheduler=DDIMScheduler(
@@ -123,11 +126,11 @@ def write_tiny_sd2(folder, **unet_settings):
     return folder
 
 
-def write_tiny_sdxl(folder):
+def write_tiny_sdxl(folder, **unet_settings):
     """What sets SDXL apart: two text encoders, and the size and a pooled prompt as conditions."""
     generator = torch.Generator().manual_seed(0)
     tokenizer = CLIPTokenizer.from_pretrained(DEMO_FOLDER / "tokenizer")
-    first, second = _tiny_text(tokenizer, 16), _tiny_text(tokenizer, 32)
+    first, second = tiny_text(tokenizer, 16), tiny_text(tokenizer, 32)
     unet = {
         "sample_size": 8,
         "block_out_channels": (32, 64),
@@ -140,15 +143,21 @@ def write_tiny_sdxl(folder):
         "addition_embed_type": "text_time",
         "addition_time_embed_dim": 8,
         "projection_class_embeddings_input_dim": 6 * 8 + 32,
-    }
+    } | unet_settings
     StableDiffusionXLPipeline(
         unet=randomised(lambda: UNet2DConditionModel(**unet), generator),
-        vae=randomised(_tiny_vae, generator),
+        vae=randomised(tiny_vae, generator),
         text_encoder=randomised(lambda: CLIPTextModel(first), generator),
         text_encoder_2=randomised(lambda: CLIPTextModelWithProjection(second), generator),
         tokenizer=tokenizer,
         tokenizer_2=CLIPTokenizer.from_pretrained(DEMO_FOLDER / "tokenizer", pad_token="!"),
-        scheduler=EulerDiscreteScheduler(beta_schedule="scaled_linear", steps_offset=1),
+        scheduler=EulerDiscreteScheduler(
+            beta_schedule="scaled_linear",
+            beta_start=0.00085,
+            beta_end=0.012,
+            timestep_spacing="leading",
+            steps_offset=1,
+        ),
     ).save_pretrained(folder)
     return folder
 

@@ -5,9 +5,9 @@ import threading
 from dataclasses import dataclass, field
 
 from warmkiln.errors import BuildFailedError
+from warmkiln_service.backends import EAGER, choose_backend
 from warmkiln_service.backends.base import Availability
-from warmkiln_service.pipeline.components import UNET_DENOISER, UNET_SHALLOW_STEP, VAE_DECODER
-from warmkiln_service.pipeline.deep_cache import FEATURES
+from warmkiln_service.pipeline.families import FAMILIES
 from warmkiln_service.serving import replica
 
 
@@ -27,8 +27,11 @@ class FakeCompiler:
     may_finish: threading.Event = field(default_factory=threading.Event)
 
     def install(self, monkeypatch):
-        monkeypatch.setattr(replica, "choose_backend", lambda name, device: self)
+        monkeypatch.setattr(replica, "choose_backend", self.choose)
         monkeypatch.setattr(replica, "Builder", lambda *settings: self)
+
+    def choose(self, name, device):
+        return choose_backend(name, device) if name == EAGER else self
 
     def availability(self):
         return Availability()
@@ -46,8 +49,10 @@ class FakeCompiler:
                 await asyncio.sleep(0.01)
             if self.failure:
                 raise BuildFailedError(self.failure)
+            component = need.call.component
+            which = " ".join(["", need.model.family.name, component.name, component.variant])
             (destination / "plan.bin").write_bytes(
-                self.content + self.flavour + need.digest.encode()
+                self.content + self.flavour + (need.digest + which).encode()
             )
         finally:
             self.running -= 1
@@ -58,10 +63,10 @@ class FakeCompiler:
         return plan
 
     def bind(self, plan, weights):
+        family, name, variant = plan.decode("latin-1").split(" ")[-3:]
+        component = FAMILIES[family].component(name, variant)
+
         def run(inputs):
-            component = VAE_DECODER
-            if "timestep" in inputs:
-                component = UNET_SHALLOW_STEP if FEATURES in inputs else UNET_DENOISER
             outputs = component.run(weights.module, inputs)
             return {name: output * (1 + self.error) for name, output in outputs.items()}
 

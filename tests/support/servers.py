@@ -7,7 +7,6 @@ import time
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, contextmanager
 
-from warmkiln_cache.hosting.server import Server
 from warmkiln_cache.server import standalone_cache
 
 
@@ -41,15 +40,15 @@ def cache_server(data_dir, listen="127.0.0.1:0", **settings):
 
 
 def inference_server(data_dir, listen="127.0.0.1:0", **settings):
-    from warmkiln_service.commands.serve import SERVICE_NAME
+    from warmkiln_service.commands.serve import new_server
     from warmkiln_service.rpc.server import inference_service
     from warmkiln_service.settings import Settings
 
     @asynccontextmanager
     async def serving():
-        server = Server(SERVICE_NAME)
-        address = server.listen(listen)
         chosen = Settings(data_dir=data_dir, **{"device": "cpu", "precision": "fp32"} | settings)
+        server = new_server(chosen)
+        address = server.listen(listen)
         async with inference_service(server, chosen):
             yield address
 

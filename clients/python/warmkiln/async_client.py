@@ -74,9 +74,11 @@ class AsyncClient:
         return [event.progress for event in events if event.HasField("progress")]
 
     async def list_models(self, timeout: float | None = None) -> list[pb.Model]:
+        return list((await self.catalogue(timeout)).models)
+
+    async def catalogue(self, timeout: float | None = None) -> pb.ListModelsResponse:
         with typed_errors(self.address):
-            response = await self._stub.ListModels(pb.ListModelsRequest(), timeout=timeout)
-        return list(response.models)
+            return await self._stub.ListModels(pb.ListModelsRequest(), timeout=timeout)
 
     async def list_engines(self, timeout: float | None = None) -> list[EngineStatus]:
         with typed_errors(self.address):

@@ -3,17 +3,17 @@
 import io
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal, TypedDict, TypeVar
+from dataclasses import dataclass, field
+from typing import Literal, TypedDict
 
-from google.protobuf.message import Message
 from PIL import Image
 
-from warmkiln.errors import DataLossError, InvalidArgumentError, quoted, suggestion
+from warmkiln.errors import DataLossError, InvalidArgumentError
+from warmkiln.messages import ImageInput, message
 from warmkiln.transport import REQUEST_ID_HEADER
 from warmkiln.v1 import engine_pb2, inference_pb2
 
-MessageT = TypeVar("MessageT", bound=Message)
+Fields = Mapping[str, object]
 GenerateListener = Callable[[inference_pb2.GenerateStreamResponse], object]
 CompileListener = Callable[[inference_pb2.CompileResponse], object]
 
@@ -34,6 +34,17 @@ class GenerateOptions(TypedDict, total=False):
     miss_policy: Literal["eager", "wait", "fail"] | int | None
     image_format: Literal["png", "jpeg", "webp"] | int | None
     deep_cache_interval: int | None
+    # A message can be given as a dict of its fields. A name, or hires' scale, can stand alone.
+    loras: Sequence[str | Fields | inference_pb2.Lora] | None
+    init_image: ImageInput | None
+    mask_image: ImageInput | None
+    strength: float | None
+    controls: Sequence[Fields | inference_pb2.Control] | None
+    hires: float | Fields | inference_pb2.Hires | None
+    refiner: str | Fields | inference_pb2.Refiner | None
+    vae: str | None
+    clip_skip: int | None
+    prior_steps: int | None
 
 
 class CompileOptions(TypedDict, total=False):
@@ -43,7 +54,7 @@ class CompileOptions(TypedDict, total=False):
     prompt_tokens: int | None
     deep_cache: bool | None
     model: str | None
-    requests: Sequence[inference_pb2.GenerateRequest]
+    requests: Sequence[Fields | inference_pb2.GenerateRequest]
     components: Sequence[str]
 
 
@@ -60,14 +71,16 @@ class Generation:
     request_id: str
     replica: str
     model_hash: str
+    # For each image, whether the safety checker caught it; None if no checker ran.
+    blocked: list[bool | None] = field(default_factory=list)
 
 
 def generate_request(
     prompt: str, preview_every: int, options: GenerateOptions
 ) -> inference_pb2.GenerateStreamRequest:
-    request = _message(inference_pb2.GenerateRequest, {"prompt": prompt, **options})
+    request = message(inference_pb2.GenerateRequest, {"prompt": prompt, **options})
     fields = {"request": request, "preview_every": preview_every}
-    return _message(inference_pb2.GenerateStreamRequest, fields)
+    return message(inference_pb2.GenerateStreamRequest, fields)
 
 
 def compile_request(
@@ -82,11 +95,11 @@ def compile_request(
     size_list, batch_list = list(sizes), list(batch_sizes)
     if size_list or batch_list or not options.get("requests"):
         fields["shapes"] = [
-            _message(engine_pb2.Shape, {"width": w, "height": h, "batch_size": batch, **common})
+            message(engine_pb2.Shape, {"width": w, "height": h, "batch_size": batch, **common})
             for w, h in size_list or [(0, 0)]
             for batch in batch_list or [0]
         ]
-    return _message(inference_pb2.CompileRequest, fields)
+    return message(inference_pb2.CompileRequest, fields)
 
 
 def headers(request_id: str | None) -> tuple[tuple[str, str], ...]:
@@ -95,32 +108,6 @@ def headers(request_id: str | None) -> tuple[tuple[str, str], ...]:
     if not (request_id.isascii() and request_id.isprintable()):
         raise InvalidArgumentError("request_id must be printable ASCII", field="request_id")
     return ((REQUEST_ID_HEADER, request_id),)
-
-
-def _message(kind: type[MessageT], fields: Mapping[str, object]) -> MessageT:
-    """Set one field at a time, because protobuf's own errors do not say which was wrong."""
-    message, known = kind(), kind.DESCRIPTOR.fields_by_name
-    for name, value in fields.items():
-        if name not in known:
-            raise InvalidArgumentError(
-                f"unknown field {quoted(name)}; {suggestion(name, known)}", field=name
-            )
-        if isinstance(value, str) and (enum := known[name].enum_type):
-            prefix = f"{name.upper()}_"
-            labels = {v.name.removeprefix(prefix).lower(): v.number for v in enum.values[1:]}
-            label = value.upper().removeprefix(prefix).lower()
-            if label not in labels:
-                raise InvalidArgumentError(
-                    f"unknown {name} {quoted(value)}; {suggestion(value, labels)}", field=name
-                )
-            value = labels[label]
-        try:
-            message.MergeFrom(kind(**{name: value}))
-        except (TypeError, ValueError) as error:
-            raise InvalidArgumentError(
-                f"{name} cannot be {quoted(str(value))}: {error}", field=name
-            ) from None
-    return message
 
 
 class Assembler:
@@ -154,4 +141,8 @@ class Assembler:
             request_id=done.request_id,
             replica=done.replica,
             model_hash=done.model_hash,
+            blocked=[
+                each.safety == inference_pb2.SAFETY_BLOCKED if each.safety else None
+                for each in done.images
+            ],
         )

@@ -100,8 +100,12 @@ class Client(Connection):
         return [event.progress for event in events if event.HasField("progress")]
 
     def list_models(self, timeout: float | None = None) -> list[pb.Model]:
+        return list(self.catalogue(timeout).models)
+
+    def catalogue(self, timeout: float | None = None) -> pb.ListModelsResponse:
+        """The models, the LoRAs, and what did not load."""
         with typed_errors(self.address):
-            return list(self._stub.ListModels(pb.ListModelsRequest(), timeout).models)
+            return self._stub.ListModels(pb.ListModelsRequest(), timeout)
 
     def list_engines(self, timeout: float | None = None) -> list[EngineStatus]:
         with typed_errors(self.address):

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from warmkiln.cli.arguments import Parser
 from warmkiln.v1 import inference_pb2
+from warmkiln_cache.hosting.allocator import ask_for_huge_pages, keep_freed_memory
 from warmkiln_cache.hosting.server import Server, is_loopback, start_logging, stop_signal
-from warmkiln_service.allocator import ask_for_huge_pages, keep_freed_memory
 from warmkiln_service.quiet import quiet_libraries
 from warmkiln_service.settings import Settings, add_flags, read_settings
 
@@ -31,8 +31,12 @@ def main(argv: Sequence[str]) -> None:
     asyncio.run(_serve(settings))
 
 
+def new_server(settings: Settings) -> Server:
+    return Server(SERVICE_NAME, [("grpc.max_receive_message_length", settings.max_request_size)])
+
+
 async def _serve(settings: Settings) -> None:
-    server = Server(SERVICE_NAME)
+    server = new_server(settings)
     address = server.listen(settings.listen)  # before the slow imports, to fail at once
     if not is_loopback(address):
         log.warning("anyone who can reach %s can use it: there is no authentication", address)

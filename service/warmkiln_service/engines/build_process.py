@@ -47,13 +47,13 @@ def _build(folder: Path) -> None:
     family = FAMILIES[order["family"]]
     component = family.component(order["component"], order["variant"])
     blueprint = Blueprint(
-        without_weights(family.parts[component.part], order["config"]),
+        without_weights(component.kind, order["config"]),
         component.run,
         {name: tuple(size) for name, size in order["signature"].items()},
         Recipe(**order["recipe"]),
         exact=components.EXACT_INPUTS,
-        repeated=components.REPEATED_INPUTS if order["guided"] else (),
-        lasting=components.LASTING_INPUTS,
+        repeated=component.repeated if order["guided"] else (),
+        lasting=component.lasting,
     )
     (folder / PLAN_FOLDER).mkdir()
     backend = BACKENDS[order["backend"]](torch.device(order["device"]))

@@ -37,7 +37,7 @@ class Builder:
         order = {
             "backend": self.backend,
             "device": str(need.model.device),
-            "family": need.model.family.pipeline.__name__,
+            "family": need.model.family.name,
             "component": need.call.component.name,
             "variant": need.call.component.variant,
             "guided": need.call.shape.guided,

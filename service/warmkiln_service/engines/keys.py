@@ -16,8 +16,8 @@ import warmkiln_service
 from warmkiln.manifests import Key, key_digest
 from warmkiln_service.engines.architecture import architecture_of
 from warmkiln_service.models.parts import digest_config
+from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.model import Model
-from warmkiln_service.pipeline.rehearsal import Call
 from warmkiln_service.recipe import Recipe
 from warmkiln_service.rewrites import enabled
 
@@ -27,7 +27,7 @@ _PLAN_SOURCES = (
     "backends",
     "kernels",
     "rewrites",
-    "pipeline/components.py",
+    "pipeline/components",
     "pipeline/deep_cache.py",
     "engines/architecture.py",
     "engines/build_process.py",
@@ -38,19 +38,22 @@ _PLAN_SOURCES = (
 class Need:
     """One engine that a request needs."""
 
-    model: Model
     call: Call
     recipe: Recipe
     plan_key: Key
 
     @property
+    def model(self) -> Model:
+        return self.call.model
+
+    @property
     def module(self) -> Any:
-        return self.model.parts[self.call.component.part]
+        return self.call.part.value
 
     @cached_property
     def key(self) -> Key:
         # The component's own hash: fine-tunes that share a VAE share its engine.
-        return {**self.plan_key, "model_hash": self.model.part_hashes[self.call.component.part]}
+        return {**self.plan_key, "model_hash": self.call.part.hash}
 
     @cached_property
     def digest(self) -> str:
@@ -84,14 +87,17 @@ def environment_fields(backend: str, fingerprint: Mapping[str, str]) -> Key:
     }
 
 
-def need_for(model: Model, call: Call, recipe: Recipe, environment: Key) -> Need:
+def need_for(call: Call, recipe: Recipe, environment: Key) -> Need:
     component, shape = call.component, call.shape
-    module = model.parts[component.part]
+    module = call.part.value
     config = {
         name: value
         for name, value in architecture_of(module).items()
         if name not in component.inert_config
     }
+    if shape.width:  # these turn a size in pixels into the sizes of tensors
+        numbers = {k: v for k, v in call.model.options.items() if isinstance(v, float)}
+        config |= {"latent_scale": call.model.latent_scale, **numbers}
     fields = {
         "architecture": digest_config({"class": type(module).__name__, **config}),
         "component": component.name,
@@ -113,7 +119,7 @@ def need_for(model: Model, call: Call, recipe: Recipe, environment: Key) -> Need
         fields["torchao_version"] = version("torchao")
     if component.stage == "text":
         fields["transformers_version"] = transformers.__version__
-    return Need(model, call, recipe, {**fields, **environment})
+    return Need(call, recipe, {**fields, **environment})
 
 
 def _code_digest() -> str:

@@ -67,7 +67,12 @@ class Use:
     reason: str = ""  # why it is eager
     bind_seconds: float = 0
     warnings: tuple[str, ...] = ()
-    rewrites: Mapping[str, int] = field(default_factory=dict)
+    plan: Plan | None = None
+    loras: tuple[str, ...] = ()
+
+    @property
+    def rewrites(self) -> Mapping[str, int]:
+        return self.plan.choices.rewrites if self.plan else {}
 
 
 @dataclass(frozen=True)
@@ -99,8 +104,9 @@ class Record:
         self, engine: Engine, outcome: Outcome, seconds: float = 0, warnings: Sequence[str] = ()
     ) -> Use:
         mismatch = () if outcome is Outcome.LOADED else self.mismatch
-        rewrites = engine.plan.choices.rewrites
-        return Use(self.need, outcome, engine.run, mismatch, "", seconds, tuple(warnings), rewrites)
+        return Use(
+            self.need, outcome, engine.run, mismatch, "", seconds, tuple(warnings), engine.plan
+        )
 
     @property
     def failed_recently(self) -> bool:

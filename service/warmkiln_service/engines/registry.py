@@ -21,12 +21,14 @@ from warmkiln.errors import (
 )
 from warmkiln.manifests import nearest_mismatch
 from warmkiln.transport import MAX_RETRY_SECONDS
+from warmkiln_service.backends.base import Runner
 from warmkiln_service.engines.builder import headline
 from warmkiln_service.engines.claims import FailedElsewhereError, NobodyBuildsError
 from warmkiln_service.engines.foreman import Foreman
 from warmkiln_service.engines.keys import Need
-from warmkiln_service.engines.records import Missing, Outcome, Record, State, Use
+from warmkiln_service.engines.records import Missing, Outcome, Plan, Record, State, Use
 from warmkiln_service.engines.workshop import Workshop
+from warmkiln_service.models.weights import Weights
 
 log = logging.getLogger(__name__)
 
@@ -96,6 +98,10 @@ class Registry:
         joined = asyncio.shield(self._builds[need.digest])
         joined.add_done_callback(_collect)
         return joined
+
+    def rebind(self, plan: Plan, weights: Weights) -> Runner:
+        """A loaded plan with other weights. Any thread may call it."""
+        return self._workshop.backend.bind(plan.loaded, weights)
 
     async def close(self) -> None:
         tasks = [self._republishing, *self._lookups.values(), *self._builds.values()]

@@ -1,27 +1,26 @@
 """No engine is used or published until it has matched eager PyTorch on the real weights."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from warmkiln.errors import BuildFailedError
 from warmkiln_service.backends.base import Runner, Tensors
 from warmkiln_service.engines.keys import Need
-from warmkiln_service.pipeline.components import REPEATED_INPUTS
 from warmkiln_service.rewrites.base import DTYPES
 from warmkiln_service.rewrites.int8 import RoundedToInt8
 
 TOLERANCE = 1e-3
 
 
-def eager_runner(need: Need) -> Runner:
+def eager_runner(need: Need, with_loras: nn.Module | None = None) -> Runner:
     """At the engine's precision, and never quantised. The shared weights stay in fp32."""
-    dtype = DTYPES[need.recipe.precision]
+    dtype, module = DTYPES[need.recipe.precision], with_loras or need.module
 
     def run(inputs: Tensors) -> Tensors:
         if dtype == torch.float32:
-            return need.call.component.run_eager(need.module, inputs)
+            return need.call.component.run_eager(module, inputs)
         with torch.autocast(need.model.device.type, dtype):
-            outputs = need.call.component.run_eager(need.module, inputs)
+            outputs = need.call.component.run_eager(module, inputs)
         return {name: output.float() for name, output in outputs.items()}
 
     return run
@@ -58,15 +57,25 @@ def example_inputs(need: Need) -> Tensors:
 
     def example(name: str, size: tuple[int, ...]) -> Tensor:
         if name == "input_ids":
-            return torch.randint(config.vocab_size, size, generator=generator).float()
+            ids = torch.randint(config.vocab_size, size, generator=generator).float()
+            # CLIP pools at the end mark.
+            return ids.index_fill(
+                1, torch.tensor(size[1] // 3), config.eos_token_id % config.vocab_size
+            )
         if name == "attention_mask":
             return (torch.arange(size[1]) < size[1] // 2).float().expand(size)
+        if name == "layer":
+            return torch.full(size, float(config.num_hidden_layers))
+        if name in ("img_ids", "txt_ids", "guidance"):
+            return torch.randint(8, size, generator=generator).float()
+        if name == "timestep_ratio" or (name == "timestep" and "img_ids" in need.call.signature):
+            return torch.rand(size, generator=generator)
         if name in ("timestep", "time_ids"):
             return torch.rand(size, generator=generator) * 999
         return torch.randn(size, generator=generator)
 
     inputs = {name: example(name, size) for name, size in need.call.signature.items()}
-    for name in REPEATED_INPUTS if need.call.shape.guided else ():
+    for name in need.call.component.repeated if need.call.shape.guided else ():
         inputs[name] = torch.cat([inputs[name].chunk(2)[0]] * 2)
     return {name: tensor.to(need.model.device) for name, tensor in inputs.items()}
 

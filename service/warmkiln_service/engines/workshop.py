@@ -148,7 +148,7 @@ class Workshop:
                 plan.loaded = self.backend.load(plan.folder)
                 plan.choices = Choices.read(plan.folder)
                 plan.size = sum(file.stat().st_size for file in plan.files())
-            return self.backend.bind(plan.loaded, need.model.weights[need.call.component.part])
+            return self.backend.bind(plan.loaded, need.call.part.weights)
 
         return await asyncio.to_thread(bind)
 

@@ -1,23 +1,33 @@
 """Reading a diffusers folder as people have it: re-saved, half-downloaded, or from Windows."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from warmkiln.errors import FailedPreconditionError
 from warmkiln_cache.hosting.settings import decode_text
+from warmkiln_service.models import tensor_files
 
 INDEX_FILE = "model_index.json"
 MAX_TEXT_BYTES = 64 << 20
-# Best first. Pickles load with weights_only, so they run no code.
-WEIGHT_ENDINGS = (
-    ".safetensors",
-    ".safetensors.index.json",
-    ".fp16.safetensors",
-    ".bin",
-    ".fp16.bin",
+# Beside its weights, these are all that is read from a part's folder.
+SMALL_FILES = (
+    "config.json",
+    "scheduler_config.json",
+    "preprocessor_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "vocab.txt",
+    "spiece.model",
+    "tokenizer.model",
+    "chat_template.jinja",
 )
-WEIGHT_STEMS = ("diffusion_pytorch_model", "model", "pytorch_model")
+_WEIGHT_STEMS = ("diffusion_pytorch_model", "model", "pytorch_model")
 
 
 def damaged(path: Path, problem: str) -> FailedPreconditionError:
@@ -45,29 +55,43 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def find_weights(part: Path) -> Path | None:
-    names = (stem + ending for ending in WEIGHT_ENDINGS for stem in WEIGHT_STEMS)
-    return next((part / name for name in names if (part / name).is_file()), None)
+def weight_names(variant: str) -> Iterator[list[str]]:
+    """Best first. As in diffusers, a part that lacks the variant has its plain files read."""
+    marks = dict.fromkeys([f".{variant}" if variant else "", "", ".fp16", ".bf16"])
+    for kind in ("safetensors", "bin"):  # pickles load with weights_only, so they run no code
+        for mark in marks:
+            endings = f"{mark}.{kind}", f".{kind}.index{mark}.json", f".{kind}{mark}.index.json"
+            yield [stem + ending for ending in dict.fromkeys(endings) for stem in _WEIGHT_STEMS]
 
 
-def weight_files(part: Path) -> dict[str, Path]:
+def find_weights(part: Path, variant: str) -> Path | None:
+    paths = (part / name for names in weight_names(variant) for name in names)
+    return next(filter(Path.is_file, paths), None)
+
+
+def shards_of(index: Path) -> list[str]:
+    places = read_json(index).get("weight_map")
+    if not isinstance(places, dict):
+        raise damaged(index, "has no weight_map")
+    shards = sorted(set(map(str, places.values())))
+    for shard in shards:
+        if Path(shard).name != shard or not shard.endswith((".safetensors", ".bin")):
+            raise damaged(index, f"names {shard!r}, which is not a weight file beside it")
+    return shards
+
+
+def weight_files(part: Path, variant: str) -> dict[str, Path]:
     """A module's weight files, by the names under which its library looks for them."""
-    first = find_weights(part)
+    first = find_weights(part, variant)
     if first is None:
         raise damaged(part, "has no .safetensors or .bin weights")
-    files = {first.name.replace(".fp16.", "."): first}
-    if first.suffix == ".json":
-        shards = read_json(first).get("weight_map")
-        if not isinstance(shards, dict):
-            raise damaged(first, "has no weight_map")
-        for shard in sorted(set(map(str, shards.values()))):
-            if Path(shard).name != shard or not (part / shard).is_file():
-                raise damaged(first, f"names {shard!r}, which is not beside it")
-            files[shard] = part / shard
+    stem, kind = first.name.partition(".")[0], "bin" if ".bin" in first.suffixes else "safetensors"
+    is_index = first.suffix == ".json"
+    files = {shard: part / shard for shard in shards_of(first)} if is_index else {}
+    files[f"{stem}.{kind}{'.index.json' * is_index}"] = first
     for path in files.values():
-        with path.open("rb") as file:
-            if file.read(23) == b"version https://git-lfs":
-                raise FailedPreconditionError(
-                    f"{path} is a Git LFS pointer, not weights: run `git lfs pull` in the folder"
-                )
+        if not path.is_file():
+            raise damaged(first, f"names {path.name!r}, which is not beside it")
+        if path.suffix != ".json":
+            tensor_files.check(path)
     return files

@@ -1,74 +1,70 @@
-"""From what the operator wrote for a model to a diffusers folder on this machine."""
+"""From what the operator wrote for a model, a VAE or a ControlNet to files on this machine."""
 
-import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
 from warmkiln.errors import FailedPreconditionError, NotFoundError, quoted, suggestion
-from warmkiln_service.models import folder
+from warmkiln_service.models import folder, tensor_files
+from warmkiln_service.models.hub import HUB_ID, Hub, Repository
 from warmkiln_service.models.random_weights import ARCHITECTURES, random_folder
 
 DEMO_FOLDER = Path(__file__).with_name("demo")
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+MODEL_CARD = "README.md"
 
 
 @dataclass(frozen=True)
 class Source:
-    folder: Path
+    """A diffusers folder, a part's folder, or a single file."""
+
+    path: Path
     mutable: bool  # whether someone may change its files while they are being served
+    variant: str = ""
+    repository: Repository | None = None
+    elsewhere: Mapping[str, "Source"] = field(default_factory=dict)  # parts that are not inside
+
+    def part(self, name: str) -> "Source":
+        inside = Source(self.path / name, self.mutable, self.variant, self.repository)
+        return self.elsewhere.get(name, inside)
+
+    def fetched(self, with_weights: bool) -> Path:
+        """A part's folder, with what the hub has for it."""
+        if self.repository:
+            self.repository.fetch_part(self.path, self.variant, with_weights)
+        return self.path
+
+    def index(self) -> dict[str, object]:
+        if not (self.path / folder.INDEX_FILE).exists():
+            for file in sorted(self.path.glob("*.safetensors")):
+                tensor_files.refuse_lora(self.path, tensor_files.check(file) or ())
+            raise FailedPreconditionError(
+                f"{self.repository.name if self.repository else self.path} has no "
+                f"{folder.INDEX_FILE}: give the top folder of a diffusers model, or a single file"
+            )
+        return folder.read_json(self.path / folder.INDEX_FILE)
 
 
-def locate(source: str, store: Path, parts: Iterable[str]) -> Source:
-    """`parts` names the subfolders worth downloading, and `store` keeps generated models."""
-    if source == "demo":
-        return Source(DEMO_FOLDER, mutable=True)
+def locate(source: str, store: Path, hub: Hub, revision: str = "", variant: str = "") -> Source:
+    """`store` keeps generated models. Of a repository, only the index is downloaded so far."""
+    path, on_hub = Path(source).expanduser(), HUB_ID.fullmatch(source)
     if source.startswith("random:"):
         if source not in ARCHITECTURES:
             raise NotFoundError(f"no model {quoted(source)}; {suggestion(source, ARCHITECTURES)}")
-        return Source(random_folder(source, store, DEMO_FOLDER / "tokenizer"), mutable=False)
-    path = Path(source).expanduser()
-    if path.is_file():
-        raise FailedPreconditionError(
-            f"{path} is a file: give a diffusers folder (the one that holds {folder.INDEX_FILE}). "
-            "diffusers' from_single_file and save_pretrained convert a single-file checkpoint"
+        found = Source(random_folder(source, store, DEMO_FOLDER / "tokenizer"), False, variant)
+    elif source == "demo" or path.exists():
+        found = Source(DEMO_FOLDER if source == "demo" else path, True, variant)
+    elif on_hub and not on_hub["repository"].endswith(tensor_files.ENDINGS):
+        name, inner = on_hub["repository"], on_hub["file"] or ""
+        wanted = [inner, f"{inner}/config.json"] if inner else [folder.INDEX_FILE, MODEL_CARD]
+        snapshot = hub.fetch(name, revision or on_hub["revision"], [*wanted, "config.json"])
+        if not (snapshot / inner).exists():
+            raise NotFoundError(f"{name} has no {quoted(inner, 300)}: check the name")
+        return Source(snapshot / inner, False, variant, Repository(hub, name, snapshot))
+    else:
+        raise NotFoundError(
+            f"{quoted(source, 300)} does not exist: "
+            "give a diffusers folder, a single file, a hub id such as owner/name, or demo"
         )
-    if path.is_dir():
-        if not (path / folder.INDEX_FILE).exists():
-            raise FailedPreconditionError(
-                f"{path} has no {folder.INDEX_FILE}: give the top folder of a diffusers model"
-            )
-        return Source(path, mutable=True)
-    if _HUB_ID.fullmatch(source):
-        return Source(_download(source, set(parts)), mutable=False)
-    raise NotFoundError(
-        f"the folder {quoted(source, 300)} does not exist: "
-        "give a diffusers folder, a hub id such as owner/name, or demo"
-    )
-
-
-def _download(repository: str, parts: set[str]) -> Path:
-    """Fetch one copy of each part's weights. A repository often holds four or more."""
-
-    def fetch(patterns: list[str], revision: str | None = None) -> Path:
-        try:
-            return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
-        except Exception as error:  # the hub's errors, and its HTTP library's, share no base
-            raise NotFoundError(
-                f"{repository} is not a folder here, and the hub did not supply it "
-                f"({type(error).__name__}: {' '.join(str(error).split())[:160]}). "
-                "Check the name and the network; a private model needs HF_TOKEN"
-            ) from error
-
-    texts = [f"{part}/*.{ending}" for part in sorted(parts) for ending in ("json", "txt")]
-    snapshot = fetch([folder.INDEX_FILE, *texts])
-    for part in sorted(part for part in parts if (snapshot / part / "config.json").exists()):
-        for ending in folder.WEIGHT_ENDINGS:
-            if not folder.find_weights(snapshot / part):
-                fetch([f"{part}/{stem}{ending}" for stem in folder.WEIGHT_STEMS], snapshot.name)
-        if (first := folder.find_weights(snapshot / part)) and first.suffix == ".json":
-            shards = set(folder.read_json(first).get("weight_map", {}).values())
-            fetch([f"{part}/{shard}" for shard in shards], snapshot.name)
-    return snapshot
+    if revision:
+        raise FailedPreconditionError(f"only a hub id has a revision, and {source} is not one")
+    return found

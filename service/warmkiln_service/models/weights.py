@@ -1,7 +1,8 @@
 """A component's tensors, as stored and in the layouts that engines want."""
 
+import copy
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
@@ -27,5 +28,28 @@ class Weights:
             return tensor
 
 
+class ChangedWeights(Weights):
+    """Some tensors in place of the base's. The rest, and their layouts, are the base's own."""
+
+    def __init__(self, base: Weights, changed: Mapping[str, Tensor]) -> None:
+        super().__init__(_with_parameters(base.module, changed))
+        self.size = sum(tensor.nbytes for tensor in changed.values())
+        self._base = base
+        self._changed = frozenset(changed)
+
+    def laid_out(self, name: str, layout: str, transform: Callable[[Tensor], Tensor]) -> Tensor:
+        if name in self._changed:
+            return super().laid_out(name, layout, transform)
+        return self._base.laid_out(name, layout, transform)
+
+
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:
     return dict(module.named_parameters()) | dict(module.named_buffers())
+
+
+def _with_parameters(module: nn.Module, changed: Mapping[str, Tensor]) -> nn.Module:
+    """A copy of the module's outline, which shares every tensor but these."""
+    shared = {id(tensor): tensor for tensor in named_tensors(module).values()}
+    for name, tensor in changed.items():
+        shared[id(module.get_parameter(name))] = nn.Parameter(tensor, requires_grad=False)
+    return copy.deepcopy(module, shared)

@@ -48,6 +48,8 @@ def full_step(unet: Any, arguments: dict[str, Any]) -> Tensors:
 
 def shallow_step(unet: Any, arguments: dict[str, Any]) -> Tensors:
     features: Tensor = arguments.pop(FEATURES).permute(0, 3, 1, 2)
+    if "mid_block_additional_residual" in arguments:  # the features have had it added
+        arguments["mid_block_additional_residual"] = 0
     last = unet.up_blocks[-1]
     kept = {kind: [layers[-1]] for kind, layers in last.named_children()}
     middle = _Layer(lambda *given: features)

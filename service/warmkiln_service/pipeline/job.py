@@ -1,35 +1,71 @@
 """A request, checked and with every default filled in."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
+from PIL import Image
+
+from warmkiln_service.models.lora.merging import Patch
+from warmkiln_service.models.parts import Part
+from warmkiln_service.pipeline import schedulers
+from warmkiln_service.pipeline.families.base import Task
 from warmkiln_service.pipeline.model import Model
-from warmkiln_service.pipeline.prompts import Tokens
+from warmkiln_service.pipeline.shape import Shape
 
 
 @dataclass(frozen=True)
-class Shape:
+class Outline:
     """All that decides which engines a request needs."""
 
-    width: int
-    height: int
-    batch_size: int
-    guided: bool | None  # None, like 0 below, for a component that does not read the prompt
-    prompt_tokens: int
-    deep_cache: bool = False  # whether some steps are shallow
+    model: Model
+    shape: Shape
+    task: Task = "text"
+    controlnets: tuple[Part, ...] = ()
+    vae: Part | None = None  # in place of the model's
+    hires: tuple[int, int] | None = None  # the second pass's width and height
+    refiner: Model | None = None
+    has_negative: bool = False  # said only where it changes which components run
+
+    @property
+    def shapes(self) -> list[Shape]:
+        """Of each pass."""
+        larger = (
+            [replace(self.shape, width=self.hires[0], height=self.hires[1])] if self.hires else []
+        )
+        return [self.shape, *larger]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One run of the denoising loop. Its pictures have its size."""
+
+    steps: int
+    strength: float = 1.0
+    image: Image.Image | None = None  # a second pass takes the first one's results
+    mask: Image.Image | None = None
+    controls: tuple[Image.Image, ...] = ()
 
 
 @dataclass(frozen=True)
 class Job:
-    model: Model
-    shape: Shape
-    prompt: Tokens
-    negative_prompt: Tokens
-    steps: int
+    outline: Outline
+    passes: tuple[Pass, ...]
     guidance_scale: float
-    seed: int
-    scheduler: str
+    prompt: str = ""
+    negative_prompt: str = ""
+    seed: int = 0
+    scheduler: str = schedulers.DEFAULT
     deep_cache_interval: int = 1
+    clip_skip: int = 0
+    prior_steps: int = 0
+    control_scales: tuple[float, ...] = ()
+    refiner_start: float = 0.0
+    patches: Mapping[Part, tuple[Patch, ...]] = field(default_factory=dict)
+
+    @property
+    def model(self) -> Model:
+        return self.outline.model
 
     @property
     def seeds(self) -> range:
-        return range(self.seed, self.seed + self.shape.batch_size)
+        return range(self.seed, self.seed + self.outline.shape.batch_size)

@@ -2,38 +2,23 @@
 
 import copy
 import functools
-import math
+import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
 
-from warmkiln.errors import FailedPreconditionError, quoted
 from warmkiln.manifests import key_digest
-from warmkiln_service.models import folder
-from warmkiln_service.models.parts import Part, load_part
-from warmkiln_service.models.snapshots import Snapshots
-from warmkiln_service.models.sources import Source, locate
-from warmkiln_service.models.weights import Weights
+from warmkiln_service.models.lora.matching import Layers
+from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import schedulers
-from warmkiln_service.pipeline.components import pixels_per_latent
-from warmkiln_service.pipeline.families import FAMILIES, Family
+from warmkiln_service.pipeline.components.autoencoders import pixels_per_latent
+from warmkiln_service.pipeline.families.base import PRIOR, Family, Task
+from warmkiln_service.pipeline.families.foreign import required
 from warmkiln_service.pipeline.prompts import PromptReader
 
-_DEMO_GUIDANCE = 3.0  # the scale that suits the bundled model
 _REMEMBERED_SCHEDULES = 2048
-_PIPELINE_SIZE_MULTIPLE = 8  # diffusers insists on it, whatever the VAE
-
-
-@dataclass(frozen=True)
-class Defaults:
-    width: int
-    height: int
-    guidance_scale: float
-    steps: int = 20
-    scheduler: str = schedulers.DEFAULT
 
 
 class Model:
@@ -41,110 +26,88 @@ class Model:
         self,
         name: str,
         family: Family,
-        parts: Mapping[str, Part],
+        held: Mapping[str, Part],
         device: torch.device,
-        guidance_scale: float,
-        options: Mapping[str, bool],
+        options: Mapping[str, Any],
+        distilled: bool | None = None,
     ) -> None:
+        """`options` are the pipeline's, from the checkpoint's index."""
         self.name = name
         self.family = family
         self.device = device
-        self.part_hashes = {name: part.hash for name, part in parts.items()}
+        self.held = held
+        self.options = options
+        self.part_hashes = {name: part.hash for name, part in held.items()}
         self.hash = key_digest(self.part_hashes | {k: str(v) for k, v in options.items()})
-        self.parts: dict[str, Any] = {
-            name: part.value.to(device) if isinstance(part.value, nn.Module) else part.value
-            for name, part in parts.items()
-        }
-        # A pipeline corrects the configs of old checkpoints as it is made. Let it do so once.
-        given = dict.fromkeys(family.safety_parts) | self.parts
-        self._pipeline = family.pipeline(**given, **family.fixed_options, **options)
-        self._pipeline.set_progress_bar_config(disable=True)
-        unet, vae = (self.parts[name].config for name in ("unet", "vae"))
-        with_engines = {each.part for each in family.components}
-        self.weights = {part: Weights(self.parts[part]) for part in with_engines}
-        self.prompts = PromptReader(family.text_encoders, self.parts)
-        self.size_multiple = math.lcm(_PIPELINE_SIZE_MULTIPLE, pixels_per_latent(vae))
-        self.embeds_guidance = unet.time_cond_proj_dim is not None  # as LCM models do
-        sides = unet.sample_size or 64
-        height, width = (sides, sides) if isinstance(sides, int) else sides
-        scale = pixels_per_latent(vae)
-        self.defaults = Defaults(width * scale, height * scale, guidance_scale)
-        self.can_schedule = functools.lru_cache(_REMEMBERED_SCHEDULES)(self._can_schedule)
+        self.parts: dict[str, Any] = {name: part.value for name, part in held.items()}
+        self._template = functools.cache(self._new_template)
+        # A pipeline corrects the configs of old checkpoints as it is made.
+        self.parts["scheduler"] = self._template(family.pipeline).scheduler
+        stated = {} if distilled is None else {"distilled": distilled}
+        self.traits = family.traits(self.parts, {**options, **stated})
+        self.defaults = self.traits.defaults
+        readers = [
+            replace(each, length=each.length and (self.traits.t5_tokens or each.length))
+            for each in family.readers
+        ]
+        self.prompts = PromptReader(readers, self.parts, self.traits.prompt_tokens)
+        self.timesteps = functools.lru_cache(_REMEMBERED_SCHEDULES)(self._timesteps)
 
-    def _can_schedule(self, scheduler: str, steps: int) -> bool:
-        try:
-            schedulers.new_scheduler(scheduler, self.parts["scheduler"]).set_timesteps(steps)
-        except (ValueError, NotImplementedError):
-            return False
-        return True
+    @functools.cached_property
+    def latent_scale(self) -> int:
+        """With a size in pixels, it gives the size of every tensor."""
+        family = self.family
+        return (
+            0 if family.eager_reason else pixels_per_latent(self.parts[family.decoder.part].config)
+        )
 
-    def pipeline_with(self, parts: Mapping[str, Any]) -> Any:
+    @functools.cached_property
+    def lora_parts(self) -> Mapping[str, Part]:
+        """By the names of their components."""
+        touched = self.family.denoiser, *(reader.component for reader in self.family.readers)
+        return {each.name: self.held[each.part] for each in touched if each.part in self.held}
+
+    @functools.cached_property
+    def layers(self) -> Layers:
+        return Layers(self.name, self.lora_parts)
+
+    def pipeline_class(self, task: Task, controlled: bool = False) -> Any:
+        return (self.family.controlled if controlled else self.family.pipelines)[task]
+
+    def pipeline_with(self, kind: Any, scheduler: str, parts: Mapping[str, Any]) -> Any:
         """A diffusers pipeline for one request. A copy takes microseconds; a new one, 6 ms."""
-        pipeline = copy.copy(self._pipeline)
-        vars(pipeline).update(parts)
+        pipeline = copy.copy(self._template(kind))
+        own = {
+            name: part for name, part in self._for(kind, parts).items() if name in vars(pipeline)
+        }
+        vars(pipeline).update(
+            own, scheduler=schedulers.new_scheduler(scheduler, pipeline.scheduler)
+        )
         return pipeline
 
+    def _timesteps(self, scheduler: str, steps: int) -> tuple[tuple[float, ...], int] | None:
+        """Those, and how many make a step. None if the scheduler cannot do so many steps."""
+        made = schedulers.new_scheduler(scheduler, self.parts["scheduler"])
+        shifted = {"mu": 1.0} if made.config.get("use_dynamic_shifting") else {}
+        try:
+            made.set_timesteps(steps, **shifted)
+        except (ValueError, NotImplementedError):
+            return None
+        return tuple(made.timesteps.tolist()), getattr(made, "order", 1)
 
-def locate_source(source: str, snapshots: Snapshots) -> Source:
-    parts = [name for each in FAMILIES.values() for name in (*each.parts, *each.safety_parts)]
-    return locate(source, snapshots.folder, [*parts, "scheduler"])
-
-
-def family_of(found: Source) -> Family:
-    pipeline = str(folder.read_json(found.folder / folder.INDEX_FILE).get("_class_name"))
-    if pipeline not in FAMILIES:
-        raise FailedPreconditionError(
-            f"{found.folder} is a {quoted(pipeline)}, and warmkiln serves {', '.join(FAMILIES)}: "
-            "use a Stable Diffusion 1.x, 2.x or XL text-to-image model"
+    def _new_template(self, kind: Any) -> Any:
+        given = self._for(kind, self.parts) | dict(self.family.fixed_options) | dict(self.options)
+        given["scheduler"] = copy.deepcopy(
+            given["scheduler"]
+        )  # each kind makes its own corrections
+        taken = inspect.signature(kind).parameters
+        pipeline = kind(
+            **dict.fromkeys(required(kind)) | {n: given[n] for n in taken if n in given}
         )
-    return FAMILIES[pipeline]
+        pipeline.set_progress_bar_config(disable=True)
+        return pipeline
 
-
-def load_model(name: str, source: str, snapshots: Snapshots, device: torch.device) -> Model:
-    found = locate_source(source, snapshots)
-    family, index = family_of(found), folder.read_json(found.folder / folder.INDEX_FILE)
-    kinds = {"scheduler": _scheduler_kind(found, index), **family.parts}
-    if _named_class(index, next(iter(family.safety_parts), "")):
-        kinds |= family.safety_parts
-    parts = {part: load_part(found, part, kind, snapshots) for part, kind in kinds.items()}
-    _check_fit(found, family, parts)
-    guidance_scale = _DEMO_GUIDANCE if source == "demo" else family.guidance_scale
-    options = {key: bool(index[key]) for key in family.checkpoint_options if key in index}
-    return Model(name, family, parts, device, guidance_scale, options)
-
-
-def _named_class(index: Mapping[str, Any], part: str) -> object:
-    entry = index.get(part)
-    return entry[-1] if isinstance(entry, list) and entry else None
-
-
-def _scheduler_kind(found: Source, index: Mapping[str, Any]) -> Any:
-    name = _named_class(index, "scheduler")
-    kind = schedulers.scheduler_class(name)
-    if kind is None:
-        raise FailedPreconditionError(
-            f"{found.folder / folder.INDEX_FILE} names the scheduler {quoted(str(name))}, which "
-            "diffusers does not have: name one that it has, such as EulerDiscreteScheduler"
-        )
-    return kind
-
-
-def _check_fit(found: Source, family: Family, parts: Mapping[str, Part]) -> None:
-    """Parts from different models each load, and would then fail on every request."""
-    unet, vae = (parts[name].value.config for name in ("unet", "vae"))
-    texts = {name: parts[each.part].value.config for name, each in family.text_encoders.items()}
-    if unet.in_channels != vae.latent_channels:
-        raise FailedPreconditionError(
-            f"the UNet in {found.folder} takes {unet.in_channels} channels and its VAE has "
-            f"{vae.latent_channels}: use a text-to-image model, not an inpainting one"
-        )
-    width = unet.encoder_hid_dim or unet.cross_attention_dim
-    if isinstance(width, int) and width != sum(text.hidden_size for text in texts.values()):
-        raise folder.damaged(
-            found.folder / "text_encoder", f"is not {width} wide, as the UNet needs"
-        )
-    # With no vocabulary file a tokenizer still loads, and knows only its special tokens.
-    for name, text in texts.items():
-        tokenizer = parts[name].value
-        if not len(tokenizer.all_special_ids) + 1 < len(tokenizer) <= text.vocab_size:
-            raise folder.damaged(found.folder / name, "has no vocabulary that fits the model")
+    def _for(self, kind: Any, parts: Mapping[str, Any]) -> dict[str, Any]:
+        if kind is not self.family.prior:
+            return dict(parts)
+        return {n.removeprefix(PRIOR): part for n, part in parts.items() if n.startswith(PRIOR)}

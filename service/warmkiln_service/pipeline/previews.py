@@ -1,19 +1,63 @@
-"""Previews: the real decoder on shrunken latents, so that any VAE has them at a bounded cost."""
+"""Previews: each latent pixel's colour, by a linear map that is fitted once for each VAE."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-_LONGEST_SIDE = 16  # in latents: a sixteenth of the work of decoding 512×512
+from warmkiln_service.models.parts import Part
+from warmkiln_service.pipeline.components.autoencoders import pixels_per_latent
+from warmkiln_service.pipeline.shape import Shape
+
+_LONGEST_SIDE = 128
+_CHART_SQUARES, _LATENTS_A_SQUARE = 6, 3
+_RIDGE = 1e-3
 
 
-def preview(vae: Any, latents: Tensor) -> list[Image.Image]:
-    """Runs the VAE, so call it on the executor."""
-    shrink = max(1, max(latents.shape[2:]) / _LONGEST_SIDE)
-    small = F.interpolate(latents, [max(1, round(side / shrink)) for side in latents.shape[2:]])
-    # Some schedulers keep early latents many times larger than the VAE's.
-    pictures = vae.decode(small / small.std().clamp(min=1) / vae.config.scaling_factor).sample
-    pixels = ((pictures + 1) * 127.5).clamp(0, 255).byte().permute(0, 2, 3, 1).cpu()
-    return [Image.fromarray(picture.numpy()) for picture in pixels]
+class Previewer:
+    def __init__(self) -> None:
+        self._palettes: WeakKeyDictionary[Part, Tensor] = WeakKeyDictionary()
+
+    def knows(self, vae: Part) -> bool:
+        return vae in self._palettes
+
+    def learn(self, vae: Part) -> None:
+        """Encodes a small colour chart, so call it on the executor."""
+        side = _CHART_SQUARES
+        colours = torch.rand(1, 3, side, side, generator=torch.Generator().manual_seed(0))
+        colours = F.interpolate(colours.round().lerp(colours, 0.5), side * _LATENTS_A_SQUARE)
+        chart = F.interpolate(colours, scale_factor=pixels_per_latent(vae.value.config))
+        given = _rows(_latents_of(vae.value, chart.to(vae.value.device)).cpu())[0].flatten(0, 1)
+        wanted = colours[0].flatten(1).T * 255
+        normal = given.T @ given + _RIDGE * torch.eye(given.shape[1])
+        self._palettes[vae] = torch.linalg.solve(normal, given.T @ wanted)
+
+    def preview(self, vae: Part, latents: Tensor, shape: Shape) -> list[Image.Image]:
+        if latents.ndim == 3:  # FLUX packs 2×2 latents into a token
+            rows = shape.height // pixels_per_latent(vae.value.config) // 2
+            latents = F.pixel_shuffle(latents.unflatten(1, (rows, -1)).permute(0, 3, 1, 2), 2)
+        # Some schedulers keep early latents many times larger than the VAE's.
+        colours = _rows(latents.cpu() / float(latents.std().clamp(min=1))) @ self._palettes[vae]
+        shrink = max(1, max(shape.width, shape.height) / _LONGEST_SIDE)
+        size = max(1, round(shape.width / shrink)), max(1, round(shape.height / shrink))
+        pictures = (Image.fromarray(each.numpy()) for each in colours.clamp(0, 255).byte())
+        return [each.resize(size, Image.Resampling.BICUBIC) for each in pictures]
+
+
+def _rows(latents: Tensor) -> Tensor:
+    return F.pad(latents.permute(0, 2, 3, 1), (0, 1), value=1)
+
+
+def _latents_of(vae: Any, pixels: Tensor) -> Tensor:
+    """On the scale that the denoiser works in."""
+    config = vae.config
+    if "scale_factor" in config:  # Stable Cascade's
+        return torch.as_tensor(vae.encode(pixels).latents / config.scale_factor)
+    encoded = vae.encode(pixels * 2 - 1)
+    if "latents" in encoded:
+        return torch.as_tensor(encoded.latents)
+    centred = encoded.latent_dist.mode() - (config.shift_factor or 0)
+    return torch.as_tensor(centred * config.scaling_factor)

@@ -1,51 +1,59 @@
-"""Which engines a shape needs. The real pipeline is run on stand-ins that compute nothing.
+"""Which engines a request needs. The real pipelines are run on stand-ins that compute nothing.
 
 Shapes have this one source, so Compile and Generate cannot disagree.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from warmkiln_service.backends.base import Signature, Tensors
-from warmkiln_service.pipeline import script
-from warmkiln_service.pipeline.components import VAE_ENCODER, Component
-from warmkiln_service.pipeline.job import Job, Shape
-from warmkiln_service.pipeline.model import Model
+from PIL import Image
 
+from warmkiln_service.backends.base import Tensors
+from warmkiln_service.pipeline import schedulers, script
+from warmkiln_service.pipeline.calls import Call
+from warmkiln_service.pipeline.job import Job, Outline, Pass
+from warmkiln_service.pipeline.shape import Shape
 
-@dataclass(frozen=True)
-class Call:
-    component: Component
-    shape: Shape
-    signature: Signature
+_PRIOR_STEPS = 2  # the fewest that Kandinsky's can do
 
 
-def rehearse(model: Model, shape: Shape) -> list[Call]:
-    calls: dict[Component, Call] = {}
+def rehearse(outline: Outline) -> list[Call]:
+    model, calls = outline.model, dict[Call, Call]()
+    if model.family.eager_reason:
+        whole = model.family.denoiser
+        shape = replace(outline.shape, prompt_tokens=0)
+        return [Call(whole, model.held[whole.part], shape, model)]
 
-    def record(component: Component, inputs: Tensors) -> Tensors:
+    def record(call: Call, inputs: Tensors) -> Tensors:
         signature = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
-        calls[component] = Call(component, _own_shape(model, component, shape), signature)
-        outputs = component.blank(model.parts[component.part].config, inputs)
+        calls[call] = replace(call, signature=signature)
+        outputs = call.component.blank(call.part.value.config, inputs)
         return {k: v.to(model.device) if v.is_cpu else v for k, v in outputs.items()}
 
-    empty, steps = model.prompts.tokenize(""), 2 if shape.deep_cache else 1
-    job = Job(model, shape, empty, empty, steps, 2.0 if shape.guided else 1.0, 0, "euler", steps)
-    script.perform(
-        script.prepare(job, record, {"safety_checker": None}), job, record, output_type="pt"
-    )
+    script.perform(_shortest_job(outline), script.Crew(record))
     return list(calls.values())
 
 
-def picture_encoding(model: Model, shape: Shape) -> Call:
-    """The call that turns pictures of this shape into latents."""
-    size = shape.batch_size, model.parts["vae"].config.in_channels, shape.height, shape.width
-    return Call(VAE_ENCODER, _own_shape(model, VAE_ENCODER, shape), {"sample": size})
+def _shortest_job(outline: Outline) -> Job:
+    """It has every kind of step that the outline calls for."""
+    interval = 2 if outline.shape.deep_cache else 1
 
+    def shortest_pass(shape: Shape) -> Pass:
+        blank = Image.new("RGB", (shape.width, shape.height))
+        return Pass(
+            steps=interval * (2 if outline.refiner else 1),
+            image=blank if outline.task != "text" else None,
+            mask=blank if outline.task == "inpaint" else None,
+            controls=(blank,) * len(outline.controlnets),
+        )
 
-def _own_shape(model: Model, component: Component, shape: Shape) -> Shape:
-    """Less what the component does not depend on, so that requests share its engine."""
-    if component.stage == "text":
-        return Shape(0, 0, 1, None, model.prompts.piece_length)
-    if component.stage == "denoise":
-        return replace(shape, deep_cache=component.variant == "shallow")
-    return Shape(shape.width, shape.height, shape.batch_size, None, 0)
+    return Job(
+        outline,
+        tuple(map(shortest_pass, outline.shapes)),
+        guidance_scale=2.0 if outline.shape.guided else 1.0,
+        negative_prompt="a" if outline.has_negative else "",
+        scheduler="euler" if "euler" in outline.model.family.schedulers else schedulers.DEFAULT,
+        deep_cache_interval=interval,
+        prior_steps=_PRIOR_STEPS,
+        control_scales=(1.0,) * len(outline.controlnets),
+        refiner_start=0.6,
+    )

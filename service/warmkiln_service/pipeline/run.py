@@ -1,4 +1,4 @@
-"""One request's run of diffusers' own pipeline, with the heavy calls sent to the executor."""
+"""One request's run of diffusers' own pipelines, with the heavy calls sent to the executor."""
 
 import threading
 from collections.abc import Callable, Mapping
@@ -7,21 +7,21 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from PIL import Image
-from torch import Tensor, nn
+from torch import nn
 
-from warmkiln.errors import FailedPreconditionError
+from warmkiln.errors import FailedPreconditionError, InvalidArgumentError
 from warmkiln_service.backends.base import Runner, Tensors
 from warmkiln_service.pipeline import script
+from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.clock import Clock, Stage
-from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.device_thread import DeviceThread
 from warmkiln_service.pipeline.embeddings import EmbeddingCache
 from warmkiln_service.pipeline.job import Job
-from warmkiln_service.pipeline.previews import preview
+from warmkiln_service.pipeline.previews import Previewer
+from warmkiln_service.pipeline.script import Progress
 from warmkiln_service.pipeline.stand_ins import stand_in
 
 T = TypeVar("T")
-StepListener = Callable[[int, int, Callable[[], list[Image.Image]]], None]
 
 
 class NamedRunner(NamedTuple):
@@ -32,73 +32,128 @@ class NamedRunner(NamedTuple):
 @dataclass(frozen=True)
 class Pictures:
     images: list[Image.Image]
-    blacked_out: list[int]  # the places of those that the safety checker caught
+    caught: list[bool] | None  # the safety checker's verdicts, if one ran
+
+
+@dataclass(frozen=True)
+class Facilities:
+    """What all requests share."""
+
+    executor: DeviceThread
+    embeddings: EmbeddingCache
+    previewer: Previewer
 
 
 @dataclass(frozen=True)
 class Run:
     job: Job
-    runners: Mapping[Component, NamedRunner]
-    embeddings: EmbeddingCache
-    executor: DeviceThread
+    facilities: Facilities
     clock: Clock
     cancelled: threading.Event
-    on_step: StepListener  # gets the step, the total, and a way to make previews
 
-    def pictures(self) -> Pictures:
-        checker = self.job.model.parts.get("safety_checker")
-        others = {"safety_checker": self._on_executor(checker)} if checker else {}
-        pipeline = script.prepare(self.job, self._compute, others)
-        self.clock.enter("text")
-        output = script.perform(
-            pipeline, self.job, self._compute, callback_on_step_end=self._step_done
+    def pictures(
+        self, runners: Mapping[Call, NamedRunner], on_step: Callable[[Progress], None]
+    ) -> Pictures:
+        model = self.job.model
+        if model.family.eager_reason:
+            outputs = [self._whole(at, on_step) for at in range(len(self.job.seeds))]
+        else:
+            checker = model.parts.get("safety_checker")
+            crew = script.Crew(
+                lambda call, inputs: self._compute(call, runners[call], inputs),
+                on_step,
+                checker and self._on_executor(checker),
+            )
+            self.clock.enter("text")
+            outputs = [script.perform(self.job, crew)]
+        verdicts = (
+            each.get("nsfw_content_detected") or each.get("nsfw_detected") for each in outputs
         )
-        verdicts = output.get("nsfw_content_detected") or ()
-        return Pictures(output.images, [at for at, caught in enumerate(verdicts) if caught])
+        caught = [bool(verdict) for each in verdicts for verdict in each or ()]
+        return Pictures([image for each in outputs for image in each.images], caught or None)
 
-    def _step_done(
-        self, pipeline: Any, index: int, timestep: object, tensors: dict[str, Tensor]
-    ) -> dict[str, Tensor]:
-        def previews() -> list[Image.Image]:
-            vae = self.job.model.parts["vae"]
-            return self._submit("denoise", lambda: preview(vae, tensors["latents"]))
+    def previews(self, progress: Progress) -> list[Image.Image]:
+        if progress.latents is None:
+            return []
+        model, previewer = self.job.model, self.facilities.previewer
+        vae = self.job.outline.vae or model.held[model.family.decoder.part]
+        if not previewer.knows(vae):
+            self.submit("denoise", lambda: previewer.learn(vae))
+        return previewer.preview(vae, progress.latents, progress.shape)
 
-        self.on_step(index + 1, pipeline.num_timesteps, previews)
-        return tensors
-
-    def _compute(self, component: Component, inputs: Tensors) -> Tensors:
-        model, runner = self.job.model, self.runners[component]
-
-        def checked() -> Tensors:
-            outputs = runner.run({name: each.to(model.device) for name, each in inputs.items()})
-            # Or else the caller would get a black image and no word of why.
-            if not outputs["output"].isfinite().all():
-                raise FailedPreconditionError(
-                    f"the {component.name} of {model.name} gave NaN or infinity: "
-                    "try another scheduler or guidance_scale, or check the model's weights"
-                )
-            return outputs
-
-        if component.stage == "text":
-            return self.embeddings.get(runner.name, inputs, lambda: self._submit("text", checked))
-        return self._submit(component.stage, checked)
-
-    def _on_executor(self, module: nn.Module) -> nn.Module:
-        def call(*arguments: object, **keywords: object) -> object:
-            return self._submit("decode", lambda: module(*arguments, **keywords))
-
-        return stand_in(module, self.job.model.device, "forward", call)
-
-    def _submit(self, stage: Stage, work: Callable[[], T]) -> T:
+    def submit(self, stage: Stage, work: Callable[[], T]) -> T:
         def take_turn() -> T:
-            if self.cancelled.is_set():
-                raise CancelledError
+            self._stop_if_cancelled()
             self.clock.enter(stage)
             result = work()
             self.clock.enter("queue")
             return result
 
         self.clock.enter("queue")
-        result = self.executor.call(take_turn)
+        result = self.facilities.executor.call(take_turn)
         self.clock.enter(stage)
         return result
+
+    def _compute(self, call: Call, runner: NamedRunner, inputs: Tensors) -> Tensors:
+        model, component = call.model, call.component
+
+        def checked() -> Tensors:
+            outputs = runner.run({name: each.to(model.device) for name, each in inputs.items()})
+            # Or else the caller would get a black image and no word of why.
+            if not outputs["output"].isfinite().all():
+                raise FailedPreconditionError(
+                    f"the {component.name} of {model.name} gave NaN or infinity: try another "
+                    "scheduler or guidance_scale, a wider precision, or check the weights"
+                )
+            return outputs
+
+        if component.stage == "text":
+            cache = self.facilities.embeddings
+            return cache.get(runner.name, inputs, lambda: self.submit("text", checked))
+        return self.submit(component.stage, checked)
+
+    def _whole(self, index: int, on_step: Callable[[Progress], None]) -> Any:
+        """One image of a pipeline whose calls we do not know. It keeps the device to its end."""
+        job, model, shape = self.job, self.job.model, self.job.outline.shape
+        steps, kind = job.passes[0].steps, model.family.pipeline
+
+        def report(step: int) -> None:
+            self._stop_if_cancelled()
+            total = steps * shape.batch_size
+            on_step(Progress("base", index * steps + min(step + 1, steps), total, shape, None))
+
+        def at_step_end(pipeline: object, step: int, timestep: object, tensors: Tensors) -> Tensors:
+            report(step)
+            return tensors
+
+        taken = script.arguments_of(kind)
+        options: dict[str, object] = {
+            "prompt": job.prompt,
+            "negative_prompt": job.negative_prompt or None,
+            "width": shape.width,
+            "height": shape.height,
+            "num_inference_steps": steps,
+            "guidance_scale": job.guidance_scale,
+            "generator": script.generators(job)[index],
+            "callback_on_step_end": at_step_end,
+        }
+        if "callback_on_step_end" not in taken:
+            options["callback"] = lambda step, *others: report(step)
+        given = {key: each for key, each in options.items() if key in taken and each is not None}
+        pipeline = model.pipeline_with(kind, job.scheduler, {})
+        try:
+            return self.submit("denoise", lambda: pipeline(**given))
+        except ValueError as error:  # how every pipeline refuses its arguments
+            raise InvalidArgumentError(
+                f"{model.name} refused the request: {' '.join(str(error).split())[:300]}"
+            ) from error
+
+    def _on_executor(self, module: nn.Module) -> nn.Module:
+        def call(*arguments: object, **keywords: object) -> object:
+            return self.submit("decode", lambda: module(*arguments, **keywords))
+
+        return stand_in(module, self.job.model.device, forward=call)
+
+    def _stop_if_cancelled(self) -> None:
+        if self.cancelled.is_set():
+            raise CancelledError

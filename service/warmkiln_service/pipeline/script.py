@@ -1,92 +1,186 @@
-"""A job as a call of diffusers' own pipeline. A run and a rehearsal differ only in `compute`."""
+"""A job as calls of diffusers' own pipelines. A run and a rehearsal differ only in their crew."""
 
+import functools
+import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from PIL import Image
+from torch import Tensor
 
-from warmkiln_service.backends.base import MEMO, Tensors
-from warmkiln_service.pipeline import deep_cache, schedulers
-from warmkiln_service.pipeline.components import (
-    LASTING_INPUTS,
-    UNET_DENOISER,
-    UNET_SHALLOW_STEP,
-    VAE_DECODER,
-    Component,
-)
-from warmkiln_service.pipeline.job import Job
-from warmkiln_service.pipeline.prompts import token_count
-from warmkiln_service.pipeline.stand_ins import stand_in
+from warmkiln_service.backends.base import Tensors
+from warmkiln_service.pipeline import schedulers
+from warmkiln_service.pipeline.calls import Cast, Compute
+from warmkiln_service.pipeline.components import Component
+from warmkiln_service.pipeline.families.base import Task
+from warmkiln_service.pipeline.job import Job, Pass
+from warmkiln_service.pipeline.model import Model
+from warmkiln_service.pipeline.prompts import Encoded
+from warmkiln_service.pipeline.shape import Shape
 
-Compute = Callable[[Component, Tensors], Tensors]
+PassName = Literal["prior", "base", "hires", "refiner"]
 
 
-class _Denoiser:
-    """Holds all that lasts from one step to the next, so that requests share none of it."""
-
-    def __init__(self, compute: Compute, deep_cache_interval: int) -> None:
-        self._compute = compute
-        self._interval = deep_cache_interval
-        self._calls = 0
-        self._features: Tensors = {}
-        self._memos: dict[str, Tensor] = {}
-        self._lasting: Tensors = {}
-
-    def __call__(self, *arguments: object, **keywords: object) -> tuple[Tensor]:
-        inputs = UNET_DENOISER.gather(*arguments, **keywords)
-        if any(inputs[name] is not tensor for name, tensor in self._lasting.items()):
-            self._memos = {}
-        self._lasting = {name: inputs[name] for name in LASTING_INPUTS}
-        if deep_cache.is_shallow(self._calls, self._interval):
-            outputs = self._compute(UNET_SHALLOW_STEP, {**inputs, **self._features, **self._memos})
-        else:
-            outputs = self._compute(UNET_DENOISER, {**inputs, **self._memos})
-            if self._interval > 1:
-                self._features = {deep_cache.FEATURES: outputs[deep_cache.FEATURES]}
-        self._calls += 1
-        self._memos |= {name: each for name, each in outputs.items() if name.startswith(MEMO)}
-        return (outputs["output"],)
+@dataclass(frozen=True)
+class Progress:
+    pass_name: PassName
+    step: int
+    total: int
+    shape: Shape
+    latents: Tensor | None  # None where they are not a picture yet
 
 
-def prepare(job: Job, compute: Compute, other_parts: Mapping[str, Any]) -> Any:
-    """A pipeline for this job alone, with stand-ins for its heavy modules."""
-    model = job.model
-
-    def decode(*arguments: object, **keywords: object) -> tuple[Tensor]:
-        return (compute(VAE_DECODER, VAE_DECODER.gather(*arguments, **keywords))["output"],)
-
-    def double(component: Component, call: Callable[..., object]) -> tuple[str, nn.Module]:
-        module = model.parts[component.part]
-        return component.part, stand_in(module, model.device, component.method, call)
-
-    doubles = [
-        double(UNET_DENOISER, _Denoiser(compute, job.deep_cache_interval)),
-        double(VAE_DECODER, decode),
-        *(double(each, each.gather) for each in model.family.text_encoders.values()),
-    ]
-    scheduler = schedulers.new_scheduler(job.scheduler, model.parts["scheduler"])
-    return model.pipeline_with({**dict(doubles), **other_parts, "scheduler": scheduler})
+@dataclass(frozen=True)
+class Crew:
+    compute: Compute
+    on_step: Callable[[Progress], None] | None = None  # None in a rehearsal, which has no pixels
+    safety_checker: Any = None
 
 
-def perform(pipeline: Any, job: Job, compute: Compute, **options: Any) -> Any:
-    shape, prompts = job.shape, job.model.prompts
-    embeddings = prompts.embed(compute, job.prompt, shape.prompt_tokens)
-    if shape.guided:
-        if pipeline.config.get("force_zeros_for_empty_prompt") and not token_count(
-            job.negative_prompt
-        ):
-            negative = {name: torch.zeros_like(each) for name, each in embeddings.items()}
-        else:
-            negative = prompts.embed(compute, job.negative_prompt, shape.prompt_tokens)
-        embeddings |= {f"negative_{name}": each for name, each in negative.items()}
-    return pipeline(
-        **embeddings,
-        width=shape.width,
-        height=shape.height,
-        num_images_per_prompt=shape.batch_size,
-        num_inference_steps=job.steps,
-        guidance_scale=job.guidance_scale,
-        generator=[torch.Generator("cpu").manual_seed(seed) for seed in job.seeds],
-        **options,
+@functools.cache
+def arguments_of(pipeline: Any) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(pipeline.__call__).parameters
+
+
+def generators(job: Job) -> list[torch.Generator]:
+    return [torch.Generator("cpu").manual_seed(seed) for seed in job.seeds]
+
+
+def perform(job: Job, crew: Crew) -> Any:
+    """The last pipeline's output."""
+    outline, first = job.outline, job.passes[0]
+    scene = _Scene(job, crew, job.model, outline.shape, generators(job))
+    conditions = job.model.family.conditions(scene)
+    name: PassName = "base"
+    task, images = outline.task, [first.image] * len(job.seeds)
+    if outline.hires:
+        small = scene.draw(name, task, first, image=images, is_last=False, **conditions).images
+        images = [
+            each.resize(outline.hires, Image.Resampling.LANCZOS)
+            if crew.on_step
+            else Image.new("RGB", outline.hires)
+            for each in small
+        ]
+        scene = replace(scene, shape=outline.shapes[-1], noise=generators(job))
+        name, task = "hires", "inpaint" if first.mask else "image"
+    last = job.passes[-1]
+    if not outline.refiner:
+        return scene.draw(name, task, last, image=images, **conditions)
+    handed: dict[str, Any] = {"denoising_end": job.refiner_start, "output_type": "latent"}
+    latents = scene.draw(name, task, last, image=images, **conditions, **handed).images
+    scene = replace(scene, model=outline.refiner, shape=replace(scene.shape, deep_cache=False))
+    taken = {"denoising_start": job.refiner_start, **outline.refiner.family.conditions(scene)}
+    finish = Pass(last.steps, mask=last.mask)
+    return scene.draw(
+        "refiner", "inpaint" if last.mask else "image", finish, image=latents, **taken
     )
+
+
+@dataclass(frozen=True)
+class _Scene:
+    """One model at one size."""
+
+    job: Job
+    crew: Crew
+    model: Model
+    shape: Shape
+    noise: list[torch.Generator]
+
+    @functools.cached_property
+    def _cast(self) -> Cast:
+        # A refiner works on the base model's latents, so that model's VAE decodes them.
+        vae = self.job.outline.vae or self.job.model.held.get("vae")
+        parts = {**self.model.held, **({"vae": vae} if vae else {})}
+        return Cast(self.model, parts, self.shape, self.crew.compute)
+
+    def draw(
+        self, name: PassName, task: Task, each: Pass, is_last: bool = True, **given: Any
+    ) -> Any:
+        job, shape = self.job, self.shape
+        controlnets = job.outline.controlnets if each.controls else ()
+        kind = self.model.pipeline_class(task, bool(controlnets))
+        parts = self._cast.stand_ins(
+            controlnets, job.deep_cache_interval if shape.deep_cache else 1
+        )
+        checker = {"safety_checker": self.crew.safety_checker if is_last else None}
+        pipeline = self.model.pipeline_with(kind, job.scheduler, parts | checker)
+        # Kandinsky's image-to-image pipeline would swap the two, and the image has the size.
+        sized = task != "image" or not self.model.family.prior
+        options = {
+            "width": shape.width if sized else None,
+            "height": shape.height if sized else None,
+            "num_inference_steps": each.steps,
+            "guidance_scale": job.guidance_scale,
+            "strength": each.strength,
+            "mask_image": each.mask,
+            "generator": self.noise,
+            "output_type": "pil" if self.crew.on_step else "pt",
+            "callback_on_step_end": self._reporter(name),
+            **given,
+        }
+        if controlnets:
+            options["image" if task == "text" else "control_image"] = list(each.controls)
+            options["controlnet_conditioning_scale"] = list(job.control_scales)
+        taken = arguments_of(kind)
+        return pipeline(**{key: value for key, value in options.items() if key in taken})
+
+    def encoded(self, *, negative: bool = False) -> Encoded | None:
+        if negative and not self.shape.guided:
+            return None
+        prompts = self.model.prompts
+
+        def encode(component: Component, inputs: Tensors) -> Tensors:
+            call = self._cast.call(component, prompt_tokens=inputs["input_ids"].shape[1])
+            return self.crew.compute(call, inputs)
+
+        # As in diffusers, the negative prompt skips no layer.
+        text, skip = (
+            (self.job.negative_prompt, 0) if negative else (self.job.prompt, self.job.clip_skip)
+        )
+        return prompts.encode(
+            encode, text, self.shape.prompt_tokens, min(skip, prompts.most_skipped)
+        )
+
+    def config(self, part: str) -> Any:
+        return self.model.parts[part].config
+
+    def zeroes_the_negative(self) -> bool:
+        usual = "force_zeros_for_empty_prompt" in self.model.family.checkpoint_options
+        zeroes = self.model.options.get("force_zeros_for_empty_prompt", usual)
+        return bool(
+            zeroes and self.shape.guided and not self.model.prompts.count(self.job.negative_prompt)
+        )
+
+    def for_each_image(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: torch.cat([each] * self.shape.batch_size) for name, each in tensors.items()}
+
+    def prior_arguments(self) -> dict[str, Any]:
+        job, image = self.job, self.job.passes[0].image
+        return {
+            "prompt": job.prompt,
+            "negative_prompt": job.negative_prompt,
+            "width": self.shape.width,
+            "height": self.shape.height,
+            "guidance_scale": job.guidance_scale,
+            "images": image and [image],
+            "generator": self.noise,
+        }
+
+    def run_prior(self, **arguments: Any) -> Any:
+        parts = self._cast.stand_ins((), 1) | self.model.prompts.tokenizers
+        pipeline = self.model.pipeline_with(self.model.family.prior, schedulers.DEFAULT, parts)
+        steps, report = self.job.prior_steps, self._reporter("prior")
+        return pipeline(**arguments, num_inference_steps=steps, callback_on_step_end=report)
+
+    def _reporter(self, name: PassName) -> Callable[..., Tensors] | None:
+        def report(pipeline: Any, index: int, timestep: object, tensors: Tensors) -> Tensors:
+            latents = None if name == "prior" else tensors["latents"]
+            if self.crew.on_step:
+                self.crew.on_step(
+                    Progress(name, index + 1, pipeline.num_timesteps, self.shape, latents)
+                )
+            return tensors
+
+        return report

@@ -1,7 +1,7 @@
 """Stand-ins: what a pipeline gets in place of each heavy module."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -27,6 +27,10 @@ class _StandIn(nn.Module):
         device: torch.device = self.__dict__["_device"]
         return device
 
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        """Some pipelines read a type from the first."""
+        yield nn.Parameter(torch.empty(0, device=self.device), requires_grad=False)
+
     def to(self, *arguments: object, **keywords: object) -> Self:
         return self
 
@@ -37,10 +41,10 @@ def _class_for(kind: type) -> type[_StandIn]:
 
 
 def stand_in(
-    module: nn.Module, device: torch.device, method: str, call: Callable[..., object]
+    module: nn.Module, device: torch.device, **methods: Callable[..., object]
 ) -> nn.Module:
-    """Looks like `module`, and sends `method` to `call`."""
+    """Looks like `module`, and has these in place of its methods."""
     kind: type = type(module)
     double = _class_for(kind)(module, device)
-    double.__dict__[method] = call
+    double.__dict__.update(methods)
     return double

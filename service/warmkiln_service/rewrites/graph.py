@@ -130,7 +130,7 @@ def trace(module: nn.Module, run: Callable[[Any, Tensors], Tensors], inputs: Ten
         def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
             bound = dict(zip(weights, tensors, strict=False))
             # functional_call reaches only `forward`, and a VAE is called through `decode`.
-            with torch.nn.utils.stateless._reparametrize_module(module, bound):
+            with torch.nn.utils.stateless._reparametrize_module(module, bound, tie_weights=True):
                 results = run(module, dict(zip(inputs, tensors[len(weights) :], strict=True)))
             outputs[:] = results
             return tuple(result.float() for result in results.values())

@@ -1,28 +1,33 @@
 """Plain values as response messages."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 
 import torch
 
+from warmkiln.errors import FailedPreconditionError
 from warmkiln.transport import CHUNK_BYTES
 from warmkiln.v1 import engine_pb2
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_service.backends import BACKENDS, EAGER
 from warmkiln_service.engines.records import Outcome, Record, Use
-from warmkiln_service.pipeline import schedulers
 from warmkiln_service.pipeline.clock import Clock
+from warmkiln_service.pipeline.fit import check_controlnet, check_vae
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.serving import events, hardware
+from warmkiln_service.serving.catalogue import Catalogue
 from warmkiln_service.serving.encoding import EncodedImage
 from warmkiln_service.serving.selection import Selection
 
+MAX_LISTED_LORAS = 10_000
 _Stream = pb.GenerateStreamResponse
+_VERDICTS = {None: pb.SAFETY_UNSPECIFIED, False: pb.SAFETY_PASSED, True: pb.SAFETY_BLOCKED}
 
 
 def image(encoded: EncodedImage) -> pb.Image:
-    return pb.Image(**asdict(encoded))
+    fields = asdict(encoded)
+    return pb.Image(safety=_VERDICTS[fields.pop("blocked")], **fields)
 
 
 def engine_use(use: Use) -> engine_pb2.EngineUse:
@@ -38,6 +43,8 @@ def engine_use(use: Use) -> engine_pb2.EngineUse:
         mismatch=use.mismatch,
         reason=use.reason,
         rewrites=use.rewrites,
+        model=need.model.name,
+        loras=use.loras,
     )
 
 
@@ -73,10 +80,11 @@ def generate_event(event: events.Event) -> _Stream:
     match event:
         case events.Queued(ahead):
             return _Stream(queued=_Stream.Queued(ahead=ahead))
-        case events.Step(step, total):
-            return _Stream(step=_Stream.Step(step=step, total=total))
-        case events.Preview(step, images):
-            return _Stream(preview=_Stream.Preview(step=step, images=map(image, images)))
+        case events.Step():
+            return _Stream(step=_Stream.Step(**asdict(event)))
+        case events.Preview(step, images, name):
+            preview = _Stream.Preview(step=step, images=map(image, images), pass_name=name)
+            return _Stream(preview=preview)
         case Record():
             return _Stream(compiling=engine_status(event))
     raise TypeError(f"GenerateStream has no message for {type(event).__name__}")
@@ -102,16 +110,44 @@ def compile_event(event: events.Event) -> pb.CompileResponse:
     raise TypeError(f"Compile has no message for {type(event).__name__}")
 
 
-def model(loaded: Model, selection: Selection) -> pb.Model:
+def models(catalogue: Catalogue, selection: Selection) -> pb.ListModelsResponse:
+    loras = catalogue.loras.names()[:MAX_LISTED_LORAS]
+    shelves = catalogue.models, catalogue.vaes, catalogue.controlnets
+    return pb.ListModelsResponse(
+        models=(_model(each, catalogue, selection) for each in catalogue.models.loaded.values()),
+        loras=loras,
+        failures=(
+            pb.LoadFailure(kind=shelf.kind.lower(), name=name, error=error)
+            for shelf in shelves
+            for name, error in shelf.failures.items()
+        ),
+    )
+
+
+def _model(loaded: Model, catalogue: Catalogue, selection: Selection) -> pb.Model:
+    family, vaes, nets = loaded.family, catalogue.vaes.loaded, catalogue.controlnets.loaded
     return pb.Model(
         name=loaded.name,
         model_hash=loaded.hash,
-        family=loaded.family.name,
+        family=family.name,
         defaults=pb.Model.Defaults(**asdict(loaded.defaults)),
-        size_multiple=loaded.size_multiple,
-        schedulers=schedulers.NAMES,
+        size_multiple=loaded.traits.size_multiple,
+        schedulers=family.schedulers,
         components=selection.components(loaded),
+        tasks=loaded.traits.tasks,
+        takes_loras=family.takes_loras,
+        vaes=(n for n, vae in vaes.items() if _passes(check_vae, n, family, loaded.held, vae)),
+        controlnets=(n for n, net in nets.items() if _passes(check_controlnet, loaded, n, net)),
+        has_safety_checker="safety_checker" in loaded.parts,
     )
+
+
+def _passes(check: Callable[..., None], *arguments: object) -> bool:
+    try:
+        check(*arguments)
+    except FailedPreconditionError:
+        return False
+    return True
 
 
 def machine(device: torch.device, threads: int) -> pb.Hardware:

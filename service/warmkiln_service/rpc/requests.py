@@ -1,40 +1,42 @@
 """Request messages, checked and turned into plain values. Each error names a field and a fix."""
 
-import math
 import re
 import secrets
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import TypeVar
 
 from warmkiln.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
-    NotFoundError,
-    WarmkilnError,
     quoted,
     suggestion,
 )
 from warmkiln.transport import REQUEST_ID_HEADER
 from warmkiln.v1 import engine_pb2
 from warmkiln.v1 import inference_pb2 as pb
-from warmkiln_service.pipeline import deep_cache, schedulers
-from warmkiln_service.pipeline.job import Job, Shape
+from warmkiln_service.model_settings import MAX_GUIDANCE_SCALE
+from warmkiln_service.models.parts import Part
+from warmkiln_service.pipeline import deep_cache
+from warmkiln_service.pipeline.fit import check_vae
+from warmkiln_service.pipeline.job import Job, Outline
 from warmkiln_service.pipeline.model import Model
-from warmkiln_service.pipeline.prompts import Tokens, token_count
+from warmkiln_service.pipeline.script import arguments_of
+from warmkiln_service.rpc import loras
+from warmkiln_service.rpc.checks import check_count, check_range, choice, inside
+from warmkiln_service.rpc.parameters import parameters_of
+from warmkiln_service.rpc.passes import PassReader
+from warmkiln_service.rpc.shapes import read_shape
+from warmkiln_service.rpc.steps import check_scheduler
+from warmkiln_service.serving.catalogue import Catalogue
 from warmkiln_service.serving.encoding import Format
 from warmkiln_service.serving.generation import Order
 from warmkiln_service.serving.selection import Selection
 from warmkiln_service.serving.supply import MissPolicy
 from warmkiln_service.settings import Settings
 
-T = TypeVar("T")
-
 MAX_PROMPT_CHARACTERS = 32_768
-MAX_GUIDANCE_SCALE = 100
+_FEWEST_PRIOR_STEPS = 2
 _REQUEST_ID = re.compile(r"[ -~]{1,128}")
 _POLICIES: Mapping[int, MissPolicy] = {
     pb.MISS_POLICY_UNSPECIFIED: MissPolicy.EAGER,
@@ -52,73 +54,56 @@ _FORMATS: Mapping[int, Format] = {
 
 @dataclass(frozen=True)
 class RequestReader:
-    models: Mapping[str, Model]
+    catalogue: Catalogue
     limits: Settings
     selection: Selection
 
     def order(self, request: pb.GenerateRequest, preview_every: int = 0) -> Order:
-        model = self._model(request.model)
+        model, warnings = self._model(request.model), list[str]()
         if request.model_hash not in ("", model.hash):
             raise FailedPreconditionError(
                 f"model_hash is {quoted(request.model_hash)}, but {model.name} here has "
                 f"{model.hash}: send that, or leave model_hash unset",
                 field="model_hash",
             )
-        _check_range("preview_every", preview_every, 0, 2**31 - 1)
-        guidance = model.defaults.guidance_scale
-        if request.HasField("guidance_scale"):
-            guidance = request.guidance_scale
-            _check_range("guidance_scale", guidance, -MAX_GUIDANCE_SCALE, MAX_GUIDANCE_SCALE)
-        guided = guidance > 1 and not model.embeds_guidance
-        prompt = self._tokens(model, "prompt", request.prompt)
-        negative = self._tokens(model, "negative_prompt", request.negative_prompt if guided else "")
-        interval = request.deep_cache_interval
-        _check_range("deep_cache_interval", interval, 0, deep_cache.MAX_INTERVAL)
-        size = engine_pb2.Shape(
-            width=request.width,
-            height=request.height,
-            batch_size=request.batch_size,
-            deep_cache=interval > 1,
-        )
-        tokens = model.prompts.padded_length(prompt, negative)
-        shape = replace(self._shape(model, size), guided=guided, prompt_tokens=tokens)
-        # Below 2^53 a seed survives JSON and JavaScript.
-        seed = request.seed if request.HasField("seed") else secrets.randbelow(2**53 - 2**32)
-        _check_range("seed", seed, 0, 2**64 - shape.batch_size)
-        steps = request.steps or min(model.defaults.steps, self.limits.max_steps)
-        _check_range("steps", steps, 1, self.limits.max_steps)
-        scheduler = request.scheduler or model.defaults.scheduler
-        _check_scheduler(model, scheduler, steps)
-        warnings = []
-        if request.negative_prompt and not guided:
-            warnings.append("negative_prompt had no effect, because guidance is off")
-        return Order(
-            Job(model, shape, prompt, negative, steps, guidance, seed, scheduler, interval),
-            _choice("miss_policy", request.miss_policy, _POLICIES),
-            _choice("image_format", request.image_format, _FORMATS),
-            tuple(warnings),
-            preview_every,
-        )
+        check_range("preview_every", preview_every, 0, 2**31 - 1)
+        policy = choice("miss_policy", request.miss_policy, _POLICIES)
+        image_format = choice("image_format", request.image_format, _FORMATS)
+        if reason := model.family.eager_reason:
+            warnings.append(reason + (", with no previews" if preview_every else ""))
+        _check_length("prompt", request.prompt)
+        prompt, tagged = loras.take_tags(request.prompt)
+        wishes = [*loras.from_field(request.loras), *tagged]
+        check_count("loras", len(wishes), self.limits.max_loras)
+        reader = PassReader(request, model, self.catalogue, self.limits, warnings)
+        job = self._with_passes(self._job(request, prompt, reader), reader)
+        job = replace(job, patches=loras.patches_for(model, wishes, self.catalogue.loras, warnings))
+        parameters = parameters_of(request, job, wishes) if self.limits.png_text else None
+        return Order(job, policy, image_format, tuple(warnings), preview_every, parameters)
 
-    def targets(self, request: pb.CompileRequest) -> list[tuple[Model, Shape]]:
-        model, count = self._model(request.model), len(request.shapes) + len(request.requests)
+    def targets(self, request: pb.CompileRequest) -> list[Outline]:
+        count = len(request.shapes) + len(request.requests)
         if count > self.limits.max_compile_shapes:
             raise InvalidArgumentError(
                 f"shapes and requests come to {count}: "
                 f"send at most {self.limits.max_compile_shapes} in one call",
                 field="shapes",
             )
+        if request.model:
+            self._model(request.model)
         targets = []
-        for index, shape in enumerate(request.shapes if count else [engine_pb2.Shape()]):
-            with _inside(f"shapes[{index}]"):
-                targets.append((model, self._shape(model, shape)))
+        for index, given in enumerate(request.shapes if count else [engine_pb2.Shape()]):
+            model = self._model(request.model)
+            with inside(f"shapes[{index}]"):
+                shape = read_shape(model, given, self.limits)
+            targets.append(Outline(model, shape, model.traits.tasks[0]))
         for index, example in enumerate(request.requests):
-            named = pb.GenerateRequest(model=model.name)
+            named = pb.GenerateRequest(model=request.model)
             named.MergeFrom(example)
-            with _inside(f"requests[{index}]"):
-                job = self.order(named).job
-            targets.append((job.model, job.shape))
-        known = sorted({name for model, _ in targets for name in self.selection.components(model)})
+            with inside(f"requests[{index}]"):
+                targets.append(self.order(named).job.outline)
+        models = filter(None, (m for each in targets for m in (each.model, each.refiner)))
+        known = sorted({name for model in models for name in self.selection.components(model)})
         for name in request.components:
             if name not in known:
                 raise InvalidArgumentError(
@@ -129,55 +114,89 @@ class RequestReader:
         return targets
 
     def _model(self, name: str) -> Model:
-        if not name:
-            return next(iter(self.models.values()))
-        if name not in self.models:
-            raise NotFoundError(
-                f"unknown model {quoted(name)}; {suggestion(name, self.models)}", field="model"
-            )
-        return self.models[name]
+        return self.catalogue.models.get(name or self.catalogue.default_model, "model")
 
-    def _shape(self, model: Model, given: engine_pb2.Shape) -> Shape:
-        limits, multiple, piece = self.limits, model.size_multiple, model.prompts.piece_length
-        width, height = given.width or model.defaults.width, given.height or model.defaults.height
-        _check_multiple("width", width, multiple, limits.max_side)
-        _check_multiple("height", height, multiple, limits.max_side)
-        if width * height > limits.max_pixels:
-            shrink = math.sqrt(limits.max_pixels / (width * height))
-            fit = (max(1, int(side * shrink / multiple)) * multiple for side in (width, height))
-            raise InvalidArgumentError(
-                f"width x height is {width}x{height}, over the limit of {limits.max_pixels} "
-                f"pixels; the nearest valid size is {'x'.join(map(str, fit))}",
-                field="width" if width >= height else "height",
-            )
-        batch_size, tokens = given.batch_size or 1, given.prompt_tokens or piece
-        _check_range("batch_size", batch_size, 1, limits.max_batch_size)
-        _check_multiple("prompt_tokens", tokens, piece, max(piece, limits.max_prompt_tokens))
-        guided = given.guided if given.HasField("guided") else model.defaults.guidance_scale > 1
-        if given.deep_cache and not deep_cache.suits(model.parts["unet"].config):
-            raise InvalidArgumentError(
-                f"DeepCache cannot be used with the kind of UNet that {model.name} has: "
-                "leave deep_cache_interval unset",
-                field="deep_cache_interval",
-            )
-        guided = guided and not model.embeds_guidance
-        return Shape(width, height, batch_size, guided, tokens, given.deep_cache)
-
-    def _tokens(self, model: Model, field: str, text: str) -> Tokens:
-        if len(text) > MAX_PROMPT_CHARACTERS:
-            raise InvalidArgumentError(
-                f"{field} has {len(text)} characters: shorten it to {MAX_PROMPT_CHARACTERS}",
-                field=field,
-            )
-        tokens = model.prompts.tokenize(text)
-        room = model.prompts.capacity(
-            max(model.prompts.piece_length, self.limits.max_prompt_tokens)
+    def _job(self, request: pb.GenerateRequest, prompt: str, reader: PassReader) -> Job:
+        """Its first pass, with no pictures yet."""
+        model, limits, warnings = reader.model, self.limits, reader.warnings
+        guidance = _guidance(request, model, warnings)
+        guided = guidance > 1 and model.traits.doubles_rows
+        negative = _negative_prompt(request, model, guided, warnings)
+        for field, text in (("prompt", prompt), ("negative_prompt", negative)):
+            self._check_tokens(model, field, text, warnings)
+        interval = request.deep_cache_interval
+        check_range("deep_cache_interval", interval, 0, deep_cache.MAX_INTERVAL)
+        controlnets, control_scales = reader.controlnets()
+        (width, height), tokens = reader.size, model.prompts.padded_length(prompt, negative)
+        size = engine_pb2.Shape(
+            width=width, height=height, batch_size=request.batch_size, deep_cache=interval > 1
         )
-        if token_count(tokens) > room:
+        shape = replace(read_shape(model, size, limits), guided=guided, prompt_tokens=tokens)
+        # Below 2^53 a seed survives JSON and JavaScript.
+        seed = request.seed if request.HasField("seed") else secrets.randbelow(2**53 - 2**32)
+        check_range("seed", seed, 0, 2**64 - shape.batch_size)
+        steps = request.steps or min(model.defaults.steps, limits.max_steps)
+        check_range("steps", steps, 1, limits.max_steps)
+        scheduler = request.scheduler or model.defaults.scheduler
+        check_scheduler(model, scheduler, steps)
+        clip_skip = request.clip_skip or model.defaults.clip_skip
+        check_range("clip_skip", clip_skip, 0, model.prompts.most_skipped)
+        prior_steps = request.prior_steps or min(model.defaults.prior_steps, limits.max_steps)
+        bounds = (_FEWEST_PRIOR_STEPS, limits.max_steps) if model.family.prior else (0, 0)
+        check_range("prior_steps", prior_steps, *bounds)
+        outline = Outline(
+            model,
+            shape,
+            reader.task,
+            controlnets,
+            self._vae(model, request.vae),
+            has_negative=bool(negative and model.family.prior),
+        )
+        return Job(
+            outline,
+            (reader.first(steps),),
+            guidance,
+            prompt,
+            negative,
+            seed,
+            scheduler,
+            interval,
+            clip_skip,
+            prior_steps,
+            control_scales,
+        )
+
+    def _with_passes(self, job: Job, reader: PassReader) -> Job:
+        outline, passes, start = job.outline, list(job.passes), 0.0
+        if reader.request.HasField("hires"):
+            first = outline.shape.width, outline.shape.height
+            size, second = reader.hires(first, passes[0].steps, job.scheduler)
+            outline, passes = replace(outline, hires=size), [*passes, second]
+        if reader.request.HasField("refiner"):
+            refiner, start = reader.refiner(passes[-1], job.scheduler)
+            outline = replace(outline, refiner=refiner)
+        filled = (
+            reader.with_pictures(each, (shape.width, shape.height), each is passes[0])
+            for each, shape in zip(passes, outline.shapes, strict=True)
+        )
+        return replace(job, outline=outline, passes=tuple(filled), refiner_start=start)
+
+    def _vae(self, model: Model, name: str) -> Part | None:
+        vae = self.catalogue.vaes.get(name, "vae") if name else None
+        if vae:
+            check_vae(model.name, model.family, model.held, vae)
+        return vae
+
+    def _check_tokens(self, model: Model, field: str, text: str, warnings: list[str]) -> None:
+        prompts = model.prompts
+        warnings += (f"{field} is too long for {model.name}: {cut}" for cut in prompts.cuts(text))
+        if prompts.is_fixed:
+            return
+        room = prompts.capacity(max(prompts.piece_length, self.limits.max_prompt_tokens))
+        if prompts.count(text) > room:
             raise InvalidArgumentError(
-                f"{field} has {token_count(tokens)} tokens: shorten it to {room}", field=field
+                f"{field} has {prompts.count(text)} tokens: shorten it to {room}", field=field
             )
-        return tokens
 
 
 def request_id(headers: Iterable[tuple[str, str]] | None) -> str:
@@ -190,59 +209,42 @@ def request_id(headers: Iterable[tuple[str, str]] | None) -> str:
     return given or uuid.uuid4().hex
 
 
-def _check_range(field: str, value: float, low: int, high: int) -> None:
-    if not low <= value <= high:
-        nearest = "" if math.isnan(value) else f"; the nearest is {low if value < low else high}"
-        raise InvalidArgumentError(
-            f"{field} is {value}, and must be from {low} to {high}{nearest}", field=field
+def _guidance(request: pb.GenerateRequest, model: Model, warnings: list[str]) -> float:
+    if not request.HasField("guidance_scale"):
+        return model.defaults.guidance_scale
+    check_range("guidance_scale", request.guidance_scale, -MAX_GUIDANCE_SCALE, MAX_GUIDANCE_SCALE)
+    if request.guidance_scale > 1 and model.traits.guidance == "unused":
+        warnings.append(f"guidance_scale had no effect: {model.name} does not use guidance")
+    if request.guidance_scale > 1 and model.traits.guidance == "distilled":
+        warnings.append(
+            f"guidance_scale was applied, but {model.name} is distilled to run without guidance: "
+            "it doubles the work and may spoil the image"
         )
+    return request.guidance_scale
 
 
-def _check_multiple(field: str, value: int, multiple: int, limit: int) -> None:
-    highest = limit // multiple * multiple
-    nearest = min(max((value + multiple // 2) // multiple * multiple, multiple), highest)
-    if value != nearest:
+def _negative_prompt(
+    request: pb.GenerateRequest, model: Model, guided: bool, warnings: list[str]
+) -> str:
+    _check_length("negative_prompt", request.negative_prompt)
+    family = model.family
+    is_taken = not family.eager_reason or "negative_prompt" in arguments_of(family.pipeline)
+    if guided and is_taken:
+        if loras.TAG.search(request.negative_prompt):
+            warnings.append(
+                "a <lora:...> tag in negative_prompt is read as text: move it to prompt"
+            )
+        return request.negative_prompt or model.defaults.negative_prompt
+    if request.negative_prompt:
+        is_off = is_taken and model.traits.doubles_rows
+        cause = "guidance is off" if is_off else f"{model.name} does not take one"
+        warnings.append(f"negative_prompt had no effect, because {cause}")
+    return ""
+
+
+def _check_length(field: str, text: str) -> None:
+    if len(text) > MAX_PROMPT_CHARACTERS:
         raise InvalidArgumentError(
-            f"{field} is {value}, and must be a multiple of {multiple} from {multiple} to "
-            f"{highest}; the nearest is {nearest}",
+            f"{field} has {len(text)} characters: shorten it to {MAX_PROMPT_CHARACTERS}",
             field=field,
         )
-
-
-def _check_scheduler(model: Model, name: str, steps: int) -> None:
-    if name not in schedulers.NAMES:
-        raise InvalidArgumentError(
-            f"unknown scheduler {quoted(name)}; {suggestion(name, schedulers.NAMES)}",
-            field="scheduler",
-        )
-
-    works = partial(model.can_schedule, name)
-    if works(steps):
-        return
-    # A scheduler has a fewest or a most steps, and does not say which.
-    others = sorted(range(1, steps + 10), key=lambda count: abs(count - steps))
-    if nearest := next(filter(works, others), None):
-        raise InvalidArgumentError(
-            f"steps is {steps}, which the scheduler {name} cannot do; the nearest is {nearest}",
-            field="steps",
-        )
-    raise InvalidArgumentError(
-        f"the scheduler {name} cannot use the noise schedule of {model.name}: leave it unset",
-        field="scheduler",
-    )
-
-
-def _choice(field: str, number: int, choices: Mapping[int, T]) -> T:
-    if number not in choices:
-        raise InvalidArgumentError(
-            f"{field} is {number}, and this server knows 0 to {max(choices)}", field=field
-        )
-    return choices[number]
-
-
-@contextmanager
-def _inside(path: str) -> Iterator[None]:
-    try:
-        yield
-    except WarmkilnError as error:
-        raise type(error)(f"{path}: {error}", field=f"{path}.{error.field}") from None

@@ -59,8 +59,8 @@ class InferenceServicer(InferenceServiceServicer):
     async def ListModels(
         self, request: pb.ListModelsRequest, context: Any
     ) -> pb.ListModelsResponse:
-        models, selection = self._ready().models.values(), self._ready().supply.selection
-        return pb.ListModelsResponse(models=(replies.model(each, selection) for each in models))
+        replica = self._ready()
+        return await asyncio.to_thread(replies.models, replica.catalogue, replica.supply.selection)
 
     async def ListEngines(
         self, request: pb.ListEnginesRequest, context: Any
@@ -91,7 +91,7 @@ class InferenceServicer(InferenceServiceServicer):
 
         def read() -> tuple[Order, Sequence[Need]]:
             order = self._reader().order(request, preview_every)
-            return order, replica.supply.needs(order.job.model, order.job.shape)
+            return order, replica.supply.needs(order.job.outline)
 
         order, needs = await asyncio.to_thread(read)
         result = await replica.generator.generate(order, needs, clock, report)
@@ -111,14 +111,18 @@ class InferenceServicer(InferenceServiceServicer):
     def _needs(self, request: pb.CompileRequest) -> list[Need]:
         supply, wanted = self._ready().supply, set(request.components)
         needs = (
-            need for each in self._reader().targets(request) for need in supply.to_compile(*each)
+            need
+            for each in self._reader().targets(request)
+            for need in supply.to_compile(
+                each, "vae_encoder" in wanted or supply.selection.names_the_encoder(each.model)
+            )
         )
         chosen = (need for need in needs if not wanted or need.call.component.name in wanted)
         return list({need.digest: need for need in chosen}.values())
 
     def _reader(self) -> RequestReader:
         replica = self._ready()
-        return RequestReader(replica.models, replica.settings, replica.supply.selection)
+        return RequestReader(replica.catalogue, replica.settings, replica.supply.selection)
 
     def _ready(self) -> Replica:
         if self.replica is None:

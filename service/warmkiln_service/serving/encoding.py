@@ -1,12 +1,15 @@
 """Pictures as files."""
 
 import io
+import json
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 Format = Literal["png", "jpeg", "webp"]
+PARAMETERS_VERSION = 1
 _QUALITY = 95
 
 
@@ -17,12 +20,42 @@ class EncodedImage:
     width: int
     height: int
     seed: int
+    blocked: bool | None = None  # by the safety checker, if one ran
 
 
-def encode(image: Image.Image, image_format: Format, seed: int) -> EncodedImage:
+def encode(
+    image: Image.Image, image_format: Format, seed: int, parameters: Mapping[str, Any] | None = None
+) -> EncodedImage:
     file = io.BytesIO()
     if image_format == "png":
-        image.save(file, "png", compress_level=1)  # higher levels cost far more than they save
+        text = _text({**parameters, "seed": seed}) if parameters else None
+        # Higher levels cost far more than they save.
+        image.save(file, "png", compress_level=1, pnginfo=text)
     else:
         image.save(file, image_format, quality=_QUALITY)
     return EncodedImage(file.getvalue(), f"image/{image_format}", *image.size, seed)
+
+
+def _text(parameters: Mapping[str, Any]) -> PngImagePlugin.PngInfo:
+    text = PngImagePlugin.PngInfo()
+    text.add_text("parameters", _as_galleries_read_it(parameters))
+    text.add_text("warmkiln", json.dumps({"version": PARAMETERS_VERSION, "request": parameters}))
+    return text
+
+
+def _as_galleries_read_it(given: Mapping[str, Any]) -> str:
+    """AUTOMATIC1111's layout. A prompt is kept to one line, so that it cannot pass for settings."""
+    tags = (f"<lora:{each['name']}:{each['scale']:g}>" for each in given.get("loras", ()))
+    settings = {
+        "Steps": given["steps"],
+        "Sampler": given["scheduler"],
+        "CFG scale": f"{given['guidance_scale']:g}",
+        "Seed": given["seed"],
+        "Size": f"{given['width']}x{given['height']}",
+        "Model hash": given["model_hash"][:10],
+        "Model": given["model"],
+    }
+    lines = [" ".join([given["prompt"], *tags])]
+    lines += [f"Negative prompt: {given['negative_prompt']}"] if "negative_prompt" in given else []
+    lines.append(", ".join(f"{name}: {value}" for name, value in settings.items()))
+    return "\n".join(" ".join(line.replace("\0", " ").split()) for line in lines)

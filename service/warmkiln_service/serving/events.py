@@ -16,12 +16,14 @@ class Queued:
 class Step:
     step: int
     total: int
+    pass_name: str
 
 
 @dataclass(frozen=True)
 class Preview:
     step: int
     images: list[EncodedImage]
+    pass_name: str
 
 
 @dataclass(frozen=True)

@@ -2,24 +2,21 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-
-from PIL import Image
+from dataclasses import dataclass, replace
+from typing import Any
 
 from warmkiln.errors import ResourceExhaustedError
 from warmkiln_service.engines.keys import Need
-from warmkiln_service.engines.records import Outcome, Use
-from warmkiln_service.engines.verification import eager_runner
+from warmkiln_service.engines.records import Use
 from warmkiln_service.pipeline.clock import Clock
-from warmkiln_service.pipeline.components import Component
-from warmkiln_service.pipeline.device_thread import DeviceThread
-from warmkiln_service.pipeline.embeddings import EmbeddingCache
 from warmkiln_service.pipeline.job import Job
-from warmkiln_service.pipeline.run import NamedRunner, Run
+from warmkiln_service.pipeline.run import Facilities, Run
+from warmkiln_service.pipeline.script import Progress
 from warmkiln_service.serving.encoding import EncodedImage, Format, encode
 from warmkiln_service.serving.events import Event, Notice, Preview, Queued, Report, Step
+from warmkiln_service.serving.runners import Runners
 from warmkiln_service.serving.supply import MissPolicy, Supply
 
 
@@ -30,6 +27,7 @@ class Order:
     image_format: Format
     warnings: tuple[str, ...]
     preview_every: int = 0
+    parameters: Mapping[str, Any] | None = None  # to write into each PNG
 
 
 @dataclass(frozen=True)
@@ -43,14 +41,14 @@ class Generator:
     def __init__(
         self,
         supply: Supply,
-        executor: DeviceThread,
-        embeddings: EmbeddingCache,
+        runners: Runners,
+        facilities: Facilities,
         max_running: int,
         max_queued: int,
     ) -> None:
         self._supply = supply
-        self._executor = executor
-        self._embeddings = embeddings
+        self._runners = runners
+        self._facilities = facilities
         self._threads = ThreadPoolExecutor(max_running, "request")  # first come, first served
         self._capacity = max_running + max_queued
         self._admitted = 0
@@ -86,47 +84,41 @@ class Generator:
             else:
                 report(event)
 
-        def on_step(step: int, total: int, previews: Callable[[], list[Image.Image]]) -> None:
-            loop.call_soon_threadsafe(report, Step(step, total))
-            if order.preview_every and step % order.preview_every == 0:
-                images = _encode_all(previews(), "jpeg", job)
-                loop.call_soon_threadsafe(report, Preview(step, images))
+        def on_step(at: Progress) -> None:
+            loop.call_soon_threadsafe(report, Step(at.step, at.total, at.pass_name))
+            is_due = order.preview_every and at.step % order.preview_every == 0
+            if is_due and (pictures := run.previews(at)):
+                images = [
+                    encode(p, "jpeg", seed) for p, seed in zip(pictures, job.seeds, strict=True)
+                ]
+                loop.call_soon_threadsafe(report, Preview(at.step, images, at.pass_name))
 
         clock.enter("engine_fetch")
         selected = self._supply.selected(needs)
-        uses = await self._supply.for_request(selected, order.miss_policy, clock, note)
-        runners = _runners(needs, uses)
-        run = Run(job, runners, self._embeddings, self._executor, clock, threading.Event(), on_step)
+        supplied = await self._supply.for_request(selected, order.miss_policy, clock, note)
+        run = Run(job, self._facilities, clock, threading.Event())
 
-        def draw() -> list[EncodedImage]:
-            pictures = run.pictures()
-            for index in pictures.blacked_out:
-                warnings.append(f"image {index} is black: the model's safety checker caught it")
+        def draw() -> tuple[list[EncodedImage], list[Use]]:
+            runners, uses = self._runners.for_run(run, needs, supplied)
+            pictures = run.pictures(runners, on_step)
             clock.enter("image_encoding")
             # This is the request's own thread: the device is already free for the next request.
-            images = _encode_all(pictures.images, order.image_format, job)
+            images = [
+                encode(each, order.image_format, seed, order.parameters)
+                for each, seed in zip(pictures.images, job.seeds, strict=True)
+            ]
+            for index, caught in enumerate(pictures.caught or ()):
+                images[index] = replace(images[index], blocked=caught)
+                if caught:
+                    warnings.append(f"image {index} is black: the model's safety checker caught it")
             clock.enter("queue")
-            return images
+            return images, uses
 
         clock.enter("queue")
         try:
-            images = await loop.run_in_executor(self._threads, draw)
+            images, uses = await loop.run_in_executor(self._threads, draw)
         finally:
             run.cancelled.set()  # if the caller has left, the thread stops before its next step
         clock.stop()
         self._recent_seconds = max(0.1, clock.seconds["denoise"] + clock.seconds["decode"])
         return Result(images, uses, list(dict.fromkeys(warnings)))
-
-
-def _runners(needs: Sequence[Need], uses: Sequence[Use]) -> dict[Component, NamedRunner]:
-    engines = {use.need.digest: use.run for use in uses if use.outcome is not Outcome.EAGER}
-    return {
-        need.call.component: NamedRunner(need.digest, engines[need.digest])
-        if need.digest in engines
-        else NamedRunner(f"eager {need.digest}", eager_runner(need))
-        for need in needs
-    }
-
-
-def _encode_all(images: list[Image.Image], image_format: Format, job: Job) -> list[EncodedImage]:
-    return [encode(each, image_format, seed) for each, seed in zip(images, job.seeds, strict=True)]

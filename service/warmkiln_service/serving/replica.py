@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from warmkiln.errors import FailedPreconditionError, WarmkilnError
+from warmkiln.errors import FailedPreconditionError
 from warmkiln_service.backends import EAGER, choose_backend
 from warmkiln_service.backends.base import Backend
 from warmkiln_service.engines.builder import Builder
@@ -18,13 +18,15 @@ from warmkiln_service.engines.keys import environment_fields
 from warmkiln_service.engines.registry import EngineLimits, Registry
 from warmkiln_service.engines.scratch import Scratch
 from warmkiln_service.engines.workshop import Workshop
-from warmkiln_service.models.snapshots import open_snapshots
 from warmkiln_service.pipeline.device_thread import DeviceThread
 from warmkiln_service.pipeline.embeddings import EmbeddingCache
-from warmkiln_service.pipeline.model import Model, load_model
+from warmkiln_service.pipeline.previews import Previewer
+from warmkiln_service.pipeline.run import Facilities
 from warmkiln_service.serving.caches import open_caches
+from warmkiln_service.serving.catalogue import Catalogue, load_catalogue
 from warmkiln_service.serving.generation import Generator
 from warmkiln_service.serving.hardware import choose_device
+from warmkiln_service.serving.runners import Runners
 from warmkiln_service.serving.selection import select
 from warmkiln_service.serving.supply import Supply
 from warmkiln_service.serving.threads import default_threads
@@ -39,7 +41,7 @@ class Replica:
     device: torch.device
     threads: int
     backend: str
-    models: Mapping[str, Model]
+    catalogue: Catalogue
     supply: Supply
     generator: Generator
 
@@ -47,43 +49,42 @@ class Replica:
 @asynccontextmanager
 async def open_replica(settings: Settings) -> AsyncIterator[Replica]:
     device = choose_device(settings.device)
-    backend = choose_backend(settings.backend, device)
     selection, threads = select(settings, device), settings.threads or default_threads()
-    if settings.quantize and isinstance(backend, str):
-        raise FailedPreconditionError(f"quantize needs engines, and {backend}: leave it out")
+    names = dict.fromkeys([settings.backend, *(each.backend for each in selection.models.values())])
+    choices = {name: choose_backend(name, device) for name in names}
+    usual = choices[settings.backend]
+    chosen = {model: choices[each.backend] for model, each in selection.models.items()}
+    reasons = {model: each for model, each in chosen.items() if isinstance(each, str)}
+    for model in reasons:
+        if selection.models[model].backend == EAGER != settings.backend:
+            reasons[model] = f"the backend of {model} is set to eager"
+    backend = next((each for each in chosen.values() if not isinstance(each, str)), None)
+    if backend is None:
+        reason = next(iter(reasons.values()))
+        if settings.quantize:
+            raise FailedPreconditionError(f"quantize needs engines, and {reason}: leave it out")
+        log.warning("serving in eager PyTorch: %s", reason)
     async with AsyncExitStack() as stack:
         executor = stack.enter_context(closing(DeviceThread(threads)))
-        models = await asyncio.to_thread(_load_models, settings, device)
-        if isinstance(backend, str):
-            log.warning("serving in eager PyTorch: %s", backend)
-            name, supply = EAGER, Supply(None, backend, selection, environment_fields(EAGER, {}))
+        catalogue = await asyncio.to_thread(load_catalogue, settings, device)
+        families = {name: model.family for name, model in catalogue.models.loaded.items()}
+        reasons |= {name: each.eager_reason for name, each in families.items() if each.eager_reason}
+        if backend is None:
+            supply = Supply(None, reasons, selection, environment_fields(EAGER, {}))
         else:
             registry = await _open_registry(settings, backend, executor, stack)
-            name = backend.name
-            supply = Supply(
-                registry, "", selection, environment_fields(name, backend.fingerprint())
-            )
+            environment = environment_fields(backend.name, backend.fingerprint())
+            supply = Supply(registry, reasons, selection, environment)
         generator = Generator(
             supply,
-            executor,
-            EmbeddingCache(settings.max_cached_prompts),
+            Runners(supply.rebind, settings.lora_cache_size),
+            Facilities(executor, EmbeddingCache(settings.max_cached_prompts), Previewer()),
             settings.max_running_requests,
             settings.max_queued_requests,
         )
         stack.push_async_callback(asyncio.to_thread, generator.close)
-        yield Replica(settings, device, threads, name, models, supply, generator)
-
-
-def _load_models(settings: Settings, device: torch.device) -> dict[str, Model]:
-    models = {}
-    with open_snapshots(settings.data_dir) as snapshots:
-        for name, source in settings.models.items():
-            try:
-                models[name] = load_model(name, source, snapshots, device)
-            except (WarmkilnError, OSError) as error:
-                raise FailedPreconditionError(f"model {name}: {error}") from error
-            log.info("loaded the model %s (%s)", name, models[name].hash[:12])
-    return models
+        name = EAGER if isinstance(usual, str) else usual.name
+        yield Replica(settings, device, threads, name, catalogue, supply, generator)
 
 
 async def _open_registry(

@@ -3,22 +3,25 @@
 import asyncio
 import functools
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from enum import Enum, auto
 from typing import TypeVar
 
 from warmkiln.errors import EngineMissError, WarmkilnError
 from warmkiln.manifests import Key
+from warmkiln_service.backends import EAGER
+from warmkiln_service.backends.base import Runner
 from warmkiln_service.engines.builder import headline
 from warmkiln_service.engines.keys import Need, need_for
-from warmkiln_service.engines.records import Missing, Outcome, State, Use
+from warmkiln_service.engines.records import Missing, Outcome, Plan, State, Use
 from warmkiln_service.engines.registry import Registry
 from warmkiln_service.engines.verification import eager_runner
+from warmkiln_service.models.weights import Weights
+from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.clock import Clock
-from warmkiln_service.pipeline.job import Shape
-from warmkiln_service.pipeline.model import Model
-from warmkiln_service.pipeline.rehearsal import Call, picture_encoding, rehearse
+from warmkiln_service.pipeline.job import Outline
+from warmkiln_service.pipeline.rehearsal import rehearse
 from warmkiln_service.serving.events import Notice, Report
 from warmkiln_service.serving.selection import Selection
 
@@ -36,42 +39,61 @@ class MissPolicy(Enum):
 
 class Supply:
     def __init__(
-        self, registry: Registry | None, eager_reason: str, selection: Selection, environment: Key
+        self,
+        registry: Registry | None,
+        eager_reasons: Mapping[str, str],
+        selection: Selection,
+        environment: Key,
     ) -> None:
-        """With no registry, everything runs eager for `eager_reason`."""
+        """`eager_reasons` is by model. With no registry, every model has one."""
         self.registry = registry
         self.selection = selection
-        self._eager_reason = eager_reason
+        self._eager_reasons = eager_reasons
         self._environment = environment
         self.needs = functools.lru_cache(_REMEMBERED_SHAPES)(self._rehearse)
 
-    def _rehearse(self, model: Model, shape: Shape) -> tuple[Need, ...]:
+    def _rehearse(self, outline: Outline) -> tuple[Need, ...]:
         """Every component that a request runs, selected for an engine or not."""
-        return tuple(self._need(model, call) for call in rehearse(model, shape))
+        return tuple(map(self._need, rehearse(outline)))
 
-    def _need(self, model: Model, call: Call) -> Need:
-        recipe = self.selection.recipe(model, call.component)
-        return need_for(model, call, recipe, self._environment)
+    def _need(self, call: Call) -> Need:
+        is_eager = call.model.name in self._eager_reasons
+        environment = {**self._environment, "backend": EAGER} if is_eager else self._environment
+        return need_for(call, self.selection.recipe(call), environment)
 
     def selected(self, needs: Iterable[Need]) -> list[Need]:
-        return [need for need in needs if self.selection.compiles(need.call.component)]
+        chosen = (n for n in needs if self.selection.compiles(n.model, n.call.component))
+        return list({need.digest: need for need in chosen}.values())
 
-    def to_compile(self, model: Model, shape: Shape) -> list[Need]:
-        encoding = self._need(model, picture_encoding(model, shape))
-        return self.selected([*self.needs(model, shape), encoding])
+    def to_compile(self, outline: Outline, with_encoder: bool) -> list[Need]:
+        needs = list(self.needs(outline))
+        if with_encoder and outline.task == "text" and "image" in outline.model.traits.tasks:
+            from_image = self.needs(replace(outline, task="image"))
+            needs += (need for need in from_image if need.call.component.name == "vae_encoder")
+        return self.selected(needs)
+
+    def rebind(self, plan: Plan, weights: Weights) -> Runner:
+        assert self.registry, "a plan comes from a registry"
+        return self.registry.rebind(plan, weights)
+
+    def _without_engines(self, needs: Iterable[Need]) -> tuple[list[Use], list[Need]]:
+        """The uses of those whose models run eager, and the others."""
+        reasons = [(need, self._eager_reasons.get(need.model.name)) for need in needs]
+        eager = [_eager(need, reason) for need, reason in reasons if reason]
+        return eager, [need for need, reason in reasons if not reason]
 
     async def for_request(
         self, needs: Sequence[Need], policy: MissPolicy, clock: Clock, report: Report
     ) -> list[Use]:
-        registry = self.registry
+        registry, (eager, others) = self.registry, self._without_engines(needs)
         if registry is None:
-            return [_eager(need, self._eager_reason) for need in needs]
-        found = [registry.loaded(need) or await _find(registry, need, report) for need in needs]
+            return eager
+        found = [registry.loaded(need) or await _find(registry, need, report) for need in others]
         clock.reassign(_bind_seconds(found), "bind")
         missing = [each for each in found if isinstance(each, Missing)]
         if missing and policy is MissPolicy.FAIL:
             raise _miss_error(registry, missing)
-        uses = {each.need.digest: each for each in found if isinstance(each, Use)}
+        uses = {each.need.digest: each for each in (*eager, *found) if isinstance(each, Use)}
         if policy is MissPolicy.EAGER:
             uses |= {each.need.digest: _build_behind(registry, each) for each in missing}
         elif missing:
@@ -84,13 +106,13 @@ class Supply:
 
     async def compile(self, needs: Sequence[Need], report: Report) -> None:
         """Report each engine as it gets ready. The first failure is raised after the rest."""
-        registry = self.registry
+        registry, (eager, others) = self.registry, self._without_engines(needs)
+        for use in eager:
+            report(use)
         if registry is None:
-            for need in needs:
-                report(_eager(need, self._eager_reason))
             return
         builds, failures = [], []
-        for need in needs:
+        for need in others:
             found = await _find(registry, need, report)
             try:
                 if isinstance(found, Missing):
@@ -111,10 +133,12 @@ class Supply:
             raise failures[0][1]
 
     async def dry_run(self, needs: Sequence[Need], report: Report) -> None:
+        eager, others = self._without_engines(needs)
+        for reason in dict.fromkeys(use.reason for use in eager):
+            report(Notice(f"no engine is needed: {reason}"))
         if self.registry is None:
-            report(Notice(f"no engine is needed: {self._eager_reason}"))
             return
-        for need in needs:
+        for need in others:
             warnings: list[str] = []
             report(replace(await self.registry.inspect(need, warnings)))
             for warning in warnings:

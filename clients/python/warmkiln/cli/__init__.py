@@ -14,6 +14,7 @@ _CLIENT_COMMANDS = (
     EntryPoint("generate", "warmkiln.cli.generate:main", _GROUP),
     EntryPoint("compile", "warmkiln.cli.compile:main", _GROUP),
     EntryPoint("models", "warmkiln.cli.listings:models", _GROUP),
+    EntryPoint("loras", "warmkiln.cli.listings:loras", _GROUP),
     EntryPoint("engines", "warmkiln.cli.listings:engines", _GROUP),
     EntryPoint("info", "warmkiln.cli.listings:info", _GROUP),
 )
@@ -21,10 +22,12 @@ _SERVICE_PACKAGES = ("diffusers", "huggingface_hub", "numpy", "psutil", "torch",
 _OVERVIEW = """commands:
   demo      show the whole product on the bundled model
   serve     run the inference service
+  fetch     download models ahead of time
   cache     run or inspect the cache service
   generate  make images on a running server
   compile   get engines ready on a running server
   models    list a server's models
+  loras     list a server's LoRAs
   engines   list a server's engines
   info      describe a server
   doctor    say what this machine can build and run

@@ -5,11 +5,14 @@ from collections.abc import Callable, Sequence
 
 from rich.progress import TaskID
 
-from warmkiln.calls import CompileOptions
-from warmkiln.cli import arguments, output
+from warmkiln.calls import CompileOptions, Fields
+from warmkiln.cli import arguments, features, output
 from warmkiln.cli.listings import print_engines
 from warmkiln.client import Client
+from warmkiln.errors import InvalidArgumentError
 from warmkiln.v1.inference_pb2 import CompileResponse
+
+_PIECE_TOKENS = 77
 
 
 def main(argv: Sequence[str]) -> None:
@@ -21,6 +24,9 @@ def main(argv: Sequence[str]) -> None:
         deep_cache=given.deep_cache,
         components=given.component,
     )
+    sizes, batches = given.size, given.batch
+    if examples := _examples(given):
+        options["requests"], sizes, batches = examples, [], []
     bar = output.progress_bar()
     tasks: dict[str, TaskID] = {}
 
@@ -37,13 +43,33 @@ def main(argv: Sequence[str]) -> None:
 
     with Client(given.server) as kiln:
         if given.dry_run:
-            statuses = kiln.compile_dry_run(given.size, given.batch, on_event=show, **options)
+            statuses = kiln.compile_dry_run(sizes, batches, on_event=show, **options)
             print_engines(statuses, given.json)
             return
         with bar:
-            uses = kiln.compile(given.size, given.batch, on_event=show, **options)
+            uses = kiln.compile(sizes, batches, on_event=show, **options)
     if given.json:
         output.print_json(uses)
+
+
+def _examples(given: argparse.Namespace) -> list[Fields]:
+    """A shape cannot say that a request has an image or a second pass, so those go as requests."""
+    example = {name: each for name, each in features.options(given).items() if each is not None}
+    if not example:
+        return []
+    pieces, rest = divmod(given.prompt_tokens or _PIECE_TOKENS, _PIECE_TOKENS)
+    if rest:
+        raise InvalidArgumentError(f"--prompt-tokens must be a multiple of {_PIECE_TOKENS} here")
+    example |= {
+        "prompt": "a " * (pieces * (_PIECE_TOKENS - 2) * (pieces > 1)),  # each is one token
+        "guidance_scale": {None: None, True: 2, False: 0}[given.guided],
+        "deep_cache_interval": 2 * given.deep_cache,
+    }
+    return [
+        {**example, "width": width, "height": height, "batch_size": batch}
+        for width, height in given.size or [(0, 0)]
+        for batch in given.batch or [0]
+    ]
 
 
 def _parser() -> arguments.Parser:
@@ -71,6 +97,7 @@ def _parser() -> arguments.Parser:
     add("--prompt-tokens", type=arguments.count, metavar="N", help="77 (default), 154, ...")
     add("--deep-cache", action="store_true", help="also the engine for DeepCache's shallow steps")
     add("--dry-run", action="store_true", help="say where each engine stands, and change nothing")
+    features.add_flags(parser)
     parser.add_json()
     parser.add_server()
     return parser

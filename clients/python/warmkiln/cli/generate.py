@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from warmkiln.cli import arguments, output
+from warmkiln.calls import GenerateOptions
+from warmkiln.cli import arguments, features, output
 from warmkiln.client import Client
 from warmkiln.errors import InvalidArgumentError, quoted
 from warmkiln.v1.inference_pb2 import GenerateStreamResponse
@@ -14,6 +15,8 @@ def main(argv: Sequence[str]) -> None:
     given = _parser().parse_args(argv)
     destination = given.out or Path("warmkiln.png")
     arguments.check_writable("--out", destination)
+    if given.preview:
+        arguments.check_writable("--preview", given.preview)
     image_format = _format_of(destination)
     width, height = given.size or (None, None)
     with Client(given.server) as kiln, output.progress_bar() as bar:
@@ -24,12 +27,16 @@ def main(argv: Sequence[str]) -> None:
                 bar.update(task, description=output.status_text(event.compiling))
             elif event.HasField("step"):
                 step = event.step
-                bar.update(task, description="denoising", completed=step.step, total=step.total)
+                bar.update(
+                    task,
+                    description=f"denoising: {step.pass_name}",
+                    completed=step.step,
+                    total=step.total,
+                )
+            elif event.HasField("preview"):
+                given.preview.write_bytes(event.preview.images[0].data)
 
-        result = kiln.generate(
-            given.prompt,
-            on_event=show,
-            timeout=given.timeout,
+        options = features.options(given) | GenerateOptions(
             model=given.model,
             model_hash=given.model_hash,
             negative_prompt=given.negative_prompt,
@@ -43,6 +50,10 @@ def main(argv: Sequence[str]) -> None:
             deep_cache_interval=given.deep_cache_interval,
             miss_policy=given.miss_policy,
             image_format=image_format,
+        )
+        every = given.preview_every if given.preview else 0
+        result = kiln.generate(
+            given.prompt, on_event=show, preview_every=every, timeout=given.timeout, **options
         )
     for index, (file, seed) in enumerate(zip(result.files, result.seeds, strict=True)):
         path = given.out or _unused(f"warmkiln-{seed}")
@@ -79,6 +90,9 @@ def _parser() -> arguments.Parser:
     add("--scheduler", metavar="NAME", help="such as euler or dpmpp_2m")
     add("--deep-cache-interval", type=int, metavar="N", help="lossy: one full step in every N")
     add("--miss-policy", choices=("eager", "wait", "fail"), help="when an engine must be built")
+    add("--preview", type=Path, metavar="FILE", help="a JPEG that is rewritten as the steps go")
+    add("--preview-every", type=arguments.count, default=1, metavar="N", help="steps (default: 1)")
+    features.add_flags(parser)
     add("--timeout", type=float, metavar="SECONDS", help="default: none")
     parser.add_server()
     return parser

@@ -1,6 +1,7 @@
-"""`warmkiln models`, `warmkiln engines` and `warmkiln info`"""
+"""`warmkiln models`, `warmkiln loras`, `warmkiln engines` and `warmkiln info`"""
 
 import argparse
+import json
 from collections.abc import Iterable, Sequence
 
 from warmkiln.cli import arguments, output
@@ -14,7 +15,10 @@ _TIMEOUT_SECONDS = 30
 def models(argv: Sequence[str]) -> None:
     given = _parse("models", "List a server's models. The first is its default.", argv)
     with Client(given.server) as kiln:
-        found = kiln.list_models(_TIMEOUT_SECONDS)
+        catalogue = kiln.catalogue(_TIMEOUT_SECONDS)
+    found = catalogue.models
+    for failure in catalogue.failures:
+        output.warn(f"the {failure.kind} {failure.name} did not load: {failure.error}")
     if given.json:
         output.print_json(found)
         return
@@ -22,8 +26,21 @@ def models(argv: Sequence[str]) -> None:
     for model in found:
         usual = model.defaults
         defaults = f"{usual.width}x{usual.height}", usual.steps, usual.guidance_scale
-        rows.append((model.name, model.family, *defaults, model.model_hash))
-    output.print_table(("name", "family", "size", "steps", "guidance", "hash"), rows)
+        more = (", ".join(each) for each in (model.tasks, model.controlnets, model.vaes))
+        rows.append((model.name, model.family, *defaults, model.model_hash, *more))
+    headings = "name", "family", "size", "steps", "guidance", "hash", "tasks", "controlnets", "vaes"
+    output.print_table(headings, rows)
+
+
+def loras(argv: Sequence[str]) -> None:
+    given = _parse("loras", "List the LoRAs that a request can name.", argv)
+    with Client(given.server) as kiln:
+        names = list(kiln.catalogue(_TIMEOUT_SECONDS).loras)
+    if given.json:
+        print(json.dumps(names, indent=2))
+        return
+    for name in names:
+        print(name if name.isprintable() else repr(name))
 
 
 def engines(argv: Sequence[str]) -> None:

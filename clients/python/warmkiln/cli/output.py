@@ -75,6 +75,8 @@ def use_text(use: EngineUse) -> str:
     notes = [f"{outcome} on {use.backend} at {use.precision}"]
     if layers := use.rewrites.get("int8"):
         notes.append(f"{layers} layers in int8")
+    if use.loras:
+        notes.append(f"with {', '.join(use.loras)}")
     if use.mismatch:
         notes.append(f"the nearest engine differs in {', '.join(use.mismatch)}")
     if use.reason:

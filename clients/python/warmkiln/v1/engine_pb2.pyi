@@ -32,7 +32,9 @@ class _EngineOutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EngineO
     ENGINE_OUTCOME_FETCHED: _EngineOutcome.ValueType  # 2
     """The cache had the engine, already checked with this model's weights."""
     ENGINE_OUTCOME_REBOUND: _EngineOutcome.ValueType  # 3
-    """The plan existed, and this model's weights were bound to it and checked. No compiler ran."""
+    """The plan existed, and new weights were bound to it: this model's, or a new merge of LoRAs. No
+    compiler ran.
+    """
     ENGINE_OUTCOME_BUILT: _EngineOutcome.ValueType  # 4
     """The plan was compiled while the call waited."""
     ENGINE_OUTCOME_EAGER: _EngineOutcome.ValueType  # 5
@@ -48,7 +50,9 @@ ENGINE_OUTCOME_LOADED: EngineOutcome.ValueType  # 1
 ENGINE_OUTCOME_FETCHED: EngineOutcome.ValueType  # 2
 """The cache had the engine, already checked with this model's weights."""
 ENGINE_OUTCOME_REBOUND: EngineOutcome.ValueType  # 3
-"""The plan existed, and this model's weights were bound to it and checked. No compiler ran."""
+"""The plan existed, and new weights were bound to it: this model's, or a new merge of LoRAs. No
+compiler ran.
+"""
 ENGINE_OUTCOME_BUILT: EngineOutcome.ValueType  # 4
 """The plan was compiled while the call waited."""
 ENGINE_OUTCOME_EAGER: EngineOutcome.ValueType  # 5
@@ -130,8 +134,9 @@ class Shape(_message.Message):
     that guidance does not affect.
     """
     prompt_tokens: _builtins.int
-    """The padded length of the prompt: 77 for up to 75 tokens, 154 for up to 150, and so on. Zero in
-    the shape of an engine that does not read the prompt.
+    """The padded length of the prompt: 77 for up to 75 tokens, 154 for up to 150, and so on. SD3,
+    FLUX and Kandinsky have one fixed length. Zero in the shape of an engine that does not read the
+    prompt.
     """
     deep_cache: _builtins.bool
     """In a CompileRequest: also prepare for a deep_cache_interval above 1. In the shape of an engine:
@@ -213,8 +218,10 @@ class EngineUse(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     KEY_FIELDS_FIELD_NUMBER: _builtins.int
     REWRITES_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    LORAS_FIELD_NUMBER: _builtins.int
     component: _builtins.str
-    """Such as "denoiser", "vae_decoder", "vae_encoder" or "text_encoder"."""
+    """Such as "denoiser", "vae_decoder", "vae_encoder", "controlnet", "prior" or "text_encoder"."""
     key: _builtins.str
     """The SHA-256 of key_fields, which names the engine in ListEngines and in the cache."""
     backend: _builtins.str
@@ -225,6 +232,8 @@ class EngineUse(_message.Message):
     """Where the engine came from."""
     reason: _builtins.str
     """Why the component ran eager. Empty otherwise."""
+    model: _builtins.str
+    """The name of the model that it ran for: the request's, or its refiner."""
     @_builtins.property
     def shape(self) -> Global___Shape:
         """The shape that the engine fits."""
@@ -245,6 +254,10 @@ class EngineUse(_message.Message):
         absent if it has none. Empty for eager PyTorch, which is never rewritten or quantised.
         """
 
+    @_builtins.property
+    def loras(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The LoRAs that were merged into its weights. They are not part of the key."""
+
     def __init__(
         self,
         *,
@@ -258,10 +271,12 @@ class EngineUse(_message.Message):
         reason: _builtins.str = ...,
         key_fields: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         rewrites: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        model: _builtins.str = ...,
+        loras: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "component", b"component", "key", b"key", "key_fields", b"key_fields", "mismatch", b"mismatch", "outcome", b"outcome", "precision", b"precision", "reason", b"reason", "rewrites", b"rewrites", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "component", b"component", "key", b"key", "key_fields", b"key_fields", "loras", b"loras", "mismatch", b"mismatch", "model", b"model", "outcome", b"outcome", "precision", b"precision", "reason", b"reason", "rewrites", b"rewrites", "shape", b"shape"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

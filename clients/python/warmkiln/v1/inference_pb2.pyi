@@ -76,6 +76,30 @@ IMAGE_FORMAT_WEBP: ImageFormat.ValueType  # 3
 """Quality 95."""
 Global___ImageFormat: _TypeAlias = ImageFormat  # noqa: Y015
 
+class _Safety:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _SafetyEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Safety.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    SAFETY_UNSPECIFIED: _Safety.ValueType  # 0
+    """No checker ran: the model has none, the operator turned it off, or this is a preview."""
+    SAFETY_PASSED: _Safety.ValueType  # 1
+    """It found nothing."""
+    SAFETY_BLOCKED: _Safety.ValueType  # 2
+    """It caught the image, which is black."""
+
+class Safety(_Safety, metaclass=_SafetyEnumTypeWrapper):
+    """What a model's safety checker made of an image."""
+
+SAFETY_UNSPECIFIED: Safety.ValueType  # 0
+"""No checker ran: the model has none, the operator turned it off, or this is a preview."""
+SAFETY_PASSED: Safety.ValueType  # 1
+"""It found nothing."""
+SAFETY_BLOCKED: Safety.ValueType  # 2
+"""It caught the image, which is black."""
+Global___Safety: _TypeAlias = Safety  # noqa: Y015
+
 @_typing.final
 class GenerateRequest(_message.Message):
     """One request for images. Unset means the model's default. In an optional field zero is a value;
@@ -98,16 +122,29 @@ class GenerateRequest(_message.Message):
     MISS_POLICY_FIELD_NUMBER: _builtins.int
     IMAGE_FORMAT_FIELD_NUMBER: _builtins.int
     DEEP_CACHE_INTERVAL_FIELD_NUMBER: _builtins.int
+    LORAS_FIELD_NUMBER: _builtins.int
+    INIT_IMAGE_FIELD_NUMBER: _builtins.int
+    MASK_IMAGE_FIELD_NUMBER: _builtins.int
+    STRENGTH_FIELD_NUMBER: _builtins.int
+    CONTROLS_FIELD_NUMBER: _builtins.int
+    HIRES_FIELD_NUMBER: _builtins.int
+    REFINER_FIELD_NUMBER: _builtins.int
+    VAE_FIELD_NUMBER: _builtins.int
+    CLIP_SKIP_FIELD_NUMBER: _builtins.int
+    PRIOR_STEPS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A name that the operator configured, never a path. Empty means the first model."""
     prompt: _builtins.str
-    """What to draw. A long prompt is encoded in pieces of 75 tokens, and nothing is cut."""
+    """What to draw. A long prompt is encoded in pieces of 75 tokens, and nothing is cut; a family
+    with a hard limit warns instead. It may hold tags: <lora:name>, <lora:name:scale> or
+    <lora:name:text_encoder_scale:scale>.
+    """
     negative_prompt: _builtins.str
     """What to steer away from. It has an effect only while guidance is on."""
     model_hash: _builtins.str
     """If set, fail unless the model has this hash."""
     width: _builtins.int
-    """In pixels: a multiple of the model's size_multiple."""
+    """In pixels: a multiple of the model's size_multiple. Unset, it follows init_image if there is one."""
     height: _builtins.int
     """In pixels: a multiple of the model's size_multiple."""
     batch_size: _builtins.int
@@ -130,6 +167,38 @@ class GenerateRequest(_message.Message):
     """Lossy. Run the whole denoiser only once in this many calls, and between those reuse its deep
     features (DeepCache). 0 or 1 is off, and the most is 50.
     """
+    init_image: _builtins.bytes
+    """The image to start from: the bytes of a PNG, JPEG, WebP, HEIC, AVIF, GIF, BMP or TIFF file. It is
+    resized to width and height.
+    """
+    mask_image: _builtins.bytes
+    """White is repainted. It needs init_image, and is resized with it."""
+    strength: _builtins.float
+    """How much of init_image to redraw, up to 1. Only that share of the steps runs. Unset, it is that
+    of diffusers' pipeline for the family.
+    """
+    vae: _builtins.str
+    """The name of a VAE that the operator configured, to use in place of the model's."""
+    clip_skip: _builtins.int
+    """How many of CLIP's last layers to skip, as diffusers counts: 1 is what AUTOMATIC1111 calls 2."""
+    prior_steps: _builtins.int
+    """Steps of the prior, for Kandinsky and Stable Cascade. The field `steps` is their decoder's."""
+    @_builtins.property
+    def loras(self) -> _containers.RepeatedCompositeFieldContainer[Global___Lora]:
+        """LoRAs to apply, beside those in the prompt's tags. They need no compile."""
+
+    @_builtins.property
+    def controls(self) -> _containers.RepeatedCompositeFieldContainer[Global___Control]:
+        """ControlNets to steer by."""
+
+    @_builtins.property
+    def hires(self) -> Global___Hires:
+        """A second pass at a larger size."""
+
+    @_builtins.property
+    def refiner(self) -> Global___Refiner:
+        """A second SDXL model that does the last steps."""
+
     def __init__(
         self,
         *,
@@ -147,21 +216,176 @@ class GenerateRequest(_message.Message):
         miss_policy: Global___MissPolicy.ValueType = ...,
         image_format: Global___ImageFormat.ValueType = ...,
         deep_cache_interval: _builtins.int = ...,
+        loras: _abc.Iterable[Global___Lora] | None = ...,
+        init_image: _builtins.bytes = ...,
+        mask_image: _builtins.bytes = ...,
+        strength: _builtins.float | None = ...,
+        controls: _abc.Iterable[Global___Control] | None = ...,
+        hires: Global___Hires | None = ...,
+        refiner: Global___Refiner | None = ...,
+        vae: _builtins.str = ...,
+        clip_skip: _builtins.int = ...,
+        prior_steps: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_guidance_scale", b"_guidance_scale", "_seed", b"_seed", "guidance_scale", b"guidance_scale", "seed", b"seed"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_guidance_scale", b"_guidance_scale", "_seed", b"_seed", "_strength", b"_strength", "guidance_scale", b"guidance_scale", "hires", b"hires", "refiner", b"refiner", "seed", b"seed", "strength", b"strength"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_guidance_scale", b"_guidance_scale", "_seed", b"_seed", "batch_size", b"batch_size", "deep_cache_interval", b"deep_cache_interval", "guidance_scale", b"guidance_scale", "height", b"height", "image_format", b"image_format", "miss_policy", b"miss_policy", "model", b"model", "model_hash", b"model_hash", "negative_prompt", b"negative_prompt", "prompt", b"prompt", "scheduler", b"scheduler", "seed", b"seed", "steps", b"steps", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_guidance_scale", b"_guidance_scale", "_seed", b"_seed", "_strength", b"_strength", "batch_size", b"batch_size", "clip_skip", b"clip_skip", "controls", b"controls", "deep_cache_interval", b"deep_cache_interval", "guidance_scale", b"guidance_scale", "height", b"height", "hires", b"hires", "image_format", b"image_format", "init_image", b"init_image", "loras", b"loras", "mask_image", b"mask_image", "miss_policy", b"miss_policy", "model", b"model", "model_hash", b"model_hash", "negative_prompt", b"negative_prompt", "prior_steps", b"prior_steps", "prompt", b"prompt", "refiner", b"refiner", "scheduler", b"scheduler", "seed", b"seed", "steps", b"steps", "strength", b"strength", "vae", b"vae", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__guidance_scale: _TypeAlias = _typing.Literal["guidance_scale"]  # noqa: Y015
     _WhichOneofArgType__guidance_scale: _TypeAlias = _typing.Literal["_guidance_scale", b"_guidance_scale"]  # noqa: Y015
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
+    _WhichOneofReturnType__strength: _TypeAlias = _typing.Literal["strength"]  # noqa: Y015
+    _WhichOneofArgType__strength: _TypeAlias = _typing.Literal["_strength", b"_strength"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__guidance_scale) -> _WhichOneofReturnType__guidance_scale | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__strength) -> _WhichOneofReturnType__strength | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
+
+@_typing.final
+class Lora(_message.Message):
+    """A LoRA, and how strongly to apply it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SCALE_FIELD_NUMBER: _builtins.int
+    TEXT_ENCODER_SCALE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """One of ListModelsResponse.loras, never a path."""
+    scale: _builtins.float
+    """From -100 to 100. Unset is 1, and 0 is the same as no LoRA."""
+    text_encoder_scale: _builtins.float
+    """For the text encoders. Unset, it is the scale."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        scale: _builtins.float | None = ...,
+        text_encoder_scale: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_scale", b"_scale", "_text_encoder_scale", b"_text_encoder_scale", "scale", b"scale", "text_encoder_scale", b"text_encoder_scale"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_scale", b"_scale", "_text_encoder_scale", b"_text_encoder_scale", "name", b"name", "scale", b"scale", "text_encoder_scale", b"text_encoder_scale"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__scale: _TypeAlias = _typing.Literal["scale"]  # noqa: Y015
+    _WhichOneofArgType__scale: _TypeAlias = _typing.Literal["_scale", b"_scale"]  # noqa: Y015
+    _WhichOneofReturnType__text_encoder_scale: _TypeAlias = _typing.Literal["text_encoder_scale"]  # noqa: Y015
+    _WhichOneofArgType__text_encoder_scale: _TypeAlias = _typing.Literal["_text_encoder_scale", b"_text_encoder_scale"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__scale) -> _WhichOneofReturnType__scale | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__text_encoder_scale) -> _WhichOneofReturnType__text_encoder_scale | None: ...
+
+Global___Lora: _TypeAlias = Lora  # noqa: Y015
+
+@_typing.final
+class Control(_message.Message):
+    """A ControlNet and its picture."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
+    SCALE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """One of the model's controlnets, never a path."""
+    image: _builtins.bytes
+    """What the ControlNet reads, such as edges or depth, in the formats of init_image. The server does
+    not make it from a photo. It is resized to the size of each pass.
+    """
+    scale: _builtins.float
+    """From -10 to 10. Unset is 1."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        image: _builtins.bytes = ...,
+        scale: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_scale", b"_scale", "scale", b"scale"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_scale", b"_scale", "image", b"image", "name", b"name", "scale", b"scale"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__scale: _TypeAlias = _typing.Literal["scale"]  # noqa: Y015
+    _WhichOneofArgType__scale: _TypeAlias = _typing.Literal["_scale", b"_scale"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__scale) -> _WhichOneofReturnType__scale | None: ...
+
+Global___Control: _TypeAlias = Control  # noqa: Y015
+
+@_typing.final
+class Hires(_message.Message):
+    """The first pass's images are enlarged with a Lanczos filter, and then redrawn as image to image."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SCALE_FIELD_NUMBER: _builtins.int
+    WIDTH_FIELD_NUMBER: _builtins.int
+    HEIGHT_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
+    STRENGTH_FIELD_NUMBER: _builtins.int
+    scale: _builtins.float
+    """From 1 to 8. Each side is rounded to the nearest multiple of the model's size_multiple, halves
+    up. With no scale and no size, it is 2.
+    """
+    width: _builtins.int
+    """In place of a scale. If only one side is set, the other keeps the proportions."""
+    height: _builtins.int
+    """See width."""
+    steps: _builtins.int
+    """Of which the share that is `strength` runs. Unset, it is the request's."""
+    strength: _builtins.float
+    """How much to redraw, up to 1. Unset is 0.5."""
+    def __init__(
+        self,
+        *,
+        scale: _builtins.float = ...,
+        width: _builtins.int = ...,
+        height: _builtins.int = ...,
+        steps: _builtins.int = ...,
+        strength: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_strength", b"_strength", "strength", b"strength"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_strength", b"_strength", "height", b"height", "scale", b"scale", "steps", b"steps", "strength", b"strength", "width", b"width"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__strength: _TypeAlias = _typing.Literal["strength"]  # noqa: Y015
+    _WhichOneofArgType__strength: _TypeAlias = _typing.Literal["_strength", b"_strength"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__strength) -> _WhichOneofReturnType__strength | None: ...
+
+Global___Hires: _TypeAlias = Hires  # noqa: Y015
+
+@_typing.final
+class Refiner(_message.Message):
+    """Takes over the latents of the last pass. LoRAs, controls and DeepCache do not apply to it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """The name of a model."""
+    start: _builtins.float
+    """The share of the noise schedule that the base model does, between 0 and 1. Unset is 0.8."""
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        start: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_start", b"_start", "start", b"start"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_start", b"_start", "model", b"model", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__start: _TypeAlias = _typing.Literal["start"]  # noqa: Y015
+    _WhichOneofArgType__start: _TypeAlias = _typing.Literal["_start", b"_start"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__start) -> _WhichOneofReturnType__start | None: ...
+
+Global___Refiner: _TypeAlias = Refiner  # noqa: Y015
 
 @_typing.final
 class Image(_message.Message):
@@ -174,6 +398,7 @@ class Image(_message.Message):
     WIDTH_FIELD_NUMBER: _builtins.int
     HEIGHT_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
+    SAFETY_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """The bytes of the file."""
     mime_type: _builtins.str
@@ -184,6 +409,8 @@ class Image(_message.Message):
     """In pixels."""
     seed: _builtins.int
     """The seed that makes this image in a batch of one."""
+    safety: Global___Safety.ValueType
+    """The safety checker's verdict."""
     def __init__(
         self,
         *,
@@ -192,10 +419,11 @@ class Image(_message.Message):
         width: _builtins.int = ...,
         height: _builtins.int = ...,
         seed: _builtins.int = ...,
+        safety: Global___Safety.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "height", b"height", "mime_type", b"mime_type", "seed", b"seed", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "height", b"height", "mime_type", b"mime_type", "safety", b"safety", "seed", b"seed", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -229,15 +457,15 @@ class Timings(_message.Message):
     compile_wait_seconds: _builtins.float
     """Waiting for builds."""
     bind_seconds: _builtins.float
-    """Loading plans, laying out weights for them, and checking the result."""
+    """Loading plans, merging LoRAs, laying out weights, and checking the result."""
     offload_seconds: _builtins.float
     """Moving weights between devices. Zero for a model that stays on its device."""
     text_seconds: _builtins.float
     """Tokenising and encoding the prompts."""
     denoise_seconds: _builtins.float
-    """The denoising loop, with its previews."""
+    """The denoising loops, with ControlNets, a prior and previews."""
     decode_seconds: _builtins.float
-    """Turning latents into pixels, and the safety checker if the model has one."""
+    """Between latents and pixels, either way, and the safety checker if the model has one."""
     image_encoding_seconds: _builtins.float
     """Encoding the pixels as PNG, JPEG or WebP."""
     def __init__(
@@ -288,7 +516,7 @@ class GenerateResponse(_message.Message):
 
     @_builtins.property
     def engines(self) -> _containers.RepeatedCompositeFieldContainer[_engine_pb2.EngineUse]:
-        """One for each component that is selected for compiling."""
+        """One for each shape of each component that ran and is selected for compiling."""
 
     @_builtins.property
     def timings(self) -> Global___Timings:
@@ -379,19 +607,23 @@ class GenerateStreamResponse(_message.Message):
 
         STEP_FIELD_NUMBER: _builtins.int
         TOTAL_FIELD_NUMBER: _builtins.int
+        PASS_NAME_FIELD_NUMBER: _builtins.int
         step: _builtins.int
-        """Counted from 1."""
+        """Counted from 1 in each pass."""
         total: _builtins.int
-        """The number of steps. Some schedulers take more than were asked for."""
+        """The number of steps in this pass. Some schedulers take more than were asked for."""
+        pass_name: _builtins.str
+        """"prior", "base", "hires" or "refiner", which come in that order."""
         def __init__(
             self,
             *,
             step: _builtins.int = ...,
             total: _builtins.int = ...,
+            pass_name: _builtins.str = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["step", b"step", "total", b"total"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["pass_name", b"pass_name", "step", b"step", "total", b"total"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -403,21 +635,25 @@ class GenerateStreamResponse(_message.Message):
 
         STEP_FIELD_NUMBER: _builtins.int
         IMAGES_FIELD_NUMBER: _builtins.int
+        PASS_NAME_FIELD_NUMBER: _builtins.int
         step: _builtins.int
         """The step that it follows."""
+        pass_name: _builtins.str
+        """As in Step. A prior has no previews."""
         @_builtins.property
         def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]:
-            """A JPEG for each image of the batch, at most 128 pixels a side for Stable Diffusion."""
+            """A JPEG for each image of the batch, at most 128 pixels a side. No safety checker sees it."""
 
         def __init__(
             self,
             *,
             step: _builtins.int = ...,
             images: _abc.Iterable[Global___Image] | None = ...,
+            pass_name: _builtins.str = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "step", b"step"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["images", b"images", "pass_name", b"pass_name", "step", b"step"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -516,7 +752,9 @@ class CompileRequest(_message.Message):
 
     @_builtins.property
     def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___GenerateRequest]:
-        """Example requests to get engines for. No image is made."""
+        """Example requests to get engines for, through every pass: the way to warm image to image,
+        ControlNets, hires and a refiner. No image is made.
+        """
 
     @_builtins.property
     def components(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -609,6 +847,9 @@ class Model(_message.Message):
         STEPS_FIELD_NUMBER: _builtins.int
         GUIDANCE_SCALE_FIELD_NUMBER: _builtins.int
         SCHEDULER_FIELD_NUMBER: _builtins.int
+        NEGATIVE_PROMPT_FIELD_NUMBER: _builtins.int
+        CLIP_SKIP_FIELD_NUMBER: _builtins.int
+        PRIOR_STEPS_FIELD_NUMBER: _builtins.int
         width: _builtins.int
         """In pixels."""
         height: _builtins.int
@@ -619,6 +860,12 @@ class Model(_message.Message):
         """The guidance scale."""
         scheduler: _builtins.str
         """"default" is the scheduler that the checkpoint came with."""
+        negative_prompt: _builtins.str
+        """Used while guidance is on."""
+        clip_skip: _builtins.int
+        """Layers of CLIP to skip."""
+        prior_steps: _builtins.int
+        """Zero for a model with no prior."""
         def __init__(
             self,
             *,
@@ -627,10 +874,13 @@ class Model(_message.Message):
             steps: _builtins.int = ...,
             guidance_scale: _builtins.float = ...,
             scheduler: _builtins.str = ...,
+            negative_prompt: _builtins.str = ...,
+            clip_skip: _builtins.int = ...,
+            prior_steps: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["guidance_scale", b"guidance_scale", "height", b"height", "scheduler", b"scheduler", "steps", b"steps", "width", b"width"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["clip_skip", b"clip_skip", "guidance_scale", b"guidance_scale", "height", b"height", "negative_prompt", b"negative_prompt", "prior_steps", b"prior_steps", "scheduler", b"scheduler", "steps", b"steps", "width", b"width"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -641,6 +891,11 @@ class Model(_message.Message):
     SIZE_MULTIPLE_FIELD_NUMBER: _builtins.int
     SCHEDULERS_FIELD_NUMBER: _builtins.int
     COMPONENTS_FIELD_NUMBER: _builtins.int
+    TASKS_FIELD_NUMBER: _builtins.int
+    TAKES_LORAS_FIELD_NUMBER: _builtins.int
+    VAES_FIELD_NUMBER: _builtins.int
+    CONTROLNETS_FIELD_NUMBER: _builtins.int
+    HAS_SAFETY_CHECKER_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name that the operator gave it."""
     model_hash: _builtins.str
@@ -649,6 +904,10 @@ class Model(_message.Message):
     """Such as "stable-diffusion"."""
     size_multiple: _builtins.int
     """Width and height must be multiples of this."""
+    takes_loras: _builtins.bool
+    """Whether its family takes LoRAs. Whether one fits is known when it is first used."""
+    has_safety_checker: _builtins.bool
+    """Whether a safety checker runs on its images."""
     @_builtins.property
     def defaults(self) -> Global___Model.Defaults:
         """Its defaults."""
@@ -661,6 +920,18 @@ class Model(_message.Message):
     def components(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The components that are selected for compiling."""
 
+    @_builtins.property
+    def tasks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What it can start from: "text", "image" (init_image) and "inpaint" (with mask_image too)."""
+
+    @_builtins.property
+    def vaes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The VAEs that fit it."""
+
+    @_builtins.property
+    def controlnets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ControlNets that fit it."""
+
     def __init__(
         self,
         *,
@@ -671,14 +942,49 @@ class Model(_message.Message):
         size_multiple: _builtins.int = ...,
         schedulers: _abc.Iterable[_builtins.str] | None = ...,
         components: _abc.Iterable[_builtins.str] | None = ...,
+        tasks: _abc.Iterable[_builtins.str] | None = ...,
+        takes_loras: _builtins.bool = ...,
+        vaes: _abc.Iterable[_builtins.str] | None = ...,
+        controlnets: _abc.Iterable[_builtins.str] | None = ...,
+        has_safety_checker: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["defaults", b"defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["components", b"components", "defaults", b"defaults", "family", b"family", "model_hash", b"model_hash", "name", b"name", "schedulers", b"schedulers", "size_multiple", b"size_multiple"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["components", b"components", "controlnets", b"controlnets", "defaults", b"defaults", "family", b"family", "has_safety_checker", b"has_safety_checker", "model_hash", b"model_hash", "name", b"name", "schedulers", b"schedulers", "size_multiple", b"size_multiple", "takes_loras", b"takes_loras", "tasks", b"tasks", "vaes", b"vaes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Model: _TypeAlias = Model  # noqa: Y015
+
+@_typing.final
+class LoadFailure(_message.Message):
+    """Something that the operator configured, and that did not load."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    kind: _builtins.str
+    """"model", "vae" or "controlnet"."""
+    name: _builtins.str
+    """Its name."""
+    error: _builtins.str
+    """What is wrong, and the fix."""
+    def __init__(
+        self,
+        *,
+        kind: _builtins.str = ...,
+        name: _builtins.str = ...,
+        error: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "kind", b"kind", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoadFailure: _TypeAlias = LoadFailure  # noqa: Y015
 
 @_typing.final
 class ListModelsResponse(_message.Message):
@@ -687,18 +993,30 @@ class ListModelsResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     MODELS_FIELD_NUMBER: _builtins.int
+    LORAS_FIELD_NUMBER: _builtins.int
+    FAILURES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___Model]:
-        """The first is the default."""
+        """Those that loaded. The first is the default, unless the default is among the failures."""
+
+    @_builtins.property
+    def loras(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the LoRAs, up to 10,000."""
+
+    @_builtins.property
+    def failures(self) -> _containers.RepeatedCompositeFieldContainer[Global___LoadFailure]:
+        """A request that names one of these fails with its error."""
 
     def __init__(
         self,
         *,
         models: _abc.Iterable[Global___Model] | None = ...,
+        loras: _abc.Iterable[_builtins.str] | None = ...,
+        failures: _abc.Iterable[Global___LoadFailure] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["models", b"models"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failures", b"failures", "loras", b"loras", "models", b"models"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -12,24 +12,17 @@ from typing import Any
 
 import torch
 
-from warmkiln_service.allocator import keep_freed_memory
+from warmkiln_cache.hosting.allocator import keep_freed_memory
 from warmkiln_service.bench import memory
 from warmkiln_service.bench.peers import Setup
 from warmkiln_service.bench.peers.drawing import draw
+from warmkiln_service.bench.reference import diffusers_pipeline
 from warmkiln_service.bench.trial import WARM_UP_PROMPT, WARM_UP_STEPS, Trial
-from warmkiln_service.models.snapshots import open_snapshots
-from warmkiln_service.pipeline.model import family_of, locate_source
 
 
 def _take_turn(runtime: Any, setup: Setup, first_start: bool) -> dict[str, Any]:
     trial = setup.trial
-    with open_snapshots(Path(trial.data_dir)) as snapshots:
-        source = locate_source(trial.source, snapshots)
-    family = family_of(source)
-    pipeline = family.pipeline.from_pretrained(
-        source.folder, dtype=torch.float32, **family.fixed_options
-    )
-    pipeline.set_progress_bar_config(disable=True)
+    pipeline = diffusers_pipeline(trial.source, Path(trial.data_dir))
     settings = runtime.accelerate(pipeline, setup)
     draw(pipeline, trial, WARM_UP_PROMPT, WARM_UP_STEPS)
     result = {"ready_at": time.monotonic(), "settings": settings}

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from warmkiln_service.bench.trial import Trial
-from warmkiln_service.pipeline.components import UNET_DENOISER, VAE_DECODER, Component
+from warmkiln_service.pipeline.components import Component
+from warmkiln_service.pipeline.components.autoencoders import VAE_DECODER
+from warmkiln_service.pipeline.components.unets import UNET_DENOISER
 from warmkiln_service.pipeline.stand_ins import stand_in
 
 
@@ -51,7 +53,7 @@ def replace_modules(pipeline: Any, convert: Converter) -> None:
             converted = converted or convert(Flat(component, module, list(inputs)), tensors)
             return (torch.tensor(converted([tensor.numpy() for tensor in tensors])),)
 
-        return stand_in(module, torch.device("cpu"), component.method, call)
+        return stand_in(module, torch.device("cpu"), **{component.method: call})
 
     for component in (UNET_DENOISER, VAE_DECODER):
         setattr(pipeline, component.part, replacement(component))

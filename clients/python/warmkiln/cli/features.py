@@ -1,0 +1,83 @@
+"""The flags that `generate` and `compile` share: all beyond plain text to image."""
+
+import argparse
+import os
+import re
+from pathlib import Path
+
+from warmkiln.calls import Fields, GenerateOptions
+from warmkiln.cli import arguments
+from warmkiln.errors import InvalidArgumentError, quoted
+
+_NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)"
+
+
+def add_flags(parser: arguments.Parser) -> None:
+    add = parser.add_argument_group("LoRAs, input images and further passes").add_argument
+    add(
+        "--lora",
+        type=_lora,
+        action="append",
+        metavar="NAME[:SCALE]",
+        help="or NAME:TEXT_ENCODER_SCALE:SCALE; repeat it for more",
+    )
+    add("--init-image", type=Path, metavar="FILE", help="the image to start from")
+    add("--mask-image", type=Path, metavar="FILE", help="white is repainted")
+    add("--strength", type=float, metavar="X", help="how much of the image to redraw, up to 1")
+    add(
+        "--control",
+        type=_control,
+        action="append",
+        metavar="NAME=FILE[:SCALE]",
+        help="a ControlNet and its picture; repeat it for more",
+    )
+    add("--hires", type=_hires, metavar="SCALE|WxH", help="a second pass, such as 1.5 or 1024x768")
+    add("--hires-steps", type=arguments.count, metavar="N", help="default: as the first pass")
+    add("--hires-strength", type=float, metavar="X", help="default: 0.5")
+    add("--refiner", metavar="MODEL", help="an SDXL model that does the last steps")
+    add("--refiner-start", type=float, metavar="X", help="when it takes over (default: 0.8)")
+    add("--vae", metavar="NAME", help="in place of the model's")
+    add("--clip-skip", type=int, metavar="N", help="as diffusers counts")
+    add("--prior-steps", type=arguments.count, metavar="N", help="Kandinsky and Stable Cascade")
+
+
+def options(given: argparse.Namespace) -> GenerateOptions:
+    for name in ("hires_steps", "hires_strength", "refiner_start"):
+        main = name.partition("_")[0]
+        if getattr(given, name) is not None and not getattr(given, main):
+            raise InvalidArgumentError(f"--{name.replace('_', '-')} needs --{main}")
+    second = {"steps": given.hires_steps, "strength": given.hires_strength}
+    return GenerateOptions(
+        loras=given.lora,
+        init_image=given.init_image,
+        mask_image=given.mask_image,
+        strength=given.strength,
+        controls=given.control,
+        hires=given.hires and given.hires | second,
+        refiner={"model": given.refiner, "start": given.refiner_start} if given.refiner else None,
+        vae=given.vae,
+        clip_skip=given.clip_skip,
+        prior_steps=given.prior_steps,
+    )
+
+
+def _lora(text: str) -> Fields:
+    match = re.fullmatch(rf"([^:]+)(?::({_NUMBER}))?(?::({_NUMBER}))?", text.strip())
+    if not match:
+        raise argparse.ArgumentTypeError(f"{quoted(text)} is not NAME or NAME:SCALE")
+    scales = [float(each) for each in match.groups()[1:] if each] or [1.0]
+    return {"name": match[1], "scale": scales[-1], "text_encoder_scale": scales[0]}
+
+
+def _control(text: str) -> Fields:
+    match = re.fullmatch(rf"([^=]+)=(.+?)(?::({_NUMBER}))?", text)
+    if not match:
+        raise argparse.ArgumentTypeError(f"{quoted(text)} is not NAME=FILE or NAME=FILE:SCALE")
+    file = os.path.expanduser(match[2])  # noqa: PTH111 - the shell does not, after the =
+    return {"name": match[1], "image": file, "scale": float(match[3] or 1)}
+
+
+def _hires(text: str) -> Fields:
+    if re.fullmatch(_NUMBER, text.strip()) and float(text):
+        return {"scale": float(text)}
+    return dict(zip(("width", "height"), arguments.size(text), strict=True))

@@ -1,0 +1,28 @@
+"""diffusers' own pipeline, loaded by diffusers: what the benchmarks compare with."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from warmkiln.errors import FailedPreconditionError
+from warmkiln_service.model_settings import ModelSettings
+from warmkiln_service.models.snapshots import open_snapshots
+from warmkiln_service.pipeline.families import STABLE_DIFFUSION, STABLE_DIFFUSION_XL
+from warmkiln_service.pipeline.loading import Loader
+
+
+def diffusers_pipeline(source: str, data_dir: Path, dtype: torch.dtype = torch.float32) -> Any:
+    with open_snapshots(data_dir) as snapshots:
+        loader = Loader(snapshots, torch.device("cpu"))
+        found, layout = loader.locate(source), loader.layout(ModelSettings(source=source))
+    family = layout.family
+    if family not in (STABLE_DIFFUSION, STABLE_DIFFUSION_XL) or not found.path.is_dir():
+        raise FailedPreconditionError(
+            f"the other runtimes are set up only for SD and SDXL folders, and {source} is not one"
+        )
+    for kind, part in layout.parts.values():
+        part.fetched(with_weights=issubclass(kind, torch.nn.Module))
+    pipeline = family.pipeline.from_pretrained(found.path, dtype=dtype, **family.fixed_options)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline

@@ -1,0 +1,59 @@
+"""`warmkiln fetch`"""
+
+import os
+from collections.abc import Sequence
+
+from warmkiln.cli.arguments import Parser
+from warmkiln.errors import FailedPreconditionError, WarmkilnError
+from warmkiln_cache.hosting.server import start_logging
+from warmkiln_service.quiet import quiet_libraries
+from warmkiln_service.settings import add_flags, read_settings
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = Parser(
+        "warmkiln fetch",
+        "Download, convert and hash what `warmkiln serve` would, without loading it, so that it\n"
+        "can start with --offline. It takes the same flags, variables and file.",
+    )
+    parser.add_argument("sources", nargs="*", metavar="SOURCE", help="in place of --model")
+    add_flags(parser)
+    given = parser.parse_args(argv)
+    named = (f"model-{at}={source}" for at, source in enumerate(given.sources, 1))
+    given.model = [*(given.model or ()), *named]
+    settings = read_settings(given, os.environ)
+    start_logging(settings.log_level)
+    quiet_libraries()
+
+    import torch
+    from diffusers import AutoencoderKL, ControlNetModel
+
+    from warmkiln_service.models.parts import pin_weights
+    from warmkiln_service.models.snapshots import open_snapshots
+    from warmkiln_service.pipeline.loading import Loader
+    from warmkiln_service.serving.catalogue import hub_for
+
+    models = {name: settings.of_model(name) for name in settings.models}
+    own_vaes = (each.vae for each in models.values() if each.vae not in ("", *settings.vaes))
+    add_ons = dict.fromkeys([*settings.vaes.values(), *own_vaes], AutoencoderKL)
+    add_ons |= dict.fromkeys(settings.controlnets.values(), ControlNetModel)
+    wanted = [*((each.source, each) for each in models.values()), *add_ons.items()]
+    failures = []
+    with open_snapshots(settings.data_dir) as snapshots:
+        loader = Loader(snapshots, torch.device("cpu"), hub_for(settings))
+        for label, what in wanted:
+            try:
+                if isinstance(what, type):
+                    parts = [(what, loader.find_add_on(label, what))]
+                else:
+                    parts = list(loader.layout(what).parts.values())
+                for kind, source in parts:
+                    source.fetched(with_weights=(is_module := issubclass(kind, torch.nn.Module)))
+                    if is_module:
+                        pin_weights(source, snapshots)
+            except (WarmkilnError, OSError) as error:
+                failures.append(f"{label}: {error}")
+            else:
+                print(f"{label} is ready")
+    if failures:
+        raise FailedPreconditionError("; ".join(failures))

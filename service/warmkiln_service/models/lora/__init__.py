@@ -1,0 +1,1 @@
+"""LoRAs: finding their files, matching their keys to a model's layers, and merging them."""

@@ -1,0 +1,149 @@
+"""How a pipeline's calls to its heavy modules become calls to engines."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from diffusers import MultiControlNetModel
+from torch import Tensor, nn
+
+from warmkiln_service.backends.base import MEMO, Signature, Tensors
+from warmkiln_service.models.parts import Part
+from warmkiln_service.pipeline import deep_cache
+from warmkiln_service.pipeline.components import Component, priors, unets
+from warmkiln_service.pipeline.model import Model
+from warmkiln_service.pipeline.shape import Shape
+from warmkiln_service.pipeline.stand_ins import stand_in
+
+
+@dataclass(frozen=True)
+class Call:
+    """Two are equal if one engine serves both."""
+
+    component: Component
+    part: Part
+    shape: Shape
+    model: Model = field(compare=False)
+    signature: Signature = field(default_factory=dict, compare=False)  # a rehearsal fills it in
+
+
+Compute = Callable[[Call, Tensors], Tensors]
+
+
+@dataclass(frozen=True)
+class Cast:
+    """The stand-ins for one pass. They hold all that lasts between steps: requests share none."""
+
+    model: Model
+    parts: Mapping[str, Part]
+    shape: Shape
+    compute: Compute
+
+    def call(self, component: Component, part: Part | None = None, **changes: Any) -> Call:
+        shape = component.own_shape(replace(self.shape, **changes))
+        return Call(component, part or self.parts[component.part], shape, self.model)
+
+    def stand_ins(self, controlnets: Sequence[Part], interval: int) -> dict[str, nn.Module]:
+        methods: defaultdict[str, dict[str, Callable[..., object]]] = defaultdict(dict)
+        for each in self.model.family.components:
+            if each is unets.UNET_DENOISER:
+                methods[each.part][each.method] = _UNet(self, bool(controlnets), interval)
+            elif each.part in self.parts:
+                methods[each.part].setdefault(each.method, _Plain(self, each))
+        device = self.model.device
+        made = {n: stand_in(self.parts[n].value, device, **each) for n, each in methods.items()}
+        if controlnets:
+            nets = [stand_in(n.value, device, forward=_ControlNet(self, n)) for n in controlnets]
+            made["controlnet"] = stand_in(MultiControlNetModel(nets), device)
+        return made
+
+
+class _Plain:
+    def __init__(self, cast: Cast, component: Component) -> None:
+        self._cast = cast
+        self._component = component
+        self._last: tuple[Tensors, Tensors] | None = None
+
+    def __call__(self, *arguments: object, **keywords: object) -> object:
+        component, inputs = self._component, self._component.gather(*arguments, **keywords)
+        call = self._cast.call(component)
+        # Kandinsky doubles these rows for a negative prompt, which must not need another engine.
+        if component.stage == "text" or component.name == "vae_encoder":
+            rows = 1
+        elif component is priors.KANDINSKY_PRIOR:
+            rows = 2 * call.shape.batch_size
+        else:
+            return component.reply(self._cast.compute(call, inputs))
+        split = zip(*(tensor.split(rows) for tensor in inputs.values()), strict=True)
+        results = [self._once(call, dict(zip(inputs, piece, strict=True))) for piece in split]
+        return component.reply({name: torch.cat([r[name] for r in results]) for name in results[0]})
+
+    def _once(self, call: Call, inputs: Tensors) -> Tensors:
+        """Every image of a batch starts from the same picture."""
+        if not self._last or not all(map(torch.equal, self._last[0].values(), inputs.values())):
+            self._last = inputs, self._cast.compute(call, inputs)
+        return self._last[1]
+
+
+class _Stepper:
+    """Passes an engine's memos back to it, for as long as the prompt is the same."""
+
+    def __init__(self, cast: Cast) -> None:
+        self._cast = cast
+        self._memos: dict[str, Tensor] = {}
+        self._lasting: Tensors = {}
+
+    def _step(self, call: Call, inputs: Tensors) -> Tensors:
+        if any(inputs[name] is not tensor for name, tensor in self._lasting.items()):
+            self._memos = {}
+        self._lasting = {name: inputs[name] for name in call.component.lasting}
+        outputs = self._cast.compute(call, {**inputs, **self._memos})
+        self._memos |= {name: each for name, each in outputs.items() if name.startswith(MEMO)}
+        return outputs
+
+
+class _UNet(_Stepper):
+    def __init__(self, cast: Cast, controlled: bool, interval: int) -> None:
+        super().__init__(cast)
+        self._full, self._shallow = (
+            cast.call(unets.UNET_STEPS[controlled, shallow]) for shallow in (False, True)
+        )
+        self._interval = interval
+        self._count = 0
+        self._features: Tensors = {}
+
+    def __call__(self, *arguments: object, **keywords: object) -> tuple[Tensor]:
+        inputs = self._full.component.gather(*arguments, **keywords)
+        if deep_cache.is_shallow(self._count, self._interval):
+            outputs = self._step(self._shallow, {**inputs, **self._features})
+        else:
+            outputs = self._step(self._full, inputs)
+            if self._interval > 1:
+                self._features = {deep_cache.FEATURES: outputs[deep_cache.FEATURES]}
+        self._count += 1
+        return (outputs["output"],)
+
+
+class _ControlNet(_Stepper):
+    def __init__(self, cast: Cast, part: Part) -> None:
+        super().__init__(cast)
+        self._part = part
+
+    def __call__(
+        self, *, sample: Tensor, conditioning_scale: float, guess_mode: bool, **others: object
+    ) -> tuple[list[Tensor], Tensor]:
+        config = self._part.value.config
+        sizes = unets.residual_sizes(config, sample)
+        # Under a net that pools, diffusers guesses: no negative rows, and a ramp for other nets.
+        ramp = -1 if guess_mode and not config.global_pool_conditions else 0
+        scales = torch.logspace(ramp, 0, len(sizes), device=sample.device) * conditioning_scale
+        guided = len(sample) > self._cast.shape.batch_size
+        call = self._cast.call(unets.CONTROLNET, self._part, guided=guided)
+        outputs = self._step(call, unets.CONTROLNET.gather(sample, scales=scales, **others))
+        *skips, middle = (
+            each if each.shape == size else each.expand(size).clone()  # one UNet engine for all
+            for each, size in zip(unets.residuals_in(outputs), sizes, strict=True)
+        )
+        return skips, middle

@@ -1,0 +1,67 @@
+"""The modules that engines can stand in for, and how their calls become named fp32 tensors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warmkiln_service.backends.base import MEMO, Tensors
+from warmkiln_service.pipeline.clock import Stage
+from warmkiln_service.pipeline.shape import Shape
+
+# Whole numbers and positions, which bf16 and fp16 would round.
+EXACT_INPUTS = (
+    "timestep",
+    "timestep_ratio",
+    "time_ids",
+    "input_ids",
+    "attention_mask",
+    "layer",
+    "img_ids",
+    "txt_ids",
+)
+
+
+def full_steps(shape: Shape) -> Shape:
+    return replace(shape, deep_cache=False)
+
+
+@dataclass(frozen=True, eq=False)
+class Component:
+    name: str  # in the API and in keys
+    part: str  # in the checkpoint and the pipeline
+    kind: Any  # its class is ours to choose: a checkpoint never names code to import
+    stage: Stage
+    gather: Callable[..., Tensors]  # takes the arguments of `method`
+    run: Callable[[Any, Tensors], Tensors]  # calls the real module; the main result is "output"
+    blank: Callable[[Any, Tensors], Tensors]  # from the config: outputs that cost nothing
+    method: str = "forward"  # what the pipeline calls
+    reply: Callable[[Tensors], object] = lambda outputs: (outputs["output"],)  # and what it expects
+    # Less what the component does not depend on, so that requests share its engine.
+    own_shape: Callable[[Shape], Shape] = full_steps
+    inert_config: tuple[str, ...] = ()  # settings with no effect on the engine
+    variant: str = ""  # tells apart two ways to run one module
+    repeated: tuple[str, ...] = ()  # under guidance, the second half of these inputs is the first
+    lasting: tuple[str, ...] = ()  # inputs that are the same at every step
+
+    def run_eager(self, module: Any, inputs: Tensors) -> Tensors:
+        return self.run(module, {k: v for k, v in inputs.items() if not k.startswith(MEMO)})
+
+
+def tensors_among(**arguments: object) -> dict[str, Tensor]:
+    return {name: each.float() for name, each in arguments.items() if isinstance(each, Tensor)}
+
+
+def for_each_row(timestep: Tensor, sample: Tensor) -> Tensor:
+    """Schedulers pass a timestep as an integer or a float, and one engine must serve them all."""
+    return timestep.to(sample.device, torch.float32).expand(len(sample))
+
+
+def plain_forward(module: Any, inputs: Tensors) -> Tensors:
+    return {"output": module(**inputs, return_dict=False)[0]}
+
+
+def blank_like(name: str) -> Callable[[Any, Tensors], Tensors]:
+    return lambda config, inputs: {"output": torch.zeros_like(inputs[name])}

@@ -1,0 +1,87 @@
+"""Between pixels and latents: the VAE, Kandinsky's MoVQ and Stable Cascade's VQGAN."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from diffusers import AutoencoderKL, VQModel
+from diffusers.models.autoencoders.vae import DecoderOutput, DiagonalGaussianDistribution
+from diffusers.pipelines.stable_cascade.pipeline_stable_cascade import PaellaVQModel
+from torch import Tensor
+
+from warmkiln_service.backends.base import Tensors
+from warmkiln_service.pipeline.components import Component
+from warmkiln_service.pipeline.shape import Shape
+
+
+def pixels_per_latent(config: Any) -> int:
+    if "levels" in config:
+        return int(config.up_down_scale_factor << (config.levels - 1))
+    return 1 << (len(config.block_out_channels) - 1)
+
+
+def _sample(sample: Tensor, **options: object) -> Tensors:
+    return {"sample": sample}
+
+
+def _blank_pictures(config: Any, inputs: Tensors) -> Tensors:
+    rows, _, height, width = inputs["sample"].shape
+    scale = pixels_per_latent(config)
+    size = rows, config.out_channels, height * scale, width * scale
+    return {"output": torch.empty(size, device="meta")}
+
+
+def _blank_latents(config: Any, inputs: Tensors, copies: int = 1) -> Tensors:
+    rows, _, height, width = inputs["sample"].shape
+    scale, channels = pixels_per_latent(config), copies * config.latent_channels
+    return {"output": torch.zeros(rows, channels, height // scale, width // scale)}
+
+
+VAE_DECODER = Component(
+    name="vae_decoder",
+    part="vae",
+    kind=AutoencoderKL,
+    method="decode",
+    stage="decode",
+    gather=_sample,
+    run=lambda vae, inputs: {"output": vae.decode(inputs["sample"]).sample},
+    blank=_blank_pictures,
+    reply=lambda outputs: DecoderOutput(sample=outputs["output"]),
+    own_shape=lambda shape: Shape(shape.width, shape.height, shape.batch_size, None, 0),
+    inert_config=(
+        "sample_size",
+        "scaling_factor",
+        "shift_factor",
+        "latents_mean",
+        "latents_std",
+        "force_upcast",
+    ),
+)
+VAE_ENCODER = replace(
+    VAE_DECODER,
+    name="vae_encoder",
+    method="encode",
+    run=lambda vae, inputs: {"output": vae.encode(inputs["sample"]).latent_dist.parameters},
+    blank=lambda config, inputs: _blank_latents(config, inputs, copies=2),
+    reply=lambda outputs: SimpleNamespace(
+        latent_dist=DiagonalGaussianDistribution(outputs["output"])
+    ),
+    # Each image of a batch has its own generator, so diffusers encodes them one at a time.
+    own_shape=lambda shape: Shape(shape.width, shape.height, 1, None, 0),
+)
+MOVQ_DECODER = replace(
+    VAE_DECODER,
+    part="movq",
+    kind=VQModel,
+    run=lambda movq, inputs: {"output": movq.decode(inputs["sample"], True).sample},
+)
+MOVQ_ENCODER = replace(
+    VAE_ENCODER,
+    part="movq",
+    kind=VQModel,
+    run=lambda movq, inputs: {"output": movq.encode(inputs["sample"]).latents},
+    blank=_blank_latents,
+    reply=lambda outputs: {"latents": outputs["output"]},
+)
+VQGAN_DECODER = replace(VAE_DECODER, part="vqgan", kind=PaellaVQModel)

@@ -1,0 +1,136 @@
+"""UNets, and the ControlNets that steer them."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from diffusers import ControlNetModel, UNet2DConditionModel
+from torch import Tensor
+
+from warmkiln_service.backends.base import Tensors
+from warmkiln_service.pipeline import deep_cache
+from warmkiln_service.pipeline.components import Component, for_each_row, tensors_among
+
+_ADDED_CONDITIONS = ("text_embeds", "time_ids", "image_embeds")
+# Between engines they are NHWC, as the kernels make and want them.
+_RESIDUAL = "residual_"
+
+
+def residual_sizes(config: Any, sample: Tensor) -> list[tuple[int, ...]]:
+    """Of a ControlNet's outputs, in NCHW: the skip connections', and last the middle block's."""
+    rows, _, height, width = sample.shape
+    widths, layers = config.block_out_channels, config.layers_per_block
+    sizes = [(rows, widths[0], height, width)]
+    for level, channels in enumerate(widths):
+        count = layers if isinstance(layers, int) else layers[level]
+        sizes += [(rows, channels, height, width)] * count
+        if level < len(widths) - 1:
+            padding = config.downsample_padding or 0.5  # with none, diffusers pads one side
+            height, width = (int(side + 2 * padding - 3) // 2 + 1 for side in (height, width))
+        sizes.append((rows, channels, height, width))
+    return list(sizes)
+
+
+def residuals_in(tensors: Tensors) -> list[Tensor]:
+    names = (f"{_RESIDUAL}{at}" for at in itertools.count())
+    return [
+        tensors[n].permute(0, 3, 1, 2) for n in itertools.takewhile(tensors.__contains__, names)
+    ]
+
+
+def _by_name(residuals: Sequence[Tensor]) -> dict[str, Tensor]:
+    return {f"{_RESIDUAL}{at}": each.permute(0, 2, 3, 1) for at, each in enumerate(residuals)}
+
+
+def _unet_inputs(
+    sample: Tensor,
+    timestep: Tensor,
+    *,
+    added_cond_kwargs: Tensors | None = None,
+    down_block_additional_residuals: Sequence[Tensor] = (),
+    mid_block_additional_residual: Tensor | None = None,
+    **conditions: object,
+) -> Tensors:
+    given = tensors_among(**conditions, **added_cond_kwargs or {})
+    if mid_block_additional_residual is not None:
+        given |= _by_name([*down_block_additional_residuals, mid_block_additional_residual])
+    return {"sample": sample, "timestep": for_each_row(timestep, sample), **given}
+
+
+def _arguments(inputs: Tensors) -> dict[str, Any]:
+    arguments: dict[str, Any] = {"encoder_hidden_states": None}
+    arguments |= {name: each for name, each in inputs.items() if not name.startswith(_RESIDUAL)}
+    added = {name: arguments.pop(name) for name in _ADDED_CONDITIONS if name in inputs}
+    if residuals := residuals_in(inputs):
+        arguments["down_block_additional_residuals"] = residuals[:-1]
+        arguments["mid_block_additional_residual"] = residuals[-1]
+    return arguments | {"added_cond_kwargs": added or None}
+
+
+def _blank_noise(config: Any, inputs: Tensors) -> Tensors:
+    sample = inputs["sample"]
+    rows, _, height, width = sample.shape
+    features = torch.empty(rows, height, width, config.block_out_channels[0], device="meta")
+    noise = sample.new_zeros(rows, config.out_channels, height, width)
+    return {"output": noise, deep_cache.FEATURES: features}
+
+
+def _control(net: Any, inputs: Tensors) -> Tensors:
+    arguments = _arguments(inputs)
+    scales = arguments.pop("scales")
+    skips, middle = net(**arguments, return_dict=False)
+    residuals = [each * scales[at] for at, each in enumerate([*skips, middle])]
+    # A result must not be returned twice, and the output is what is checked for NaN.
+    return {"output": residuals[-1].sum((2, 3)), **_by_name(residuals)}
+
+
+def _blank_residuals(config: Any, inputs: Tensors) -> Tensors:
+    sizes = residual_sizes(config, inputs["sample"])
+    return _by_name([torch.empty(size, device="meta") for size in sizes])
+
+
+UNET_DENOISER = Component(
+    name="denoiser",
+    part="unet",
+    kind=UNet2DConditionModel,
+    stage="denoise",
+    gather=_unet_inputs,
+    run=lambda unet, inputs: deep_cache.full_step(unet, _arguments(inputs)),
+    blank=_blank_noise,
+    inert_config=("sample_size",),
+    repeated=("sample", "timestep"),
+    lasting=("encoder_hidden_states",),
+)
+UNET_SHALLOW_STEP = replace(
+    UNET_DENOISER,
+    run=lambda unet, inputs: deep_cache.shallow_step(unet, _arguments(inputs)),
+    own_shape=lambda shape: shape,
+    variant="shallow",
+)
+# By whether a ControlNet steers it, and whether it is shallow.
+UNET_STEPS = MappingProxyType(
+    {
+        (False, False): UNET_DENOISER,
+        (False, True): UNET_SHALLOW_STEP,
+        (True, False): replace(UNET_DENOISER, variant="controlled"),
+        (True, True): replace(UNET_SHALLOW_STEP, variant="controlled+shallow"),
+    }
+)
+CONTROLNET = replace(
+    UNET_DENOISER,
+    name="controlnet",
+    part="controlnet",
+    kind=ControlNetModel,
+    run=_control,
+    blank=_blank_residuals,
+    repeated=("sample", "timestep", "controlnet_cond"),
+)
+KANDINSKY_DENOISER = replace(
+    UNET_DENOISER,
+    run=lambda unet, inputs: {"output": unet(**_arguments(inputs), return_dict=False)[0]},
+    own_shape=lambda shape: replace(shape, prompt_tokens=0),
+    lasting=(),
+)

@@ -1,0 +1,116 @@
+"""What a family declares: its pipelines, its parts, and how a prompt reaches its denoiser."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+from torch import Tensor
+
+from warmkiln_service.pipeline import schedulers
+from warmkiln_service.pipeline.components import Component
+from warmkiln_service.pipeline.prompts import Encoded, Reader
+
+Task = Literal["text", "image", "inpaint"]
+PRIOR = "prior_"  # starts the name of each of a prior's parts
+
+
+@dataclass(frozen=True)
+class Defaults:
+    width: int
+    height: int
+    guidance_scale: float
+    steps: int = 20
+    scheduler: str = schedulers.DEFAULT
+    negative_prompt: str = ""
+    clip_skip: int = 0
+    prior_steps: int = 0
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What follows from one checkpoint's configs."""
+
+    defaults: Defaults
+    size_multiple: int
+    tasks: tuple[Task, ...]
+    # "batch": in a second half of the rows. "distilled": so too, but it is trained to need none.
+    guidance: Literal["batch", "distilled", "embedded", "unused"] = "batch"
+    prompt_tokens: int = 0  # if the denoiser takes just one length
+    longest_side: int = 0
+    t5_tokens: int = 0
+
+    @property
+    def doubles_rows(self) -> bool:
+        return self.guidance in ("batch", "distilled")
+
+
+class Scene(Protocol):
+    """What a family may ask of a request."""
+
+    def encoded(self, *, negative: bool = False) -> Encoded | None:
+        """None for the negative prompt while guidance is off."""
+
+    def config(self, part: str) -> Any: ...
+
+    def zeroes_the_negative(self) -> bool: ...
+
+    def for_each_image(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]: ...
+
+    def prior_arguments(self) -> dict[str, Any]:
+        """The request, by the names that diffusers' priors use."""
+
+    def run_prior(self, **arguments: Any) -> Any: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    name: str
+    classes: tuple[str, ...]  # what a checkpoint's model_index.json may call it
+    pipelines: Mapping[Task, Any]
+    denoiser: Component
+    decoder: Component
+    traits: Callable[[Mapping[str, Any], Mapping[str, Any]], Traits]  # of its parts and options
+    conditions: Callable[[Scene], Mapping[str, Any]]  # the pipeline's arguments for the prompts
+    other_parts: Mapping[str, Any]  # the classes of those that never get engines
+    readers: tuple[Reader, ...] = ()
+    more: tuple[Component, ...] = ()
+    controlled: Mapping[Task, Any] = field(default_factory=dict)  # pipelines with ControlNets
+    prior: Any = None  # its pipeline
+    optional: tuple[tuple[str, ...], ...] = ()  # a group is loaded if the index names its first
+    schedulers: tuple[str, ...] = (schedulers.DEFAULT,)
+    fixed_options: Mapping[str, bool] = field(default_factory=dict)  # of the pipeline
+    checkpoint_options: tuple[str, ...] = ()  # those that model_index.json may set
+    takes_loras: bool = True
+    misfit: Callable[[Mapping[str, Any]], str] = lambda parts: ""  # why parts cannot work together
+    eager_reason: str = ""  # if it is set, the pipeline runs whole, with no stand-ins
+
+    @property
+    def pipeline(self) -> Any:
+        return self.pipelines["text"]
+
+    @property
+    def components(self) -> tuple[Component, ...]:
+        texts = (reader.component for reader in self.readers)
+        return tuple(dict.fromkeys([*texts, self.denoiser, *self.more, self.decoder]))
+
+    @property
+    def parts(self) -> dict[str, Any]:
+        kinds = {each.part: each.kind for each in self.components if each.name != "controlnet"}
+        return {**self.other_parts, **kinds}
+
+    def component(self, name: str, variant: str) -> Component:
+        return next(
+            each for each in self.components if (each.name, each.variant) == (name, variant)
+        )
+
+
+def with_negative(scene: Scene, embed: Callable[[Encoded], Mapping[str, Tensor]]) -> dict[str, Any]:
+    """A pipeline's arguments for both prompts."""
+    tensors = dict(embed(scene.encoded() or {}))
+    if scene.zeroes_the_negative():
+        tensors |= {
+            f"negative_{name}": each.new_zeros(each.shape) for name, each in tensors.items()
+        }
+    elif negative := scene.encoded(negative=True):
+        tensors |= {f"negative_{name}": each for name, each in embed(negative).items()}
+    return scene.for_each_image(tensors)

@@ -1,0 +1,111 @@
+"""Any other text-to-image pipeline of diffusers. It runs whole, in eager PyTorch."""
+
+import inspect
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import diffusers
+import transformers
+
+from warmkiln.errors import FailedPreconditionError, quoted
+from warmkiln_service.pipeline.components.unets import UNET_DENOISER
+from warmkiln_service.pipeline.families.base import Defaults, Family, Traits
+
+_USUAL_SIDE, _USUAL_SCALE = 512, 8
+_PICTURES_IN = ("image", "control_image", "mask_image", "video")
+
+
+def foreign_family(index: Mapping[str, Any], place: object) -> Family:
+    name = str(index.get("_class_name"))
+    pipeline = getattr(diffusers, name, None) if name.endswith("Pipeline") else None
+    if not isinstance(pipeline, type):
+        raise FailedPreconditionError(
+            f"{place} is a {quoted(name)}, which diffusers does not have, and a model's own code "
+            "is never run: use another model, or upgrade diffusers"
+        )
+    taken = inspect.signature(pipeline.__call__).parameters
+    needs_picture = any(each in taken for each in _PICTURES_IN) and not _is_text_to_image(pipeline)
+    if not {"prompt", "width", "generator"} <= set(taken) or "num_frames" in taken or needs_picture:
+        fix = "give its decoder as the model" if "Prior" in name else "use one that does"
+        raise FailedPreconditionError(
+            f"{place} is a {name}, which does not make an image from a prompt: {fix}"
+        )
+    wanted = inspect.signature(pipeline).parameters
+    kinds = {
+        part: _library_class(place, *entry)
+        for part, entry in index.items()
+        if part in wanted and isinstance(entry, list) and len(entry) == 2 and entry[1]
+    }
+    main = next((part for part in ("transformer", "unet") if part in kinds), None)
+    if main is None:
+        raise FailedPreconditionError(f"{place} has no transformer or unet: use another model")
+    whole = replace(UNET_DENOISER, part=main, kind=kinds[main], variant="whole")
+
+    def default(argument: str, otherwise: float) -> float:
+        given = taken[argument].default if argument in taken else None
+        return given if isinstance(given, int | float) else otherwise
+
+    def traits(parts: Mapping[str, Any], options: Mapping[str, Any]) -> Traits:
+        made = pipeline(**dict.fromkeys(required(pipeline)) | dict(parts))
+        scale = getattr(made, "vae_scale_factor", _USUAL_SCALE)
+        latents = getattr(made, "default_sample_size", parts[main].config.get("sample_size"))
+        side = latents * scale if isinstance(latents, int) else _USUAL_SIDE
+        patch = parts[main].config.get("patch_size")
+        width, height = int(default("width", side)), int(default("height", side))
+        guidance, steps = default("guidance_scale", 0), int(default("num_inference_steps", 20))
+        return Traits(
+            Defaults(width, height, guidance, steps),
+            math.lcm(_USUAL_SCALE, scale * (patch if isinstance(patch, int) else 1)),
+            ("text",),
+            "batch" if "guidance_scale" in taken else "unused",
+            prompt_tokens=1,
+        )
+
+    return Family(
+        name=name,
+        classes=(name,),
+        pipelines={"text": pipeline},
+        denoiser=whole,
+        decoder=whole,
+        traits=traits,
+        conditions=lambda scene: {},
+        other_parts=kinds,
+        checkpoint_options=tuple(
+            key for key, value in index.items() if key in wanted and not isinstance(value, list)
+        ),
+        takes_loras=False,
+        eager_reason=f"warmkiln has no engines for a {name}, so it runs in eager PyTorch",
+    )
+
+
+def required(pipeline: Any) -> list[str]:
+    arguments = inspect.signature(pipeline).parameters.values()
+    plain = (each for each in arguments if each.kind is each.POSITIONAL_OR_KEYWORD)
+    return [each.name for each in plain if each.default is each.empty]
+
+
+def _is_text_to_image(pipeline: Any) -> bool:
+    from diffusers.pipelines.auto_pipeline import AUTO_TEXT2IMAGE_PIPELINES_MAPPING as known
+
+    return pipeline in known.values() and "Control" not in pipeline.__name__
+
+
+def _library_class(place: object, library: object, name: object) -> Any:
+    """Only from the two libraries: an index may name any module, or a file beside it."""
+    homes = {"diffusers": diffusers, "transformers": transformers}
+    is_plain = all(str(each).isidentifier() and str(each)[0] != "_" for each in (library, name))
+    home = homes.get(str(library)) or (
+        is_plain and getattr(diffusers.pipelines, str(library), None)
+    )
+    kind = getattr(home, str(name), None) if is_plain else None
+    # The Auto classes and whole pipelines would take a class's name from the model's own files.
+    is_part = isinstance(kind, type) and not issubclass(kind, diffusers.DiffusionPipeline)
+    if not is_part or not hasattr(kind, "from_pretrained") or re.match("Auto[A-Z]", str(name)):
+        raise FailedPreconditionError(
+            f"{place} needs {quoted(f'{library}.{name}')}, which is not a class of diffusers or "
+            "transformers, and a model's own code is never run: use another model"
+        )
+    return kind

@@ -1,0 +1,86 @@
+"""Parts from different models each load, and would then fail on every request."""
+
+from collections.abc import Mapping
+
+from warmkiln.errors import FailedPreconditionError, quoted, suggestion
+from warmkiln_service.models.parts import Part
+from warmkiln_service.pipeline.components.autoencoders import pixels_per_latent
+from warmkiln_service.pipeline.families.base import Family
+from warmkiln_service.pipeline.model import Model
+
+_SHARED_WITH_CONTROLNETS = (
+    "block_out_channels",
+    "layers_per_block",
+    "cross_attention_dim",
+    "addition_embed_type",
+    "projection_class_embeddings_input_dim",
+)
+
+
+def check_parts(family: Family, parts: Mapping[str, Part]) -> None:
+    values = {name: part.value for name, part in parts.items()}
+    problems = [family.misfit(values)]
+    # With no vocabulary file a tokenizer still loads, and knows only its special tokens.
+    for reader in family.readers:
+        if (tokenizer := values.get(reader.tokenizer)) is not None:
+            most = values[reader.component.part].config.vocab_size
+            if not len(tokenizer.added_tokens_decoder) + 1 < len(tokenizer) <= most:
+                problems.append(f"its {reader.tokenizer} has no vocabulary that fits the model")
+    if problem := next(filter(None, problems), None):
+        raise FailedPreconditionError(f"{problem}: check that all its parts are of one model")
+
+
+def check_defaults(model: Model) -> None:
+    """Or else callers would be told to mend fields that they did not send."""
+    usual, own, names = model.defaults, model.traits.defaults, model.family.schedulers
+    multiple, problem = model.traits.size_multiple, ""
+    if usual.scheduler not in names:
+        problem = f"scheduler is {quoted(usual.scheduler)}; {suggestion(usual.scheduler, names)}"
+    elif usual.clip_skip > model.prompts.most_skipped:
+        problem = f"clip_skip can be at most {model.prompts.most_skipped}"
+    elif any(side % multiple for side in {usual.width, usual.height} - {own.width, own.height}):
+        problem = f"width and height must be multiples of {multiple}"
+    if problem:
+        raise FailedPreconditionError(f"defaults.{problem}")
+
+
+def check_vae(name: str, family: Family, parts: Mapping[str, Part], vae: Part) -> None:
+    if family.decoder.part != "vae":
+        raise FailedPreconditionError(
+            f"the VAE of a {family.name} model cannot be replaced: leave vae unset", field="vae"
+        )
+    if own := parts.get("vae"):
+        ours, theirs = (
+            f"{config.latent_channels} channels for {pixels_per_latent(config)} pixels a side"
+            for config in (own.value.config, vae.value.config)
+        )
+        if ours != theirs:
+            raise FailedPreconditionError(
+                f"that VAE has {theirs}, and {name} needs {ours}: use one of its family",
+                field="vae",
+            )
+
+
+def check_controlnet(model: Model, name: str, net: Part) -> None:
+    if not model.family.controlled:
+        raise FailedPreconditionError(
+            f"ControlNets do not work with a {model.family.name} model: leave controls unset"
+        )
+    unet, config = model.parts["unet"].config, net.value.config
+    sizes = {
+        key: [
+            list(each[key]) if isinstance(each[key], tuple) else each[key]
+            for each in (config, unet)
+        ]
+        for key in _SHARED_WITH_CONTROLNETS
+    }
+    sizes["scale"] = [
+        1 << (len(config.conditioning_embedding_out_channels) - 1),
+        model.latent_scale,
+    ]
+    for key, (its, needed) in sizes.items():
+        if its != needed:
+            raise FailedPreconditionError(
+                f"the ControlNet {name} is for another architecture than that of {model.name} "
+                f"(its {key} is {its}, not {needed}): use one that was trained for this family"
+            )

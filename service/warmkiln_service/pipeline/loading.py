@@ -1,0 +1,194 @@
+"""From a model's settings to the loaded model: where each part is, and whether they fit."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+
+from warmkiln.errors import FailedPreconditionError, quoted
+from warmkiln.manifests import key_digest
+from warmkiln_service.model_settings import ModelSettings
+from warmkiln_service.models import folder, sources
+from warmkiln_service.models.hub import HUB_ID, Hub
+from warmkiln_service.models.parts import Part, load_part
+from warmkiln_service.models.single_file import SingleFile
+from warmkiln_service.models.snapshots import Snapshots
+from warmkiln_service.models.sources import Source
+from warmkiln_service.pipeline import schedulers
+from warmkiln_service.pipeline.families import family_of
+from warmkiln_service.pipeline.families.base import PRIOR, Family
+from warmkiln_service.pipeline.families.stable_diffusion import SAFETY_PARTS
+from warmkiln_service.pipeline.fit import check_defaults, check_parts, check_vae
+from warmkiln_service.pipeline.model import Model
+
+_DEMO_GUIDANCE = 3.0  # the scale that suits the bundled model
+_USUAL_CONFIGS = {"AutoencoderKL": "stabilityai/sd-vae-ft-mse"}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A model before it is loaded."""
+
+    family: Family
+    parts: Mapping[str, tuple[Any, Source]]  # the class of each, and its folder
+    options: Mapping[str, Any]
+    scheduler_settings: Mapping[str, object]
+
+
+@dataclass(frozen=True)
+class Loader:
+    snapshots: Snapshots
+    device: torch.device
+    hub: Hub = field(default_factory=Hub)
+
+    def locate(self, source: str, revision: str = "", variant: str = "") -> Source:
+        return sources.locate(source, self.snapshots.folder, self.hub, revision, variant)
+
+    def model(self, name: str, settings: ModelSettings, vae: Part | None = None) -> Model:
+        layout = self.layout(settings)
+        family = layout.family
+        parts = {
+            part: load_part(source, kind, self.snapshots, self.device)
+            for part, (kind, source) in layout.parts.items()
+        }
+        if vae:
+            check_vae(name, family, parts, vae)
+            parts["vae"] = vae
+        if changes := layout.scheduler_settings:
+            parts["scheduler"] = _changed(parts["scheduler"], changes)
+        check_parts(family, parts)
+        model = Model(name, family, parts, self.device, layout.options, settings.distilled)
+        if settings.source == "demo":
+            model.defaults = replace(model.defaults, guidance_scale=_DEMO_GUIDANCE)
+        model.defaults = replace(model.defaults, **settings.defaults.model_dump(exclude_none=True))
+        check_defaults(model)
+        return model
+
+    def layout(self, settings: ModelSettings) -> Layout:
+        """Downloads no weights, but converts a single file."""
+        found = self.locate(settings.source, settings.revision, settings.variant)
+        file = None
+        if found.path.is_file():
+            file = SingleFile(found.path, self.snapshots)
+            found = file.config(self.locate, settings.config)
+        index = dict(found.index())
+        family = family_of(index, found.repository.name if found.repository else found.path)
+        if family.prior and PRIOR + "prior" not in index:
+            found, index = self._with_prior(found, index, settings)
+        kinds = family.parts
+        for part in ("scheduler", PRIOR + "scheduler") if family.prior else ("scheduler",):
+            kinds[part] = _scheduler_kind(found, index, part)
+        absent = {
+            part for group in family.optional if not _named(index, group[0]) for part in group
+        }
+        if settings.safety_checker is False or (file and not _has_weights(found, SAFETY_PARTS[0])):
+            absent.update(SAFETY_PARTS)
+        if settings.vae:
+            absent.add("vae")
+        parts = {
+            part: (kind, _where(found.part(part), kind, file if part not in SAFETY_PARTS else None))
+            for part, kind in kinds.items()
+            if part not in absent
+        }
+        changes = file.scheduler_settings() if file else {}
+        if settings.prediction_type:
+            changes["prediction_type"] = settings.prediction_type
+        options = {key: index[key] for key in family.checkpoint_options if key in index}
+        return Layout(family, parts, options, changes)
+
+    def add_on(self, source: str, kind: Any) -> Part:
+        """A VAE or a ControlNet."""
+        return load_part(self.find_add_on(source, kind), kind, self.snapshots, self.device)
+
+    def find_add_on(self, source: str, kind: Any) -> Source:
+        found = self.locate(source)
+        if found.path.is_file():
+            file = SingleFile(found.path, self.snapshots)
+            config = file.config(self.locate, "", _USUAL_CONFIGS.get(kind.__name__, ""))
+            return file.converted(kind, _innermost(config, kind))
+        found = _innermost(found, kind)
+        named = folder.read_json(found.fetched(with_weights=False) / "config.json").get(
+            "_class_name"
+        )
+        if named not in (None, kind.__name__):
+            raise FailedPreconditionError(
+                f"{found.path} is a {quoted(str(named))}: give one that is a {kind.__name__}"
+            )
+        return found
+
+    def _with_prior(
+        self, found: Source, index: Mapping[str, Any], settings: ModelSettings
+    ) -> tuple[Source, dict[str, Any]]:
+        source = settings.prior or _prior_on_the_card(found.path / sources.MODEL_CARD)
+        if not source:
+            raise FailedPreconditionError(
+                f"{found.path} is a decoder, and its {sources.MODEL_CARD} names no prior: "
+                "set the model's `prior` to a folder or a hub id"
+            )
+        prior = self.locate(source, variant=settings.variant)
+        entries = {name: entry for name, entry in prior.index().items() if name.isidentifier()}
+        elsewhere = {PRIOR + name: prior.part(name) for name in entries}
+        both = {**index, **{PRIOR + name: entry for name, entry in entries.items()}}
+        return replace(found, elsewhere=elsewhere), both
+
+
+def _where(inside: Source, kind: Any, file: SingleFile | None) -> Source:
+    """What a single file lacks, such as FLUX's text encoders, comes from beside its configs."""
+    if file and issubclass(kind, torch.nn.Module) and file.has(kind):
+        return file.converted(kind, inside)
+    return inside
+
+
+def _innermost(found: Source, kind: Any) -> Source:
+    """A whole model's folder stands for its VAE."""
+    is_whole = (found.path / folder.INDEX_FILE).exists()
+    return (
+        found.part("vae" if "Autoencoder" in kind.__name__ else "controlnet") if is_whole else found
+    )
+
+
+def _has_weights(found: Source, part: str) -> bool:
+    return not found.repository and folder.find_weights(found.path / part, "") is not None
+
+
+def _prior_on_the_card(card: Path) -> str:
+    try:
+        header = re.match(
+            r"\s*---\n(.*?)\n---", folder.read_text(card) if card.exists() else "", re.S
+        )
+        metadata = yaml.safe_load(header[1]) if header else None
+    except yaml.YAMLError:
+        raise folder.damaged(card, "has a header that is not valid YAML") from None
+    named = metadata.get("prior") if isinstance(metadata, dict) else None
+    name = str((named[0] if isinstance(named, list) and named else named) or "")
+    return name if HUB_ID.fullmatch(name) else ""
+
+
+def _named(index: Mapping[str, Any], part: str) -> object:
+    entry = index.get(part)
+    return entry[-1] if isinstance(entry, list) and entry else None
+
+
+def _scheduler_kind(found: Source, index: Mapping[str, Any], part: str) -> Any:
+    name = _named(index, part)
+    kind = schedulers.scheduler_class(name)
+    if kind is None:
+        raise FailedPreconditionError(
+            f"{found.path / folder.INDEX_FILE} names the {part} {quoted(str(name))}, which "
+            "diffusers does not have: name one that it has, such as EulerDiscreteScheduler"
+        )
+    return kind
+
+
+def _changed(part: Part, changes: Mapping[str, object]) -> Part:
+    kind = type(part.value)
+    if changes.get("rescale_betas_zero_snr"):
+        # Such a model must start from pure noise, and few schedulers can.
+        kind = schedulers.scheduler_class("EulerDiscreteScheduler") or kind
+        changes = {**changes, "timestep_spacing": "trailing"}
+    digest = key_digest({"base": part.hash, **{name: str(each) for name, each in changes.items()}})
+    return Part(kind.from_config(part.value.config, **changes), digest)

@@ -1,0 +1,41 @@
+"""A request as it really ran, for an image's text chunk."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from warmkiln.v1 import inference_pb2 as pb
+from warmkiln_service.pipeline.job import Job
+from warmkiln_service.rpc.loras import Wish
+
+
+def parameters_of(request: pb.GenerateRequest, job: Job, loras: Sequence[Wish]) -> dict[str, Any]:
+    """In GenerateRequest's own names, less the seed and the input images."""
+    outline, first, last = job.outline, job.passes[0], job.passes[-1]
+    always = {
+        "model": job.model.name,
+        "model_hash": job.model.hash,
+        "prompt": job.prompt,
+        "width": outline.shape.width,
+        "height": outline.shape.height,
+        "steps": first.steps,
+        "guidance_scale": job.guidance_scale,
+        "scheduler": job.scheduler,
+    }
+    controls = zip(request.controls, job.control_scales, strict=True)
+    size: dict[str, float] = dict(zip(("width", "height"), outline.hires or (), strict=False))
+    if_used = {
+        "negative_prompt": job.negative_prompt,
+        "clip_skip": job.clip_skip,
+        "prior_steps": job.prior_steps,
+        "deep_cache_interval": job.deep_cache_interval > 1 and job.deep_cache_interval,
+        "vae": request.vae,
+        "strength": first.image and first.strength,
+        "loras": [
+            {"name": each.name, "scale": each.scale, "text_encoder_scale": each.text_encoder_scale}
+            for each in loras
+        ],
+        "controls": [{"name": each.name, "scale": scale} for each, scale in controls],
+        "hires": size and {**size, "steps": last.steps, "strength": last.strength},
+        "refiner": outline.refiner and {"model": outline.refiner.name, "start": job.refiner_start},
+    }
+    return always | {name: value for name, value in if_used.items() if value}

@@ -1,0 +1,141 @@
+"""All that a replica offers by name. One that does not load is reported; the rest are served."""
+
+import logging
+import re
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import torch
+from diffusers import AutoencoderKL, ControlNetModel
+
+from warmkiln.errors import (
+    FailedPreconditionError,
+    NotFoundError,
+    WarmkilnError,
+    quoted,
+    suggestion,
+)
+from warmkiln_service.models.hub import Hub
+from warmkiln_service.models.lora.library import LoraLibrary
+from warmkiln_service.models.parts import Part
+from warmkiln_service.models.snapshots import open_snapshots
+from warmkiln_service.pipeline.loading import Loader
+from warmkiln_service.pipeline.model import Model
+from warmkiln_service.settings import Settings
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+_PATH_START = re.compile(r"(?<![\w.:/])/")
+
+
+@dataclass
+class Shelf(Generic[T]):
+    kind: str
+    loaded: dict[str, T] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)  # for callers, so with no paths
+
+    def get(self, name: str, field: str) -> T:
+        if name in self.failures:
+            raise FailedPreconditionError(
+                f"the {self.kind} {name} did not load: {self.failures[name]}", field=field
+            )
+        if name not in self.loaded:
+            advice = suggestion(name, self.loaded) if self.loaded else "this server has none"
+            raise NotFoundError(f"unknown {self.kind} {quoted(name)}; {advice}", field=field)
+        return self.loaded[name]
+
+    def add(self, name: str, load: Callable[[], T]) -> str:
+        """What went wrong, for the operator, or nothing."""
+        try:
+            self.loaded[name] = load()
+        except (WarmkilnError, OSError) as error:
+            problem = str(error)
+        except Exception as error:  # files that are wrong in some new way must not stop the rest
+            log.exception("could not load the %s %s", self.kind, name)
+            problem = f"it failed with a {type(error).__name__}: see the server's log"
+        else:
+            return ""
+        self.failures[name] = without_folders(problem)
+        return f"{self.kind} {name}: {problem}"
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    default_model: str
+    loras: LoraLibrary
+    models: Shelf[Model] = field(default_factory=lambda: Shelf("model"))
+    vaes: Shelf[Part] = field(default_factory=lambda: Shelf("VAE"))
+    controlnets: Shelf[Part] = field(default_factory=lambda: Shelf("ControlNet"))
+
+
+def hub_for(settings: Settings) -> Hub:
+    return Hub(settings.read_hub_token(), settings.offline)
+
+
+def load_catalogue(settings: Settings, device: torch.device) -> Catalogue:
+    catalogue = Catalogue(
+        next(iter(settings.models)), LoraLibrary(settings.loras, settings.lora_dir)
+    )
+    problems = []
+    with open_snapshots(settings.data_dir) as snapshots:
+        loader = Loader(snapshots, device, hub_for(settings))
+
+        def model(name: str) -> Model:
+            chosen = settings.of_model(name)
+            if chosen.vae in settings.vaes:
+                return loader.model(name, chosen, catalogue.vaes.get(chosen.vae, "vae"))
+            return loader.model(
+                name, chosen, loader.add_on(chosen.vae, AutoencoderKL) if chosen.vae else None
+            )
+
+        for shelf, sources, kind in (
+            (catalogue.vaes, settings.vaes, AutoencoderKL),
+            (catalogue.controlnets, settings.controlnets, ControlNetModel),
+        ):
+            problems += [shelf.add(n, partial(loader.add_on, s, kind)) for n, s in sources.items()]
+        failed = [catalogue.models.add(name, partial(model, name)) for name in settings.models]
+    if not catalogue.models.loaded:
+        raise FailedPreconditionError("; ".join(failed))
+    for problem in filter(None, [*problems, *failed, *_lora_problems(catalogue.loras, settings)]):
+        log.error("%s. The rest are served", problem)
+    for name, each in catalogue.models.loaded.items():
+        log.info("loaded the model %s (%s)", name, each.hash[:12])
+        if reason := each.family.eager_reason:
+            log.warning("model %s: %s", name, reason)
+    return catalogue
+
+
+def without_folders(message: str) -> str:
+    """A folder's name may hold spaces, so the disk is asked where each path's last name starts."""
+    for start in reversed([found.start() for found in _PATH_START.finditer(message)]):
+        rest = message[start:]
+        ends = [found.end() for found in re.finditer("/", rest)]
+        real = [end for end in ends[1:] if _is_folder(rest[:end])]
+        unbroken = len(rest.partition(" ")[0].rpartition("/")[0]) + 1
+        keep = max([*real, unbroken])
+        # A part's folder says which file is meant.
+        inner = [end for end in ends if end < keep][-1:] if _is_part(rest[:keep]) else []
+        message = message[:start] + rest[(inner or [keep])[0] :]
+    return message
+
+
+def _is_folder(text: str) -> bool:
+    with suppress(OSError, ValueError):  # too long to be a path
+        return Path(text).is_dir()
+    return False
+
+
+def _is_part(text: str) -> bool:
+    return Path(text).parent.joinpath("model_index.json").exists()
+
+
+def _lora_problems(library: LoraLibrary, settings: Settings) -> Iterable[str]:
+    """A LoRA is read again when it changes, so one that is mended needs no restart."""
+    for name in settings.loras:
+        if problem := library.problem_with(name):
+            yield problem
