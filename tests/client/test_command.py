@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+from tests.support.cases import IMAGE, MASK, REFINER
 from tests.support.servers import cache_server, free_address
+from tests.support.zoo import LORAS, mask, photo
 from warmkiln import CacheClient
 from warmkiln.cli import arguments, main
 
@@ -90,6 +92,9 @@ def test_cache_listings_keep_text_as_text(warmkiln, tmp_path):
         (["generate", "x", "--size=100x100"], "the nearest is 104"),
         (["generate", "x", "--out=x.gif"], ".png, .jpg or .webp"),
         (["generate", "x", "--out=no/x.png"], "a folder that exists"),
+        (["generate", "x", "--hires-steps=3"], "needs --hires"),
+        (["generate", "x", "--init-image=none.png"], "cannot read 'none.png'"),
+        (["generate", "x", "--control=edges"], "NAME=FILE"),
         (["generate", "x", "--model=nope"], "Known: demo, sd2"),
         (["models", f"--server={free_address()}"], "start the server"),
         (["cache", "serve", "--listen=50052"], "not HOST:PORT"),
@@ -119,3 +124,40 @@ def test_without_torch_help_works_and_the_rest_names_the_extra(words):
     else:
         assert (done.returncode, done.stderr.count("\n")) == (1, 1)
         assert ".[service]" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"),
+    [
+        (
+            "--model=sd --lora=ink:0.5:0.8 --lora=oil --vae=sharp --clip-skip=1 "
+            "--init-image=photo.png --mask-image=mask.png --strength=0.75 "
+            "--control=edges=photo.png:0.5 --hires=96x80 --hires-steps=3 --hires-strength=0.7",
+            {
+                "model": "sd",
+                "loras": [{"name": "ink", "text_encoder_scale": 0.5, "scale": 0.8}, "oil"],
+                "controls": [{"name": "edges", "image": photo(), "scale": 0.5}],
+                "hires": {"width": 96, "height": 80, "steps": 3, "strength": 0.7},
+                **{"vae": "sharp", "clip_skip": 1, **IMAGE, **MASK},
+            },
+        ),
+        ("--model=sdxl --refiner=refiner --refiner-start=0.5", {"model": "sdxl", **REFINER}),
+        ("--model=kandinsky --prior-steps=2", {"model": "kandinsky", "prior_steps": 2}),
+    ],
+)
+def test_flags_reach_every_feature(warmkiln, keeper, tmp_path, flags, options):
+    photo().save("photo.png")
+    mask().save("mask.png")
+    shared = [f"--server={keeper.address}", "--size=64x64", *flags.split()]
+    own = "--seed=1", "--steps=4", "--out=out.png", "--preview=so-far.jpg"
+    assert warmkiln("generate", "a red circle", *shared, *own)[0] == 0
+    expected = keeper.generate("a red circle", seed=1, steps=4, width=64, height=64, **options)
+    assert (tmp_path / "out.png").read_bytes() == expected.files[0]
+    assert Image.open("so-far.jpg").size == expected.images[0].size
+    warmed = json.loads(warmkiln("compile", *shared, "--json")[1])
+    assert {use["key"] for use in warmed} == {use.key for use in expected.engines}
+
+
+def test_listings_name_what_a_request_can_use(warmkiln, keeper):
+    assert json.loads(warmkiln("loras", f"--server={keeper.address}", "--json")[1]) == sorted(LORAS)
+    assert "xl-edges" in warmkiln("models", f"--server={keeper.address}")[1]

@@ -82,7 +82,7 @@ def test_a_hung_build_is_stopped_and_reported(tmp_path, monkeypatch):
         assert building == []
 
 
-def test_a_killed_server_leaves_no_compiler_no_entry_and_no_files(tmp_path):
+def test_a_killed_server_leaves_nothing_behind_and_the_next_request_builds(tmp_path, request):
     environment = {"CXX": compiler(tmp_path, "exec sleep 600")}
     data = tmp_path / "data"
     with ServerProcess(["serve", "--device=cpu"], data, tmp_path / "log", environment) as server:
@@ -95,3 +95,7 @@ def test_a_killed_server_leaves_no_compiler_no_entry_and_no_files(tmp_path):
         statuses = Client(address).compile_dry_run()
         assert {status.state for status in statuses} == {EngineState.ENGINE_STATE_MISSING}
         assert list(data.glob("scratch/*/*")) == []
+    request.getfixturevalue("compiler")
+    with inference_server(data) as address:
+        result = Client(address).generate("a red circle", steps=1, miss_policy="wait")
+        assert outcomes(result.engines) == ["BUILT"] * 2

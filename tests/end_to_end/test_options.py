@@ -4,10 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
+from diffusers import StableDiffusionImg2ImgPipeline
+from PIL import Image
 
+from tests.support import loras
 from tests.support.checkpoints import write_tiny_sdxl
 from tests.support.pictures import diffusers_pipeline, oracle, outcomes, psnr, share_drawn_right
 from tests.support.servers import inference_server
+from tests.support.zoo import seeded
 from warmkiln import Client
 
 pytestmark = pytest.mark.slow
@@ -20,12 +24,22 @@ def sdxl(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def servers(tmp_path_factory, sdxl):
+def ink(tmp_path_factory):
+    """A LoRA for the demo, and diffusers' pipeline with it."""
+    pipeline = diffusers_pipeline()
+    with seeded():
+        tensors = loras.in_peft_style(loras.train(pipeline))
+    return loras.save(tensors, tmp_path_factory.mktemp("loras") / "ink.safetensors"), pipeline
+
+
+@pytest.fixture(scope="module")
+def servers(tmp_path_factory, sdxl, ink):
     """A build uses one core, so the two servers build side by side."""
     int8 = {
         "components": "text_encoder,denoiser",
         "quantize": "denoiser=int8_dynamic,text_encoder=int8_weights",
         "quantize_layers": "all",
+        "loras": {"ink": str(ink[0])},
     }
     bf16 = {
         "models": {"sdxl": str(sdxl)},
@@ -56,6 +70,24 @@ def test_int8_engines_with_deep_cache_still_draw_what_was_asked(servers, eager):
     assert share_drawn_right(kiln, deep_cache_interval=3, miss_policy="fail") >= 0.85
     unrounded = eager.generate(PROMPT, **options)
     assert 25 < psnr(result.images[0], unrounded.images[0]) < 70
+
+
+def test_a_lora_applies_in_both_passes_of_a_quantised_model(servers, ink):
+    def by_diffusers(first, second):
+        small = oracle(PROMPT, 1, first, steps=4).resize((160, 160), Image.Resampling.LANCZOS)
+        again = StableDiffusionImg2ImgPipeline(**second.components, requires_safety_checker=False)
+        return oracle(PROMPT, 1, again, steps=4, image=small, strength=0.5)
+
+    kiln, plain, inked = servers["int8"][0], diffusers_pipeline(), ink[1]
+    request = {"prompt": PROMPT, "seed": 1, "steps": 4, "hires": 1.25}
+    kiln.compile(requests=[request])
+    result = kiln.generate(**request, loras=["ink"], miss_policy="fail")
+    assert [(use.loras, "int8" in use.rewrites) for use in result.engines] == [(["ink"], True)] * 3
+    both, first_only, second_only = (
+        psnr(result.images[0], by_diffusers(*passes))
+        for passes in ((inked, inked), (inked, plain), (plain, inked))
+    )
+    assert both > max(first_only, second_only) + 6
 
 
 def test_bf16_engines_for_sdxl_are_close_to_diffusers(servers, sdxl):

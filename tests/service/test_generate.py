@@ -225,7 +225,8 @@ def test_the_stream_reports_steps_and_previews(eager):
         (step, 6) for step in range(1, 7)
     ]
     preview = Image.open(io.BytesIO(events[-1].preview.images[0].data))
-    assert psnr(preview, result.images[0]) > 20
+    others = [eager.generate(f"a {name} square", seed=1, steps=6).images[0] for name in COLOURS]
+    assert psnr(preview, result.images[0]) > max(psnr(preview, each) for each in others)
     assert result.files == eager.generate(PROMPT, seed=1, steps=6).files
 
 
@@ -273,5 +274,5 @@ def test_a_checkpoints_safety_checker_runs(demo_copy, tmp_path, threshold, caugh
     checkpoints.add_safety_checker(demo_copy, threshold)
     with inference_server(tmp_path, backend="eager", models={"m": str(demo_copy)}) as address:
         result = Client(address).generate(PROMPT, steps=1)
-    assert (result.images[0].getbbox() is None) == caught
+    assert (result.images[0].getbbox() is None, result.blocked) == (caught, [caught])
     assert ["safety checker" in warning for warning in result.warnings] == [True] * caught

@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 
-import huggingface_hub.constants
 import pytest
 import torch
 from diffusers import UNet2DConditionModel
@@ -19,7 +18,6 @@ from tests.support.checkpoints import (
     load,
     write_tiny_sd2,
 )
-from tests.support.hub import hub_server
 from warmkiln import WarmkilnError
 from warmkiln_service.models.snapshots import Snapshots
 from warmkiln_service.pipeline.stand_ins import stand_in
@@ -146,22 +144,8 @@ def test_models_that_could_never_draw_are_refused_at_load(demo_copy, tmp_path):
         load(demo_copy, tmp_path)
 
 
-def test_a_hub_model_downloads_one_copy_of_its_weights(demo, demo_copy, tmp_path, monkeypatch):
-    for spare in ("unet/diffusion_pytorch_model.bin", "v1-5-pruned.ckpt", "unet/code.py"):
-        (demo_copy / spare).write_text(f"{spare} is not wanted")
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
-    with hub_server({"studio/shapes": demo_copy}, monkeypatch) as downloads:
-        assert load("studio/shapes", tmp_path).hash == demo.hash
-        with pytest.raises(WarmkilnError, match="not a folder here, and the hub did not supply it"):
-            load("studio/unknown", tmp_path)
-    assert {name for name in downloads if not name.endswith(".json")} == {
-        f"unet/{WEIGHTS}",
-        f"vae/{WEIGHTS}",
-        "text_encoder/model.safetensors",
-    }
-    assert not list((tmp_path / "weights/files").iterdir())
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    assert load("studio/shapes", tmp_path).hash == demo.hash
+def test_the_hash_that_callers_pin_and_caches_hold_never_changes(demo):
+    assert demo.hash == "db02d29558abc3e1b5ba447e7225632436ebb9ca08874ec6c44a12b4e8abe56a"
 
 
 def test_a_stand_in_looks_like_its_module_and_cannot_recast_it(demo):

@@ -46,7 +46,9 @@ def main(argv: Sequence[str]) -> None:
                 if isinstance(what, type):
                     parts = [(what, loader.find_add_on(label, what))]
                 else:
-                    parts = list(loader.layout(what).parts.values())
+                    layout = loader.layout(what)
+                    layout.fetch(what.variant)
+                    parts = list(layout.parts.values())
                 for kind, source in parts:
                     source.fetched(with_weights=(is_module := issubclass(kind, torch.nn.Module)))
                     if is_module:

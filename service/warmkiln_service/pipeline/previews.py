@@ -14,6 +14,7 @@ from warmkiln_service.pipeline.shape import Shape
 
 _LONGEST_SIDE = 128
 _CHART_SQUARES, _LATENTS_A_SQUARE = 6, 3
+_WHITE_SHARE = 0.4
 _RIDGE = 1e-3
 
 
@@ -26,9 +27,12 @@ class Previewer:
 
     def learn(self, vae: Part) -> None:
         """Encodes a small colour chart, so call it on the executor."""
-        side = _CHART_SQUARES
-        colours = torch.rand(1, 3, side, side, generator=torch.Generator().manual_seed(0))
-        colours = F.interpolate(colours.round().lerp(colours, 0.5), side * _LATENTS_A_SQUARE)
+        side, seeded = _CHART_SQUARES, torch.Generator().manual_seed(0)
+        colours = torch.rand(1, 3, side, side, generator=seeded)
+        # The eye sees a tint in white most readily, so that has many of the squares.
+        is_white = torch.rand(1, 1, side, side, generator=seeded) < _WHITE_SHARE
+        colours = colours.round().lerp(colours, 0.5).masked_fill(is_white, 1)
+        colours = F.interpolate(colours, side * _LATENTS_A_SQUARE)
         chart = F.interpolate(colours, scale_factor=pixels_per_latent(vae.value.config))
         given = _rows(_latents_of(vae.value, chart.to(vae.value.device)).cpu())[0].flatten(0, 1)
         wanted = colours[0].flatten(1).T * 255

@@ -1,0 +1,138 @@
+"""What a LoRA costs on `random:sd15`, and whether a hires request builds anything after Compile."""
+
+import argparse
+import json
+import re
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from warmkiln import CacheClient, Client, EngineOutcome, Generation
+from warmkiln_service.models.hub import Hub
+from warmkiln_service.models.sources import locate
+from warmkiln_service.processes import ServerProcess
+from warmkiln_service.settings import Settings
+
+RANK = 32
+# What kohya's trainer touches by default; LoCon adds the residual blocks and the samplers.
+USUAL = r"\.attentions\.|self_attn|\.mlp\."
+KINDS = {"lora": USUAL, "locon": rf"{USUAL}|\.resnets\.|samplers\."}
+READY = {EngineOutcome.ENGINE_OUTCOME_LOADED, EngineOutcome.ENGINE_OUTCOME_REBOUND}
+
+
+def write_lora(model: Path, layers: str, seed: int, path: Path) -> int:
+    """In kohya's style, at fp16. Gives the number of layers."""
+    noise, tensors = torch.Generator().manual_seed(seed), {}
+    for part, start in {"unet": "lora_unet_", "text_encoder": "lora_te_text_model_"}.items():
+        with safe_open(next((model / part).glob("*.safetensors")), "pt") as file:
+            shapes = {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
+        for name, (outputs, *inputs) in shapes.items():
+            if inputs and re.search(layers, name):
+                inner = name.removeprefix("text_model.").removesuffix(".weight")
+                layer, ones = start + inner.replace(".", "_"), [1] * (len(inputs) - 1)
+                for side, shape in {"down": [RANK, *inputs], "up": [outputs, RANK, *ones]}.items():
+                    weight = 0.02 * torch.randn(shape, generator=noise)
+                    tensors[f"{layer}.lora_{side}.weight"] = weight.half()
+                tensors[f"{layer}.alpha"] = torch.tensor(RANK / 2)
+    save_file(tensors, path)
+    return len(tensors) // 3
+
+
+def draw(kiln: Client, **options: object) -> tuple[Generation, list[float]]:
+    """With the time at which it was sent, and then that of each step's end."""
+    times = [time.perf_counter()]
+
+    def note(event):
+        if event.HasField("step"):
+            times.append(time.perf_counter())
+
+    fixed = {"seed": 1, "scheduler": "euler", "miss_policy": "fail", "on_event": note}
+    result = kiln.generate("a circle", **fixed, **options)
+    if result.warnings or not {use.outcome for use in result.engines} <= READY:
+        raise SystemExit(f"it did not run on ready engines: {result.warnings} {result.engines}")
+    return result, times
+
+
+def switches(kiln: Client, model: Path, folder: Path, layers: str, rounds: int) -> dict:
+    """All that a request spends outside the model itself, with a file never seen before."""
+    seconds = []
+    for _ in range(rounds):
+        number = len(list(folder.iterdir()))
+        count = write_lora(model, layers, number, file := folder / f"{number}.safetensors")
+        timings = draw(kiln, steps=1, loras=[file.stem])[0].timings
+        drawing = timings.denoise_seconds + timings.decode_seconds + timings.image_encoding_seconds
+        seconds.append(round(timings.total_seconds - drawing, 3))
+    return {"layers": count, "file_mb": file.stat().st_size // 10**6, "seconds": seconds}
+
+
+def step_ratios(kiln: Client, changed: dict, rounds: int, steps: int) -> dict:
+    """Steps with the change over steps without it, in pairs of alternating order."""
+
+    def step(options: dict) -> float:
+        times = draw(kiln, steps=steps, **options)[1]
+        return (times[-1] - times[1]) / (steps - 1)
+
+    pairs = []
+    for turn in range(rounds):
+        order = 1 if turn % 2 else -1
+        pairs.append([step(options) for options in ({}, changed)[::order]][::order])
+    ratios = [round(other / plain, 3) for plain, other in pairs]
+    plain = round(statistics.median(each for each, _ in pairs), 3)
+    return {"plain_seconds": plain, "median": statistics.median(ratios), "ratios": ratios}
+
+
+def hires(kiln: Client, cache: CacheClient) -> dict:
+    def engines() -> tuple[int, int]:
+        return len(kiln.list_engines()), cache.stats().entries
+
+    request = {"steps": 2, "hires": 1.5, "loras": ["0"]}
+    kiln.compile(requests=[request])
+    before, result = engines(), draw(kiln, **request)[0]
+    return {
+        "engines_used": len(result.engines),
+        "new_engines_and_cache_entries": sum(engines()) - sum(before),
+        "compile_wait_seconds": result.timings.compile_wait_seconds,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data-dir", type=Path, default=Settings().data_dir)
+    parser.add_argument("--switches", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=4)
+    given = parser.parse_args()
+    command = ["serve", "--model=sd15=random:sd15", "--device=cpu", "--precision=fp32"]
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        tempfile.TemporaryDirectory() as folder,
+        ServerProcess(["cache", "serve"], given.data_dir, Path(log.name)) as store,
+        ServerProcess(
+            [*command, f"--lora-dir={folder}", f"--cache={store.address}"],
+            given.data_dir,
+            Path(log.name),
+        ) as server,
+        Client(server.address) as kiln,
+        CacheClient(store.address) as cache,
+    ):
+        model = locate("random:sd15", given.data_dir / "weights", Hub()).path
+        kiln.compile()
+        draw(kiln, steps=1)
+        found = {
+            f"switch_{kind}": switches(kiln, model, Path(folder), layers, given.switches)
+            for kind, layers in KINDS.items()
+        }
+        changes = {"lora": {"loras": ["0"]}, "previews": {"preview_every": 1}}
+        for name, changed in changes.items():
+            found[f"step_with_{name}"] = step_ratios(kiln, changed, given.rounds, given.steps)
+        found["hires"] = hires(kiln, cache)
+        print(json.dumps({"cpu": kiln.server_info().hardware.name, **found}, indent=2))
+
+
+if __name__ == "__main__":
+    main()
