@@ -69,9 +69,23 @@ class PassReader:
             with inside(f"controls[{index}]"):
                 nets.append(self.catalogue.controlnets.get(control.name, "name"))
                 check_controlnet(self.model, control.name, nets[-1])
+                self._check_guidance_reaches_the_unet()
                 scales.append(control.scale if control.HasField("scale") else 1.0)
                 check_range("scale", scales[-1], -MAX_CONTROL_SCALE, MAX_CONTROL_SCALE)
         return tuple(nets), tuple(scales)
+
+    def _check_guidance_reaches_the_unet(self) -> None:
+        kind = self.model.pipeline_class(self._last_task, controlled=True)
+        is_embedded = self.model.traits.guidance == "embedded"
+        if is_embedded and not hasattr(kind, "get_guidance_scale_embedding"):
+            raise InvalidArgumentError(
+                f"{self.model.name} is an LCM model, for which diffusers has ControlNets only in "
+                "text to image: leave out the controls, or init_image and hires"
+            )
+
+    @property
+    def _last_task(self) -> Task:
+        return "image" if self.request.HasField("hires") and self.task == "text" else self.task
 
     def first(self, count: int) -> Pass:
         is_set, strength = self.request.HasField("strength"), self.request.strength
@@ -105,9 +119,7 @@ class PassReader:
 
     def refiner(self, last: Pass, scheduler: str) -> tuple[Model, float]:
         given, base = self.request.refiner, self.model
-        task: Task = (
-            "image" if self.request.HasField("hires") and self.task == "text" else self.task
-        )
+        task = self._last_task
         with inside("refiner"):
             refiner = self.catalogue.models.get(given.model, "model")
             if "denoising_end" not in arguments_of(base.pipeline_class(task)):
