@@ -5,7 +5,7 @@ import json
 import re
 import statistics
 import tempfile
-import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -43,19 +43,11 @@ def write_lora(model: Path, layers: str, seed: int, path: Path) -> int:
     return len(tensors) // 3
 
 
-def draw(kiln: Client, **options: object) -> tuple[Generation, list[float]]:
-    """With the time at which it was sent, and then that of each step's end."""
-    times = [time.perf_counter()]
-
-    def note(event):
-        if event.HasField("step"):
-            times.append(time.perf_counter())
-
-    fixed = {"seed": 1, "scheduler": "euler", "miss_policy": "fail", "on_event": note}
-    result = kiln.generate("a circle", **fixed, **options)
+def draw(kiln: Client, **options: object) -> Generation:
+    result = kiln.generate("a circle", seed=1, scheduler="euler", miss_policy="fail", **options)
     if result.warnings or not {use.outcome for use in result.engines} <= READY:
         raise SystemExit(f"it did not run on ready engines: {result.warnings} {result.engines}")
-    return result, times
+    return result
 
 
 def switches(kiln: Client, model: Path, folder: Path, layers: str, rounds: int) -> dict:
@@ -64,26 +56,25 @@ def switches(kiln: Client, model: Path, folder: Path, layers: str, rounds: int) 
     for _ in range(rounds):
         number = len(list(folder.iterdir()))
         count = write_lora(model, layers, number, file := folder / f"{number}.safetensors")
-        timings = draw(kiln, steps=1, loras=[file.stem])[0].timings
+        timings = draw(kiln, steps=1, loras=[file.stem]).timings
         drawing = timings.denoise_seconds + timings.decode_seconds + timings.image_encoding_seconds
         seconds.append(round(timings.total_seconds - drawing, 3))
     return {"layers": count, "file_mb": file.stat().st_size // 10**6, "seconds": seconds}
 
 
 def step_ratios(kiln: Client, changed: dict, rounds: int, steps: int) -> dict:
-    """Steps with the change over steps without it, in pairs of alternating order."""
+    """Two requests run at once, so their steps take turns and meet the same noise."""
 
     def step(options: dict) -> float:
-        times = draw(kiln, steps=steps, **options)[1]
-        return (times[-1] - times[1]) / (steps - 1)
+        return draw(kiln, steps=steps, **options).timings.denoise_seconds / steps
 
-    pairs = []
-    for turn in range(rounds):
-        order = 1 if turn % 2 else -1
-        pairs.append([step(options) for options in ({}, changed)[::order]][::order])
+    draw(kiln, steps=1, **changed)
+    with ThreadPoolExecutor(2) as callers:
+        orders = [1 if turn % 2 else -1 for turn in range(rounds)]
+        pairs = [list(callers.map(step, ({}, changed)[::order]))[::order] for order in orders]
     ratios = [round(other / plain, 3) for plain, other in pairs]
     plain = round(statistics.median(each for each, _ in pairs), 3)
-    return {"plain_seconds": plain, "median": statistics.median(ratios), "ratios": ratios}
+    return {"plain_seconds": plain, "median": round(statistics.median(ratios), 3), "ratios": ratios}
 
 
 def hires(kiln: Client, cache: CacheClient) -> dict:
@@ -92,7 +83,7 @@ def hires(kiln: Client, cache: CacheClient) -> dict:
 
     request = {"steps": 2, "hires": 1.5, "loras": ["0"]}
     kiln.compile(requests=[request])
-    before, result = engines(), draw(kiln, **request)[0]
+    before, result = engines(), draw(kiln, **request)
     return {
         "engines_used": len(result.engines),
         "new_engines_and_cache_entries": sum(engines()) - sum(before),
@@ -104,8 +95,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-dir", type=Path, default=Settings().data_dir)
     parser.add_argument("--switches", type=int, default=5)
-    parser.add_argument("--rounds", type=int, default=12)
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=10)
     given = parser.parse_args()
     command = ["serve", "--model=sd15=random:sd15", "--device=cpu", "--precision=fp32"]
     with (

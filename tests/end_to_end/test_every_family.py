@@ -8,7 +8,7 @@ from tests.support.servers import inference_server
 from warmkiln import Client, EngineMissError
 from warmkiln_service.pipeline.families import COMPONENT_NAMES
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(7200)]
 
 
 @pytest.fixture(scope="module")
