@@ -22,6 +22,7 @@ RANK = 32
 # What kohya's trainer touches by default; LoCon adds the residual blocks and the samplers.
 USUAL = r"\.attentions\.|self_attn|\.mlp\."
 KINDS = {"lora": USUAL, "locon": rf"{USUAL}|\.resnets\.|samplers\."}
+HIRES = {"width": 256, "height": 256, "steps": 2, "hires": 2}
 READY = {EngineOutcome.ENGINE_OUTCOME_LOADED, EngineOutcome.ENGINE_OUTCOME_REBOUND}
 
 
@@ -81,8 +82,7 @@ def hires(kiln: Client, cache: CacheClient) -> dict:
     def engines() -> tuple[int, int]:
         return len(kiln.list_engines()), cache.stats().entries
 
-    request = {"steps": 2, "hires": 1.5, "loras": ["0"]}
-    kiln.compile(requests=[request])
+    request = HIRES | {"loras": ["0"]}
     before, result = engines(), draw(kiln, **request)
     return {
         "engines_used": len(result.engines),
@@ -99,6 +99,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=10)
     given = parser.parse_args()
     command = ["serve", "--model=sd15=random:sd15", "--device=cpu", "--precision=fp32"]
+    command += ["--max-builds=2"]
     with (
         tempfile.NamedTemporaryFile() as log,
         tempfile.TemporaryDirectory() as folder,
@@ -112,7 +113,7 @@ def main() -> None:
         CacheClient(store.address) as cache,
     ):
         model = locate("random:sd15", given.data_dir / "weights", Hub()).path
-        kiln.compile()
+        kiln.compile([(512, 512)], requests=[HIRES])
         draw(kiln, steps=1)
         found = {
             f"switch_{kind}": switches(kiln, model, Path(folder), layers, given.switches)
