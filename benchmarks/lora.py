@@ -53,14 +53,16 @@ def draw(kiln: Client, **options: object) -> Generation:
 
 def switches(kiln: Client, model: Path, folder: Path, layers: str, rounds: int) -> dict:
     """All that a request spends outside the model itself, with a file never seen before."""
-    seconds = []
+    seconds, text = [], []
     for _ in range(rounds):
         number = len(list(folder.iterdir()))
         count = write_lora(model, layers, number, file := folder / f"{number}.safetensors")
         timings = draw(kiln, steps=1, loras=[file.stem]).timings
         drawing = timings.denoise_seconds + timings.decode_seconds + timings.image_encoding_seconds
-        seconds.append(round(timings.total_seconds - drawing, 3))
-    return {"layers": count, "file_mb": file.stat().st_size // 10**6, "seconds": seconds}
+        seconds.append(round(timings.total_seconds - drawing - timings.text_seconds, 3))
+        text.append(round(timings.text_seconds, 3))
+    size = file.stat().st_size // 10**6
+    return {"layers": count, "file_mb": size, "seconds": seconds, "then_encoding_the_prompt": text}
 
 
 def step_ratios(kiln: Client, changed: dict, rounds: int, steps: int) -> dict:
@@ -95,7 +97,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data-dir", type=Path, default=Settings().data_dir)
     parser.add_argument("--switches", type=int, default=5)
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=4, help="0 times no steps")
     parser.add_argument("--steps", type=int, default=10)
     given = parser.parse_args()
     command = ["serve", "--model=sd15=random:sd15", "--device=cpu", "--precision=fp32"]
@@ -120,7 +122,7 @@ def main() -> None:
             for kind, layers in KINDS.items()
         }
         changes = {"lora": {"loras": ["0"]}, "previews": {"preview_every": 1}}
-        for name, changed in changes.items():
+        for name, changed in changes.items() if given.rounds else ():
             found[f"step_with_{name}"] = step_ratios(kiln, changed, given.rounds, given.steps)
         found["hires"] = hires(kiln, cache)
         print(json.dumps({"cpu": kiln.server_info().hardware.name, **found}, indent=2))

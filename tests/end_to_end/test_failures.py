@@ -50,7 +50,7 @@ def test_a_port_in_use_is_one_line(tmp_path, command):
 def test_a_damaged_model_is_one_line(tmp_path, demo_copy):
     (demo_copy / "unet" / WEIGHTS).write_bytes(b"half a download")
     line = refusal(tmp_path, "serve", "--listen=127.0.0.1:0", f"--model=mine={demo_copy}")
-    assert line.startswith(f"warmkiln: model mine: {demo_copy}/unet did not load")
+    assert line.startswith(f"warmkiln: model mine: {demo_copy}/unet/{WEIGHTS} is neither")
 
 
 def test_a_failed_build_shows_the_compilers_words_and_is_not_repeated(tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from weakref import WeakValueDictionary
 
@@ -49,7 +50,21 @@ def named_tensors(module: nn.Module) -> dict[str, Tensor]:
 
 def _with_parameters(module: nn.Module, changed: Mapping[str, Tensor]) -> nn.Module:
     """A copy of the module's outline, which shares every tensor but these."""
-    shared = {id(tensor): tensor for tensor in named_tensors(module).values()}
-    for name, tensor in changed.items():
-        shared[id(module.get_parameter(name))] = nn.Parameter(tensor, requires_grad=False)
-    return copy.deepcopy(module, shared)
+    replaced = {
+        id(module.get_parameter(name)): nn.Parameter(tensor, requires_grad=False)
+        for name, tensor in changed.items()
+    }
+
+    # deepcopy would take a third of a second for a UNet.
+    def outline(original: nn.Module) -> nn.Module:
+        twin = copy.copy(original)
+        for name, held in vars(original).items():
+            if type(held) in (dict, OrderedDict, set):  # its children, tensors and hooks
+                vars(twin)[name] = held.copy()
+        for name, parameter in original._parameters.items():
+            twin._parameters[name] = replaced.get(id(parameter), parameter)
+        for name, child in original._modules.items():
+            twin._modules[name] = None if child is None else outline(child)
+        return twin
+
+    return outline(module)

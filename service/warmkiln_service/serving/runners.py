@@ -53,10 +53,8 @@ class Runners:
         self, need: Need, use: Use, patches: Sequence[Patch], held: dict[str, _Merged]
     ) -> Use:
         key = need.call.part.hash + _name_of(patches)
-        merged = held.get(key) or self._merged.get(key)
-        held[key] = self._merged[key] = merged = merged or _Merged(
-            merge(need.call.part.weights, patches)
-        )
+        merged = held.get(key) or self._merged.get(key) or self._merge(need, patches)
+        held[key] = self._merged[key] = merged
         use = replace(use, loras=tuple(patch.name for patch in patches))
         if use.plan is None:
             return replace(use, run=eager_runner(need, merged.weights.module))
@@ -65,6 +63,15 @@ class Runners:
             merged.engines[plan] = self._rebind(plan, merged.weights)
             use = replace(use, outcome=Outcome.REBOUND) if use.outcome is Outcome.LOADED else use
         return replace(use, run=merged.engines[plan])
+
+    def _merge(self, need: Need, patches: Sequence[Patch]) -> _Merged:
+        """Room is made first: most of a merge's time goes on touching memory that is new."""
+        base = need.call.part.weights
+        touched = {name for patch in patches for name in patch.changes}
+        size = sum(base.stored(name).nbytes for name in touched)
+        while self._merged and self._merged.currsize + size > self._merged.maxsize:
+            self._merged.popitem()
+        return _Merged(merge(base, patches))
 
 
 def _name_of(patches: Sequence[Patch]) -> str:
