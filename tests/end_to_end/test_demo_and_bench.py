@@ -12,6 +12,7 @@ from tests.support.checkpoints import write_tiny_sd2
 from tests.support.pictures import EQUAL_DB, describe
 from tests.support.servers import eventually
 
+pytestmark = pytest.mark.slow
 COMMAND = sys.executable, "-m", "warmkiln"
 
 
