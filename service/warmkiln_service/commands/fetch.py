@@ -47,7 +47,7 @@ def main(argv: Sequence[str]) -> None:
                     parts = [(what, loader.find_add_on(label, what))]
                 else:
                     layout = loader.layout(what)
-                    layout.fetch(what.variant)
+                    layout.check_variant(what.variant)
                     parts = list(layout.parts.values())
                 for kind, source in parts:
                     source.fetched(with_weights=(is_module := issubclass(kind, torch.nn.Module)))

@@ -38,9 +38,9 @@ class Layout:
     options: Mapping[str, Any]
     scheduler_settings: Mapping[str, object]
 
-    def fetch(self, variant: str) -> None:
+    def check_variant(self, variant: str) -> None:
         """A part may lack the variant. If all do, it is a slip that would serve other weights."""
-        places = [s.fetched(issubclass(kind, torch.nn.Module)) for kind, s in self.parts.values()]
+        places = (s.fetched(issubclass(kind, torch.nn.Module)) for kind, s in self.parts.values())
         files = filter(None, (folder.find_weights(place, variant) for place in places))
         if variant and not any(f".{variant}" in file.suffixes for file in files):
             raise FailedPreconditionError(
@@ -61,8 +61,7 @@ class Loader:
     def model(self, name: str, settings: ModelSettings, vae: Part | None = None) -> Model:
         layout = self.layout(settings)
         family = layout.family
-        if settings.variant:
-            layout.fetch(settings.variant)
+        layout.check_variant(settings.variant)
         parts = {
             part: load_part(source, kind, self.snapshots, self.device)
             for part, (kind, source) in layout.parts.items()
