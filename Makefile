@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 SEAWEEDFS := .tools/seaweedfs
 CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
 
-.PHONY: install seaweedfs demo test test-all lint format protos
+.PHONY: install seaweedfs demo test test-all test-gpu bench-gpu lint format protos
 
 install: $(INSTALLED)
 
@@ -30,6 +30,14 @@ test: lint seaweedfs
 
 test-all: lint seaweedfs
 	$(BIN)/pytest
+
+# These use the Python that has your CUDA build of torch, and the extras `cuda` and `dev`.
+test-gpu:
+	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "torch sees no GPU"'
+	$(PYTHON) -m pytest -m gpu
+
+bench-gpu:
+	$(PYTHON) benchmarks/gpu.py
 
 lint: install
 	$(BIN)/ruff check .

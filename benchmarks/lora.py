@@ -29,9 +29,14 @@ READY = {EngineOutcome.ENGINE_OUTCOME_LOADED, EngineOutcome.ENGINE_OUTCOME_REBOU
 def write_lora(model: Path, layers: str, seed: int, path: Path) -> int:
     """In kohya's style, at fp16. Gives the number of layers."""
     noise, tensors = torch.Generator().manual_seed(seed), {}
-    for part, start in {"unet": "lora_unet_", "text_encoder": "lora_te_text_model_"}.items():
-        with safe_open(next((model / part).glob("*.safetensors")), "pt") as file:
-            shapes = {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
+    starts = {"unet": "lora_unet_", "text_encoder": "lora_te_text_model_"}
+    if (model / "text_encoder_2").exists():
+        starts |= {"text_encoder": "lora_te1_text_model_", "text_encoder_2": "lora_te2_text_model_"}
+    for part, start in starts.items():
+        shapes = {}
+        for shard in sorted((model / part).glob("*.safetensors")):
+            with safe_open(shard, "pt") as file:
+                shapes |= {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
         for name, (outputs, *inputs) in shapes.items():
             if inputs and re.search(layers, name):
                 inner = name.removeprefix("text_model.").removesuffix(".weight")
@@ -44,8 +49,8 @@ def write_lora(model: Path, layers: str, seed: int, path: Path) -> int:
     return len(tensors) // 3
 
 
-def draw(kiln: Client, **options: object) -> Generation:
-    result = kiln.generate("a circle", seed=1, scheduler="euler", miss_policy="fail", **options)
+def draw(kiln: Client, prompt: str = "a circle", **options: object) -> Generation:
+    result = kiln.generate(prompt, seed=1, scheduler="euler", miss_policy="fail", **options)
     if result.warnings or not {use.outcome for use in result.engines} <= READY:
         raise SystemExit(f"it did not run on ready engines: {result.warnings} {result.engines}")
     return result

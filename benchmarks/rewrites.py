@@ -49,7 +49,7 @@ async def measure(given: argparse.Namespace) -> None:
         folder, inputs = scratch.new_folder(), dict(example_inputs(need))
         async with slots:
             print(f"building {name}", flush=True)
-            await Builder(backend.name, scratch, 3600).build(need, folder)
+            await Builder({backend.name: backend}, scratch, 3600).build(need, folder)
         engine = backend.bind(backend.load(folder), call.part.weights)
 
         def step() -> float:

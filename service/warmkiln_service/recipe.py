@@ -5,6 +5,8 @@ from typing import Literal
 
 Precision = Literal["fp32", "bf16", "fp16"]
 Quantization = Literal["int8_weights", "int8_dynamic"]
+# What runs the graph: inductor on a CPU or on a GPU, a runtime of ONNX, or any other compiler.
+Target = Literal["cpu", "gpu", "onnx", "other"]
 
 
 @dataclass(frozen=True)
@@ -13,3 +15,4 @@ class Recipe:
     disabled_rewrites: tuple[str, ...] = ()
     quantization: Quantization | None = None
     quantize_layers: Literal["faster", "all"] = "faster"
+    target: Target = "cpu"

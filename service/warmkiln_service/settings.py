@@ -5,7 +5,7 @@ import re
 import socket
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 
@@ -19,6 +19,7 @@ from warmkiln_service import model_settings
 from warmkiln_service.model_settings import NAME, Entry, ModelSettings, Names
 from warmkiln_service.recipe import Precision, Quantization
 
+DEVICES = "auto, cpu, cuda, cuda:N, xpu or xpu:N"
 MAX_MODELS = 64
 MAX_THREADS = 1024
 MAX_ADD_ONS = 1024
@@ -70,6 +71,23 @@ def _as_table(value: object) -> object:
     return table
 
 
+def _as_option_tables(value: object) -> object:
+    if not isinstance(value, str):
+        return value
+    tables: dict[str, Any] = {}
+    for pair in filter(str.strip, value.split(",")):
+        path, equals, text = (piece.strip() for piece in pair.partition("="))
+        *outer, key = path.split(".", 2)
+        table: Any = tables
+        for name in outer:
+            table = table.setdefault(name, {}) if isinstance(table, dict) else None
+        if not equals or not outer or not isinstance(table, dict) or key in table:
+            raise ValueError(f"write each option once, as BACKEND.OPTION=VALUE, not {quoted(pair)}")
+        table[key] = text
+    return tables
+
+
+OptionTables = Annotated[dict[str, dict[str, Any]], BeforeValidator(_as_option_tables)]
 Named = Annotated[dict[str, str], AfterValidator(_valid_names)]
 
 
@@ -111,6 +129,10 @@ class Settings(ConnectionSettings, settings.ServerSettings, frozen=True):
         default="auto", description="auto; or never, to use only what other replicas publish"
     )
     backend: str = Field(default="auto", description="auto, inductor or eager")
+    backend_options: OptionTables = Field(
+        default_factory=dict,
+        description="BACKEND.OPTION=VALUE, with commas between, such as inductor.max_autotune=true",
+    )
     precision: Literal["auto", Precision] = Field(
         default="auto", description="auto, fp32, bf16 or fp16"
     )
@@ -133,7 +155,7 @@ class Settings(ConnectionSettings, settings.ServerSettings, frozen=True):
     quantize_layers: Literal["faster", "all"] = Field(
         default="faster", description="faster: only those that are timed as faster in int8; or all"
     )
-    device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N")
+    device: str = Field(default="auto", description=DEVICES)
     replica: str = Field(
         default_factory=socket.gethostname,
         max_length=253,

@@ -1,4 +1,4 @@
-"""`--device cuda`, which serves in eager PyTorch. Skipped where there is no GPU."""
+"""`--device cuda`, with no engines: every family and task."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +9,6 @@ from tests.support import checkpoints
 from tests.support.cases import CASES
 from tests.support.pictures import (
     EQUAL_DB,
-    outcomes,
     psnr,
     share_drawn_right,
 )
@@ -18,7 +17,7 @@ from tests.support.zoo import Zoo
 from warmkiln import Client
 from warmkiln_service.pipeline import schedulers
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+pytestmark = pytest.mark.gpu
 PROMPT = "a blue triangle"
 
 
@@ -26,16 +25,14 @@ PROMPT = "a blue triangle"
 def kiln(zoo, tmp_path_factory):
     settings = zoo.settings()
     settings["models"] = {"demo": "demo", **settings["models"]}
-    server = inference_server(tmp_path_factory.mktemp("data"), device="auto", **settings)
+    settings |= {"device": "auto", "backend": "eager"}
+    server = inference_server(tmp_path_factory.mktemp("data"), **settings)
     with server as address, Client(address) as client:
         yield client
 
 
-def test_auto_takes_the_gpu_and_says_why_it_runs_eager(kiln):
+def test_auto_takes_the_gpu(kiln):
     assert kiln.server_info().hardware.name == torch.cuda.get_device_name(0)
-    uses = kiln.generate(PROMPT, steps=1).engines
-    assert outcomes(uses) == ["EAGER", "EAGER"]
-    assert "runs on the CPU" in uses[0].reason
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -73,14 +70,16 @@ def test_previews_and_concurrent_requests_leave_the_images_alone(kiln):
 
 def test_the_safety_checker_runs(demo_copy, tmp_path):
     checkpoints.add_safety_checker(demo_copy, -2.0)
-    server = inference_server(tmp_path, device="cuda", models={"checked": str(demo_copy)})
+    server = inference_server(
+        tmp_path, device="cuda", backend="eager", models={"checked": str(demo_copy)}
+    )
     with server as address, Client(address) as kiln:
         assert kiln.generate(PROMPT, steps=2).images[0].getbbox() is None
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_draws_what_was_asked(tmp_path, precision):
-    server = inference_server(tmp_path, device="cuda:0", precision=precision)
+    server = inference_server(tmp_path, device="cuda:0", backend="eager", precision=precision)
     with server as address, Client(address) as kiln:
         assert kiln.generate(PROMPT, steps=1).engines[0].precision == precision
         assert share_drawn_right(kiln) >= 0.9

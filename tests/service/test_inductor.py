@@ -11,7 +11,6 @@ import pytest
 import torch
 from torch import nn
 
-from warmkiln_service.backends import choose_backend
 from warmkiln_service.backends.base import Blueprint
 from warmkiln_service.backends.choices import Choices
 from warmkiln_service.backends.inductor import InductorBackend
@@ -112,7 +111,3 @@ def test_engines_share_laid_out_weights_and_leave_nothing_behind(folder, picture
     mapped = {line.split()[-1] for line in Path("/proc/self/maps").read_text().splitlines()}
     # The system keeps the first library to define a C++ inline variable, which others share.
     assert len([name for name in mapped if str(tmp_path) in name]) <= 1
-
-
-def test_a_device_that_inductor_cannot_use_is_eager_with_the_reason():
-    assert "runs on the CPU" in choose_backend("auto", torch.device("cuda", 0))

@@ -18,6 +18,7 @@ from warmkiln_service.pipeline.rehearsal import rehearse
 from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.recipe import Recipe
 from warmkiln_service.rewrites import EXACT
+from warmkiln_service.rewrites.gpu.group_norm import group_norm
 from warmkiln_service.rewrites.tuning import Tuner
 
 SHAPE = Shape(64, 48, 2, True, 77, deep_cache=True)
@@ -66,6 +67,24 @@ def test_each_rewrite_can_be_switched_off(models, name):
     places = checked(models["sdxl"], call, Recipe(disabled_rewrites=(name,)))[0].places
     assert name not in places
     assert places
+
+
+@pytest.mark.parametrize("name", ["demo", "sdxl"])
+def test_the_rewrites_for_a_gpu_keep_every_result(models, name):
+    calls, recipe = rehearse(Outline(models[name], SHAPE, "image")), Recipe(target="gpu")
+    places = {call.component: checked(models[name], call, recipe)[0].places for call in calls}
+    assert places[step(models[name]).component].keys() == {
+        *("guidance_prefix", "prompt_projections", "upsampler"),
+        *("channels_last", "fused_qkv", "group_norm"),
+    }
+
+
+@pytest.mark.parametrize("size", [(2, 32, 67, 1), (1, 64, 24, 40), (3, 32, 130)])
+def test_the_gpus_group_norm_is_right_for_any_count_of_pixels_far_from_zero(size):
+    picture = 1000 + torch.randn(size, generator=torch.Generator().manual_seed(0))
+    gain, offset = torch.linspace(-1, 2, size[1]), torch.linspace(3, 0, size[1])
+    expected = nn.functional.group_norm(picture.double(), 8, gain.double(), offset.double())
+    assert error(group_norm(picture, 8, gain, offset, 1e-5), expected) < 1e-4
 
 
 def test_where_pytorch_is_faster_a_layer_is_left_alone(models):

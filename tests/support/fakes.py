@@ -11,11 +11,13 @@ from warmkiln_service.pipeline.families import FAMILIES
 from warmkiln_service.serving import replica
 
 
-@dataclass
+@dataclass(eq=False)
 class FakeCompiler:
     """Plays both the backend and the build subprocess."""
 
     name: str = "fake"
+    target: str = "cpu"
+    starts_cold: bool = False
     version: str = "1"
     content: bytes = b"a plan"
     flavour: bytes = b""  # makes a plan differ from another's, and still load
@@ -30,8 +32,8 @@ class FakeCompiler:
         monkeypatch.setattr(replica, "choose_backend", self.choose)
         monkeypatch.setattr(replica, "Builder", lambda *settings: self)
 
-    def choose(self, name, device):
-        return choose_backend(name, device) if name == EAGER else self
+    def choose(self, name, backends):
+        return choose_backend(name, backends) if name == EAGER else self
 
     def availability(self):
         return Availability()

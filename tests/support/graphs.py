@@ -4,8 +4,8 @@ import copy
 
 import torch
 
-from warmkiln_service.backends.inductor.binding import BoundPlan
-from warmkiln_service.backends.inductor.interface import Interface, Slot
+from warmkiln_service.backends.binding import BoundPlan, with_weights
+from warmkiln_service.backends.interface import Interface, Slot
 from warmkiln_service.models.weights import Weights
 from warmkiln_service.recipe import Recipe
 from warmkiln_service.rewrites import rewrite
@@ -23,7 +23,7 @@ class FixedTuner(Tuner):
     """Times nothing: the first candidate wins, which is always a kernel, or else the last."""
 
     def __init__(self, place=0):
-        super().__init__(lambda kernel, *arguments: kernel(*arguments))
+        super().__init__()
         self.place = place
 
     def fastest(self, sample, candidates):
@@ -35,14 +35,12 @@ class Rewritten:
         examples = {name: tensor.to("meta") for name, tensor in inputs.items()}
         graph = trace(copy.deepcopy(module).to("meta"), run, examples)
         self.places = rewrite(graph, Context(recipe or Recipe(), tuner or FixedTuner(), **facts))
-        for node in graph.nodes.nodes:
-            if "device" in node.kwargs:
-                node.update_kwarg("device", "cpu")
-        self.code = graph.finish()
+        self.code = graph.finish(torch.device("cpu"))
         self.slots = [Slot.of(source, value(node)) for node, source in graph.sources.items()]
         interface = Interface(arguments=self.slots, outputs=graph.outputs)
-        self.engine = BoundPlan(self, interface, Weights(module))
+        weights = Weights(module)
+        self.engine = BoundPlan(with_weights(self.run, interface, weights), interface, weights)
 
     @torch.no_grad()
-    def run(self, tensors, output_count):
+    def run(self, tensors):
         return self.code(*tensors)

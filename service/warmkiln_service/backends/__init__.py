@@ -1,35 +1,58 @@
 """Compilers. To add one, write it to the protocol in base.py and list it in BACKENDS."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 
 from warmkiln.errors import FailedPreconditionError, InvalidArgumentError, quoted, suggestion
-from warmkiln_service.backends.base import Backend
+from warmkiln_cache.hosting.settings import problem_in
+from warmkiln_service.backends.base import Backend, BackendClass
 from warmkiln_service.backends.inductor import InductorBackend
 
 EAGER = "eager"
+OptionTables = Mapping[str, Mapping[str, Any]]  # by backend
+_CLASSES: tuple[BackendClass, ...] = (InductorBackend,)
 # `auto` takes the first that can load plans here.
-BACKENDS: Mapping[str, Callable[[torch.device], Backend[Any]]] = MappingProxyType(
-    {InductorBackend.name: InductorBackend}
-)
+BACKENDS: Mapping[str, BackendClass] = MappingProxyType({each.name: each for each in _CLASSES})
 
 
-def choose_backend(name: str, device: torch.device) -> Backend[Any] | str:
+def open_backends(device: torch.device, tables: OptionTables) -> dict[str, Backend[Any]]:
+    """Every one, whether or not it can run here. None is imported or started yet."""
+    for name in tables.keys() - BACKENDS.keys():
+        advice = suggestion(name, BACKENDS)
+        raise _bad_option(f"has the unknown backend {quoted(name)}; {advice}")
+    return {name: _open(kind, device, tables.get(name, {})) for name, kind in BACKENDS.items()}
+
+
+def choose_backend(name: str, backends: Mapping[str, Backend[Any]]) -> Backend[Any] | str:
     """The backend to use, or the reason why everything runs eager."""
     if name == EAGER:
         return "this server runs with --backend eager"
-    if name != "auto" and name not in BACKENDS:
-        known = suggestion(name, ["auto", EAGER, *BACKENDS])
+    if name == "auto":
+        usable = (each for each in backends.values() if not each.availability().cannot_load)
+        return next(usable, None) or next(iter(backends.values())).availability().cannot_load
+    if name not in backends:
+        known = suggestion(name, ["auto", EAGER, *backends])
         raise InvalidArgumentError(f"unknown backend {quoted(name)}; {known}", field="backend")
-    obstacles = []
-    for candidate in BACKENDS if name == "auto" else [name]:
-        backend = BACKENDS[candidate](device)
-        if not (obstacle := backend.availability().cannot_load):
-            return backend
-        obstacles.append(obstacle)
-    if name != "auto":
-        raise FailedPreconditionError(obstacles[0])
-    return "; ".join(obstacles)
+    found = backends[name].availability()
+    if found.cannot_load and found.cannot_build:
+        raise FailedPreconditionError(found.cannot_load)
+    return backends[name]
+
+
+def _open(kind: BackendClass, device: torch.device, table: Mapping[str, Any]) -> Backend[Any]:
+    known = kind.options_class.model_fields
+    for key in table.keys() - known.keys():
+        raise _bad_option(f"has {quoted(key)}, which {kind.name} lacks; {suggestion(key, known)}")
+    try:
+        return kind(device, kind.options_class.model_validate(table))
+    except ValidationError as error:
+        place = ".".join(map(str, (kind.name, *error.errors()[0]["loc"][:1])))
+        raise _bad_option(f"has a bad {place}: {problem_in(error)}") from None
+
+
+def _bad_option(problem: str) -> InvalidArgumentError:
+    return InvalidArgumentError(f"backend_options {problem}", field="backend_options")

@@ -1,14 +1,17 @@
 """The protocol that every compiler sits behind."""
 
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
+import torch
+from pydantic import BaseModel
 from torch import Tensor, nn
 
 from warmkiln_service.models.weights import Weights
-from warmkiln_service.recipe import Recipe
+from warmkiln_service.recipe import Recipe, Target
 
 Tensors = Mapping[str, Tensor]
 Signature = Mapping[str, tuple[int, ...]]  # the shape of each fp32 input, by name
@@ -40,9 +43,32 @@ class Availability:
     cannot_build: str = ""
     cannot_load: str = ""
 
+    @staticmethod
+    def neither(reason: str) -> "Availability":
+        return Availability(reason, reason)
+
+
+class Options(BaseModel, frozen=True):
+    """A backend's part of `backend_options`."""
+
+    def for_key(self, leave_out: set[str] | None = None) -> str:
+        return json.dumps(self.model_dump(exclude=leave_out), sort_keys=True)
+
 
 class Backend(Protocol[PlanT]):
-    name: str
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def options(self) -> Options: ...
+
+    @property
+    def target(self) -> Target:
+        """Says which rewrites suit it."""
+
+    @property
+    def starts_cold(self) -> bool:
+        """Whether an engine's first call is slow, so that no request should make it."""
 
     def availability(self) -> Availability: ...
 
@@ -56,3 +82,13 @@ class Backend(Protocol[PlanT]):
 
     def bind(self, plan: PlanT, weights: Weights) -> Runner:
         """A new callable; others that are bound to the same plan are not changed."""
+
+
+class BackendClass(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def options_class(self) -> type[Options]: ...
+
+    def __call__(self, device: torch.device, options: Any) -> Backend[Any]: ...

@@ -8,15 +8,17 @@ from warmkiln.cli.arguments import Parser
 from warmkiln.cli.listings import print_machine
 from warmkiln.v1.inference_pb2 import GetServerInfoResponse
 from warmkiln_service.quiet import quiet_libraries
+from warmkiln_service.settings import DEVICES
 
 
 def main(argv: Sequence[str]) -> None:
     parser = Parser("warmkiln doctor", "Say what this machine can build and run. Needs no server.")
-    parser.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    parser.add_argument("--device", default="auto", help=DEVICES)
     parser.add_json()
     given = parser.parse_args(argv)
     quiet_libraries()
 
+    from warmkiln_service.backends import open_backends
     from warmkiln_service.rpc import replies
     from warmkiln_service.serving.hardware import best_precision, choose_device
     from warmkiln_service.serving.threads import default_threads
@@ -26,7 +28,7 @@ def main(argv: Sequence[str]) -> None:
         version=version("warmkiln"),
         hardware=replies.machine(device, default_threads()),
         precision=best_precision(device),
-        backends=replies.backends(device),
+        backends=replies.backends(open_backends(device, {})),
     )
     if given.json:
         output.print_json(found)

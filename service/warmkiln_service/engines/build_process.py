@@ -36,7 +36,7 @@ def _plain_name(folder: str) -> str:
 def _build(folder: Path) -> None:
     import torch
 
-    from warmkiln_service.backends import BACKENDS
+    from warmkiln_service.backends import open_backends
     from warmkiln_service.backends.base import Blueprint
     from warmkiln_service.engines.architecture import without_weights
     from warmkiln_service.pipeline import components
@@ -56,7 +56,8 @@ def _build(folder: Path) -> None:
         lasting=component.lasting,
     )
     (folder / PLAN_FOLDER).mkdir()
-    backend = BACKENDS[order["backend"]](torch.device(order["device"]))
+    name = order["backend"]
+    backend = open_backends(torch.device(order["device"]), {name: order["options"]})[name]
     backend.build(blueprint, folder / PLAN_FOLDER, folder)
 
 

@@ -7,11 +7,14 @@ import os
 import re
 import signal
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from warmkiln.errors import BuildFailedError
+from warmkiln_service.backends.base import Backend
 from warmkiln_service.engines import build_process
 from warmkiln_service.engines.architecture import architecture_of
 from warmkiln_service.engines.keys import Need
@@ -28,14 +31,15 @@ _CONTROLS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
 
 @dataclass(frozen=True)
 class Builder:
-    backend: str
+    backends: Mapping[str, Backend[Any]]
     scratch: Scratch
     timeout_seconds: float
 
     async def build(self, need: Need, destination: Path) -> None:
         """Put the plan's files in `destination`, or raise BuildFailedError."""
         order = {
-            "backend": self.backend,
+            "backend": need.backend,
+            "options": self.backends[need.backend].options.model_dump(),
             "device": str(need.model.device),
             "family": need.model.family.name,
             "component": need.call.component.name,

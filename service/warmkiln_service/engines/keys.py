@@ -47,6 +47,10 @@ class Need:
         return self.call.model
 
     @property
+    def backend(self) -> str:
+        return self.plan_key["backend"]
+
+    @property
     def module(self) -> Any:
         return self.call.part.value
 

@@ -99,9 +99,9 @@ class Registry:
         joined.add_done_callback(_collect)
         return joined
 
-    def rebind(self, plan: Plan, weights: Weights) -> Runner:
+    def rebind(self, need: Need, plan: Plan, weights: Weights) -> Runner:
         """A loaded plan with other weights. Any thread may call it."""
-        return self._workshop.backend.bind(plan.loaded, weights)
+        return self._workshop.backends[need.backend].bind(plan.loaded, weights)
 
     async def close(self) -> None:
         tasks = [self._republishing, *self._lookups.values(), *self._builds.values()]
@@ -112,7 +112,8 @@ class Registry:
     def _check_can_build(self, record: Record) -> None:
         if record.failed_recently:
             raise BuildFailedError(record.error)
-        if self.builds and (obstacle := self._workshop.backend.availability().cannot_build):
+        backend = self._workshop.backends[record.need.backend]
+        if self.builds and (obstacle := backend.availability().cannot_build):
             raise FailedPreconditionError(obstacle)
         if len(self._builds) >= self._limits.max_pending_builds:
             raise ResourceExhaustedError(

@@ -1,5 +1,8 @@
 """No engine is used or published until it has matched eager PyTorch on the real weights."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor, nn
 
@@ -29,7 +32,8 @@ def eager_runner(need: Need, with_loras: nn.Module | None = None) -> Runner:
 def verify(need: Need, engine: Runner, is_quantized: bool) -> float:
     """The engine's relative error. Runs modules, so call it on the executor."""
     inputs = example_inputs(need)
-    expected = need.call.component.run(need.module, inputs)
+    with _true_fp32(need.model.device):
+        expected = need.call.component.run(need.module, inputs)
     if not all(each.isfinite().all() for each in expected.values()):
         raise BuildFailedError(f"{need} gives NaN or infinity in eager: check the model's weights")
     actual = engine(inputs)
@@ -42,7 +46,7 @@ def verify(need: Need, engine: Runner, is_quantized: bool) -> float:
     if error > allowed and is_quantized and need.recipe.quantization:
         with RoundedToInt8(need.recipe.quantization):
             allowed = 2 * _error(eager_runner(need)(inputs), expected)
-    elif error > allowed and need.recipe.precision != "fp32":
+    elif error > allowed and (need.recipe.precision != "fp32" or need.model.device.type == "cuda"):
         allowed = 2 * _error(eager_runner(need)(inputs), expected)
     if not error <= allowed:  # NaN fails too
         raise BuildFailedError(
@@ -50,6 +54,25 @@ def verify(need: Need, engine: Runner, is_quantized: bool) -> float:
             f"and {allowed:.1e} is allowed, so it is not used"
         )
     return error
+
+
+def warm(need: Need, engine: Runner) -> None:
+    """Make an engine's slow first call. Call it on the executor."""
+    engine(example_inputs(need))
+
+
+@contextmanager
+def _true_fp32(device: torch.device) -> Iterator[None]:
+    """PyTorch rounds a CUDA convolution's operands to TF32. Only the executor convolves."""
+    if device.type != "cuda":
+        yield
+        return
+    convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
+    usual, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        convolutions.fp32_precision = usual
 
 
 def example_inputs(need: Need) -> Tensors:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -18,7 +18,7 @@ from warmkiln_service.engines.keys import Need
 from warmkiln_service.engines.records import Engine, Outcome, Plan, Record, State, Use
 from warmkiln_service.engines.scratch import Scratch
 from warmkiln_service.engines.shared_cache import SharedCache
-from warmkiln_service.engines.verification import verify
+from warmkiln_service.engines.verification import verify, warm
 from warmkiln_service.pipeline.device_thread import DeviceThread
 from warmkiln_service.rewrites.int8 import INT8
 
@@ -40,13 +40,13 @@ class Workshop:
 
     def __init__(
         self,
-        backend: Backend[Any],
+        backends: Mapping[str, Backend[Any]],
         builder: PlanBuilder,
         cache: SharedCache,
         scratch: Scratch,
         executor: DeviceThread,
     ) -> None:
-        self.backend = backend
+        self.backends = backends
         self._builder = builder
         self._cache = cache
         self._scratch = scratch
@@ -110,6 +110,8 @@ class Workshop:
         if not (bound := await self._download(record.need, hit, warnings)):
             return None
         plan, run, started = bound
+        if self.backends[record.need.backend].starts_cold:
+            await asyncio.wrap_future(self._executor.submit(partial(warm, record.need, run)))
         record.mismatch = ()
         engine = Engine(plan, run, number_in(hit.manifest, "relative_error"))
         self._install(record, engine)
@@ -143,12 +145,14 @@ class Workshop:
             return None
 
     async def _bind(self, need: Need, plan: Plan) -> Runner:
+        backend = self.backends[need.backend]
+
         def bind() -> Runner:
             if plan.loaded is None:
-                plan.loaded = self.backend.load(plan.folder)
+                plan.loaded = backend.load(plan.folder)
                 plan.choices = Choices.read(plan.folder)
                 plan.size = sum(file.stat().st_size for file in plan.files())
-            return self.backend.bind(plan.loaded, need.call.part.weights)
+            return backend.bind(plan.loaded, need.call.part.weights)
 
         return await asyncio.to_thread(bind)
 

@@ -8,6 +8,8 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor, nn
 
+Names = tuple[str, ...]
+
 
 class Weights:
     """Engines of every shape share one copy of each layout, which goes when the last one does."""
@@ -15,17 +17,17 @@ class Weights:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self._stored = {name: tensor.detach() for name, tensor in named_tensors(module).items()}
-        self._laid_out: WeakValueDictionary[tuple[str, str], Tensor] = WeakValueDictionary()
+        self._laid_out: WeakValueDictionary[tuple[Names, str], Tensor] = WeakValueDictionary()
         self._lock = threading.Lock()
 
     def stored(self, name: str) -> Tensor:
         return self._stored[name]
 
-    def laid_out(self, name: str, layout: str, transform: Callable[[Tensor], Tensor]) -> Tensor:
+    def laid_out(self, names: Names, layout: str, transform: Callable[..., Tensor]) -> Tensor:
         with self._lock:
-            tensor = self._laid_out.get((name, layout))
+            tensor = self._laid_out.get((names, layout))
             if tensor is None:
-                tensor = self._laid_out[name, layout] = transform(self._stored[name])
+                tensor = self._laid_out[names, layout] = transform(*map(self.stored, names))
             return tensor
 
 
@@ -38,10 +40,10 @@ class ChangedWeights(Weights):
         self._base = base
         self._changed = frozenset(changed)
 
-    def laid_out(self, name: str, layout: str, transform: Callable[[Tensor], Tensor]) -> Tensor:
-        if name in self._changed:
-            return super().laid_out(name, layout, transform)
-        return self._base.laid_out(name, layout, transform)
+    def laid_out(self, names: Names, layout: str, transform: Callable[..., Tensor]) -> Tensor:
+        if self._changed.isdisjoint(names):
+            return self._base.laid_out(names, layout, transform)
+        return super().laid_out(names, layout, transform)
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:

@@ -9,6 +9,10 @@ from warmkiln_service.rewrites.base import Context, Rewrite
 from warmkiln_service.rewrites.channels_last import CHANNELS_LAST
 from warmkiln_service.rewrites.fused_neighbours import FUSED_NEIGHBOURS
 from warmkiln_service.rewrites.fused_qkv import FUSED_QKV
+from warmkiln_service.rewrites.gpu.attention import GPU_ATTENTION
+from warmkiln_service.rewrites.gpu.fused_qkv import GPU_FUSED_QKV
+from warmkiln_service.rewrites.gpu.group_norm import GPU_GROUP_NORM
+from warmkiln_service.rewrites.gpu.upsampler import GPU_UPSAMPLER
 from warmkiln_service.rewrites.graph import Graph
 from warmkiln_service.rewrites.group_norm import GROUP_NORM
 from warmkiln_service.rewrites.guidance_prefix import GUIDANCE_PREFIX
@@ -25,15 +29,19 @@ REWRITES = (
     PROMPT_PROJECTIONS,
     INT8,
     UPSAMPLER,
+    GPU_UPSAMPLER,
     WINOGRAD,
     CHANNELS_LAST,
     LINEAR,
     ATTENTION,
+    GPU_ATTENTION,
     FUSED_QKV,
+    GPU_FUSED_QKV,
     GROUP_NORM,
+    GPU_GROUP_NORM,
     FUSED_NEIGHBOURS,
 )
-EXACT = tuple(rewrite.name for rewrite in REWRITES if rewrite is not INT8)
+EXACT = tuple(dict.fromkeys(rewrite.name for rewrite in REWRITES if rewrite is not INT8))
 LAYOUTS = MappingProxyType(
     {name: layout for rewrite in REWRITES for name, layout in rewrite.layouts.items()}
 )
@@ -44,6 +52,7 @@ def enabled(recipe: Recipe) -> list[Rewrite]:
         rewrite
         for rewrite in REWRITES
         if rewrite.name not in recipe.disabled_rewrites
+        and recipe.target in rewrite.targets
         and (recipe.precision == "fp32" or not rewrite.needs_fp32)
         and (recipe.quantization or rewrite is not INT8)
     ]
@@ -51,7 +60,7 @@ def enabled(recipe: Recipe) -> list[Rewrite]:
 
 def rewrite(graph: Graph, context: Context) -> dict[str, int]:
     """Change `graph`, and say in how many places each rewrite did."""
-    tidy(graph)
+    tidy(graph, context.conv_1x1_as_mm)
     places: Counter[str] = Counter()
     for each in enabled(context.recipe):
         for old, new in each.find(graph, context):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from warmkiln_service.recipe import Precision, Recipe
+from warmkiln_service.recipe import Precision, Recipe, Target
 from warmkiln_service.rewrites.graph import Graph
 from warmkiln_service.rewrites.tuning import Tuner
 
@@ -25,6 +25,8 @@ class Context:
     tuner: Tuner
     repeated: tuple[str, ...] = ()  # inputs whose second half of rows repeats the first
     lasting: tuple[str, ...] = ()  # inputs that stay the same through a request
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    conv_1x1_as_mm: bool = True
 
 
 @dataclass(frozen=True)
@@ -35,3 +37,4 @@ class Rewrite:
     # A layout never depends on the shape or on a timing, so all of a model's engines share it.
     layouts: Mapping[str, Layout] = field(default_factory=dict)
     needs_fp32: bool = False  # as the C++ kernels do
+    targets: tuple[Target, ...] = ("cpu",)

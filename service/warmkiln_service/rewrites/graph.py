@@ -24,6 +24,7 @@ class Source:
     name: str
     layout: str = ""  # for a weight that is not used as it is stored
     projected: str = ""  # for a projection: the input that the weight `name` is applied to
+    stacked: tuple[str, ...] = ()  # further weights, whose rows follow those of `name`
 
 
 class Graph:
@@ -58,9 +59,14 @@ class Graph:
     def laid_out(self, weight: Node, layout: str, transform: Callable[[Tensor], Tensor]) -> Node:
         return self.argument(replace(self.sources[weight], layout=layout), transform(value(weight)))
 
+    def stacked(self, weights: Sequence[Node]) -> Node:
+        first, *rest = (self.sources[each].name for each in weights)
+        joined = torch.cat([value(each) for each in weights])
+        return self.argument(Source("weight", first, stacked=tuple(rest)), joined)
+
     def is_stored_weight(self, node: object) -> bool:
         source = self.sources.get(node) if isinstance(node, Node) else None
-        return source is not None and source.kind == "weight" and not source.layout
+        return source is not None and source == Source("weight", source.name)
 
     def inputs(self, names: Sequence[str]) -> list[Node]:
         wanted = [Source("input", name) for name in names]
@@ -76,12 +82,17 @@ class Graph:
                 unused += node.all_input_nodes
                 self.nodes.erase_node(node)
 
-    def finish(self) -> fx.GraphModule:
+    def finish(self, device: torch.device) -> fx.GraphModule:
         """Arguments that nothing reads are dropped: a VAE's encoder is not bound to its decoder."""
         self.nodes.eliminate_dead_code()
         for node in [node for node in self.sources if not node.users]:
             self.nodes.erase_node(node)
             del self.sources[node]
+        for node in self.nodes.nodes:
+            given = node.args, dict(node.kwargs)
+            node.args, node.kwargs = fx.node.map_aggregate(
+                given, lambda each: device if isinstance(each, torch.device) else each
+            )
         return fx.GraphModule(nn.Module(), self.nodes)
 
 
@@ -117,9 +128,12 @@ def to_channels_first(graph: Graph, pixels: Node) -> Node:
     return graph.call(aten.permute.default, pixels, [0, last, *range(1, last)])
 
 
-def fakes(examples: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def fakes(examples: Sequence[Tensor], device: torch.device | None = None) -> tuple[Tensor, ...]:
     with FakeTensorMode():
-        return tuple(torch.empty_strided(t.shape, t.stride(), dtype=t.dtype) for t in examples)
+        return tuple(
+            torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device=device)
+            for each in examples
+        )
 
 
 def trace(module: nn.Module, run: Callable[[Any, Tensors], Tensors], inputs: Tensors) -> Graph:

@@ -13,7 +13,7 @@ from warmkiln_service.rewrites.graph import (
 )
 
 
-def tidy(graph: Graph) -> None:
+def tidy(graph: Graph, conv_1x1_as_mm: bool) -> None:
     for node in graph.nodes.find_nodes(
         op="call_function", target=aten._assert_tensor_metadata.default
     ):
@@ -24,7 +24,7 @@ def tidy(graph: Graph) -> None:
             graph.replace(node, node.all_input_nodes[0])
         elif node.target == aten.view.default:
             node.target = aten.reshape.default  # a view would fail once strides have changed
-        elif node.target == aten.conv2d.default and (linear := _as_linear(graph, node)):
+        elif conv_1x1_as_mm and (linear := _as_linear(graph, node)):
             graph.replace(node, linear)
 
 
@@ -40,6 +40,8 @@ def _changes_nothing(node: Node) -> bool:
 
 def _as_linear(graph: Graph, node: Node) -> Node | None:
     """A 1×1 convolution is a linear layer on each pixel."""
+    if node.target != aten.conv2d.default:
+        return None
     given = arguments(node)
     weight = given["weight"]
     plain = (given["stride"], given["padding"], given["groups"]) == ([1, 1], [0, 0], 1)

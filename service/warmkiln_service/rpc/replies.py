@@ -1,8 +1,9 @@
 """Plain values as response messages."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
+from typing import Any
 
 import torch
 
@@ -10,7 +11,8 @@ from warmkiln.errors import FailedPreconditionError
 from warmkiln.transport import CHUNK_BYTES
 from warmkiln.v1 import engine_pb2
 from warmkiln.v1 import inference_pb2 as pb
-from warmkiln_service.backends import BACKENDS, EAGER
+from warmkiln_service.backends import EAGER
+from warmkiln_service.backends.base import Backend
 from warmkiln_service.engines.records import Outcome, Record, Use
 from warmkiln_service.pipeline.clock import Clock
 from warmkiln_service.pipeline.fit import check_controlnet, check_vae
@@ -154,9 +156,9 @@ def machine(device: torch.device, threads: int) -> pb.Hardware:
     return pb.Hardware(**asdict(hardware.describe(device, threads)))
 
 
-def backends(device: torch.device) -> Iterator[pb.BackendInfo]:
-    for name, make in BACKENDS.items():
-        found = make(device).availability()
+def backends(offered: Mapping[str, Backend[Any]]) -> Iterator[pb.BackendInfo]:
+    for name, backend in offered.items():
+        found = backend.availability()
         yield pb.BackendInfo(
             name=name,
             can_build=not found.cannot_build,

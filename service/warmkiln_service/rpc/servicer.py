@@ -78,7 +78,7 @@ class InferenceServicer(InferenceServiceServicer):
             replica=replica.settings.replica,
             hardware=replies.machine(replica.device, replica.threads),
             limits=replica.settings.limits() | {"max_prompt_characters": MAX_PROMPT_CHARACTERS},
-            backends=replies.backends(replica.device),
+            backends=replies.backends(replica.backends),
             backend=replica.backend,
             precision=replica.supply.selection.precision,
         )

@@ -16,7 +16,7 @@ from warmkiln_service.models.weights import ChangedWeights, Weights
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.run import NamedRunner, Run
 
-Rebind = Callable[[Plan, Weights], Runner]
+Rebind = Callable[[Need, Plan, Weights], Runner]
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Runners:
             return replace(use, run=eager_runner(need, merged.weights.module))
         plan = use.plan
         if plan not in merged.engines:
-            merged.engines[plan] = self._rebind(plan, merged.weights)
+            merged.engines[plan] = self._rebind(need, plan, merged.weights)
             use = replace(use, outcome=Outcome.REBOUND) if use.outcome is Outcome.LOADED else use
         return replace(use, run=merged.engines[plan])
 

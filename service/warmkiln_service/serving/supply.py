@@ -6,14 +6,13 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from enum import Enum, auto
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from warmkiln.errors import EngineMissError, WarmkilnError
-from warmkiln.manifests import Key
 from warmkiln_service.backends import EAGER
-from warmkiln_service.backends.base import Runner
+from warmkiln_service.backends.base import Backend, Runner
 from warmkiln_service.engines.builder import headline
-from warmkiln_service.engines.keys import Need, need_for
+from warmkiln_service.engines.keys import Need, environment_fields, need_for
 from warmkiln_service.engines.records import Missing, Outcome, Plan, State, Use
 from warmkiln_service.engines.registry import Registry
 from warmkiln_service.engines.verification import eager_runner
@@ -43,13 +42,17 @@ class Supply:
         registry: Registry | None,
         eager_reasons: Mapping[str, str],
         selection: Selection,
-        environment: Key,
+        backends: Mapping[str, Backend[Any]],
     ) -> None:
-        """`eager_reasons` is by model. With no registry, every model has one."""
+        """Each model is in `eager_reasons` or in `backends`. The latter need a registry."""
         self.registry = registry
         self.selection = selection
         self._eager_reasons = eager_reasons
-        self._environment = environment
+        self._backends = backends
+        self._environments = {
+            each.name: environment_fields(each.name, each.fingerprint())
+            for each in set(backends.values())
+        } | {EAGER: environment_fields(EAGER, {})}
         self.needs = functools.lru_cache(_REMEMBERED_SHAPES)(self._rehearse)
 
     def _rehearse(self, outline: Outline) -> tuple[Need, ...]:
@@ -57,9 +60,11 @@ class Supply:
         return tuple(map(self._need, rehearse(outline)))
 
     def _need(self, call: Call) -> Need:
-        is_eager = call.model.name in self._eager_reasons
-        environment = {**self._environment, "backend": EAGER} if is_eager else self._environment
-        return need_for(call, self.selection.recipe(call), environment)
+        recipe = self.selection.recipe(call)
+        if not (backend := self._backends.get(call.model.name)):
+            return need_for(call, recipe, self._environments[EAGER])
+        recipe = replace(recipe, target=backend.target)
+        return need_for(call, recipe, self._environments[backend.name])
 
     def selected(self, needs: Iterable[Need]) -> list[Need]:
         chosen = (n for n in needs if self.selection.compiles(n.model, n.call.component))
@@ -72,9 +77,9 @@ class Supply:
             needs += (need for need in from_image if need.call.component.name == "vae_encoder")
         return self.selected(needs)
 
-    def rebind(self, plan: Plan, weights: Weights) -> Runner:
+    def rebind(self, need: Need, plan: Plan, weights: Weights) -> Runner:
         assert self.registry, "a plan comes from a registry"
-        return self.registry.rebind(plan, weights)
+        return self.registry.rebind(need, plan, weights)
 
     def _without_engines(self, needs: Iterable[Need]) -> tuple[list[Use], list[Need]]:
         """The uses of those whose models run eager, and the others."""

@@ -1,23 +1,23 @@
-"""The `inductor` backend: AOTInductor plans that hold our kernels and no weights."""
+"""The `inductor` backend: AOTInductor plans that hold kernels and no weights."""
 
 import platform
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from warmkiln_service.backends.base import Availability, Blueprint, Runner
-from warmkiln_service.backends.inductor import toolchain
-from warmkiln_service.backends.inductor.binding import BoundPlan
-from warmkiln_service.backends.inductor.interface import (
-    INTERFACE_FILE,
-    LIBRARY_FILE,
-    Interface,
-)
-from warmkiln_service.backends.inductor.runtime import Library
+from warmkiln_service.backends.binding import BoundPlan, with_weights
+from warmkiln_service.backends.inductor import gpu_toolchain, toolchain
+from warmkiln_service.backends.inductor.cuda_graphs import Recorder, Replayed
+from warmkiln_service.backends.inductor.options import InductorOptions
+from warmkiln_service.backends.inductor.runtime import LIBRARY_FILE, Library
+from warmkiln_service.backends.interface import Interface
 from warmkiln_service.models.weights import Weights
+from warmkiln_service.recipe import Target
 
 
 @dataclass(frozen=True)
@@ -28,39 +28,52 @@ class Plan:
 
 class InductorBackend:
     name = "inductor"
+    options_class = InductorOptions
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, options: InductorOptions | None = None) -> None:
+        self.options = options or InductorOptions()
+        self.target: Target = "cpu" if device.type == "cpu" else "gpu"
+        self.starts_cold = self.target == "gpu"
         self._device = device
+        self._recorder = Recorder(device)
 
     def availability(self) -> Availability:
-        if self._device.type != "cpu":
-            reason = f"the inductor backend runs on the CPU, not {self._device}: use --device cpu"
-            return Availability(reason, reason)
         if sys.platform != "linux" or toolchain.target() is None:
-            reason = "the inductor backend needs Linux on x86-64 or Arm64"
-            return Availability(reason, reason)
+            return Availability.neither("the inductor backend needs Linux on x86-64 or Arm64")
         if toolchain.find_compiler() is None:
             return Availability(
                 cannot_build=f"no C++ compiler: {Path(toolchain.compiler_name()).name} was not "
                 "found. Install one (`apt-get install g++` or `dnf install gcc-c++`), "
                 "or set CXX to its path"
             )
-        return Availability()
+        on_gpu = self.target == "gpu"
+        return Availability(gpu_toolchain.obstacle_to_building(self._device) if on_gpu else "")
 
     def fingerprint(self) -> Mapping[str, str]:
-        return {
+        fields = {
             "hardware": toolchain.instruction_set(),
             "libc_version": "-".join(platform.libc_ver()),
+            "backend_options": self.options.for_key(leave_out={"cuda_graphs"}),
         }
+        if self.target == "gpu":
+            fields["hardware"] = f"{gpu_toolchain.architecture(self._device)} {fields['hardware']}"
+            fields |= gpu_toolchain.library_versions(self._device)
+        return fields
 
     def build(self, blueprint: Blueprint, folder: Path, scratch: Path) -> None:
         from warmkiln_service.backends.inductor.compiler import compile_plan
 
-        compile_plan(blueprint, folder, scratch)
+        compile_plan(blueprint, self._device, self.options, folder, scratch)
 
     def load(self, folder: Path) -> Plan:
-        interface = Interface.model_validate_json((folder / INTERFACE_FILE).read_bytes())
-        return Plan(Library(folder / LIBRARY_FILE), interface)
+        interface = Interface.read(folder)
+        return Plan(Library(folder / LIBRARY_FILE, self._device), interface)
 
     def bind(self, plan: Plan, weights: Weights) -> Runner:
-        return BoundPlan(plan.library, plan.interface, weights)
+        interface = plan.interface
+        run = partial(plan.library.run, output_count=len(interface.outputs))
+        launch = with_weights(run, interface, weights)
+        if self._device.type == "cuda" and self.options.cuda_graphs:
+            memos = {at for at, slot in enumerate(interface.inputs) if slot.source.projected}
+            launch = Replayed(self._recorder, launch, memos)
+        return BoundPlan(launch, interface, weights)

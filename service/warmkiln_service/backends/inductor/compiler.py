@@ -10,74 +10,91 @@ from pathlib import Path
 
 import torch
 import torch._inductor
+import torch.utils.cpp_extension
 
 from warmkiln_service.backends.base import Blueprint
-from warmkiln_service.backends.choices import Choices
-from warmkiln_service.backends.inductor import toolchain
-from warmkiln_service.backends.inductor.interface import (
-    INTERFACE_FILE,
-    LIBRARY_FILE,
-    Interface,
-    Slot,
-)
+from warmkiln_service.backends.exporting import rewritten, traced
+from warmkiln_service.backends.inductor import gpu_toolchain, toolchain
 from warmkiln_service.backends.inductor.native import NativeKernels, declaration
+from warmkiln_service.backends.inductor.options import InductorOptions
+from warmkiln_service.backends.inductor.runtime import LIBRARY_FILE
 from warmkiln_service.kernels import KERNELS
-from warmkiln_service.rewrites import rewrite
-from warmkiln_service.rewrites.base import DTYPES, Context
-from warmkiln_service.rewrites.graph import Graph, fakes, trace, value
-from warmkiln_service.rewrites.tuning import Tuner
+from warmkiln_service.rewrites.tuning import GpuTuner, Tuner
+
+_MOST_TRITON_WORKERS = 8
 
 
-def compile_plan(blueprint: Blueprint, folder: Path, scratch: Path) -> None:
+def compile_plan(
+    blueprint: Blueprint,
+    device: torch.device,
+    options: InductorOptions,
+    folder: Path,
+    scratch: Path,
+) -> None:
     os.environ["LIBRARY_PATH"] = os.pathsep.join(
         filter(None, [str(scratch), os.environ.get("LIBRARY_PATH")])
     )
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / "inductor")
 
-    print("compiling kernels and exporting", flush=True)
-    with ThreadPoolExecutor(1) as meanwhile:
-        kernels = meanwhile.submit(toolchain.compile_kernels, scratch)
-        graph = _export(blueprint)
+    print("exporting", flush=True)
+    if device.type == "cpu":
+        with ThreadPoolExecutor(1) as meanwhile:
+            kernels = meanwhile.submit(toolchain.compile_kernels, scratch)
+            graph = traced(blueprint)
+        tuner, own = Tuner(NativeKernels(kernels.result())), _cpu_settings()
+    else:
+        _prepare_gpu(device, scratch)
+        graph, tuner, own = traced(blueprint), GpuTuner(device), _gpu_settings()
 
-    tuner = Tuner(NativeKernels(kernels.result()))
     print("timing candidates", flush=True)
-    places = rewrite(graph, Context(blueprint.recipe, tuner, blueprint.repeated, blueprint.lasting))
-    module = graph.finish()
-    slots = tuple(Slot.of(source, value(node)) for node, source in graph.sources.items())
-    examples = fakes([value(node) for node in graph.sources])
-    for node in module.graph.nodes:
-        node.meta.clear()  # inductor would take its meta tensors for the device to compile for
+    exported = rewritten(graph, blueprint, tuner, device, options.conv_1x1_as_mm)
 
     print("compiling the graph", flush=True)
     with torch.no_grad():
-        library = torch._inductor.aot_compile(module, examples, options=_options())
+        settings = _settings(options) | own
+        library = torch._inductor.aot_compile(exported.module, exported.examples, options=settings)
     shutil.move(str(library), folder / LIBRARY_FILE)
-    interface = Interface(arguments=slots, outputs=graph.outputs)
-    (folder / INTERFACE_FILE).write_text(interface.model_dump_json())
-    Choices(rewrites=places, measured=tuner.choices).write(folder)
+    exported.interface.write(folder)
+    exported.choices.write(folder)
 
 
-def _export(blueprint: Blueprint) -> Graph:
-    dtype = DTYPES[blueprint.recipe.precision]
-    inputs = {
-        name: torch.empty(size, device="meta", dtype=None if name in blueprint.exact else dtype)
-        for name, size in blueprint.signature.items()
-    }
-    return trace(torch.nn.Module.to(blueprint.module, dtype), blueprint.run, inputs)
+def _prepare_gpu(device: torch.device, scratch: Path) -> None:
+    torch.accelerator.set_device_index(device)
+    if device.type == "cuda" and torch.version.cuda:
+        gpu_toolchain.link_driver(scratch)
+        # torch read the environment when it was imported, and does not know of the wheels.
+        torch.utils.cpp_extension.CUDA_HOME = str(gpu_toolchain.cuda_home())
 
 
-def _options() -> dict[str, object]:
+def _settings(options: InductorOptions) -> dict[str, object]:
     return {
-        "cpp.march": toolchain.target(),
-        # Our kernels have just compiled for this target, so skip inductor's slow test of the same.
-        "cpp.vec_isa_ok": True,
-        # The builder's core count must not be baked into a plan that a fleet shares.
-        "cpp.dynamic_threads": True,
+        "max_autotune": options.max_autotune,
+        "coordinate_descent_tuning": options.coordinate_descent,
+        "conv_1x1_as_mm": options.conv_1x1_as_mm,
         "force_layout_optimization": True,
-        "compile_threads": 1,
+        # Skips inductor's slow test of what the compiler can vectorise for.
+        "cpp.vec_isa_ok": True,
         # Each build has a folder of its own, so a precompiled header would be used only once.
         "aot_inductor.precompile_headers": False,
         "aot_inductor.compile_wrapper_opt_level": "O0",
+    }
+
+
+def _cpu_settings() -> dict[str, object]:
+    return {
+        "cpp.march": toolchain.target(),
+        # The builder's core count must not be baked into a plan that a fleet shares.
+        "cpp.dynamic_threads": True,
+        "compile_threads": 1,
         "aot_inductor.custom_op_libs": [toolchain.KERNEL_LIBRARY],
         "aot_inductor.custom_ops_to_c_shims": {kernel: [declaration(kernel)] for kernel in KERNELS},
+    }
+
+
+def _gpu_settings() -> dict[str, object]:
+    can_name_the_cpu = hasattr(torch._inductor.config.cpp, "march")
+    return {
+        "aot_inductor.embed_kernel_binary": True,  # or else it names files in the scratch folder
+        "compile_threads": min(len(os.sched_getaffinity(0)), _MOST_TRITON_WORKERS),
+        **({"cpp.march": toolchain.target()} if can_name_the_cpu else {}),
     }

@@ -13,36 +13,50 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+LIBRARY_FILE = "plan.so"
+
 
 class Library:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, device: torch.device) -> None:
         self._code = ctypes.CDLL(str(path))
+        self._device = device
         self._container = ctypes.c_void_p()
         created = self._code.AOTInductorModelContainerCreateWithDevice(
-            ctypes.byref(self._container), ctypes.c_size_t(1), b"cpu", None
+            ctypes.byref(self._container), ctypes.c_size_t(1), str(device).encode(), None
         )
         self._check(created)
+        self._run = self._code.AOTInductorModelContainerRun
+        if device.type != "cpu":  # that one waits on an event, which a CUDA graph cannot record
+            self._run = self._code.AOTInductorModelContainerRunSingleThreaded
         weakref.finalize(self, _unload, self._code, self._container).atexit = False
 
     def run(self, tensors: Sequence[Tensor], output_count: int) -> list[Tensor]:
         handles = to_handles(tensors)  # the plan takes these over
         outputs = (ctypes.c_void_p * output_count)()
-        status = self._code.AOTInductorModelContainerRun(
+        status = self._run(
             self._container,
             (ctypes.c_void_p * len(handles))(*handles),
             ctypes.c_size_t(len(handles)),
             outputs,
             ctypes.c_size_t(output_count),
-            None,
+            ctypes.c_void_p(self._stream()),
             None,
         )
         self._check(status)
         return [from_handle(ctypes.c_void_p(output)) for output in outputs]
 
+    def _stream(self) -> int:
+        if self._device.type == "cuda":
+            return int(torch.cuda.current_stream(self._device).cuda_stream)
+        if self._device.type == "xpu":
+            return int(torch.xpu.current_stream(self._device).sycl_queue)
+        return 0
+
     def _check(self, status: int) -> None:
         if status:
             message = ctypes.c_char_p()
-            self._code.AOTInductorGetLastError(ctypes.byref(message))
+            if hasattr(self._code, "AOTInductorGetLastError"):  # older ones only print it
+                self._code.AOTInductorGetLastError(ctypes.byref(message))
             raise RuntimeError((message.value or b"the plan failed").decode(errors="replace"))
 
 

@@ -1,5 +1,6 @@
-"""The two files of an inductor plan: the library, and the list of tensors that it takes."""
+"""The file of a plan that lists the tensors that it takes and gives."""
 
+from pathlib import Path
 from typing import Literal
 
 import torch
@@ -8,7 +9,6 @@ from torch import Tensor
 
 from warmkiln_service.rewrites.graph import Source
 
-LIBRARY_FILE = "plan.so"
 INTERFACE_FILE = "plan.json"
 
 
@@ -29,7 +29,7 @@ class Slot(BaseModel, frozen=True):
         return tensor.to(getattr(torch, self.dtype)) if narrows else tensor
 
     def checked(self, tensor: Tensor) -> Tensor:
-        """AOTInductor trusts what it is given: a wrong layout would be wrong numbers, silently."""
+        """A plan trusts what it is given: a wrong layout would be wrong numbers, silently."""
         if _form(tensor) != (self.shape, self.strides, self.dtype):
             raise ValueError(f"the plan takes ({self}) but was given {_form(tensor)}")
         return tensor
@@ -39,6 +39,21 @@ class Interface(BaseModel, frozen=True):
     format_version: Literal[2] = 2
     arguments: tuple[Slot, ...]
     outputs: tuple[str, ...]
+
+    @property
+    def weights(self) -> list[Slot]:
+        return [slot for slot in self.arguments if slot.source.kind == "weight"]
+
+    @property
+    def inputs(self) -> list[Slot]:
+        return [slot for slot in self.arguments if slot.source.kind != "weight"]
+
+    def write(self, folder: Path) -> None:
+        (folder / INTERFACE_FILE).write_text(self.model_dump_json())
+
+    @staticmethod
+    def read(folder: Path) -> "Interface":
+        return Interface.model_validate_json((folder / INTERFACE_FILE).read_bytes())
 
 
 def _form(tensor: Tensor) -> tuple[tuple[int, ...], tuple[int, ...], str]:

@@ -1,0 +1,49 @@
+"""From a blueprint to a rewritten graph, which a compiler or the ONNX exporter takes."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, fx
+
+from warmkiln_service.backends.base import Blueprint
+from warmkiln_service.backends.choices import Choices
+from warmkiln_service.backends.interface import Interface, Slot
+from warmkiln_service.rewrites import rewrite
+from warmkiln_service.rewrites.base import DTYPES, Context
+from warmkiln_service.rewrites.graph import Graph, fakes, trace, value
+from warmkiln_service.rewrites.tuning import Tuner
+
+
+@dataclass(frozen=True)
+class Exported:
+    module: fx.GraphModule
+    examples: tuple[Tensor, ...]  # fake: they take no memory
+    interface: Interface
+    choices: Choices
+
+
+def traced(blueprint: Blueprint) -> Graph:
+    dtype = DTYPES[blueprint.recipe.precision]
+    inputs = {
+        name: torch.empty(size, device="meta", dtype=None if name in blueprint.exact else dtype)
+        for name, size in blueprint.signature.items()
+    }
+    return trace(torch.nn.Module.to(blueprint.module, dtype), blueprint.run, inputs)
+
+
+def rewritten(
+    graph: Graph,
+    blueprint: Blueprint,
+    tuner: Tuner,
+    device: torch.device,
+    conv_1x1_as_mm: bool = True,
+) -> Exported:
+    facts = blueprint.repeated, blueprint.lasting, device, conv_1x1_as_mm
+    places = rewrite(graph, Context(blueprint.recipe, tuner, *facts))
+    module = graph.finish(device)
+    slots = tuple(Slot.of(source, value(node)) for node, source in graph.sources.items())
+    examples = fakes([value(node) for node in graph.sources], device)
+    for node in module.graph.nodes:
+        node.meta.clear()  # inductor would take its meta tensors for the device to compile for
+    interface = Interface(arguments=slots, outputs=graph.outputs)
+    return Exported(module, examples, interface, Choices(rewrites=places, measured=tuner.choices))

@@ -1,0 +1,63 @@
+"""What a GPU's plans are built with, and what they depend on."""
+
+import ctypes
+from importlib.metadata import PackageNotFoundError, distribution, version
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+import torch
+from torch.utils.cpp_extension import CUDA_HOME
+
+INSTALL = "pip install 'warmkiln[cuda]'"
+_HEADERS = "include/cuda.h", "include/cuda_runtime_api.h", "include/crt/host_defines.h"
+
+
+def architecture(device: torch.device) -> str:
+    """Kernels are tuned for a number of processors, and not only compiled for a generation."""
+    if device.type == "xpu":
+        return f"xpu {torch.xpu.get_device_name(device)}"
+    found = torch.cuda.get_device_properties(device)
+    generation = found.gcnArchName if torch.version.hip else f"sm_{found.major}{found.minor}"
+    return f"{generation}x{found.multi_processor_count}"
+
+
+def library_versions(device: torch.device) -> dict[str, str]:
+    if device.type == "xpu":
+        return {"xpu_version": str(torch.version.xpu)}
+    return {
+        "cuda_version": str(torch.version.cuda or torch.version.hip),
+        "cudnn_version": str(torch.backends.cudnn.version()),
+    }
+
+
+def cuda_home() -> Path | None:
+    """A folder with CUDA's headers: an installed toolkit's, or those of NVIDIA's wheels."""
+    places = [Path(CUDA_HOME)] if CUDA_HOME else []
+    if _is_installed("nvidia-cuda-runtime"):
+        inside = f"nvidia/cu{version('nvidia-cuda-runtime').partition('.')[0]}"
+        places.append(Path(str(distribution("nvidia-cuda-runtime").locate_file(inside))))
+    return next((each for each in places if all((each / h).exists() for h in _HEADERS)), None)
+
+
+def obstacle_to_building(device: torch.device) -> str:
+    if find_spec("triton") is None:
+        return "Triton, which writes a GPU's kernels, is missing: install torch with its own Triton"
+    if torch.version.cuda and device.type == "cuda" and cuda_home() is None:
+        return f"CUDA's headers were not found: {INSTALL}, or set CUDA_HOME to a CUDA toolkit"
+    return ""
+
+
+def link_driver(folder: Path) -> None:
+    """The linker wants libcuda.so, and a container is given only libcuda.so.1."""
+    ctypes.CDLL("libcuda.so.1")
+    mapped = (Path(each.path) for each in psutil.Process().memory_maps())
+    (folder / "libcuda.so").symlink_to(next(p for p in mapped if p.name.startswith("libcuda.so")))
+
+
+def _is_installed(package: str) -> bool:
+    try:
+        distribution(package)
+    except PackageNotFoundError:
+        return False
+    return True

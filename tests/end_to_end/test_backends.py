@@ -1,0 +1,108 @@
+"""What every backend must do, on its real compiler: with a UNet, SDXL and a transformer."""
+
+import shutil
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from tests.support.cases import lora, request_for
+from tests.support.checkpoints import fine_tune
+from tests.support.pictures import EQUAL_DB, outcomes, psnr
+from tests.support.servers import cache_server, inference_server
+from tests.support.zoo import Zoo
+from warmkiln import Client
+from warmkiln_service.backends import open_backends
+from warmkiln_service.processes import ServerProcess
+
+pytestmark = pytest.mark.timeout(1800)
+DENOISERS = {"sd": "unet", "sdxl": "unet", "sd3": "transformer"}
+LORAS = {"sd": "ink", "sdxl": "xl-ink", "sd3": "sd3-ink"}
+each_model = pytest.mark.parametrize("model", DENOISERS)
+
+
+@dataclass
+class Bench:
+    backend: str
+    zoo: Zoo
+    built: list
+    builder: Client
+    other: Client  # another process, which never builds
+
+    def equals_diffusers(self, kiln, request):
+        result = kiln.generate(**request, miss_policy="fail")
+        assert {use.backend for use in result.engines} == {self.backend}
+        assert psnr(result.images[0], self.zoo.draw(**request)) >= EQUAL_DB
+        return result
+
+
+def _on(device, backend):
+    mark = pytest.mark.slow if device == "cpu" else pytest.mark.gpu
+    return pytest.param((backend, device), marks=mark, id=f"{backend}-{device}")
+
+
+@pytest.fixture(scope="module")
+def tuned(zoo):
+    for model, part in DENOISERS.items():
+        fine_tune(shutil.copytree(zoo.home / model, zoo.home / f"{model}-tuned"), [part])
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        *(_on("cpu", each) for each in ("inductor",)),
+        *(_on("cuda", each) for each in ("inductor",)),
+    ],
+)
+def bench(request, zoo, tuned, tmp_path_factory):
+    (backend, device), home = request.param, tmp_path_factory.mktemp("backend")
+    if device == "cuda" and (
+        obstacle := open_backends(torch.device("cuda", 0), {})[backend].availability().cannot_load
+    ):
+        pytest.skip(obstacle)
+    models = {n: str(zoo.home / n) for model in DENOISERS for n in (model, f"{model}-tuned")}
+    with ExitStack() as stack:
+        cache = stack.enter_context(cache_server(home / "cache"))
+        shared = {"backend": backend, "device": device, "cache": cache, "precision": "fp32"}
+        shared |= {"lora_dir": zoo.home / "loras", "components": "denoiser"}
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in shared.items()]
+        flags += [f"--model={name}={source}" for name, source in models.items()]
+        command = "serve", "--build=never", *flags
+        other = stack.enter_context(ServerProcess(command, home / "other", home / "log"))
+        server = inference_server(home / "builder", models=models, max_builds=3, **shared)
+        builder = stack.enter_context(Client(stack.enter_context(server)))
+        built = builder.compile(requests=[request_for(model) for model in DENOISERS])
+        reader = stack.enter_context(Client(other.address))
+        yield Bench(backend, Zoo(zoo.home, device), built, builder, reader)
+
+
+@each_model
+def test_a_built_engine_equals_diffusers(bench, model):
+    assert outcomes(use for use in bench.built if use.model == model) == ["BUILT"]
+    result = bench.equals_diffusers(bench.builder, request_for(model))
+    assert outcomes(result.engines) == ["LOADED"]
+
+
+@each_model
+def test_another_process_fetches_it(bench, model):
+    result = bench.equals_diffusers(bench.other, request_for(model, prompt="a blue square"))
+    assert outcomes(result.engines) == ["FETCHED"]
+
+
+@each_model
+def test_other_weights_are_bound_to_its_plan_and_the_first_stay(bench, model):
+    before = bench.builder.generate(**request_for(model))
+    result = bench.equals_diffusers(bench.builder, request_for(f"{model}-tuned"))
+    assert outcomes(result.engines) == ["REBOUND"]
+    assert psnr(result.images[0], before.images[0]) < EQUAL_DB
+    assert bench.builder.generate(**request_for(model)).files == before.files
+
+
+@each_model
+def test_a_lora_goes_on_and_off(bench, model):
+    before = bench.builder.generate(**request_for(model))
+    result = bench.equals_diffusers(bench.builder, request_for(model, **lora(LORAS[model])))
+    assert [list(use.loras) for use in result.engines] == [[LORAS[model]]]
+    assert psnr(result.images[0], before.images[0]) < EQUAL_DB
+    assert bench.builder.generate(**request_for(model)).files == before.files
