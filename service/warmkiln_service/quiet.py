@@ -8,6 +8,8 @@ def quiet_libraries() -> None:
     """No telemetry, and no advice meant for notebooks. An operator's own values win."""
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
+    os.environ.setdefault("NNCF_CI", "1")  # its only switch
+    os.environ.setdefault("OLIVE_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("DIFFUSERS_VERBOSITY", "critical")

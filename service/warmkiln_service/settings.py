@@ -128,7 +128,11 @@ class Settings(ConnectionSettings, settings.ServerSettings, frozen=True):
     build: Literal["auto", "never"] = Field(
         default="auto", description="auto; or never, to use only what other replicas publish"
     )
-    backend: str = Field(default="auto", description="auto, inductor or eager")
+    backend: str = Field(
+        default="auto",
+        description="auto, fastest, inductor, tensorrt, openvino, onnxruntime, torch-compile "
+        "or eager",
+    )
     backend_options: OptionTables = Field(
         default_factory=dict,
         description="BACKEND.OPTION=VALUE, with commas between, such as inductor.max_autotune=true",
@@ -150,7 +154,8 @@ class Settings(ConnectionSettings, settings.ServerSettings, frozen=True):
     )
     quantize: Annotated[dict[str, Quantization], BeforeValidator(_as_table)] = Field(
         default_factory=dict,
-        description="lossy: COMPONENT=int8_weights or COMPONENT=int8_dynamic, with commas between",
+        description="lossy: COMPONENT=METHOD, with commas between: "
+        "int8_weights, int8_dynamic or int4_weights",
     )
     quantize_layers: Literal["faster", "all"] = Field(
         default="faster", description="faster: only those that are timed as faster in int8; or all"
@@ -176,11 +181,12 @@ class Settings(ConnectionSettings, settings.ServerSettings, frozen=True):
     )
     max_running_requests: Count = _limit(2, "requests that take turns on the device")
     max_queued_requests: Count = _limit(64, "requests that wait behind those")
-    max_compile_shapes: Count = _limit(32, "shapes and requests in one Compile")
+    max_compile_shapes: Count = _limit(32, "shapes, requests and profiles in one Compile")
     max_builds: Count = _limit(1, "builds that run at once")
     max_pending_builds: Count = _limit(64, "builds that run or wait")
     max_engines: Count = _limit(256, "engines kept loaded")
     max_cached_prompts: Count = _limit(256, "embeddings kept, each of up to 75 tokens")
+    exact_after_requests: Count = _limit(3, "requests on a profile before their shape is built")
     build_timeout_seconds: Count = _limit(3600, "when a build counts as hung")
     build_retry_seconds: Count = _limit(600, "the wait after a failed build, doubled each time")
     build_lease_seconds: Annotated[Count, Field(le=MAX_LEASE_SECONDS)] = _limit(

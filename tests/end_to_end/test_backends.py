@@ -12,8 +12,8 @@ from tests.support.checkpoints import fine_tune
 from tests.support.pictures import EQUAL_DB, outcomes, psnr
 from tests.support.servers import cache_server, inference_server
 from tests.support.zoo import Zoo
-from warmkiln import Client
-from warmkiln_service.backends import open_backends
+from warmkiln import Client, EngineMissError
+from warmkiln_service.backends import BACKENDS, open_backends
 from warmkiln_service.processes import ServerProcess
 
 pytestmark = pytest.mark.timeout(1800)
@@ -51,8 +51,8 @@ def tuned(zoo):
 @pytest.fixture(
     scope="module",
     params=[
-        *(_on("cpu", each) for each in ("inductor",)),
-        *(_on("cuda", each) for each in ("inductor",)),
+        *(_on("cpu", each) for each in BACKENDS if each != "tensorrt"),
+        *(_on("cuda", each) for each in BACKENDS if each != "openvino"),
     ],
 )
 def bench(request, zoo, tuned, tmp_path_factory):
@@ -97,6 +97,38 @@ def test_other_weights_are_bound_to_its_plan_and_the_first_stay(bench, model):
     assert outcomes(result.engines) == ["REBOUND"]
     assert psnr(result.images[0], before.images[0]) < EQUAL_DB
     assert bench.builder.generate(**request_for(model)).files == before.files
+
+
+@each_model
+def test_a_profile_serves_all_within_its_bounds_and_nothing_else(bench, model):
+    def sized(width, height, **options):
+        return request_for(model, width=width, height=height, **options)
+
+    most = {"width": 128, "height": 96, "batch_size": 3}
+    most |= {} if model == "sd3" else {"prompt_tokens": 154}
+    profile = {"min": {"width": 48, "height": 32}, "opt": {"width": 96, "height": 64}, "max": most}
+    (built,) = bench.builder.compile(model=model, profiles=[profile])
+    assert outcomes([built, *bench.other.compile(model=model, profiles=[profile])]) == [
+        "BUILT",
+        "FETCHED",
+    ]
+    odd = (80, 48) if model == "sd3" else (88, 40)
+    for request in (
+        sized(48, 32),
+        sized(96, 64),
+        sized(*odd),
+        sized(128, 96, **lora(LORAS[model])),
+    ):
+        assert [use.key for use in bench.equals_diffusers(bench.other, request).engines] == [
+            built.key
+        ]
+    largest = sized(128, 96, prompt="a red circle " * 30)
+    batch = bench.other.generate(**largest, batch_size=3, miss_policy="fail").images
+    alone = bench.other.generate(**largest | {"seed": largest["seed"] + 2}, miss_policy="fail")
+    assert psnr(batch[2], alone.images[0]) >= EQUAL_DB
+    for beyond in (sized(32, 32), sized(144, 96), sized(96, 64, batch_size=4)):
+        with pytest.raises(EngineMissError):
+            bench.other.generate(**beyond, miss_policy="fail")
 
 
 @each_model

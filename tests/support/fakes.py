@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from warmkiln.errors import BuildFailedError
 from warmkiln_service.backends import EAGER, choose_backend
-from warmkiln_service.backends.base import Availability
+from warmkiln_service.backends.base import Availability, Manner
 from warmkiln_service.pipeline.families import FAMILIES
 from warmkiln_service.serving import replica
 
@@ -16,8 +16,7 @@ class FakeCompiler:
     """Plays both the backend and the build subprocess."""
 
     name: str = "fake"
-    target: str = "cpu"
-    starts_cold: bool = False
+    manner: Manner = field(default_factory=Manner)
     version: str = "1"
     content: bytes = b"a plan"
     flavour: bytes = b""  # makes a plan differ from another's, and still load
@@ -33,10 +32,13 @@ class FakeCompiler:
         monkeypatch.setattr(replica, "Builder", lambda *settings: self)
 
     def choose(self, name, backends):
-        return choose_backend(name, backends) if name == EAGER else self
+        return choose_backend(name, backends) if name == EAGER else [self]
 
     def availability(self):
         return Availability()
+
+    def adapt(self, recipe, component):
+        return recipe
 
     def fingerprint(self):
         return {"runtime_version": self.version}

@@ -55,6 +55,7 @@ class CompileOptions(TypedDict, total=False):
     deep_cache: bool | None
     model: str | None
     requests: Sequence[Fields | inference_pb2.GenerateRequest]
+    profiles: Sequence[Fields | engine_pb2.Profile]
     components: Sequence[str]
 
 
@@ -93,7 +94,7 @@ def compile_request(
     fields: dict[str, object] = {**options, "dry_run": dry_run}
     common = {name: fields.pop(name, None) for name in ("guided", "prompt_tokens", "deep_cache")}
     size_list, batch_list = list(sizes), list(batch_sizes)
-    if size_list or batch_list or not options.get("requests"):
+    if size_list or batch_list or not (options.get("requests") or options.get("profiles")):
         fields["shapes"] = [
             message(engine_pb2.Shape, {"width": w, "height": h, "batch_size": batch, **common})
             for w, h in size_list or [(0, 0)]

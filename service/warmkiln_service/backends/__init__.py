@@ -1,6 +1,7 @@
 """Compilers. To add one, write it to the protocol in base.py and list it in BACKENDS."""
 
 from collections.abc import Mapping
+from itertools import islice
 from types import MappingProxyType
 from typing import Any
 
@@ -11,10 +12,20 @@ from warmkiln.errors import FailedPreconditionError, InvalidArgumentError, quote
 from warmkiln_cache.hosting.settings import problem_in
 from warmkiln_service.backends.base import Backend, BackendClass
 from warmkiln_service.backends.inductor import InductorBackend
+from warmkiln_service.backends.onnxruntime import OnnxRuntimeBackend
+from warmkiln_service.backends.openvino import OpenVinoBackend
+from warmkiln_service.backends.tensorrt import TensorRtBackend
+from warmkiln_service.backends.torch_compile import TorchCompileBackend
 
-EAGER = "eager"
+EAGER, FASTEST = "eager", "fastest"
 OptionTables = Mapping[str, Mapping[str, Any]]  # by backend
-_CLASSES: tuple[BackendClass, ...] = (InductorBackend,)
+_CLASSES: tuple[BackendClass, ...] = (
+    InductorBackend,
+    TensorRtBackend,
+    OpenVinoBackend,
+    OnnxRuntimeBackend,
+    TorchCompileBackend,
+)
 # `auto` takes the first that can load plans here.
 BACKENDS: Mapping[str, BackendClass] = MappingProxyType({each.name: each for each in _CLASSES})
 
@@ -27,20 +38,24 @@ def open_backends(device: torch.device, tables: OptionTables) -> dict[str, Backe
     return {name: _open(kind, device, tables.get(name, {})) for name, kind in BACKENDS.items()}
 
 
-def choose_backend(name: str, backends: Mapping[str, Backend[Any]]) -> Backend[Any] | str:
-    """The backend to use, or the reason why everything runs eager."""
+def choose_backend(name: str, backends: Mapping[str, Backend[Any]]) -> list[Backend[Any]] | str:
+    """The one to use, or those that `fastest` tries; or the reason why everything runs eager."""
     if name == EAGER:
         return "this server runs with --backend eager"
-    if name == "auto":
-        usable = (each for each in backends.values() if not each.availability().cannot_load)
-        return next(usable, None) or next(iter(backends.values())).availability().cannot_load
+    if name in ("auto", FASTEST):
+        loading = (each for each in backends.values() if not each.availability().cannot_load)
+        usable = (each for each in loading if not each.manner.traces_in_server)
+        first = next(iter(backends.values()))
+        return (
+            list(islice(usable, None if name == FASTEST else 1)) or first.availability().cannot_load
+        )
     if name not in backends:
-        known = suggestion(name, ["auto", EAGER, *backends])
+        known = suggestion(name, ["auto", FASTEST, EAGER, *backends])
         raise InvalidArgumentError(f"unknown backend {quoted(name)}; {known}", field="backend")
     found = backends[name].availability()
     if found.cannot_load and found.cannot_build:
         raise FailedPreconditionError(found.cannot_load)
-    return backends[name]
+    return [backends[name]]
 
 
 def _open(kind: BackendClass, device: torch.device, table: Mapping[str, Any]) -> Backend[Any]:

@@ -8,10 +8,13 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 from pydantic import BaseModel
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from warmkiln.errors import FailedPreconditionError
+from warmkiln_service.backends.packages import missing
 from warmkiln_service.models.weights import Weights
-from warmkiln_service.recipe import Recipe, Target
+from warmkiln_service.recipe import Precision, Quantization, Recipe
 
 Tensors = Mapping[str, Tensor]
 Signature = Mapping[str, tuple[int, ...]]  # the shape of each fp32 input, by name
@@ -21,6 +24,15 @@ Runner = Callable[[Tensors], Tensors]  # a bound engine, or eager PyTorch
 MEMO = "memo/"
 
 PlanT = TypeVar("PlanT")
+
+
+@dataclass(frozen=True)
+class Span:
+    """The sizes that a profile's engine takes."""
+
+    least: Signature
+    most: Signature
+    traced: Signature  # between them, and general: what it is exported at
 
 
 @dataclass(frozen=True)
@@ -34,6 +46,53 @@ class Blueprint:
     exact: tuple[str, ...] = ()  # inputs that a narrower type would round: timesteps, token ids
     repeated: tuple[str, ...] = ()  # inputs whose second half of rows repeats the first
     lasting: tuple[str, ...] = ()  # inputs that stay the same through a request
+    span: Span | None = None  # with one, `signature` is the size to be fastest at
+    weights_file: Path | None = None  # for a baked recipe
+
+    def real_weights(self) -> Weights:
+        assert self.weights_file, "only a baked recipe's build is given weights"
+        return Weights(self.module, load_file(self.weights_file))
+
+
+@dataclass(frozen=True)
+class Shared:
+    """Files of a plan that are also cached by themselves, for other builds to start from."""
+
+    name: str
+    fields: Mapping[str, str]
+    files: tuple[str, ...]
+    is_graph: bool = False  # it is of one component at one shape; otherwise every build adds to it
+
+
+@dataclass(frozen=True)
+class Manner:
+    """What the service must know of a backend's ways."""
+
+    precisions: tuple[Precision, ...] = ("fp32", "bf16", "fp16")  # the first is the fallback
+    is_elsewhere: bool = False  # it runs on other hardware, so the first precision is its best
+    starts_cold: bool = False  # an engine's first call is slow, so no request should make it
+    traces_in_server: bool = False  # and holds up other requests
+    copies_weights: bool = False
+    shared: tuple[Shared, ...] = ()
+
+
+class BakedInError(Exception):
+    """This plan cannot take other weights."""
+
+
+def refuse_quantization(backend: str, recipe: Recipe, **methods: tuple[Quantization, ...]) -> None:
+    """Unless it is among `methods`, which are by the library that they need."""
+    if not recipe.quantization:
+        return
+    for library, known in methods.items():
+        if recipe.quantization in known:
+            if obstacle := missing("int8" if library == "torchao" else library, library):
+                raise FailedPreconditionError(f"quantize needs {library}, and {obstacle}")
+            return
+    raise FailedPreconditionError(
+        f"quantize has {recipe.quantization}, which {backend} lacks here: on a CPU, inductor has "
+        "int8_weights and int8_dynamic, and openvino has int8_weights and int4_weights"
+    )
 
 
 @dataclass(frozen=True)
@@ -63,12 +122,10 @@ class Backend(Protocol[PlanT]):
     def options(self) -> Options: ...
 
     @property
-    def target(self) -> Target:
-        """Says which rewrites suit it."""
+    def manner(self) -> Manner: ...
 
-    @property
-    def starts_cold(self) -> bool:
-        """Whether an engine's first call is slow, so that no request should make it."""
+    def adapt(self, recipe: Recipe, component: str) -> Recipe:
+        """As this backend would follow it. Raises if it cannot."""
 
     def availability(self) -> Availability: ...
 

@@ -7,7 +7,8 @@ from pydantic import BaseModel
 
 from warmkiln_service.rewrites.tuning import Choice
 
-_FILE = "choices.json"
+CHOICES_FILE = "choices.json"
+_ADDED_FILE = "later-choices.json"  # the first may be shared with other plans
 
 
 class Choices(BaseModel, frozen=True):
@@ -16,10 +17,18 @@ class Choices(BaseModel, frozen=True):
     measured: dict[str, Choice] = {}  # by the sample of work that was timed
 
     def write(self, folder: Path) -> None:
-        (folder / _FILE).write_text(self.model_dump_json())
+        (folder / CHOICES_FILE).write_text(self.model_dump_json())
+
+    @staticmethod
+    def add_rewrites(folder: Path, rewrites: dict[str, int]) -> None:
+        first = Choices.read(folder)
+        both = first.model_copy(update={"rewrites": first.rewrites | rewrites})
+        (folder / _ADDED_FILE).write_text(both.model_dump_json())
 
     @staticmethod
     def read(folder: Path) -> "Choices":
         """A backend that chooses nothing writes no file."""
-        file = folder / _FILE
-        return Choices.model_validate_json(file.read_bytes()) if file.exists() else Choices()
+        for file in (folder / _ADDED_FILE, folder / CHOICES_FILE):
+            if file.exists():
+                return Choices.model_validate_json(file.read_bytes())
+        return Choices()

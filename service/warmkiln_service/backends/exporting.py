@@ -10,7 +10,7 @@ from warmkiln_service.backends.choices import Choices
 from warmkiln_service.backends.interface import Interface, Slot
 from warmkiln_service.rewrites import rewrite
 from warmkiln_service.rewrites.base import DTYPES, Context
-from warmkiln_service.rewrites.graph import Graph, fakes, trace, value
+from warmkiln_service.rewrites.graph import Graph, Source, fakes, free_sides, trace, value
 from warmkiln_service.rewrites.tuning import Tuner
 
 
@@ -21,14 +21,22 @@ class Exported:
     interface: Interface
     choices: Choices
 
+    def program(self) -> torch.export.ExportedProgram:
+        sides = tuple(free_sides(slot.least, slot.most) for slot in self.interface.arguments)
+        with torch.no_grad():
+            return torch.export.export(
+                self.module, self.examples, dynamic_shapes=sides, strict=False
+            )
+
 
 def traced(blueprint: Blueprint) -> Graph:
-    dtype = DTYPES[blueprint.recipe.precision]
+    dtype, span = DTYPES[blueprint.recipe.precision], blueprint.span
     inputs = {
         name: torch.empty(size, device="meta", dtype=None if name in blueprint.exact else dtype)
-        for name, size in blueprint.signature.items()
+        for name, size in (span.traced if span else blueprint.signature).items()
     }
-    return trace(torch.nn.Module.to(blueprint.module, dtype), blueprint.run, inputs)
+    sides = {name: free_sides(span.least[name], span.most[name]) for name in inputs if span}
+    return trace(torch.nn.Module.to(blueprint.module, dtype), blueprint.run, inputs, sides)
 
 
 def rewritten(
@@ -41,9 +49,17 @@ def rewritten(
     facts = blueprint.repeated, blueprint.lasting, device, conv_1x1_as_mm
     places = rewrite(graph, Context(blueprint.recipe, tuner, *facts))
     module = graph.finish(device)
-    slots = tuple(Slot.of(source, value(node)) for node, source in graph.sources.items())
+    slots = tuple(_slot(blueprint, source, value(node)) for node, source in graph.sources.items())
     examples = fakes([value(node) for node in graph.sources], device)
     for node in module.graph.nodes:
         node.meta.clear()  # inductor would take its meta tensors for the device to compile for
     interface = Interface(arguments=slots, outputs=graph.outputs)
     return Exported(module, examples, interface, Choices(rewrites=places, measured=tuner.choices))
+
+
+def _slot(blueprint: Blueprint, source: Source, example: Tensor) -> Slot:
+    slot, span, name = Slot.of(source, example), blueprint.span, source.name
+    if span is None or source.kind != "input" or span.least[name] == span.most[name]:
+        return slot
+    sizes = {"least": span.least[name], "shape": blueprint.signature[name], "most": span.most[name]}
+    return slot.model_copy(update={**sizes, "strides": ()})

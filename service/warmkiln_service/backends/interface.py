@@ -17,6 +17,18 @@ class Slot(BaseModel, frozen=True):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: str
+    # For an input of a profile's engine, which is contiguous and fastest at `shape`.
+    least: tuple[int, ...] = ()
+    most: tuple[int, ...] = ()
+
+    @property
+    def torch_dtype(self) -> torch.dtype:
+        dtype: torch.dtype = getattr(torch, self.dtype)
+        return dtype
+
+    @property
+    def varying(self) -> list[int]:
+        return [at for at, side in enumerate(self.least) if side != self.most[at]]
 
     @staticmethod
     def of(source: Source, tensor: Tensor) -> "Slot":
@@ -26,11 +38,17 @@ class Slot(BaseModel, frozen=True):
     def narrowed(self, tensor: Tensor) -> Tensor:
         """An fp32 tensor, at the plan's precision."""
         narrows = tensor.dtype == torch.float32 and self.dtype in ("bfloat16", "float16")
-        return tensor.to(getattr(torch, self.dtype)) if narrows else tensor
+        return tensor.to(self.torch_dtype) if narrows else tensor
 
     def checked(self, tensor: Tensor) -> Tensor:
         """A plan trusts what it is given: a wrong layout would be wrong numbers, silently."""
-        if _form(tensor) != (self.shape, self.strides, self.dtype):
+        if self.least:
+            sides = zip(self.least, tensor.shape, self.most, strict=True)
+            fits = all(least <= side <= most for least, side, most in sides)
+            fits &= tensor.is_contiguous() and tensor.dtype == self.torch_dtype
+        else:
+            fits = _form(tensor) == (self.shape, self.strides, self.dtype)
+        if not fits:
             raise ValueError(f"the plan takes ({self}) but was given {_form(tensor)}")
         return tensor
 
@@ -41,8 +59,8 @@ class Interface(BaseModel, frozen=True):
     outputs: tuple[str, ...]
 
     @property
-    def weights(self) -> list[Slot]:
-        return [slot for slot in self.arguments if slot.source.kind == "weight"]
+    def has_ranges(self) -> bool:
+        return any(slot.least for slot in self.arguments)
 
     @property
     def inputs(self) -> list[Slot]:

@@ -26,6 +26,7 @@ def main(argv: Sequence[str]) -> None:
     settings = read_settings(parser.parse_args(argv), os.environ)
     start_logging(settings.log_level)
     quiet_libraries()
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(settings.data_dir / "torch-compile"))
     ask_for_huge_pages()
     keep_freed_memory()
     asyncio.run(_serve(settings))

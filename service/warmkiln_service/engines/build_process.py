@@ -1,6 +1,6 @@
 """The build subprocess: `python -m warmkiln_service.engines.build_process FOLDER`.
 
-It gets a config and shapes, and never a weight, so a build costs no second copy of the model.
+It gets a config and shapes, and weights only to bake in, so most builds cost no copy of the model.
 """
 
 import json
@@ -15,6 +15,7 @@ from warmkiln_service.quiet import quiet_libraries
 
 ORDER_FILE = "order.json"
 PLAN_FOLDER = "plan"
+WEIGHTS_FILE = "weights.safetensors"
 _NICENESS = 10
 
 
@@ -37,25 +38,30 @@ def _build(folder: Path) -> None:
     import torch
 
     from warmkiln_service.backends import open_backends
-    from warmkiln_service.backends.base import Blueprint
+    from warmkiln_service.backends.base import Blueprint, Signature, Span
     from warmkiln_service.engines.architecture import without_weights
     from warmkiln_service.pipeline import components
     from warmkiln_service.pipeline.families import FAMILIES
     from warmkiln_service.recipe import Recipe
 
     order = json.loads((folder / ORDER_FILE).read_bytes())
+
+    def sizes(listed: dict[str, list[int]]) -> Signature:
+        return {name: tuple(size) for name, size in listed.items()}
+
     family = FAMILIES[order["family"]]
     component = family.component(order["component"], order["variant"])
     blueprint = Blueprint(
         without_weights(component.kind, order["config"]),
         component.run,
-        {name: tuple(size) for name, size in order["signature"].items()},
+        sizes(order["signature"]),
         Recipe(**order["recipe"]),
         exact=components.EXACT_INPUTS,
         repeated=component.repeated if order["guided"] else (),
         lasting=component.lasting,
+        span=order["span"] and Span(**{name: sizes(each) for name, each in order["span"].items()}),
+        weights_file=folder / WEIGHTS_FILE if order["recipe"]["baked"] else None,
     )
-    (folder / PLAN_FOLDER).mkdir()
     name = order["backend"]
     backend = open_backends(torch.device(order["device"]), {name: order["options"]})[name]
     backend.build(blueprint, folder / PLAN_FOLDER, folder)

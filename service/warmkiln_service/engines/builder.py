@@ -36,7 +36,7 @@ class Builder:
     timeout_seconds: float
 
     async def build(self, need: Need, destination: Path) -> None:
-        """Put the plan's files in `destination`, or raise BuildFailedError."""
+        """Add the plan's files to those in `destination`, or raise BuildFailedError."""
         order = {
             "backend": need.backend,
             "options": self.backends[need.backend].options.model_dump(),
@@ -48,9 +48,14 @@ class Builder:
             "recipe": asdict(need.recipe),
             "config": architecture_of(need.module),
             "signature": need.call.signature,
+            "span": need.span and asdict(need.span),
         }
         async with self.scratch.temporary_folder() as folder:
             (folder / build_process.ORDER_FILE).write_text(json.dumps(order))
+            destination.replace(folder / build_process.PLAN_FOLDER)
+            if need.recipe.baked:
+                weights = need.call.part.weights
+                await asyncio.to_thread(weights.save, folder / build_process.WEIGHTS_FILE)
             if problem := await self._run(folder):
                 ending = _ending(folder / "log")
                 log.error("the log of the build of %s ends:\n%s", need, ending)
@@ -83,7 +88,7 @@ class Builder:
         return f"failed with exit status {status}" if status else ""
 
 
-def headline(error: Exception) -> str:
+def headline(error: BaseException) -> str:
     """An error without the log that follows it."""
     return str(error).partition("\n")[0]
 

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -14,10 +14,12 @@ import transformers
 
 import warmkiln_service
 from warmkiln.manifests import Key, key_digest
+from warmkiln_service.backends.base import Span
 from warmkiln_service.engines.architecture import architecture_of
 from warmkiln_service.models.parts import digest_config
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.model import Model
+from warmkiln_service.pipeline.shape import SIZES, Profile
 from warmkiln_service.recipe import Recipe
 from warmkiln_service.rewrites import enabled
 
@@ -29,6 +31,8 @@ _PLAN_SOURCES = (
     "rewrites",
     "pipeline/components",
     "pipeline/deep_cache.py",
+    "pipeline/shape.py",
+    "recipe.py",
     "engines/architecture.py",
     "engines/build_process.py",
 )
@@ -41,6 +45,14 @@ class Need:
     call: Call
     recipe: Recipe
     plan_key: Key
+    profile: Profile | None = None  # then `call` is at its best shape
+    span: Span | None = None
+    shared: tuple[tuple[Key, tuple[str, ...]], ...] = ()  # files that are also cached by themselves
+    rivals: tuple["Need", ...] = ()  # the same work on other backends, for `fastest`
+
+    @property
+    def entrants(self) -> tuple["Need", ...]:
+        return self, *self.rivals
 
     @property
     def model(self) -> Model:
@@ -71,6 +83,7 @@ class Need:
         shape = self.call.shape
         step = "shallow step of the " if shape.deep_cache else ""
         size = f" at {shape.width}x{shape.height}, batch {shape.batch_size}" if shape.width else ""
+        size += " (a profile)" if self.profile else ""
         return f"the {step}{self.call.component.name} of {self.model.name}{size}"
 
 
@@ -120,10 +133,23 @@ def need_for(call: Call, recipe: Recipe, environment: Key) -> Need:
     }
     if recipe.quantization:
         fields["quantization"] = f"{recipe.quantization}, {recipe.quantize_layers} layers"
-        fields["torchao_version"] = version("torchao")
+        library = "nncf" if recipe.target == "onnx" else "torchao"
+        fields[f"{library}_version"] = version(library)
+    if recipe.baked:
+        fields["weights_hash"] = call.part.hash
     if component.stage == "text":
         fields["transformers_version"] = transformers.__version__
     return Need(call, recipe, {**fields, **environment})
+
+
+def over_profile(need: Need, profile: Profile, span: Span) -> Need:
+    shapes = profile.min, profile.opt, profile.max
+    ranges = {
+        name.removesuffix("_size"): ":".join(str(getattr(each, name)) for each in shapes)
+        for name in SIZES
+        if getattr(profile.min, name) != getattr(profile.max, name)
+    }
+    return replace(need, plan_key={**need.plan_key, **ranges}, profile=profile, span=span)
 
 
 def _code_digest() -> str:

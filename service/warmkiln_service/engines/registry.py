@@ -103,23 +103,38 @@ class Registry:
         """A loaded plan with other weights. Any thread may call it."""
         return self._workshop.backends[need.backend].bind(plan.loaded, weights)
 
+    def unload(self, need: Need) -> None:
+        """A request that is using the engine keeps it to its end."""
+        if (record := self.record(need)) and record.engine and record.published:
+            del self._records[need.digest]
+
+    def has_no_prospect(self, need: Need) -> bool:
+        record = self.record(need)
+        return bool((record and record.failed_recently) or self._obstacle(need))
+
+    def check_room(self, pending: int) -> None:
+        if pending >= self._limits.max_pending_builds:
+            raise ResourceExhaustedError(
+                f"{pending} builds are pending, the max_pending_builds: try again later",
+                retry_after=60,
+            )
+
     async def close(self) -> None:
         tasks = [self._republishing, *self._lookups.values(), *self._builds.values()]
         for task in tasks:
             task.cancel()
         await asyncio.wait(tasks)
 
+    def _obstacle(self, need: Need) -> str:
+        backend = self._workshop.backends[need.backend]
+        return backend.availability().cannot_build if self.builds else ""
+
     def _check_can_build(self, record: Record) -> None:
         if record.failed_recently:
             raise BuildFailedError(record.error)
-        backend = self._workshop.backends[record.need.backend]
-        if self.builds and (obstacle := backend.availability().cannot_build):
+        if obstacle := self._obstacle(record.need):
             raise FailedPreconditionError(obstacle)
-        if len(self._builds) >= self._limits.max_pending_builds:
-            raise ResourceExhaustedError(
-                f"{len(self._builds)} builds are pending, the max_pending_builds: try again later",
-                retry_after=60,
-            )
+        self.check_room(len(self._builds))
 
     async def _look_up(self, record: Record) -> Use | Missing:
         warnings: list[str] = []
@@ -192,7 +207,7 @@ class Registry:
 
     def _trim(self) -> None:
         """Each state has its own allowance, so that misses never push out a loaded engine."""
-        for state in (State.LOADED, State.FAILED, State.MISSING):
+        for state in (State.LOADED, State.FAILED, State.MISSING, State.CACHED):
             held = [digest for digest, record in self._records.items() if record.state == state]
             for digest in held[: -self._limits.max_engines]:
                 if digest not in self._lookups and digest not in self._builds:

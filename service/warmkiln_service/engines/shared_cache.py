@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from cachetools import TTLCache
@@ -109,13 +109,25 @@ class SharedCache:
                 await self._link.call(lambda cache: cache.invalidate(hit))
 
     async def publish(
-        self, need: Need, engine: Engine, lease: Lease | None, warnings: list[str]
+        self, need: Need, made: Engine | Plan, lease: Lease | None, warnings: list[str]
     ) -> bool:
-        """False if the caller has to try again later."""
+        """False if the caller has to try again later. A bare plan has not been checked."""
         if not self._writes:
             return True
-        files = engine.plan.files()
-        hits = await asyncio.to_thread(self._seal, need, engine)
+        files = (made if isinstance(made, Plan) else made.plan).files()
+        hits = await asyncio.to_thread(self._seal, need, made)
+        return await self._offer(hits, files, lease, warnings)
+
+    async def publish_facts(
+        self, key: Key, facts: Mapping[str, str], lease: Lease | None, warnings: list[str]
+    ) -> None:
+        if self._writes:
+            hit = self._link.client.seal(manifests.new_manifest(key, [], facts))
+            await self._offer([hit], [], lease, warnings)
+
+    async def _offer(
+        self, hits: Sequence[Hit], files: Sequence[Path], lease: Lease | None, warnings: list[str]
+    ) -> bool:
         sent = await self._send(hits, files, lease, warnings)
         if self._copy and await self._copy.keep(hits, files, not sent, warnings):
             self._may_owe |= not sent
@@ -144,16 +156,23 @@ class SharedCache:
         await copy.settle(key)
         return True
 
-    def _seal(self, need: Need, engine: Engine) -> list[Hit]:
+    def _seal(self, need: Need, made: Engine | Plan) -> list[Hit]:
         """The engine's entry names the plan's blobs too: they are exactly what was checked.
 
         It goes first, because the plan's entry wakes replicas that then look for both.
         """
-        blobs = manifests.describe_files(engine.plan.files())
-        facts = {"build_seconds": f"{engine.plan.build_seconds:.1f}"}
-        checked = facts | {"relative_error": f"{engine.relative_error:.3e}"}
-        entries = (need.key, checked), (need.plan_key, facts)
-        return [self._link.client.seal(manifests.new_manifest(k, blobs, m)) for k, m in entries]
+        plan = made if isinstance(made, Plan) else made.plan
+        blobs = manifests.describe_files(plan.files())
+        facts = {"build_seconds": f"{plan.build_seconds:.1f}"}
+        entries = [
+            manifests.new_manifest(key, [each for each in blobs if each.name in names])
+            for key, names in need.shared
+        ]
+        if isinstance(made, Engine):
+            checked = facts | {"relative_error": f"{made.relative_error:.3e}"}
+            entries.append(manifests.new_manifest(need.key, blobs, checked))
+        entries.append(manifests.new_manifest(need.plan_key, blobs, facts))
+        return list(map(self._link.client.seal, entries))
 
     async def _send(
         self, hits: Sequence[Hit], files: Sequence[Path], lease: Lease | None, warnings: list[str]

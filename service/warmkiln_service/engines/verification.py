@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from warmkiln.errors import BuildFailedError
-from warmkiln_service.backends.base import Runner, Tensors
+from warmkiln_service.backends.base import Runner, Signature, Tensors
 from warmkiln_service.engines.keys import Need
 from warmkiln_service.rewrites.base import DTYPES
 from warmkiln_service.rewrites.int8 import RoundedToInt8
@@ -31,7 +31,15 @@ def eager_runner(need: Need, with_loras: nn.Module | None = None) -> Runner:
 
 def verify(need: Need, engine: Runner, is_quantized: bool) -> float:
     """The engine's relative error. Runs modules, so call it on the executor."""
-    inputs = example_inputs(need)
+    return max(_verify(need, engine, is_quantized, each) for each in _examples(need))
+
+
+def _examples(need: Need) -> Iterator[Tensors]:
+    bounds = [need.span.least, need.span.most] if need.span else []
+    return (example_inputs(need, signature) for signature in (need.call.signature, *bounds))
+
+
+def _verify(need: Need, engine: Runner, is_quantized: bool, inputs: Tensors) -> float:
     with _true_fp32(need.model.device):
         expected = need.call.component.run(need.module, inputs)
     if not all(each.isfinite().all() for each in expected.values()):
@@ -58,7 +66,8 @@ def verify(need: Need, engine: Runner, is_quantized: bool) -> float:
 
 def warm(need: Need, engine: Runner) -> None:
     """Make an engine's slow first call. Call it on the executor."""
-    engine(example_inputs(need))
+    for inputs in _examples(need):
+        engine(inputs)
 
 
 @contextmanager
@@ -75,7 +84,7 @@ def _true_fp32(device: torch.device) -> Iterator[None]:
         convolutions.fp32_precision = usual
 
 
-def example_inputs(need: Need) -> Tensors:
+def example_inputs(need: Need, signature: Signature | None = None) -> Tensors:
     generator, config = torch.Generator().manual_seed(0), need.module.config
 
     def example(name: str, size: tuple[int, ...]) -> Tensor:
@@ -97,7 +106,9 @@ def example_inputs(need: Need) -> Tensors:
             return torch.rand(size, generator=generator) * 999
         return torch.randn(size, generator=generator)
 
-    inputs = {name: example(name, size) for name, size in need.call.signature.items()}
+    inputs = {
+        name: example(name, size) for name, size in (signature or need.call.signature).items()
+    }
     for name in need.call.component.repeated if need.call.shape.guided else ():
         inputs[name] = torch.cat([inputs[name].chunk(2)[0]] * 2)
     return {name: tensor.to(need.model.device) for name, tensor in inputs.items()}

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
 from warmkiln.cache_client import Hit, Miss
+from warmkiln.errors import UnavailableError
 from warmkiln.manifests import number_in
 from warmkiln.v1.cache_pb2 import Lease
 from warmkiln_service.backends.base import Backend, Runner
@@ -18,9 +19,8 @@ from warmkiln_service.engines.keys import Need
 from warmkiln_service.engines.records import Engine, Outcome, Plan, Record, State, Use
 from warmkiln_service.engines.scratch import Scratch
 from warmkiln_service.engines.shared_cache import SharedCache
-from warmkiln_service.engines.verification import verify, warm
+from warmkiln_service.engines.verification import eager_runner, verify, warm
 from warmkiln_service.pipeline.device_thread import DeviceThread
-from warmkiln_service.rewrites.int8 import INT8
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +56,8 @@ class Workshop:
     async def without_building(
         self, record: Record, warnings: list[str], *, again: bool = False
     ) -> Use | None:
+        if self._only_builds(record.need):
+            return await self._fetch_plan(record, warnings)
         found = await self._cache.lookup(record.need.key, warnings, follow_up=again)
         if isinstance(found, Miss):
             record.mismatch = found.mismatch or record.mismatch
@@ -83,8 +85,13 @@ class Workshop:
         differs = f"; it differs in {', '.join(record.mismatch)}" if record.mismatch else ""
         log.info("building %s%s", record.need, differs)
         plan = Plan(self._scratch.new_folder())
+        await self._inherit(record.need, plan, warnings)
         await self._builder.build(record.need, plan.folder)
         plan.build_seconds = time.monotonic() - record.since
+        if self._only_builds(record.need):
+            if not await self._cache.publish(record.need, plan, lease, warnings):
+                raise UnavailableError(f"the cache did not take the plan for {record.need}")
+            return self._unchecked(record, Outcome.BUILT, warnings)
         started = time.monotonic()
         record.enter(State.CHECKING)
         run = await self._bind(record.need, plan)
@@ -106,12 +113,40 @@ class Workshop:
                     record.published = True
         await self._cache.publish_owed()
 
+    def _only_builds(self, need: Need) -> str:
+        return self.backends[need.backend].availability().cannot_load
+
+    async def _fetch_plan(self, record: Record, warnings: list[str]) -> Use | None:
+        """Reading it back shows that it is whole, and keeps a local copy."""
+        found = await self._cache.lookup(record.need.plan_key, warnings)
+        plan = Plan(self._scratch.new_folder())
+        if isinstance(found, Hit) and await self._cache.download(found, plan, warnings):
+            return self._unchecked(record, Outcome.FETCHED, warnings)
+        return None
+
+    def _unchecked(self, record: Record, outcome: Outcome, warnings: list[str]) -> Use:
+        need = record.need
+        record.enter(State.CACHED)
+        warnings.append(f"the plan for {need} is cached, and unchecked: {self._only_builds(need)}")
+        return Use(need, outcome, eager_runner(need), warnings=tuple(warnings))
+
+    async def _inherit(self, need: Need, plan: Plan, warnings: list[str]) -> None:
+        """What other builds left, such as the ONNX graph."""
+        for key, _ in need.shared:
+            found = await self._cache.lookup(key, warnings, follow_up=True)
+            if isinstance(found, Hit):
+                other = Plan(self._scratch.new_folder())
+                if await self._cache.download(found, other, warnings):
+                    for file in other.files():
+                        file.replace(plan.folder / file.name)
+
     async def _fetch(self, record: Record, hit: Hit, warnings: list[str]) -> Use | None:
         if not (bound := await self._download(record.need, hit, warnings)):
             return None
         plan, run, started = bound
-        if self.backends[record.need.backend].starts_cold:
+        if self.backends[record.need.backend].manner.starts_cold:
             await asyncio.wrap_future(self._executor.submit(partial(warm, record.need, run)))
+        await self._let_go(record.need)
         record.mismatch = ()
         engine = Engine(plan, run, number_in(hit.manifest, "relative_error"))
         self._install(record, engine)
@@ -165,12 +200,19 @@ class Workshop:
         warnings: list[str],
     ) -> Use:
         plan, run, started = bound
-        check = partial(verify, record.need, run, INT8.name in plan.choices.rewrites)
+        check = partial(
+            verify, record.need, run, bool({"int8", "int4"} & plan.choices.rewrites.keys())
+        )
         error = await asyncio.wrap_future(self._executor.submit(check))
         engine, seconds = Engine(plan, run, error), time.monotonic() - started
+        await self._let_go(record.need)
         record.published = await self._cache.publish(record.need, engine, lease, warnings)
         self._install(record, engine)
         return record.use(engine, outcome, seconds, warnings)
+
+    async def _let_go(self, need: Need) -> None:
+        if self.backends[need.backend].manner.copies_weights:
+            await asyncio.to_thread(need.call.part.weights.let_go)
 
     def _install(self, record: Record, engine: Engine) -> None:
         self._plans[record.need.plan_digest] = engine.plan

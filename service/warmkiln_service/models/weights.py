@@ -1,27 +1,52 @@
 """A component's tensors, as stored and in the layouts that engines want."""
 
 import copy
+import ctypes
+import mmap
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from weakref import WeakValueDictionary
 
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 Names = tuple[str, ...]
+_MADV_PAGEOUT = 21
 
 
 class Weights:
     """Engines of every shape share one copy of each layout, which goes when the last one does."""
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, tensors: Mapping[str, Tensor] | None = None) -> None:
+        """`tensors` are for a module that has none of its own."""
         self.module = module
-        self._stored = {name: tensor.detach() for name, tensor in named_tensors(module).items()}
+        self._stored = {n: each.detach() for n, each in (tensors or named_tensors(module)).items()}
         self._laid_out: WeakValueDictionary[tuple[Names, str], Tensor] = WeakValueDictionary()
         self._lock = threading.Lock()
 
     def stored(self, name: str) -> Tensor:
         return self._stored[name]
+
+    def owner(self, name: str) -> "Weights":
+        """The same object wherever the tensor is the same."""
+        return self
+
+    def save(self, file: Path) -> None:
+        save_file({name: each.cpu().contiguous() for name, each in self._stored.items()}, file)
+
+    def let_go(self) -> None:
+        """Free the memory of tensors that are mapped from files. A later use reads them again."""
+        if sys.platform != "linux":
+            return
+        advise = ctypes.CDLL(None).madvise
+        advise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+        for each in self._stored.values():
+            if each.is_cpu:  # it is only advice: memory that no file holds stays where it is
+                start = each.data_ptr() - each.data_ptr() % mmap.PAGESIZE
+                advise(start, each.data_ptr() + each.nbytes - start, _MADV_PAGEOUT)
 
     def laid_out(self, names: Names, layout: str, transform: Callable[..., Tensor]) -> Tensor:
         with self._lock:
@@ -39,6 +64,9 @@ class ChangedWeights(Weights):
         self.size = sum(tensor.nbytes for tensor in changed.values())
         self._base = base
         self._changed = frozenset(changed)
+
+    def owner(self, name: str) -> Weights:
+        return self if name in self._changed else self._base
 
     def laid_out(self, names: Names, layout: str, transform: Callable[..., Tensor]) -> Tensor:
         if self._changed.isdisjoint(names):

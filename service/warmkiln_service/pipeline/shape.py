@@ -1,6 +1,8 @@
 """The size of a request, or of an engine, in the caller's terms."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+SIZES = "width", "height", "batch_size", "prompt_tokens"
 
 
 @dataclass(frozen=True)
@@ -11,3 +13,31 @@ class Shape:
     guided: bool | None  # None, like 0 below, for a component that does not read the prompt
     prompt_tokens: int
     deep_cache: bool = False  # whether some steps are shallow
+
+
+@dataclass(frozen=True)
+class Profile:
+    """A range of shapes. Only their SIZES differ."""
+
+    min: Shape
+    opt: Shape
+    max: Shape
+
+    def covers(self, shape: Shape) -> bool:
+        sizes = ([getattr(each, name) for each in (self.min, shape, self.max)] for name in SIZES)
+        return all(least <= size <= most for least, size, most in sizes)
+
+    def general(self, multiple: int) -> Shape:
+        """A shape near `opt` whose traced graph is right for all the others.
+
+        Export takes a size of 1 for a constant. And a UNet upsamples by plain doubling if its
+        latent halves evenly, but otherwise to the size of each skip connection, which suits both.
+        """
+
+        def uneven(name: str) -> int:
+            least, side, most = (getattr(each, name) for each in (self.min, self.opt, self.max))
+            choices = (each for each in (side, side + multiple, side - multiple) if each > multiple)
+            return int(next((s for s in choices if least <= s <= most and s // multiple % 2), most))
+
+        batch = max(self.opt.batch_size, min(2, self.max.batch_size))
+        return replace(self.opt, width=uneven("width"), height=uneven("height"), batch_size=batch)

@@ -53,6 +53,7 @@ def enabled(recipe: Recipe) -> list[Rewrite]:
         for rewrite in REWRITES
         if rewrite.name not in recipe.disabled_rewrites
         and recipe.target in rewrite.targets
+        and (rewrite.for_profiles or not recipe.for_profile)
         and (recipe.precision == "fp32" or not rewrite.needs_fp32)
         and (recipe.quantization or rewrite is not INT8)
     ]

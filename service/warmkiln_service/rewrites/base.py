@@ -38,3 +38,4 @@ class Rewrite:
     layouts: Mapping[str, Layout] = field(default_factory=dict)
     needs_fp32: bool = False  # as the C++ kernels do
     targets: tuple[Target, ...] = ("cpu",)
+    for_profiles: bool = False  # it writes no input's size into the graph

@@ -28,4 +28,6 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
             yield node, graph.call(aten.conv2d.default, *given.values())
 
 
-CHANNELS_LAST = Rewrite("channels_last", _find, {_LAYOUT: _lay_out}, targets=("cpu", "gpu"))
+CHANNELS_LAST = Rewrite(
+    "channels_last", _find, {_LAYOUT: _lay_out}, targets=("cpu", "gpu"), for_profiles=True
+)

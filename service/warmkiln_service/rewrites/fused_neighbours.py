@@ -75,4 +75,4 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
                 yield node, fused
 
 
-FUSED_NEIGHBOURS = Rewrite("fused_neighbours", _find, needs_fp32=True)
+FUSED_NEIGHBOURS = Rewrite("fused_neighbours", _find, needs_fp32=True, for_profiles=True)

@@ -7,13 +7,15 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, fx, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export import Dim
 from torch.fx import Node
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
 
 from warmkiln_service.models.weights import named_tensors
 
 aten = torch.ops.aten
 Tensors = Mapping[str, Tensor]
+Sides = dict[int, Any] | None  # those of a tensor that may vary
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Graph:
         self.sources = dict(zip(nodes.find_nodes(op="placeholder"), sources, strict=True))
         self._place: Node | None = None
         for node in nodes.nodes:
-            node.meta = {"val": tree_map_only(Tensor, _on_meta, node.meta.get("val"))}
+            node.meta = {"val": tree_map(_example_of, node.meta.get("val"))}
 
     def calls(self, *targets: object) -> Iterator[Node]:
         """The calls of these operators, or of all. New nodes go just before the current one."""
@@ -136,7 +138,18 @@ def fakes(examples: Sequence[Tensor], device: torch.device | None = None) -> tup
         )
 
 
-def trace(module: nn.Module, run: Callable[[Any, Tensors], Tensors], inputs: Tensors) -> Graph:
+def free_sides(least: Sequence[int], most: Sequence[int]) -> Sides:
+    """Export takes a side of 1 for a constant, though the graph that it gives is right for it."""
+    ranges = enumerate(zip(least, most, strict=True))
+    return {at: Dim.DYNAMIC(max=high) for at, (low, high) in ranges if low != high} or None
+
+
+def trace(
+    module: nn.Module,
+    run: Callable[[Any, Tensors], Tensors],
+    inputs: Tensors,
+    sides: Mapping[str, Sides] | None = None,
+) -> Graph:
     """The module and the inputs are on the meta device."""
     weights, outputs = named_tensors(module), list[str]()
 
@@ -151,10 +164,15 @@ def trace(module: nn.Module, run: Callable[[Any, Tensors], Tensors], inputs: Ten
 
     with torch.no_grad():
         examples = fakes([*weights.values(), *inputs.values()])
-        program = torch.export.export(Weightless(), examples, strict=False)
+        free = [(*[None] * len(weights), *map(sides.get, inputs))] if sides else None
+        program = torch.export.export(Weightless(), examples, dynamic_shapes=free, strict=False)
     sources = [Source("weight", name) for name in weights]
     return Graph(program.graph, sources + [Source("input", name) for name in inputs], outputs)
 
 
-def _on_meta(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+def _example_of(traced: object) -> object:
+    """A size that may vary is shown as the one that it was traced at."""
+    if isinstance(traced, Tensor):
+        sizes: list[Any] = list(map(_example_of, traced.shape))
+        return torch.empty(sizes, dtype=traced.dtype, device="meta")
+    return traced.node.hint if isinstance(traced, torch.SymInt) else traced

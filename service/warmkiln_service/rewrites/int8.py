@@ -18,6 +18,7 @@ from warmkiln_service.rewrites.linear import Sample
 from warmkiln_service.rewrites.tuning import Candidates, Tuner
 
 _VALUES, _SCALES = "int8_values", "int8_scales"
+INT4_GROUP = 32
 _FEWEST_CHANNELS = 16  # narrower layers are a model's very first and last, and cost nothing
 
 
@@ -98,14 +99,20 @@ class RoundedToInt8(TorchFunctionMode):
             tokens, weight, *rest = given
             if self._method == "int8_dynamic":
                 tokens = _rounded(tokens, 1 if is_pointwise else -1)
-            given = tokens, _rounded(weight, 1), *rest
+            narrow = _in_int4(weight) if self._method == "int4_weights" else _rounded(weight, 1)
+            given = tokens, narrow, *rest
         return function(*given, **keywords or {})
 
 
-def _rounded(tensor: Tensor, channels: int) -> Tensor:
-    moved = tensor.movedim(channels, -1)
-    values, scales = quantize_rows(moved.reshape(-1, moved.shape[-1]))
-    return (values * scales[:, None]).to(tensor.dtype).reshape(moved.shape).movedim(-1, channels)
+def _rounded(tensor: Tensor, channels: int, largest: int = 127) -> Tensor:
+    steps = tensor.float().abs().amax(channels, keepdim=True).clamp(min=1e-30) / largest
+    return ((tensor / steps).round() * steps).to(tensor.dtype)
 
 
-INT8 = Rewrite("int8", _find, {_VALUES: _values, _SCALES: _scales})
+def _in_int4(weight: Tensor) -> Tensor:
+    if weight.shape[1] % INT4_GROUP:
+        return weight
+    return _rounded(weight.unflatten(1, (-1, INT4_GROUP)), 2, 7).flatten(1, 2)
+
+
+INT8 = Rewrite("int8", _find, {_VALUES: _values, _SCALES: _scales}, for_profiles=True)

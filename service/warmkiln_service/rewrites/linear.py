@@ -71,4 +71,4 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
             yield node, graph.call(kernels.LINEAR, tokens, weight, *rest)
 
 
-LINEAR = Rewrite("linear", _find, needs_fp32=True)
+LINEAR = Rewrite("linear", _find, needs_fp32=True, for_profiles=True)

@@ -14,10 +14,9 @@ from warmkiln_service.rewrites.graph import (
 
 
 def tidy(graph: Graph, conv_1x1_as_mm: bool) -> None:
-    for node in graph.nodes.find_nodes(
-        op="call_function", target=aten._assert_tensor_metadata.default
-    ):
-        graph.nodes.erase_node(node)
+    for check in (aten._assert_tensor_metadata.default, aten._assert_scalar.default):
+        for node in graph.nodes.find_nodes(op="call_function", target=check):
+            graph.nodes.erase_node(node)
     graph.nodes.eliminate_dead_code()
     for node in graph.calls():
         if _changes_nothing(node):

@@ -87,4 +87,4 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
             yield node, faster
 
 
-WINOGRAD = Rewrite("winograd", _find, {PANELS: in_panels}, needs_fp32=True)
+WINOGRAD = Rewrite("winograd", _find, {PANELS: in_panels}, needs_fp32=True, for_profiles=True)

@@ -17,6 +17,7 @@ from warmkiln_service.engines.records import Outcome, Record, Use
 from warmkiln_service.pipeline.clock import Clock
 from warmkiln_service.pipeline.fit import check_controlnet, check_vae
 from warmkiln_service.pipeline.model import Model
+from warmkiln_service.rewrites.tuning import Choice
 from warmkiln_service.serving import events, hardware
 from warmkiln_service.serving.catalogue import Catalogue
 from warmkiln_service.serving.encoding import EncodedImage
@@ -47,10 +48,11 @@ def engine_use(use: Use) -> engine_pb2.EngineUse:
         rewrites=use.rewrites,
         model=need.model.name,
         loras=use.loras,
+        profile=engine_pb2.Profile(**asdict(need.profile)) if need.profile else None,
     )
 
 
-def engine_status(record: Record) -> engine_pb2.EngineStatus:
+def engine_status(record: Record, contest: Choice | None = None) -> engine_pb2.EngineStatus:
     need = record.need
     status = engine_pb2.EngineStatus(
         model=need.model.name,
@@ -63,12 +65,14 @@ def engine_status(record: Record) -> engine_pb2.EngineStatus:
         state_seconds=time.monotonic() - record.since,
         mismatch=record.mismatch,
         error=record.error,
+        profile=engine_pb2.Profile(**asdict(need.profile)) if need.profile else None,
     )
     if engine := record.engine:
         status.plan_bytes = engine.plan.size
         status.build_seconds = engine.plan.build_seconds
         status.relative_error = engine.relative_error
-        for sample, choice in engine.plan.choices.measured.items():
+        among_backends = {"backend": contest} if contest else {}
+        for sample, choice in (among_backends | engine.plan.choices.measured).items():
             status.choices.add(sample=sample, chosen=choice.chosen, seconds=choice.seconds)
     return status
 

@@ -22,10 +22,12 @@ from warmkiln_service.pipeline.fit import check_vae
 from warmkiln_service.pipeline.job import Job, Outline
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.script import arguments_of
+from warmkiln_service.pipeline.shape import Profile
 from warmkiln_service.rpc import loras
 from warmkiln_service.rpc.checks import check_count, check_range, choice, inside
 from warmkiln_service.rpc.parameters import parameters_of
 from warmkiln_service.rpc.passes import PassReader
+from warmkiln_service.rpc.profiles import read_profile
 from warmkiln_service.rpc.shapes import read_shape
 from warmkiln_service.rpc.steps import check_scheduler
 from warmkiln_service.serving.catalogue import Catalogue
@@ -81,28 +83,33 @@ class RequestReader:
         parameters = parameters_of(request, job, wishes) if self.limits.png_text else None
         return Order(job, policy, image_format, tuple(warnings), preview_every, parameters)
 
-    def targets(self, request: pb.CompileRequest) -> list[Outline]:
-        count = len(request.shapes) + len(request.requests)
+    def targets(self, request: pb.CompileRequest) -> list[tuple[Outline, Profile | None]]:
+        count = len(request.shapes) + len(request.requests) + len(request.profiles)
         if count > self.limits.max_compile_shapes:
             raise InvalidArgumentError(
-                f"shapes and requests come to {count}: "
+                f"shapes, requests and profiles come to {count}: "
                 f"send at most {self.limits.max_compile_shapes} in one call",
                 field="shapes",
             )
         if request.model:
             self._model(request.model)
-        targets = []
+        targets: list[tuple[Outline, Profile | None]] = []
         for index, given in enumerate(request.shapes if count else [engine_pb2.Shape()]):
             model = self._model(request.model)
             with inside(f"shapes[{index}]"):
                 shape = read_shape(model, given, self.limits)
-            targets.append(Outline(model, shape, model.traits.tasks[0]))
+            targets.append((Outline(model, shape, model.traits.tasks[0]), None))
+        for index, ranged in enumerate(request.profiles):
+            model = self._model(request.model)
+            with inside(f"profiles[{index}]"):
+                profile = read_profile(model, ranged, self.limits)
+            targets.append((Outline(model, profile.opt, model.traits.tasks[0]), profile))
         for index, example in enumerate(request.requests):
             named = pb.GenerateRequest(model=request.model)
             named.MergeFrom(example)
             with inside(f"requests[{index}]"):
-                targets.append(self.order(named).job.outline)
-        models = filter(None, (m for each in targets for m in (each.model, each.refiner)))
+                targets.append((self.order(named).job.outline, None))
+        models = filter(None, (m for each, _ in targets for m in (each.model, each.refiner)))
         known = sorted({name for model in models for name in self.selection.components(model)})
         for name in request.components:
             if name not in known:

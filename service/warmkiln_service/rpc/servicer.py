@@ -60,14 +60,18 @@ class InferenceServicer(InferenceServiceServicer):
         self, request: pb.ListModelsRequest, context: Any
     ) -> pb.ListModelsResponse:
         replica = self._ready()
-        return await asyncio.to_thread(replies.models, replica.catalogue, replica.supply.selection)
+        return await asyncio.to_thread(replies.models, replica.catalogue, replica.selection)
 
     async def ListEngines(
         self, request: pb.ListEnginesRequest, context: Any
     ) -> pb.ListEnginesResponse:
-        registry = self._ready().supply.registry
-        records = registry.records() if registry else []
-        return pb.ListEnginesResponse(engines=map(replies.engine_status, records))
+        if not (engines := self._ready().supply.engines):
+            return pb.ListEnginesResponse()
+        statuses = (
+            replies.engine_status(each, engines.contests.verdict_for(each.need))
+            for each in engines.registry.records()
+        )
+        return pb.ListEnginesResponse(engines=statuses)
 
     async def GetServerInfo(
         self, request: pb.GetServerInfoRequest, context: Any
@@ -78,9 +82,9 @@ class InferenceServicer(InferenceServiceServicer):
             replica=replica.settings.replica,
             hardware=replies.machine(replica.device, replica.threads),
             limits=replica.settings.limits() | {"max_prompt_characters": MAX_PROMPT_CHARACTERS},
-            backends=replies.backends(replica.backends),
+            backends=await asyncio.to_thread(list, replies.backends(replica.backends)),
             backend=replica.backend,
-            precision=replica.supply.selection.precision,
+            precision=replica.selection.precision,
         )
 
     async def _generate(
@@ -91,7 +95,7 @@ class InferenceServicer(InferenceServiceServicer):
 
         def read() -> tuple[Order, Sequence[Need]]:
             order = self._reader().order(request, preview_every)
-            return order, replica.supply.needs(order.job.outline)
+            return order, replica.needs.of(order.job.outline)
 
         order, needs = await asyncio.to_thread(read)
         result = await replica.generator.generate(order, needs, clock, report)
@@ -109,20 +113,19 @@ class InferenceServicer(InferenceServiceServicer):
         return response
 
     def _needs(self, request: pb.CompileRequest) -> list[Need]:
-        supply, wanted = self._ready().supply, set(request.components)
-        needs = (
-            need
-            for each in self._reader().targets(request)
-            for need in supply.to_compile(
-                each, "vae_encoder" in wanted or supply.selection.names_the_encoder(each.model)
-            )
-        )
+        replica, wanted, needs = self._ready(), set(request.components), []
+        for outline, profile in self._reader().targets(request):
+            encodes = "vae_encoder" in wanted or replica.selection.names_the_encoder(outline.model)
+            if profile:
+                needs += replica.needs.to_cover(outline, profile, encodes)
+            else:
+                needs += replica.needs.to_compile(outline, encodes)
         chosen = (need for need in needs if not wanted or need.call.component.name in wanted)
         return list({need.digest: need for need in chosen}.values())
 
     def _reader(self) -> RequestReader:
         replica = self._ready()
-        return RequestReader(replica.catalogue, replica.settings, replica.supply.selection)
+        return RequestReader(replica.catalogue, replica.settings, replica.selection)
 
     def _ready(self) -> Replica:
         if self.replica is None:

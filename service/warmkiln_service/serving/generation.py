@@ -16,6 +16,7 @@ from warmkiln_service.pipeline.run import Facilities, Run
 from warmkiln_service.pipeline.script import Progress
 from warmkiln_service.serving.encoding import EncodedImage, Format, encode
 from warmkiln_service.serving.events import Event, Notice, Preview, Queued, Report, Step
+from warmkiln_service.serving.needs import Needs
 from warmkiln_service.serving.runners import Runners
 from warmkiln_service.serving.supply import MissPolicy, Supply
 
@@ -40,12 +41,14 @@ class Result:
 class Generator:
     def __init__(
         self,
+        needs: Needs,
         supply: Supply,
         runners: Runners,
         facilities: Facilities,
         max_running: int,
         max_queued: int,
     ) -> None:
+        self._needs = needs
         self._supply = supply
         self._runners = runners
         self._facilities = facilities
@@ -94,7 +97,7 @@ class Generator:
                 loop.call_soon_threadsafe(report, Preview(at.step, images, at.pass_name))
 
         clock.enter("engine_fetch")
-        selected = self._supply.selected(needs)
+        selected = self._needs.selected(needs)
         supplied = await self._supply.for_request(selected, order.miss_policy, clock, note)
         run = Run(job, self._facilities, clock, threading.Event())
 

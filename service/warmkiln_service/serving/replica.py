@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from warmkiln.errors import FailedPreconditionError
-from warmkiln_service.backends import EAGER, choose_backend, open_backends
+from warmkiln_service.backends import EAGER, FASTEST, choose_backend, open_backends
 from warmkiln_service.backends.base import Backend
 from warmkiln_service.engines.builder import Builder
+from warmkiln_service.engines.contests import Contests
 from warmkiln_service.engines.foreman import Foreman
 from warmkiln_service.engines.registry import EngineLimits, Registry
 from warmkiln_service.engines.scratch import Scratch
@@ -21,14 +22,15 @@ from warmkiln_service.pipeline.device_thread import DeviceThread
 from warmkiln_service.pipeline.embeddings import EmbeddingCache
 from warmkiln_service.pipeline.previews import Previewer
 from warmkiln_service.pipeline.run import Facilities
-from warmkiln_service.rewrites.int8 import INT8
 from warmkiln_service.serving.caches import open_caches
 from warmkiln_service.serving.catalogue import Catalogue, load_catalogue
 from warmkiln_service.serving.generation import Generator
 from warmkiln_service.serving.hardware import choose_device
+from warmkiln_service.serving.needs import Needs
+from warmkiln_service.serving.profile_cover import ProfileCover
 from warmkiln_service.serving.runners import Runners
-from warmkiln_service.serving.selection import select
-from warmkiln_service.serving.supply import Supply
+from warmkiln_service.serving.selection import Selection, select
+from warmkiln_service.serving.supply import Engines, Supply
 from warmkiln_service.serving.threads import default_threads
 from warmkiln_service.settings import Settings
 
@@ -43,6 +45,8 @@ class Replica:
     backend: str
     backends: Mapping[str, Backend[Any]]
     catalogue: Catalogue
+    selection: Selection
+    needs: Needs
     supply: Supply
     generator: Generator
 
@@ -52,29 +56,21 @@ async def open_replica(settings: Settings) -> AsyncIterator[Replica]:
     device = choose_device(settings.device)
     selection, threads = select(settings, device), settings.threads or default_threads()
     offered = open_backends(device, settings.backend_options)
-    names = dict.fromkeys([settings.backend, *(each.backend for each in selection.models.values())])
-    choices = {name: choose_backend(name, offered) for name in names}
-    usual = choices[settings.backend]
-    chosen = {model: choices[each.backend] for model, each in selection.models.items()}
-    reasons = {model: each for model, each in chosen.items() if isinstance(each, str)}
-    for model in reasons:
-        if selection.models[model].backend == EAGER != settings.backend:
-            reasons[model] = f"the backend of {model} is set to eager"
-    backends = {model: each for model, each in chosen.items() if not isinstance(each, str)}
-    if settings.quantize:
-        _check_quantizing(backends, reasons)
-    if not backends:
+    backends, reasons = await asyncio.to_thread(_assign, settings, selection, offered)
+    if len(reasons) == len(selection.models):
         log.warning("serving in eager PyTorch: %s", next(iter(reasons.values())))
     async with AsyncExitStack() as stack:
         executor = stack.enter_context(closing(DeviceThread(threads, device)))
         catalogue = await asyncio.to_thread(load_catalogue, settings, device)
-        families = {name: model.family for name, model in catalogue.models.loaded.items()}
-        reasons |= {name: each.eager_reason for name, each in families.items() if each.eager_reason}
-        in_use = {each.name: each for each in backends.values()}
-        registry = await _open_registry(settings, in_use, executor, stack) if in_use else None
-        backends = {model: each for model, each in backends.items() if model not in reasons}
-        supply = Supply(registry, reasons, selection, backends)
+        in_use = {each.name: each for several in backends.values() for each in several}
+        engines = await _open_engines(settings, in_use, executor, stack) if in_use else None
+        for name, model in catalogue.models.loaded.items():
+            if model.family.eager_reason:
+                reasons[name] = model.family.eager_reason
+                backends.pop(name, None)
+        needs, supply = Needs(selection, backends), Supply(engines, reasons)
         generator = Generator(
+            needs,
             supply,
             Runners(supply.rebind, settings.lora_cache_size),
             Facilities(executor, EmbeddingCache(settings.max_cached_prompts), Previewer()),
@@ -82,27 +78,55 @@ async def open_replica(settings: Settings) -> AsyncIterator[Replica]:
             settings.max_queued_requests,
         )
         stack.push_async_callback(asyncio.to_thread, generator.close)
-        name = EAGER if isinstance(usual, str) else usual.name
-        yield Replica(settings, device, threads, name, offered, catalogue, supply, generator)
+        usual = choose_backend(settings.backend, offered)
+        name = EAGER if isinstance(usual, str) else FASTEST if len(usual) > 1 else usual[0].name
+        yield Replica(
+            settings, device, threads, name, offered, catalogue, selection, needs, supply, generator
+        )
 
 
-def _check_quantizing(backends: Mapping[str, Backend[Any]], reasons: Mapping[str, str]) -> None:
-    if not backends:
+def _assign(
+    settings: Settings, selection: Selection, offered: Mapping[str, Backend[Any]]
+) -> tuple[dict[str, list[Backend[Any]]], dict[str, str]]:
+    """By model: its backends, and why it runs eager. One that can only be built for has both."""
+    names = dict.fromkeys([settings.backend, *(each.backend for each in selection.models.values())])
+    choices = {name: choose_backend(name, offered) for name in names}
+    backends, reasons = {}, {}
+    for model, own in selection.models.items():
+        if isinstance(chosen := choices[own.backend], str):
+            by_choice = own.backend == EAGER != settings.backend
+            reasons[model] = f"the backend of {model} is set to eager" if by_choice else chosen
+            continue
+        backends[model] = _able(chosen, selection, model)
+        if obstacle := chosen[0].availability().cannot_load:
+            reasons[model] = obstacle
+    if settings.quantize and not backends:
         reason = next(iter(reasons.values()))
         raise FailedPreconditionError(f"quantize needs engines, and {reason}: leave it out")
-    for each in backends.values():
-        if each.target not in INT8.targets:
-            raise FailedPreconditionError(
-                "quantize is for the inductor backend on a CPU: leave it out, or choose that"
-            )
+    return backends, reasons
 
 
-async def _open_registry(
+def _able(chosen: list[Backend[Any]], selection: Selection, model: str) -> list[Backend[Any]]:
+    able, refusals = [], []
+    for each in chosen:
+        try:
+            selection.check(model, each)
+            able.append(each)
+        except FailedPreconditionError as refusal:
+            refusals.append(refusal)
+    if not able:
+        raise refusals[0]
+    for each_refusal in refusals:
+        log.warning("`fastest` leaves a backend out for %s: %s", model, each_refusal)
+    return able
+
+
+async def _open_engines(
     settings: Settings,
     backends: Mapping[str, Backend[Any]],
     executor: DeviceThread,
     stack: AsyncExitStack,
-) -> Registry:
+) -> Engines:
     for backend in backends.values():
         if settings.build != "never" and (obstacle := backend.availability().cannot_build):
             log.warning("%s. Until then, shapes that the cache lacks are served eager", obstacle)
@@ -116,4 +140,6 @@ async def _open_registry(
     )
     registry = Registry(workshop, foreman, limits)
     stack.push_async_callback(registry.close)
-    return registry
+    contests = Contests(registry, cache, claims, executor)
+    stack.push_async_callback(contests.close)
+    return Engines(registry, contests, ProfileCover(registry, settings.exact_after_requests))

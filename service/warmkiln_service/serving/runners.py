@@ -1,13 +1,13 @@
 """What runs each of a request's calls: an engine or eager PyTorch, with its LoRAs merged in."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from weakref import WeakKeyDictionary
 
 from cachetools import LRUCache
 
-from warmkiln_service.backends.base import Runner
+from warmkiln_service.backends.base import BakedInError, Runner
 from warmkiln_service.engines.keys import Need
 from warmkiln_service.engines.records import Outcome, Plan, Use
 from warmkiln_service.engines.verification import eager_runner
@@ -34,14 +34,14 @@ class Runners:
         )
 
     def for_run(
-        self, run: Run, needs: Sequence[Need], uses: Sequence[Use]
+        self, run: Run, needs: Sequence[Need], uses: Mapping[str, Use]
     ) -> tuple[dict[Call, NamedRunner], list[Use]]:
         """Call it once the request has a thread, so that waiting ones hold no merged weights."""
-        runners, told = {}, {use.need.digest: use for use in uses}
+        runners, told = {}, dict(uses)
         plain, held = dict(told), dict[str, _Merged]()
         for need in needs:
             use = plain.get(need.digest) or Use(need, Outcome.EAGER, eager_runner(need))
-            name = need.digest if use.plan else f"eager {need.digest}"
+            name = use.need.digest if use.plan else f"eager {need.digest}"
             if patches := run.job.patches.get(need.call.part):
                 name += _name_of(patches)
                 use = run.submit("bind", partial(self._patched, need, use, patches, held))
@@ -60,7 +60,14 @@ class Runners:
             return replace(use, run=eager_runner(need, merged.weights.module))
         plan = use.plan
         if plan not in merged.engines:
-            merged.engines[plan] = self._rebind(need, plan, merged.weights)
+            try:
+                merged.engines[plan] = self._rebind(use.need, plan, merged.weights)
+            except BakedInError as error:
+                run, reason = (
+                    eager_runner(need, merged.weights.module),
+                    f"it has a LoRA, and {error}",
+                )
+                return Use(need, Outcome.EAGER, run, reason=reason, loras=use.loras)
             use = replace(use, outcome=Outcome.REBOUND) if use.outcome is Outcome.LOADED else use
         return replace(use, run=merged.engines[plan])
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from importlib.util import find_spec
+from typing import Any
 
 import torch
 
 from warmkiln.errors import FailedPreconditionError, InvalidArgumentError, quoted, suggestion
+from warmkiln_service.backends.base import Backend, Manner
 from warmkiln_service.model_settings import ModelSettings
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.components import Component
@@ -46,13 +47,13 @@ class Selection:
         )
         return list(dict.fromkeys(each.name for each in chosen))
 
-    def recipe(self, call: Call) -> Recipe:
+    def recipe(self, call: Call, manner: Manner | None = None) -> Recipe:
         name = call.component.name
         if call.model.family.eager_reason or not self.compiles(call.model, call.component):
             return Recipe()  # no response lists it, so it must run as plain as can be
         table = self.models[call.model.name].precision
-        asked = table.get(name, table.get("default", self.precision))
-        precision = self.best if asked == "auto" else asked
+        asked = table.get(name, table.get("default", self.settings.precision))
+        precision = self._best_for(manner or Manner()) if asked == "auto" else asked
         # A VAE says so if its values overflow fp16.
         overflows = getattr(call.part.value.config, "force_upcast", False)
         return Recipe(
@@ -61,6 +62,22 @@ class Selection:
             self.settings.quantize.get(name),
             self.settings.quantize_layers,
         )
+
+    def check(self, model: str, backend: Backend[Any]) -> None:
+        """That the backend can do what the settings ask of this model."""
+        known = backend.manner.precisions
+        for asked in {self.settings.precision, *self.models[model].precision.values()}:
+            if asked not in ("auto", *known):
+                raise FailedPreconditionError(
+                    f"precision is {asked}, which {backend.name} lacks here: "
+                    f"use {' or '.join(known)}"
+                )
+        for component, method in self.settings.quantize.items():
+            backend.adapt(Recipe(quantization=method), component)
+
+    def _best_for(self, manner: Manner) -> Precision:
+        suits = self.best in manner.precisions and not manner.is_elsewhere
+        return self.best if suits else manner.precisions[0]
 
 
 def select(settings: Settings, device: torch.device) -> Selection:
@@ -83,8 +100,6 @@ def select(settings: Settings, device: torch.device) -> Selection:
                 f"quantize has {name}, and only engines are quantised: add it to components",
                 field="quantize",
             )
-    if settings.quantize and find_spec("torchao") is None:
-        raise FailedPreconditionError("quantize needs torchao: pip install 'warmkiln[int8]'")
     return Selection(settings, models, best_precision(device))
 
 

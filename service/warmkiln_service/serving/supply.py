@@ -1,31 +1,28 @@
 """Gets a call its engines, and decides what a miss means under each policy."""
 
 import asyncio
-import functools
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from enum import Enum, auto
-from typing import Any, TypeVar
+from functools import partial
+from typing import TypeVar
 
 from warmkiln.errors import EngineMissError, WarmkilnError
 from warmkiln_service.backends import EAGER
-from warmkiln_service.backends.base import Backend, Runner
+from warmkiln_service.backends.base import Runner
 from warmkiln_service.engines.builder import headline
-from warmkiln_service.engines.keys import Need, environment_fields, need_for
+from warmkiln_service.engines.contests import Contests
+from warmkiln_service.engines.keys import Need
 from warmkiln_service.engines.records import Missing, Outcome, Plan, State, Use
 from warmkiln_service.engines.registry import Registry
 from warmkiln_service.engines.verification import eager_runner
 from warmkiln_service.models.weights import Weights
-from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.clock import Clock
-from warmkiln_service.pipeline.job import Outline
-from warmkiln_service.pipeline.rehearsal import rehearse
 from warmkiln_service.serving.events import Notice, Report
-from warmkiln_service.serving.selection import Selection
+from warmkiln_service.serving.profile_cover import ProfileCover
 
 T = TypeVar("T", bound=Use | Missing)
-_REMEMBERED_SHAPES = 1024
 _WATCH_SECONDS = 0.1
 _HEARTBEAT_SECONDS = 5
 
@@ -36,130 +33,139 @@ class MissPolicy(Enum):
     FAIL = auto()
 
 
+@dataclass(frozen=True)
+class Engines:
+    registry: Registry
+    contests: Contests
+    cover: ProfileCover
+
+
 class Supply:
-    def __init__(
-        self,
-        registry: Registry | None,
-        eager_reasons: Mapping[str, str],
-        selection: Selection,
-        backends: Mapping[str, Backend[Any]],
-    ) -> None:
-        """Each model is in `eager_reasons` or in `backends`. The latter need a registry."""
-        self.registry = registry
-        self.selection = selection
+    def __init__(self, engines: Engines | None, eager_reasons: Mapping[str, str]) -> None:
+        """`eager_reasons` is by model. With no engines, every model has one."""
+        self.engines = engines
         self._eager_reasons = eager_reasons
-        self._backends = backends
-        self._environments = {
-            each.name: environment_fields(each.name, each.fingerprint())
-            for each in set(backends.values())
-        } | {EAGER: environment_fields(EAGER, {})}
-        self.needs = functools.lru_cache(_REMEMBERED_SHAPES)(self._rehearse)
-
-    def _rehearse(self, outline: Outline) -> tuple[Need, ...]:
-        """Every component that a request runs, selected for an engine or not."""
-        return tuple(map(self._need, rehearse(outline)))
-
-    def _need(self, call: Call) -> Need:
-        recipe = self.selection.recipe(call)
-        if not (backend := self._backends.get(call.model.name)):
-            return need_for(call, recipe, self._environments[EAGER])
-        recipe = replace(recipe, target=backend.target)
-        return need_for(call, recipe, self._environments[backend.name])
-
-    def selected(self, needs: Iterable[Need]) -> list[Need]:
-        chosen = (n for n in needs if self.selection.compiles(n.model, n.call.component))
-        return list({need.digest: need for need in chosen}.values())
-
-    def to_compile(self, outline: Outline, with_encoder: bool) -> list[Need]:
-        needs = list(self.needs(outline))
-        if with_encoder and outline.task == "text" and "image" in outline.model.traits.tasks:
-            from_image = self.needs(replace(outline, task="image"))
-            needs += (need for need in from_image if need.call.component.name == "vae_encoder")
-        return self.selected(needs)
 
     def rebind(self, need: Need, plan: Plan, weights: Weights) -> Runner:
-        assert self.registry, "a plan comes from a registry"
-        return self.registry.rebind(need, plan, weights)
-
-    def _without_engines(self, needs: Iterable[Need]) -> tuple[list[Use], list[Need]]:
-        """The uses of those whose models run eager, and the others."""
-        reasons = [(need, self._eager_reasons.get(need.model.name)) for need in needs]
-        eager = [_eager(need, reason) for need, reason in reasons if reason]
-        return eager, [need for need, reason in reasons if not reason]
+        assert self.engines, "a plan comes from a registry"
+        return self.engines.registry.rebind(need, plan, weights)
 
     async def for_request(
         self, needs: Sequence[Need], policy: MissPolicy, clock: Clock, report: Report
-    ) -> list[Use]:
-        registry, (eager, others) = self.registry, self._without_engines(needs)
-        if registry is None:
-            return eager
-        found = [registry.loaded(need) or await _find(registry, need, report) for need in others]
-        clock.reassign(_bind_seconds(found), "bind")
-        missing = [each for each in found if isinstance(each, Missing)]
+    ) -> dict[str, Use]:
+        """By the digest of each need, whose work an engine of another key may do."""
+        reasons = ((need, self._eager_reasons.get(need.model.name)) for need in needs)
+        uses = {need.digest: _eager(need, reason) for need, reason in reasons if reason}
+        if not (engines := self.engines):
+            return uses
+        registry, missing = engines.registry, {}
+        for need in (need for need in needs if need.digest not in uses):
+            found = await _ready_for(engines, need, needs, policy is not MissPolicy.FAIL, report)
+            if isinstance(found, Missing):
+                missing[need.digest] = found
+            else:
+                uses[need.digest] = found
+        clock.reassign(_bind_seconds(uses.values()), "bind")
         if missing and policy is MissPolicy.FAIL:
-            raise _miss_error(registry, missing)
-        uses = {each.need.digest: each for each in (*eager, *found) if isinstance(each, Use)}
+            raise _miss_error(registry, list(missing.values()))
         if policy is MissPolicy.EAGER:
-            uses |= {each.need.digest: _build_behind(registry, each) for each in missing}
+            uses |= {digest: _build_behind(registry, each) for digest, each in missing.items()}
         elif missing:
             clock.enter("compile_wait")
-            builds = [(each.need, registry.start_build(each)) for each in missing]
-            built = [await _watch(registry, need, build, report) for need, build in builds]
-            clock.reassign(_bind_seconds(built), "bind")
-            uses |= {use.need.digest: use for use in built}
-        return [uses[need.digest] for need in needs]
+            builds = [(d, each.need, registry.start_build(each)) for d, each in missing.items()]
+            built = {d: await _watch(registry, [need], work, report) for d, need, work in builds}
+            clock.reassign(_bind_seconds(built.values()), "bind")
+            uses |= built
+        return {need.digest: uses[need.digest] for need in needs}
 
     async def compile(self, needs: Sequence[Need], report: Report) -> None:
         """Report each engine as it gets ready. The first failure is raised after the rest."""
-        registry, (eager, others) = self.registry, self._without_engines(needs)
-        for use in eager:
-            report(use)
-        if registry is None:
+        for need in needs:
+            if need.backend == EAGER:
+                report(_eager(need, self._eager_reasons[need.model.name]))
+        if not (engines := self.engines):
             return
-        builds, failures = [], []
-        for need in others:
-            found = await _find(registry, need, report)
+        registry, builds, failures = engines.registry, [], []
+        for asked in (need for need in needs if need.backend != EAGER):
+            winner = await _winner(engines, asked, report)
+            found = winner and await _find(registry, winner, report)
             try:
-                if isinstance(found, Missing):
-                    builds.append((need, registry.start_build(found)))
-                else:
+                if isinstance(found, Use):
                     report(found)
+                else:
+                    work = (
+                        registry.start_build(found)
+                        if found
+                        else engines.contests.hold(asked.entrants)
+                    )
+                    builds.append((asked, work))
             except WarmkilnError as error:
-                failures.append((need, error))
-        for need, build in builds:
+                failures.append((asked, error))
+        for asked, build in builds:
             try:
-                report(await _watch(registry, need, build, report))
+                report(await _watch(registry, asked.entrants, build, report))
             except WarmkilnError as error:
-                failures.append((need, error))
-        for need, _ in failures:
+                failures.append((asked, error))
+        for need in (each for asked, _ in failures for each in asked.entrants):
             if (record := registry.record(need)) and record.state is State.FAILED:
                 report(replace(record))
         if failures:
             raise failures[0][1]
 
     async def dry_run(self, needs: Sequence[Need], report: Report) -> None:
-        eager, others = self._without_engines(needs)
-        for reason in dict.fromkeys(use.reason for use in eager):
+        eager = (self._eager_reasons[n.model.name] for n in needs if n.backend == EAGER)
+        for reason in dict.fromkeys(eager):
             report(Notice(f"no engine is needed: {reason}"))
-        if self.registry is None:
+        if not (engines := self.engines):
             return
-        for need in others:
-            warnings: list[str] = []
-            report(replace(await self.registry.inspect(need, warnings)))
+        for asked in (need for need in needs if need.backend != EAGER):
+            winner, warnings = await _winner(engines, asked, report), list[str]()
+            for need in [winner] if winner else asked.entrants:
+                report(replace(await engines.registry.inspect(need, warnings)))
             for warning in warnings:
                 report(Notice(warning))
 
 
+async def _ready_for(
+    engines: Engines, asked: Need, passes: Sequence[Need], may_build: bool, report: Report
+) -> Use | Missing:
+    """The exact engine if it needs no build, or else a profile's."""
+    registry, winner = engines.registry, await _winner(engines, asked, report)
+    need = winner or engines.contests.leader(asked.entrants)
+    found = registry.loaded(need) or await _find(registry, need, report)
+    if isinstance(found, Missing):
+        build = partial(registry.start_build, found) if may_build else None
+        if use := engines.cover.serve(asked, passes, found, build):
+            return use
+    if may_build and not winner:
+        try:
+            engines.contests.hold(asked.entrants)
+        except WarmkilnError as error:
+            report(Notice(f"the backends are not being compared yet: {error}"))
+    return found
+
+
+async def _winner(engines: Engines, asked: Need, report: Report) -> Need | None:
+    warnings: list[str] = []
+    winner = await engines.contests.winner(asked.entrants, warnings)
+    for warning in warnings:
+        report(Notice(warning))
+    return winner
+
+
 async def _find(registry: Registry, need: Need, report: Report) -> Use | Missing:
-    return await _watch(registry, need, asyncio.ensure_future(registry.find(need)), report)
+    return await _watch(registry, [need], asyncio.ensure_future(registry.find(need)), report)
 
 
-async def _watch(registry: Registry, need: Need, work: asyncio.Future[T], report: Report) -> T:
-    """Wait for `work`, and report the engine's state when it changes and now and then."""
+async def _watch(
+    registry: Registry, needs: Sequence[Need], work: asyncio.Future[T], report: Report
+) -> T:
+    """Wait for `work`, and report the latest state when it changes and now and then."""
     state, reported_at = None, 0.0
     try:
         while not (await asyncio.wait([work], timeout=_WATCH_SECONDS))[0]:
-            record, now = registry.record(need), time.monotonic()
+            records = filter(None, map(registry.record, needs))
+            record, now = max(records, key=lambda each: each.since, default=None), time.monotonic()
             if record and (record.state is not state or now - reported_at > _HEARTBEAT_SECONDS):
                 state, reported_at = record.state, now
                 report(replace(record))

@@ -82,7 +82,7 @@ class _EngineStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EngineSta
     ENGINE_STATE_MISSING: _EngineState.ValueType  # 7
     """Not in the cache, and not being built. Only a dry run reports this."""
     ENGINE_STATE_CACHED: _EngineState.ValueType  # 8
-    """Its plan is in the cache, so no build is needed. Only a dry run reports this."""
+    """Its plan is in the cache, so no build is needed: in a dry run, or where it cannot be loaded."""
     ENGINE_STATE_WAITING: _EngineState.ValueType  # 9
     """Waiting for another replica to build it."""
 
@@ -106,7 +106,7 @@ ENGINE_STATE_FAILED: EngineState.ValueType  # 6
 ENGINE_STATE_MISSING: EngineState.ValueType  # 7
 """Not in the cache, and not being built. Only a dry run reports this."""
 ENGINE_STATE_CACHED: EngineState.ValueType  # 8
-"""Its plan is in the cache, so no build is needed. Only a dry run reports this."""
+"""Its plan is in the cache, so no build is needed: in a dry run, or where it cannot be loaded."""
 ENGINE_STATE_WAITING: EngineState.ValueType  # 9
 """Waiting for another replica to build it."""
 Global___EngineState: _TypeAlias = EngineState  # noqa: Y015
@@ -161,6 +161,42 @@ class Shape(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__guided) -> _WhichOneofReturnType__guided | None: ...
 
 Global___Shape: _TypeAlias = Shape  # noqa: Y015
+
+@_typing.final
+class Profile(_message.Message):
+    """A range of shapes that one engine covers. What `min` or `max` leaves unset is as in `opt`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MIN_FIELD_NUMBER: _builtins.int
+    OPT_FIELD_NUMBER: _builtins.int
+    MAX_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def min(self) -> Global___Shape:
+        """The smallest width, height, batch_size and prompt_tokens."""
+
+    @_builtins.property
+    def opt(self) -> Global___Shape:
+        """The shape that the engine is tuned for. It also says `guided` and `deep_cache`."""
+
+    @_builtins.property
+    def max(self) -> Global___Shape:
+        """The largest width, height, batch_size and prompt_tokens."""
+
+    def __init__(
+        self,
+        *,
+        min: Global___Shape | None = ...,
+        opt: Global___Shape | None = ...,
+        max: Global___Shape | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["max", b"max", "min", b"min", "opt", b"opt"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max", b"max", "min", b"min", "opt", b"opt"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Profile: _TypeAlias = Profile  # noqa: Y015
 
 @_typing.final
 class EngineUse(_message.Message):
@@ -220,12 +256,13 @@ class EngineUse(_message.Message):
     REWRITES_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     LORAS_FIELD_NUMBER: _builtins.int
+    PROFILE_FIELD_NUMBER: _builtins.int
     component: _builtins.str
     """Such as "denoiser", "vae_decoder", "vae_encoder", "controlnet", "prior" or "text_encoder"."""
     key: _builtins.str
     """The SHA-256 of key_fields, which names the engine in ListEngines and in the cache."""
     backend: _builtins.str
-    """What really ran: "inductor" or "eager"."""
+    """What really ran, such as "inductor", "openvino" or "eager"."""
     precision: _builtins.str
     """The precision that it computed in, such as "fp32"."""
     outcome: Global___EngineOutcome.ValueType
@@ -236,7 +273,7 @@ class EngineUse(_message.Message):
     """The name of the model that it ran for: the request's, or its refiner."""
     @_builtins.property
     def shape(self) -> Global___Shape:
-        """The shape that the engine fits."""
+        """The shape that the engine fits, or with a profile, the one that it is tuned for."""
 
     @_builtins.property
     def mismatch(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -250,13 +287,17 @@ class EngineUse(_message.Message):
 
     @_builtins.property
     def rewrites(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """In how many places each rewrite changed this engine. "int8" counts its quantised layers, and is
-        absent if it has none. Empty for eager PyTorch, which is never rewritten or quantised.
+        """In how many places each rewrite changed this engine. "int8" or "int4" counts its quantised
+        layers. Empty for eager PyTorch, which is never rewritten or quantised.
         """
 
     @_builtins.property
     def loras(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The LoRAs that were merged into its weights. They are not part of the key."""
+
+    @_builtins.property
+    def profile(self) -> Global___Profile:
+        """Set if the engine covers a range of shapes."""
 
     def __init__(
         self,
@@ -273,10 +314,11 @@ class EngineUse(_message.Message):
         rewrites: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         model: _builtins.str = ...,
         loras: _abc.Iterable[_builtins.str] | None = ...,
+        profile: Global___Profile | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["profile", b"profile", "shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "component", b"component", "key", b"key", "key_fields", b"key_fields", "loras", b"loras", "mismatch", b"mismatch", "model", b"model", "outcome", b"outcome", "precision", b"precision", "reason", b"reason", "rewrites", b"rewrites", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "component", b"component", "key", b"key", "key_fields", b"key_fields", "loras", b"loras", "mismatch", b"mismatch", "model", b"model", "outcome", b"outcome", "precision", b"precision", "profile", b"profile", "reason", b"reason", "rewrites", b"rewrites", "shape", b"shape"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -312,12 +354,14 @@ class Choice(_message.Message):
     CHOSEN_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
     sample: _builtins.str
-    """The work that was timed, such as "linear 512 tokens, 320 to 320"."""
+    """The work that was timed, such as "linear 512 tokens, 320 to 320", or "backend" for the
+    contest that `fastest` held.
+    """
     chosen: _builtins.str
     """The candidate that the plan uses."""
     @_builtins.property
     def seconds(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
-        """The time that each candidate took, on one thread."""
+        """The time that each candidate took. A CPU's layers are timed on one thread."""
 
     def __init__(
         self,
@@ -354,6 +398,7 @@ class EngineStatus(_message.Message):
     BUILD_SECONDS_FIELD_NUMBER: _builtins.int
     RELATIVE_ERROR_FIELD_NUMBER: _builtins.int
     CHOICES_FIELD_NUMBER: _builtins.int
+    PROFILE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The name of the model. Models with the same weights share an engine, listed under one name."""
     component: _builtins.str
@@ -388,6 +433,10 @@ class EngineStatus(_message.Message):
     def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]:
         """For a loaded engine: what its build measured and chose."""
 
+    @_builtins.property
+    def profile(self) -> Global___Profile:
+        """As in EngineUse."""
+
     def __init__(
         self,
         *,
@@ -405,10 +454,11 @@ class EngineStatus(_message.Message):
         build_seconds: _builtins.float = ...,
         relative_error: _builtins.float = ...,
         choices: _abc.Iterable[Global___Choice] | None = ...,
+        profile: Global___Profile | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["profile", b"profile", "shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "build_seconds", b"build_seconds", "choices", b"choices", "component", b"component", "error", b"error", "key", b"key", "mismatch", b"mismatch", "model", b"model", "plan_bytes", b"plan_bytes", "precision", b"precision", "relative_error", b"relative_error", "shape", b"shape", "state", b"state", "state_seconds", b"state_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "build_seconds", b"build_seconds", "choices", b"choices", "component", b"component", "error", b"error", "key", b"key", "mismatch", b"mismatch", "model", b"model", "plan_bytes", b"plan_bytes", "precision", b"precision", "profile", b"profile", "relative_error", b"relative_error", "shape", b"shape", "state", b"state", "state_seconds", b"state_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -742,6 +742,7 @@ class CompileRequest(_message.Message):
     REQUESTS_FIELD_NUMBER: _builtins.int
     COMPONENTS_FIELD_NUMBER: _builtins.int
     DRY_RUN_FIELD_NUMBER: _builtins.int
+    PROFILES_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The model for the shapes, and for requests that name none. Empty means the first model."""
     dry_run: _builtins.bool
@@ -760,6 +761,10 @@ class CompileRequest(_message.Message):
     def components(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Only these components. Empty means all that are selected for compiling."""
 
+    @_builtins.property
+    def profiles(self) -> _containers.RepeatedCompositeFieldContainer[_engine_pb2.Profile]:
+        """Ranges of shapes to get one engine each for. A request with no exact engine takes the nearest."""
+
     def __init__(
         self,
         *,
@@ -768,10 +773,11 @@ class CompileRequest(_message.Message):
         requests: _abc.Iterable[Global___GenerateRequest] | None = ...,
         components: _abc.Iterable[_builtins.str] | None = ...,
         dry_run: _builtins.bool = ...,
+        profiles: _abc.Iterable[_engine_pb2.Profile] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["components", b"components", "dry_run", b"dry_run", "model", b"model", "requests", b"requests", "shapes", b"shapes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["components", b"components", "dry_run", b"dry_run", "model", b"model", "profiles", b"profiles", "requests", b"requests", "shapes", b"shapes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,13 +3,19 @@
 import platform
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import torch
 
-from warmkiln_service.backends.base import Availability, Blueprint, Runner
+from warmkiln_service.backends.base import (
+    Availability,
+    Blueprint,
+    Manner,
+    Runner,
+    refuse_quantization,
+)
 from warmkiln_service.backends.binding import BoundPlan, with_weights
 from warmkiln_service.backends.inductor import gpu_toolchain, toolchain
 from warmkiln_service.backends.inductor.cuda_graphs import Recorder, Replayed
@@ -17,7 +23,8 @@ from warmkiln_service.backends.inductor.options import InductorOptions
 from warmkiln_service.backends.inductor.runtime import LIBRARY_FILE, Library
 from warmkiln_service.backends.interface import Interface
 from warmkiln_service.models.weights import Weights
-from warmkiln_service.recipe import Target
+from warmkiln_service.recipe import Recipe
+from warmkiln_service.rewrites.int8 import METHODS
 
 
 @dataclass(frozen=True)
@@ -32,8 +39,8 @@ class InductorBackend:
 
     def __init__(self, device: torch.device, options: InductorOptions | None = None) -> None:
         self.options = options or InductorOptions()
-        self.target: Target = "cpu" if device.type == "cpu" else "gpu"
-        self.starts_cold = self.target == "gpu"
+        self._on_gpu = device.type != "cpu"
+        self.manner = Manner(starts_cold=self._on_gpu)
         self._device = device
         self._recorder = Recorder(device)
 
@@ -46,19 +53,21 @@ class InductorBackend:
                 "found. Install one (`apt-get install g++` or `dnf install gcc-c++`), "
                 "or set CXX to its path"
             )
-        on_gpu = self.target == "gpu"
-        return Availability(gpu_toolchain.obstacle_to_building(self._device) if on_gpu else "")
+        return Availability(
+            gpu_toolchain.obstacle_to_building(self._device) if self._on_gpu else ""
+        )
+
+    def adapt(self, recipe: Recipe, component: str) -> Recipe:
+        on_cpu = () if self._on_gpu else tuple(METHODS)
+        refuse_quantization(self.name, recipe, torchao=on_cpu)
+        return replace(recipe, target="gpu" if self._on_gpu else "cpu")
 
     def fingerprint(self) -> Mapping[str, str]:
-        fields = {
-            "hardware": toolchain.instruction_set(),
+        return {
+            **gpu_toolchain.hardware_fields(self._device),
             "libc_version": "-".join(platform.libc_ver()),
             "backend_options": self.options.for_key(leave_out={"cuda_graphs"}),
         }
-        if self.target == "gpu":
-            fields["hardware"] = f"{gpu_toolchain.architecture(self._device)} {fields['hardware']}"
-            fields |= gpu_toolchain.library_versions(self._device)
-        return fields
 
     def build(self, blueprint: Blueprint, folder: Path, scratch: Path) -> None:
         from warmkiln_service.backends.inductor.compiler import compile_plan
@@ -73,7 +82,7 @@ class InductorBackend:
         interface = plan.interface
         run = partial(plan.library.run, output_count=len(interface.outputs))
         launch = with_weights(run, interface, weights)
-        if self._device.type == "cuda" and self.options.cuda_graphs:
+        if self._device.type == "cuda" and self.options.cuda_graphs and not interface.has_ranges:
             memos = {at for at, slot in enumerate(interface.inputs) if slot.source.projected}
             launch = Replayed(self._recorder, launch, memos)
         return BoundPlan(launch, interface, weights)

@@ -50,9 +50,10 @@ def compile_plan(
     exported = rewritten(graph, blueprint, tuner, device, options.conv_1x1_as_mm)
 
     print("compiling the graph", flush=True)
+    module = exported.program().module(check_guards=False) if blueprint.span else exported.module
     with torch.no_grad():
         settings = _settings(options) | own
-        library = torch._inductor.aot_compile(exported.module, exported.examples, options=settings)
+        library = torch._inductor.aot_compile(module, exported.examples, options=settings)
     shutil.move(str(library), folder / LIBRARY_FILE)
     exported.interface.write(folder)
     exported.choices.write(folder)

@@ -1,7 +1,7 @@
 """What a GPU's plans are built with, and what they depend on."""
 
 import ctypes
-from importlib.metadata import PackageNotFoundError, distribution, version
+from importlib.metadata import distribution
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -9,23 +9,25 @@ import psutil
 import torch
 from torch.utils.cpp_extension import CUDA_HOME
 
+from warmkiln_service.backends.inductor.toolchain import instruction_set
+from warmkiln_service.backends.packages import version_of
+
 INSTALL = "pip install 'warmkiln[cuda]'"
 _HEADERS = "include/cuda.h", "include/cuda_runtime_api.h", "include/crt/host_defines.h"
 
 
-def architecture(device: torch.device) -> str:
+def hardware_fields(device: torch.device) -> dict[str, str]:
     """Kernels are tuned for a number of processors, and not only compiled for a generation."""
+    host = instruction_set()
+    if device.type == "cpu":
+        return {"hardware": host}
     if device.type == "xpu":
-        return f"xpu {torch.xpu.get_device_name(device)}"
+        name = torch.xpu.get_device_name(device)
+        return {"hardware": f"{name} {host}", "xpu_version": str(torch.version.xpu)}
     found = torch.cuda.get_device_properties(device)
     generation = found.gcnArchName if torch.version.hip else f"sm_{found.major}{found.minor}"
-    return f"{generation}x{found.multi_processor_count}"
-
-
-def library_versions(device: torch.device) -> dict[str, str]:
-    if device.type == "xpu":
-        return {"xpu_version": str(torch.version.xpu)}
     return {
+        "hardware": f"{generation}x{found.multi_processor_count} {host}",
         "cuda_version": str(torch.version.cuda or torch.version.hip),
         "cudnn_version": str(torch.backends.cudnn.version()),
     }
@@ -34,8 +36,8 @@ def library_versions(device: torch.device) -> dict[str, str]:
 def cuda_home() -> Path | None:
     """A folder with CUDA's headers: an installed toolkit's, or those of NVIDIA's wheels."""
     places = [Path(CUDA_HOME)] if CUDA_HOME else []
-    if _is_installed("nvidia-cuda-runtime"):
-        inside = f"nvidia/cu{version('nvidia-cuda-runtime').partition('.')[0]}"
+    if release := version_of("nvidia-cuda-runtime"):
+        inside = f"nvidia/cu{release.partition('.')[0]}"
         places.append(Path(str(distribution("nvidia-cuda-runtime").locate_file(inside))))
     return next((each for each in places if all((each / h).exists() for h in _HEADERS)), None)
 
@@ -53,11 +55,3 @@ def link_driver(folder: Path) -> None:
     ctypes.CDLL("libcuda.so.1")
     mapped = (Path(each.path) for each in psutil.Process().memory_maps())
     (folder / "libcuda.so").symlink_to(next(p for p in mapped if p.name.startswith("libcuda.so")))
-
-
-def _is_installed(package: str) -> bool:
-    try:
-        distribution(package)
-    except PackageNotFoundError:
-        return False
-    return True

@@ -80,4 +80,4 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
             yield node, graph.call(_KERNELS[chosen][0], *tensors, given["scale"])
 
 
-GPU_ATTENTION = Rewrite("attention", _find, targets=("gpu",))
+GPU_ATTENTION = Rewrite("attention", _find, targets=("gpu",), for_profiles=True)

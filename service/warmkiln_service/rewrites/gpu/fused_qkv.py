@@ -39,4 +39,4 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
         yield from zip(siblings, pieces, strict=True)
 
 
-GPU_FUSED_QKV = Rewrite("fused_qkv", _find, targets=("gpu",))
+GPU_FUSED_QKV = Rewrite("fused_qkv", _find, targets=("gpu",), for_profiles=True)

@@ -1,0 +1,72 @@
+"""Writes the ONNX graph, and the same with its weights as external data. For builds only."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+import onnx
+import torch
+from onnx import TensorProto
+
+from warmkiln_service.backends.base import Blueprint
+from warmkiln_service.backends.exporting import rewritten, traced
+from warmkiln_service.backends.interface import Interface
+from warmkiln_service.backends.onnx import GRAPH_FILE, named_slots, output_names, weight_slots
+from warmkiln_service.rewrites.tuning import Tuner
+
+DATA_FILE = "weights.bin"
+_OPSET = 23  # the first with an attention operator
+_ALIGNMENT = 4096
+
+
+def export(blueprint: Blueprint, folder: Path) -> None:
+    print("exporting to ONNX", flush=True)
+    blueprint = replace(blueprint, recipe=blueprint.recipe.of_graph())
+    exported = rewritten(traced(blueprint), blueprint, Tuner(), torch.device("cpu"))
+    program = torch.onnx.export(
+        exported.program(),
+        input_names=list(named_slots(exported.interface)),
+        output_names=output_names(exported.interface),
+        opset_version=_OPSET,
+        verbose=False,
+    )
+    assert program, "the exporter gives a program when it is given no file"
+    model = program.model_proto
+    for node in model.graph.node:
+        del node.metadata_props[:]  # tracebacks, with the builder's paths
+    onnx.save(model, folder / GRAPH_FILE)
+    exported.interface.write(folder)
+    exported.choices.write(folder)
+
+
+def with_external_weights(folder: Path, interface: Interface) -> onnx.ModelProto:
+    """A runtime prepares only those weights that are initializers. DATA_FILE is not written."""
+    model, slots, offset = onnx.load(folder / GRAPH_FILE), weight_slots(interface), 0
+    graph = model.graph
+    used = {name for node in graph.node for name in node.input}
+    for each in [each for each in graph.input if each.name in slots]:
+        graph.input.remove(each)
+        if each.name not in used:
+            continue
+        slot = slots[each.name]
+        length = math.prod(slot.shape) * slot.torch_dtype.itemsize
+        tensor = graph.initializer.add(
+            name=each.name,
+            dims=slot.shape,
+            data_type=each.type.tensor_type.elem_type,
+            data_location=TensorProto.EXTERNAL,
+        )
+        for key, value in {"location": DATA_FILE, "offset": offset, "length": length}.items():
+            tensor.external_data.add(key=key, value=str(value))
+        offset += -(-length // _ALIGNMENT) * _ALIGNMENT
+    return model
+
+
+def external_places(model: onnx.ModelProto) -> dict[str, int]:
+    """The offset of each weight in DATA_FILE."""
+    return {
+        tensor.name: int(entry.value)
+        for tensor in model.graph.initializer
+        for entry in tensor.external_data
+        if entry.key == "offset"
+    }

@@ -1,0 +1,106 @@
+"""The `onnxruntime` backend. Binding makes a session, which keeps its own copy of the weights."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from warmkiln_service.backends import onnx as graph
+from warmkiln_service.backends.base import (
+    Availability,
+    BakedInError,
+    Blueprint,
+    Manner,
+    Runner,
+    refuse_quantization,
+)
+from warmkiln_service.backends.binding import BoundPlan, weight_for
+from warmkiln_service.backends.inductor.toolchain import instruction_set
+from warmkiln_service.backends.interface import Interface
+from warmkiln_service.backends.onnxruntime import providers
+from warmkiln_service.backends.onnxruntime.providers import OnnxRuntimeOptions
+from warmkiln_service.backends.packages import missing, version_of
+from warmkiln_service.models.weights import ChangedWeights, Weights
+from warmkiln_service.recipe import Recipe
+
+_MODEL_FILE = "model.onnx"
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: Path
+    interface: Interface
+
+
+class OnnxRuntimeBackend:
+    name = "onnxruntime"
+    options_class = OnnxRuntimeOptions
+
+    def __init__(self, device: torch.device, options: OnnxRuntimeOptions) -> None:
+        self.options = options
+        self._device = device
+        self._provider = providers.provider_for(device, options)
+        on_cpu = self._provider is providers.CPU
+        self.manner = Manner(
+            precisions=("fp32", "fp16") if on_cpu else ("fp16", "fp32"),
+            starts_cold=not on_cpu,
+            copies_weights=True,
+            shared=(graph.shared_graph(),),
+        )
+
+    def availability(self) -> Availability:
+        if obstacle := providers.obstacle(self._provider, self._device):
+            return Availability.neither(obstacle)
+        without_olive = missing("olive", "olive") if self.options.olive else ""
+        return Availability(missing("onnx", *graph.EXPORTER) or without_olive)
+
+    def adapt(self, recipe: Recipe, component: str) -> Recipe:
+        refuse_quantization(self.name, recipe)
+        recipe = replace(recipe, target="onnx")
+        if not self.options.olive:
+            return recipe
+        precision = "fp32" if component == "vae_encoder" else recipe.precision
+        return replace(recipe, precision=precision, fp32_graph=True, baked=True)
+
+    def fingerprint(self) -> Mapping[str, str]:
+        import onnxruntime
+
+        # A plan fits any machine, but its check against eager holds only for the like.
+        on_gpu = self._provider.in_torch_memory
+        hardware = torch.cuda.get_device_name(self._device) if on_gpu else instruction_set()
+        return {
+            "hardware": f"{self._provider.name} {hardware}",
+            "onnxruntime_version": onnxruntime.__version__,
+            "backend_options": self.options.for_key(),
+            **({"olive_version": version_of("olive-ai")} if self.options.olive else {}),
+        }
+
+    def build(self, blueprint: Blueprint, folder: Path, scratch: Path) -> None:
+        from warmkiln_service.backends.onnx.export import with_external_weights
+
+        interface = graph.obtain_graph(blueprint, folder)
+        model = with_external_weights(folder, interface)
+        if self.options.olive:
+            from warmkiln_service.backends.onnxruntime.olive import optimise
+
+            optimise(model, interface, blueprint, self._provider, folder / _MODEL_FILE, scratch)
+        else:
+            (folder / _MODEL_FILE).write_bytes(model.SerializeToString())
+
+    def load(self, folder: Path) -> Plan:
+        return Plan(folder / _MODEL_FILE, Interface.read(folder))
+
+    def bind(self, plan: Plan, weights: Weights) -> Runner:
+        from warmkiln_service.backends.onnxruntime.session import Session
+
+        options, given = self.options, {}
+        if not options.olive:
+            slots = graph.weight_slots(plan.interface)
+            given = {name: weight_for(slot, weights) for name, slot in slots.items()}
+        elif isinstance(weights, ChangedWeights):
+            raise BakedInError("Olive baked the model's weights into its engine")
+        if plan.interface.has_ranges:  # every provider leaves the arithmetic of sizes to the CPU
+            options = options.model_copy(update={"allow_cpu_nodes": True})
+        session = Session(plan.model, given, self._provider, options, self._device)
+        return BoundPlan(session, plan.interface, weights)

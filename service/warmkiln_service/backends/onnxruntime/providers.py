@@ -1,0 +1,68 @@
+"""ONNX Runtime's execution providers, and whether the chosen one can run here."""
+
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Literal
+
+import torch
+from pydantic import Field
+
+from warmkiln_service.backends.base import Options
+from warmkiln_service.backends.packages import missing, version_of
+
+ProviderName = Literal["cpu", "cuda", "tensorrt", "rocm", "migraphx", "directml", "openvino"]
+
+
+class OnnxRuntimeOptions(Options, frozen=True):
+    provider: ProviderName | None = None  # by default, the one for --device
+    provider_options: dict[str, str | int | float | bool] = Field(default_factory=dict)
+    allow_cpu_nodes: bool = False  # for operators that the provider lacks
+    olive: bool = False
+
+
+@dataclass(frozen=True)
+class Provider:
+    name: str
+    package: str
+    in_torch_memory: bool = False  # it can read and write a `cuda` tensor
+    second: str = ""  # takes the nodes that it leaves, on the same device
+
+
+CPU = Provider("CPUExecutionProvider", "'warmkiln[onnxruntime]'")
+_CUDA = Provider("CUDAExecutionProvider", "'warmkiln[onnxruntime-gpu]'", True)
+PROVIDERS = MappingProxyType(
+    {
+        "cpu": CPU,
+        "cuda": _CUDA,
+        "tensorrt": Provider("TensorrtExecutionProvider", _CUDA.package, True, _CUDA.name),
+        "rocm": Provider("ROCMExecutionProvider", "onnxruntime-rocm", True),
+        "migraphx": Provider("MIGraphXExecutionProvider", "onnxruntime-migraphx", True),
+        "directml": Provider("DmlExecutionProvider", "onnxruntime-directml"),
+        "openvino": Provider("OpenVINOExecutionProvider", "onnxruntime-openvino"),
+    }
+)
+# They all own one import name, so each overwrites the others' files.
+_PACKAGES = [
+    f"onnxruntime{end}" for end in ("", "-gpu", "-rocm", "-migraphx", "-directml", "-openvino")
+]
+
+
+def provider_for(device: torch.device, options: OnnxRuntimeOptions) -> Provider:
+    usual = {"cpu": "cpu", "xpu": "openvino", "cuda": "migraphx" if torch.version.hip else "cuda"}
+    return PROVIDERS[options.provider or usual[device.type]]
+
+
+def obstacle(provider: Provider, device: torch.device) -> str:
+    if missing("onnxruntime", "onnxruntime"):
+        return f"onnxruntime is not installed: pip install {provider.package}"
+    installed = [name for name in _PACKAGES if version_of(name)]
+    replace = f"pip uninstall {' '.join(installed)}, and then pip install {provider.package}"
+    if len(installed) > 1:
+        return f"{' and '.join(installed)} overwrite each other: {replace}"
+    import onnxruntime
+
+    if provider.name not in onnxruntime.get_available_providers():
+        return f"this onnxruntime has no {provider.name}: {replace}"
+    if provider.in_torch_memory and device.type != "cuda":
+        return f"{provider.name} runs on a GPU, not on {device}: use --device cuda"
+    return ""

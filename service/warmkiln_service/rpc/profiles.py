@@ -1,0 +1,44 @@
+"""A CompileRequest's profiles, checked."""
+
+from warmkiln.errors import InvalidArgumentError
+from warmkiln.v1 import engine_pb2
+from warmkiln_service.pipeline.model import Model
+from warmkiln_service.pipeline.shape import SIZES, Profile, Shape
+from warmkiln_service.rpc.checks import inside
+from warmkiln_service.rpc.shapes import read_shape
+from warmkiln_service.settings import Settings
+
+
+def read_profile(model: Model, given: engine_pb2.Profile, limits: Settings) -> Profile:
+    if model.family.prior or model.family.eager_reason:
+        raise InvalidArgumentError(
+            f"the engines of {model.name} cannot cover a range: compile exact shapes for it"
+        )
+    with inside("opt"):
+        best = read_shape(model, given.opt, limits)
+
+    def bound(name: str) -> Shape:
+        filled = engine_pb2.Shape(**{size: getattr(best, size) for size in SIZES})
+        filled.guided, filled.deep_cache = bool(best.guided), best.deep_cache
+        filled.MergeFrom(getattr(given, name))
+        with inside(name):
+            shape = read_shape(model, filled, limits)
+            for flag in ("guided", "deep_cache"):
+                if getattr(shape, flag) != getattr(best, flag):
+                    raise InvalidArgumentError(
+                        f"{flag} differs from opt's, and only sizes can vary: send two profiles",
+                        field=flag,
+                    )
+        return shape
+
+    profile = Profile(bound("min"), best, bound("max"))
+    for size in SIZES:
+        for lower, higher in (("min", "max"), ("min", "opt"), ("opt", "max")):
+            low, high = (getattr(getattr(profile, each), size) for each in (lower, higher))
+            if low > high:
+                raise InvalidArgumentError(
+                    f"{lower}.{size} is {low}, above {higher}.{size}, which is {high}: "
+                    "give min, opt and max in rising order",
+                    field=f"{lower}.{size}",
+                )
+    return profile
