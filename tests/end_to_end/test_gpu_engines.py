@@ -20,7 +20,7 @@ def server(request, tmp_path_factory):
         return inference_server(home, device="cuda", precision=request.param, **settings)
 
     with start(max_builds=2) as address, Client(address) as kiln:
-        assert outcomes(kiln.compile([(64, 64)])) == ["BUILT", "BUILT"]
+        assert outcomes(kiln.compile()) == ["BUILT", "BUILT"]
     gc.collect()  # its graphs go, and the pool that they shared
     return start
 

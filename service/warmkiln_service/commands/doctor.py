@@ -20,6 +20,7 @@ def main(argv: Sequence[str]) -> None:
 
     from warmkiln_service.backends import open_backends
     from warmkiln_service.rpc import replies
+    from warmkiln_service.serving import diagnosis
     from warmkiln_service.serving.hardware import best_precision, choose_device
     from warmkiln_service.serving.threads import default_threads
 
@@ -29,6 +30,7 @@ def main(argv: Sequence[str]) -> None:
         hardware=replies.machine(device, default_threads()),
         precision=best_precision(device),
         backends=replies.backends(open_backends(device, {})),
+        problems=diagnosis.problems(),
     )
     if given.json:
         output.print_json(found)
@@ -37,3 +39,5 @@ def main(argv: Sequence[str]) -> None:
     print(", ".join(f"{name} {version(name)}" for name in packages))
     print(f"precision auto means {found.precision} here")
     print_machine(found.hardware, found.backends)
+    for problem in found.problems:
+        print(f"problem: {problem}")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 SIZES = "width", "height", "batch_size", "prompt_tokens"
+_SMALLEST_TRACED = 9  # a latent side that is still above 1 at the bottom of a UNet
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,10 @@ class Profile:
 
         def uneven(name: str) -> int:
             least, side, most = (getattr(each, name) for each in (self.min, self.opt, self.max))
-            choices = (each for each in (side, side + multiple, side - multiple) if each > multiple)
-            return int(next((s for s in choices if least <= s <= most and s // multiple % 2), most))
+            near = max(side, _SMALLEST_TRACED * multiple)
+            choices = (each for each in range(least, most + 1, multiple) if each > multiple)
+            odd = (each for each in choices if each // multiple % 2)
+            return min(odd, key=lambda each: abs(each - near), default=int(most))
 
         batch = max(self.opt.batch_size, min(2, self.max.batch_size))
         return replace(self.opt, width=uneven("width"), height=uneven("height"), batch_size=batch)

@@ -25,6 +25,10 @@ def main(argv: Sequence[str]) -> None:
         components=given.component,
     )
     sizes, batches = given.size, given.batch
+    if given.profile:
+        options["profiles"] = [_profile(each, given) for each in given.profile]
+    elif given.max_batch or given.max_prompt_tokens:
+        raise InvalidArgumentError("--max-batch and --max-prompt-tokens need a --profile")
     if examples := _examples(given):
         options["requests"], sizes, batches = examples, [], []
     bar = output.progress_bar()
@@ -50,6 +54,19 @@ def main(argv: Sequence[str]) -> None:
             uses = kiln.compile(sizes, batches, on_event=show, **options)
     if given.json:
         output.print_json(uses)
+
+
+def _profile(sizes: Sequence[tuple[int, int]], given: argparse.Namespace) -> Fields:
+    least, best, most = ({"width": width, "height": height} for width, height in sizes)
+    usual = {name: vars(given)[name] for name in ("guided", "prompt_tokens", "deep_cache")}
+    largest = {"batch_size": given.max_batch, "prompt_tokens": given.max_prompt_tokens}
+    return {"min": least, "opt": {**best, **usual}, "max": {**most, **largest}}
+
+
+def _three_sizes(text: str) -> list[tuple[int, int]]:
+    if text.count(":") != 2:
+        raise argparse.ArgumentTypeError("give MIN:OPT:MAX, such as 512x512:768x768:1024x1024")
+    return [arguments.size(each) for each in text.split(":")]
 
 
 def _examples(given: argparse.Namespace) -> list[Fields]:
@@ -91,7 +108,10 @@ def _parser() -> arguments.Parser:
     add_list("--size", arguments.size, "WxH", "default: the model's")
     add_list("--batch", arguments.count, "N", "images in a request (default: 1)")
     add_list("--component", str, "NAME", "such as denoiser (default: all that the server compiles)")
+    add_list("--profile", _three_sizes, "MIN:OPT:MAX", "one engine for a range of WxH sizes")
     add = parser.add_argument
+    add("--max-batch", type=arguments.count, metavar="N", help="of each profile (default: 1)")
+    add("--max-prompt-tokens", type=arguments.count, metavar="N", help="of each profile")
     add("--model", metavar="NAME", help="default: the server's first")
     add("--guided", action=argparse.BooleanOptionalAction, help="default: as the model")
     add("--prompt-tokens", type=arguments.count, metavar="N", help="77 (default), 154, ...")

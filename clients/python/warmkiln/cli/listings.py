@@ -72,7 +72,7 @@ def print_engines(statuses: Sequence[EngineStatus], as_json: bool) -> None:
             (
                 status.model,
                 status.component,
-                output.shape_text(status.shape),
+                output.extent_text(status),
                 status.backend,
                 output.state_text(status),
                 ", ".join(status.mismatch),

@@ -62,23 +62,33 @@ def shape_text(shape: Shape) -> str:
     return ", ".join(parts)
 
 
+def extent_text(engine: EngineStatus | EngineUse) -> str:
+    if not engine.HasField("profile"):
+        return shape_text(engine.shape)
+    ends = (shape_text(each).split(", ") for each in (engine.profile.min, engine.profile.max))
+    return ", ".join(
+        low if low == high else f"{low.removesuffix(' tokens')} to {high.removeprefix('batch ')}"
+        for low, high in zip(*ends, strict=True)
+    )
+
+
 def state_text(status: EngineStatus) -> str:
     return EngineState.Name(status.state).removeprefix("ENGINE_STATE_").lower()
 
 
 def status_text(status: EngineStatus) -> str:
-    return f"{status.component} ({shape_text(status.shape)}): {state_text(status)}"
+    return f"{status.component} ({extent_text(status)}): {state_text(status)}"
 
 
 def use_text(use: EngineUse) -> str:
     outcome = EngineOutcome.Name(use.outcome).removeprefix("ENGINE_OUTCOME_")
     notes = [f"{outcome} on {use.backend} at {use.precision}"]
-    if layers := use.rewrites.get("int8"):
-        notes.append(f"{layers} layers in int8")
+    narrow = (kind for kind in ("int8", "int4") if kind in use.rewrites)
+    notes += (f"{use.rewrites[kind]} layers in {kind}" for kind in narrow)
     if use.loras:
         notes.append(f"with {', '.join(use.loras)}")
     if use.mismatch:
         notes.append(f"the nearest engine differs in {', '.join(use.mismatch)}")
     if use.reason:
         notes.append(use.reason)
-    return f"{use.component} ({shape_text(use.shape)}): {'; '.join(notes)}"
+    return f"{use.component} ({extent_text(use)}): {'; '.join(notes)}"

@@ -1191,6 +1191,7 @@ class GetServerInfoResponse(_message.Message):
     BACKENDS_FIELD_NUMBER: _builtins.int
     BACKEND_FIELD_NUMBER: _builtins.int
     PRECISION_FIELD_NUMBER: _builtins.int
+    PROBLEMS_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The version of warmkiln."""
     replica: _builtins.str
@@ -1211,6 +1212,10 @@ class GetServerInfoResponse(_message.Message):
     def backends(self) -> _containers.RepeatedCompositeFieldContainer[Global___BackendInfo]:
         """Every backend that this version knows."""
 
+    @_builtins.property
+    def problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What is wrong with drivers, libraries and compilers. Only `warmkiln doctor` fills this in."""
+
     def __init__(
         self,
         *,
@@ -1221,10 +1226,11 @@ class GetServerInfoResponse(_message.Message):
         backends: _abc.Iterable[Global___BackendInfo] | None = ...,
         backend: _builtins.str = ...,
         precision: _builtins.str = ...,
+        problems: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hardware", b"hardware"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "backends", b"backends", "hardware", b"hardware", "limits", b"limits", "precision", b"precision", "replica", b"replica", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "backends", b"backends", "hardware", b"hardware", "limits", b"limits", "precision", b"precision", "problems", b"problems", "replica", b"replica", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

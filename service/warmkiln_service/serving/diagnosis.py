@@ -1,0 +1,104 @@
+"""What is wrong with this machine's drivers, libraries and compilers, each with its cure."""
+
+import ctypes
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from warmkiln_service.backends.inductor import toolchain
+from warmkiln_service.backends.inductor.gpu_toolchain import INSTALL
+from warmkiln_service.backends.packages import version_of
+
+_NVIDIA_DEVICE = Path("/dev/nvidiactl")
+_CUDA_RELEASES = ("12", "13")
+_COMPILE_SECONDS = 60
+
+
+def problems() -> list[str]:
+    return [*_with_the_compiler(), *_with_the_driver(), *_with_cuda_libraries()]
+
+
+def driver_version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver runs. None if there is no driver."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    number = ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(number))
+    return number.value // 1000, number.value % 1000 // 10
+
+
+def _with_the_compiler() -> Iterator[str]:
+    if not (compiler := toolchain.find_compiler()):
+        return  # the inductor backend says so
+    with tempfile.TemporaryDirectory() as folder:
+        flags = "-std=c++17", "-fopenmp", f"-march={toolchain.target()}", "-xc++", "-"
+        try:
+            done = subprocess.run(
+                [compiler, *flags, "-o", Path(folder, "probe")],
+                input="#include <omp.h>\nint main() { return omp_get_max_threads(); }\n",
+                capture_output=True,
+                text=True,
+                errors="replace",
+                timeout=_COMPILE_SECONDS,
+            )
+            failure = (done.stderr.strip() or "it failed") if done.returncode else ""
+        except (OSError, subprocess.TimeoutExpired) as error:
+            failure = str(error)
+    if failure:
+        yield (
+            f"{compiler} cannot build C++17 with OpenMP for this CPU ({failure.splitlines()[0]}): "
+            "install GCC 11 or later, and set CXX to it"
+        )
+
+
+def _with_the_driver() -> Iterator[str]:
+    driver, needed = driver_version(), torch.version.cuda
+    if not needed:
+        if driver or _NVIDIA_DEVICE.exists():
+            yield f"there is an NVIDIA GPU, but this torch has no CUDA: remove it, and {INSTALL}"
+    elif not driver:
+        yield (
+            "NVIDIA's driver (libcuda.so.1) was not found, so no GPU is used: install it, "
+            "or give the container a GPU"
+        )
+    elif driver[0] < int(needed.partition(".")[0]):
+        yield (
+            f"the driver runs CUDA up to {driver[0]}.{driver[1]}, and torch needs {needed}: "
+            "upgrade the driver, or install a torch for the older CUDA"
+        )
+    elif not torch.cuda.is_available():
+        yield "the driver shows torch no GPU: check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
+
+
+def _with_cuda_libraries() -> Iterator[str]:
+    if not (release := (torch.version.cuda or "").partition(".")[0]):
+        return
+    for name in ("tensorrt", "tensorrt-rtx"):
+        for other in _CUDA_RELEASES:
+            if other != release and version_of(f"{name}-cu{other}"):
+                yield (
+                    f"{name}-cu{other} is for another CUDA than torch's {release}: "
+                    f"replace it with {name}-cu{release}"
+                )
+    if not torch.cuda.is_available():
+        return
+    try:
+        torch.backends.cudnn.version()
+    except RuntimeError as error:
+        yield f"cuDNN does not load ({error}): take other copies out of LD_LIBRARY_PATH"
+    if version_of("onnxruntime-gpu") and not _onnxruntime_finds_cuda():
+        yield f"onnxruntime-gpu cannot load its CUDA libraries: {INSTALL} brings ones that match"
+
+
+def _onnxruntime_finds_cuda() -> bool:
+    import onnxruntime
+    from onnxruntime.datasets import get_example
+
+    wanted = "CUDAExecutionProvider"
+    session = onnxruntime.InferenceSession(get_example("mul_1.onnx"), providers=[wanted])
+    return wanted in session.get_providers()
