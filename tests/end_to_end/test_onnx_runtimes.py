@@ -55,7 +55,11 @@ def entries(cache, backend):
 )
 def test_tensorrt_plans_are_built_stored_and_fetched_with_no_gpu(replica, cache, component):
     settings = {**WITHOUT_A_GPU, "components": component, "precision": "fp16"}
-    profile = {"min": {"width": 32}, "opt": {"width": 64, "height": 64}, "max": {"width": 96, "batch_size": 2}}
+    profile = {
+        "min": {"width": 32},
+        "opt": {"width": 64, "height": 64},
+        "max": {"width": 96, "batch_size": 2},
+    }
     with replica(**settings, max_builds=2) as kiln:
         assert outcomes(kiln.compile([(64, 64)], profiles=[profile])) == ["BUILT"] * 2
     with replica(**settings, build="never") as kiln:

@@ -54,7 +54,9 @@ def test_the_nearest_profile_serves_whatever_order_they_were_built_in(replica):
 
 def test_an_exact_engine_comes_first_and_a_response_says_which_ran(kiln):
     kiln.compile([(64, 64)], profiles=[square(32, 64, 96)])
-    exact, ranged = (kiln.generate("a", steps=1, width=side, height=64).engines[0] for side in (64, 48))
+    exact, ranged = (
+        kiln.generate("a", steps=1, width=side, height=64).engines[0] for side in (64, 48)
+    )
     assert not exact.HasField("profile")
     assert (ranged.profile.min.width, ranged.shape.width, ranged.profile.max.width) == (32, 64, 96)
     assert (outcomes([ranged]), list(ranged.mismatch)) == (["LOADED"], ["width"])

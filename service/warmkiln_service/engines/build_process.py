@@ -39,7 +39,7 @@ def _build(folder: Path) -> None:
 
     from warmkiln_service.backends import open_backends
     from warmkiln_service.backends.base import Blueprint, Signature, Span
-    from warmkiln_service.engines.architecture import without_weights
+    from warmkiln_service.models.architecture import without_weights
     from warmkiln_service.pipeline import components
     from warmkiln_service.pipeline.families import FAMILIES
     from warmkiln_service.recipe import Recipe

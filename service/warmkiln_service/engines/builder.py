@@ -16,9 +16,9 @@ from typing import Any
 from warmkiln.errors import BuildFailedError
 from warmkiln_service.backends.base import Backend
 from warmkiln_service.engines import build_process
-from warmkiln_service.engines.architecture import architecture_of
 from warmkiln_service.engines.keys import Need
 from warmkiln_service.engines.scratch import Scratch
+from warmkiln_service.models.architecture import architecture_of
 
 log = logging.getLogger(__name__)
 

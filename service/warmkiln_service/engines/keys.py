@@ -15,7 +15,7 @@ import transformers
 import warmkiln_service
 from warmkiln.manifests import Key, key_digest
 from warmkiln_service.backends.base import Span
-from warmkiln_service.engines.architecture import architecture_of
+from warmkiln_service.models.architecture import architecture_of
 from warmkiln_service.models.parts import digest_config
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.model import Model
@@ -33,7 +33,7 @@ _PLAN_SOURCES = (
     "pipeline/deep_cache.py",
     "pipeline/shape.py",
     "recipe.py",
-    "engines/architecture.py",
+    "models/architecture.py",
     "engines/build_process.py",
 )
 

@@ -11,6 +11,8 @@ import yaml
 
 from warmkiln.errors import FailedPreconditionError, quoted
 from warmkiln.manifests import key_digest
+from warmkiln_service.backends.onnxruntime import OnnxRuntimeBackend
+from warmkiln_service.backends.onnxruntime.providers import OnnxRuntimeOptions
 from warmkiln_service.model_settings import ModelSettings
 from warmkiln_service.models import folder, sources
 from warmkiln_service.models.hub import HUB_ID, Hub
@@ -19,8 +21,10 @@ from warmkiln_service.models.single_file import SingleFile
 from warmkiln_service.models.snapshots import Snapshots
 from warmkiln_service.models.sources import Source
 from warmkiln_service.pipeline import schedulers
+from warmkiln_service.pipeline.exported_parts import is_exported, load_exported
 from warmkiln_service.pipeline.families import family_of
 from warmkiln_service.pipeline.families.base import PRIOR, Family
+from warmkiln_service.pipeline.families.exported import ONNX_SD, ONNX_SDXL
 from warmkiln_service.pipeline.families.stable_diffusion import SAFETY_PARTS
 from warmkiln_service.pipeline.fit import check_defaults, check_parts, check_vae
 from warmkiln_service.pipeline.model import Model
@@ -37,6 +41,7 @@ class Layout:
     parts: Mapping[str, tuple[Any, Source]]  # the class of each, and its folder
     options: Mapping[str, Any]
     scheduler_settings: Mapping[str, object]
+    graphs: Mapping[str, tuple[Any, Path]] = field(default_factory=dict)  # modules that are ONNX
 
     def check_variant(self, variant: str) -> None:
         """A part may lack the variant. If all do, it is a slip that would serve other weights."""
@@ -54,6 +59,7 @@ class Loader:
     snapshots: Snapshots
     device: torch.device
     hub: Hub = field(default_factory=Hub)
+    onnx_options: OnnxRuntimeOptions = field(default_factory=OnnxRuntimeOptions)
 
     def locate(self, source: str, revision: str = "", variant: str = "") -> Source:
         return sources.locate(source, self.snapshots.folder, self.hub, revision, variant)
@@ -66,6 +72,9 @@ class Loader:
             part: load_part(source, kind, self.snapshots, self.device)
             for part, (kind, source) in layout.parts.items()
         }
+        open_graph = OnnxRuntimeBackend(self.device, self.onnx_options).open_graph
+        for part, (kind, path) in layout.graphs.items():
+            parts[part] = load_exported(path, part, kind, self.snapshots, open_graph)
         if vae:
             check_vae(name, family, parts, vae)
             parts["vae"] = vae
@@ -87,7 +96,10 @@ class Loader:
             file = SingleFile(found.path, self.snapshots)
             found = file.config(self.locate, settings.config)
         index = dict(found.index())
-        family = family_of(index, found.repository.name if found.repository else found.path)
+        if is_exported(found.path):
+            family = ONNX_SDXL if _named(index, "text_encoder_2") else ONNX_SD
+        else:
+            family = family_of(index, found.repository.name if found.repository else found.path)
         if family.prior and PRIOR + "prior" not in index:
             found, index = self._with_prior(found, index, settings)
         kinds = family.parts
@@ -109,7 +121,12 @@ class Loader:
         if settings.prediction_type:
             changes["prediction_type"] = settings.prediction_type
         options = {key: index[key] for key in family.checkpoint_options if key in index}
-        return Layout(family, parts, options, changes)
+        graphs = {
+            part: (parts.pop(part)[0], found.path)
+            for part, kind in kinds.items()
+            if family.runtime and part in parts and issubclass(kind, torch.nn.Module)
+        }
+        return Layout(family, parts, options, changes, graphs)
 
     def add_on(self, source: str, kind: Any) -> Part:
         """A VAE or a ControlNet."""

@@ -141,7 +141,8 @@ def fakes(examples: Sequence[Tensor], device: torch.device | None = None) -> tup
 def free_sides(least: Sequence[int], most: Sequence[int]) -> Sides:
     """Export takes a side of 1 for a constant, though the graph that it gives is right for it."""
     ranges = enumerate(zip(least, most, strict=True))
-    return {at: Dim.DYNAMIC(max=high) for at, (low, high) in ranges if low != high} or None
+    # So it would see a range from 1 to 2 as 2 alone.
+    return {at: Dim.DYNAMIC(max=max(high, 3)) for at, (low, high) in ranges if low != high} or None
 
 
 def trace(

@@ -10,7 +10,7 @@ from warmkiln_service.settings import Settings
 
 
 def read_profile(model: Model, given: engine_pb2.Profile, limits: Settings) -> Profile:
-    if model.family.prior or model.family.eager_reason:
+    if model.family.prior or model.family.eager_reason or model.family.runtime:
         raise InvalidArgumentError(
             f"the engines of {model.name} cannot cover a range: compile exact shapes for it"
         )

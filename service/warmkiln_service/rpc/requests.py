@@ -73,6 +73,9 @@ class RequestReader:
         image_format = choice("image_format", request.image_format, _FORMATS)
         if reason := model.family.eager_reason:
             warnings.append(reason + (", with no previews" if preview_every else ""))
+        if preview_every and model.family.runtime:
+            warnings.append(f"{model.name} is an ONNX pipeline, which gives no previews")
+            preview_every = 0
         _check_length("prompt", request.prompt)
         prompt, tagged = loras.take_tags(request.prompt)
         wishes = [*loras.from_field(request.loras), *tagged]

@@ -19,6 +19,8 @@ from warmkiln.errors import (
     quoted,
     suggestion,
 )
+from warmkiln_service.backends.onnxruntime import OnnxRuntimeBackend
+from warmkiln_service.backends.onnxruntime.providers import OnnxRuntimeOptions
 from warmkiln_service.models.hub import Hub
 from warmkiln_service.models.lora.library import LoraLibrary
 from warmkiln_service.models.parts import Part
@@ -83,7 +85,9 @@ def load_catalogue(settings: Settings, device: torch.device) -> Catalogue:
     )
     problems = []
     with open_snapshots(settings.data_dir) as snapshots:
-        loader = Loader(snapshots, device, hub_for(settings))
+        for_onnx = settings.backend_options.get(OnnxRuntimeBackend.name, {})
+        options = OnnxRuntimeOptions.model_validate(for_onnx)
+        loader = Loader(snapshots, device, hub_for(settings), options)
 
         def model(name: str) -> Model:
             chosen = settings.of_model(name)

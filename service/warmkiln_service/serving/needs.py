@@ -18,6 +18,7 @@ from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.job import Outline
 from warmkiln_service.pipeline.rehearsal import rehearse
 from warmkiln_service.pipeline.shape import Profile
+from warmkiln_service.recipe import Recipe
 from warmkiln_service.serving.selection import Selection
 
 _REMEMBERED_SHAPES = 1024
@@ -64,6 +65,11 @@ class Needs:
         return tuple(map(self._need, rehearse(outline)))
 
     def _need(self, call: Call, profile: Profile | None = None, span: Span | None = None) -> Need:
+        if runtime := call.model.family.runtime:
+            need = need_for(call, Recipe(target="other"), self._environments[EAGER])
+            (precision, *_) = (each.precision for each in call.part.value.graphs.values())
+            own = {"backend": runtime, "precision": precision}
+            return replace(need, plan_key={**need.plan_key, **own})
         backends = self._backends.get(call.model.name)
         if not backends or not self._selection.compiles(call.model, call.component):
             return need_for(call, self._selection.recipe(call), self._environments[EAGER])

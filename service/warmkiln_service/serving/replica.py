@@ -65,8 +65,8 @@ async def open_replica(settings: Settings) -> AsyncIterator[Replica]:
         in_use = {each.name: each for several in backends.values() for each in several}
         engines = await _open_engines(settings, in_use, executor, stack) if in_use else None
         for name, model in catalogue.models.loaded.items():
-            if model.family.eager_reason:
-                reasons[name] = model.family.eager_reason
+            if model.family.eager_reason or model.family.runtime:
+                reasons[name] = model.family.eager_reason or "its files are ONNX graphs"
                 backends.pop(name, None)
         needs, supply = Needs(selection, backends), Supply(engines, reasons)
         generator = Generator(

@@ -81,12 +81,12 @@ class Supply:
     async def compile(self, needs: Sequence[Need], report: Report) -> None:
         """Report each engine as it gets ready. The first failure is raised after the rest."""
         for need in needs:
-            if need.backend == EAGER:
+            if _is_never_built(need):
                 report(_eager(need, self._eager_reasons[need.model.name]))
         if not (engines := self.engines):
             return
         registry, builds, failures = engines.registry, [], []
-        for asked in (need for need in needs if need.backend != EAGER):
+        for asked in (need for need in needs if not _is_never_built(need)):
             winner = await _winner(engines, asked, report)
             found = winner and await _find(registry, winner, report)
             try:
@@ -113,12 +113,12 @@ class Supply:
             raise failures[0][1]
 
     async def dry_run(self, needs: Sequence[Need], report: Report) -> None:
-        eager = (self._eager_reasons[n.model.name] for n in needs if n.backend == EAGER)
+        eager = (self._eager_reasons[n.model.name] for n in needs if _is_never_built(n))
         for reason in dict.fromkeys(eager):
             report(Notice(f"no engine is needed: {reason}"))
         if not (engines := self.engines):
             return
-        for asked in (need for need in needs if need.backend != EAGER):
+        for asked in (need for need in needs if not _is_never_built(need)):
             winner, warnings = await _winner(engines, asked, report), list[str]()
             for need in [winner] if winner else asked.entrants:
                 report(replace(await engines.registry.inspect(need, warnings)))
@@ -188,7 +188,13 @@ def _build_behind(registry: Registry, missing: Missing) -> Use:
     return _eager(missing.need, reason, missing.mismatch)
 
 
+def _is_never_built(need: Need) -> bool:
+    return need.backend == EAGER or bool(need.model.family.runtime)
+
+
 def _eager(need: Need, reason: str, mismatch: tuple[str, ...] = ()) -> Use:
+    if need.model.family.runtime:  # its modules call their graphs
+        return Use(need, Outcome.LOADED, eager_runner(need))
     return Use(need, Outcome.EAGER, eager_runner(need), mismatch, reason)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from warmkiln.errors import FailedPreconditionError
 from warmkiln_service.backends import onnx as graph
 from warmkiln_service.backends.base import (
     Availability,
@@ -87,6 +88,16 @@ class OnnxRuntimeBackend:
             optimise(model, interface, blueprint, self._provider, folder / _MODEL_FILE, scratch)
         else:
             (folder / _MODEL_FILE).write_bytes(model.SerializeToString())
+
+    def open_graph(self, file: Path) -> Runner:
+        """One with its own weights, from a pipeline that is ONNX already."""
+        if obstacle := self.availability().cannot_load:
+            raise FailedPreconditionError(f"it is an ONNX pipeline, and {obstacle}")
+        from warmkiln_service.backends.onnxruntime.foreign_graph import ForeignGraph
+        from warmkiln_service.backends.onnxruntime.session import Session
+
+        options = self.options.model_copy(update={"allow_cpu_nodes": True})
+        return ForeignGraph(Session(file, {}, self._provider, options, self._device))
 
     def load(self, folder: Path) -> Plan:
         return Plan(folder / _MODEL_FILE, Interface.read(folder))

@@ -50,14 +50,14 @@ class Session:
             raise BuildFailedError(f"{provider.name} did not load: run `warmkiln doctor`")
         self._device = device
         self._memory = device if provider.in_torch_memory else torch.device("cpu")
-        self.inputs = {each.name: each.type for each in self._session.get_inputs()}
+        self.inputs = self._session.get_inputs()
         self.outputs = [each.name for each in self._session.get_outputs()]
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         binding, place = self._session.io_binding(), (self._memory.type, self._memory.index or 0)
         held = [each.to(self._memory).contiguous() for each in tensors]
-        for name, each in zip(self.inputs, held, strict=True):
-            binding.bind_input(name, *place, _numpy_type(each), tuple(each.shape), each.data_ptr())
+        for port, each in zip(self.inputs, held, strict=True):
+            binding.bind_input(port.name, *place, _numpy_type(each), each.shape, each.data_ptr())
         for name in self.outputs:
             binding.bind_output(name, *place)
         if self._memory.type != "cpu":
@@ -65,8 +65,11 @@ class Session:
         self._session.run_with_iobinding(binding)
         binding.synchronize_outputs()
         # A copy, because the next run may reuse this memory while torch's stream still reads it.
-        outputs = [from_dlpack(each) for each in binding.get_outputs()]
-        return [each.to(self._device, copy=True) for each in outputs]
+        return [_tensor_of(each).to(self._device, copy=True) for each in binding.get_outputs()]
+
+
+def _tensor_of(value: Any) -> Tensor:
+    return torch.from_numpy(value.numpy()) if value.device_name() == "cpu" else from_dlpack(value)
 
 
 def _numpy_type(tensor: Tensor) -> Any:

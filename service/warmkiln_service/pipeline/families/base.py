@@ -83,6 +83,7 @@ class Family:
     takes_loras: bool = True
     misfit: Callable[[Mapping[str, Any]], str] = lambda parts: ""  # why parts cannot work together
     eager_reason: str = ""  # if it is set, the pipeline runs whole, with no stand-ins
+    runtime: str = ""  # if it is set, the files are that runtime's graphs, and nothing is built
 
     @property
     def pipeline(self) -> Any:
