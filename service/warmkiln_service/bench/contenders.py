@@ -103,11 +103,12 @@ class Warmkiln:
     precision: str
     deep_cache_interval: int = 0
     quantization: str = ""
+    backend: str = "inductor"
 
     def label(self) -> dict[str, Any]:
         lossy = [f"DeepCache {self.deep_cache_interval}"] if self.deep_cache_interval else []
         lossy += [self.quantization] if self.quantization else []
-        name = " + ".join(["warmkiln inductor", *lossy])
+        name = " + ".join([f"warmkiln {self.backend}", *lossy])
         return {"name": name, "precision": self.precision, "lossy": bool(lossy)}
 
     def start_cold(self, trial: Trial) -> dict[str, Any]:
@@ -121,6 +122,7 @@ class Warmkiln:
             ready, engines = time.monotonic(), kiln.list_engines()
         found: dict[str, Any] = {
             "plan_bytes": {_name(each): each.plan_bytes for each in engines},
+            "backends": {_name(use): use.backend for use in uses},
             "rewrites": {_name(use): dict(sorted(use.rewrites.items())) for use in uses},
         }
         # Rows share some engines, and only the first to need them starts cold.
@@ -155,6 +157,7 @@ class Warmkiln:
 
     def _replica(self, trial: Trial) -> Any:
         flags = [f"--precision={self.precision}", f"--threads={trial.threads}"]
+        flags.append(f"--backend={self.backend}")
         flags += [f"--quantize=denoiser={self.quantization}"] if self.quantization else []
         return self.servers.replica(*flags)
 

@@ -32,6 +32,7 @@ class Benchmark:
     skip: Collection[str]
     cache: str | None  # None starts an empty one
     announce: Callable[[str, int], None]  # gets what starts now, and how many tasks there are
+    backends: Sequence[str] = ()  # ours beside inductor, at fp32
 
     def run(self) -> dict[str, Any]:
         with ExitStack() as stack:
@@ -81,6 +82,7 @@ class Benchmark:
             field += [Peer(reference, precision, scratch), Warmkiln(servers, precision)]
             able = (each for each in others if each.has_bf16 or precision == "fp32")
             field += [Peer(runtime, precision, scratch) for runtime in able]
+        field += [Warmkiln(servers, "fp32", backend=name) for name in dict.fromkeys(self.backends)]
         lossy = Warmkiln(servers, precisions[-1], DEEP_CACHE_INTERVAL)
         optional = {"deep-cache": lossy, "int8": replace(lossy, quantization="int8_dynamic")}
         return field + [each for flag, each in optional.items() if flag not in self.skip]

@@ -16,6 +16,7 @@ from warmkiln_service.quiet import quiet_libraries
 from warmkiln_service.settings import Settings
 
 _OPTIONAL = ("torch-compile", "openvino", "onnxruntime", "bf16", "deep-cache", "int8")
+_BACKENDS = ("torch-compile", "openvino", "onnxruntime", "fastest")
 
 
 def main(argv: Sequence[str]) -> None:
@@ -31,6 +32,7 @@ def main(argv: Sequence[str]) -> None:
     add("--json", type=Path, metavar="FILE", help="also write the results here")
     add("--chart", type=Path, metavar="FILE", help="a .png or .svg (default: beside the JSON)")
     add("--skip", nargs="+", action="extend", default=[], choices=_OPTIONAL, help="rows to omit")
+    add("--backend", nargs="+", action="extend", default=[], choices=_BACKENDS, help="rows to add")
     add("--cache", metavar="HOST:PORT", help="use its engines (default: an empty cache)")
     add("--data-dir", metavar="DIR", help="where models are kept, as for `serve`")
     given = parser.parse_args(argv)
@@ -61,7 +63,7 @@ def main(argv: Sequence[str]) -> None:
                 print(text, file=sys.stderr, flush=True)
 
         trial = given.model, data_dir, given.size, given.steps, given.rounds
-        results = Benchmark(*trial, given.skip, given.cache, announce).run()
+        results = Benchmark(*trial, given.skip, given.cache, announce, given.backend).run()
     if given.json:
         given.json.write_text(json.dumps(results, indent=2) + "\n")
     report.print_results(results)
