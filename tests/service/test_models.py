@@ -3,7 +3,9 @@ import json
 import os
 import re
 import shutil
+import weakref
 
+import psutil
 import pytest
 import torch
 from diffusers import UNet2DConditionModel
@@ -196,3 +198,24 @@ def test_a_checkpoint_laid_out_as_in_2022_loads_whole(tmp_path):
         torch.testing.assert_close(old.parts[part].state_dict(), modern.parts[part].state_dict())
     assert old.prompts.tokenize("A red circle.") == modern.prompts.tokenize("A red circle.")
     assert old.parts["scheduler"].config.steps_offset == 1
+
+
+def test_weights_that_are_let_go_leave_memory_and_come_back_the_same(tmp_path):
+    model = load("demo", tmp_path)  # it is stored at fp16, so no file holds its fp32 tensors
+    weights, unet = model.held["unet"].weights, model.parts["unet"]
+
+    def total():
+        return sum(each.double().sum().item() for each in unet.parameters())
+
+    def resident():
+        return sum(
+            each.rss for each in psutil.Process().memory_maps() if str(tmp_path) in each.path
+        )
+
+    before, original = total(), weakref.ref(weights.stored("conv_in.weight"))
+    weights.adopt(weights.mapped_copies(tmp_path))
+    assert (original(), weights.mapped_copies(tmp_path), total()) == (None, {}, before)
+    held = resident()
+    weights.let_go()
+    assert held - resident() > sum(each.nbytes for each in unet.parameters()) / 2
+    assert total() == before

@@ -180,14 +180,17 @@ class Workshop:
             return None
 
     async def _bind(self, need: Need, plan: Plan) -> Runner:
-        backend = self.backends[need.backend]
+        backend, weights = self.backends[need.backend], need.call.part.weights
+        if backend.manner.copies_weights:  # first, as a runtime may keep hold of what it is given
+            copies = await asyncio.to_thread(weights.mapped_copies, self._scratch.folder)
+            await asyncio.wrap_future(self._executor.submit(partial(weights.adopt, copies)))
 
         def bind() -> Runner:
             if plan.loaded is None:
                 plan.loaded = backend.load(plan.folder)
                 plan.choices = Choices.read(plan.folder)
                 plan.size = sum(file.stat().st_size for file in plan.files())
-            return backend.bind(plan.loaded, need.call.part.weights)
+            return backend.bind(plan.loaded, weights)
 
         return await asyncio.to_thread(bind)
 

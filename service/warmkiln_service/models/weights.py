@@ -1,9 +1,6 @@
 """A component's tensors, as stored and in the layouts that engines want."""
 
 import copy
-import ctypes
-import mmap
-import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
@@ -13,8 +10,9 @@ from weakref import WeakValueDictionary
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from warmkiln_service.models import paging
+
 Names = tuple[str, ...]
-_MADV_PAGEOUT = 21
 
 
 class Weights:
@@ -37,16 +35,18 @@ class Weights:
     def save(self, file: Path) -> None:
         save_file({name: each.cpu().contiguous() for name, each in self._stored.items()}, file)
 
+    def mapped_copies(self, folder: Path) -> dict[str, Tensor]:
+        return paging.mapped_copies(self._stored, folder)
+
+    def adopt(self, copies: Mapping[str, Tensor]) -> None:
+        """In place of equal tensors. Call it on the thread that runs the module."""
+        own = named_tensors(self.module)
+        self._stored = self._stored | dict(copies)
+        for name, each in copies.items():
+            own[name].data = each
+
     def let_go(self) -> None:
-        """Free the memory of tensors that are mapped from files. A later use reads them again."""
-        if sys.platform != "linux":
-            return
-        advise = ctypes.CDLL(None).madvise
-        advise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-        for each in self._stored.values():
-            if each.is_cpu:  # it is only advice: memory that no file holds stays where it is
-                start = each.data_ptr() - each.data_ptr() % mmap.PAGESIZE
-                advise(start, each.data_ptr() + each.nbytes - start, _MADV_PAGEOUT)
+        paging.page_out(self._stored.values())
 
     def laid_out(self, names: Names, layout: str, transform: Callable[..., Tensor]) -> Tensor:
         with self._lock:
