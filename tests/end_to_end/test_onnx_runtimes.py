@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.cases import lora, request_for
+from tests.support.cases import CASES, lora, request_for
 from tests.support.graphs import error
 from tests.support.pictures import EQUAL_DB, describe, oracle, outcomes, psnr
 from tests.support.servers import cache_server, inference_server
@@ -21,6 +21,7 @@ from warmkiln_service.backends.onnxruntime.session import Session
 from warmkiln_service.backends.tensorrt.builder import EngineBuilder
 from warmkiln_service.backends.tensorrt.library import Library, TensorRtOptions
 from warmkiln_service.models.weights import Weights
+from warmkiln_service.pipeline.families import COMPONENT_NAMES
 from warmkiln_service.recipe import Recipe
 
 CPU, PROMPT = torch.device("cpu"), "a red circle"
@@ -179,6 +180,18 @@ def test_a_plan_with_baked_weights_is_right_and_never_ignores_a_lora(
             assert psnr(result.images[0], zoo.draw(**request)) >= EQUAL_DB
             assert result.engines[0].backend == ran_on
             assert "weights_hash" in result.engines[0].key_fields
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_every_kind_of_component_exports(replica, zoo):
+    cases = [CASES[name] for name in ("sd-control", "flux-text", "kandinsky-image", "cascade-image")]
+    settings = {"backend": "onnxruntime", "components": COMPONENT_NAMES, "max_builds": 2}
+    with replica(**settings, **zoo.settings()) as kiln:
+        kiln.compile(requests=[case.request for case in cases])
+        uses = [use for case in cases for use in case.check(kiln, zoo, miss_policy="fail").engines]
+    assert {use.component for use in uses} == set(COMPONENT_NAMES) - {"text_encoder_3"}
+    assert {use.backend for use in uses} == {"onnxruntime"}
 
 
 @pytest.mark.slow

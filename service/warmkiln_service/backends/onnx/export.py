@@ -25,17 +25,26 @@ def export(blueprint: Blueprint, folder: Path) -> None:
     exported = rewritten(traced(blueprint), blueprint, Tuner(), torch.device("cpu"))
     program = torch.onnx.export(
         exported.program(),
-        input_names=list(named_slots(exported.interface)),
         output_names=output_names(exported.interface),
         opset_version=_OPSET,
         verbose=False,
     )
     assert program, "the exporter gives a program when it is given no file"
+    # The optimiser can leave an input unread, and a runtime refuses a weight that it has dropped.
+    graph, slots = program.model.graph, []
+    for each, slot in zip(list(graph.inputs), exported.interface.arguments, strict=True):
+        if each.uses():
+            slots.append(slot)
+        else:
+            graph.inputs.remove(each)
+    interface = exported.interface.model_copy(update={"arguments": tuple(slots)})
+    for each, name in zip(graph.inputs, named_slots(interface), strict=True):
+        each.name = name
     model = program.model_proto
     for node in model.graph.node:
         del node.metadata_props[:]  # tracebacks, with the builder's paths
     onnx.save(model, folder / GRAPH_FILE)
-    exported.interface.write(folder)
+    interface.write(folder)
     exported.choices.write(folder)
 
 
@@ -43,11 +52,8 @@ def with_external_weights(folder: Path, interface: Interface) -> onnx.ModelProto
     """A runtime prepares only those weights that are initializers. DATA_FILE is not written."""
     model, slots, offset = onnx.load(folder / GRAPH_FILE), weight_slots(interface), 0
     graph = model.graph
-    used = {name for node in graph.node for name in node.input}
     for each in [each for each in graph.input if each.name in slots]:
         graph.input.remove(each)
-        if each.name not in used:
-            continue
         slot = slots[each.name]
         length = math.prod(slot.shape) * slot.torch_dtype.itemsize
         tensor = graph.initializer.add(
