@@ -3,6 +3,8 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 SEAWEEDFS := .tools/seaweedfs
 CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
+# Two files at a time, as many tests wait on one thread. Idle threads that spin would undo that.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: install seaweedfs demo test test-all test-gpu bench-gpu lint format protos
 
@@ -26,10 +28,10 @@ demo: install
 	$(BIN)/warmkiln demo
 
 test: lint seaweedfs
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-all: lint seaweedfs
-	$(BIN)/pytest
+	$(PYTEST)
 
 # These use the Python that has your CUDA build of torch, and the extras `cuda` and `dev`.
 test-gpu:

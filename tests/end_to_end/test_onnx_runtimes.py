@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from tests.support.cases import CASES, lora, request_for
+from tests.support.checkpoints import edit_json
 from tests.support.graphs import error
 from tests.support.pictures import EQUAL_DB, describe, oracle, outcomes, psnr
 from tests.support.servers import cache_server, inference_server
@@ -195,8 +196,10 @@ def test_every_kind_of_component_exports(replica, zoo):
 
 
 @pytest.mark.slow
-def test_olive_narrows_to_fp16_but_not_the_vae_encoder(replica):
+def test_olive_narrows_to_fp16_but_not_the_vae_encoder(replica, demo_copy):
+    edit_json(demo_copy / "vae/config.json", force_upcast=False)
     settings = {"backend": "onnxruntime", "backend_options": "onnxruntime.olive=true"}
+    settings["models"] = {"narrow": str(demo_copy)}
     with replica(**settings, precision="fp16", components="vae_decoder,vae_encoder") as kiln:
         assert [use.precision for use in kiln.compile()] == ["fp16", "fp32"]
         decoder, encoder = sorted(kiln.list_engines(), key=lambda each: each.component)
