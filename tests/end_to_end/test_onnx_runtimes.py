@@ -186,7 +186,9 @@ def test_a_plan_with_baked_weights_is_right_and_never_ignores_a_lora(
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_every_kind_of_component_exports(replica, zoo):
-    cases = [CASES[name] for name in ("sd-control", "flux-text", "kandinsky-image", "cascade-image")]
+    cases = [
+        CASES[name] for name in ("sd-control", "flux-text", "kandinsky-image", "cascade-image")
+    ]
     settings = {"backend": "onnxruntime", "components": COMPONENT_NAMES, "max_builds": 2}
     with replica(**settings, **zoo.settings()) as kiln:
         kiln.compile(requests=[case.request for case in cases])
