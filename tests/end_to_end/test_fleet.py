@@ -132,6 +132,7 @@ def test_a_new_height_is_served_at_once_and_recompiles_behind(first, cold):
     assert outcomes(first.generate(PROMPT, steps=1).engines) == ["LOADED", "LOADED"]
 
 
+@pytest.mark.slow
 def test_a_new_batch_fails_under_fail_until_it_is_compiled(first, cold):
     with pytest.raises(EngineMissError) as caught:
         first.generate(PROMPT, batch_size=2, miss_policy="fail")

@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -122,11 +123,20 @@ def _use_fake_compiler(home, name, settings, patch):
 
 def die_at_a_step(fuse, patch):
     """Once the file `fuse` holds N, the process is killed before the Nth step that writes."""
-    steps = itertools.count(1)
+    steps, note, renewing = itertools.count(1), journal.Journal.note, threading.local()
+
+    def uncounted_note(*arguments):
+        """It renews a turn by the clock, which would give the steps other numbers in each run."""
+        renewing.now = True
+        try:
+            note(*arguments)
+        finally:
+            renewing.now = False
 
     def counted(step):
         def run(*arguments, **keywords):
-            if fuse.exists() and next(steps) == int(fuse.read_text()):
+            counts = fuse.exists() and not getattr(renewing, "now", False)
+            if counts and next(steps) == int(fuse.read_text()):
                 os.kill(os.getpid(), signal.SIGKILL)
             return step(*arguments, **keywords)
 
@@ -140,4 +150,5 @@ def die_at_a_step(fuse, patch):
     ):
         for name in names:
             patch.setattr(owner, name, counted(getattr(owner, name)))
+    patch.setattr(journal.Journal, "note", uncounted_note)
     patch.setattr(journal, "TURN_SECONDS", 0.5)  # the next server waits for a dead one's turn
