@@ -3,8 +3,6 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 SEAWEEDFS := .tools/seaweedfs
 CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
-# Two files at a time, as many tests wait on one thread. Idle threads that spin would undo that.
-PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 .PHONY: install seaweedfs demo test test-all test-gpu bench-gpu lint format protos
 
@@ -27,11 +25,13 @@ endif
 demo: install
 	$(BIN)/warmkiln demo
 
+# Two files at a time, as many tests wait on one thread. Idle threads that spin would undo that.
 test: lint seaweedfs
-	$(PYTEST) -m "not slow"
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
+# One file at a time: the slow tests fill two cores with builds, and time out if they share them.
 test-all: lint seaweedfs
-	$(PYTEST)
+	$(BIN)/pytest
 
 # These use the Python that has your CUDA build of torch, and the extras `cuda` and `dev`.
 test-gpu:
