@@ -5,12 +5,12 @@ import tempfile
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
 from warmkiln.errors import FailedPreconditionError, WarmkilnError
 from warmkiln.v1.inference_pb2 import GenerateRequest
+from warmkiln_service.backends.packages import version_of
 from warmkiln_service.bench.contenders import Contender, Peer, Servers, Warmkiln
 from warmkiln_service.bench.measures import matmul_gflops, psnr
 from warmkiln_service.bench.peers import RUNTIMES
@@ -48,7 +48,7 @@ class Benchmark:
         return {
             "format_version": 1,
             "hardware": hardware | {"matmul_gflops": statistics.median(rates)},
-            "versions": {name: found for name in _PACKAGES if (found := _version(name))},
+            "versions": {name: found for name in _PACKAGES if (found := version_of(name))},
             "model": self.source,
             "width": trial.width,
             "height": trial.height,
@@ -129,10 +129,3 @@ def _row(rounds: Sequence[Measurement], reference: Sequence[Measurement]) -> dic
         summary = statistics.median if name.endswith("_seconds") else max
         row[name] = summary([each.details[name] for each in rounds])
     return row
-
-
-def _version(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return None

@@ -18,7 +18,7 @@ from warmkiln_service.engines.builder import headline
 from warmkiln_service.engines.claims import Claims, Published
 from warmkiln_service.engines.keys import Need
 from warmkiln_service.engines.records import Missing, Use
-from warmkiln_service.engines.registry import Registry
+from warmkiln_service.engines.registry import Registry, join
 from warmkiln_service.engines.shared_cache import SharedCache
 from warmkiln_service.engines.verification import example_inputs
 from warmkiln_service.pipeline.device_thread import DeviceThread
@@ -85,9 +85,7 @@ class Contests:
             self._registry.check_room(len(self._running))
             self._running[digest] = asyncio.create_task(self._settle(entrants))
             self._running[digest].add_done_callback(ended)
-        joined = asyncio.shield(self._running[digest])
-        joined.add_done_callback(lambda done: done.cancelled() or done.exception())
-        return joined
+        return join(self._running[digest])
 
     async def close(self) -> None:
         for task in (tasks := list(self._running.values())):

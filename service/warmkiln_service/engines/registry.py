@@ -95,9 +95,7 @@ class Registry:
                 self._check_can_build(record)
                 record.mismatch = missing.mismatch
             self._start(self._builds, need.digest, self._build(record))
-        joined = asyncio.shield(self._builds[need.digest])
-        joined.add_done_callback(_collect)
-        return joined
+        return join(self._builds[need.digest])
 
     def rebind(self, need: Need, plan: Plan, weights: Weights) -> Runner:
         """A loaded plan with other weights. Any thread may call it."""
@@ -233,6 +231,13 @@ class Registry:
                 await self._workshop.publish_late(list(self._records.values()))
             except (WarmkilnError, OSError) as error:
                 log.warning("could not publish earlier builds, and will try again: %s", error)
+
+
+def join(work: asyncio.Task[T]) -> asyncio.Future[T]:
+    """Cancelling the result leaves the work running."""
+    joined = asyncio.shield(work)
+    joined.add_done_callback(_collect)
+    return joined
 
 
 def _collect(future: asyncio.Future[Any]) -> None:

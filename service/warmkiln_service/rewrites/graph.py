@@ -114,6 +114,17 @@ def arguments(node: Node) -> dict[str, Any]:
     return named | dict(zip(named, node.args, strict=False)) | node.kwargs
 
 
+def before_doubling(convolution: Node) -> Node | None:
+    """The picture that is upsampled to twice its size for this convolution alone, if any."""
+    enlarged = only_call(arguments(convolution)["input"], aten.upsample_nearest2d.vec)
+    if not enlarged:
+        return None
+    picture: Node = enlarged["input"]
+    # A UNet upsamples to an odd size when its latent does not halve evenly.
+    doubles = shape(convolution)[2:] == tuple(2 * side for side in shape(picture)[2:])
+    return picture if doubles else None
+
+
 def only_call(node: object, target: object) -> dict[str, Any] | None:
     """The arguments, if this is a call of `target` whose result is used just once."""
     if isinstance(node, Node) and node.target == target and len(node.users) == 1:

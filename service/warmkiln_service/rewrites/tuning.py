@@ -42,7 +42,19 @@ class Tuner:
         return self.choices[sample].chosen
 
     def _measure(self, candidates: Candidates) -> dict[str, float]:
-        return _measure(candidates)
+        seconds, threads = dict.fromkeys(candidates, float("inf")), torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            for number in range(_ROUNDS):
+                for name, run in candidates.items():
+                    # A first call may prepare code, so each gets a second.
+                    if number < 2 or seconds[name] < _HOPELESS * min(seconds.values()):
+                        started = time.thread_time()
+                        run()
+                        seconds[name] = min(seconds[name], time.thread_time() - started)
+        finally:
+            torch.set_num_threads(threads)
+        return seconds
 
 
 class GpuTuner(Tuner):
@@ -77,19 +89,3 @@ class GpuTuner(Tuner):
 
 def noise(*size: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return (torch.rand(size, generator=torch.Generator()) - 0.5).to(dtype)
-
-
-def _measure(candidates: Candidates) -> dict[str, float]:
-    seconds, threads = dict.fromkeys(candidates, float("inf")), torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        for number in range(_ROUNDS):
-            for name, run in candidates.items():
-                # A first call may prepare code, so each gets a second.
-                if number < 2 or seconds[name] < _HOPELESS * min(seconds.values()):
-                    started = time.thread_time()
-                    run()
-                    seconds[name] = min(seconds[name], time.thread_time() - started)
-    finally:
-        torch.set_num_threads(threads)
-    return seconds

@@ -10,20 +10,16 @@ from collections.abc import Iterator
 from torch.fx import Node
 
 from warmkiln_service.rewrites.base import Context, Rewrite
-from warmkiln_service.rewrites.graph import Graph, arguments, aten, only_call, shape
+from warmkiln_service.rewrites.graph import Graph, arguments, aten, before_doubling
 from warmkiln_service.rewrites.winograd import WINOGRAD, convolve, suits_kernel
 
 
 def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
     for node in graph.calls(aten.conv2d.default):
-        given = arguments(node)
-        enlarged = only_call(given["input"], aten.upsample_nearest2d.vec)
-        if not enlarged or not suits_kernel(graph, given):
+        given, picture = arguments(node), before_doubling(node)
+        if not picture or not suits_kernel(graph, given):
             continue
-        picture = enlarged["input"]
-        # A UNet upsamples to an odd size when its latent does not halve evenly.
-        doubles = shape(node)[2:] == tuple(2 * side for side in shape(picture)[2:])
-        if doubles and (faster := convolve(graph, context.tuner, given, picture, 2)):
+        if faster := convolve(graph, context.tuner, given, picture, 2):
             yield node, faster
 
 

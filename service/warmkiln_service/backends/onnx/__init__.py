@@ -6,10 +6,12 @@ Its weights are inputs, each under its own name, so it holds none and no optimis
 from collections import Counter
 from pathlib import Path
 
-from warmkiln_service.backends.base import Blueprint, Shared
+from warmkiln_service.backends.base import Blueprint, Shared, Tensors
+from warmkiln_service.backends.binding import weight_for
 from warmkiln_service.backends.choices import CHOICES_FILE
 from warmkiln_service.backends.interface import INTERFACE_FILE, Interface, Slot
 from warmkiln_service.backends.packages import version_of
+from warmkiln_service.models.weights import Weights
 
 GRAPH_FILE = "graph.onnx"
 EXPORTER = "onnx", "onnxscript"
@@ -43,6 +45,10 @@ def named_slots(interface: Interface) -> dict[str, Slot]:
 
 def weight_slots(interface: Interface) -> dict[str, Slot]:
     return {name: s for name, s in named_slots(interface).items() if s.source.kind == "weight"}
+
+
+def named_weights(interface: Interface, weights: Weights) -> Tensors:
+    return {name: weight_for(slot, weights) for name, slot in weight_slots(interface).items()}
 
 
 def input_names(interface: Interface) -> list[str]:

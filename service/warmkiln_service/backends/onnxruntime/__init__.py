@@ -16,7 +16,7 @@ from warmkiln_service.backends.base import (
     Runner,
     refuse_quantization,
 )
-from warmkiln_service.backends.binding import BoundPlan, weight_for
+from warmkiln_service.backends.binding import BoundPlan
 from warmkiln_service.backends.inductor.toolchain import instruction_set
 from warmkiln_service.backends.interface import Interface
 from warmkiln_service.backends.onnxruntime import providers
@@ -105,12 +105,10 @@ class OnnxRuntimeBackend:
     def bind(self, plan: Plan, weights: Weights) -> Runner:
         from warmkiln_service.backends.onnxruntime.session import Session
 
-        options, given = self.options, {}
-        if not options.olive:
-            slots = graph.weight_slots(plan.interface)
-            given = {name: weight_for(slot, weights) for name, slot in slots.items()}
-        elif isinstance(weights, ChangedWeights):
+        options = self.options
+        if options.olive and isinstance(weights, ChangedWeights):
             raise BakedInError("Olive baked the model's weights into its engine")
+        given = {} if options.olive else graph.named_weights(plan.interface, weights)
         if plan.interface.has_ranges:  # every provider leaves the arithmetic of sizes to the CPU
             options = options.model_copy(update={"allow_cpu_nodes": True})
         session = Session(plan.model, given, self._provider, options, self._device)

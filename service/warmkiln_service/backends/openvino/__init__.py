@@ -20,7 +20,7 @@ from warmkiln_service.backends.base import (
     Runner,
     refuse_quantization,
 )
-from warmkiln_service.backends.binding import BoundPlan, weight_for
+from warmkiln_service.backends.binding import BoundPlan
 from warmkiln_service.backends.choices import Choices
 from warmkiln_service.backends.inductor.toolchain import instruction_set
 from warmkiln_service.backends.interface import Interface
@@ -84,8 +84,9 @@ class OpenVinoBackend:
             return Availability.neither(
                 "OpenVINO takes its tensors from the CPU: use --device cpu, and openvino.device"
             )
-        wanted, present = self.options.device, self._core.available_devices
-        if wanted != "CPU" and not any(wanted in (each, each[:3]) for each in present):
+        wanted = self.options.device
+        present = [wanted] if wanted == "CPU" else self._core.available_devices
+        if not any(wanted in (each, each[:3]) for each in present):
             return Availability.neither(
                 f"OpenVINO sees {', '.join(present)} and no {wanted}: install that device's driver"
             )
@@ -139,8 +140,7 @@ class OpenVinoBackend:
         """The model, and the tensors that must last as long as what is compiled from it."""
         from warmkiln_service.backends.openvino import models
 
-        slots = graph.weight_slots(plan.interface)
-        tensors = {name: weight_for(slot, weights) for name, slot in slots.items()}
+        tensors = graph.named_weights(plan.interface, weights)
         model = self._core.read_model(plan.folder / _MODEL_FILE)
         models.fill_in(model, tensors)
         method = plan.setup.quantization

@@ -18,7 +18,7 @@ from warmkiln_service.backends.base import (
     refuse_quantization,
 )
 from warmkiln_service.backends.binding import BoundPlan, with_weights
-from warmkiln_service.backends.packages import missing
+from warmkiln_service.backends.packages import is_installed, missing
 from warmkiln_service.backends.tensorrt.engine import Engine
 from warmkiln_service.backends.tensorrt.library import (
     TIMINGS_FILE,
@@ -40,7 +40,7 @@ class TensorRtBackend:
         self.options = options
         self._device = device
         self._on_gpu = device.type == "cuda" and not torch.version.hip
-        has_only_rtx = missing("", "tensorrt") and not missing("", "tensorrt_rtx")
+        has_only_rtx = is_installed("tensorrt_rtx") and not is_installed("tensorrt")
         self._package: Package = options.package or ("tensorrt_rtx" if has_only_rtx else "tensorrt")
 
     @cached_property

@@ -9,7 +9,7 @@ from torch import Tensor
 from warmkiln.errors import BuildFailedError
 from warmkiln_service.backends.interface import Interface, Slot
 from warmkiln_service.backends.onnx import GRAPH_FILE, named_slots, weight_slots
-from warmkiln_service.backends.onnx.export import external_places, with_external_weights
+from warmkiln_service.backends.onnx.export import with_external_weights
 from warmkiln_service.backends.tensorrt.library import (
     ENGINE_FILE,
     TIMINGS_FILE,
@@ -33,11 +33,11 @@ class EngineBuilder:
             return
         model, slots = with_external_weights(folder, interface), weight_slots(interface)
         self._parsed(self._parser.load_model_proto(model.SerializeToString(), str(folder / "x")))
-        for name in external_places(model):
-            self._placeholders.append(values := _placeholder(slots[name]))
+        for name, slot in slots.items():
+            self._placeholders.append(values := _placeholder(slot))
             self._parsed(self._parser.load_initializer(name, values.data_ptr(), values.nbytes))
         self._parsed(self._parser.parse_model_proto())
-        for name in external_places(model):
+        for name in slots:
             self._library.must(f"refit {name}", self.network.mark_weights_refittable(name))
 
     def write(self, folder: Path, interface: Interface) -> None:

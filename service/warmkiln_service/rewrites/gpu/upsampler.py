@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from warmkiln_service.rewrites.base import Context, Rewrite
-from warmkiln_service.rewrites.graph import Graph, arguments, aten, only_call, shape, value
+from warmkiln_service.rewrites.graph import Graph, arguments, aten, before_doubling, shape, value
 from warmkiln_service.rewrites.tuning import PYTORCH, Candidates, noise
 
 _LAYOUT = "transposed"
@@ -39,14 +39,11 @@ def _candidates(picture: Tensor, weight: Tensor, device: torch.device) -> Candid
 def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
     for node in graph.calls(aten.conv2d.default):
         given = arguments(node)
-        enlarged, weight = only_call(given["input"], aten.upsample_nearest2d.vec), given["weight"]
+        picture, weight = before_doubling(node), given["weight"]
         plain = all(given[name] == [1, 1] for name in ("stride", "padding", "dilation"))
-        if not (enlarged and plain and given["groups"] == 1 and graph.is_stored_weight(weight)):
+        if not (picture and plain and given["groups"] == 1 and graph.is_stored_weight(weight)):
             continue
-        picture = enlarged["input"]
-        # A UNet upsamples to an odd size when its latent does not halve evenly.
-        doubles = shape(node)[2:] == tuple(2 * side for side in shape(picture)[2:])
-        if not doubles or shape(weight)[2:] != (3, 3):
+        if shape(weight)[2:] != (3, 3):
             continue
         sample = f"upsampler {'x'.join(map(str, shape(picture)))} to {shape(node)[1]}"
         candidates = partial(_candidates, value(picture), value(weight), context.device)
