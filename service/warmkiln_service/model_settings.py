@@ -10,25 +10,17 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from warmkiln.errors import InvalidArgumentError, quoted, suggestion
 from warmkiln_cache.hosting.settings import Count, problem_in
+from warmkiln_service.memory_settings import Placing
 from warmkiln_service.recipe import Precision
+from warmkiln_service.setting_forms import Names
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 MAX_GUIDANCE_SCALE = 100
 _PLACES = ("source", "config", "prior", "vae")
 
 
-def _as_list(value: object) -> object:
-    """A flag or a variable is one string."""
-    if isinstance(value, str):
-        return [name.strip() for name in value.split(",") if name.strip()]
-    return value
-
-
 def _for_every_component(value: object) -> object:
     return {"default": value} if isinstance(value, str) else value
-
-
-Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
 
 
 class RequestDefaults(BaseModel, frozen=True):
@@ -42,7 +34,7 @@ class RequestDefaults(BaseModel, frozen=True):
     prior_steps: Count | None = None
 
 
-class ModelSettings(BaseModel, frozen=True):
+class ModelSettings(Placing, frozen=True):
     source: str
     revision: str = ""
     variant: str = Field(default="", pattern=r"^\w*$")

@@ -18,6 +18,7 @@ class Recipe:
     # The rest are the backend's and the request's doing.
     target: Target = "cpu"
     for_profile: bool = False
+    lean: bool = False  # memory is tight, so no rewrite may enlarge weights
     fp32_graph: bool = False  # the runtime narrows it
     baked: bool = False  # the plan is made from one model's weights
 

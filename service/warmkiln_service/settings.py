@@ -16,8 +16,10 @@ from warmkiln_cache.hosting import settings
 from warmkiln_cache.hosting.settings import Address, Count, File, Size
 from warmkiln_cache.settings import ConnectionSettings
 from warmkiln_service import model_settings
-from warmkiln_service.model_settings import NAME, Entry, ModelSettings, Names
+from warmkiln_service.memory_settings import Budgeting, Placing
+from warmkiln_service.model_settings import NAME, Entry, ModelSettings
 from warmkiln_service.recipe import Precision, Quantization
+from warmkiln_service.setting_forms import Names, as_table
 
 DEVICES = "auto, cpu, cuda, cuda:N, xpu or xpu:N"
 MAX_MODELS = 64
@@ -59,18 +61,6 @@ def _a_folder(path: Path | None) -> Path | None:
     return path
 
 
-def _as_table(value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    table = {}
-    for pair in filter(str.strip, value.split(",")):
-        name, equals, method = (piece.strip() for piece in pair.partition("="))
-        if not equals or name in table:
-            raise ValueError(f"write each component once, as COMPONENT=METHOD, not {quoted(pair)}")
-        table[name] = method
-    return table
-
-
 def _as_option_tables(value: object) -> object:
     if not isinstance(value, str):
         return value
@@ -95,7 +85,7 @@ def _limit(default: int, meaning: str) -> int:
     return Field(default=default, description=meaning)
 
 
-class Settings(ConnectionSettings, settings.ServerSettings, frozen=True):
+class Settings(Budgeting, Placing, ConnectionSettings, settings.ServerSettings, frozen=True):
     models: Annotated[dict[str, Entry], AfterValidator(_valid_models)] = Field(
         default={"demo": "demo"}
     )
@@ -108,6 +98,9 @@ class Settings(ConnectionSettings, settings.ServerSettings, frozen=True):
     lora_cache_size: Size = Field(
         default_factory=lambda: 4 << 30,
         description="the limit on weights that are kept with LoRAs merged in (default: 4GiB)",
+    )
+    offload_dir: Annotated[File, AfterValidator(_a_folder)] = Field(
+        default=None, description="for weights that no file holds (default: the data directory)"
     )
     offline: bool = Field(default=False, description="use only what has been downloaded already")
     hub_token: SecretStr | None = None  # no flag: others can read a command line
@@ -152,7 +145,9 @@ class Settings(ConnectionSettings, settings.ServerSettings, frozen=True):
     disable_rewrites: Names = Field(
         default_factory=tuple, description="rewrites to switch off, with commas between"
     )
-    quantize: Annotated[dict[str, Quantization], BeforeValidator(_as_table)] = Field(
+    quantize: Annotated[
+        dict[str, Quantization], BeforeValidator(lambda value: as_table(value, "COMPONENT=METHOD"))
+    ] = Field(
         default_factory=dict,
         description="lossy: COMPONENT=METHOD, with commas between: "
         "int8_weights, int8_dynamic or int4_weights",
@@ -196,14 +191,18 @@ class Settings(ConnectionSettings, settings.ServerSettings, frozen=True):
     cache_timeout_seconds: Annotated[Count, Field(le=3600)] = _limit(5, "a call to the cache")
 
     def limits(self) -> dict[str, int]:
-        return {name: value for name, value in self if type(value) is int and name != "threads"}
+        others = "threads", *Budgeting.model_fields, *Placing.model_fields
+        return {name: value for name, value in self if type(value) is int and name not in others}
 
     def of_model(self, name: str) -> ModelSettings:
         """With the server's settings for those that it leaves unset."""
         own = model_settings.in_full(self.models[name])
         shared = "safety_checker", "backend", "components"
         unset = (key for key in shared if getattr(own, key) in (None, ""))
-        return own.model_copy(update={key: getattr(self, key) for key in unset})
+        inherited = {key: getattr(self, key) for key in unset} | self.placing_for(own)
+        if problem := (whole := own.model_copy(update=inherited)).contradiction():
+            raise InvalidArgumentError(f"for the model {name}, {problem}")
+        return whole
 
     def read_hub_token(self) -> str | None:
         if self.hub_token_file:

@@ -15,7 +15,7 @@ from warmkiln_service.backends.base import Blueprint
 from warmkiln_service.backends.choices import Choices
 from warmkiln_service.backends.inductor import InductorBackend
 from warmkiln_service.models.random_weights import randomised
-from warmkiln_service.models.weights import Weights
+from warmkiln_service.models.weights import CPU, Weights
 
 BACKEND = InductorBackend(torch.device("cpu"))
 SIZE = (2, 512, 96, 96)
@@ -77,8 +77,10 @@ def test_what_the_plan_would_misread_is_refused(folder, picture):
     for wrong in (picture[:1], picture.double()):
         with pytest.raises(ValueError, match="the plan takes"):
             engine({"x": wrong})
-    with pytest.raises(ValueError, match=r"name=.0\..*float16"):
-        BACKEND.bind(plan, Weights(with_weights(1).half()))
+    misshapen = with_weights(1)
+    misshapen[0].bias.data = misshapen[0].bias[1:]
+    with pytest.raises(ValueError, match=r"name=.0\.bias"):
+        BACKEND.bind(plan, Weights(misshapen))
 
 
 def test_python_goes_on_while_a_plan_runs(folder, picture):
@@ -101,8 +103,8 @@ def test_engines_share_laid_out_weights_and_leave_nothing_behind(folder, picture
     copies = [shutil.copytree(folder, tmp_path / str(number)) for number in range(50)]
     engines = [BACKEND.bind(BACKEND.load(copy), weights) for copy in copies]
     output = weakref.ref(engines[-1]({"x": picture})["output"])
-    shared = [weakref.ref(tensor) for tensor in weights._laid_out.values()]
-    assert len(shared) == len(weights.module.state_dict())
+    shared = [weakref.ref(tensor) for key, tensor in weights._held.items() if key[1] != CPU]
+    assert len(shared) == len(weights.outline.state_dict())
     assert str(tmp_path) in Path("/proc/self/maps").read_text()
     del engines
     gc.collect()

@@ -3,7 +3,6 @@ import json
 import os
 import re
 import shutil
-import weakref
 
 import psutil
 import pytest
@@ -21,6 +20,7 @@ from tests.support.checkpoints import (
     write_tiny_sd2,
 )
 from warmkiln import WarmkilnError
+from warmkiln_service.memory.twin import whole
 from warmkiln_service.models.snapshots import Snapshots
 from warmkiln_service.pipeline.stand_ins import stand_in
 
@@ -30,8 +30,12 @@ def demo(tmp_path_factory):
     return load("demo", tmp_path_factory.mktemp("data"))
 
 
+def module_of(model, part):
+    return whole(model.held[part].weights)
+
+
 def same_weights(first, second):
-    ours, theirs = (model.parts["unet"].state_dict() for model in (first, second))
+    ours, theirs = (module_of(model, "unet").state_dict() for model in (first, second))
     return all(torch.equal(ours[name], theirs[name]) for name in ours)
 
 
@@ -54,7 +58,7 @@ def test_an_overwritten_checkpoint_is_a_new_model_and_leaves_the_loaded_one_alon
     folder = write_tiny_sd2(tmp_path / "model")  # fp32, so its weights stay mapped
     file = folder / "unet" / WEIGHTS
     before, dates = load(folder, tmp_path), file.stat()
-    bias = before.parts["unet"].conv_in.bias.clone()
+    bias = module_of(before, "unet").conv_in.bias.clone()
     fine_tune(folder, parts=["unet"])
     os.utime(file, ns=(dates.st_atime_ns, dates.st_mtime_ns))
     after = load(folder, tmp_path)
@@ -62,7 +66,7 @@ def test_an_overwritten_checkpoint_is_a_new_model_and_leaves_the_loaded_one_alon
     assert not same_weights(before, after)
     assert after.part_hashes["vae"] == before.part_hashes["vae"]
     file.write_bytes(b"")
-    assert torch.equal(before.parts["unet"].conv_in.bias, bias)
+    assert torch.equal(module_of(before, "unet").conv_in.bias, bias)
     assert len(list((tmp_path / "weights/files").iterdir())) == 3
 
 
@@ -151,7 +155,7 @@ def test_the_hash_that_callers_pin_and_caches_hold_never_changes(demo):
 
 
 def test_a_stand_in_looks_like_its_module_and_cannot_recast_it(demo):
-    vae = demo.parts["vae"]
+    vae = module_of(demo, "vae")
     double = stand_in(vae, vae.device, decode=lambda latents: "intercepted")
     assert isinstance(double, type(vae))
     assert double.config is vae.config
@@ -195,27 +199,29 @@ def test_a_checkpoint_laid_out_as_in_2022_loads_whole(tmp_path):
     with pytest.warns(FutureWarning, match="steps_offset"):
         old = load(folder, tmp_path)
     for part in ("vae", "text_encoder", "safety_checker"):
-        torch.testing.assert_close(old.parts[part].state_dict(), modern.parts[part].state_dict())
+        torch.testing.assert_close(
+            module_of(old, part).state_dict(), module_of(modern, part).state_dict()
+        )
     assert old.prompts.tokenize("A red circle.") == modern.prompts.tokenize("A red circle.")
     assert old.parts["scheduler"].config.steps_offset == 1
 
 
 def test_weights_that_are_let_go_leave_memory_and_come_back_the_same(tmp_path):
     model = load("demo", tmp_path)  # it is stored at fp16, so no file holds its fp32 tensors
-    weights, unet = model.held["unet"].weights, model.parts["unet"]
+    weights = model.held["unet"].weights
 
-    def total():
-        return sum(each.double().sum().item() for each in unet.parameters())
+    def total(module):
+        return sum(each.double().sum().item() for each in module.parameters())
 
     def resident():
-        return sum(
-            each.rss for each in psutil.Process().memory_maps() if str(tmp_path) in each.path
-        )
+        maps = psutil.Process().memory_maps()
+        return sum(each.rss for each in maps if str(tmp_path) in each.path)
 
-    before, original = total(), weakref.ref(weights.stored("conv_in.weight"))
-    weights.adopt(weights.mapped_copies(tmp_path))
-    assert (original(), weights.mapped_copies(tmp_path), total()) == (None, {}, before)
+    before = total(whole(weights))
+    weights.widen_on_disk(tmp_path)
+    unet = whole(weights)
+    assert total(unet) == before
     held = resident()
     weights.let_go()
     assert held - resident() > sum(each.nbytes for each in unet.parameters()) / 2
-    assert total() == before
+    assert total(unet) == before

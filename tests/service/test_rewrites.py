@@ -13,6 +13,7 @@ from tests.support.graphs import FixedTuner, Rewritten, error
 from warmkiln_service.backends.base import MEMO
 from warmkiln_service.engines.keys import need_for
 from warmkiln_service.engines.verification import example_inputs
+from warmkiln_service.memory.twin import whole
 from warmkiln_service.pipeline.job import Outline
 from warmkiln_service.pipeline.rehearsal import rehearse
 from warmkiln_service.pipeline.shape import Shape
@@ -36,9 +37,10 @@ def checked(model, call, recipe=None, tuner=None):
     need = need_for(call, Recipe(), {})
     inputs, repeated = example_inputs(need), call.component.repeated if call.shape.guided else ()
     facts = {"repeated": repeated, "lasting": call.component.lasting}
-    graph = Rewritten(need.module, call.component.run, inputs, recipe, tuner, **facts)
+    module = whole(call.part.weights)
+    graph = Rewritten(module, call.component.run, inputs, recipe, tuner, **facts)
     actual = graph.engine(inputs)
-    for name, expected in call.component.run(need.module, inputs).items():
+    for name, expected in call.component.run(module, inputs).items():
         assert error(actual[name], expected) < 1e-4
     return graph, inputs
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from warmkiln.errors import BuildFailedError
 from warmkiln_service.backends import EAGER, choose_backend
 from warmkiln_service.backends.base import Availability, Manner
+from warmkiln_service.memory.twin import whole
 from warmkiln_service.pipeline.families import FAMILIES
 from warmkiln_service.serving import replica
 
@@ -69,9 +70,10 @@ class FakeCompiler:
     def bind(self, plan, weights):
         family, name, variant = plan.decode("latin-1").split(" ")[-3:]
         component = FAMILIES[family].component(name, variant)
+        module = whole(weights)
 
         def run(inputs):
-            outputs = component.run(weights.module, inputs)
+            outputs = component.run(module, inputs)
             return {name: output * (1 + self.error) for name, output in outputs.items()}
 
         return run

@@ -1,4 +1,4 @@
-"""How the processes that we start get memory. Only a command calls this, for its own process.
+"""How the processes that we start get memory. Only a command sets this, for its own process.
 
 By default every large temporary is mapped, faulted in page by page, and unmapped, for every step
 of a model and every chunk of a blob.
@@ -14,6 +14,12 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD, _TOP_PAD = -1, -3, -2  # glibc's names for mal
 def ask_for_huge_pages() -> None:
     """torch reads this as it is imported, and child processes inherit it."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+def return_freed_memory() -> None:
+    """After unloading, or else the heap would keep it. Any code may call this."""
+    if hasattr(library := ctypes.CDLL(None), "malloc_trim"):
+        library.malloc_trim(0)
 
 
 def keep_freed_memory() -> None:

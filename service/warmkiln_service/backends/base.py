@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from warmkiln.errors import FailedPreconditionError
 from warmkiln_service.backends.packages import missing
+from warmkiln_service.models.mapped import Stored
 from warmkiln_service.models.weights import Weights
 from warmkiln_service.recipe import Precision, Quantization, Recipe
 
@@ -51,7 +52,8 @@ class Blueprint:
 
     def real_weights(self) -> Weights:
         assert self.weights_file, "only a baked recipe's build is given weights"
-        return Weights(self.module, load_file(self.weights_file))
+        tensors = load_file(self.weights_file)
+        return Weights(self.module, {name: Stored.of(each) for name, each in tensors.items()})
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,8 @@ class BoundPlan:
         self._launch = launch
         self._slots = interface.inputs
         self._outputs = interface.outputs
-        self._weights = weights
+        projections = (slot.source.name for slot in self._slots if slot.source.projected)
+        self._projections = {name: weights.stored(name) for name in projections}
 
     def __call__(self, inputs: Tensors) -> Tensors:
         memos: dict[str, Tensor] = {}
@@ -35,7 +36,7 @@ class BoundPlan:
         name = MEMO + source.name
         if name in inputs:
             return slot.checked(inputs[name])
-        projection = F.linear(inputs[source.projected], self._weights.stored(source.name))
+        projection = F.linear(inputs[source.projected], self._projections[source.name])
         memos[name] = slot.checked(slot.narrowed(projection).contiguous())
         return memos[name]
 

@@ -55,6 +55,7 @@ class Builder:
             destination.replace(folder / build_process.PLAN_FOLDER)
             if need.recipe.baked:
                 weights = need.call.part.weights
+                assert weights, "a module that cannot move gets no engine"
                 await asyncio.to_thread(weights.save, folder / build_process.WEIGHTS_FILE)
             if problem := await self._run(folder):
                 ending = _ending(folder / "log")

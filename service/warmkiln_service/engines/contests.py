@@ -20,7 +20,9 @@ from warmkiln_service.engines.keys import Need
 from warmkiln_service.engines.records import Missing, Use
 from warmkiln_service.engines.registry import Registry, join
 from warmkiln_service.engines.shared_cache import SharedCache
+from warmkiln_service.engines.tenants import holding
 from warmkiln_service.engines.verification import example_inputs
+from warmkiln_service.memory.residency import Hold, Residency
 from warmkiln_service.pipeline.device_thread import DeviceThread
 from warmkiln_service.rewrites.tuning import Choice
 
@@ -33,8 +35,14 @@ _SHOWN_FIELDS = "component", "variant", "width", "height", "batch", "schema_vers
 
 class Contests:
     def __init__(
-        self, registry: Registry, cache: SharedCache, claims: Claims, executor: DeviceThread
+        self,
+        registry: Registry,
+        cache: SharedCache,
+        claims: Claims,
+        executor: DeviceThread,
+        residency: Residency,
     ) -> None:
+        self._residency = residency
         self._registry = registry
         self._cache = cache
         self._claims = claims
@@ -139,11 +147,18 @@ class Contests:
         seconds: dict[str, list[float]] = {name: [] for name in made}
         for _ in range(1 + _ROUNDS):
             for name, use in made.items():
-                timing = partial(_seconds, use.run, inputs[name], need.model.device)
-                seconds[name].append(await asyncio.wrap_future(self._executor.submit(timing)))
+                seconds[name].append(await self._time(use, inputs[name]))
         verdict = _verdict({name: min(times[1:]) for name, times in seconds.items()})
         log.info("%s is fastest for %s: %s", verdict.chosen, need, verdict.seconds)
         return verdict
+
+    async def _time(self, use: Use, inputs: dict[str, torch.Tensor]) -> float:
+        assert use.engine, "every entrant can run here"
+        hold = Hold({use.engine: "kept"}, "check", use.need.working_bytes)
+        async with holding(self._residency, hold):
+            run = await asyncio.to_thread(use.engine.value)
+            timing = partial(_seconds, run, inputs, use.need.model.device)
+            return await asyncio.wrap_future(self._executor.submit(timing))
 
 
 def _contest_of(entrants: Entrants) -> Need:

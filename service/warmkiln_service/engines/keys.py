@@ -14,14 +14,18 @@ import transformers
 
 import warmkiln_service
 from warmkiln.manifests import Key, key_digest
+from warmkiln_service.backends import EAGER
 from warmkiln_service.backends.base import Span
+from warmkiln_service.memory.berths import Berth
 from warmkiln_service.models.architecture import architecture_of
 from warmkiln_service.models.parts import digest_config
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.shape import SIZES, Profile
+from warmkiln_service.pipeline.working_memory import working_bytes
 from warmkiln_service.recipe import Recipe
 from warmkiln_service.rewrites import enabled
+from warmkiln_service.rewrites.base import DTYPES
 
 SCHEMA_VERSION = 1
 # The code that decides what goes into a plan, and how weights are laid out for it.
@@ -49,6 +53,7 @@ class Need:
     span: Span | None = None
     shared: tuple[tuple[Key, tuple[str, ...]], ...] = ()  # files that are also cached by themselves
     rivals: tuple["Need", ...] = ()  # the same work on other backends, for `fastest`
+    eager_reason: str = ""  # why its placement allows no engine
 
     @property
     def entrants(self) -> tuple["Need", ...]:
@@ -65,6 +70,22 @@ class Need:
     @property
     def module(self) -> Any:
         return self.call.part.value
+
+    @property
+    def has_engine(self) -> bool:
+        return self.backend != EAGER and not self.model.family.runtime
+
+    @property
+    def bytes_a_value(self) -> int:
+        return DTYPES[self.recipe.precision].itemsize
+
+    @property
+    def berth(self) -> Berth:
+        return self.call.berth
+
+    @cached_property
+    def working_bytes(self) -> int:
+        return working_bytes(self.call, self.bytes_a_value)
 
     @cached_property
     def key(self) -> Key:

@@ -12,6 +12,7 @@ from warmkiln_service.backends.base import Runner
 from warmkiln_service.backends.choices import Choices
 from warmkiln_service.engines import scratch
 from warmkiln_service.engines.keys import Need
+from warmkiln_service.memory.residency import Tenant
 
 
 class State(Enum):
@@ -52,7 +53,7 @@ class Plan:
 @dataclass(frozen=True)
 class Engine:
     plan: Plan
-    run: Runner
+    bound: Tenant[Runner]
     relative_error: float
 
 
@@ -62,7 +63,7 @@ class Use:
 
     need: Need
     outcome: Outcome
-    run: Runner
+    engine: Tenant[Runner] | None = None
     mismatch: tuple[str, ...] = ()
     reason: str = ""  # why it is eager
     bind_seconds: float = 0
@@ -105,7 +106,7 @@ class Record:
     ) -> Use:
         mismatch = () if outcome is Outcome.LOADED else self.mismatch
         return Use(
-            self.need, outcome, engine.run, mismatch, "", seconds, tuple(warnings), engine.plan
+            self.need, outcome, engine.bound, mismatch, "", seconds, tuple(warnings), engine.plan
         )
 
     @property

@@ -27,8 +27,10 @@ from warmkiln_service.engines.claims import FailedElsewhereError, NobodyBuildsEr
 from warmkiln_service.engines.foreman import Foreman
 from warmkiln_service.engines.keys import Need
 from warmkiln_service.engines.records import Missing, Outcome, Plan, Record, State, Use
+from warmkiln_service.engines.tenants import engine_tenant
 from warmkiln_service.engines.workshop import Workshop
-from warmkiln_service.models.weights import Weights
+from warmkiln_service.memory.berths import Berth
+from warmkiln_service.memory.residency import NoRoomError, Tenant
 
 log = logging.getLogger(__name__)
 
@@ -97,9 +99,9 @@ class Registry:
             self._start(self._builds, need.digest, self._build(record))
         return join(self._builds[need.digest])
 
-    def rebind(self, need: Need, plan: Plan, weights: Weights) -> Runner:
+    def rebind(self, need: Need, plan: Plan, berth: Berth) -> Tenant[Runner]:
         """A loaded plan with other weights. Any thread may call it."""
-        return self._workshop.backends[need.backend].bind(plan.loaded, weights)
+        return engine_tenant(self._workshop.backends[need.backend], plan, berth)
 
     def unload(self, need: Need) -> None:
         """A request that is using the engine keeps it to its end."""
@@ -179,6 +181,12 @@ class Registry:
         if isinstance(error, BuildFailedError):
             record.failure = str(error)
             log.warning("%s", headline(error))
+        elif isinstance(error, NoRoomError):
+            record.failure = (
+                f"{record.need} has no engine, because {error}: raise memory_budget, or build it "
+                "on another replica"
+            )
+            log.warning("%s", record.failure)
         else:
             log.error("could not prepare %s", record.need, exc_info=error)
             code = errno.errorcode.get(error.errno or 0) if isinstance(error, OSError) else None

@@ -15,9 +15,9 @@ from warmkiln_service.rewrites.int8 import RoundedToInt8
 TOLERANCE = 1e-3
 
 
-def eager_runner(need: Need, with_loras: nn.Module | None = None) -> Runner:
+def eager_runner(need: Need, module: nn.Module) -> Runner:
     """At the engine's precision, and never quantised. The shared weights stay in fp32."""
-    dtype, module = DTYPES[need.recipe.precision], with_loras or need.module
+    dtype = DTYPES[need.recipe.precision]
 
     def run(inputs: Tensors) -> Tensors:
         if dtype == torch.float32:
@@ -29,9 +29,9 @@ def eager_runner(need: Need, with_loras: nn.Module | None = None) -> Runner:
     return run
 
 
-def verify(need: Need, engine: Runner, is_quantized: bool) -> float:
+def verify(need: Need, module: nn.Module, engine: Runner, is_quantized: bool) -> float:
     """The engine's relative error. Runs modules, so call it on the executor."""
-    return max(_verify(need, engine, is_quantized, each) for each in _examples(need))
+    return max(_verify(need, module, engine, is_quantized, each) for each in _examples(need))
 
 
 def _examples(need: Need) -> Iterator[Tensors]:
@@ -39,9 +39,11 @@ def _examples(need: Need) -> Iterator[Tensors]:
     return (example_inputs(need, signature) for signature in (need.call.signature, *bounds))
 
 
-def _verify(need: Need, engine: Runner, is_quantized: bool, inputs: Tensors) -> float:
+def _verify(
+    need: Need, module: nn.Module, engine: Runner, is_quantized: bool, inputs: Tensors
+) -> float:
     with _true_fp32(need.model.device):
-        expected = need.call.component.run(need.module, inputs)
+        expected = need.call.component.run(module, inputs)
     if not all(each.isfinite().all() for each in expected.values()):
         raise BuildFailedError(f"{need} gives NaN or infinity in eager: check the model's weights")
     actual = engine(inputs)
@@ -53,9 +55,9 @@ def _verify(need: Need, engine: Runner, is_quantized: bool, inputs: Tensors) -> 
     # A narrower engine may have twice the error that eager PyTorch has with the same rounding.
     if error > allowed and is_quantized and need.recipe.quantization:
         with RoundedToInt8(need.recipe.quantization):
-            allowed = 2 * _error(eager_runner(need)(inputs), expected)
+            allowed = 2 * _error(eager_runner(need, module)(inputs), expected)
     elif error > allowed and (need.recipe.precision != "fp32" or need.model.device.type == "cuda"):
-        allowed = 2 * _error(eager_runner(need)(inputs), expected)
+        allowed = 2 * _error(eager_runner(need, module)(inputs), expected)
     if not error <= allowed:  # NaN fails too
         raise BuildFailedError(
             f"the engine for {need} differs from eager PyTorch by {error:.1e}, "

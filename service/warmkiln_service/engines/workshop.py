@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -19,7 +20,10 @@ from warmkiln_service.engines.keys import Need
 from warmkiln_service.engines.records import Engine, Outcome, Plan, Record, State, Use
 from warmkiln_service.engines.scratch import Scratch
 from warmkiln_service.engines.shared_cache import SharedCache
-from warmkiln_service.engines.verification import eager_runner, verify, warm
+from warmkiln_service.engines.tenants import build_hold, engine_tenant, holding
+from warmkiln_service.engines.verification import verify, warm
+from warmkiln_service.memory.guest import Guest
+from warmkiln_service.memory.residency import Hold, NoRoomError, Residency, Tenant
 from warmkiln_service.pipeline.device_thread import DeviceThread
 
 log = logging.getLogger(__name__)
@@ -31,7 +35,7 @@ class PlanBuilder(Protocol):
 
 class _Bound(NamedTuple):
     plan: Plan
-    run: Runner
+    engine: Tenant[Runner]
     started: float  # when binding began
 
 
@@ -45,7 +49,11 @@ class Workshop:
         cache: SharedCache,
         scratch: Scratch,
         executor: DeviceThread,
+        residency: Residency,
+        offload_dir: Path,
     ) -> None:
+        self._residency = residency
+        self._offload_dir = offload_dir
         self.backends = backends
         self._builder = builder
         self._cache = cache
@@ -86,7 +94,8 @@ class Workshop:
         log.info("building %s%s", record.need, differs)
         plan = Plan(self._scratch.new_folder())
         await self._inherit(record.need, plan, warnings)
-        await self._builder.build(record.need, plan.folder)
+        async with holding(self._residency, build_hold(record.need, self._backend(record.need))):
+            await self._builder.build(record.need, plan.folder)
         plan.build_seconds = time.monotonic() - record.since
         if self._only_builds(record.need):
             if not await self._cache.publish(record.need, plan, lease, warnings):
@@ -94,8 +103,7 @@ class Workshop:
             return self._unchecked(record, Outcome.BUILT, warnings)
         started = time.monotonic()
         record.enter(State.CHECKING)
-        run = await self._bind(record.need, plan)
-        bound = _Bound(plan, run, started)
+        bound = _Bound(plan, await self._open(record.need, plan), started)
         return await self._check_and_publish(record, bound, Outcome.BUILT, lease, warnings)
 
     async def publish_late(self, records: Iterable[Record]) -> None:
@@ -114,7 +122,10 @@ class Workshop:
         await self._cache.publish_owed()
 
     def _only_builds(self, need: Need) -> str:
-        return self.backends[need.backend].availability().cannot_load
+        return self._backend(need).availability().cannot_load
+
+    def _backend(self, need: Need) -> Backend[Any]:
+        return self.backends[need.backend]
 
     async def _fetch_plan(self, record: Record, warnings: list[str]) -> Use | None:
         """Reading it back shows that it is whole, and keeps a local copy."""
@@ -128,7 +139,7 @@ class Workshop:
         need = record.need
         record.enter(State.CACHED)
         warnings.append(f"the plan for {need} is cached, and unchecked: {self._only_builds(need)}")
-        return Use(need, outcome, eager_runner(need), warnings=tuple(warnings))
+        return Use(need, outcome, warnings=tuple(warnings))
 
     async def _inherit(self, need: Need, plan: Plan, warnings: list[str]) -> None:
         """What other builds left, such as the ONNX graph."""
@@ -143,12 +154,9 @@ class Workshop:
     async def _fetch(self, record: Record, hit: Hit, warnings: list[str]) -> Use | None:
         if not (bound := await self._download(record.need, hit, warnings)):
             return None
-        plan, run, started = bound
-        if self.backends[record.need.backend].manner.starts_cold:
-            await asyncio.wrap_future(self._executor.submit(partial(warm, record.need, run)))
-        await self._let_go(record.need)
+        plan, tenant, started = bound
         record.mismatch = ()
-        engine = Engine(plan, run, number_in(hit.manifest, "relative_error"))
+        engine = Engine(plan, tenant, number_in(hit.manifest, "relative_error"))
         self._install(record, engine)
         return record.use(engine, Outcome.FETCHED, time.monotonic() - started, warnings)
 
@@ -156,7 +164,7 @@ class Workshop:
         need, started = record.need, time.monotonic()
         bound = None
         if plan := self._plans.get(need.plan_digest):
-            bound = _Bound(plan, await self._bind(need, plan), started)
+            bound = _Bound(plan, await self._open(need, plan), started)
         elif isinstance(
             hit := await self._cache.lookup(need.plan_key, warnings, follow_up=True), Hit
         ):
@@ -174,25 +182,61 @@ class Workshop:
             return None
         started = time.monotonic()
         try:
-            return _Bound(plan, await self._bind(need, plan), started)
+            tenant = await self._open(need, plan)
+            await self._bind_if_there_is_room(need, tenant)
+            return _Bound(plan, tenant, started)
         except (OSError, ValueError, KeyError) as error:
             await self._cache.discard(hit, f"{need} did not load: {error!r}", warnings)
             return None
 
-    async def _bind(self, need: Need, plan: Plan) -> Runner:
-        backend, weights = self.backends[need.backend], need.call.part.weights
-        if backend.manner.copies_weights:  # first, as a runtime may keep hold of what it is given
-            copies = await asyncio.to_thread(weights.mapped_copies, self._scratch.folder)
-            await asyncio.wrap_future(self._executor.submit(partial(weights.adopt, copies)))
+    async def _open(self, need: Need, plan: Plan) -> Tenant[Runner]:
+        backend, weights = self._backend(need), need.berth.weights
 
-        def bind() -> Runner:
+        def load() -> Tenant[Runner]:
+            if weights and backend.manner.copies_weights and weights.device.type == "cpu":
+                weights.widen_on_disk(self._offload_dir)
             if plan.loaded is None:
                 plan.loaded = backend.load(plan.folder)
                 plan.choices = Choices.read(plan.folder)
                 plan.size = sum(file.stat().st_size for file in plan.files())
-            return backend.bind(plan.loaded, weights)
+            return engine_tenant(backend, plan, need.berth)
 
-        return await asyncio.to_thread(bind)
+        return await asyncio.to_thread(load)
+
+    async def _bind_if_there_is_room(self, need: Need, engine: Tenant[Runner]) -> None:
+        """Otherwise its first call does."""
+        hold = Hold({engine: need.berth.placement.stay}, "call", need.working_bytes)
+        with suppress(NoRoomError):
+            async with holding(self._residency, hold):
+                run = await asyncio.to_thread(engine.value)
+                if self._backend(need).manner.starts_cold:
+                    await asyncio.wrap_future(self._executor.submit(partial(warm, need, run)))
+        await self._tidy(need, engine)
+
+    async def _check(self, need: Need, plan: Plan, engine: Tenant[Runner]) -> float:
+        """Eager PyTorch streams its layers, so that the weights are not in memory twice."""
+        berth, is_quantized = need.berth, bool({"int8", "int4"} & plan.choices.rewrites.keys())
+        working = need.working_bytes + berth.least.window
+
+        def check(run: Runner) -> float:
+            with Guest(self._residency).eager(berth, need.working_bytes, sparing=True) as module:
+                return verify(need, module, run, is_quantized)
+
+        hold = Hold({engine: berth.placement.stay, berth.sparing: "brief"}, "check", working)
+        try:
+            async with holding(self._residency, hold):
+                run = await asyncio.to_thread(engine.value)
+                return await asyncio.wrap_future(self._executor.submit(partial(check, run)))
+        finally:
+            await self._tidy(need, engine)
+
+    async def _tidy(self, need: Need, engine: Tenant[Runner]) -> None:
+        """With an engine, torch's copy can go. It comes back from the files if it is needed."""
+        berth = need.berth
+        brief = [engine] if berth.placement.stay == "brief" else []
+        await asyncio.to_thread(self._residency.dismiss, [berth.eager, berth.sparing, *brief])
+        if berth.weights and self._backend(need).manner.copies_weights:
+            await asyncio.to_thread(berth.weights.let_go)
 
     async def _check_and_publish(
         self,
@@ -202,20 +246,12 @@ class Workshop:
         lease: Lease | None,
         warnings: list[str],
     ) -> Use:
-        plan, run, started = bound
-        check = partial(
-            verify, record.need, run, bool({"int8", "int4"} & plan.choices.rewrites.keys())
-        )
-        error = await asyncio.wrap_future(self._executor.submit(check))
-        engine, seconds = Engine(plan, run, error), time.monotonic() - started
-        await self._let_go(record.need)
+        plan, tenant, started = bound
+        error = await self._check(record.need, plan, tenant)
+        engine, seconds = Engine(plan, tenant, error), time.monotonic() - started
         record.published = await self._cache.publish(record.need, engine, lease, warnings)
         self._install(record, engine)
         return record.use(engine, outcome, seconds, warnings)
-
-    async def _let_go(self, need: Need) -> None:
-        if self.backends[need.backend].manner.copies_weights:
-            await asyncio.to_thread(need.call.part.weights.let_go)
 
     def _install(self, record: Record, engine: Engine) -> None:
         self._plans[record.need.plan_digest] = engine.plan

@@ -5,15 +5,15 @@ import json
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from warmkiln.errors import ResourceExhaustedError
 from warmkiln.manifests import key_digest
-from warmkiln_service.models import folder
+from warmkiln_service.models import folder, modules
 from warmkiln_service.models.snapshots import Snapshots
 from warmkiln_service.models.sources import Source
 from warmkiln_service.models.weights import Weights
@@ -26,13 +26,13 @@ _PROVENANCE = ("_name_or_path", "name_or_path", "_diffusers_version", "transform
 class Part:
     value: Any  # a module, tokenizer, scheduler or image processor
     hash: str  # of its contents: never a name, path or date
-
-    @cached_property
-    def weights(self) -> Weights:
-        return Weights(self.value)
+    weights: Weights | None = None  # then `value` is an outline: it has no tensors, and never runs
+    fixed_size: int = 0  # of a module that its library has loaded, and that cannot move
 
 
-def load_part(source: Source, kind: Any, snapshots: Snapshots, device: torch.device) -> Part:
+def load_part(
+    source: Source, kind: Any, snapshots: Snapshots, device: torch.device, offload_dir: Path
+) -> Part:
     """The library loads from a private folder that holds exactly what was hashed."""
     is_module = issubclass(kind, nn.Module)
     origin = source.fetched(with_weights=is_module)
@@ -48,11 +48,14 @@ def load_part(source: Source, kind: Any, snapshots: Snapshots, device: torch.dev
             digests[file] = digest
             (staged / file).symlink_to(pinned)
         try:
-            value = _load_module(kind, staged) if is_module else _load_other(kind, staged)
+            if is_module:
+                return _open_module(kind, staged, key_digest(digests), device, offload_dir)
+            return Part(kind.from_pretrained(staged, trust_remote_code=False), key_digest(digests))
+        except ResourceExhaustedError:
+            raise
         except Exception as error:  # a damaged file fails in any of a dozen libraries' own ways
             cause = " ".join(str(error).replace(scratch, origin.name).split())[:240]
             raise folder.damaged(origin, f"did not load ({cause})") from error
-    return Part(value.to(device) if is_module else value, key_digest(digests))
 
 
 def pin_weights(source: Source, snapshots: Snapshots) -> dict[str, tuple[Path, str]]:
@@ -75,16 +78,15 @@ def _stage_text(origin: Path, staged: Path) -> str:
     return hashlib.sha256(text).hexdigest()
 
 
-def _load_other(kind: Any, staged: Path) -> Any:
-    return kind.from_pretrained(staged, trust_remote_code=False)
-
-
-def _load_module(kind: Any, staged: Path) -> Any:
-    safetensors = any(staged.glob("*.safetensors"))
-    module, report = kind.from_pretrained(
-        staged, dtype=torch.float32, use_safetensors=safetensors, output_loading_info=True
-    )
-    # The libraries would fill these with random numbers, and only warn.
-    if missing := sorted(report["missing_keys"]):
-        raise ValueError(f"{len(missing)} tensors are missing, such as {missing[0]}")
-    return module.eval().requires_grad_(False)
+def _open_module(
+    kind: Any, staged: Path, digest: str, device: torch.device, offload_dir: Path
+) -> Part:
+    if modules.is_quantised(staged):
+        module = modules.whole_module(kind, staged).to(device)
+        return Part(module, digest, fixed_size=modules.size_on_disk(staged.iterdir()))
+    outline = modules.empty_module(kind, staged)
+    weights = Weights(outline, modules.find_sources(outline, staged, offload_dir), device)
+    # Pipelines read these few themselves, such as a prior's mean.
+    for name, _ in list(outline.named_parameters(recurse=False)):
+        setattr(outline, name, nn.Parameter(weights.read(name, device), requires_grad=False))
+    return Part(outline, digest, weights)

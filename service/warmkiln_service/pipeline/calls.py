@@ -10,6 +10,7 @@ from diffusers import MultiControlNetModel
 from torch import Tensor, nn
 
 from warmkiln_service.backends.base import MEMO, Signature, Tensors
+from warmkiln_service.memory.berths import Berth
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import deep_cache
 from warmkiln_service.pipeline.components import Component, priors, unets
@@ -27,6 +28,10 @@ class Call:
     shape: Shape
     model: Model = field(compare=False)
     signature: Signature = field(default_factory=dict, compare=False)  # a rehearsal fills it in
+
+    @property
+    def berth(self) -> Berth:
+        return self.model.berths.of(self.part, (self.component.part, self.component.name))
 
 
 Compute = Callable[[Call, Tensors], Tensors]

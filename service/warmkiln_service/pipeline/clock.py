@@ -5,7 +5,16 @@ from collections import defaultdict
 from typing import Literal
 
 Stage = Literal[
-    "queue", "engine_fetch", "compile_wait", "bind", "text", "denoise", "decode", "image_encoding"
+    "queue",
+    "engine_fetch",
+    "compile_wait",
+    "model_load",
+    "bind",
+    "offload",
+    "text",
+    "denoise",
+    "decode",
+    "image_encoding",
 ]
 
 

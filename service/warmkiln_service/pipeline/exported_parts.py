@@ -62,7 +62,8 @@ def load_exported(
     module.graphs = graphs
     if name == "safety_checker":
         module.forward = lambda clip_input, images: _check(graphs[""], clip_input, images)
-    return Part(module, key_digest(digests | {"config": digest_config(config)}))
+    size = sum(file.stat().st_size for place in places.values() for file in place.iterdir())
+    return Part(module, key_digest(digests | {"config": digest_config(config)}), fixed_size=size)
 
 
 def _open(place: Path, snapshots: Snapshots, open_graph: OpenGraph) -> tuple[Any, str]:

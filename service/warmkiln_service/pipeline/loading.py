@@ -13,14 +13,17 @@ from warmkiln.errors import FailedPreconditionError, quoted
 from warmkiln.manifests import key_digest
 from warmkiln_service.backends.onnxruntime import OnnxRuntimeBackend
 from warmkiln_service.backends.onnxruntime.providers import OnnxRuntimeOptions
+from warmkiln_service.memory.limits import Limits, free_memory, limits_for
+from warmkiln_service.memory_settings import Budgeting, Storage
 from warmkiln_service.model_settings import ModelSettings
 from warmkiln_service.models import folder, sources
+from warmkiln_service.models.casting import narrowed
 from warmkiln_service.models.hub import HUB_ID, Hub
 from warmkiln_service.models.parts import Part, load_part
 from warmkiln_service.models.single_file import SingleFile
 from warmkiln_service.models.snapshots import Snapshots
 from warmkiln_service.models.sources import Source
-from warmkiln_service.pipeline import schedulers
+from warmkiln_service.pipeline import placing, schedulers
 from warmkiln_service.pipeline.exported_parts import is_exported, load_exported
 from warmkiln_service.pipeline.families import family_of
 from warmkiln_service.pipeline.families.base import PRIOR, Family
@@ -60,6 +63,8 @@ class Loader:
     device: torch.device
     hub: Hub = field(default_factory=Hub)
     onnx_options: OnnxRuntimeOptions = field(default_factory=OnnxRuntimeOptions)
+    limits: Limits | None = None  # by default, what the device has
+    offload_dir: Path | None = None
 
     def locate(self, source: str, revision: str = "", variant: str = "") -> Source:
         return sources.locate(source, self.snapshots.folder, self.hub, revision, variant)
@@ -68,10 +73,7 @@ class Loader:
         layout = self.layout(settings)
         family = layout.family
         layout.check_variant(settings.variant)
-        parts = {
-            part: load_part(source, kind, self.snapshots, self.device)
-            for part, (kind, source) in layout.parts.items()
-        }
+        parts = {part: self._part(source, kind) for part, (kind, source) in layout.parts.items()}
         open_graph = OnnxRuntimeBackend(self.device, self.onnx_options).open_graph
         for part, (kind, path) in layout.graphs.items():
             parts[part] = load_exported(path, part, kind, self.snapshots, open_graph)
@@ -81,15 +83,19 @@ class Loader:
         if changes := layout.scheduler_settings:
             parts["scheduler"] = _changed(parts["scheduler"], changes)
         check_parts(family, parts)
-        model = Model(name, family, parts, self.device, layout.options, settings.distilled)
+        for part, storage in placing.storage_of(family, parts, settings).items():
+            parts[part] = self._narrowed(part, parts[part], storage)
+        limits = self.limits or limits_for(Budgeting(), str(self.device), free_memory(self.device))
+        berths = placing.berths_for(name, family, parts, settings, limits)
+        model = Model(name, family, parts, self.device, layout.options, berths, settings.distilled)
         if settings.source == "demo":
             model.defaults = replace(model.defaults, guidance_scale=_DEMO_GUIDANCE)
         model.defaults = replace(model.defaults, **settings.defaults.model_dump(exclude_none=True))
         check_defaults(model)
         return model
 
-    def layout(self, settings: ModelSettings) -> Layout:
-        """Downloads no weights, but converts a single file."""
+    def layout(self, settings: ModelSettings, converts: bool = True) -> Layout:
+        """Downloads no weights. Unless it `converts` a single file, parts have only configs."""
         found = self.locate(settings.source, settings.revision, settings.variant)
         file = None
         if found.path.is_file():
@@ -112,8 +118,9 @@ class Loader:
             absent.update(SAFETY_PARTS)
         if settings.vae:
             absent.add("vae")
+        held = file if converts else None
         parts = {
-            part: (kind, _where(found.part(part), kind, file if part not in SAFETY_PARTS else None))
+            part: (kind, _where(found.part(part), kind, held if part not in SAFETY_PARTS else None))
             for part, kind in kinds.items()
             if part not in absent
         }
@@ -130,7 +137,7 @@ class Loader:
 
     def add_on(self, source: str, kind: Any) -> Part:
         """A VAE or a ControlNet."""
-        return load_part(self.find_add_on(source, kind), kind, self.snapshots, self.device)
+        return self._part(self.find_add_on(source, kind), kind)
 
     def find_add_on(self, source: str, kind: Any) -> Source:
         found = self.locate(source)
@@ -147,6 +154,19 @@ class Loader:
                 f"{found.path} is a {quoted(str(named))}: give one that is a {kind.__name__}"
             )
         return found
+
+    def _part(self, source: Source, kind: Any) -> Part:
+        return load_part(source, kind, self.snapshots, self.device, self._offload_dir)
+
+    def _narrowed(self, name: str, part: Part, storage: Storage) -> Part:
+        if not part.weights:
+            raise FailedPreconditionError(f"its {name} is ONNX or quantised: leave out its storage")
+        digest = key_digest({"base": part.hash, "storage": storage})
+        return Part(part.value, digest, narrowed(part.weights, storage, self._offload_dir))
+
+    @property
+    def _offload_dir(self) -> Path:
+        return self.offload_dir or self.snapshots.folder
 
     def _with_prior(
         self, found: Source, index: Mapping[str, Any], settings: ModelSettings

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from warmkiln.manifests import key_digest
+from warmkiln_service.memory.berths import Berth, Berths
 from warmkiln_service.models.lora.matching import Layers
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import schedulers
@@ -29,6 +30,7 @@ class Model:
         held: Mapping[str, Part],
         device: torch.device,
         options: Mapping[str, Any],
+        berths: Berths,
         distilled: bool | None = None,
     ) -> None:
         """`options` are the pipeline's, from the checkpoint's index."""
@@ -37,6 +39,7 @@ class Model:
         self.device = device
         self.held = held
         self.options = options
+        self.berths = berths
         self.part_hashes = {name: part.hash for name, part in held.items()}
         self.hash = key_digest(self.part_hashes | {k: str(v) for k, v in options.items()})
         self.parts: dict[str, Any] = {name: part.value for name, part in held.items()}
@@ -70,6 +73,12 @@ class Model:
     @functools.cached_property
     def layers(self) -> Layers:
         return Layers(self.name, self.lora_parts)
+
+    @functools.cached_property
+    def uncompiled_berths(self) -> list[Berth]:
+        """Of the modules that are no component, such as the safety checker."""
+        components = {each.part for each in self.family.components}
+        return [each for each in self.berths.own.values() if each.label.part not in components]
 
     def pipeline_class(self, task: Task, controlled: bool = False) -> Any:
         return (self.family.controlled if controlled else self.family.pipelines)[task]

@@ -25,7 +25,7 @@ class Previewer:
     def knows(self, vae: Part) -> bool:
         return vae in self._palettes
 
-    def learn(self, vae: Part) -> None:
+    def learn(self, vae: Part, module: Any) -> None:
         """Encodes a small colour chart, so call it on the executor."""
         side, seeded = _CHART_SQUARES, torch.Generator().manual_seed(0)
         colours = torch.rand(1, 3, side, side, generator=seeded)
@@ -34,7 +34,7 @@ class Previewer:
         colours = colours.round().lerp(colours, 0.5).masked_fill(is_white, 1)
         colours = F.interpolate(colours, side * _LATENTS_A_SQUARE)
         chart = F.interpolate(colours, scale_factor=pixels_per_latent(vae.value.config))
-        given = _rows(_latents_of(vae.value, chart.to(vae.value.device)).cpu())[0].flatten(0, 1)
+        given = _rows(_latents_of(module, chart.to(module.device)).cpu())[0].flatten(0, 1)
         wanted = colours[0].flatten(1).T * 255
         normal = given.T @ given + _RIDGE * torch.eye(given.shape[1])
         self._palettes[vae] = torch.linalg.solve(normal, given.T @ wanted)

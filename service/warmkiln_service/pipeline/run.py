@@ -1,9 +1,10 @@
 """One request's run of diffusers' own pipelines, with the heavy calls sent to the executor."""
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from PIL import Image
@@ -11,6 +12,8 @@ from torch import nn
 
 from warmkiln.errors import FailedPreconditionError, InvalidArgumentError
 from warmkiln_service.backends.base import Runner, Tensors
+from warmkiln_service.memory.guest import Guest
+from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import script
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.clock import Clock, Stage
@@ -20,6 +23,7 @@ from warmkiln_service.pipeline.job import Job
 from warmkiln_service.pipeline.previews import Previewer
 from warmkiln_service.pipeline.script import Progress
 from warmkiln_service.pipeline.stand_ins import stand_in
+from warmkiln_service.pipeline.working_memory import whole_pipeline_bytes
 
 T = TypeVar("T")
 
@@ -50,6 +54,7 @@ class Run:
     facilities: Facilities
     clock: Clock
     cancelled: threading.Event
+    guest: Guest
 
     def pictures(
         self, runners: Mapping[Call, NamedRunner], on_step: Callable[[Progress], None]
@@ -58,7 +63,7 @@ class Run:
         if model.family.eager_reason:
             outputs = [self._whole(at, on_step) for at in range(len(self.job.seeds))]
         else:
-            checker = model.parts.get("safety_checker")
+            checker = model.held.get("safety_checker")
             crew = script.Crew(
                 lambda call, inputs: self._compute(call, runners[call], inputs),
                 on_step,
@@ -78,12 +83,12 @@ class Run:
         model, previewer = self.job.model, self.facilities.previewer
         vae = self.job.outline.vae or model.held[model.family.decoder.part]
         if not previewer.knows(vae):
-            self.submit("denoise", lambda: previewer.learn(vae))
+            self._with_modules("denoise", [vae], partial(previewer.learn, vae))
         return previewer.preview(vae, progress.latents, progress.shape)
 
     def submit(self, stage: Stage, work: Callable[[], T]) -> T:
         def take_turn() -> T:
-            self._stop_if_cancelled()
+            self.stop_if_cancelled()
             self.clock.enter(stage)
             result = work()
             self.clock.enter("queue")
@@ -118,7 +123,7 @@ class Run:
         steps, kind = job.passes[0].steps, model.family.pipeline
 
         def report(step: int) -> None:
-            self._stop_if_cancelled()
+            self.stop_if_cancelled()
             total = steps * shape.batch_size
             on_step(Progress("base", index * steps + min(step + 1, steps), total, shape, None))
 
@@ -134,26 +139,38 @@ class Run:
             "height": shape.height,
             "num_inference_steps": steps,
             "guidance_scale": job.guidance_scale,
-            "generator": script.generators(job)[index],
             "callback_on_step_end": at_step_end,
         }
         if "callback_on_step_end" not in taken:
             options["callback"] = lambda step, *others: report(step)
         given = {key: each for key, each in options.items() if key in taken and each is not None}
-        pipeline = model.pipeline_with(kind, job.scheduler, {})
+        parts = {berth.label.part: part for part, berth in model.berths.own.items()}
+        working = whole_pipeline_bytes(shape.width * shape.height)
+
+        def draw(*modules: nn.Module) -> Any:
+            named = dict(zip(parts, modules, strict=True))
+            pipeline = model.pipeline_with(kind, job.scheduler, named)
+            return pipeline(**given, generator=script.generators(job)[index])
+
         try:
-            return self.submit("denoise", lambda: pipeline(**given))
+            return self._with_modules("denoise", list(parts.values()), draw, working)
         except ValueError as error:  # how every pipeline refuses its arguments
             raise InvalidArgumentError(
                 f"{model.name} refused the request: {' '.join(str(error).split())[:300]}"
             ) from error
 
-    def _on_executor(self, module: nn.Module) -> nn.Module:
+    def _on_executor(self, part: Part) -> nn.Module:
         def call(*arguments: object, **keywords: object) -> object:
-            return self.submit("decode", lambda: module(*arguments, **keywords))
+            return self._with_modules("decode", [part], lambda each: each(*arguments, **keywords))
 
-        return stand_in(module, self.job.model.device, forward=call)
+        return stand_in(part.value, self.job.model.device, forward=call)
 
-    def _stop_if_cancelled(self) -> None:
+    def _with_modules(
+        self, stage: Stage, parts: Sequence[Part], work: Callable[..., T], working: int = 0
+    ) -> T:
+        berths = [self.job.model.berths.of(each, ("vae",)) for each in parts]
+        return self.submit(stage, partial(self.guest.with_modules, berths, working, work))
+
+    def stop_if_cancelled(self) -> None:
         if self.cancelled.is_set():
             raise CancelledError

@@ -55,6 +55,7 @@ def enabled(recipe: Recipe) -> list[Rewrite]:
         and recipe.target in rewrite.targets
         and (rewrite.for_profiles or not recipe.for_profile)
         and (recipe.precision == "fp32" or not rewrite.needs_fp32)
+        and not (recipe.lean and rewrite.enlarges_weights)
         and (recipe.quantization or rewrite is not INT8)
     ]
 

@@ -37,5 +37,6 @@ class Rewrite:
     # A layout never depends on the shape or on a timing, so all of a model's engines share it.
     layouts: Mapping[str, Layout] = field(default_factory=dict)
     needs_fp32: bool = False  # as the C++ kernels do
+    enlarges_weights: bool = False
     targets: tuple[Target, ...] = ("cpu",)
     for_profiles: bool = False  # it writes no input's size into the graph

@@ -14,6 +14,7 @@ from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_service.backends import EAGER
 from warmkiln_service.backends.base import Backend
 from warmkiln_service.engines.records import Outcome, Record, Use
+from warmkiln_service.memory.residency import Residency
 from warmkiln_service.pipeline.clock import Clock
 from warmkiln_service.pipeline.fit import check_controlnet, check_vae
 from warmkiln_service.pipeline.model import Model
@@ -158,6 +159,19 @@ def _passes(check: Callable[..., None], *arguments: object) -> bool:
 
 def machine(device: torch.device, threads: int) -> pb.Hardware:
     return pb.Hardware(**asdict(hardware.describe(device, threads)))
+
+
+def memory(residency: Residency) -> tuple[list[pb.MemoryBudget], list[pb.Resident]]:
+    residents, used = residency.residents()
+    budgets = [
+        pb.MemoryBudget(device=device, budget_bytes=budget, used_bytes=used[device])
+        for device, budget in residency.limits.budgets.items()
+    ]
+    return budgets, [
+        pb.Resident(**asdict(each.label), device=device, size_bytes=size, in_use=each.is_held)
+        for each in residents
+        for device, size in each.sizes.items()
+    ]
 
 
 def backends(offered: Mapping[str, Backend[Any]]) -> Iterator[pb.BackendInfo]:

@@ -46,11 +46,15 @@ class InferenceServicer(InferenceServiceServicer):
     async def Compile(
         self, request: pb.CompileRequest, context: Any
     ) -> AsyncIterator[pb.CompileResponse]:
-        supply = self._ready().supply
+        supply, runners = self._ready().supply, self._ready().runners
         needs = await asyncio.to_thread(self._needs, request)
 
         async def prepare(report: Report) -> None:
-            await (supply.dry_run if request.dry_run else supply.compile)(needs, report)
+            if request.dry_run:
+                await supply.dry_run(needs, report)
+                return
+            await supply.compile(needs, report)
+            await asyncio.to_thread(runners.load_eager_parts, needs)
 
         async with aclosing(_events_of(prepare)) as events:
             async for event in events:
@@ -77,6 +81,7 @@ class InferenceServicer(InferenceServiceServicer):
         self, request: pb.GetServerInfoRequest, context: Any
     ) -> pb.GetServerInfoResponse:
         replica = self._ready()
+        memory, residents = await asyncio.to_thread(replies.memory, replica.runners.residency)
         return pb.GetServerInfoResponse(
             version=version("warmkiln"),
             replica=replica.settings.replica,
@@ -85,6 +90,8 @@ class InferenceServicer(InferenceServiceServicer):
             backends=await asyncio.to_thread(list, replies.backends(replica.backends)),
             backend=replica.backend,
             precision=replica.selection.precision,
+            memory=memory,
+            residents=residents,
         )
 
     async def _generate(

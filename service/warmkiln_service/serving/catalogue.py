@@ -21,6 +21,7 @@ from warmkiln.errors import (
 )
 from warmkiln_service.backends.onnxruntime import OnnxRuntimeBackend
 from warmkiln_service.backends.onnxruntime.providers import OnnxRuntimeOptions
+from warmkiln_service.memory.limits import Limits
 from warmkiln_service.models.hub import Hub
 from warmkiln_service.models.lora.library import LoraLibrary
 from warmkiln_service.models.parts import Part
@@ -79,7 +80,7 @@ def hub_for(settings: Settings) -> Hub:
     return Hub(settings.read_hub_token(), settings.offline)
 
 
-def load_catalogue(settings: Settings, device: torch.device) -> Catalogue:
+def load_catalogue(settings: Settings, device: torch.device, limits: Limits) -> Catalogue:
     catalogue = Catalogue(
         next(iter(settings.models)), LoraLibrary(settings.loras, settings.lora_dir)
     )
@@ -87,7 +88,7 @@ def load_catalogue(settings: Settings, device: torch.device) -> Catalogue:
     with open_snapshots(settings.data_dir) as snapshots:
         for_onnx = settings.backend_options.get(OnnxRuntimeBackend.name, {})
         options = OnnxRuntimeOptions.model_validate(for_onnx)
-        loader = Loader(snapshots, device, hub_for(settings), options)
+        loader = Loader(snapshots, device, hub_for(settings), options, limits, settings.offload_dir)
 
         def model(name: str) -> Model:
             chosen = settings.of_model(name)
@@ -111,6 +112,8 @@ def load_catalogue(settings: Settings, device: torch.device) -> Catalogue:
         log.info("loaded the model %s (%s)", name, each.hash[:12])
         if reason := each.family.eager_reason:
             log.warning("model %s: %s", name, reason)
+        for warning in each.berths.warnings():
+            log.warning("model %s: %s", name, warning)
     return catalogue
 
 

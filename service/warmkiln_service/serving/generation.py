@@ -10,6 +10,7 @@ from typing import Any
 from warmkiln.errors import ResourceExhaustedError
 from warmkiln_service.engines.keys import Need
 from warmkiln_service.engines.records import Use
+from warmkiln_service.memory.guest import Guest
 from warmkiln_service.pipeline.clock import Clock
 from warmkiln_service.pipeline.job import Job
 from warmkiln_service.pipeline.run import Facilities, Run
@@ -99,11 +100,16 @@ class Generator:
         clock.enter("engine_fetch")
         selected = self._needs.selected(needs)
         supplied = await self._supply.for_request(selected, order.miss_policy, clock, note)
-        run = Run(job, self._facilities, clock, threading.Event())
+        guest = Guest(self._runners.residency, clock.reassign, warnings.append)
+        run = Run(job, self._facilities, clock, threading.Event(), guest)
 
         def draw() -> tuple[list[EncodedImage], list[Use]]:
-            runners, uses = self._runners.for_run(run, needs, supplied)
-            pictures = run.pictures(runners, on_step)
+            try:
+                runners, told = self._runners.for_run(run, needs, supplied)
+                pictures = run.pictures(runners, on_step)
+            finally:
+                clock.enter("offload" if guest.has_to_move_out else "queue")
+                guest.leave()
             clock.enter("image_encoding")
             # This is the request's own thread: the device is already free for the next request.
             images = [
@@ -115,7 +121,7 @@ class Generator:
                 if caught:
                     warnings.append(f"image {index} is black: the model's safety checker caught it")
             clock.enter("queue")
-            return images, uses
+            return images, told()
 
         clock.enter("queue")
         try:

@@ -74,6 +74,9 @@ class Needs:
         if not backends or not self._selection.compiles(call.model, call.component):
             return need_for(call, self._selection.recipe(call), self._environments[EAGER])
         first, *rivals = (self._on(each, call, profile, span) for each in backends)
+        if reason := call.berth.obstacle_to_engines(first.bytes_a_value):
+            need = need_for(call, self._selection.recipe(call), self._environments[EAGER])
+            return replace(need, eager_reason=reason)
         return replace(first, rivals=tuple(rivals))
 
     def _on(

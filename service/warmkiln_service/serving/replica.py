@@ -18,6 +18,8 @@ from warmkiln_service.engines.foreman import Foreman
 from warmkiln_service.engines.registry import EngineLimits, Registry
 from warmkiln_service.engines.scratch import Scratch
 from warmkiln_service.engines.workshop import Workshop
+from warmkiln_service.memory.limits import free_memory, limits_for
+from warmkiln_service.memory.residency import Hold, Residency
 from warmkiln_service.pipeline.device_thread import DeviceThread
 from warmkiln_service.pipeline.embeddings import EmbeddingCache
 from warmkiln_service.pipeline.previews import Previewer
@@ -49,30 +51,36 @@ class Replica:
     needs: Needs
     supply: Supply
     generator: Generator
+    runners: Runners
 
 
 @asynccontextmanager
 async def open_replica(settings: Settings) -> AsyncIterator[Replica]:
     device = choose_device(settings.device)
     selection, threads = select(settings, device), settings.threads or default_threads()
+    residency = Residency(limits_for(settings, str(device), free_memory(device)))
     offered = open_backends(device, settings.backend_options)
     backends, reasons = await asyncio.to_thread(_assign, settings, selection, offered)
     if len(reasons) == len(selection.models):
         log.warning("serving in eager PyTorch: %s", next(iter(reasons.values())))
     async with AsyncExitStack() as stack:
         executor = stack.enter_context(closing(DeviceThread(threads, device)))
-        catalogue = await asyncio.to_thread(load_catalogue, settings, device)
+        catalogue = await asyncio.to_thread(load_catalogue, settings, device, residency.limits)
+        _hold_what_cannot_move(catalogue, residency)
         in_use = {each.name: each for several in backends.values() for each in several}
-        engines = await _open_engines(settings, in_use, executor, stack) if in_use else None
+        engines = None
+        if in_use:
+            engines = await _open_engines(settings, in_use, executor, residency, stack)
         for name, model in catalogue.models.loaded.items():
             if model.family.eager_reason or model.family.runtime:
                 reasons[name] = model.family.eager_reason or "its files are ONNX graphs"
                 backends.pop(name, None)
         needs, supply = Needs(selection, backends), Supply(engines, reasons)
+        runners = Runners(residency, supply.rebind, settings.lora_cache_size)
         generator = Generator(
             needs,
             supply,
-            Runners(supply.rebind, settings.lora_cache_size),
+            runners,
             Facilities(executor, EmbeddingCache(settings.max_cached_prompts), Previewer()),
             settings.max_running_requests,
             settings.max_queued_requests,
@@ -81,8 +89,25 @@ async def open_replica(settings: Settings) -> AsyncIterator[Replica]:
         usual = choose_backend(settings.backend, offered)
         name = EAGER if isinstance(usual, str) else FASTEST if len(usual) > 1 else usual[0].name
         yield Replica(
-            settings, device, threads, name, offered, catalogue, selection, needs, supply, generator
+            settings,
+            device,
+            threads,
+            name,
+            offered,
+            catalogue,
+            selection,
+            needs,
+            supply,
+            generator,
+            runners,
         )
+
+
+def _hold_what_cannot_move(catalogue: Catalogue, residency: Residency) -> None:
+    berths = (
+        each for model in catalogue.models.loaded.values() for each in model.berths.own.values()
+    )
+    residency.take(Hold({each.eager: "kept" for each in berths if not each.weights}, "fixed"))
 
 
 def _assign(
@@ -125,6 +150,7 @@ async def _open_engines(
     settings: Settings,
     backends: Mapping[str, Backend[Any]],
     executor: DeviceThread,
+    residency: Residency,
     stack: AsyncExitStack,
 ) -> Engines:
     for backend in backends.values():
@@ -133,13 +159,21 @@ async def _open_engines(
     scratch = stack.enter_context(closing(Scratch(settings.data_dir)))
     cache, claims = await open_caches(settings, scratch, stack)
     builder = Builder(backends, scratch, settings.build_timeout_seconds)
-    workshop = Workshop(backends, builder, cache, scratch, executor)
+    workshop = Workshop(
+        backends,
+        builder,
+        cache,
+        scratch,
+        executor,
+        residency,
+        settings.offload_dir or scratch.folder,
+    )
     foreman = Foreman(workshop, claims, settings.max_builds, settings.cache is not None)
     limits = EngineLimits(
         settings.max_pending_builds, settings.max_engines, settings.build_retry_seconds
     )
     registry = Registry(workshop, foreman, limits)
     stack.push_async_callback(registry.close)
-    contests = Contests(registry, cache, claims, executor)
+    contests = Contests(registry, cache, claims, executor, residency)
     stack.push_async_callback(contests.close)
     return Engines(registry, contests, ProfileCover(registry, settings.exact_after_requests))

@@ -1,84 +1,140 @@
 """What runs each of a request's calls: an engine or eager PyTorch, with its LoRAs merged in."""
 
+import threading
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from cachetools import LRUCache
 
-from warmkiln_service.backends.base import BakedInError, Runner
+from warmkiln.errors import FailedPreconditionError
+from warmkiln_service.backends.base import BakedInError, Runner, Tensors
 from warmkiln_service.engines.keys import Need
 from warmkiln_service.engines.records import Outcome, Plan, Use
 from warmkiln_service.engines.verification import eager_runner
+from warmkiln_service.memory.berths import Berth
+from warmkiln_service.memory.guest import Guest
+from warmkiln_service.memory.residency import Hold, NoRoomError, Residency, Tenant
 from warmkiln_service.models.lora.merging import Patch, merge
-from warmkiln_service.models.weights import ChangedWeights, Weights
+from warmkiln_service.models.weights import ChangedWeights
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.run import NamedRunner, Run
+from warmkiln_service.pipeline.working_memory import in_tiles, tile_for, working_bytes
 
-Rebind = Callable[[Need, Plan, Weights], Runner]
+Rebind = Callable[[Need, Plan, Berth], Tenant[Runner]]
 
 
 @dataclass(frozen=True)
 class _Merged:
     weights: ChangedWeights
-    engines: WeakKeyDictionary[Plan, Runner] = field(default_factory=WeakKeyDictionary)
+    berths: dict[Berth, Berth] = field(default_factory=dict)  # by the one with no LoRA
+    engines: WeakKeyDictionary[Plan, Tenant[Runner]] = field(default_factory=WeakKeyDictionary)
+
+
+class _Caller:
+    """Makes one of a request's calls, and keeps `use` true to what ran."""
+
+    def __init__(self, guest: Guest, need: Need, use: Use, berth: Berth) -> None:
+        self.use, self.berth, self.working = use, berth, need.working_bytes
+        self._guest, self._need, self._tile = guest, need, tile_for(need.call)
+        self._subject = f"the {need.call.component.name} of {need.model.name}"
+        self._how = "layer by layer" + (" and in tiles, which may show seams" if self._tile else "")
+
+    @property
+    def tenant(self) -> Tenant[Any]:
+        return self.use.engine or self.berth.eager
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        attempt = partial(self._attempt, inputs)
+        return self._guest.retrying(self._need.digest, self._subject, self._how, attempt)
+
+    def _attempt(self, inputs: Tensors, sparing: bool) -> Tensors:
+        if sparing and self.berth.weights:
+            self._go_eager(f"it ran out of memory, so it ran {self._how}")
+        if self.use.engine:
+            try:
+                with self._guest.using(self.berth, self.use.engine, self.working) as engine:
+                    return engine(inputs)
+            except BakedInError as error:
+                self._go_eager(f"it has a LoRA, and {error}")
+        need, tile = self._need, self._tile if sparing else 0
+        working = working_bytes(need.call, need.bytes_a_value, tile) if tile else self.working
+        with self._guest.eager(self.berth, working, sparing) as module:
+            return eager_runner(need, in_tiles(module, tile) if tile else module)(inputs)
+
+    def _go_eager(self, reason: str) -> None:
+        self.use = Use(self._need, Outcome.EAGER, reason=reason, loras=self.use.loras)
 
 
 class Runners:
-    def __init__(self, rebind: Rebind, max_bytes: int) -> None:
+    def __init__(self, residency: Residency, rebind: Rebind, max_bytes: int) -> None:
+        self.residency = residency
         self._rebind = rebind
-        # Only the executor touches it. A set that is over the limit by itself is kept alone.
+        self._lock = threading.Lock()
+        # A set that is over the limit by itself is kept alone.
         self._merged: LRUCache[str, _Merged] = LRUCache(
             max_bytes, lambda merged: min(merged.weights.size, max_bytes)
         )
 
     def for_run(
         self, run: Run, needs: Sequence[Need], uses: Mapping[str, Use]
-    ) -> tuple[dict[Call, NamedRunner], list[Use]]:
-        """Call it once the request has a thread, so that waiting ones hold no merged weights."""
-        runners, told = {}, dict(uses)
-        plain, held = dict(told), dict[str, _Merged]()
+    ) -> tuple[dict[Call, NamedRunner], Callable[[], list[Use]]]:
+        """The second says what ran. Call it on the request's thread: it may wait for memory."""
+        runners, callers, held = {}, dict[Call, _Caller](), dict[str, _Merged]()
         for need in needs:
-            use = plain.get(need.digest) or Use(need, Outcome.EAGER, eager_runner(need))
+            use, berth = uses.get(need.digest) or Use(need, Outcome.EAGER), need.berth
             name = use.need.digest if use.plan else f"eager {need.digest}"
             if patches := run.job.patches.get(need.call.part):
                 name += _name_of(patches)
-                use = run.submit("bind", partial(self._patched, need, use, patches, held))
-                told |= {need.digest: use} if need.digest in told else {}
-            runners[need.call] = NamedRunner(name, use.run)
-        return runners, list(told.values())
+                with self._lock:
+                    use, berth = self._patched(need, use, patches, held)
+            callers[need.call] = _Caller(run.guest, need, use, berth)
+            runners[need.call] = NamedRunner(name, callers[need.call])
+        tenants = {each.tenant: each.berth for each in callers.values()}
+        tenants |= {each.eager: each for each in run.job.model.uncompiled_berths}
+        working = max(each.working + each.berth.placement.window for each in callers.values())
+        run.guest.arrive(tenants, working, run.stop_if_cancelled)
+
+        def told() -> list[Use]:
+            # Two models can share a need, and only the first has the LoRAs.
+            ran = {need.digest: callers[need.call].use for need in reversed(needs)}
+            return [ran[digest] for digest in uses]
+
+        return runners, told
+
+    def load_eager_parts(self, engines: Sequence[Need]) -> None:
+        """Those of the same models that are never offloaded, so that no request has to."""
+        compiled = {need.berth for need in engines if need.has_engine}
+        for model in dict.fromkeys(need.model for need in engines):
+            for berth in model.berths.own.values():
+                if berth not in compiled and berth.placement.stay == "kept":
+                    hold = Hold({berth.eager: "kept"}, "call")
+                    with suppress(NoRoomError), self.residency.holding(hold):  # a request will warn
+                        berth.eager.value()
 
     def _patched(
         self, need: Need, use: Use, patches: Sequence[Patch], held: dict[str, _Merged]
-    ) -> Use:
+    ) -> tuple[Use, Berth]:
+        if not (base := need.call.part.weights):
+            raise FailedPreconditionError(
+                f"the {need.berth.label.part} of {need.model.name} is quantised: it takes no LoRA"
+            )
         key = need.call.part.hash + _name_of(patches)
-        merged = held.get(key) or self._merged.get(key) or self._merge(need, patches)
+        merged = held.get(key) or self._merged.get(key) or _Merged(merge(base, patches))
         held[key] = self._merged[key] = merged
         use = replace(use, loras=tuple(patch.name for patch in patches))
-        if use.plan is None:
-            return replace(use, run=eager_runner(need, merged.weights.module))
-        plan = use.plan
+        if need.berth not in merged.berths:
+            merged.berths[need.berth] = need.berth.with_weights(merged.weights, use.loras)
+        berth, plan = merged.berths[need.berth], use.plan
+        if plan is None:
+            return use, berth
         if plan not in merged.engines:
-            try:
-                merged.engines[plan] = self._rebind(use.need, plan, merged.weights)
-            except BakedInError as error:
-                run, reason = (
-                    eager_runner(need, merged.weights.module),
-                    f"it has a LoRA, and {error}",
-                )
-                return Use(need, Outcome.EAGER, run, reason=reason, loras=use.loras)
+            merged.engines[plan] = self._rebind(use.need, plan, berth)
             use = replace(use, outcome=Outcome.REBOUND) if use.outcome is Outcome.LOADED else use
-        return replace(use, run=merged.engines[plan])
-
-    def _merge(self, need: Need, patches: Sequence[Patch]) -> _Merged:
-        """Room is made first: most of a merge's time goes on touching memory that is new."""
-        base = need.call.part.weights
-        touched = {name for patch in patches for name in patch.changes}
-        size = sum(base.stored(name).nbytes for name in touched)
-        while self._merged and self._merged.currsize + size > self._merged.maxsize:
-            self._merged.popitem()
-        return _Merged(merge(base, patches))
+        return replace(use, engine=merged.engines[plan]), berth
 
 
 def _name_of(patches: Sequence[Patch]) -> str:

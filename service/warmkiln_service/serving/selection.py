@@ -61,6 +61,7 @@ class Selection:
             self.settings.disable_rewrites,
             self.settings.quantize.get(name),
             self.settings.quantize_layers,
+            lean=call.model.berths.is_tight,
         )
 
     def check(self, model: str, backend: Backend[Any]) -> None:

@@ -9,15 +9,14 @@ from functools import partial
 from typing import TypeVar
 
 from warmkiln.errors import EngineMissError, WarmkilnError
-from warmkiln_service.backends import EAGER
 from warmkiln_service.backends.base import Runner
 from warmkiln_service.engines.builder import headline
 from warmkiln_service.engines.contests import Contests
 from warmkiln_service.engines.keys import Need
 from warmkiln_service.engines.records import Missing, Outcome, Plan, State, Use
 from warmkiln_service.engines.registry import Registry
-from warmkiln_service.engines.verification import eager_runner
-from warmkiln_service.models.weights import Weights
+from warmkiln_service.memory.berths import Berth
+from warmkiln_service.memory.residency import Tenant
 from warmkiln_service.pipeline.clock import Clock
 from warmkiln_service.serving.events import Notice, Report
 from warmkiln_service.serving.profile_cover import ProfileCover
@@ -46,15 +45,15 @@ class Supply:
         self.engines = engines
         self._eager_reasons = eager_reasons
 
-    def rebind(self, need: Need, plan: Plan, weights: Weights) -> Runner:
+    def rebind(self, need: Need, plan: Plan, berth: Berth) -> Tenant[Runner]:
         assert self.engines, "a plan comes from a registry"
-        return self.engines.registry.rebind(need, plan, weights)
+        return self.engines.registry.rebind(need, plan, berth)
 
     async def for_request(
         self, needs: Sequence[Need], policy: MissPolicy, clock: Clock, report: Report
     ) -> dict[str, Use]:
         """By the digest of each need, whose work an engine of another key may do."""
-        reasons = ((need, self._eager_reasons.get(need.model.name)) for need in needs)
+        reasons = ((need, self._eager_reason(need)) for need in needs)
         uses = {need.digest: _eager(need, reason) for need, reason in reasons if reason}
         if not (engines := self.engines):
             return uses
@@ -81,12 +80,12 @@ class Supply:
     async def compile(self, needs: Sequence[Need], report: Report) -> None:
         """Report each engine as it gets ready. The first failure is raised after the rest."""
         for need in needs:
-            if _is_never_built(need):
-                report(_eager(need, self._eager_reasons[need.model.name]))
+            if not need.has_engine:
+                report(_eager(need, self._eager_reason(need)))
         if not (engines := self.engines):
             return
         registry, builds, failures = engines.registry, [], []
-        for asked in (need for need in needs if not _is_never_built(need)):
+        for asked in (need for need in needs if need.has_engine):
             winner = await _winner(engines, asked, report)
             found = winner and await _find(registry, winner, report)
             try:
@@ -113,17 +112,20 @@ class Supply:
             raise failures[0][1]
 
     async def dry_run(self, needs: Sequence[Need], report: Report) -> None:
-        eager = (self._eager_reasons[n.model.name] for n in needs if _is_never_built(n))
+        eager = (self._eager_reason(n) for n in needs if not n.has_engine)
         for reason in dict.fromkeys(eager):
             report(Notice(f"no engine is needed: {reason}"))
         if not (engines := self.engines):
             return
-        for asked in (need for need in needs if not _is_never_built(need)):
+        for asked in (need for need in needs if need.has_engine):
             winner, warnings = await _winner(engines, asked, report), list[str]()
             for need in [winner] if winner else asked.entrants:
                 report(replace(await engines.registry.inspect(need, warnings)))
             for warning in warnings:
                 report(Notice(warning))
+
+    def _eager_reason(self, need: Need) -> str:
+        return need.eager_reason or self._eager_reasons.get(need.model.name, "")
 
 
 async def _ready_for(
@@ -188,14 +190,10 @@ def _build_behind(registry: Registry, missing: Missing) -> Use:
     return _eager(missing.need, reason, missing.mismatch)
 
 
-def _is_never_built(need: Need) -> bool:
-    return need.backend == EAGER or bool(need.model.family.runtime)
-
-
 def _eager(need: Need, reason: str, mismatch: tuple[str, ...] = ()) -> Use:
     if need.model.family.runtime:  # its modules call their graphs
-        return Use(need, Outcome.LOADED, eager_runner(need))
-    return Use(need, Outcome.EAGER, eager_runner(need), mismatch, reason)
+        return Use(need, Outcome.LOADED)
+    return Use(need, Outcome.EAGER, None, mismatch, reason)
 
 
 def _bind_seconds(results: Iterable[Use | Missing]) -> float:

@@ -23,6 +23,7 @@ _OVERVIEW = """commands:
   demo      show the whole product on the bundled model
   serve     run the inference service
   fetch     download models ahead of time
+  plan      show where models would be placed in memory
   cache     run or inspect the cache service
   generate  make images on a running server
   compile   get engines ready on a running server

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from warmkiln.cli import arguments, output
 from warmkiln.client import Client
 from warmkiln.v1.engine_pb2 import EngineStatus
-from warmkiln.v1.inference_pb2 import BackendInfo, Hardware
+from warmkiln.v1.inference_pb2 import BackendInfo, GetServerInfoResponse, Hardware
 
 _TIMEOUT_SECONDS = 30
 
@@ -50,7 +50,7 @@ def engines(argv: Sequence[str]) -> None:
 
 
 def info(argv: Sequence[str]) -> None:
-    given = _parse("info", "Describe a server: hardware, backends and limits.", argv)
+    given = _parse("info", "Describe a server: hardware, backends, memory and limits.", argv)
     with Client(given.server) as kiln:
         server = kiln.server_info(_TIMEOUT_SECONDS)
     if given.json:
@@ -58,6 +58,8 @@ def info(argv: Sequence[str]) -> None:
         return
     print(f"warmkiln {server.version} on {server.replica}: {server.backend} at {server.precision}")
     print_machine(server.hardware, server.backends)
+    print()
+    _print_memory(server)
     print()
     output.print_table(("limit", "value"), sorted(server.limits.items()))
 
@@ -97,6 +99,23 @@ def print_machine(hardware: Hardware, backends: Iterable[BackendInfo]) -> None:
         (
             (each.name, words[each.can_build], words[each.can_load], each.reason)
             for each in backends
+        ),
+    )
+
+
+def _print_memory(server: GetServerInfoResponse) -> None:
+    for each in server.memory:
+        used, budget = map(output.size_text, (each.used_bytes, each.budget_bytes))
+        print(f"{each.device}: {used} of a budget of {budget}")
+    output.print_table(
+        ("resident", "part", "kind", "LoRAs", "device", "size", ""),
+        (
+            (
+                *(each.model, each.part, each.kind, ", ".join(each.loras), each.device),
+                output.size_text(each.size_bytes),
+                "in use" if each.in_use else "",
+            )
+            for each in server.residents
         ),
     )
 

@@ -12,6 +12,8 @@ from rich.table import Table
 
 from warmkiln.v1.engine_pb2 import EngineOutcome, EngineState, EngineStatus, EngineUse, Shape
 
+_UNITS = (1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")
+
 
 def print_json(value: Message | Iterable[Message]) -> None:
     def plain(message: Message) -> object:
@@ -49,6 +51,11 @@ def warn(text: str) -> None:
 
 def megabytes(size: int) -> str:
     return f"{size / 1e6:.1f} MB"
+
+
+def size_text(size: int) -> str:
+    scale, unit = next((each for each in _UNITS if size >= each[0]), _UNITS[-1])
+    return f"{size / scale:.2f} {unit}"
 
 
 def shape_text(shape: Shape) -> str:

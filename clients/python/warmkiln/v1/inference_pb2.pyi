@@ -1159,6 +1159,84 @@ class BackendInfo(_message.Message):
 Global___BackendInfo: _TypeAlias = BackendInfo  # noqa: Y015
 
 @_typing.final
+class MemoryBudget(_message.Message):
+    """What a replica may use of one device's memory."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEVICE_FIELD_NUMBER: _builtins.int
+    BUDGET_BYTES_FIELD_NUMBER: _builtins.int
+    USED_BYTES_FIELD_NUMBER: _builtins.int
+    device: _builtins.str
+    """Such as "cuda:0", or "cpu" for RAM."""
+    budget_bytes: _builtins.int
+    """For weights, engines, builds, and the working memory of calls."""
+    used_bytes: _builtins.int
+    """What the residents take together."""
+    def __init__(
+        self,
+        *,
+        device: _builtins.str = ...,
+        budget_bytes: _builtins.int = ...,
+        used_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["budget_bytes", b"budget_bytes", "device", b"device", "used_bytes", b"used_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MemoryBudget: _TypeAlias = MemoryBudget  # noqa: Y015
+
+@_typing.final
+class Resident(_message.Message):
+    """Something in one device's memory."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    PART_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    LORAS_FIELD_NUMBER: _builtins.int
+    DEVICE_FIELD_NUMBER: _builtins.int
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    IN_USE_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """The model that it was loaded for."""
+    part: _builtins.str
+    """Its name in the checkpoint, such as "unet"."""
+    kind: _builtins.str
+    """"weights" for eager PyTorch, "engine", "copy" in RAM for a GPU to load from, or "build"."""
+    device: _builtins.str
+    """Where it is."""
+    size_bytes: _builtins.int
+    """What it takes there."""
+    in_use: _builtins.bool
+    """Whether a request, a check or a build holds it, so that it cannot be unloaded."""
+    @_builtins.property
+    def loras(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those that are merged in."""
+
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        part: _builtins.str = ...,
+        kind: _builtins.str = ...,
+        loras: _abc.Iterable[_builtins.str] | None = ...,
+        device: _builtins.str = ...,
+        size_bytes: _builtins.int = ...,
+        in_use: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "in_use", b"in_use", "kind", b"kind", "loras", b"loras", "model", b"model", "part", b"part", "size_bytes", b"size_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Resident: _TypeAlias = Resident  # noqa: Y015
+
+@_typing.final
 class GetServerInfoResponse(_message.Message):
     """One replica."""
 
@@ -1192,6 +1270,8 @@ class GetServerInfoResponse(_message.Message):
     BACKEND_FIELD_NUMBER: _builtins.int
     PRECISION_FIELD_NUMBER: _builtins.int
     PROBLEMS_FIELD_NUMBER: _builtins.int
+    MEMORY_FIELD_NUMBER: _builtins.int
+    RESIDENTS_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The version of warmkiln."""
     replica: _builtins.str
@@ -1216,6 +1296,14 @@ class GetServerInfoResponse(_message.Message):
     def problems(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What is wrong with drivers, libraries and compilers. Only `warmkiln doctor` fills this in."""
 
+    @_builtins.property
+    def memory(self) -> _containers.RepeatedCompositeFieldContainer[Global___MemoryBudget]:
+        """Each device's budget, the computing device first."""
+
+    @_builtins.property
+    def residents(self) -> _containers.RepeatedCompositeFieldContainer[Global___Resident]:
+        """What is in memory now. A tensor that several share is in the size of each."""
+
     def __init__(
         self,
         *,
@@ -1227,10 +1315,12 @@ class GetServerInfoResponse(_message.Message):
         backend: _builtins.str = ...,
         precision: _builtins.str = ...,
         problems: _abc.Iterable[_builtins.str] | None = ...,
+        memory: _abc.Iterable[Global___MemoryBudget] | None = ...,
+        residents: _abc.Iterable[Global___Resident] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hardware", b"hardware"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "backends", b"backends", "hardware", b"hardware", "limits", b"limits", "precision", b"precision", "problems", b"problems", "replica", b"replica", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "backends", b"backends", "hardware", b"hardware", "limits", b"limits", "memory", b"memory", "precision", b"precision", "problems", b"problems", "replica", b"replica", "residents", b"residents", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

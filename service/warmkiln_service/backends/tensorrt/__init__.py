@@ -1,7 +1,8 @@
 """The `tensorrt` backend, for TensorRT and TensorRT-RTX. Its plans hold no weights."""
 
 import platform
-from collections.abc import Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -30,6 +31,19 @@ from warmkiln_service.models.weights import Weights
 from warmkiln_service.recipe import Recipe
 
 _EXTRAS = {"tensorrt": "tensorrt", "tensorrt_rtx": "tensorrt-rtx"}
+
+
+class Plan:
+    """An engine holds weights, so it lasts only as long as something is bound to it."""
+
+    def __init__(self, deserialize: Callable[[], Engine]) -> None:
+        self._deserialize = deserialize
+        self._engine: Callable[[], Engine | None] = lambda: None
+
+    def engine(self) -> Engine:
+        engine = self._engine() or self._deserialize()
+        self._engine = weakref.ref(engine)
+        return engine
 
 
 class TensorRtBackend:
@@ -93,15 +107,16 @@ class TensorRtBackend:
         builder.parse(folder, interface)
         builder.write(folder, interface)
 
-    def load(self, folder: Path) -> Engine:
-        return Engine(self._library, folder, self._device)
+    def load(self, folder: Path) -> Plan:
+        return Plan(partial(Engine, self._library, folder, self._device))
 
-    def bind(self, plan: Engine, weights: Weights) -> Runner:
-        interface = plan.interface
+    def bind(self, plan: Plan, weights: Weights) -> Runner:
+        engine = plan.engine()
+        interface = engine.interface
         if self.options.weights == "refit":
-            launch = partial(plan.run_with, weights, graph.input_names(interface))
+            launch = partial(engine.run_with, weights, graph.input_names(interface))
             return BoundPlan(launch, interface, weights)
-        run = partial(plan.run, list(graph.named_slots(interface)))
+        run = partial(engine.run, list(graph.named_slots(interface)))
         return BoundPlan(with_weights(run, interface, weights), interface, weights)
 
     def _machine(self) -> dict[str, str]:

@@ -71,7 +71,7 @@ class Layers:
             change = Change(
                 pieces["down"], pieces["up"], factor, pieces.get("mid"), pieces.get("magnitude")
             )
-            if not _fits(change, self._parts[role].weights.stored(f"{path}.weight")):
+            if not _fits(change, self._parts[role].value.get_parameter(f"{path}.weight")):
                 raise self._foreign(label, f"{quoted(key, 120)} has another size")
             changes[role][f"{path}.weight"] = change
         if not changes or ("denoiser" in roles and "denoiser" not in changes):

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -22,12 +23,12 @@ class Patch:
 
 
 def merge(base: Weights, patches: Sequence[Patch]) -> ChangedWeights:
+    """Each tensor is merged when it is asked for."""
     scaled = defaultdict(list)
     for patch in patches:
         for name, change in patch.changes.items():
             scaled[name].append((patch.scale, change))
-    merged = {name: _merged(base.stored(name), changes) for name, changes in scaled.items()}
-    return ChangedWeights(base, merged)
+    return ChangedWeights(base, {n: partial(_merged, changes=each) for n, each in scaled.items()})
 
 
 def _merged(weight: Tensor, changes: Sequence[tuple[float, Change]]) -> Tensor:

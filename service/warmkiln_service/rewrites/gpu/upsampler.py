@@ -53,4 +53,6 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
             yield node, graph.call(convolve, picture, wide, given["bias"], [2, 2], [1, 1])
 
 
-GPU_UPSAMPLER = Rewrite("upsampler", _find, {_LAYOUT: _lay_out}, targets=("gpu",))
+GPU_UPSAMPLER = Rewrite(
+    "upsampler", _find, {_LAYOUT: _lay_out}, enlarges_weights=True, targets=("gpu",)
+)

@@ -1,0 +1,55 @@
+"""`warmkiln plan`"""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from warmkiln.cli import output
+from warmkiln.cli.arguments import Parser
+from warmkiln.cli.output import size_text
+from warmkiln_service.quiet import quiet_libraries
+from warmkiln_service.settings import add_flags, read_settings
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = Parser(
+        "warmkiln plan",
+        "Show each component's size and place, as `warmkiln serve` would have them, without\n"
+        "loading any. It takes the same flags, variables and file.",
+    )
+    add_flags(parser)
+    parser.add_json()
+    given = parser.parse_args(argv)
+    given.model = given.model and [
+        each if "=" in each else f"model-{at}={each}" for at, each in enumerate(given.model, 1)
+    ]
+    settings = read_settings(given, os.environ)
+    quiet_libraries()
+
+    from warmkiln_service.serving.forecast import forecast
+
+    limits, rows, warnings = forecast(settings)
+    for warning in warnings:
+        output.warn(warning)
+    if given.json:
+        whole = {"format_version": 1, **asdict(limits), "parts": [asdict(each) for each in rows]}
+        print(json.dumps(whole, indent=2))
+        return
+    budgets = ", ".join(f"{size_text(size)} on {name}" for name, size in limits.budgets.items())
+    print(f"budget: {budgets}; watermarks: {size_text(limits.low)} and {size_text(limits.high)}\n")
+    output.print_table(
+        ("model", "part", "files", "in memory", "while it runs", "stays", "eager because"),
+        (
+            (
+                row.model,
+                row.part,
+                size_text(row.file_bytes) if row.file_bytes else "-",
+                size_text(row.memory_bytes),
+                ", ".join(f"{place} {size_text(size)}" for place, size in row.places.items()),
+                row.stays,
+                row.eager_reason,
+            )
+            for row in rows
+        ),
+    )

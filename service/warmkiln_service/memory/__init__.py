@@ -1,0 +1,1 @@
+"""What lives on which device: pure policies, the ledger that follows them, and the moves."""

@@ -1,0 +1,154 @@
+"""A module cut into blocks, each of which is placed and moved as one."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from torch import Tensor, nn
+
+from warmkiln_service.models.weights import Weights, named_tensors
+
+# These read a child's weight without calling the child.
+_PRELOADED = ("MultiheadAttention", "VectorQuantizer")
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Sizes are in bytes, by tensor."""
+
+    paths: tuple[str, ...]  # of its modules: several if they have tied weights
+    staying: Mapping[str, int]  # small, or used outside any one layer, so they never stream
+    movable: Mapping[str, int] = field(default_factory=dict)
+    window: int = 0  # what the movable ones take in fp32, while they run
+    as_stored: int = 0  # and at their file's width
+    is_narrow: bool = False
+    is_anchored: bool = False  # its module's children are other blocks, so it cannot be sent away
+    # By each layer's path: the name there of each movable tensor, and its name in the weights.
+    layers: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+
+    @cached_property
+    def staying_size(self) -> int:
+        return sum(self.staying.values())
+
+    @cached_property
+    def size(self) -> int:
+        return self.staying_size + sum(self.movable.values())
+
+
+@dataclass(frozen=True)
+class Cuts:
+    most_bytes: int  # 0 cuts it into single layers
+    unsplit: Collection[str] = ()  # names of classes
+    preloaded: Collection[str] = ()
+    buffers_move: bool = False
+    apart: Collection[str] = ()  # paths that no block may hold unless it starts there
+
+
+def blocks_of(weights: Weights, cuts: Cuts) -> tuple[Block, ...]:
+    return tuple(_tie(list(_Cutter(weights, cuts).cut("", weights.outline))))
+
+
+def inside(path: str, name: str) -> str:
+    return f"{path}.{name}" if path and name else path or name
+
+
+class _Cutter:
+    def __init__(self, weights: Weights, cuts: Cuts) -> None:
+        self._weights, self._cuts = weights, cuts
+        self._names = {id(each): name for name, each in named_tensors(weights.outline).items()}
+        self._preloaded = {*cuts.preloaded, *_PRELOADED}
+
+    def cut(self, path: str, module: nn.Module) -> Iterator[Block]:
+        names = set(self._tensors(module).values())
+        if not names:
+            return
+        if path and self._is_whole(path, module, names):
+            yield self._block(path, names, dict(self._layers(path, module)))
+            return
+        if own := self._tensors(module, recurse=False).values():
+            yield Block(
+                (path,), {name: self._weights.size_of(name) for name in own}, is_anchored=True
+            )
+        for name, child in module.named_children():
+            yield from self.cut(inside(path, name), child)
+
+    def _is_whole(self, path: str, module: nn.Module, names: Collection[str]) -> bool:
+        if not _is_called(module):
+            return False
+        if self._is_layer(module) or type(module).__name__ in self._cuts.unsplit:
+            return True
+        is_cut = any(each.startswith(f"{path}.") for each in self._cuts.apart)
+        return not is_cut and sum(map(self._weights.size_of, names)) <= self._cuts.most_bytes
+
+    def _is_layer(self, module: nn.Module) -> bool:
+        is_leaf = not any(map(self._tensors, module.children()))
+        return _is_called(module) and (is_leaf or type(module).__name__ in self._preloaded)
+
+    def _layers(self, path: str, module: nn.Module) -> Iterator[tuple[str, dict[str, str]]]:
+        if not self._is_layer(module):
+            for name, child in module.named_children():
+                yield from self._layers(inside(path, name), child)
+            return
+        named: list[tuple[str, Tensor]] = list(module.named_parameters())
+        named += module.named_buffers() if self._cuts.buffers_move else ()
+        large = {n: self._names[id(t)] for n, t in named if t.ndim > 1 and t.is_floating_point()}
+        if large:
+            yield path, large
+
+    def _block(self, path: str, names: set[str], layers: Mapping[str, Mapping[str, str]]) -> Block:
+        weights = self._weights
+        movable = {name for layer in layers.values() for name in layer.values()}
+        is_narrow = not weights.narrow.isdisjoint(movable)
+        as_stored = {name: weights.sources[name].size for name in sorted(movable)}
+        widened = {name: weights.size_of(name) for name in as_stored}
+        return Block(
+            (path,),
+            {name: weights.size_of(name) for name in sorted(names - movable)},
+            as_stored if is_narrow else widened,
+            sum(widened.values()),
+            sum(as_stored.values()),
+            is_narrow,
+            layers=layers,
+        )
+
+    def _tensors(self, module: nn.Module, recurse: bool = True) -> dict[int, str]:
+        held = *module.parameters(recurse), *module.buffers(recurse)
+        return {id(each): self._names[id(each)] for each in held}
+
+
+def _is_called(module: nn.Module) -> bool:
+    """A list of modules is not."""
+    return type(module).forward is not nn.Module.forward
+
+
+def _tie(blocks: list[Block]) -> list[Block]:
+    joined: dict[Block, None] = {}
+    holders: dict[str, Block] = {}
+    for block in blocks:
+        names = *block.staying, *block.movable
+        for other in dict.fromkeys(holders[name] for name in names if name in holders):
+            del joined[other]
+            block = _joined(other, block)
+        joined[block] = None
+        holders |= dict.fromkeys([*block.staying, *block.movable], block)
+    return list(joined)
+
+
+def _joined(first: Block, second: Block) -> Block:
+    staying, paths = {**first.staying, **second.staying}, first.paths + second.paths
+    movable, is_anchored = (
+        {**first.movable, **second.movable},
+        first.is_anchored or second.is_anchored,
+    )
+    if is_anchored or not staying.keys().isdisjoint(movable):
+        return Block(paths, movable | staying, is_anchored=is_anchored)
+    same = first.movable.keys() == second.movable.keys()
+    return Block(
+        paths,
+        staying,
+        movable,
+        first.window + (0 if same else second.window),
+        first.as_stored + (0 if same else second.as_stored),
+        first.is_narrow or second.is_narrow,
+        layers={**first.layers, **second.layers},
+    )

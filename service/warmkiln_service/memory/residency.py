@@ -1,0 +1,230 @@
+"""The ledger of what is in memory. It unloads the least recently used, never what is held."""
+
+import itertools
+import logging
+import threading
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, TypeVar
+from weakref import WeakKeyDictionary
+
+from warmkiln.cli.output import size_text
+from warmkiln.errors import ResourceExhaustedError
+from warmkiln_cache.hosting.allocator import return_freed_memory
+from warmkiln_service.memory.eviction import Claims, Occupant, to_evict, usage
+from warmkiln_service.memory.limits import Limits
+from warmkiln_service.memory.placement import Stay
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+POLL_SECONDS = 0.02
+# A "call" never waits. A "request" waits for all but builds. Nothing waits for what is "fixed".
+Purpose = Literal["call", "request", "check", "build", "fixed"]
+
+
+class NoRoomError(ResourceExhaustedError):
+    """The budget does not allow it."""
+
+
+@dataclass(frozen=True)
+class Label:
+    model: str
+    part: str
+    kind: Literal["weights", "engine", "copy", "build"]
+    loras: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        loras = f" with {', '.join(self.loras)}" if self.loras else ""
+        return f"the {self.kind} of the {self.part} of {self.model}{loras}"
+
+
+class Tenant(Generic[T]):
+    """Something that can be loaded. It goes for good when its owner drops it."""
+
+    def __init__(self, label: Label, claims: Claims, load: Callable[[], T]) -> None:
+        self.label, self.claims = label, claims
+        self._load = load
+        self._loaded: list[T] = []
+        self._lock = threading.Lock()
+
+    @property
+    def is_loaded(self) -> bool:
+        return bool(self._loaded)
+
+    def value(self) -> T:
+        """Call it only while the tenant is held."""
+        with self._lock:
+            if not self._loaded:
+                self._loaded.append(self._load())
+                log.debug("moved in %s (%s)", self.label, _sizes(usage([self.claims])))
+            return self._loaded[0]
+
+    def unload(self) -> list[T]:
+        was, self._loaded = self._loaded, []
+        return was
+
+
+@dataclass(eq=False)
+class Hold:
+    stays: Mapping[Tenant[Any], Stay]
+    purpose: Purpose
+    working: int = 0  # bytes that its calls need on the computing device
+    is_over: bool = False
+
+
+@dataclass
+class _Entry:
+    stay: Stay
+    used_at: int
+
+
+@dataclass(frozen=True)
+class Resident:
+    label: Label
+    sizes: Mapping[str, int]
+    is_held: bool
+
+
+@dataclass
+class Residency:
+    limits: Limits
+    _entries: WeakKeyDictionary[Tenant[Any], _Entry] = field(default_factory=WeakKeyDictionary)
+    _holds: set[Hold] = field(default_factory=set)
+    _queue: list[Hold] = field(default_factory=list)
+    _at_most: int = 0  # on the computing device. Tenants that were dropped may still count.
+    _clock: Iterator[int] = field(default_factory=itertools.count)
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    @contextmanager
+    def holding(self, hold: Hold) -> Iterator[None]:
+        """For a purpose that never waits."""
+        self.take(hold)
+        try:
+            yield
+        finally:
+            self.release(hold)
+
+    def take(self, hold: Hold) -> bool:
+        """Makes room, and loads nothing. False means: ask again soon, or release it."""
+        with self._lock:
+            leaving = None if hold.is_over else self._leaving_for(hold)
+            if leaving is None:
+                return False
+            is_change = leaving or any(each not in self._entries for each in hold.stays)
+            is_close = self._at_most + hold.working > self.limits.budget
+            gone = self._remove(leaving)
+            self._holds.add(hold)
+            for tenant, stay in hold.stays.items():
+                self._entries[tenant] = _Entry(stay, next(self._clock))
+            if is_change or is_close:
+                self._at_most = self._usage()[self.limits.device]
+        _free(gone)
+        return True
+
+    def release(self, hold: Hold) -> None:
+        with self._lock:
+            hold.is_over = True
+            self._holds.discard(hold)
+            self._leave_queue(hold)
+            self._remove(self._idle(each for each in hold.stays if not each.is_loaded))
+
+    def dismiss(self, tenants: Iterable[Tenant[Any]] | None = None) -> None:
+        """These, or all, unless they are held."""
+        with self._lock:
+            gone = self._remove(self._idle(list(self._entries) if tenants is None else tenants))
+        _free(gone)
+
+    def residents(self) -> tuple[list[Resident], Counter[str]]:
+        """Each by itself, and the total, in which shared tensors count once."""
+        with self._lock:
+            held = self._held()
+            each = [Resident(t.label, usage([t.claims]), t in held) for t in self._entries]
+            return each, self._usage()
+
+    def _leaving_for(self, hold: Hold) -> list[Tenant[Any]] | None:
+        if hold.purpose in ("call", "fixed"):
+            if (leaving := self._room(hold, self._holds, hold.working)) is None:
+                raise self._no_room(hold)
+            return leaving
+        if hold not in self._queue:
+            self._queue.append(hold)
+        if self._queue[0] is not hold:
+            return None
+        working = max(each.working for each in (hold, *self._holds))
+        if (leaving := self._room(hold, self._holds, working)) is not None:
+            self._leave_queue(hold)
+            return leaving
+        if self._room(hold, self._for("fixed", "build"), hold.working) is not None:
+            return None
+        self._leave_queue(hold)  # nobody may wait behind one that waits for a build
+        if hold.purpose == "request" or self._room(hold, self._for("fixed"), hold.working) is None:
+            raise self._no_room(hold)
+        return None
+
+    def _room(self, hold: Hold, holds: Collection[Hold], working: int) -> list[Tenant[Any]] | None:
+        held = {tenant for each in (hold, *holds) for tenant in each.stays}
+        entries = dict(self._entries)
+        has_had_its_turn = (t for t, each in entries.items() if each.stay == "brief")
+        brief = [t for t in has_had_its_turn if t not in held and hold.purpose == "call"]
+        new = [tenant for tenant in hold.stays if tenant not in entries]
+        if not new and self._at_most + working <= self.limits.budget:
+            return brief
+        others = sorted(entries.keys() - {*brief, *hold.stays}, key=lambda t: entries[t].used_at)
+        leaving = to_evict(
+            [Occupant(each.claims, entries[each].stay, each in held) for each in others],
+            frozenset().union(*(each.claims for each in hold.stays)),
+            self.limits,
+            working,
+            watermarks=any(hold.stays[each] == "cached" for each in new),
+        )
+        return None if leaving is None else brief + [others[at] for at in leaving]
+
+    def _no_room(self, hold: Hold) -> NoRoomError:
+        needed = usage(each.claims for each in hold.stays)
+        needed[self.limits.device] += hold.working
+        budgets = {device: self.limits.budgets[device] for device in needed}
+        is_alone = any(needed[device] > budgets[device] for device in needed)
+        subject = next((str(each.label) for each in hold.stays), "a call")
+        return NoRoomError(
+            f"it takes {_sizes(needed)} for {subject}, and the memory budget is {_sizes(budgets)}"
+            + ("" if is_alone else ", with the rest in use")
+        )
+
+    def _for(self, *purposes: Purpose) -> list[Hold]:
+        return [each for each in self._holds if each.purpose in purposes]
+
+    def _held(self) -> set[Tenant[Any]]:
+        return {tenant for hold in self._holds for tenant in hold.stays}
+
+    def _idle(self, tenants: Iterable[Tenant[Any]]) -> list[Tenant[Any]]:
+        held = self._held()
+        return [each for each in set(tenants) if each in self._entries and each not in held]
+
+    def _usage(self) -> Counter[str]:
+        return usage(each.claims for each in self._entries)
+
+    def _leave_queue(self, hold: Hold) -> None:
+        self._queue = [each for each in self._queue if each is not hold]
+
+    def _remove(self, tenants: Iterable[Tenant[Any]]) -> list[object]:
+        gone: list[object] = []
+        for each in tenants:
+            del self._entries[each]
+            if each.is_loaded:
+                log.debug("moved out %s", each.label)
+            gone += each.unload()
+        return gone
+
+
+def _free(values: list[object]) -> None:
+    """Outside the lock, as it can take a while."""
+    if values:
+        values.clear()
+        return_freed_memory()
+
+
+def _sizes(sizes: Mapping[str, int]) -> str:
+    return " and ".join(f"{size_text(size)} on {device}" for device, size in sizes.items())

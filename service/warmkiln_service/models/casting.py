@@ -1,0 +1,61 @@
+"""Layer-wise casting: the tensors that diffusers would cast are kept narrow."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from types import MappingProxyType
+
+import torch
+from diffusers.hooks.layerwise_casting import DEFAULT_SKIP_MODULES_PATTERN
+from torch import Tensor, nn
+
+from warmkiln_service.memory_settings import Storage
+from warmkiln_service.models.mapped import offload
+from warmkiln_service.models.weights import Weights
+
+_TYPES: Mapping[Storage, torch.dtype] = MappingProxyType(
+    {
+        "fp8": torch.float8_e4m3fn,
+        "fp8_e5m2": torch.float8_e5m2,
+        "bf16": torch.bfloat16,
+        "fp16": torch.float16,
+    }
+)
+_CAST = nn.Linear, nn.Embedding, nn.modules.conv._ConvNd
+_OWN_PATTERNS = "_keep_in_fp32_modules", "_skip_layerwise_casting_patterns"
+
+
+def as_if_narrowed(weights: Weights, storage: Storage) -> Weights:
+    """For sizes alone."""
+    names = _narrow_names(weights.outline) & weights.sources.keys()
+    narrow = {name: replace(weights.sources[name], dtype=_TYPES[storage]) for name in names}
+    return Weights(weights.outline, {**weights.sources, **narrow}, weights.device, names)
+
+
+def narrowed(weights: Weights, storage: Storage, offload_dir: Path) -> Weights:
+    names, dtype = as_if_narrowed(weights, storage).narrow, _TYPES[storage]
+
+    def rounded() -> Iterator[tuple[str, Tensor]]:
+        for name, source in weights.sources.items():
+            if name in names and source.dtype != dtype:
+                yield name, source.read().to(dtype)
+
+    sources = {**weights.sources, **offload(rounded(), offload_dir)}
+    return Weights(weights.outline, sources, weights.device, names)
+
+
+def _narrow_names(module: nn.Module) -> frozenset[str]:
+    own = (each for name in _OWN_PATTERNS for each in getattr(module, name, None) or ())
+    skipped = re.compile("|".join([*DEFAULT_SKIP_MODULES_PATTERN, *own]))
+
+    def walk(path: str, layer: nn.Module) -> Iterator[str]:
+        if skipped.search(path):
+            return
+        if isinstance(layer, _CAST):
+            yield from (name for name, _ in layer.named_parameters(path))
+            return
+        for name, child in layer.named_children():
+            yield from walk(f"{path}.{name}".lstrip("."), child)
+
+    return frozenset(walk("", module))

@@ -1,0 +1,54 @@
+"""A model's memory settings, applied to the modules that its family names."""
+
+from collections.abc import Mapping
+
+from torch import nn
+
+from warmkiln.errors import FailedPreconditionError, quoted, suggestion
+from warmkiln_service.memory.berths import Berths
+from warmkiln_service.memory.limits import Limits
+from warmkiln_service.memory_settings import Placing, Storage
+from warmkiln_service.models.parts import Part
+from warmkiln_service.pipeline.families import FAMILIES
+from warmkiln_service.pipeline.families.base import Family
+
+
+def berths_for(
+    model: str, family: Family, parts: Mapping[str, Part], wishes: Placing, limits: Limits
+) -> Berths:
+    names = _names(family, parts)
+    for setting in ("always_offload", "never_offload", "storage"):
+        _check_names(setting, wishes, names)
+    # Its pipeline runs whole, so its components cannot take turns.
+    if family.eager_reason and wishes.offload == "model":
+        wishes = wishes.model_copy(update={"offload": "group"})
+    elif family.eager_reason and wishes.offload == "balanced":
+        wishes = wishes.model_copy(update={"device_map": "sequential"})
+    return Berths(model, {parts[part]: each for part, each in names.items()}, wishes, limits)
+
+
+def storage_of(family: Family, parts: Mapping[str, Part], wishes: Placing) -> dict[str, Storage]:
+    """By part."""
+    named = ((part, name) for part, names in _names(family, parts).items() for name in names)
+    return {part: wishes.storage[name] for part, name in named if name in wishes.storage}
+
+
+def _names(family: Family, parts: Mapping[str, Part]) -> dict[str, tuple[str, ...]]:
+    """Those that run at every step come first."""
+    stepping = {each.part for each in family.components if each.stage == "denoise"}
+    modules = (name for name, part in parts.items() if isinstance(part.value, nn.Module))
+    return {
+        part: (part, *(each.name for each in family.components if each.part == part))
+        for part in sorted(modules, key=lambda name: name not in stepping)
+    }
+
+
+def _check_names(setting: str, wishes: Placing, own: Mapping[str, tuple[str, ...]]) -> None:
+    """The server's settings are for all its models, so any family's names will do."""
+    components = (each for family in FAMILIES.values() for each in family.components)
+    known = {*own, "safety_checker", *(n for each in components for n in (each.name, each.part))}
+    known -= {"controlnet"} if setting == "storage" else set()
+    for name in getattr(wishes, setting):
+        if name not in known:
+            advice = suggestion(name, sorted(known))
+            raise FailedPreconditionError(f"{setting} has {quoted(name)}; {advice}", field=setting)

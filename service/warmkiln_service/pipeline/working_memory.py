@@ -1,0 +1,62 @@
+"""What a call needs beside its weights, and how a VAE can need less."""
+
+import copy
+import math
+from typing import Any
+
+from warmkiln_service.pipeline.calls import Call
+from warmkiln_service.pipeline.components.autoencoders import pixels_per_latent
+
+# How many tensors the size of the first layer's output are alive at the peak.
+_VAE_TENSORS, _OTHER_TENSORS = 10, 32
+_USUAL_VAE_CHANNELS = 128
+_TILE_SIDES = 32, 512
+_LATENTS_IN_A_TILE = 4  # so that a quarter of it, the overlap, is whole
+
+
+def working_bytes(call: Call, bytes_a_value: int, tile: int = 0) -> int:
+    """An estimate, on the high side."""
+    config, shape = call.part.value.config, call.shape
+    pixels = tile * tile or shape.batch_size * shape.width * shape.height
+    if not call.signature:
+        return whole_pipeline_bytes(shape.width * shape.height)
+    if call.component.name.startswith("vae_"):
+        channels: int = config.get("block_out_channels", [_USUAL_VAE_CHANNELS])[0]
+        return pixels * channels * _VAE_TENSORS * bytes_a_value
+    size = next(iter(call.signature.values()))
+    places = math.prod(size[:2])
+    if len(size) == 4:
+        places = size[0] * size[2] * size[3] // (getattr(config, "patch_size", 1) or 1) ** 2
+    return places * _width(config) * _OTHER_TENSORS * bytes_a_value
+
+
+def whole_pipeline_bytes(pixels: int) -> int:
+    """Its VAE needs the most."""
+    return pixels * _USUAL_VAE_CHANNELS * _VAE_TENSORS * 4
+
+
+def tile_for(call: Call) -> int:
+    """A tile's side in pixels, or 0 for a module that cannot work in tiles."""
+    vae = call.part.value
+    if not hasattr(vae, "tile_latent_min_size") or call.model.family.runtime:
+        return 0
+    least, most = _TILE_SIDES
+    step = _LATENTS_IN_A_TILE * pixels_per_latent(vae.config)
+    side = min(most, max(least, call.shape.width // 2, call.shape.height // 2))
+    return max(step, side - side % step)
+
+
+def in_tiles(vae: Any, tile: int) -> Any:
+    tiled = copy.copy(vae)
+    tiled.use_tiling = tiled.use_slicing = True
+    tiled.tile_sample_min_size = tile
+    tiled.tile_latent_min_size = tile // pixels_per_latent(vae.config)
+    return tiled
+
+
+def _width(config: Any) -> int:
+    if channels := getattr(config, "block_out_channels", None):
+        return int(channels[0])
+    return int(
+        getattr(config, "hidden_size", 0) or config.num_attention_heads * config.attention_head_dim
+    )

@@ -1,0 +1,109 @@
+"""Where a replica would put its models, worked out from their configs and headers alone."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any
+
+from diffusers import AutoencoderKL
+from torch import nn
+
+from warmkiln.errors import FailedPreconditionError, WarmkilnError
+from warmkiln_service.memory.berths import Berth, Berths
+from warmkiln_service.memory.limits import Limits, free_memory, limits_for
+from warmkiln_service.memory_settings import DISK
+from warmkiln_service.models import folder, modules
+from warmkiln_service.models.casting import as_if_narrowed
+from warmkiln_service.models.parts import Part
+from warmkiln_service.models.snapshots import open_snapshots
+from warmkiln_service.models.sources import Source
+from warmkiln_service.models.weights import CPU, Weights
+from warmkiln_service.pipeline import placing
+from warmkiln_service.pipeline.loading import Loader
+from warmkiln_service.rewrites.base import DTYPES
+from warmkiln_service.serving.catalogue import hub_for
+from warmkiln_service.serving.hardware import best_precision, choose_device
+from warmkiln_service.settings import Settings
+
+_STAYS = {"kept": "through a request", "cached": "until room is needed", "brief": "for its turn"}
+
+
+@dataclass(frozen=True)
+class Row:
+    model: str
+    part: str
+    file_bytes: int  # 0 if they are not here yet, or are inside a single file
+    memory_bytes: int
+    places: dict[str, int]  # while it runs. "ram" and "disk" stream.
+    stays: str
+    eager_reason: str
+
+
+def forecast(settings: Settings) -> tuple[Limits, list[Row], list[str]]:
+    limits, width = _limits(settings)
+    rows, warnings = list[Row](), list[str]()
+    with open_snapshots(settings.data_dir) as snapshots:
+        loader = Loader(snapshots, CPU, hub_for(settings))
+        for name in settings.models:
+            try:
+                berths, files = _berths(name, settings, loader, limits)
+            except WarmkilnError as error:
+                raise FailedPreconditionError(f"model {name}: {error}") from error
+            rows += (_row(each, files[each.label.part], width) for each in berths.own.values())
+            warnings += (f"model {name}: {each}" for each in berths.warnings())
+    return limits, rows, warnings
+
+
+def _limits(settings: Settings) -> tuple[Limits, int]:
+    """With the bytes of an engine's weight. A GPU whose budget is a size need not be here."""
+    named = settings.device if ":" in settings.device else f"{settings.device}:0"
+    stated = {named: settings.memory_budget, **settings.max_memory}
+    sizes = {name: each for name, each in stated.items() if isinstance(each, int)}
+    if named.startswith(("cuda:", "xpu:")) and named in sizes:
+        device, free, best = named, sizes | free_memory(CPU), DTYPES["fp16"]
+    else:
+        real = choose_device(settings.device)
+        device, free, best = str(real), free_memory(real), DTYPES[best_precision(real)]
+    precision = best if settings.precision == "auto" else DTYPES[settings.precision]
+    return limits_for(settings, device, free), precision.itemsize
+
+
+def _berths(
+    name: str, settings: Settings, loader: Loader, limits: Limits
+) -> tuple[Berths, dict[str, int]]:
+    own = settings.of_model(name)
+    layout = loader.layout(own, converts=False)
+    if layout.graphs:
+        raise FailedPreconditionError("it is an ONNX pipeline, which stays whole in its runtime")
+    sources = {part: each for part, each in layout.parts.items() if issubclass(each[0], nn.Module)}
+    if own.vae:
+        vae = loader.find_add_on(settings.vaes.get(own.vae, own.vae), AutoencoderKL)
+        sources["vae"] = AutoencoderKL, vae
+    parts, files = {}, {}
+    for part, (kind, source) in sources.items():
+        parts[part], files[part] = _empty_part(kind, source)
+    for part, storage in placing.storage_of(layout.family, parts, own).items():
+        weights = parts[part].weights
+        parts[part] = replace(parts[part], weights=weights and as_if_narrowed(weights, storage))
+    return placing.berths_for(name, layout.family, parts, own, limits), files
+
+
+def _empty_part(kind: Any, source: Source) -> tuple[Part, int]:
+    place = source.fetched(with_weights=False)
+    is_here = folder.find_weights(place, source.variant)
+    files = folder.weight_files(place, source.variant).values() if is_here else ()
+    size = modules.size_on_disk(files)
+    if modules.is_quantised(place):
+        return Part(nn.Module(), "", fixed_size=size), size
+    outline = modules.empty_module(kind, place)
+    return Part(outline, "", Weights(outline, modules.mapped_sources(outline, files))), size
+
+
+def _row(berth: Berth, file_bytes: int, bytes_a_weight: int) -> Row:
+    placement = berth.placement
+    places = Counter({placement.device: berth.part.fixed_size}) + placement.footprint
+    for block, place in placement.places.items():
+        if place == DISK:
+            places["ram" if block in placement.in_ram else DISK] += block.size - block.staying_size
+    label, stays = berth.label, _STAYS[placement.stay]
+    reason = berth.obstacle_to_engines(bytes_a_weight)
+    return Row(label.model, label.part, file_bytes, berth.size, dict(+places), stays, reason)

@@ -1,0 +1,71 @@
+"""The ledger: who waits, who leaves, and who is refused."""
+
+import pytest
+
+from warmkiln_service.memory.eviction import Item
+from warmkiln_service.memory.limits import Limits
+from warmkiln_service.memory.residency import Hold, Label, NoRoomError, Residency, Tenant
+
+
+@pytest.fixture
+def ledger():
+    return Residency(Limits("cpu", {"cpu": 100}, 20, 70))
+
+
+def tenant(name, size):
+    return Tenant(Label("model", name, "weights"), frozenset([Item(name, "cpu", size)]), object)
+
+
+def held(ledger, one, purpose="request", stay="kept", working=0):
+    hold = Hold({one: stay}, purpose, working)
+    assert ledger.take(hold)
+    one.value()
+    return hold
+
+
+def names(ledger):
+    return sorted(each.label.part for each in ledger.residents()[0])
+
+
+def test_the_least_recently_used_leaves_and_is_loaded_anew(ledger):
+    a, b, c = (tenant(name, 40) for name in "abc")
+    for each in (a, b, a, c):
+        ledger.release(held(ledger, each))
+    assert (names(ledger), b.is_loaded) == (["a", "c"], False)
+    del a
+    assert (names(ledger), ledger.residents()[1]) == (["c"], {"cpu": 40})
+
+
+def test_a_request_waits_for_another_and_later_ones_wait_behind_it(ledger):
+    a, b = tenant("a", 60), tenant("b", 30)
+    first = held(ledger, a, working=20)
+    second, third = Hold({b: "kept"}, "request"), Hold({a: "kept"}, "request")
+    assert [ledger.take(second), ledger.take(third)] == [False, False]
+    ledger.release(held(ledger, a, "call"))  # the running request goes on meanwhile
+    ledger.release(first)
+    assert [ledger.take(third), ledger.take(second), ledger.take(third)] == [False, True, True]
+
+
+def test_a_check_waits_for_a_build_and_a_request_does_not(ledger):
+    large, small = tenant("large", 50), tenant("small", 10)
+    build, check = held(ledger, tenant("build", 60), "build"), Hold({large: "kept"}, "check")
+    assert not ledger.take(check)
+    with pytest.raises(NoRoomError, match="with the rest in use"):
+        ledger.take(Hold({large: "kept"}, "request"))
+    held(ledger, small)
+    ledger.release(build)
+    assert ledger.take(check)
+
+
+@pytest.mark.parametrize("purpose", ["call", "request", "check", "build"])
+def test_what_could_never_fit_is_refused_and_evicts_nothing(ledger, purpose):
+    ledger.release(held(ledger, other := tenant("other", 10)))
+    with pytest.raises(NoRoomError, match="for the weights of the large of model"):
+        ledger.take(Hold({tenant("large", 90): "kept"}, purpose, working=11))
+    assert other.is_loaded
+    assert ledger.take(Hold({other: "kept"}, "request"))
+
+
+def test_a_hold_that_was_given_up_is_never_taken(ledger):
+    ledger.release(hold := Hold({tenant("a", 10): "kept"}, "check"))
+    assert (ledger.take(hold), names(ledger)) == (False, [])

@@ -1,0 +1,112 @@
+"""Sizes from headers, blocks of real modules, and `warmkiln plan`."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support.checkpoints import WEIGHTS, edit_json, load, write_tiny_sd2
+from tests.support.servers import inference_server
+from warmkiln import Client
+from warmkiln.cli import main
+from warmkiln.errors import FailedPreconditionError
+from warmkiln_service.memory.blocks import Cuts, blocks_of
+from warmkiln_service.memory.twin import whole
+from warmkiln_service.models.snapshots import Snapshots
+from warmkiln_service.settings import Settings
+
+
+@pytest.fixture
+def plan(tmp_path, capsys, monkeypatch):
+    def run(*flags):
+        with monkeypatch.context() as patch:
+            patch.delattr(Snapshots, "pin")  # it must not read any weights
+            assert main(["plan", f"--data-dir={tmp_path}", "--device=cpu", "--json", *flags]) == 0
+        return {each["part"]: each for each in json.loads(capsys.readouterr().out)["parts"]}
+
+    return run
+
+
+def resave(folder, change):
+    file = folder / "unet" / WEIGHTS
+    tensors = change({name: each.clone() for name, each in load_file(file).items()})
+    save_file(tensors, file)
+    return sum(each.nbytes for each in tensors.values())
+
+
+def in_fp8(tensors):
+    return {n: t.to(torch.float8_e4m3fn if t.ndim > 1 else torch.half) for n, t in tensors.items()}
+
+
+def test_the_plan_is_what_a_server_then_holds(plan, tmp_path):
+    settings = {"offload": "balanced", "high_watermark": "5MB", "low_watermark": "5MB"}
+    parts = plan("--model=demo", *(f"--{k.replace('_', '-')}={v}" for k, v in settings.items()))
+    unet = parts["unet"]
+    assert sum(unet["places"].values()) == unet["memory_bytes"] == 2 * unet["file_bytes"]
+    assert unet["places"].keys() == {"cpu", "disk"}
+    assert "high watermark" in unet["eager_reason"]
+    with inference_server(tmp_path, backend="eager", **settings) as address:
+        Client(address).generate("a red circle", steps=1)
+        held = {each.part: each.size_bytes for each in Client(address).server_info().residents}
+    assert held == {name: each["places"]["cpu"] for name, each in parts.items()}
+
+
+def test_a_gpu_can_be_planned_for_without_one(plan):
+    flags = "--device=cuda", "--max-memory=0=4MB,1=1MB,cpu=1MB", "--device-map=sequential"
+    assert plan(*flags)["unet"]["places"].keys() == {"cuda:0", "cuda:1", "ram", "disk"}
+
+
+def test_an_fp8_file_has_its_true_size_and_loads(plan, tmp_path):
+    folder = write_tiny_sd2(tmp_path / "sd2")
+    wide, size = plan(f"--model={folder}")["unet"], resave(folder, in_fp8)
+    widened = plan(f"--model={folder}")["unet"]
+    kept = plan(f"--model={folder}", "--storage=unet=fp8")["unet"]
+    assert (widened["file_bytes"], widened["memory_bytes"]) == (size, wide["file_bytes"])
+    assert size < kept["memory_bytes"] < 1.1 * size
+    loaded = whole(load(folder, tmp_path).held["unet"].weights).state_dict()
+    assert all(loaded[n].equal(t.float()) for n, t in load_file(folder / "unet" / WEIGHTS).items())
+    resave(folder, lambda tensors: tensors | {"conv_in.scale_weight": torch.ones(())})
+    with pytest.raises(FailedPreconditionError, match="fp8 weights have scales"):
+        load(folder, tmp_path)
+
+
+def test_packed_weights_count_by_their_bytes_with_their_scales(plan, demo_copy):
+    def packed(tensors):
+        nibbles = {n: torch.zeros(t.numel() // 2, 1, dtype=torch.uint8) for n, t in tensors.items()}
+        return nibbles | {
+            f"{n}.absmax": torch.ones(t.numel() // 64 + 1) for n, t in tensors.items()
+        }
+
+    size = resave(demo_copy, packed)
+    edit_json(demo_copy / "unet/config.json", quantization_config={"load_in_4bit": True})
+    unet = plan(f"--model={demo_copy}")["unet"]
+    assert (unet["file_bytes"], unet["memory_bytes"], unet["places"]) == (size, size, {"cpu": size})
+
+
+@pytest.mark.parametrize("model", ["sdxl", "sd3", "flux"])
+def test_every_tensor_is_in_one_block_however_it_is_cut(zoo, tmp_path, model):
+    for part in load(zoo.home / model, tmp_path).held.values():
+        for most in (0, 50_000, 1 << 30) if part.weights else ():
+            blocks = blocks_of(part.weights, Cuts(most, buffers_move=most == 0))
+            names = [name for each in blocks for name in (*each.staying, *each.movable)]
+            assert sorted(names) == sorted(part.weights.sources)
+            assert sum(b.size for b in blocks) == sum(map(part.weights.size_of, names))
+
+
+def test_tied_weights_and_unsplit_classes_stay_together(zoo, tmp_path):
+    weights = load(zoo.home / "flux", tmp_path).held["text_encoder_2"].weights
+    paths = [each.paths for each in blocks_of(weights, Cuts(0, unsplit=["T5Block"]))]
+    assert {("shared", "encoder.embed_tokens"), ("encoder.block.0",)} <= set(paths)
+    module = whole(weights)
+    assert module.shared.weight is module.encoder.embed_tokens.weight
+
+
+def test_a_model_has_the_servers_placing_unless_it_has_its_own(tmp_path):
+    own = {"mapped": {"device_map": "auto"}, "grouped": {"offload": "group"}, "plain": {}}
+    models = {name: {"source": "demo", **table} for name, table in own.items()}
+    settings = Settings(models=models, offload="model", non_blocking=True)
+    found = [settings.of_model(name) for name in models]
+    assert [(each.offload, each.device_map, each.non_blocking) for each in found] == [
+        *(("none", "auto", True), ("group", None, True), ("model", None, True))
+    ]
