@@ -23,6 +23,7 @@ _OUT_OF_MEMORY = re.compile(
     r"|aoti_torch_empty_strided",
     re.IGNORECASE,
 )
+_REMEDY = "ask for a smaller image or batch, or raise the server's memory_budget"
 
 
 class Guest:
@@ -108,11 +109,20 @@ class Guest:
             self._free()  # only now, as the error's traceback held the call's tensors
             if is_sparing:
                 raise ResourceExhaustedError(
-                    f"{subject} ran out of memory, even {how} ({cause}): ask for a smaller image "
-                    "or batch, or raise the server's memory_budget"
+                    f"{subject} ran out of memory, even {how} ({cause}): {_REMEDY}"
                 )
             self._sparing.add(key)
             self._warn(f"{subject} ran out of memory ({cause}), so it ran again, {how}")
+
+    def serving(self, work: Callable[[], T]) -> T:
+        """Between components, as in a scheduler, nothing is held that a retry could spare."""
+        try:
+            return work()
+        except Exception as error:
+            if isinstance(error, ResourceExhaustedError) or not is_out_of_memory(error):
+                raise
+        self._free()
+        raise ResourceExhaustedError(f"the request ran out of memory: {_REMEDY}")
 
     def _keep_in_ram(self, copy: Tenant[Any]) -> None:
         """With no room, it is read from its file, as all that is over the cap is."""

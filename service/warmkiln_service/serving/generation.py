@@ -106,7 +106,7 @@ class Generator:
         def draw() -> tuple[list[EncodedImage], list[Use]]:
             try:
                 runners, told = self._runners.for_run(run, needs, supplied)
-                pictures = run.pictures(runners, on_step)
+                pictures = guest.serving(lambda: run.pictures(runners, on_step))
             finally:
                 clock.enter("offload" if guest.has_to_move_out else "queue")
                 guest.leave()

@@ -119,11 +119,11 @@ def test_a_vae_is_tiled_and_only_then_is_a_request_refused(eager, tmp_path):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_an_allocation_that_really_fails_is_tried_once_more(tmp_path, device):
-    refusals = 0
+    refusals, where = 0, "UNetMidBlock2DCrossAttn"
 
     def greedy(module, inputs):
         nonlocal refusals
-        if type(module).__name__ == "UNet2DConditionModel" and refusals:
+        if type(module).__name__ == where and refusals:
             refusals -= 1
             torch.empty(1 << 50, device=device)
 
@@ -142,7 +142,9 @@ def test_an_allocation_that_really_fails_is_tried_once_more(tmp_path, device):
         with pytest.raises(ResourceExhaustedError):
             draw(kiln, "demo")
         assert refusals == 1
-        refusals = 0
+        where = "UNet2DConditionModel"  # what the pipeline calls, outside of any component's turn
+        with pytest.raises(ResourceExhaustedError, match="the request ran out of memory"):
+            draw(kiln, "demo")
         assert (draw(kiln, "demo").files, kiln.server_info().residents[0].in_use) == (
             expected.files,
             False,
