@@ -41,7 +41,11 @@ def in_fp8(tensors):
 
 def test_the_plan_is_what_a_server_then_holds(plan, tmp_path):
     settings = {"offload": "balanced", "high_watermark": "5MB", "low_watermark": "5MB"}
-    parts = plan("--model=demo", "--precision=fp32", *(f"--{k.replace('_', '-')}={v}" for k, v in settings.items()))
+    parts = plan(
+        "--model=demo",
+        "--precision=fp32",
+        *(f"--{k.replace('_', '-')}={v}" for k, v in settings.items()),
+    )
     unet = parts["unet"]
     assert sum(unet["places"].values()) == unet["memory_bytes"] == 2 * unet["file_bytes"]
     assert unet["places"].keys() == {"cpu", "disk"}
