@@ -157,3 +157,17 @@ def test_doctor_tries_the_compiler(monkeypatch, capsys):
     assert problems() == []
     monkeypatch.setenv("CXX", "false")
     assert len(problems()) == 1
+
+
+def test_cuda_providers_get_the_gpus_index_and_true_fp32_unless_told_otherwise():
+    def chain(name, **given):
+        options = providers.OnnxRuntimeOptions(provider_options=given)
+        return providers.provider_chain(providers.PROVIDERS[name], options, torch.device("cuda:1"))
+
+    cuda = "CUDAExecutionProvider"
+    assert chain("cuda", use_tf32=1) == [(cuda, {"device_id": "1", "use_tf32": "1"})]
+    assert chain("tensorrt", trt_fp16_enable=True) == [
+        ("TensorrtExecutionProvider", {"device_id": "1", "trt_fp16_enable": "True"}),
+        (cuda, {"device_id": "1", "use_tf32": "0"}),
+    ]
+    assert chain("directml") == [("DmlExecutionProvider", {})]

@@ -52,6 +52,19 @@ def provider_for(device: torch.device, options: OnnxRuntimeOptions) -> Provider:
     return PROVIDERS[options.provider or usual[device.type]]
 
 
+def provider_chain(
+    provider: Provider, options: OnnxRuntimeOptions, device: torch.device
+) -> list[tuple[str, dict[str, str]]]:
+    def defaults(name: str) -> dict[str, str]:
+        placed = {"device_id": str(device.index)} if provider.in_torch_memory else {}
+        # Eager multiplies matrices in true fp32, and an engine is checked against it.
+        return placed | ({"use_tf32": "0"} if name == _CUDA.name else {})
+
+    given = {name: str(value) for name, value in options.provider_options.items()}
+    first = provider.name, defaults(provider.name) | given
+    return [first, (provider.second, defaults(provider.second))] if provider.second else [first]
+
+
 def obstacle(provider: Provider, device: torch.device) -> str:
     if missing("onnxruntime", "onnxruntime"):
         return f"onnxruntime is not installed: pip install {provider.package}"

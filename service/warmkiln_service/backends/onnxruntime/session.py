@@ -10,7 +10,12 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from warmkiln.errors import BuildFailedError
-from warmkiln_service.backends.onnxruntime.providers import CPU, OnnxRuntimeOptions, Provider
+from warmkiln_service.backends.onnxruntime.providers import (
+    CPU,
+    OnnxRuntimeOptions,
+    Provider,
+    provider_chain,
+)
 
 _ERRORS_ONLY = 3
 
@@ -35,9 +40,7 @@ class Session:
         arrays = [each.cpu().numpy() for each in weights.values()]
         values = [onnxruntime.OrtValue.ortvalue_from_numpy(each) for each in arrays]
         settings.add_external_initializers(list(weights), values)
-        placed = {"device_id": str(device.index)} if provider.in_torch_memory else {}
-        own = placed | {name: str(value) for name, value in options.provider_options.items()}
-        chain = [(provider.name, own), *([(provider.second, placed)] if provider.second else [])]
+        chain = provider_chain(provider, options, device)
         try:
             self._session = onnxruntime.InferenceSession(model, settings, chain, enable_fallback=0)
         except Exception as error:  # its errors share no base class

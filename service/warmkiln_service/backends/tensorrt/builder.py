@@ -44,6 +44,7 @@ class EngineBuilder:
         must, flags = self._library.must, self._library.api.BuilderFlag
         config = self._builder.create_builder_config()
         config.builder_optimization_level = self._options.optimization_level
+        config.clear_flag(flags.TF32)  # eager multiplies matrices in true fp32, and is the check
         if self._options.weights == "refit":
             # Under plain REFIT the graph's own constants would be stripped too.
             config.set_flag(flags.REFIT_INDIVIDUAL)

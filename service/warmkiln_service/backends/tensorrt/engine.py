@@ -15,6 +15,7 @@ from warmkiln_service.backends.tensorrt.library import ENGINE_FILE, Library
 from warmkiln_service.models.weights import Weights
 
 _TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BF16", "int64": "INT64"}
+_ALIGNMENT = 256  # of every address that TensorRT is given
 
 
 class Engine:
@@ -40,7 +41,8 @@ class Engine:
     def run(self, names: Sequence[str], inputs: Sequence[Tensor]) -> list[Tensor]:
         with torch.cuda.device(self._device), torch.cuda.nvtx.range("warmkiln engine"):
             context = self._context = self._context or self._new_context()
-            for name, each in zip(names, inputs, strict=True):
+            held = [_aligned(each) for each in inputs]
+            for name, each in zip(names, held, strict=True):
                 self._must(f"take {name}", context.set_input_shape(name, tuple(each.shape)))
                 self._must(f"take {name}", context.set_tensor_address(name, each.data_ptr()))
             outputs = []
@@ -92,3 +94,8 @@ class Engine:
             self._must(task, enqueue(self._stream.cuda_stream))
         finally:
             usual.wait_stream(self._stream)
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """A view, such as one of a scheduler's timesteps, can start anywhere."""
+    return tensor.clone() if tensor.data_ptr() % _ALIGNMENT else tensor
