@@ -117,7 +117,9 @@ def main() -> None:
 
     from warmkiln_service.bench.measures import psnr
 
-    given.data_dir.mkdir(parents=True, exist_ok=True)
+    # Apart, so that the memory that it takes to write the weights counts against no row.
+    fetch = "fetch", f"--model=bench={given.model}", f"--data-dir={given.data_dir}"
+    subprocess.run([sys.executable, "-m", "warmkiln", *fetch], stdout=sys.stderr, check=True)
     rows, reference = [], b""
     for name in ("diffusers", *given.rows):
         evict_from_the_page_cache(given.data_dir)
