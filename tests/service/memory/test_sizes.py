@@ -4,9 +4,11 @@ import json
 
 import pytest
 import torch
+from diffusers import TorchAoConfig, UNet2DConditionModel
 from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import WEIGHTS, edit_json, load, write_tiny_sd2
+from tests.support.pictures import EQUAL_DB, diffusers_pipeline, oracle, psnr
 from tests.support.servers import inference_server
 from warmkiln import Client
 from warmkiln.cli import main
@@ -14,6 +16,7 @@ from warmkiln.errors import FailedPreconditionError
 from warmkiln_service.memory.blocks import Cuts, blocks_of
 from warmkiln_service.memory.twin import whole
 from warmkiln_service.models.snapshots import Snapshots
+from warmkiln_service.models.sources import DEMO_FOLDER
 from warmkiln_service.settings import Settings
 
 
@@ -114,3 +117,18 @@ def test_a_model_has_the_servers_placing_unless_it_has_its_own(tmp_path):
     assert [(each.offload, each.device_map, each.non_blocking) for each in found] == [
         *(("none", "auto", True), ("group", None, True), ("model", None, True))
     ]
+
+
+def test_a_checkpoint_that_torchao_quantised_is_served_whole(plan, demo_copy, tmp_path):
+    from torchao.quantization import Int8WeightOnlyConfig
+
+    config = TorchAoConfig(Int8WeightOnlyConfig(version=2))
+    unet = UNet2DConditionModel.from_pretrained(DEMO_FOLDER / "unet", quantization_config=config)
+    unet.save_pretrained(demo_copy / "unet")
+    expected = oracle("a red circle", 1, diffusers_pipeline(demo_copy), steps=2)
+    with inference_server(tmp_path, models={"int8": str(demo_copy)}, build="never") as address:
+        result = Client(address).generate("a red circle", seed=1, steps=2, guidance_scale=3)
+        held = {each.part: each.size_bytes for each in Client(address).server_info().residents}
+    assert psnr(result.images[0], expected) >= EQUAL_DB
+    assert "quantised" in result.engines[0].reason
+    assert held["unet"] == plan(f"--model={demo_copy}")["unet"]["memory_bytes"]
