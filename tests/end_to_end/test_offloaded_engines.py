@@ -58,9 +58,9 @@ def test_memory_is_flat_over_50_loads_of_models_and_engines(built):
     flags += f"--device={settings['device']}", "--precision=fp32", "--max-engines=2"
     command, sizes = ("serve", "--offload=model", *flags), []
     with ServerProcess(command, home, home / "log") as server, Client(server.address) as kiln:
-        for turn, name in enumerate(["sd", "tuned"] * 30):
+        for turn, name in enumerate(["sd", "tuned"] * 35):
             result = kiln.generate(**request_for(name, prompt=str(turn % 4)), miss_policy="fail")
             assert outcomes(result.engines) == ["FETCHED"] * 2
             sizes.append(psutil.Process(server.process.pid).memory_info().rss)
-    # One model's weights and plans, left behind each time, would be some 400 MB.
-    assert min(sizes[-6:]) - min(sizes[4:10]) < 20e6
+    # The heap takes a dozen requests to fill. A model's weights, left each time, would be 200 MB.
+    assert min(sizes[-6:]) - min(sizes[14:20]) < 20e6
