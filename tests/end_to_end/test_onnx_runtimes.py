@@ -1,6 +1,7 @@
 """What is particular to the three backends that start from the ONNX graph, on real runtimes."""
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
 import pytest
@@ -125,6 +126,24 @@ def test_a_graph_with_over_two_gigabytes_of_weights_exports_and_loads(name, tmp_
     assert sum(each.nbytes for each in module.parameters()) > 2**31
     engine = backend.bind(backend.load(tmp_path), Weights(module))
     assert error(engine({"x": given})["output"], module(given)) < 1e-4
+
+
+@pytest.mark.slow
+def test_torch_compile_takes_plans_that_were_loaded_while_it_traced_another(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))  # a build sets it
+    backend, module = built("torch-compile", 32, 20, tmp_path), layers(32, 20)
+    given = torch.rand(1, 4, 32)
+
+    def run(plan):
+        return backend.bind(plan, Weights(module))({"x": given})["output"]
+
+    with ThreadPoolExecutor(1) as device:
+        first, plans = device.submit(run, backend.load(tmp_path)), []
+        while not wait([first], timeout=0.05).done:
+            plans.append(backend.load(tmp_path))
+        results = [first.result(), *device.map(run, plans[:: len(plans) // 5 + 1])]
+    assert len(results) > 1
+    assert max(error(each, module(given)) for each in results) < 1e-4
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ torch.compile must trace again in each process, so an engine's first call is slo
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Literal
@@ -43,8 +44,26 @@ class TorchCompileOptions(Options, frozen=True):
 
 @dataclass(frozen=True)
 class Plan:
-    compiled: Callable[..., Sequence[Tensor]]
+    folder: Path
     interface: Interface
+    device: torch.device
+    options: TorchCompileOptions
+
+    @cached_property
+    def compiled(self) -> Callable[..., Sequence[Tensor]]:
+        """Made by the first call, on the thread that traces: a trace changes flags for the whole
+        process, and a graph that another thread loads meanwhile is never compiled."""
+        if (self.folder / _CACHES_FILE).exists():
+            torch.compiler.load_cache_artifacts((self.folder / _CACHES_FILE).read_bytes())
+        module = torch.export.load(self.folder / _PROGRAM_FILE).graph_module
+        for node in module.graph.nodes:  # the plan may be from a GPU with another index
+            if "device" in node.kwargs:
+                node.update_kwarg("device", self.device)
+        module.recompile()
+        # Compiled through the module, all plans would share one limit on recompiles.
+        compiled: Callable[..., Sequence[Tensor]]
+        compiled = torch.compile(module.forward, **self.options.model_dump())
+        return compiled
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         given = []
@@ -112,16 +131,7 @@ class TorchCompileBackend:
             (folder / _CACHES_FILE).write_bytes(caches[0])
 
     def load(self, folder: Path) -> Plan:
-        if (folder / _CACHES_FILE).exists():
-            torch.compiler.load_cache_artifacts((folder / _CACHES_FILE).read_bytes())
-        module = torch.export.load(folder / _PROGRAM_FILE).graph_module
-        for node in module.graph.nodes:  # the plan may be from a GPU with another index
-            if "device" in node.kwargs:
-                node.update_kwarg("device", self._device)
-        module.recompile()
-        # Compiled through the module, all plans would share one limit on recompiles.
-        compiled = torch.compile(module.forward, **self.options.model_dump())
-        return Plan(compiled, Interface.read(folder))
+        return Plan(folder, Interface.read(folder), self._device, self.options)
 
     def bind(self, plan: Plan, weights: Weights) -> Runner:
         return BoundPlan(with_weights(plan.run, plan.interface, weights), plan.interface, weights)
