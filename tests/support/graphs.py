@@ -30,10 +30,16 @@ class FixedTuner(Tuner):
         return list(candidates())[self.place]
 
 
+def on_meta(module):
+    """A served module has plain tensors for parameters, which `to` refuses."""
+    empty = {id(each): torch.nn.Parameter(each.to("meta"), False) for each in module.parameters()}
+    return copy.deepcopy(module, empty).to("meta")
+
+
 class Rewritten:
     def __init__(self, module, run, inputs, recipe=None, tuner=None, **facts):
         examples = {name: tensor.to("meta") for name, tensor in inputs.items()}
-        graph = trace(copy.deepcopy(module).to("meta"), run, examples)
+        graph = trace(on_meta(module), run, examples)
         self.places = rewrite(graph, Context(recipe or Recipe(), tuner or FixedTuner(), **facts))
         self.code = graph.finish(torch.device("cpu"))
         self.slots = [Slot.of(source, value(node)) for node, source in graph.sources.items()]
