@@ -75,7 +75,12 @@ def test_changing_any_one_field_is_a_miss_that_names_it(crowded_cache, data, tex
 @pytest.mark.parametrize(
     ("recipe", "fields"),
     [
-        *((Recipe(disabled_rewrites=(name,)), ["rewrites"]) for name in EXACT),
+        *(
+            (Recipe(disabled_rewrites=(name,)), ["rewrites"])
+            for name in EXACT
+            if name != "few_pixels"
+        ),
+        (Recipe(target="other"), ["rewrites"]),
         (Recipe("bf16"), ["precision", "rewrites"]),
         (Recipe(quantization="int8_weights"), ["quantization", "rewrites", "torchao_version"]),
     ],

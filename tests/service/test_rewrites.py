@@ -60,7 +60,7 @@ def test_every_component_keeps_its_result_and_a_denoiser_uses_every_rewrite(mode
     unsteered = {c for c in model.family.components if "control" not in c.name + c.variant}
     assert {call.component for call in calls} == unsteered
     places = {call.component: checked(model, call)[0].places for call in calls}
-    assert set(places[step(model).component]) == set(EXACT)
+    assert set(places[step(model).component]) == set(EXACT) - {"few_pixels"}
 
 
 @pytest.mark.parametrize("name", EXACT)
@@ -79,6 +79,15 @@ def test_the_rewrites_for_a_gpu_keep_every_result(models, name):
         *("guidance_prefix", "prompt_projections", "upsampler"),
         *("channels_last", "fused_qkv", "group_norm"),
     }
+
+
+def test_the_rewrites_for_another_compiler_keep_every_result(models):
+    model, small = models["demo"], Shape(32, 24, 1, True, 77)
+    graph, _ = checked(model, step(model, small), Recipe(target="other"))
+    assert graph.places.keys() == {
+        *("guidance_prefix", "prompt_projections", "channels_last", "few_pixels", "upsampler")
+    }
+    assert "constant_pad_nd" in graph.code.code, "a convolution became a product"
 
 
 @pytest.mark.parametrize("size", [(2, 32, 67, 1), (1, 64, 24, 40), (3, 32, 130)])

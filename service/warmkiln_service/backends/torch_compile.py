@@ -140,4 +140,7 @@ class TorchCompileBackend:
         """NumPy's take no memory until they are written to."""
         size = torch.Size(slot.shape).numel() * slot.torch_dtype.itemsize
         empty = torch.from_numpy(np.zeros(size, np.uint8)).view(slot.torch_dtype)
-        return empty.view(slot.shape).to(self._device).detach()
+        form = torch.empty(slot.shape, device="meta")
+        if slot.source.layout:  # a replica's call finds the caches only if its strides are these
+            form = form.contiguous(memory_format=torch.channels_last)
+        return empty.as_strided(slot.shape, form.stride()).to(self._device).detach()

@@ -7,6 +7,7 @@ from warmkiln_service.recipe import Recipe
 from warmkiln_service.rewrites.attention import ATTENTION
 from warmkiln_service.rewrites.base import Context, Rewrite
 from warmkiln_service.rewrites.channels_last import CHANNELS_LAST
+from warmkiln_service.rewrites.few_pixels import FEW_PIXELS
 from warmkiln_service.rewrites.fused_neighbours import FUSED_NEIGHBOURS
 from warmkiln_service.rewrites.fused_qkv import FUSED_QKV
 from warmkiln_service.rewrites.gpu.attention import GPU_ATTENTION
@@ -32,6 +33,7 @@ REWRITES = (
     GPU_UPSAMPLER,
     WINOGRAD,
     CHANNELS_LAST,
+    FEW_PIXELS,
     LINEAR,
     ATTENTION,
     GPU_ATTENTION,

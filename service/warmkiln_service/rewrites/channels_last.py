@@ -29,5 +29,5 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
 
 
 CHANNELS_LAST = Rewrite(
-    "channels_last", _find, {_LAYOUT: _lay_out}, targets=("cpu", "gpu"), for_profiles=True
+    "channels_last", _find, {_LAYOUT: _lay_out}, targets=("cpu", "gpu", "other"), for_profiles=True
 )

@@ -70,4 +70,4 @@ def _has(node: Node, rows: int) -> bool:
     return isinstance(value(node), Tensor) and shape(node)[:1] == (rows,)
 
 
-GUIDANCE_PREFIX = Rewrite("guidance_prefix", _find, targets=("cpu", "gpu", "onnx"))
+GUIDANCE_PREFIX = Rewrite("guidance_prefix", _find, targets=("cpu", "gpu", "onnx", "other"))

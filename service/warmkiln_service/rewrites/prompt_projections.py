@@ -17,4 +17,4 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
             yield node, graph.argument(Source("projection", name, "", projected), value(node))
 
 
-PROMPT_PROJECTIONS = Rewrite("prompt_projections", _find, targets=("cpu", "gpu", "onnx"))
+PROMPT_PROJECTIONS = Rewrite("prompt_projections", _find, targets=("cpu", "gpu", "onnx", "other"))

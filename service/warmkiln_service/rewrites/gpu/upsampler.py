@@ -54,5 +54,5 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
 
 
 GPU_UPSAMPLER = Rewrite(
-    "upsampler", _find, {_LAYOUT: _lay_out}, enlarges_weights=True, targets=("gpu",)
+    "upsampler", _find, {_LAYOUT: _lay_out}, enlarges_weights=True, targets=("gpu", "other")
 )
