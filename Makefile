@@ -10,7 +10,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[service,s3,heic,int8,nncf,olive,tensorrt-rtx,bench,dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[service,s3,tracing,heic,int8,nncf,olive,tensorrt-rtx,bench,dev]"
 	touch $@
 
 # The S3 server for the tests. Without it they skip, unless CI is set.

@@ -1,12 +1,11 @@
 """Who may read and who may write."""
 
-import hashlib
 from collections.abc import Iterable
 from enum import IntEnum
 from typing import Any
 
 from warmkiln.errors import PermissionDeniedError, UnauthenticatedError
-from warmkiln.transport import TOKEN_HEADER
+from warmkiln_cache.hosting.tokens import digest, presented
 
 
 class Right(IntEnum):
@@ -24,27 +23,18 @@ class Access:
         write_tokens: Iterable[str] = (),
         checks_certificates: bool = False,
     ) -> None:
-        # Looked up by digest, so that the time of an answer says nothing about a token.
-        self._rights = {_digest(token): Right.READ for token in read_tokens}
-        self._rights |= {_digest(token): Right.WRITE for token in write_tokens}
+        self._rights = {digest(token): Right.READ for token in read_tokens}
+        self._rights |= {digest(token): Right.WRITE for token in write_tokens}
         self._without_token = Right.READ if checks_certificates else Right.NONE
 
     def require(self, needed: Right, context: Any) -> None:
         # Only the directory's owner can open its socket, and they can write the files anyway.
         if not self._rights or context.peer().startswith("unix:"):
             return
-        header = next((v for k, v in context.invocation_metadata() if k == TOKEN_HEADER), None)
-        held = self._without_token
-        if header is not None:
-            scheme, _, token = header.partition(" ")
-            known = self._rights.get(_digest(token.strip()), Right.NONE)
-            held = known if scheme.lower() == "bearer" else Right.NONE
+        token = presented(context)
+        held = self._without_token if token is None else self._rights.get(token, Right.NONE)
         if held is Right.NONE:
-            problem = "needs a token" if header is None else "does not know this token"
+            problem = "needs a token" if token is None else "does not know this token"
             raise UnauthenticatedError(f"the cache {problem}: give one with --cache-token-file")
         if held < needed:
             raise PermissionDeniedError("this needs a token that may write to the cache")
-
-
-def _digest(token: str) -> bytes:
-    return hashlib.sha256(token.encode(errors="replace")).digest()

@@ -44,6 +44,11 @@ def list_entries(store: Store, request: pb.ListEntriesRequest) -> pb.ListEntries
 
 def stats(store: Store) -> pb.GetStatsResponse:
     store.inventory.catch_up()
+    return stats_as_known(store)
+
+
+def stats_as_known(store: Store) -> pb.GetStatsResponse:
+    """Without asking a bucket what other servers have done, so it works while that is away."""
     catalogue = store.catalogue
     figures = pb.GetStatsResponse(
         format_version=FORMAT_VERSION,

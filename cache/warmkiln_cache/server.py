@@ -14,7 +14,10 @@ from warmkiln.v1 import cache_pb2, cache_pb2_grpc
 from warmkiln_cache.access import Access
 from warmkiln_cache.directory import CacheDirectory
 from warmkiln_cache.eviction import Limits
+from warmkiln_cache.hosting.exporters import exporting
 from warmkiln_cache.hosting.server import Server
+from warmkiln_cache.hosting.telemetry import Telemetry
+from warmkiln_cache.metrics import StoreMetrics
 from warmkiln_cache.servicer import CacheServicer
 from warmkiln_cache.settings import CacheSettings
 from warmkiln_cache.storage import Storage
@@ -38,7 +41,10 @@ async def standalone_cache(data_dir: Path, listen: str, **options: Any) -> Async
     settings = CacheSettings(data_dir=data_dir, listen=listen, **options)
     server, tls, access = Server(SERVICE_NAME, _OPTIONS), settings.tls(), settings.access()
     address = server.listen(listen, tls)
-    with closing(CacheDirectory(data_dir / CACHE_FOLDER)) as directory:
+    with (
+        exporting(server, settings, "warmkiln-cache"),
+        closing(CacheDirectory(data_dir / CACHE_FOLDER)) as directory,
+    ):
         if not directory.lock.acquire():
             raise FailedPreconditionError(
                 f"another warmkiln process is serving {directory.path}: "
@@ -55,6 +61,7 @@ async def embedded_cache(
     limits: Limits | None = None,
     folder: str = CACHE_FOLDER,
     forget_builds: bool = False,
+    telemetry: Telemetry | None = None,
 ) -> AsyncIterator[str]:
     """Yields the directory's socket, and serves it whenever no other process does."""
     async with AsyncExitStack() as stack:
@@ -64,7 +71,7 @@ async def embedded_cache(
         async def take_over(forget_builds: bool) -> None:
             while not directory.lock.acquire():
                 await asyncio.sleep(_TAKEOVER_POLL_SECONDS)
-            server, chosen = Server(SERVICE_NAME, _OPTIONS), limits or Limits()
+            server, chosen = Server(SERVICE_NAME, _OPTIONS, telemetry), limits or Limits()
             serving = _serving(directory, server, chosen, Access(), None, forget_builds)
             await ownership.enter_async_context(serving)
             log.info("serving the cache in %s", directory.path)
@@ -109,6 +116,7 @@ async def _serving(
     with (
         closing(store),
         upkeep(store),
+        server.telemetry.collecting(StoreMetrics(store)),
         ThreadPoolExecutor(_THREADS, "cache-read") as readers,
         ThreadPoolExecutor(_THREADS, "cache-write") as writers,
     ):

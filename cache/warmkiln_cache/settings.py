@@ -2,19 +2,29 @@
 
 import logging
 import re
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, Field, SecretStr
 
 from warmkiln import CacheClient, Tls
+from warmkiln.credentials import read_tls, read_token, read_tokens
 from warmkiln.errors import InvalidArgumentError, quoted
 from warmkiln.manifests import MAX_SIGNATURES
 from warmkiln.transport import CACHE_ADDRESS, TOKEN, TOKEN_RULE
 from warmkiln_cache.access import Access
 from warmkiln_cache.eviction import DEFAULT_MAX_ENTRIES, DEFAULT_MAX_SIZE, Limits
 from warmkiln_cache.hosting import credentials
-from warmkiln_cache.hosting.server import is_loopback
-from warmkiln_cache.hosting.settings import Address, Count, File, Files, ServerSettings, Size
+from warmkiln_cache.hosting.addresses import is_loopback
+from warmkiln_cache.hosting.settings import (
+    Address,
+    Count,
+    File,
+    Files,
+    ServerSettings,
+    Size,
+    TlsSettings,
+)
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +46,7 @@ def _valid_token(token: SecretStr) -> SecretStr:
     return token
 
 
-class CacheSettings(ServerSettings, frozen=True):
+class CacheSettings(TlsSettings, ServerSettings, frozen=True):
     listen: Address = Field(default=CACHE_ADDRESS, description="HOST:PORT to listen on")
     store: Annotated[str, AfterValidator(_valid_store)] | None = Field(
         default=None, description="s3://BUCKET/PREFIX (default: the data directory)"
@@ -45,9 +55,6 @@ class CacheSettings(ServerSettings, frozen=True):
         default_factory=lambda: DEFAULT_MAX_SIZE, description="the size limit (default: 20GiB)"
     )
     max_entries: Count = Field(default=DEFAULT_MAX_ENTRIES, description="the limit on entries")
-    tls_cert: File = Field(default=None, description="this server's certificate chain")
-    tls_key: File = Field(default=None, description="its private key")
-    tls_client_ca: File = Field(default=None, description="admit only clients that this CA signed")
     read_token_file: File = Field(default=None, description="tokens that may read, one a line")
     write_token_file: File = Field(default=None, description="tokens that may read and write")
     insecure: bool = Field(
@@ -57,17 +64,10 @@ class CacheSettings(ServerSettings, frozen=True):
     def limits(self) -> Limits:
         return Limits(self.max_size, self.max_entries)
 
-    def tls(self) -> Tls | None:
-        files = self.tls_client_ca, self.tls_cert, self.tls_key
-        if self.tls_client_ca and not self.tls_cert:
-            raise InvalidArgumentError("--tls-client-ca needs TLS: add --tls-cert and --tls-key")
-        flags = "--tls-client-ca", "--tls-cert", "--tls-key"
-        return credentials.read_tls(*files, flags) if any(files) else None
-
     def access(self) -> Access:
         files = {"read": self.read_token_file, "write": self.write_token_file}
         readers, writers = (
-            credentials.read_tokens(path, f"--{right}-token-file") if path else []
+            read_tokens(path, f"--{right}-token-file") if path else []
             for right, path in files.items()
         )
         if set(readers) & set(writers):
@@ -108,6 +108,10 @@ class ConnectionSettings(BaseModel, frozen=True):
         description="use only entries signed by a public key in this file; can be repeated",
     )
 
+    @property
+    def rotating_files(self) -> tuple[Path | None, ...]:
+        return self.cache_token_file, self.cache_ca, self.cache_client_cert, self.cache_client_key
+
     def connect(self, address: str, timeout: float, *, local: bool = False) -> CacheClient:
         """A local cache needs no token or TLS, but what it holds is signed and checked alike."""
         signing = credentials.read_signing_keys(self.signing_key, "--signing-key")
@@ -128,14 +132,9 @@ class ConnectionSettings(BaseModel, frozen=True):
     def _token(self) -> str | None:
         if not self.cache_token_file:
             return self.cache_token.get_secret_value() if self.cache_token else None
-        token, *others = credentials.read_tokens(self.cache_token_file, "--cache-token-file")
-        if others:
-            raise InvalidArgumentError(
-                f"--cache-token-file: {self.cache_token_file} holds several tokens: keep one"
-            )
-        return token
+        return read_token(self.cache_token_file, "--cache-token-file")
 
     def _tls(self) -> Tls | None:
         files = self.cache_ca, self.cache_client_cert, self.cache_client_key
         flags = "--cache-ca", "--cache-client-cert", "--cache-client-key"
-        return credentials.read_tls(*files, flags) if self.cache_tls or any(files) else None
+        return read_tls(*files, flags) if self.cache_tls or any(files) else None

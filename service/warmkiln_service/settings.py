@@ -10,16 +10,19 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 
 from warmkiln.errors import InvalidArgumentError, quoted
+from warmkiln.text_files import read_text
 from warmkiln.transport import CACHE_ADDRESS, INFERENCE_ADDRESS, MAX_LEASE_SECONDS
 from warmkiln_cache.eviction import DEFAULT_MAX_SIZE
 from warmkiln_cache.hosting import settings
 from warmkiln_cache.hosting.settings import Address, Count, File, Size
 from warmkiln_cache.settings import ConnectionSettings
 from warmkiln_service import model_settings
+from warmkiln_service.access_settings import AccessSettings
 from warmkiln_service.memory_settings import Budgeting, Placing
 from warmkiln_service.model_settings import NAME, Entry, ModelSettings
 from warmkiln_service.recipe import Precision, Quantization
 from warmkiln_service.setting_forms import Names, as_table
+from warmkiln_service.warmup_settings import Warmups, with_paths_beside
 
 DEVICES = "auto, cpu, cuda, cuda:N, xpu or xpu:N"
 MAX_MODELS = 64
@@ -85,13 +88,19 @@ def _limit(default: int, meaning: str) -> int:
     return Field(default=default, description=meaning)
 
 
-class Settings(Budgeting, Placing, ConnectionSettings, settings.ServerSettings, frozen=True):
+class Settings(
+    Budgeting, Placing, AccessSettings, ConnectionSettings, settings.ServerSettings, frozen=True
+):
     models: Annotated[dict[str, Entry], AfterValidator(_valid_models)] = Field(
         default={"demo": "demo"}
     )
     loras: Named = Field(default_factory=dict)
     vaes: Named = Field(default_factory=dict)
     controlnets: Named = Field(default_factory=dict)
+    warmup: Warmups = Field(
+        default_factory=tuple,
+        description="engines to load before it is ready: [MODEL:]WxH[@BATCH+BATCH], with commas",
+    )
     lora_dir: Annotated[File, AfterValidator(_a_folder)] = Field(
         default=None, description="a folder of LoRA files, each named by its file"
     )
@@ -107,6 +116,8 @@ class Settings(Budgeting, Placing, ConnectionSettings, settings.ServerSettings, 
     hub_token_file: File = Field(default=None, description="the hub's token (default: HF_TOKEN)")
     safety_checker: bool = Field(default=True, description="run a model's, if it has one")
     png_text: bool = Field(default=True, description="write a request's parameters into its PNGs")
+    log_prompts: bool = Field(default=False, description="write prompts into the log")
+    batching: bool = Field(default=True, description="run concurrent requests' steps as one batch")
     listen: Address = Field(default=INFERENCE_ADDRESS, description="HOST:PORT to listen on")
     cache: Address | None = Field(
         default=None, description="HOST:PORT of a cache service (default: an embedded one)"
@@ -174,11 +185,15 @@ class Settings(Budgeting, Placing, ConnectionSettings, settings.ServerSettings, 
     max_request_size: Annotated[Size, Field(lt=1 << 31)] = Field(
         default_factory=lambda: 64 << 20, description="a request with its images (default: 64MiB)"
     )
-    max_running_requests: Count = _limit(2, "requests that take turns on the device")
+    max_running_requests: Count = _limit(16, "requests that share the device")
     max_queued_requests: Count = _limit(64, "requests that wait behind those")
+    max_other_calls: Count = _limit(
+        256, "open calls beyond those, such as Compile or a slow reader"
+    )
     max_compile_shapes: Count = _limit(32, "shapes, requests and profiles in one Compile")
     max_builds: Count = _limit(1, "builds that run at once")
     max_pending_builds: Count = _limit(64, "builds that run or wait")
+    miss_build_seconds_per_hour: Count = _limit(1800, "building that only Generate asked for")
     max_engines: Count = _limit(256, "engines kept loaded")
     max_cached_prompts: Count = _limit(256, "embeddings kept, each of up to 75 tokens")
     exact_after_requests: Count = _limit(3, "requests on a profile before their shape is built")
@@ -189,6 +204,11 @@ class Settings(Budgeting, Placing, ConnectionSettings, settings.ServerSettings, 
     )
     build_wait_seconds: Count = _limit(60, "with --build never: the wait for another to start")
     cache_timeout_seconds: Annotated[Count, Field(le=3600)] = _limit(5, "a call to the cache")
+    heartbeat_seconds: Annotated[Count, Field(le=3600)] = _limit(10, "a stream's longest silence")
+    drain_delay_seconds: Annotated[int, Field(ge=0, le=3600)] = _limit(
+        0, "after SIGTERM: how long it is not ready, and still takes requests"
+    )
+    drain_seconds: Annotated[Count, Field(le=86_400)] = _limit(300, "then: the wait for those")
 
     def limits(self) -> dict[str, int]:
         others = "threads", *Budgeting.model_fields, *Placing.model_fields
@@ -206,7 +226,7 @@ class Settings(Budgeting, Placing, ConnectionSettings, settings.ServerSettings, 
 
     def read_hub_token(self) -> str | None:
         if self.hub_token_file:
-            token = settings.read_text(self.hub_token_file, "--hub-token-file").strip()
+            token = read_text(self.hub_token_file, "--hub-token-file").strip()
         elif self.hub_token:
             token = self.hub_token.get_secret_value()
         else:
@@ -224,6 +244,8 @@ class Settings(Budgeting, Placing, ConnectionSettings, settings.ServerSettings, 
             )
         self.connect(self.cache or CACHE_ADDRESS, self.cache_timeout_seconds).close()
         self.read_hub_token()
+        self.tls()
+        self.rights()
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -246,6 +268,8 @@ def read_settings(given: argparse.Namespace, environment: Mapping[str, str]) -> 
         file = settings.from_file(Settings, path)
         for key in _NAMED_FLAGS.keys() & file.keys():
             file[key] = model_settings.from_tables(file[key][0], path, key), file[key][1]
+        if "warmup" in file:
+            file["warmup"] = with_paths_beside(path, file["warmup"][0]), file["warmup"][1]
     variables = settings.from_environment(Settings, "WARMKILN_", environment)
     flags = settings.from_flags(Settings, given)
     for key in _NAMED_FLAGS:

@@ -3,11 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
-from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
-from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_reflection.v1alpha import reflection_pb2
 
-from tests.support.servers import cache_server, free_address, inference_server
+from tests.support.servers import cache_server, free_address, health, inference_server
 from warmkiln import Client, UnavailableError
 from warmkiln_service.serving import replica
 
@@ -18,12 +16,6 @@ def service(request, eager, tmp_path):
         address = cache if request.param == "CacheService" else eager.address
         with grpc.insecure_channel(address) as channel:
             yield f"warmkiln.v1.{request.param}", channel
-
-
-def health(channel, name=""):
-    request = HealthCheckRequest(service=name)
-    status = HealthStub(channel).Check(request, timeout=60, wait_for_ready=True).status
-    return HealthCheckResponse.ServingStatus.Name(status)
 
 
 def test_a_ready_service_is_healthy(service):
@@ -56,7 +48,7 @@ def test_a_server_that_is_loading_says_so(tmp_path, monkeypatch):
     with ThreadPoolExecutor(1) as thread, grpc.insecure_channel(address) as channel:
         started = thread.submit(server.__enter__)
         try:
-            assert health(channel) == "NOT_SERVING"
+            assert (health(channel), health(channel, "liveness")) == ("NOT_SERVING", "SERVING")
             with pytest.raises(UnavailableError, match="loading its models"):
                 Client(address).generate("")
             may_load.set()

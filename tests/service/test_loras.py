@@ -191,7 +191,10 @@ def test_one_for_another_family_says_so_and_changes_nothing(keeper, model, name)
     ],
 )
 def test_a_bad_file_says_what_it_is_and_works_once_mended(keeper, zoo, offer, spoil, message):
-    good, file = zoo.home / "loras/ink.safetensors", offer.folder / "My Style é.safetensors"
+    good, file = (
+        zoo.home / "loras/ink.safetensors",
+        offer.folder / f"My Style é {offer.folder.name}.safetensors",
+    )
     spoil(shutil.copy(good, file))
     with pytest.raises(FailedPreconditionError, match=message) as caught:
         draw(keeper, loras=[file.stem])
@@ -248,6 +251,7 @@ def test_merged_sets_are_kept_by_contents_and_within_their_limit(zoo, tmp_path, 
         kiln = Client(address)
         assert [merges("ink"), merges("copy"), merges("oil"), merges("ink")] == [1, 0, 1, 0]
         shutil.copy(files["oil"], files["copy"])
+        kiln.reload()
         assert psnr(*(draw(kiln, loras=[name]).images[0] for name in ("copy", "oil"))) > 99
         assert [merges("ink", scale / 10) for scale in range(1, 10)] == [1] * 9
         gc.collect()

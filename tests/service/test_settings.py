@@ -60,6 +60,15 @@ def test_a_file_reads_the_same_however_it_was_saved(config, encoding, newline):
     assert settings.data_dir == config.parent / "state"
 
 
+def test_no_break_spaces_count_as_spaces_except_in_a_string(config):
+    config.write_text(CONFIG)
+    expected = read(f"--config={config}")
+    config.write_text(CONFIG.replace(" ", "\xa0").replace("\n", "\u200b\n\xa0"))
+    assert read(f"--config={config}") == expected
+    config.write_text('replica\xa0=\xa0"a\xa0b"')
+    assert read(f"--config={config}").replica == "a\xa0b"
+
+
 def test_lists_and_tables_read_the_same_from_a_file_a_flag_and_a_variable(config):
     config.write_text(
         'disable_rewrites = ["linear", "winograd"]\nquantize.denoiser = "int8_weights"'
@@ -69,6 +78,24 @@ def test_lists_and_tables_read_the_same_from_a_file_a_flag_and_a_variable(config
         WARMKILN_DISABLE_REWRITES="linear,winograd", WARMKILN_QUANTIZE="denoiser = int8_weights"
     )
     assert read(f"--config={config}") == flags == variables != read()
+
+
+def test_the_warm_up_list_reads_the_same_from_a_file_and_a_flag(config):
+    config.write_text(
+        '[[warmup]]\nmodel = "a"\nsizes = ["64x96"]\nbatch_sizes = [1, 4]\n'
+        '[[warmup]]\nsizes = "512×512"'
+    )
+    first, second = read(f"--config={config}").warmup
+    assert (first, second) == read("--warmup=a:64x96@1+4, 512x512").warmup
+    shapes = first.request().shapes
+    assert [(s.width, s.height, s.batch_size) for s in shapes] == [(64, 96, 1), (64, 96, 4)]
+
+
+def test_a_warm_up_requests_images_are_beside_the_file(config):
+    config.with_name("lines.png").write_bytes(b"lines")
+    config.write_text('[[warmup]]\nrequests = [{controls = [{name = "c", image = "lines.png"}]}]')
+    (example,) = read(f"--config={config}").warmup[0].request().requests
+    assert example.controls[0].image == b"lines"
 
 
 def test_models_come_from_flags_or_a_variable():
@@ -91,6 +118,11 @@ def test_models_come_from_flags_or_a_variable():
         ("[models.sd1.5]\nsource = 'demo'", r'needs quotes: \[models."sd1.5"\]'),
         ("[[models]]\nsource = 'demo'", r"\[models.NAME\]"),
         ("[models]", "1 to 64 models"),
+        ("[[warmup]]\nsize = '64x64'", "entry 0: unknown key 'size'; did you mean 'sizes'"),
+        ("[[warmup]]\nsizes = [512]", "entry 0, sizes: '512' is not WIDTHxHEIGHT"),
+        ("[[warmup]]\nrequests = [{hirez = 2}]", "did you mean 'hires'"),
+        ("otlp_endpoint = 'collector:4317'", "http://HOST:PORT"),
+        ("replica = \u201ca\u201d", r"line 1, column 11.*replace '.u201c'"),
         ("max_steps 3", "not valid TOML.*line 1"),
     ],
 )
@@ -121,7 +153,9 @@ def test_a_bad_flag_is_named(flags, message):
 
 
 @given(
-    name=st.sampled_from(["MODELS", "LISTEN", "MAX_STEPS", "CACHE", "QUANTIZE", "COMPONENTS"]),
+    name=st.sampled_from(
+        ["MODELS", "LISTEN", "MAX_STEPS", "CACHE", "QUANTIZE", "COMPONENTS", "WARMUP"]
+    ),
     value=st.text(),
 )
 def test_any_variable_is_taken_or_refused_on_one_line(name, value):

@@ -28,7 +28,7 @@ class Fleet:
     def __init__(self, site):
         self.site = site
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload([__name__, "warmkiln_service.rpc.server"])
+        self._context.set_forkserver_preload([__name__, "warmkiln_service.rpc.servicer"])
         self._started = []
         self._numbers = itertools.count()
 
@@ -91,11 +91,14 @@ class Forked:
         self.process.kill()
         self.process.join()
 
+    def signal(self, number):
+        os.kill(self.process.pid, number)
+
     def pause(self):
-        os.kill(self.process.pid, signal.SIGSTOP)
+        self.signal(signal.SIGSTOP)
 
     def resume(self):
-        os.kill(self.process.pid, signal.SIGCONT)
+        self.signal(signal.SIGCONT)
 
 
 def _run(command, log, environment, prepare):

@@ -5,7 +5,12 @@ import socket
 import threading
 import time
 from concurrent.futures import Future
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager
+from http.client import HTTPConnection
+
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+from grpc_health.v1.health_pb2_grpc import HealthStub
+from prometheus_client.parser import text_string_to_metric_families
 
 from warmkiln_cache.server import standalone_cache
 
@@ -39,17 +44,22 @@ def cache_server(data_dir, listen="127.0.0.1:0", **settings):
     return in_background(standalone_cache(data_dir, listen, **settings))
 
 
-def inference_server(data_dir, listen="127.0.0.1:0", **settings):
+def inference_server(data_dir, listen="127.0.0.1:0", edits=None, **settings):
+    """A reload reads the settings with what the dict `edits` holds by then."""
     from warmkiln_service.commands.serve import new_server
     from warmkiln_service.rpc.server import inference_service
     from warmkiln_service.settings import Settings
 
+    def read():
+        usual = {"data_dir": data_dir, "device": "cpu", "precision": "fp32"}
+        return Settings(**usual | settings | (edits or {}))
+
     @asynccontextmanager
     async def serving():
-        chosen = Settings(data_dir=data_dir, **{"device": "cpu", "precision": "fp32"} | settings)
+        chosen = read()
         server = new_server(chosen)
-        address = server.listen(listen)
-        async with inference_service(server, chosen):
+        address = server.listen(listen, chosen.tls())
+        async with inference_service(server, chosen, read):
             yield address
 
     return in_background(serving())
@@ -58,6 +68,27 @@ def inference_server(data_dir, listen="127.0.0.1:0", **settings):
 def free_address():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def health(channel, name=""):
+    request = HealthCheckRequest(service=name)
+    status = HealthStub(channel).Check(request, timeout=60, wait_for_ready=True).status
+    return HealthCheckResponse.ServingStatus.Name(status)
+
+
+def page(address, path):
+    """The status and the text, with no proxy between."""
+    with closing(HTTPConnection(address, timeout=60)) as connection:
+        connection.request("GET", path)
+        reply = connection.getresponse()
+        return reply.status, reply.read().decode()
+
+
+def metric(address, name, **labels):
+    """The sum of the samples that have these labels."""
+    families = text_string_to_metric_families(page(address, "/metrics")[1])
+    samples = (each for family in families for each in family.samples if each.name == name)
+    return sum(each.value for each in samples if labels.items() <= each.labels.items())
 
 
 def eventually(condition, seconds=120):

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from warmkiln.cli.arguments import Parser
 from warmkiln_cache.hosting import settings
 from warmkiln_cache.hosting.allocator import keep_freed_memory
-from warmkiln_cache.hosting.server import start_logging, stop_signal
+from warmkiln_cache.hosting.logs import start_logging
+from warmkiln_cache.hosting.server import stop_signal
 from warmkiln_cache.server import standalone_cache
 from warmkiln_cache.settings import CacheSettings
 
@@ -17,13 +18,15 @@ def serve(argv: Sequence[str]) -> None:
         "warmkiln cache serve", "Run the cache service. Flags override WARMKILN_CACHE_* variables."
     )
     settings.add_flags(parser, CacheSettings)
+    shared = settings.from_environment(settings.ServerSettings, "WARMKILN_", os.environ)
+    shared.pop("metrics_listen", None)  # a replica beside it has that port
     chosen = settings.resolve(
         CacheSettings,
-        settings.from_environment(settings.ServerSettings, "WARMKILN_", os.environ),
+        shared,
         settings.from_environment(CacheSettings, "WARMKILN_CACHE_", os.environ),
         settings.from_flags(CacheSettings, parser.parse_args(argv)),
     )
-    start_logging(chosen.log_level)
+    start_logging(chosen.log_level, chosen.log_format)
     keep_freed_memory()
 
     async def run() -> None:

@@ -3,19 +3,27 @@
 import asyncio
 import logging
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from typing import Any
 
 import grpc
 from grpc_status import rpc_status
 
 from warmkiln.errors import UnavailableError, WarmkilnError, to_status
+from warmkiln_cache.hosting.telemetry import Telemetry
 
 log = logging.getLogger(__name__)
 
 
+class _CallerLeftError(WarmkilnError):
+    code, reason = grpc.StatusCode.CANCELLED, "CANCELLED"
+
+
 class ErrorGuard(grpc.aio.ServerInterceptor):
+    def __init__(self, telemetry: Telemetry) -> None:
+        self._telemetry = telemetry
+
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
@@ -29,43 +37,50 @@ class ErrorGuard(grpc.aio.ServerInterceptor):
         behaviour = getattr(handler, kind)
 
         async def reply(request: Any, context: Any) -> Any:
-            async with _as_status(method, context):
+            async with self._call(method, context):
                 return await behaviour(request, context)
 
         async def stream(request: Any, context: Any) -> None:
             # Writing here, not yielding to gRPC, ends the handler as soon as its caller leaves.
-            async with _as_status(method, context), aclosing(behaviour(request, context)) as events:
+            async with self._call(method, context), aclosing(behaviour(request, context)) as events:
                 async for event in events:
                     await _write(context, event)
 
         return handler._replace(**{kind: stream if handler.response_streaming else reply})
+
+    @asynccontextmanager
+    async def _call(self, method: str, context: Any) -> AsyncIterator[None]:
+        with self._telemetry.call(method, context) as ending:
+            try:
+                with _typed(method):
+                    yield
+            except WarmkilnError as error:
+                ending.code, ending.error = error.code, error
+        if ending.error:
+            await context.abort_with_status(rpc_status.to_status(to_status(ending.error)))
 
 
 async def _write(context: Any, event: object) -> None:
     try:
         await context.write(event)
     except grpc.aio.InternalError:  # the caller left while this message was on its way
-        raise UnavailableError("the connection closed during the reply") from None
+        raise _CallerLeftError("the connection closed during the reply") from None
 
 
-@asynccontextmanager
-async def _as_status(method: str, context: Any) -> AsyncIterator[None]:
+@contextmanager
+def _typed(method: str) -> Iterator[None]:
     try:
         yield
-    except WarmkilnError as error:
-        await _abort(context, error)
+    except WarmkilnError:
+        raise
     except asyncio.CancelledError:
         task = asyncio.current_task()
         if task is None or task.cancelling():
             raise
         # Something that the handler awaited was cancelled. Passing that on hangs the caller.
-        await _abort(context, UnavailableError("the server is stopping: try again"))
+        raise UnavailableError("the server is stopping: try again") from None
     except Exception:
         incident = uuid.uuid4().hex[:12]
         log.exception("%s failed (incident %s)", method, incident)
         message = f"internal error: see incident {incident} in the server's log"
-        await _abort(context, WarmkilnError(message))
-
-
-async def _abort(context: Any, error: WarmkilnError) -> None:
-    await context.abort_with_status(rpc_status.to_status(to_status(error)))
+        raise WarmkilnError(message) from None

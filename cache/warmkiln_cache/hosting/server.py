@@ -1,63 +1,60 @@
 """An asyncio gRPC server with health, reflection and clear errors."""
 
 import asyncio
-import errno
-import ipaddress
-import logging
-import re
 import signal
-import socket
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2, reflection_pb2_grpc
 
-from warmkiln.errors import FailedPreconditionError, quoted
-from warmkiln.transport import SERVER_OPTIONS, Tls
+from warmkiln.transport import LIVENESS, SERVER_OPTIONS, Tls
+from warmkiln_cache.hosting.addresses import binding, probe, split_address
 from warmkiln_cache.hosting.guard import ErrorGuard
+from warmkiln_cache.hosting.telemetry import Telemetry
+from warmkiln_cache.hosting.watched import Watched
 
 GRACE_SECONDS = 5
 
 
 class Server:
-    """Reports NOT_SERVING until `set_ready`. Add the service itself to `grpc` before `running`."""
+    """Alive at once, and ready after `set_ready`. Add the service to `grpc` before `running`."""
 
-    def __init__(self, service_name: str, options: Sequence[tuple[str, int]] = ()) -> None:
+    def __init__(
+        self,
+        service_name: str,
+        options: Sequence[tuple[str, int]] = (),
+        telemetry: Telemetry | None = None,
+    ) -> None:
+        self.telemetry, self.is_ready = telemetry or Telemetry(), False
         self.grpc = grpc.aio.server(
-            interceptors=[ErrorGuard()], options=[*SERVER_OPTIONS, *options]
+            interceptors=[ErrorGuard(self.telemetry)], options=[*SERVER_OPTIONS, *options]
         )
         self._service_name = service_name
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
         self._add_reflection()
 
-    def listen(self, address: str, tls: Tls | None = None) -> str:
+    def listen(self, address: str, tls: Watched[Tls] | None = None) -> str:
         """Bind HOST:PORT and return it, with the real port in place of 0."""
         host, port = split_address(address)
-        try:
-            _probe(host.strip("[]"), port)
+        with binding(address, "--listen"):
+            probe(host.strip("[]"), port)
             if tls is None:
                 return f"{host}:{self.grpc.add_insecure_port(address)}"
-            identity = [(tls.key or b"", tls.certificate or b"")]
-            credentials = grpc.ssl_server_credentials(identity, tls.ca, tls.ca is not None)
-            return f"{host}:{self.grpc.add_secure_port(address, credentials)}"
-        except (OSError, RuntimeError, UnicodeError) as error:
-            if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-                advice = "the port is in use. Stop what is using it, or pick another with --listen"
-            else:
-                advice = f"{error}. Give --listen an address of this machine"
-            raise FailedPreconditionError(f"cannot listen on {address}: {advice}") from None
+            return f"{host}:{self.grpc.add_secure_port(address, _rotating(tls))}"
 
     async def set_ready(self, ready: bool) -> None:
-        status = health_pb2.HealthCheckResponse
+        status, self.is_ready = health_pb2.HealthCheckResponse, ready
         for name in ("", self._service_name):
             await self._health.set(name, status.SERVING if ready else status.NOT_SERVING)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         await self.set_ready(False)
+        await self._health.set(LIVENESS, health_pb2.HealthCheckResponse.SERVING)
         await self.grpc.start()
         try:
             yield
@@ -65,6 +62,7 @@ class Server:
             await self.stop()
 
     async def stop(self) -> None:
+        self.is_ready = False
         await self._health.enter_graceful_shutdown()
         await self.grpc.stop(GRACE_SECONDS)
 
@@ -84,37 +82,20 @@ class Server:
         )
 
 
-def split_address(address: str) -> tuple[str, int]:
-    match = re.fullmatch(r"([A-Za-z0-9._-]+|\[[0-9A-Fa-f:.]+\]):([0-9]{1,5})", address)
-    if not match or int(match[2]) > 65535:
-        raise ValueError(f"{quoted(address)} is not HOST:PORT, such as 127.0.0.1:50051")
-    return match[1], int(match[2])
+def _rotating(tls: Watched[Tls]) -> grpc.ServerCredentials:
+    """gRPC asks before each handshake. Connections that are open stay so."""
+    in_use = tls.current()
 
+    def configured(files: Tls) -> Any:
+        identity = [(files.key or b"", files.certificate or b"")]
+        return grpc.ssl_server_certificate_configuration(identity, files.ca)
 
-def is_loopback(address: str) -> bool:
-    """By what the host resolves to: a name such as 127.example.com can be anything."""
-    try:
-        found = socket.getaddrinfo(split_address(address)[0].strip("[]"), None)
-    except (OSError, UnicodeError) as error:
-        raise FailedPreconditionError(
-            f"cannot listen on {address}: {error}. Give --listen an address of this machine"
-        ) from None
-    return all(ipaddress.ip_address(each[4][0]).is_loopback for each in found)
+    def renewed() -> Any:
+        nonlocal in_use
+        earlier, in_use = in_use, tls.current()
+        return None if in_use == earlier else configured(in_use)
 
-
-def _probe(host: str, port: int) -> None:
-    """gRPC does not say why a bind failed, and is content with any one of a name's addresses."""
-    failures = []
-    candidates = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    for family, *_, address in candidates:
-        try:
-            socket.create_server(address, family=family).close()
-        except OSError as error:
-            if error.errno == errno.EADDRINUSE:
-                raise
-            failures.append(error)
-    if len(failures) == len(candidates):
-        raise failures[0]
+    return grpc.dynamic_ssl_server_credentials(configured(in_use), renewed, in_use.ca is not None)
 
 
 def stop_signal() -> asyncio.Event:
@@ -122,10 +103,3 @@ def stop_signal() -> asyncio.Event:
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     return stop
-
-
-def start_logging(level: str) -> None:
-    """For a command's own process: our messages at `level`, and libraries' warnings."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=logging.WARNING)
-    for package in ("warmkiln_cache", "warmkiln_service"):
-        logging.getLogger(package).setLevel(level.upper())

@@ -1,7 +1,6 @@
 """Settings from three places: flags override WARMKILN_* variables, which override a TOML file."""
 
 import argparse
-import codecs
 import re
 import tomllib
 from collections.abc import Collection, Mapping
@@ -11,11 +10,16 @@ from typing import Annotated, Any, Literal, TypeVar
 import platformdirs
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
 
+from warmkiln.credentials import read_tls
 from warmkiln.errors import InvalidArgumentError, quoted, suggestion
-from warmkiln_cache.hosting.server import split_address
+from warmkiln.text_files import read_text
+from warmkiln.transport import Tls
+from warmkiln_cache.hosting.addresses import split_address
+from warmkiln_cache.hosting.watched import Watched
 
 CONFIG_VERSION = 1
-MAX_TEXT_FILE_BYTES = 1 << 20
+_ODD_SPACE = re.compile("[\u00a0\u2000-\u200b\u202f\u3000\ufeff]")
+_MOST_ODD_SPACES = 1000
 _MIN_SIZE = 1024  # below it, someone has left the unit out, and would have everything evicted
 _SIZE = re.compile(r"([0-9]{1,19}(?:\.[0-9]{1,9})?) ?(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
@@ -23,6 +27,13 @@ _SIZE = re.compile(r"([0-9]{1,19}(?:\.[0-9]{1,9})?) ?(?:([kmgt])(i?))?b?", re.IG
 def _valid_address(address: str) -> str:
     split_address(address)
     return address
+
+
+def _valid_collector(url: str) -> str:
+    if not (match := re.fullmatch(r"https?://([^/@]+)/?", url)):
+        raise ValueError("write it as http://HOST:PORT or https://HOST:PORT")
+    split_address(match[1])
+    return url
 
 
 def _not_a_boolean(value: object) -> object:
@@ -81,6 +92,26 @@ class ServerSettings(BaseModel, frozen=True):
     log_level: Literal["debug", "info", "warning", "error"] = Field(
         default="info", description="debug, info, warning or error"
     )
+    log_format: Literal["text", "json"] = Field(default="text", description="text or json")
+    metrics_listen: Address | None = Field(
+        default=None, description="HOST:PORT for /metrics, /livez and /readyz (default: none)"
+    )
+    otlp_endpoint: Annotated[str, AfterValidator(_valid_collector)] | None = Field(
+        default=None, description="where traces go, by OTLP over gRPC: http://HOST:4317"
+    )
+
+
+class TlsSettings(BaseModel, frozen=True):
+    tls_cert: File = Field(default=None, description="this server's certificate chain")
+    tls_key: File = Field(default=None, description="its private key")
+    tls_client_ca: File = Field(default=None, description="admit only clients that this CA signed")
+
+    def tls(self) -> Watched[Tls] | None:
+        files = self.tls_client_ca, self.tls_cert, self.tls_key
+        if self.tls_client_ca and not self.tls_cert:
+            raise InvalidArgumentError("--tls-client-ca needs TLS: add --tls-cert and --tls-key")
+        flags = "--tls-client-ca", "--tls-cert", "--tls-key"
+        return Watched(files, lambda: read_tls(*files, flags)) if any(files) else None
 
 
 SettingsT = TypeVar("SettingsT", bound=BaseModel)
@@ -139,7 +170,7 @@ def from_file(kind: type[BaseModel], path: Path) -> Layer:
                 f"{path}: unknown key {quoted(name)}; {suggestion(name, kind.model_fields)}"
             )
         if kind.model_fields[name].annotation in _PATHS:
-            table[name] = _beside(path, table[name])
+            table[name] = beside(path, table[name])
     return {name: (value, f"{name} in {path}") for name, value in table.items()}
 
 
@@ -160,38 +191,26 @@ def problem_in(error: ValidationError) -> str:
     return f"{first['msg'].replace('Input', 'it')}, not {quoted(str(first['input']))}"
 
 
-def decode_text(data: bytes) -> str:
-    """Windows editors add a byte order mark, and PowerShell writes UTF-16."""
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if is_utf16 else "utf-8-sig")
-
-
-def read_text(path: Path, flag: str) -> str:
-    """A small file that someone wrote, with every line ending as \\n."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_TEXT_FILE_BYTES + 1)
-        if len(data) > MAX_TEXT_FILE_BYTES:
-            raise InvalidArgumentError(f"{path} is over 1 MiB: check {flag}")
-        return decode_text(data).replace("\r\n", "\n").replace("\r", "\n")
-    except OSError as error:
-        raise InvalidArgumentError(f"cannot read {path}: {error.strerror}; check {flag}") from None
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InvalidArgumentError(f"{path}, line {line}, is not UTF-8: save it as that") from None
-
-
 def _read_toml(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(read_text(path, "--config"))
-    except tomllib.TOMLDecodeError as error:
-        raise InvalidArgumentError(f"{path} is not valid TOML: {error}") from None
+    """Editors and web pages put in spaces that TOML lacks. Only one that it stops at is changed."""
+    lines, mended = read_text(path, "--config").split("\n"), 0
+    while True:
+        try:
+            return tomllib.loads("\n".join(lines))
+        except tomllib.TOMLDecodeError as error:
+            place = re.search(r"\(at line (\d+), column (\d+)\)$", str(error))
+            row, column = (int(place[1]) - 1, int(place[2]) - 1) if place else (0, len(lines[0]))
+            found = lines[row][column : column + 1]
+            if not _ODD_SPACE.fullmatch(found) or mended == _MOST_ODD_SPACES:
+                cause = f"; replace {found!a}" if not found.isascii() else ""
+                raise InvalidArgumentError(f"{path} is not valid TOML: {error}{cause}") from None
+        lines[row], mended = f"{lines[row][:column]} {lines[row][column + 1 :]}", mended + 1
 
 
-def _beside(file: Path, value: object) -> object:
+def beside(file: Path, value: object) -> object:
     """A path in a config file is relative to that file, wherever the server is started."""
     if isinstance(value, list):
-        return [_beside(file, each) for each in value]
+        return [beside(file, each) for each in value]
     is_relative = isinstance(value, str) and value and not value.startswith("~")
     return file.parent / str(value) if is_relative else value
 

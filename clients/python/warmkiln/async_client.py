@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self, Unpack
 
 import grpc.aio
+from opentelemetry.trace import TracerProvider
 
 from warmkiln import calls
-from warmkiln.errors import typed_errors
-from warmkiln.transport import CHANNEL_OPTIONS, INFERENCE_ADDRESS
+from warmkiln.transport import CHANNEL_OPTIONS, INFERENCE_ADDRESS, Tls
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln.v1.engine_pb2 import EngineStatus, EngineUse
 from warmkiln.v1.inference_pb2_grpc import InferenceServiceStub
@@ -16,9 +16,21 @@ from warmkiln.v1.inference_pb2_grpc import InferenceServiceStub
 class AsyncClient:
     """Has the methods of `Client`, as coroutines. Cancelling one stops its request."""
 
-    def __init__(self, address: str = INFERENCE_ADDRESS) -> None:
+    def __init__(
+        self,
+        address: str = INFERENCE_ADDRESS,
+        *,
+        token: str | None = None,
+        tls: Tls | None = None,
+        tracer_provider: TracerProvider | None = None,
+    ) -> None:
         self.address = address
-        self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+        self._dialler = calls.Dialler(address, token, tracer_provider)
+        if tls is None:
+            self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
+        else:
+            credentials = grpc.ssl_channel_credentials(tls.ca, tls.key, tls.certificate)
+            self._channel = grpc.aio.secure_channel(address, credentials, CHANNEL_OPTIONS)
         self._stub = InferenceServiceStub(self._channel)
 
     async def close(self) -> None:
@@ -42,9 +54,7 @@ class AsyncClient:
     ) -> calls.Generation:
         request = calls.generate_request(prompt, preview_every, options)
         assembler = calls.Assembler(on_event)
-        metadata = calls.headers(request_id)
-        call = self._stub.GenerateStream(request, timeout=timeout, metadata=metadata)
-        await self._read(call, assembler.take)
+        await self._read("GenerateStream", request, assembler.take, timeout, request_id)
         return assembler.result()
 
     async def compile(
@@ -57,7 +67,7 @@ class AsyncClient:
         **options: Unpack[calls.CompileOptions],
     ) -> list[EngineUse]:
         request = calls.compile_request(sizes, batch_sizes, options)
-        events = await self._read(self._stub.Compile(request, timeout=timeout), on_event)
+        events = await self._read("Compile", request, on_event, timeout)
         return [event.engine for event in events if event.HasField("engine")]
 
     async def compile_dry_run(
@@ -70,33 +80,50 @@ class AsyncClient:
         **options: Unpack[calls.CompileOptions],
     ) -> list[EngineStatus]:
         request = calls.compile_request(sizes, batch_sizes, options, dry_run=True)
-        events = await self._read(self._stub.Compile(request, timeout=timeout), on_event)
+        events = await self._read("Compile", request, on_event, timeout)
         return [event.progress for event in events if event.HasField("progress")]
+
+    async def reload(
+        self, *, on_event: calls.ReloadListener | None = None, timeout: float | None = None
+    ) -> list[pb.Change]:
+        events = await self._read("Reload", pb.ReloadRequest(), on_event, timeout)
+        return [event.change for event in events if event.HasField("change")]
 
     async def list_models(self, timeout: float | None = None) -> list[pb.Model]:
         return list((await self.catalogue(timeout)).models)
 
     async def catalogue(self, timeout: float | None = None) -> pb.ListModelsResponse:
-        with typed_errors(self.address):
-            return await self._stub.ListModels(pb.ListModelsRequest(), timeout=timeout)
+        with self._dialler.call("ListModels") as headers:
+            request = pb.ListModelsRequest()
+            return await self._stub.ListModels(request, timeout=timeout, metadata=headers)
 
     async def list_engines(self, timeout: float | None = None) -> list[EngineStatus]:
-        with typed_errors(self.address):
-            response = await self._stub.ListEngines(pb.ListEnginesRequest(), timeout=timeout)
+        with self._dialler.call("ListEngines") as headers:
+            request = pb.ListEnginesRequest()
+            response = await self._stub.ListEngines(request, timeout=timeout, metadata=headers)
         return list(response.engines)
 
     async def server_info(self, timeout: float | None = None) -> pb.GetServerInfoResponse:
-        with typed_errors(self.address):
-            return await self._stub.GetServerInfo(pb.GetServerInfoRequest(), timeout=timeout)
+        with self._dialler.call("GetServerInfo") as headers:
+            request = pb.GetServerInfoRequest()
+            return await self._stub.GetServerInfo(request, timeout=timeout, metadata=headers)
 
-    async def _read(self, call: Any, listener: Callable[[Any], object] | None) -> list[Any]:
+    async def _read(
+        self,
+        method: str,
+        request: object,
+        listener: Callable[[Any], object] | None,
+        timeout: float | None,
+        request_id: str | None = None,
+    ) -> list[Any]:
         events = []
-        try:
-            with typed_errors(self.address):
+        with self._dialler.call(method, request_id) as headers:
+            call = getattr(self._stub, method)(request, timeout=timeout, metadata=headers)
+            try:
                 async for event in call:
                     events.append(event)
                     if listener:
                         listener(event)
-        finally:
-            call.cancel()
+            finally:
+                call.cancel()
         return events

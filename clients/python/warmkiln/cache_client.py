@@ -11,6 +11,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 
 from warmkiln import manifests, signatures
 from warmkiln.client import Connection
+from warmkiln.context import onward_headers, token_headers
 from warmkiln.errors import (
     DataLossError,
     InvalidArgumentError,
@@ -20,7 +21,7 @@ from warmkiln.errors import (
     typed_errors,
 )
 from warmkiln.manifests import Key
-from warmkiln.transport import CACHE_ADDRESS, CHUNK_BYTES, TOKEN, TOKEN_HEADER, TOKEN_RULE, Tls
+from warmkiln.transport import CACHE_ADDRESS, CHUNK_BYTES, Tls
 from warmkiln.v1 import cache_pb2 as pb
 from warmkiln.v1.cache_pb2_grpc import CacheServiceStub
 
@@ -80,13 +81,11 @@ class CacheClient(Connection):
         signing_keys: Sequence[Ed25519PrivateKey] = (),
         trusted_keys: Sequence[Ed25519PublicKey] = (),
     ) -> None:
-        if token is not None and not TOKEN.fullmatch(token):
-            raise InvalidArgumentError(f"token must be {TOKEN_RULE}", field="token")
+        self._token = token_headers(token)
         super().__init__(address, tls)
         self.timeout = timeout
         self._stub = CacheServiceStub(self._channel)
-        headers = [(TOKEN_HEADER, f"Bearer {token}")] if token else []
-        self._options: dict[str, Any] = {"metadata": headers, "wait_for_ready": wait_for_ready}
+        self._wait_for_ready = wait_for_ready
         self._signing_keys = signing_keys
         self._trusted_keys = trusted_keys
 
@@ -252,6 +251,10 @@ class CacheClient(Connection):
     def stats(self) -> pb.GetStatsResponse:
         response: pb.GetStatsResponse = self._call(self._stub.GetStats, pb.GetStatsRequest())
         return response
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"metadata": self._token + onward_headers(), "wait_for_ready": self._wait_for_ready}
 
     def _call(self, method: Any, request: object, bytes_moved: int = 0) -> Any:
         with typed_errors(self.address):

@@ -2,20 +2,24 @@
 
 import io
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal, TypedDict
 
+from opentelemetry.trace import SpanKind, TracerProvider, get_tracer
 from PIL import Image
 
-from warmkiln.errors import DataLossError, InvalidArgumentError
+from warmkiln import context
+from warmkiln.errors import DataLossError, InvalidArgumentError, typed_errors
 from warmkiln.messages import ImageInput, message
-from warmkiln.transport import REQUEST_ID_HEADER
+from warmkiln.transport import INFERENCE_SERVICE
 from warmkiln.v1 import engine_pb2, inference_pb2
 
 Fields = Mapping[str, object]
 GenerateListener = Callable[[inference_pb2.GenerateStreamResponse], object]
 CompileListener = Callable[[inference_pb2.CompileResponse], object]
+ReloadListener = Callable[[inference_pb2.ReloadResponse], object]
 
 
 class GenerateOptions(TypedDict, total=False):
@@ -74,6 +78,7 @@ class Generation:
     model_hash: str
     # For each image, whether the safety checker caught it; None if no checker ran.
     blocked: list[bool | None] = field(default_factory=list)
+    lora_hashes: dict[str, str] = field(default_factory=dict)
 
 
 def generate_request(
@@ -103,12 +108,25 @@ def compile_request(
     return message(inference_pb2.CompileRequest, fields)
 
 
-def headers(request_id: str | None) -> tuple[tuple[str, str], ...]:
-    if not request_id:
-        return ()
-    if not (request_id.isascii() and request_id.isprintable()):
-        raise InvalidArgumentError("request_id must be printable ASCII", field="request_id")
-    return ((REQUEST_ID_HEADER, request_id),)
+class Dialler:
+    """What each call of one client carries."""
+
+    def __init__(self, address: str, token: str | None, provider: TracerProvider | None) -> None:
+        self._address = address
+        self._token = context.token_headers(token)
+        self._tracer = get_tracer("warmkiln", tracer_provider=provider)
+
+    @contextmanager
+    def call(self, method: str, request_id: str | None = None) -> Iterator[context.Headers]:
+        """Gives the headers. Inside, there is a span, and gRPC's errors become ours."""
+        if request_id and not (request_id.isascii() and request_id.isprintable()):
+            raise InvalidArgumentError("request_id must be printable ASCII", field="request_id")
+        with (
+            context.working_for(context.Origin(request_id or "", self._tracer)),
+            context.span(f"{INFERENCE_SERVICE}/{method}", SpanKind.CLIENT),
+            typed_errors(self._address),
+        ):
+            yield self._token + context.onward_headers()
 
 
 class Assembler:
@@ -142,6 +160,7 @@ class Assembler:
             request_id=done.request_id,
             replica=done.replica,
             model_hash=done.model_hash,
+            lora_hashes=dict(done.lora_hashes),
             blocked=[
                 each.safety == inference_pb2.SAFETY_BLOCKED if each.safety else None
                 for each in done.images

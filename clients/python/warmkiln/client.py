@@ -1,10 +1,11 @@
 """The blocking client of the inference service."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self, Unpack
 
 import grpc
+from opentelemetry.trace import TracerProvider
 
 from warmkiln import calls
 from warmkiln.errors import typed_errors
@@ -47,8 +48,17 @@ class Connection:
 class Client(Connection):
     """Safe to share between threads. Timeouts are in seconds, and failures are WarmkilnErrors."""
 
-    def __init__(self, address: str = INFERENCE_ADDRESS) -> None:
-        super().__init__(address)
+    def __init__(
+        self,
+        address: str = INFERENCE_ADDRESS,
+        *,
+        token: str | None = None,
+        tls: Tls | None = None,
+        tracer_provider: TracerProvider | None = None,
+    ) -> None:
+        """Spans go to the application's own tracer provider, unless another is given."""
+        self._dialler = calls.Dialler(address, token, tracer_provider)
+        super().__init__(address, tls)
         self._stub = InferenceServiceStub(self._channel)
 
     def generate(
@@ -61,13 +71,10 @@ class Client(Connection):
         timeout: float | None = None,
         **options: Unpack[calls.GenerateOptions],
     ) -> calls.Generation:
-        """Make images. `on_event` gets the queued, compiling, step and preview events."""
+        """Make images. `on_event` gets every event but the images and the last."""
         request = calls.generate_request(prompt, preview_every, options)
         assembler = calls.Assembler(on_event)
-        call = self._stub.GenerateStream(request, timeout, calls.headers(request_id))
-        with self._streaming(call):
-            for event in call:
-                assembler.take(event)
+        self._read("GenerateStream", request, assembler.take, timeout, request_id)
         return assembler.result()
 
     def compile(
@@ -80,9 +87,8 @@ class Client(Connection):
         **options: Unpack[calls.CompileOptions],
     ) -> list[EngineUse]:
         """Get engines ready for each (width, height) at each batch size."""
-        events = self._compile(
-            calls.compile_request(sizes, batch_sizes, options), on_event, timeout
-        )
+        request = calls.compile_request(sizes, batch_sizes, options)
+        events = self._collect("Compile", request, on_event, timeout)
         return [event.engine for event in events if event.HasField("engine")]
 
     def compile_dry_run(
@@ -96,34 +102,59 @@ class Client(Connection):
     ) -> list[EngineStatus]:
         """Say where each engine that `compile` needs stands, and load and build nothing."""
         request = calls.compile_request(sizes, batch_sizes, options, dry_run=True)
-        events = self._compile(request, on_event, timeout)
+        events = self._collect("Compile", request, on_event, timeout)
         return [event.progress for event in events if event.HasField("progress")]
+
+    def reload(
+        self, *, on_event: calls.ReloadListener | None = None, timeout: float | None = None
+    ) -> list[pb.Change]:
+        """Pick up new and changed models and LoRAs. If one fails, this raises after the rest."""
+        events = self._collect("Reload", pb.ReloadRequest(), on_event, timeout)
+        return [event.change for event in events if event.HasField("change")]
 
     def list_models(self, timeout: float | None = None) -> list[pb.Model]:
         return list(self.catalogue(timeout).models)
 
     def catalogue(self, timeout: float | None = None) -> pb.ListModelsResponse:
         """The models, the LoRAs, and what did not load."""
-        with typed_errors(self.address):
-            return self._stub.ListModels(pb.ListModelsRequest(), timeout)
+        with self._dialler.call("ListModels") as headers:
+            return self._stub.ListModels(pb.ListModelsRequest(), timeout, headers)
 
     def list_engines(self, timeout: float | None = None) -> list[EngineStatus]:
-        with typed_errors(self.address):
-            return list(self._stub.ListEngines(pb.ListEnginesRequest(), timeout).engines)
+        with self._dialler.call("ListEngines") as headers:
+            return list(self._stub.ListEngines(pb.ListEnginesRequest(), timeout, headers).engines)
 
     def server_info(self, timeout: float | None = None) -> pb.GetServerInfoResponse:
-        with typed_errors(self.address):
-            return self._stub.GetServerInfo(pb.GetServerInfoRequest(), timeout)
+        with self._dialler.call("GetServerInfo") as headers:
+            return self._stub.GetServerInfo(pb.GetServerInfoRequest(), timeout, headers)
 
-    def _compile(
+    def _collect(
         self,
-        request: pb.CompileRequest,
-        on_event: calls.CompileListener | None,
+        method: str,
+        request: object,
+        on_event: Callable[[Any], object] | None,
         timeout: float | None,
-    ) -> Iterator[pb.CompileResponse]:
-        call = self._stub.Compile(request, timeout)
-        with self._streaming(call):
-            for event in call:
-                if on_event:
-                    on_event(event)
-                yield event
+    ) -> list[Any]:
+        events = []
+
+        def take(event: object) -> None:
+            events.append(event)
+            if on_event:
+                on_event(event)
+
+        self._read(method, request, take, timeout)
+        return events
+
+    def _read(
+        self,
+        method: str,
+        request: object,
+        take: Callable[[Any], object],
+        timeout: float | None,
+        request_id: str | None = None,
+    ) -> None:
+        with self._dialler.call(method, request_id) as headers:
+            call = getattr(self._stub, method)(request, timeout, headers)
+            with self._streaming(call):
+                for event in call:
+                    take(event)

@@ -103,7 +103,7 @@ class UnauthenticatedError(WarmkilnError):
 
 
 class PermissionDeniedError(WarmkilnError):
-    """The caller may read, and tried to write."""
+    """The caller's token lacks the right that this needs."""
 
     code, reason = grpc.StatusCode.PERMISSION_DENIED, "PERMISSION_DENIED"
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 INFERENCE_ADDRESS = "127.0.0.1:50051"
 CACHE_ADDRESS = "127.0.0.1:50052"
+INFERENCE_SERVICE = "warmkiln.v1.InferenceService"
+LIVENESS = "liveness"  # the name to give a health check
 CHUNK_BYTES = 1 << 20
 REQUEST_ID_HEADER = "x-request-id"
 TOKEN_HEADER = "authorization"

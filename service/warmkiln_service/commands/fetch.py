@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from warmkiln.cli.arguments import Parser
 from warmkiln.errors import FailedPreconditionError, WarmkilnError
-from warmkiln_cache.hosting.server import start_logging
+from warmkiln_cache.hosting.logs import start_logging
 from warmkiln_service.quiet import quiet_libraries
 from warmkiln_service.settings import add_flags, read_settings
 
@@ -22,7 +22,7 @@ def main(argv: Sequence[str]) -> None:
     named = (f"model-{at}={source}" for at, source in enumerate(given.sources, 1))
     given.model = [*(given.model or ()), *named]
     settings = read_settings(given, os.environ)
-    start_logging(settings.log_level)
+    start_logging(settings.log_level, settings.log_format)
     quiet_libraries()
 
     import torch

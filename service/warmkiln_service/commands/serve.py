@@ -1,20 +1,21 @@
 """`warmkiln serve`"""
 
 import asyncio
-import logging
+import gc
 import os
-from collections.abc import Sequence
+import signal
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from warmkiln.cli.arguments import Parser
-from warmkiln.v1 import inference_pb2
+from warmkiln.transport import INFERENCE_SERVICE
 from warmkiln_cache.hosting.allocator import ask_for_huge_pages, keep_freed_memory
-from warmkiln_cache.hosting.server import Server, is_loopback, start_logging, stop_signal
+from warmkiln_cache.hosting.logs import start_logging
+from warmkiln_cache.hosting.server import Server, stop_signal
+from warmkiln_cache.hosting.telemetry import Telemetry
 from warmkiln_service.quiet import quiet_libraries
+from warmkiln_service.rpc.server import inference_service
 from warmkiln_service.settings import Settings, add_flags, read_settings
-
-log = logging.getLogger(__name__)
-
-SERVICE_NAME = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name
 
 
 def main(argv: Sequence[str]) -> None:
@@ -23,28 +24,39 @@ def main(argv: Sequence[str]) -> None:
         "Run the inference service. Flags override WARMKILN_* variables, which override the file.",
     )
     add_flags(parser)
-    settings = read_settings(parser.parse_args(argv), os.environ)
-    start_logging(settings.log_level)
+    read = partial(read_settings, parser.parse_args(argv), dict(os.environ))
+    settings = read()
+    start_logging(settings.log_level, settings.log_format)
     quiet_libraries()
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(settings.data_dir / "torch-compile"))
     ask_for_huge_pages()
     keep_freed_memory()
-    asyncio.run(_serve(settings))
+    asyncio.run(_serve(settings, read))
 
 
 def new_server(settings: Settings) -> Server:
-    return Server(SERVICE_NAME, [("grpc.max_receive_message_length", settings.max_request_size)])
+    options = [("grpc.max_receive_message_length", settings.max_request_size)]
+    return Server(INFERENCE_SERVICE, options, Telemetry(settings.log_prompts))
 
 
-async def _serve(settings: Settings) -> None:
-    server = new_server(settings)
-    address = server.listen(settings.listen)  # before the slow imports, to fail at once
-    if not is_loopback(address):
-        log.warning("anyone who can reach %s can use it: there is no authentication", address)
-
-    from warmkiln_service.rpc.server import inference_service
-
-    async with inference_service(server, settings):
+async def _serve(settings: Settings, reread: Callable[[], Settings]) -> None:
+    settings.check_exposure(settings.listen)
+    server, loop, told_early = new_server(settings), asyncio.get_running_loop(), asyncio.Event()
+    address = server.listen(settings.listen, settings.tls())
+    # Until it is ready there is nothing to drain, and a download cannot be interrupted. The
+    # default action would do, but a container's first process does not get it.
+    loop.add_signal_handler(signal.SIGTERM, os._exit, 128 + signal.SIGTERM)
+    loop.add_signal_handler(signal.SIGHUP, told_early.set)
+    # A full collection would walk all of torch's and diffusers' objects, while every call waited.
+    async with inference_service(server, settings, reread, gc.freeze) as service:
         stopped = stop_signal()
+        loop.add_signal_handler(signal.SIGHUP, service.reloader.start)
+        if told_early.is_set():
+            service.reloader.start()
         print(f"warmkiln ready on {address}", flush=True)
         await stopped.wait()
+        stopped.clear()
+        waits = asyncio.create_task(service.drain()), asyncio.create_task(stopped.wait())
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        for each in waits:
+            each.cancel()

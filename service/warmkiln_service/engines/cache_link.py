@@ -6,12 +6,14 @@ import random
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import Context, copy_context
 from typing import TypeVar
 
 import grpc
 
 from warmkiln import CacheClient
 from warmkiln.errors import WarmkilnError
+from warmkiln_cache.hosting.watched import Watched
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +32,9 @@ def is_outage(error: WarmkilnError) -> bool:
 
 
 class CacheLink:
-    def __init__(self, client: CacheClient, name: str, consequence: str) -> None:
+    def __init__(self, clients: Watched[CacheClient], name: str, consequence: str) -> None:
         """`name` and `consequence` word the warning that callers get."""
-        self.client = client
+        self.client, self._clients = clients.current(), clients
         self._name = name
         self._consequence = consequence
         # Its own, so that a cache that hangs cannot hold up requests whose engines are loaded.
@@ -56,7 +58,7 @@ class CacheLink:
             return work(self.client)
 
         with self.in_use(insist=insist):
-            return await asyncio.wrap_future(self._threads.submit(in_thread))
+            return await asyncio.wrap_future(self._threads.submit(copy_context().run, in_thread))
 
     @contextmanager
     def in_use(self, *, insist: bool = False) -> Iterator[None]:
@@ -68,7 +70,7 @@ class CacheLink:
             if is_outage(error) and self.is_up:
                 log.warning("%s failed: %s", self._name, error)
                 self._outage = error
-                self._probing = asyncio.create_task(self._probe())
+                self._probing = asyncio.create_task(self._probe(), context=Context())
             raise
 
     @contextmanager
@@ -97,6 +99,9 @@ class CacheLink:
         while True:
             await asyncio.sleep(rest * random.uniform(0.5, 1))  # so that a fleet does not stampede
             rest = min(2 * rest, _LONGEST_REST_SECONDS)
+            if (renewed := self._clients.current()) is not self.client:  # credentials rotated
+                self.client.close()
+                self.client = renewed
             try:
                 await self.call(lambda cache: cache.lookup({"probe": ""}, peek=True), insist=True)
             except WarmkilnError as error:

@@ -6,11 +6,12 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, asynccontextmanager, closing
+from contextvars import copy_context
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from warmkiln.cache_client import BuildEvents
+from warmkiln.cache_client import BuildEvents, CacheClient
 from warmkiln.errors import (
     AbortedError,
     BuildFailedError,
@@ -154,7 +155,7 @@ class Claims:
         """Even during an outage: one that is over by now should not cost a lease."""
         try:
             with self._link.in_use(insist=True):
-                await asyncio.wrap_future(self._threads.submit(call))
+                await asyncio.wrap_future(self._threads.submit(copy_context().run, call))
         except AbortedError:
             raise
         except WarmkilnError as error:
@@ -167,9 +168,9 @@ class Claims:
     ) -> AsyncGenerator[AcquireBuildResponse | WarmkilnError, None]:
         """Without end: after an error it connects again."""
         acquire = partial(
-            self._link.client.acquire_build,
-            need.plan_key,
-            self._terms.holder,
+            CacheClient.acquire_build,
+            key=need.plan_key,
+            holder=self._terms.holder,
             lease_seconds=self._terms.lease_seconds,
             unwanted_digest=unwanted,
             purpose=need.digest,
@@ -177,7 +178,7 @@ class Claims:
         )
         while True:
             try:
-                with self._link.in_use(), closing(acquire()) as stream:
+                with self._link.in_use(), closing(acquire(self._link.client)) as stream:
                     while True:
                         yield await self._next(stream)
             except WarmkilnError as error:

@@ -80,7 +80,7 @@ class Contests:
         hopeful = (each for each in entrants if not registry.has_no_prospect(each))
         return next(ready, None) or next(hopeful, entrants[0])
 
-    def hold(self, entrants: Entrants) -> asyncio.Future[Use]:
+    def hold(self, entrants: Entrants, on_a_miss: bool = False) -> asyncio.Future[Use]:
         """Start or join the contest, which goes on if the result is cancelled."""
         digest = _contest_of(entrants).digest
 
@@ -91,7 +91,7 @@ class Contests:
 
         if digest not in self._running:
             self._registry.check_room(len(self._running))
-            self._running[digest] = asyncio.create_task(self._settle(entrants))
+            self._running[digest] = asyncio.create_task(self._settle(entrants, on_a_miss))
             self._running[digest].add_done_callback(ended)
         return join(self._running[digest])
 
@@ -100,7 +100,7 @@ class Contests:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _settle(self, entrants: Entrants) -> Use:
+    async def _settle(self, entrants: Entrants, on_a_miss: bool) -> Use:
         contest, warnings, unwanted = _contest_of(entrants), list[str](), ""
         made: dict[str, Use] = {}
         while not (winner := await self.winner(entrants, warnings)):
@@ -113,31 +113,33 @@ class Contests:
                     unwanted = claim.digest  # if we come round again, it was of no use
                     continue
                 async with self._claims.holding(claim):
-                    made = await self._field(entrants)
+                    made = await self._field(entrants, on_a_miss)
                     verdict = self._verdicts[contest.plan_digest] = await self._race(made)
                     figures = {name: f"{each:.6g}" for name, each in verdict.seconds.items()}
                     await self._cache.publish_facts(contest.plan_key, figures, claim, warnings)
-        use = made.get(winner.backend) or await self._engine(winner)
+        use = made.get(winner.backend) or await self._engine(winner, on_a_miss)
         for each in entrants:
             if each is not winner:
                 self._registry.unload(each)
         return use
 
-    async def _field(self, entrants: Entrants) -> dict[str, Use]:
+    async def _field(self, entrants: Entrants, on_a_miss: bool) -> dict[str, Use]:
         """One by one, so that all but the first to need the ONNX graph find it in the cache."""
         made, failures = {}, []
         for each in entrants:
             try:
-                made[each.backend] = await self._engine(each)
+                made[each.backend] = await self._engine(each, on_a_miss)
             except BuildFailedError as error:
                 failures.append(error)  # its record shows it
         if not made:
             raise failures[0]
         return made
 
-    async def _engine(self, need: Need) -> Use:
+    async def _engine(self, need: Need, on_a_miss: bool) -> Use:
         found = await self._registry.find(need)
-        return await self._registry.start_build(found) if isinstance(found, Missing) else found
+        if isinstance(found, Missing):
+            return await self._registry.start_build(found, on_a_miss)
+        return found
 
     async def _race(self, made: dict[str, Use]) -> Choice:
         """Each call takes its turn on the device, so requests go on meanwhile."""

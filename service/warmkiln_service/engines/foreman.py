@@ -1,12 +1,17 @@
 """Sees that a missing engine gets built once: here when a slot is free, or by another replica."""
 
 import asyncio
-from contextlib import closing
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from typing import Literal
 
+from warmkiln.context import span
 from warmkiln.errors import BuildFailedError
 from warmkiln.v1.cache_pb2 import Lease
+from warmkiln_service.engines.allowance import Allowance
 from warmkiln_service.engines.claims import Claims, Published
+from warmkiln_service.engines.keys import Need
 from warmkiln_service.engines.records import Record, State, Use
 from warmkiln_service.engines.workshop import Workshop
 
@@ -31,8 +36,16 @@ class _Slot:
 
 class Foreman:
     def __init__(
-        self, workshop: Workshop, claims: Claims, max_builds: int, cache_is_shared: bool
+        self,
+        workshop: Workshop,
+        claims: Claims,
+        max_builds: int,
+        cache_is_shared: bool,
+        allowance: Allowance,
+        on_build: Callable[[Need, str, float], None],
     ) -> None:
+        """`on_build` is told how each build ended, and its seconds."""
+        self.allowance, self._on_build = allowance, on_build
         self.builds = claims.builds
         self.cache_is_shared = cache_is_shared
         self._workshop = workshop
@@ -90,8 +103,11 @@ class Foreman:
             if record.state is State.WAITING:
                 record.enter(State.QUEUED)
             await slot.take()
+            if record.on_a_miss:
+                self.allowance.check()  # the builds ahead of it may have spent the rest
             try:
-                return await self._workshop.build(record, lease, warnings)
+                with self._counted(record):
+                    return await self._workshop.build(record, lease, warnings)
             except BuildFailedError as error:
                 # A failed check may be the fault of these weights, and must not stop other models.
                 checked = record.state is State.CHECKING
@@ -100,3 +116,17 @@ class Foreman:
                 ):
                     record.fleet_remembers = self.cache_is_shared
                 raise
+
+    @contextmanager
+    def _counted(self, record: Record) -> Iterator[None]:
+        started, result = time.monotonic(), "failed"
+        try:
+            with span("build") as current:
+                current.set_attributes({"engine": str(record.need), "key": record.need.digest})
+                yield
+            result = "built"
+        finally:
+            seconds = time.monotonic() - started
+            self._on_build(record.need, result, seconds)
+            if record.on_a_miss:
+                self.allowance.spend(seconds)

@@ -70,6 +70,7 @@ class Use:
     warnings: tuple[str, ...] = ()
     plan: Plan | None = None
     loras: tuple[str, ...] = ()
+    shared: tuple[tuple[str, int, int], ...] = ()  # a wider engine's key and size, and its calls
 
     @property
     def rewrites(self) -> Mapping[str, int]:
@@ -96,6 +97,7 @@ class Record:
     failure: str = ""
     failures: int = 0
     retry_at: float = 0
+    on_a_miss: bool = False  # only Generate has asked for its build
     fleet_remembers: bool = False  # the failure is in a cache that outlasts this replica
 
     def enter(self, state: State) -> None:

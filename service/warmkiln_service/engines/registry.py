@@ -8,7 +8,7 @@ import errno
 import logging
 import time
 from collections import OrderedDict
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -22,6 +22,7 @@ from warmkiln.errors import (
 from warmkiln.manifests import nearest_mismatch
 from warmkiln.transport import MAX_RETRY_SECONDS
 from warmkiln_service.backends.base import Runner
+from warmkiln_service.engines.allowance import AllowanceSpentError
 from warmkiln_service.engines.builder import headline
 from warmkiln_service.engines.claims import FailedElsewhereError, NobodyBuildsError
 from warmkiln_service.engines.foreman import Foreman
@@ -58,7 +59,8 @@ class Registry:
         self._republishing = asyncio.create_task(self._republish())
 
     def records(self) -> list[Record]:
-        return [record for record in self._records.values() if record.state != State.MISSING]
+        """Any thread may call it."""
+        return [record for record in list(self._records.values()) if record.state != State.MISSING]
 
     def record(self, need: Need) -> Record | None:
         return self._records.get(need.digest)
@@ -88,15 +90,18 @@ class Registry:
             self._start(self._lookups, need.digest, self._look_up(record))
         return await asyncio.shield(self._lookups[need.digest])
 
-    def start_build(self, missing: Missing) -> asyncio.Future[Use]:
+    def start_build(self, missing: Missing, on_a_miss: bool = False) -> asyncio.Future[Use]:
         """Start or join the build, which goes on if the result is cancelled."""
         need = missing.need
         if need.digest not in self._builds:
             record = self._touch(need)
+            record.on_a_miss = on_a_miss
             if not record.engine:
                 self._check_can_build(record)
                 record.mismatch = missing.mismatch
             self._start(self._builds, need.digest, self._build(record))
+        elif not on_a_miss:
+            self._touch(need).on_a_miss = False
         return join(self._builds[need.digest])
 
     def rebind(self, need: Need, plan: Plan, berth: Berth) -> Tenant[Runner]:
@@ -107,6 +112,19 @@ class Registry:
         """A request that is using the engine keeps it to its end."""
         if (record := self.record(need)) and record.engine and record.published:
             del self._records[need.digest]
+
+    def copies_weights(self, need: Need) -> bool:
+        return self._workshop.backends[need.backend].manner.copies_weights
+
+    def hand_over(self, heir: Callable[[Need], Need | None]) -> None:
+        """An engine passes to the need that `heir` gives for its own, or else it is unloaded."""
+        for digest, record in list(self._records.items()):
+            if digest in self._lookups or digest in self._builds:
+                continue
+            if need := heir(record.need):
+                record.need = need
+            else:
+                del self._records[digest]
 
     def has_no_prospect(self, need: Need) -> bool:
         record = self.record(need)
@@ -135,6 +153,8 @@ class Registry:
         if obstacle := self._obstacle(record.need):
             raise FailedPreconditionError(obstacle)
         self.check_room(len(self._builds))
+        if record.on_a_miss:
+            self._foreman.allowance.check()
 
     async def _look_up(self, record: Record) -> Use | Missing:
         warnings: list[str] = []
@@ -166,7 +186,7 @@ class Registry:
             try:
                 record.fleet_remembers = False
                 return await self._foreman.obtain(record, self._next_wait(record), warnings)
-            except NobodyBuildsError:
+            except (NobodyBuildsError, AllowanceSpentError):
                 record.enter(State.MISSING)
                 raise
             except Exception as error:

@@ -16,12 +16,6 @@ class Scratch:
     def __init__(self, data_dir: Path) -> None:
         root = data_dir / "scratch"
         claim_folder(root, "warmkiln-scratch", 1)
-        # Every plan would fail to load, and be discarded from the fleet's cache as damaged.
-        if os.statvfs(root).f_flag & getattr(os, "ST_NOEXEC", 0):
-            raise FailedPreconditionError(
-                f"{data_dir} is mounted noexec, so plans cannot be loaded from it: "
-                "choose another --data-dir"
-            )
         with closing(FolderLock(root)) as turn:
             turn.acquire(wait=True)
             for other in root.glob("process-*"):
@@ -29,6 +23,14 @@ class Scratch:
             self.folder = Path(tempfile.mkdtemp(prefix="process-", dir=root))
             self._lock = FolderLock(self.folder)
             self._lock.acquire()
+
+    def check_can_load_plans(self) -> None:
+        """Or else each would fail to load, and be discarded from the fleet's cache as damaged."""
+        if os.statvfs(self.folder).f_flag & getattr(os, "ST_NOEXEC", 0):
+            raise FailedPreconditionError(
+                f"{self.folder.parents[1]} is mounted noexec, so plans cannot be loaded from it: "
+                "choose another --data-dir"
+            )
 
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.folder))

@@ -49,6 +49,10 @@ class SharedCache:
         self._refusals, self._resting_until = 0, 0.0
 
     @property
+    def is_up(self) -> bool:
+        return self._link.is_up
+
+    @property
     def takes_entries(self) -> bool:
         """Whether it is worth offering again what it has not yet taken."""
         return self._link.is_up and time.monotonic() >= self._resting_until

@@ -1,8 +1,9 @@
 """Each module of a model with its placement, and the tenants that it can be in memory as."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 from torch import Tensor
 
@@ -92,6 +93,11 @@ class Berths:
             placed = self._place({part: names}, self._wishes.model_copy(update=unmapped))
             self._all.setdefault(part, placed[part])
         return self._all[part]
+
+    def leave(self, staying: Collection[Part]) -> list[Tenant[Any]]:
+        """Forgets every other part, and gives the tenants that they may be in memory as."""
+        gone = [self._all.pop(part) for part in list(self._all) if part not in staying]
+        return [each for one in gone for each in (one.eager, one.sparing, one.in_ram) if each]
 
     def warnings(self) -> Iterator[str]:
         berths, wishes, limits = self.own.values(), self._wishes, self._limits

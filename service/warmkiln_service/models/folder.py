@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from warmkiln.errors import FailedPreconditionError
-from warmkiln_cache.hosting.settings import decode_text
+from warmkiln.text_files import decode_text
 from warmkiln_service.models import tensor_files
 
 INDEX_FILE = "model_index.json"

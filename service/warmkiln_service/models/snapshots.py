@@ -16,6 +16,7 @@ from pathlib import Path
 from warmkiln.cli.output import progress_bar
 from warmkiln.errors import FailedPreconditionError
 from warmkiln_cache.files import FolderLock, StagedFile, claim_folder
+from warmkiln_cache.hosting.watched import identity_of
 from warmkiln_cache.index import Index
 
 log = logging.getLogger(__name__)
@@ -104,9 +105,3 @@ def open_snapshots(data_dir: Path) -> Iterator[Snapshots]:
             snapshots = Snapshots(folder, memory)
             yield snapshots
             snapshots.remove_unused()
-
-
-def identity_of(path: Path) -> list[int]:
-    # ctime shows an overwrite even when mtime was put back.
-    found = path.stat()
-    return [found.st_size, found.st_mtime_ns, found.st_ctime_ns, found.st_ino]

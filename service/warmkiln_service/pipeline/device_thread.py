@@ -27,7 +27,7 @@ class DeviceThread:
     def call(self, work: Callable[[], T]) -> T:
         """Wait for a turn, and for the result."""
         reply: SimpleQueue[tuple[T] | BaseException] = SimpleQueue()
-        self._queue(partial(_attempt, work, lambda result: reply.put((result,)), reply.put))
+        self.post(partial(_attempt, work, lambda result: reply.put((result,)), reply.put))
         outcome = reply.get()
         if isinstance(outcome, BaseException):
             raise outcome
@@ -41,7 +41,7 @@ class DeviceThread:
             if future.set_running_or_notify_cancel():
                 _attempt(work, future.set_result, future.set_exception)
 
-        self._queue(turn)
+        self.post(turn)
         return future
 
     def close(self) -> None:
@@ -50,7 +50,8 @@ class DeviceThread:
             self._turns.put(None)
         self._thread.join()
 
-    def _queue(self, turn: Callable[[], None]) -> None:
+    def post(self, turn: Callable[[], None]) -> None:
+        """`turn` must raise nothing."""
         with self._closing:
             if self._is_closed:
                 raise RuntimeError("the device's thread has ended")

@@ -1,6 +1,6 @@
 """Parts from different models each load, and would then fail on every request."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from warmkiln.errors import FailedPreconditionError, quoted, suggestion
 from warmkiln_service.models.parts import Part
@@ -15,6 +15,14 @@ _SHARED_WITH_CONTROLNETS = (
     "addition_embed_type",
     "projection_class_embeddings_input_dim",
 )
+
+
+def passes(check: Callable[..., None], *arguments: object) -> bool:
+    try:
+        check(*arguments)
+    except FailedPreconditionError:
+        return False
+    return True
 
 
 def check_parts(family: Family, parts: Mapping[str, Part]) -> None:

@@ -1,23 +1,23 @@
 """One request's run of diffusers' own pipelines, with the heavy calls sent to the executor."""
 
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from PIL import Image
 from torch import nn
 
 from warmkiln.errors import FailedPreconditionError, InvalidArgumentError
-from warmkiln_service.backends.base import Runner, Tensors
+from warmkiln_service.backends.base import Tensors
 from warmkiln_service.memory.guest import Guest
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import script
+from warmkiln_service.pipeline.batches import NamedRunner, Step
 from warmkiln_service.pipeline.calls import Call
-from warmkiln_service.pipeline.clock import Clock, Stage
-from warmkiln_service.pipeline.device_thread import DeviceThread
+from warmkiln_service.pipeline.clock import Stage
+from warmkiln_service.pipeline.dispatcher import Dispatcher, Seat
 from warmkiln_service.pipeline.embeddings import EmbeddingCache
 from warmkiln_service.pipeline.job import Job
 from warmkiln_service.pipeline.previews import Previewer
@@ -26,11 +26,6 @@ from warmkiln_service.pipeline.stand_ins import stand_in
 from warmkiln_service.pipeline.working_memory import whole_pipeline_bytes
 
 T = TypeVar("T")
-
-
-class NamedRunner(NamedTuple):
-    name: str  # the same only if the results are
-    run: Runner
 
 
 @dataclass(frozen=True)
@@ -43,7 +38,7 @@ class Pictures:
 class Facilities:
     """What all requests share."""
 
-    executor: DeviceThread
+    dispatcher: Dispatcher
     embeddings: EmbeddingCache
     previewer: Previewer
 
@@ -52,11 +47,24 @@ class Facilities:
 class Run:
     job: Job
     facilities: Facilities
-    clock: Clock
-    cancelled: threading.Event
+    seat: Seat
     guest: Guest
 
     def pictures(
+        self, runners: Mapping[Call, NamedRunner], on_step: Callable[[Progress], None]
+    ) -> Pictures:
+        job, seat = self.job, self.seat
+        seat.steps_left = job.prior_steps + sum(round(p.steps * p.strength) for p in job.passes)
+
+        def count(at: Progress) -> None:
+            seat.steps_left = max(seat.steps_left - 1, at.total - at.step)
+            seat.is_at_last_step = at.step == at.total - 1
+            on_step(at)
+
+        with self.facilities.dispatcher.seated(seat):
+            return self._pictures(runners, count)
+
+    def _pictures(
         self, runners: Mapping[Call, NamedRunner], on_step: Callable[[Progress], None]
     ) -> Pictures:
         model = self.job.model
@@ -69,7 +77,7 @@ class Run:
                 on_step,
                 checker and self._on_executor(checker),
             )
-            self.clock.enter("text")
+            self.seat.clock.enter("text")
             outputs = [script.perform(self.job, crew)]
         verdicts = (
             each.get("nsfw_content_detected") or each.get("nsfw_detected") for each in outputs
@@ -86,18 +94,8 @@ class Run:
             self._with_modules("denoise", [vae], partial(previewer.learn, vae))
         return previewer.preview(vae, progress.latents, progress.shape)
 
-    def submit(self, stage: Stage, work: Callable[[], T]) -> T:
-        def take_turn() -> T:
-            self.stop_if_cancelled()
-            self.clock.enter(stage)
-            result = work()
-            self.clock.enter("queue")
-            return result
-
-        self.clock.enter("queue")
-        result = self.facilities.executor.call(take_turn)
-        self.clock.enter(stage)
-        return result
+    def submit(self, stage: Stage, work: Callable[[], T], step: Step | None = None) -> T:
+        return self.facilities.dispatcher.call(self.seat, stage, work, step)
 
     def _compute(self, call: Call, runner: NamedRunner, inputs: Tensors) -> Tensors:
         model, component = call.model, call.component
@@ -115,7 +113,8 @@ class Run:
         if component.stage == "text":
             cache = self.facilities.embeddings
             return cache.get(runner.name, inputs, lambda: self.submit("text", checked))
-        return self.submit(component.stage, checked)
+        step = Step(call, runner, inputs) if runner.kin else None
+        return self.submit(component.stage, checked, step)
 
     def _whole(self, index: int, on_step: Callable[[Progress], None]) -> Any:
         """One image of a pipeline whose calls we do not know. It keeps the device to its end."""
@@ -172,5 +171,5 @@ class Run:
         return self.submit(stage, partial(self.guest.with_modules, berths, working, work))
 
     def stop_if_cancelled(self) -> None:
-        if self.cancelled.is_set():
+        if self.seat.cancelled.is_set():
             raise CancelledError

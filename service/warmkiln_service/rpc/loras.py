@@ -65,8 +65,14 @@ def patches_for(
                 )
             file = library.get(wish.name)
             match = model.layers.match(wish.name, file)
+        library.fitted(wish.name, model.name)
         if any(earlier.name == wish.name for earlier in wishes[:index]):
             warnings.append(f"the LoRA {quoted(wish.name)} is named twice, and is applied twice")
+        if library.is_outdated(wish.name):
+            warnings.append(
+                f"the file of the LoRA {quoted(wish.name)} has changed, and the version before it "
+                "ran: a reload picks the change up"
+            )
         if match.unmatched:
             warnings.append(
                 f"{len(match.unmatched)} keys of the LoRA {quoted(wish.name)} match nothing in "

@@ -1,13 +1,12 @@
 """Plain values as response messages."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
 import torch
 
-from warmkiln.errors import FailedPreconditionError
 from warmkiln.transport import CHUNK_BYTES
 from warmkiln.v1 import engine_pb2
 from warmkiln.v1 import inference_pb2 as pb
@@ -16,7 +15,7 @@ from warmkiln_service.backends.base import Backend
 from warmkiln_service.engines.records import Outcome, Record, Use
 from warmkiln_service.memory.residency import Residency
 from warmkiln_service.pipeline.clock import Clock
-from warmkiln_service.pipeline.fit import check_controlnet, check_vae
+from warmkiln_service.pipeline.fit import check_controlnet, check_vae, passes
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.rewrites.tuning import Choice
 from warmkiln_service.serving import events, hardware
@@ -49,6 +48,7 @@ def engine_use(use: Use) -> engine_pb2.EngineUse:
         rewrites=use.rewrites,
         model=need.model.name,
         loras=use.loras,
+        shared=(engine_pb2.SharedCalls(key=k, batch_size=b, calls=c) for k, b, c in use.shared),
         profile=engine_pb2.Profile(**asdict(need.profile)) if need.profile else None,
     )
 
@@ -94,6 +94,8 @@ def generate_event(event: events.Event) -> _Stream:
             return _Stream(preview=preview)
         case Record():
             return _Stream(compiling=engine_status(event))
+        case events.Heartbeat():
+            return _Stream(heartbeat=pb.Heartbeat())
     raise TypeError(f"GenerateStream has no message for {type(event).__name__}")
 
 
@@ -114,18 +116,33 @@ def compile_event(event: events.Event) -> pb.CompileResponse:
             return pb.CompileResponse(engine=engine_use(event))
         case events.Notice(text):
             return pb.CompileResponse(warning=text)
+        case events.Heartbeat():
+            return pb.CompileResponse(heartbeat=pb.Heartbeat())
     raise TypeError(f"Compile has no message for {type(event).__name__}")
+
+
+def reload_event(event: events.Event) -> pb.ReloadResponse:
+    match event:
+        case Record():
+            return pb.ReloadResponse(progress=engine_status(event))
+        case events.Change():
+            fields: Any = asdict(event) | {"outcome": f"CHANGE_OUTCOME_{event.outcome.upper()}"}
+            return pb.ReloadResponse(change=pb.Change(**fields))
+        case events.Notice(text):
+            return pb.ReloadResponse(warning=text)
+        case events.Heartbeat():
+            return pb.ReloadResponse(heartbeat=pb.Heartbeat())
+    raise TypeError(f"Reload has no message for {type(event).__name__}")
 
 
 def models(catalogue: Catalogue, selection: Selection) -> pb.ListModelsResponse:
     loras = catalogue.loras.names()[:MAX_LISTED_LORAS]
-    shelves = catalogue.models, catalogue.vaes, catalogue.controlnets
     return pb.ListModelsResponse(
         models=(_model(each, catalogue, selection) for each in catalogue.models.loaded.values()),
         loras=loras,
         failures=(
-            pb.LoadFailure(kind=shelf.kind.lower(), name=name, error=error)
-            for shelf in shelves
+            pb.LoadFailure(kind=kind, name=name, error=error)
+            for kind, shelf in catalogue.shelves.items()
             for name, error in shelf.failures.items()
         ),
     )
@@ -143,18 +160,10 @@ def _model(loaded: Model, catalogue: Catalogue, selection: Selection) -> pb.Mode
         components=selection.components(loaded),
         tasks=loaded.traits.tasks,
         takes_loras=family.takes_loras,
-        vaes=(n for n, vae in vaes.items() if _passes(check_vae, n, family, loaded.held, vae)),
-        controlnets=(n for n, net in nets.items() if _passes(check_controlnet, loaded, n, net)),
+        vaes=(n for n, vae in vaes.items() if passes(check_vae, n, family, loaded.held, vae)),
+        controlnets=(n for n, net in nets.items() if passes(check_controlnet, loaded, n, net)),
         has_safety_checker="safety_checker" in loaded.parts,
     )
-
-
-def _passes(check: Callable[..., None], *arguments: object) -> bool:
-    try:
-        check(*arguments)
-    except FailedPreconditionError:
-        return False
-    return True
 
 
 def machine(device: torch.device, threads: int) -> pb.Hardware:

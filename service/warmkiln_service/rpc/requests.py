@@ -1,9 +1,7 @@
 """Request messages, checked and turned into plain values. Each error names a field and a fix."""
 
-import re
 import secrets
-import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from warmkiln.errors import (
@@ -15,6 +13,8 @@ from warmkiln.errors import (
 from warmkiln.transport import REQUEST_ID_HEADER
 from warmkiln.v1 import engine_pb2
 from warmkiln.v1 import inference_pb2 as pb
+from warmkiln_cache.hosting.telemetry import REQUEST_ID
+from warmkiln_service.engines.keys import Need
 from warmkiln_service.model_settings import MAX_GUIDANCE_SCALE
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import deep_cache
@@ -31,6 +31,7 @@ from warmkiln_service.rpc.profiles import read_profile
 from warmkiln_service.rpc.shapes import read_shape
 from warmkiln_service.rpc.steps import check_scheduler
 from warmkiln_service.serving.catalogue import Catalogue
+from warmkiln_service.serving.edition import Edition
 from warmkiln_service.serving.encoding import Format
 from warmkiln_service.serving.generation import Order
 from warmkiln_service.serving.selection import Selection
@@ -39,7 +40,6 @@ from warmkiln_service.settings import Settings
 
 MAX_PROMPT_CHARACTERS = 32_768
 _FEWEST_PRIOR_STEPS = 2
-_REQUEST_ID = re.compile(r"[ -~]{1,128}")
 _POLICIES: Mapping[int, MissPolicy] = {
     pb.MISS_POLICY_UNSPECIFIED: MissPolicy.EAGER,
     pb.MISS_POLICY_EAGER: MissPolicy.EAGER,
@@ -209,14 +209,24 @@ class RequestReader:
             )
 
 
-def request_id(headers: Iterable[tuple[str, str]] | None) -> str:
+def reader_for(edition: Edition) -> RequestReader:
+    return RequestReader(edition.catalogue, edition.settings, edition.selection)
+
+
+def read_order(
+    edition: Edition, request: pb.GenerateRequest, preview_every: int = 0
+) -> tuple[Order, Sequence[Need]]:
+    order = reader_for(edition).order(request, preview_every)
+    return order, edition.needs.of(order.job.outline)
+
+
+def check_request_id(headers: Iterable[tuple[str, str]] | None) -> None:
     given = dict(headers or ()).get(REQUEST_ID_HEADER)
-    if given and not _REQUEST_ID.fullmatch(given):
+    if given and not REQUEST_ID.fullmatch(given):
         raise InvalidArgumentError(
             f"{REQUEST_ID_HEADER} must be at most 128 printable ASCII characters",
             field=REQUEST_ID_HEADER,
         )
-    return given or uuid.uuid4().hex
 
 
 def _guidance(request: pb.GenerateRequest, model: Model, warnings: list[str]) -> float:

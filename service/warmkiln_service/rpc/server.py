@@ -1,23 +1,74 @@
-"""The inference service as a running server. It is healthy once its models are loaded."""
+"""The inference service as a running server: alive at once, ready once warm, and then drained."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import asyncio
+import importlib
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from warmkiln.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
+from warmkiln_cache.hosting.exporters import exporting
 from warmkiln_cache.hosting.server import Server
-from warmkiln_service.rpc.servicer import InferenceServicer
-from warmkiln_service.serving.replica import open_replica
+from warmkiln_service.rpc.front import Front
+from warmkiln_service.serving.admission import Admission
 from warmkiln_service.settings import Settings
+
+if TYPE_CHECKING:
+    from warmkiln_service.serving.reloader import Reloader
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Service:
+    server: Server
+    settings: Settings
+    front: Front
+    requests: Admission
+    reloader: "Reloader"
+
+    async def drain(self) -> None:
+        await self.server.set_ready(False)
+        log.info("draining, with %d requests under way", self.requests.count)
+        await asyncio.sleep(self.settings.drain_delay_seconds)  # for load balancers to notice
+        self.front.closed_because = "draining"
+        try:
+            await asyncio.wait_for(self.requests.until_empty(), self.settings.drain_seconds)
+        except TimeoutError:
+            log.warning("%d requests outlasted drain_seconds, and will fail", self.requests.count)
 
 
 @asynccontextmanager
-async def inference_service(server: Server, settings: Settings) -> AsyncIterator[None]:
-    servicer = InferenceServicer()
-    add_InferenceServiceServicer_to_server(servicer, server.grpc)
-    async with server.running(), open_replica(settings) as replica:
-        servicer.replica = replica
+async def inference_service(
+    server: Server,
+    settings: Settings,
+    reread: Callable[[], Settings] | None = None,
+    on_imported: Callable[[], None] = lambda: None,
+) -> AsyncIterator[Service]:
+    """`reread` gives the settings for a reload."""
+    front = Front(settings)
+    add_InferenceServiceServicer_to_server(front, server.grpc)
+    async with AsyncExitStack() as stack:
+        stack.enter_context(exporting(server, settings, "warmkiln"))
+        await stack.enter_async_context(server.running())
+        # It takes many seconds, during which probes must get answers.
+        await asyncio.to_thread(importlib.import_module, "warmkiln_service.rpc.servicer")
+        on_imported()
+
+        from warmkiln_service.rpc.servicer import InferenceServicer
+        from warmkiln_service.rpc.warming import Warmer
+        from warmkiln_service.serving.reloader import Reloader
+        from warmkiln_service.serving.replica import open_replica
+
+        replica = await stack.enter_async_context(open_replica(settings, server.telemetry))
+        warmer = Warmer(replica)
+        reloader = Reloader(replica, warmer, reread or (lambda: settings))
+        stack.push_async_callback(reloader.close)
+        stack.push_async_callback(server.stop)  # while the replica can still finish what it has
+        front.servicer, front.closed_because = InferenceServicer(replica, reloader), "warming up"
+        await warmer.before_traffic()
+        front.closed_because = ""
         await server.set_ready(True)
-        try:
-            yield
-        finally:
-            await server.stop()  # while the replica can still finish what it has accepted
+        yield Service(server, settings, front, replica.generator.admission, reloader)

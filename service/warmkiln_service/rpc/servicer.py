@@ -1,29 +1,29 @@
-"""InferenceService's RPCs."""
+"""InferenceService's RPCs, for the calls that `front` lets in."""
 
 import asyncio
-import logging
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
 from contextlib import aclosing
 from importlib.metadata import version
 from typing import Any
 
-from warmkiln.errors import UnavailableError
+from warmkiln.context import origin, span
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln.v1.inference_pb2_grpc import InferenceServiceServicer
-from warmkiln_service.engines.keys import Need
 from warmkiln_service.pipeline.clock import Clock
 from warmkiln_service.rpc import replies
-from warmkiln_service.rpc.requests import MAX_PROMPT_CHARACTERS, RequestReader, request_id
-from warmkiln_service.serving.events import Event, Report
-from warmkiln_service.serving.generation import Order
+from warmkiln_service.rpc.accounts import account_for, log_prompts
+from warmkiln_service.rpc.requests import MAX_PROMPT_CHARACTERS, check_request_id, read_order
+from warmkiln_service.rpc.warming import Warmer
+from warmkiln_service.serving.events import Event, Heartbeat, Queued, Report
+from warmkiln_service.serving.reloader import Reloader
 from warmkiln_service.serving.replica import Replica
 
-log = logging.getLogger(__name__)
+Work = Callable[[Report], Coroutine[Any, Any, object]]
 
 
 class InferenceServicer(InferenceServiceServicer):
-    def __init__(self) -> None:
-        self.replica: Replica | None = None  # set once the models are loaded
+    def __init__(self, replica: Replica, reloader: Reloader) -> None:
+        self._replica, self._editions, self._reloader = replica, replica.editions, reloader
 
     async def Generate(self, request: pb.GenerateRequest, context: Any) -> pb.GenerateResponse:
         return await self._generate(request, 0, context, lambda event: None)
@@ -37,7 +37,7 @@ class InferenceServicer(InferenceServiceServicer):
             every = request.preview_every
             done.CopyFrom(await self._generate(request.request, every, context, report))
 
-        async with aclosing(_events_of(generate)) as events:
+        async with aclosing(self._events_of(generate)) as events:
             async for event in events:
                 yield replies.generate_event(event)
         for message in replies.final_events(done):
@@ -46,30 +46,31 @@ class InferenceServicer(InferenceServiceServicer):
     async def Compile(
         self, request: pb.CompileRequest, context: Any
     ) -> AsyncIterator[pb.CompileResponse]:
-        supply, runners = self._ready().supply, self._ready().runners
-        needs = await asyncio.to_thread(self._needs, request)
-
         async def prepare(report: Report) -> None:
-            if request.dry_run:
-                await supply.dry_run(needs, report)
-                return
-            await supply.compile(needs, report)
-            await asyncio.to_thread(runners.load_eager_parts, needs)
+            with self._editions.using() as edition:
+                await Warmer(self._replica).compile(edition, request, report)
 
-        async with aclosing(_events_of(prepare)) as events:
+        async with aclosing(self._events_of(prepare)) as events:
             async for event in events:
                 yield replies.compile_event(event)
+
+    async def Reload(
+        self, request: pb.ReloadRequest, context: Any
+    ) -> AsyncIterator[pb.ReloadResponse]:
+        async with aclosing(self._events_of(self._reloader.reload)) as events:
+            async for event in events:
+                yield replies.reload_event(event)
 
     async def ListModels(
         self, request: pb.ListModelsRequest, context: Any
     ) -> pb.ListModelsResponse:
-        replica = self._ready()
-        return await asyncio.to_thread(replies.models, replica.catalogue, replica.selection)
+        edition = self._editions.current
+        return await asyncio.to_thread(replies.models, edition.catalogue, edition.selection)
 
     async def ListEngines(
         self, request: pb.ListEnginesRequest, context: Any
     ) -> pb.ListEnginesResponse:
-        if not (engines := self._ready().supply.engines):
+        if not (engines := self._editions.current.supply.engines):
             return pb.ListEnginesResponse()
         statuses = (
             replies.engine_status(each, engines.contests.verdict_for(each.need))
@@ -80,16 +81,16 @@ class InferenceServicer(InferenceServiceServicer):
     async def GetServerInfo(
         self, request: pb.GetServerInfoRequest, context: Any
     ) -> pb.GetServerInfoResponse:
-        replica = self._ready()
+        replica, edition = self._replica, self._editions.current
         memory, residents = await asyncio.to_thread(replies.memory, replica.runners.residency)
         return pb.GetServerInfoResponse(
             version=version("warmkiln"),
-            replica=replica.settings.replica,
+            replica=edition.settings.replica,
             hardware=replies.machine(replica.device, replica.threads),
-            limits=replica.settings.limits() | {"max_prompt_characters": MAX_PROMPT_CHARACTERS},
+            limits=edition.settings.limits() | {"max_prompt_characters": MAX_PROMPT_CHARACTERS},
             backends=await asyncio.to_thread(list, replies.backends(replica.backends)),
             backend=replica.backend,
-            precision=replica.selection.precision,
+            precision=edition.selection.precision,
             memory=memory,
             residents=residents,
         )
@@ -97,57 +98,50 @@ class InferenceServicer(InferenceServiceServicer):
     async def _generate(
         self, request: pb.GenerateRequest, preview_every: int, context: Any, report: Report
     ) -> pb.GenerateResponse:
-        replica, clock = self._ready(), Clock("queue")
-        identifier = request_id(context.invocation_metadata())
-
-        def read() -> tuple[Order, Sequence[Need]]:
-            order = self._reader().order(request, preview_every)
-            return order, replica.needs.of(order.job.outline)
-
-        order, needs = await asyncio.to_thread(read)
-        result = await replica.generator.generate(order, needs, clock, report)
-        response = pb.GenerateResponse(
+        generator, clock = self._replica.generator, Clock("queue")
+        # Admission comes before the images are decoded, so that a refusal costs nothing.
+        with generator.admission.admit() as ahead, self._editions.using() as edition:
+            check_request_id(context.invocation_metadata())
+            with span("read"):
+                order, needs = await asyncio.to_thread(read_order, edition, request, preview_every)
+            if edition.settings.log_prompts:
+                log_prompts(request)
+            report(Queued(ahead))
+            result = await generator.generate(edition, order, needs, clock, report)
+        job = order.job
+        account_for(job, result, clock)
+        self._replica.metrics.served(job.model.name, result, clock)
+        return pb.GenerateResponse(
             images=map(replies.image, result.images),
             engines=map(replies.engine_use, result.uses),
             timings=replies.timings(clock),
             warnings=result.warnings,
-            request_id=identifier,
-            replica=replica.settings.replica,
-            model_hash=order.job.model.hash,
+            request_id=origin().request_id,
+            replica=edition.settings.replica,
+            model_hash=job.model.hash,
+            lora_hashes={p.name: p.digest for each in job.patches.values() for p in each},
         )
-        outcomes = ", ".join(use.outcome.name for use in result.uses)
-        log.info("request %r: %s in %.3f s", identifier, outcomes, response.timings.total_seconds)
-        return response
 
-    def _needs(self, request: pb.CompileRequest) -> list[Need]:
-        replica, wanted, needs = self._ready(), set(request.components), []
-        for outline, profile in self._reader().targets(request):
-            encodes = "vae_encoder" in wanted or replica.selection.names_the_encoder(outline.model)
-            if profile:
-                needs += replica.needs.to_cover(outline, profile, encodes)
-            else:
-                needs += replica.needs.to_compile(outline, encodes)
-        chosen = (need for need in needs if not wanted or need.call.component.name in wanted)
-        return list({need.digest: need for need in chosen}.values())
-
-    def _reader(self) -> RequestReader:
-        replica = self._ready()
-        return RequestReader(replica.catalogue, replica.settings, replica.selection)
-
-    def _ready(self) -> Replica:
-        if self.replica is None:
-            raise UnavailableError("the server is loading its models: try again", retry_after=1)
-        return self.replica
-
-
-async def _events_of(work: Callable[[Report], Coroutine[Any, Any, None]]) -> AsyncGenerator[Event]:
-    """Run `work` at its own pace, so that a slow reader never holds up the device."""
-    queue: asyncio.Queue[Event | None] = asyncio.Queue()
-    task = asyncio.create_task(work(queue.put_nowait))
-    task.add_done_callback(lambda _: queue.put_nowait(None))
-    try:
-        while (event := await queue.get()) is not None:
-            yield event
-        await task
-    finally:
-        task.cancel()
+    async def _events_of(self, work: Work) -> AsyncGenerator[Event]:
+        """Run `work` at its own pace, so that a slow reader never holds up the device."""
+        queue: asyncio.Queue[Event | None] = asyncio.Queue()
+        silence, loop = (
+            self._editions.current.settings.heartbeat_seconds,
+            asyncio.get_running_loop(),
+        )
+        task = asyncio.create_task(work(queue.put_nowait))
+        task.add_done_callback(lambda _: queue.put_nowait(None))
+        try:
+            while True:
+                heartbeat = loop.call_later(silence, queue.put_nowait, Heartbeat())
+                try:
+                    event = await queue.get()
+                finally:
+                    heartbeat.cancel()
+                if event is None:
+                    break
+                yield event
+            await task
+        finally:
+            if not task.cancel() and not task.cancelled():
+                task.exception()  # if the caller has left, asyncio need not report it as lost

@@ -2,8 +2,11 @@
 
 import uuid
 from contextlib import AsyncExitStack, closing
+from functools import partial
 
 from warmkiln_cache.eviction import Limits
+from warmkiln_cache.hosting.telemetry import Telemetry
+from warmkiln_cache.hosting.watched import Watched
 from warmkiln_cache.server import CACHE_FOLDER, embedded_cache
 from warmkiln_service.engines.cache_link import CacheLink
 from warmkiln_service.engines.claims import Claims, Terms
@@ -17,18 +20,19 @@ _COPY_FOLDER = "plans"
 
 
 async def open_caches(
-    settings: Settings, scratch: Scratch, stack: AsyncExitStack
+    settings: Settings, scratch: Scratch, telemetry: Telemetry, stack: AsyncExitStack
 ) -> tuple[SharedCache, Claims]:
     async def embedded(folder: str) -> str:
         # Leases and failures from an earlier run would only make a lone replica wait for itself.
         limits = Limits(settings.local_cache_size)
-        opening = embedded_cache(settings.data_dir, limits, folder, forget_builds=True)
+        opening = embedded_cache(settings.data_dir, limits, folder, True, telemetry)
         return await stack.enter_async_context(opening)
 
     def link(address: str, name: str, consequence: str) -> CacheLink:
         local = address != settings.cache
-        client = settings.connect(address, settings.cache_timeout_seconds, local=local)
-        return stack.enter_context(closing(CacheLink(client, name, consequence)))
+        connect = partial(settings.connect, address, settings.cache_timeout_seconds, local=local)
+        clients = Watched(() if local else settings.rotating_files, connect)
+        return stack.enter_context(closing(CacheLink(clients, name, consequence)))
 
     builds = settings.build != "never"
     without_it = (

@@ -2,12 +2,12 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from diffusers import AutoencoderKL, ControlNetModel
@@ -41,6 +41,7 @@ class Shelf(Generic[T]):
     kind: str
     loaded: dict[str, T] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)  # for callers, so with no paths
+    problems: list[str] = field(default_factory=list)  # for the operator
 
     def get(self, name: str, field: str) -> T:
         if name in self.failures:
@@ -64,10 +65,11 @@ class Shelf(Generic[T]):
         else:
             return ""
         self.failures[name] = without_folders(problem)
-        return f"{self.kind} {name}: {problem}"
+        self.problems.append(f"{self.kind} {name}: {problem}")
+        return self.problems[-1]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Catalogue:
     default_model: str
     loras: LoraLibrary
@@ -75,16 +77,26 @@ class Catalogue:
     vaes: Shelf[Part] = field(default_factory=lambda: Shelf("VAE"))
     controlnets: Shelf[Part] = field(default_factory=lambda: Shelf("ControlNet"))
 
+    @property
+    def shelves(self) -> dict[str, Shelf[Any]]:
+        """By their kinds' names in the API."""
+        return {"model": self.models, "vae": self.vaes, "controlnet": self.controlnets}
+
+    @property
+    def add_ons(self) -> list[Part]:
+        return [*self.vaes.loaded.values(), *self.controlnets.loaded.values()]
+
 
 def hub_for(settings: Settings) -> Hub:
     return Hub(settings.read_hub_token(), settings.offline)
 
 
-def load_catalogue(settings: Settings, device: torch.device, limits: Limits) -> Catalogue:
-    catalogue = Catalogue(
-        next(iter(settings.models)), LoraLibrary(settings.loras, settings.lora_dir)
-    )
-    problems = []
+def load_catalogue(
+    settings: Settings, device: torch.device, limits: Limits, copies: Path
+) -> Catalogue:
+    """`copies` is a private folder. What did not load is in the log."""
+    loras = LoraLibrary(settings.loras, settings.lora_dir, copies)
+    catalogue, problems = Catalogue(next(iter(settings.models)), loras), []
     with open_snapshots(settings.data_dir) as snapshots:
         for_onnx = settings.backend_options.get(OnnxRuntimeBackend.name, {})
         options = OnnxRuntimeOptions.model_validate(for_onnx)
@@ -103,18 +115,16 @@ def load_catalogue(settings: Settings, device: torch.device, limits: Limits) -> 
             (catalogue.controlnets, settings.controlnets, ControlNetModel),
         ):
             problems += [shelf.add(n, partial(loader.add_on, s, kind)) for n, s in sources.items()]
-        failed = [catalogue.models.add(name, partial(model, name)) for name in settings.models]
-    if not catalogue.models.loaded:
-        raise FailedPreconditionError("; ".join(failed))
-    for problem in filter(None, [*problems, *failed, *_lora_problems(catalogue.loras, settings)]):
-        log.error("%s. The rest are served", problem)
-    for name, each in catalogue.models.loaded.items():
-        log.info("loaded the model %s (%s)", name, each.hash[:12])
-        if reason := each.family.eager_reason:
-            log.warning("model %s: %s", name, reason)
-        for warning in each.berths.warnings():
-            log.warning("model %s: %s", name, warning)
+        problems += [catalogue.models.add(n, partial(model, n)) for n in settings.models]
+    for problem in filter(None, [*problems, *map(loras.problem_with, settings.loras)]):
+        log.error("%s", problem)
     return catalogue
+
+
+def announce(model: Model) -> None:
+    log.info("loaded the model %s (%s)", model.name, model.hash[:12])
+    for warning in filter(None, [model.family.eager_reason, *model.berths.warnings()]):
+        log.warning("model %s: %s", model.name, warning)
 
 
 def without_folders(message: str) -> str:
@@ -139,10 +149,3 @@ def _is_folder(text: str) -> bool:
 
 def _is_part(text: str) -> bool:
     return Path(text).parent.joinpath("model_index.json").exists()
-
-
-def _lora_problems(library: LoraLibrary, settings: Settings) -> Iterable[str]:
-    """A LoRA is read again when it changes, so one that is mended needs no restart."""
-    for name in settings.loras:
-        if problem := library.problem_with(name):
-            yield problem

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 from warmkiln_service.engines.records import Record, Use
 from warmkiln_service.serving.encoding import EncodedImage
@@ -31,5 +32,19 @@ class Notice:
     text: str
 
 
-Event = Queued | Step | Preview | Notice | Record | Use
+@dataclass(frozen=True)
+class Heartbeat:
+    pass
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: str
+    name: str
+    outcome: Literal["unchanged", "added", "updated", "removed", "failed"]
+    hash: str = ""
+    error: str = ""
+
+
+Event = Queued | Step | Preview | Notice | Record | Use | Heartbeat | Change
 Report = Callable[[Event], None]  # called on the event loop

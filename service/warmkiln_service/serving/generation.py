@@ -1,25 +1,28 @@
-"""A request's life: it is admitted, gets its engines, waits for a thread, runs, and is encoded."""
+"""A request's life: it gets its engines, waits for a thread, runs, and is encoded."""
 
 import asyncio
-import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass, replace
 from typing import Any
 
-from warmkiln.errors import ResourceExhaustedError
+from warmkiln.context import span
 from warmkiln_service.engines.keys import Need
 from warmkiln_service.engines.records import Use
 from warmkiln_service.memory.guest import Guest
 from warmkiln_service.pipeline.clock import Clock
+from warmkiln_service.pipeline.dispatcher import Seat
 from warmkiln_service.pipeline.job import Job
 from warmkiln_service.pipeline.run import Facilities, Run
 from warmkiln_service.pipeline.script import Progress
+from warmkiln_service.serving.admission import Admission
+from warmkiln_service.serving.edition import Edition
 from warmkiln_service.serving.encoding import EncodedImage, Format, encode
-from warmkiln_service.serving.events import Event, Notice, Preview, Queued, Report, Step
-from warmkiln_service.serving.needs import Needs
-from warmkiln_service.serving.runners import Runners
-from warmkiln_service.serving.supply import MissPolicy, Supply
+from warmkiln_service.serving.events import Event, Notice, Preview, Report, Step
+from warmkiln_service.serving.runners import Runners, WiderUses
+from warmkiln_service.serving.supply import MissPolicy
+from warmkiln_service.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -40,44 +43,24 @@ class Result:
 
 
 class Generator:
-    def __init__(
-        self,
-        needs: Needs,
-        supply: Supply,
-        runners: Runners,
-        facilities: Facilities,
-        max_running: int,
-        max_queued: int,
-    ) -> None:
-        self._needs = needs
-        self._supply = supply
+    def __init__(self, runners: Runners, facilities: Facilities, settings: Settings) -> None:
+        most = settings.max_running_requests
+        self.admission = Admission(
+            most + settings.max_queued_requests, "the queue is full, with {} requests"
+        )
+        self.running = 0
         self._runners = runners
         self._facilities = facilities
-        self._threads = ThreadPoolExecutor(max_running, "request")  # first come, first served
-        self._capacity = max_running + max_queued
-        self._admitted = 0
-        self._recent_seconds = 1.0
-
-    async def generate(
-        self, order: Order, needs: Sequence[Need], clock: Clock, report: Report
-    ) -> Result:
-        if self._admitted >= self._capacity:
-            raise ResourceExhaustedError(
-                f"the queue is full, with {self._admitted} requests: try again later",
-                retry_after=self._recent_seconds,
-            )
-        report(Queued(self._admitted))
-        self._admitted += 1
-        try:
-            return await self._serve(order, needs, clock, report)
-        finally:
-            self._admitted -= 1
+        self._batches = settings.batching
+        # A pool's own queue would keep a cancelled request's images until its turn came.
+        self._slots = asyncio.Semaphore(most)
+        self._threads = ThreadPoolExecutor(most, "request")
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
 
-    async def _serve(
-        self, order: Order, needs: Sequence[Need], clock: Clock, report: Report
+    async def generate(
+        self, edition: Edition, order: Order, needs: Sequence[Need], clock: Clock, report: Report
     ) -> Result:
         job, loop = order.job, asyncio.get_running_loop()
         warnings = list(order.warnings)
@@ -98,14 +81,15 @@ class Generator:
                 loop.call_soon_threadsafe(report, Preview(at.step, images, at.pass_name))
 
         clock.enter("engine_fetch")
-        selected = self._needs.selected(needs)
-        supplied = await self._supply.for_request(selected, order.miss_policy, clock, note)
+        selected = edition.needs.selected(needs)
+        with span("engines"):
+            supplied = await edition.supply.for_request(selected, order.miss_policy, clock, note)
         guest = Guest(self._runners.residency, clock.reassign, warnings.append)
-        run = Run(job, self._facilities, clock, threading.Event(), guest)
+        run = Run(job, self._facilities, Seat(clock), guest)
 
-        def draw() -> tuple[list[EncodedImage], list[Use]]:
+        def draw(wider: WiderUses) -> tuple[list[EncodedImage], list[Use]]:
             try:
-                runners, told = self._runners.for_run(run, needs, supplied)
+                runners, told = self._runners.for_run(run, needs, supplied, wider)
                 pictures = guest.serving(lambda: run.pictures(runners, on_step))
             finally:
                 clock.enter("offload" if guest.has_to_move_out else "queue")
@@ -124,10 +108,27 @@ class Generator:
             return images, told()
 
         clock.enter("queue")
+        with span("queue"):
+            await self._slots.acquire()
+        self.running += 1
+        wider = {
+            need.digest: edition.supply.wider(need, need.call.part in job.patches)
+            for need in selected
+            if self._batches
+        }
+        drawing = loop.run_in_executor(self._threads, copy_context().run, draw, wider)
+        drawing.add_done_callback(self._free_slot)
         try:
-            images, uses = await loop.run_in_executor(self._threads, draw)
+            with span("draw"):
+                images, uses = await asyncio.shield(drawing)
         finally:
-            run.cancelled.set()  # if the caller has left, the thread stops before its next step
+            run.seat.cancelled.set()  # if the caller has left, its next step does not run
         clock.stop()
-        self._recent_seconds = max(0.1, clock.seconds["denoise"] + clock.seconds["decode"])
+        self.admission.retry_after = max(0.1, clock.seconds["denoise"] + clock.seconds["decode"])
         return Result(images, uses, list(dict.fromkeys(warnings)))
+
+    def _free_slot(self, drawing: asyncio.Future[Any]) -> None:
+        self.running -= 1
+        self._slots.release()
+        if not drawing.cancelled():
+            drawing.exception()  # if its caller has left, asyncio need not report it as lost

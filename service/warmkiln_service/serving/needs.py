@@ -14,8 +14,10 @@ from warmkiln_service.engines.keys import (
     need_for,
     over_profile,
 )
+from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.job import Outline
+from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.rehearsal import rehearse
 from warmkiln_service.pipeline.shape import Profile
 from warmkiln_service.recipe import Recipe
@@ -59,6 +61,15 @@ class Needs:
             span = Span(least.call.signature, most.call.signature, traced.call.signature)
             needs.append(best if span.least == span.most else self._need(best.call, own, span))
         return needs
+
+    def like(self, earlier: Need, model: Model, part: Part) -> Need | None:
+        """The same engine for other weights, if they have the same architecture and need one."""
+        if model.family is not earlier.model.family:
+            return None
+        call = replace(earlier.call, model=model, part=part)
+        need = self._need(call, earlier.profile, earlier.span)
+        is_alike = need.key["architecture"] == earlier.key["architecture"]
+        return need if is_alike and need.has_engine else None
 
     def _rehearse(self, outline: Outline) -> tuple[Need, ...]:
         """Every component that a request runs, selected for an engine or not."""

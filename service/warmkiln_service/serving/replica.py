@@ -5,31 +5,41 @@ import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 
 from warmkiln.errors import FailedPreconditionError
+from warmkiln_cache.hosting.telemetry import Telemetry
 from warmkiln_service.backends import EAGER, FASTEST, choose_backend, open_backends
 from warmkiln_service.backends.base import Backend
+from warmkiln_service.engines.allowance import Allowance
 from warmkiln_service.engines.builder import Builder
+from warmkiln_service.engines.claims import Claims
 from warmkiln_service.engines.contests import Contests
 from warmkiln_service.engines.foreman import Foreman
 from warmkiln_service.engines.registry import EngineLimits, Registry
 from warmkiln_service.engines.scratch import Scratch
+from warmkiln_service.engines.shared_cache import SharedCache
 from warmkiln_service.engines.workshop import Workshop
 from warmkiln_service.memory.limits import free_memory, limits_for
-from warmkiln_service.memory.residency import Hold, Residency
+from warmkiln_service.memory.residency import Residency
 from warmkiln_service.pipeline.device_thread import DeviceThread
+from warmkiln_service.pipeline.dispatcher import Dispatcher
 from warmkiln_service.pipeline.embeddings import EmbeddingCache
 from warmkiln_service.pipeline.previews import Previewer
 from warmkiln_service.pipeline.run import Facilities
 from warmkiln_service.serving.caches import open_caches
-from warmkiln_service.serving.catalogue import Catalogue, load_catalogue
+from warmkiln_service.serving.catalogue import Catalogue, announce, load_catalogue
+from warmkiln_service.serving.edition import Edition
+from warmkiln_service.serving.editions import Editions
 from warmkiln_service.serving.generation import Generator
 from warmkiln_service.serving.hardware import choose_device
+from warmkiln_service.serving.metrics import Gauges, Metrics
 from warmkiln_service.serving.needs import Needs
 from warmkiln_service.serving.profile_cover import ProfileCover
+from warmkiln_service.serving.rollout import Press
 from warmkiln_service.serving.runners import Runners
 from warmkiln_service.serving.selection import Selection, select
 from warmkiln_service.serving.supply import Engines, Supply
@@ -41,73 +51,83 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Replica:
-    settings: Settings
     device: torch.device
     threads: int
     backend: str
     backends: Mapping[str, Backend[Any]]
-    catalogue: Catalogue
-    selection: Selection
-    needs: Needs
-    supply: Supply
+    editions: Editions
+    press: Press
     generator: Generator
     runners: Runners
+    metrics: Metrics
 
 
 @asynccontextmanager
-async def open_replica(settings: Settings) -> AsyncIterator[Replica]:
-    device = choose_device(settings.device)
+async def open_replica(settings: Settings, telemetry: Telemetry) -> AsyncIterator[Replica]:
+    device, metrics = choose_device(settings.device), Metrics(telemetry.registry)
     selection, threads = select(settings, device), settings.threads or default_threads()
     residency = Residency(limits_for(settings, str(device), free_memory(device)))
     offered = open_backends(device, settings.backend_options)
     backends, reasons = await asyncio.to_thread(_assign, settings, selection, offered)
     if len(reasons) == len(selection.models):
         log.warning("serving in eager PyTorch: %s", next(iter(reasons.values())))
+    in_use = {each.name: each for several in backends.values() for each in several}
     async with AsyncExitStack() as stack:
         executor = stack.enter_context(closing(DeviceThread(threads, device)))
-        catalogue = await asyncio.to_thread(load_catalogue, settings, device, residency.limits)
-        _hold_what_cannot_move(catalogue, residency)
-        in_use = {each.name: each for several in backends.values() for each in several}
+        scratch = stack.enter_context(closing(Scratch(settings.data_dir)))
+
+        def load(chosen: Settings) -> Catalogue:
+            return load_catalogue(chosen, device, residency.limits, scratch.folder)
+
+        catalogue = await asyncio.to_thread(load, settings)
+        if not catalogue.models.loaded:
+            raise FailedPreconditionError("; ".join(catalogue.models.problems))
+        for model in catalogue.models.loaded.values():
+            announce(model)
         engines = None
         if in_use:
-            engines = await _open_engines(settings, in_use, executor, residency, stack)
-        for name, model in catalogue.models.loaded.items():
-            if model.family.eager_reason or model.family.runtime:
-                reasons[name] = model.family.eager_reason or "its files are ONNX graphs"
-                backends.pop(name, None)
-        needs, supply = Needs(selection, backends), Supply(engines, reasons)
-        runners = Runners(residency, supply.rebind, settings.lora_cache_size)
-        generator = Generator(
-            needs,
-            supply,
-            runners,
-            Facilities(executor, EmbeddingCache(settings.max_cached_prompts), Previewer()),
-            settings.max_running_requests,
-            settings.max_queued_requests,
-        )
+            scratch.check_can_load_plans()
+            caches = await open_caches(settings, scratch, telemetry, stack)
+            engines = _open_engines(
+                settings, in_use, executor, residency, scratch, caches, metrics, stack
+            )
+        press = Press(load, partial(_edition, device, offered, in_use, engines))
+        first = await asyncio.to_thread(press.bind, settings, catalogue)
+        runners = Runners(residency, Supply(engines, {}).rebind, settings.lora_cache_size)
+        editions = Editions(first, runners)
+        stack.push_async_callback(editions.close)
+        dispatcher = Dispatcher(executor, metrics.sharers.observe)
+        embeddings = EmbeddingCache(settings.max_cached_prompts)
+        generator = Generator(runners, Facilities(dispatcher, embeddings, Previewer()), settings)
         stack.push_async_callback(asyncio.to_thread, generator.close)
+        stack.enter_context(telemetry.collecting(Gauges(editions, generator, residency)))
         usual = choose_backend(settings.backend, offered)
         name = EAGER if isinstance(usual, str) else FASTEST if len(usual) > 1 else usual[0].name
-        yield Replica(
-            settings,
-            device,
-            threads,
-            name,
-            offered,
-            catalogue,
-            selection,
-            needs,
-            supply,
-            generator,
-            runners,
+        del catalogue, first, model  # or else no reload could free them
+        yield Replica(device, threads, name, offered, editions, press, generator, runners, metrics)
+
+
+def _edition(
+    device: torch.device,
+    offered: Mapping[str, Backend[Any]],
+    in_use: dict[str, Backend[Any]],
+    engines: Engines | None,
+    settings: Settings,
+    catalogue: Catalogue,
+) -> Edition:
+    selection = select(settings, device)
+    backends, reasons = _assign(settings, selection, offered)
+    if backends and not engines:
+        raise FailedPreconditionError(
+            f"{next(iter(backends))} needs engines, and this replica started with none: restart it"
         )
-
-
-def _hold_what_cannot_move(catalogue: Catalogue, residency: Residency) -> None:
-    berths = (
-        each for model in catalogue.models.loaded.values() for each in model.berths.own.values()
-    )
-    residency.take(Hold({each.eager: "kept" for each in berths if not each.weights}, "fixed"))
+    in_use |= {each.name: each for several in backends.values() for each in several}
+    for name, model in catalogue.models.loaded.items():
+        if model.family.eager_reason or model.family.runtime:
+            reasons[name] = model.family.eager_reason or "its files are ONNX graphs"
+            backends.pop(name, None)
+    needs, supply = Needs(selection, backends), Supply(engines, reasons)
+    return Edition(settings, catalogue, selection, needs, supply)
 
 
 def _assign(
@@ -146,18 +166,20 @@ def _able(chosen: list[Backend[Any]], selection: Selection, model: str) -> list[
     return able
 
 
-async def _open_engines(
+def _open_engines(
     settings: Settings,
     backends: Mapping[str, Backend[Any]],
     executor: DeviceThread,
     residency: Residency,
+    scratch: Scratch,
+    caches: tuple[SharedCache, Claims],
+    metrics: Metrics,
     stack: AsyncExitStack,
 ) -> Engines:
     for backend in backends.values():
         if settings.build != "never" and (obstacle := backend.availability().cannot_build):
             log.warning("%s. Until then, shapes that the cache lacks are served eager", obstacle)
-    scratch = stack.enter_context(closing(Scratch(settings.data_dir)))
-    cache, claims = await open_caches(settings, scratch, stack)
+    cache, claims = caches
     builder = Builder(backends, scratch, settings.build_timeout_seconds)
     workshop = Workshop(
         backends,
@@ -168,7 +190,8 @@ async def _open_engines(
         residency,
         settings.offload_dir or scratch.folder,
     )
-    foreman = Foreman(workshop, claims, settings.max_builds, settings.cache is not None)
+    allowance, is_shared = Allowance(settings.miss_build_seconds_per_hour), bool(settings.cache)
+    foreman = Foreman(workshop, claims, settings.max_builds, is_shared, allowance, metrics.built)
     limits = EngineLimits(
         settings.max_pending_builds, settings.max_engines, settings.build_retry_seconds
     )
@@ -176,4 +199,4 @@ async def _open_engines(
     stack.push_async_callback(registry.close)
     contests = Contests(registry, cache, claims, executor, residency)
     stack.push_async_callback(contests.close)
-    return Engines(registry, contests, ProfileCover(registry, settings.exact_after_requests))
+    return Engines(registry, contests, ProfileCover(registry, settings.exact_after_requests), cache)

@@ -1,7 +1,7 @@
 """What runs each of a request's calls: an engine or eager PyTorch, with its LoRAs merged in."""
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 from cachetools import LRUCache
 
 from warmkiln.errors import FailedPreconditionError
+from warmkiln.manifests import key_digest
 from warmkiln_service.backends.base import BakedInError, Runner, Tensors
 from warmkiln_service.engines.keys import Need
 from warmkiln_service.engines.records import Outcome, Plan, Use
@@ -19,11 +20,14 @@ from warmkiln_service.memory.berths import Berth
 from warmkiln_service.memory.guest import Guest
 from warmkiln_service.memory.residency import Hold, NoRoomError, Residency, Tenant
 from warmkiln_service.models.lora.merging import Patch, merge
+from warmkiln_service.models.parts import Part
 from warmkiln_service.models.weights import ChangedWeights
+from warmkiln_service.pipeline.batches import NamedRunner, Wider
 from warmkiln_service.pipeline.calls import Call
-from warmkiln_service.pipeline.run import NamedRunner, Run
+from warmkiln_service.pipeline.run import Run
 from warmkiln_service.pipeline.working_memory import in_tiles, tile_for, working_bytes
 
+WiderUses = Mapping[str, Mapping[int, Use]]  # by a need's digest, and then by batch size
 Rebind = Callable[[Need, Plan, Berth], Tenant[Runner]]
 
 
@@ -80,7 +84,7 @@ class Runners:
         )
 
     def for_run(
-        self, run: Run, needs: Sequence[Need], uses: Mapping[str, Use]
+        self, run: Run, needs: Sequence[Need], uses: Mapping[str, Use], wider: WiderUses
     ) -> tuple[dict[Call, NamedRunner], Callable[[], list[Use]]]:
         """The second says what ran. Call it on the request's thread: it may wait for memory."""
         runners, callers, held = {}, dict[Call, _Caller](), dict[str, _Merged]()
@@ -92,7 +96,12 @@ class Runners:
                 with self._lock:
                     use, berth = self._patched(need, use, patches, held)
             callers[need.call] = _Caller(run.guest, need, use, berth)
-            runners[need.call] = NamedRunner(name, callers[need.call])
+            engines = {
+                size: Wider(each.need.digest, partial(self._run_wider, run, need, each, size, held))
+                for size, each in wider.get(need.digest, {}).items()
+            }
+            kin = _kin_of(need, patches or ())
+            runners[need.call] = NamedRunner(name, callers[need.call], kin, engines)
         tenants = {each.tenant: each.berth for each in callers.values()}
         tenants |= {each.eager: each for each in run.job.model.uncompiled_berths}
         working = max(each.working + each.berth.placement.window for each in callers.values())
@@ -101,6 +110,10 @@ class Runners:
         def told() -> list[Use]:
             # Two models can share a need, and only the first has the LoRAs.
             ran = {need.digest: callers[need.call].use for need in reversed(needs)}
+            digests = {need.call: need.digest for need in needs}
+            for (call, key, size), count in run.seat.shared.items():
+                use = ran[digests[call]]
+                ran[digests[call]] = replace(use, shared=(*use.shared, (key, size, count)))
             return [ran[digest] for digest in uses]
 
         return runners, told
@@ -114,6 +127,24 @@ class Runners:
                     hold = Hold({berth.eager: "kept"}, "call")
                     with suppress(NoRoomError), self.residency.holding(hold):  # a request will warn
                         berth.eager.value()
+
+    def keep_only(self, parts: Collection[Part]) -> None:
+        """Forget what was merged into any other."""
+        with self._lock:
+            for key, merged in list(self._merged.items()):
+                if any(berth.part not in parts for berth in merged.berths):
+                    del self._merged[key]
+
+    def _run_wider(
+        self, run: Run, need: Need, use: Use, size: int, held: dict[str, _Merged], inputs: Tensors
+    ) -> Tensors:
+        berth, working = need.berth, need.working_bytes * size // need.call.shape.batch_size
+        if patches := run.job.patches.get(need.call.part):
+            with self._lock:
+                use, berth = self._patched(need, use, patches, held)
+        assert use.engine, "only loaded engines are offered"
+        with run.guest.using(berth, use.engine, working) as engine:
+            return engine(inputs)
 
     def _patched(
         self, need: Need, use: Use, patches: Sequence[Patch], held: dict[str, _Merged]
@@ -135,6 +166,12 @@ class Runners:
             merged.engines[plan] = self._rebind(use.need, plan, berth)
             use = replace(use, outcome=Outcome.REBOUND) if use.outcome is Outcome.LOADED else use
         return replace(use, engine=merged.engines[plan]), berth
+
+
+def _kin_of(need: Need, patches: Sequence[Patch]) -> str | None:
+    if need.call.component.name != "denoiser":
+        return None
+    return key_digest({**need.key, "batch": "", "loras": _name_of(patches)})
 
 
 def _name_of(patches: Sequence[Patch]) -> str:

@@ -15,6 +15,8 @@ from warmkiln_service.engines.contests import Contests
 from warmkiln_service.engines.keys import Need
 from warmkiln_service.engines.records import Missing, Outcome, Plan, State, Use
 from warmkiln_service.engines.registry import Registry
+from warmkiln_service.engines.shared_cache import SharedCache
+from warmkiln_service.engines.wider import batch_sizes
 from warmkiln_service.memory.berths import Berth
 from warmkiln_service.memory.residency import Tenant
 from warmkiln_service.pipeline.clock import Clock
@@ -30,6 +32,7 @@ class MissPolicy(Enum):
     EAGER = auto()
     WAIT = auto()
     FAIL = auto()
+    TRIAL = auto()  # eager, and no build
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Engines:
     registry: Registry
     contests: Contests
     cover: ProfileCover
+    cache: SharedCache
 
 
 class Supply:
@@ -58,8 +62,9 @@ class Supply:
         if not (engines := self.engines):
             return uses
         registry, missing = engines.registry, {}
+        may_build = policy in (MissPolicy.EAGER, MissPolicy.WAIT)
         for need in (need for need in needs if need.digest not in uses):
-            found = await _ready_for(engines, need, needs, policy is not MissPolicy.FAIL, report)
+            found = await _ready_for(engines, need, needs, may_build, report)
             if isinstance(found, Missing):
                 missing[need.digest] = found
             else:
@@ -69,13 +74,35 @@ class Supply:
             raise _miss_error(registry, list(missing.values()))
         if policy is MissPolicy.EAGER:
             uses |= {digest: _build_behind(registry, each) for digest, each in missing.items()}
+        elif policy is MissPolicy.TRIAL:
+            uses |= {digest: _eager(each.need, "a trial") for digest, each in missing.items()}
         elif missing:
             clock.enter("compile_wait")
-            builds = [(d, each.need, registry.start_build(each)) for d, each in missing.items()]
+            builds = [
+                (d, each.need, registry.start_build(each, True)) for d, each in missing.items()
+            ]
             built = {d: await _watch(registry, [need], work, report) for d, need, work in builds}
             clock.reassign(_bind_seconds(built.values()), "bind")
             uses |= built
         return {need.digest: uses[need.digest] for need in needs}
+
+    def wider(self, need: Need, has_loras: bool) -> dict[int, Use]:
+        """The loaded engines on which a denoiser's calls can share a batch, by its size."""
+        is_denoiser = need.call.component.name == "denoiser"
+        if not (self.engines and is_denoiser and need.has_engine):
+            return {}
+        if need.berth.placement.stay == "brief":  # each change of engine would move the weights
+            return {}
+        registry, found = self.engines.registry, dict[int, Use]()
+        # An exact engine comes last, to take a profile's place.
+        for record in sorted(registry.records(), key=lambda each: not each.need.profile):
+            sizes = batch_sizes(record.need, need)
+            # Such a backend would compile again for each LoRA set and size, while all wait.
+            if not sizes or (has_loras and registry.copies_weights(record.need)):
+                continue
+            if use := registry.loaded(record.need):
+                found |= dict.fromkeys(sizes, use)
+        return found
 
     async def compile(self, needs: Sequence[Need], report: Report) -> None:
         """Report each engine as it gets ready. The first failure is raised after the rest."""
@@ -136,12 +163,12 @@ async def _ready_for(
     need = winner or engines.contests.leader(asked.entrants)
     found = registry.loaded(need) or await _find(registry, need, report)
     if isinstance(found, Missing):
-        build = partial(registry.start_build, found) if may_build else None
+        build = partial(registry.start_build, found, on_a_miss=True) if may_build else None
         if use := engines.cover.serve(asked, passes, found, build):
             return use
     if may_build and not winner:
         try:
-            engines.contests.hold(asked.entrants)
+            engines.contests.hold(asked.entrants, on_a_miss=True)
         except WarmkilnError as error:
             report(Notice(f"the backends are not being compared yet: {error}"))
     return found
@@ -181,7 +208,7 @@ async def _watch(
 
 def _build_behind(registry: Registry, missing: Missing) -> Use:
     try:
-        registry.start_build(missing)
+        registry.start_build(missing, on_a_miss=True)
     except WarmkilnError as error:
         return _eager(missing.need, headline(error), missing.mismatch)
     reason = "its engine is being built in the background"

@@ -13,6 +13,7 @@ _GROUP = "warmkiln.commands"
 _CLIENT_COMMANDS = (
     EntryPoint("generate", "warmkiln.cli.generate:main", _GROUP),
     EntryPoint("compile", "warmkiln.cli.compile:main", _GROUP),
+    EntryPoint("reload", "warmkiln.cli.reload:main", _GROUP),
     EntryPoint("models", "warmkiln.cli.listings:models", _GROUP),
     EntryPoint("loras", "warmkiln.cli.listings:loras", _GROUP),
     EntryPoint("engines", "warmkiln.cli.listings:engines", _GROUP),
@@ -27,6 +28,7 @@ _OVERVIEW = """commands:
   cache     run or inspect the cache service
   generate  make images on a running server
   compile   get engines ready on a running server
+  reload    roll new and changed models out on a running server
   models    list a server's models
   loras     list a server's LoRAs
   engines   list a server's engines

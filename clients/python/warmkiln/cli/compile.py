@@ -6,9 +6,8 @@ from collections.abc import Callable, Sequence
 from rich.progress import TaskID
 
 from warmkiln.calls import CompileOptions, Fields
-from warmkiln.cli import arguments, features, output
+from warmkiln.cli import arguments, connection, features, output
 from warmkiln.cli.listings import print_engines
-from warmkiln.client import Client
 from warmkiln.errors import InvalidArgumentError
 from warmkiln.v1.inference_pb2 import CompileResponse
 
@@ -45,7 +44,7 @@ def main(argv: Sequence[str]) -> None:
         elif event.HasField("engine") and not given.json:
             print(output.use_text(event.engine), flush=True)
 
-    with Client(given.server) as kiln:
+    with connection.connect(given) as kiln:
         if given.dry_run:
             statuses = kiln.compile_dry_run(sizes, batches, on_event=show, **options)
             print_engines(statuses, given.json)
@@ -119,5 +118,5 @@ def _parser() -> arguments.Parser:
     add("--dry-run", action="store_true", help="say where each engine stands, and change nothing")
     features.add_flags(parser)
     parser.add_json()
-    parser.add_server()
+    connection.add_flags(parser)
     return parser

@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from warmkiln.calls import GenerateOptions
-from warmkiln.cli import arguments, features, output
-from warmkiln.client import Client
+from warmkiln.cli import arguments, connection, features, output
 from warmkiln.errors import InvalidArgumentError, quoted
 from warmkiln.v1.inference_pb2 import GenerateStreamResponse
 
@@ -19,7 +18,7 @@ def main(argv: Sequence[str]) -> None:
         arguments.check_writable("--preview", given.preview)
     image_format = _format_of(destination)
     width, height = given.size or (None, None)
-    with Client(given.server) as kiln, output.progress_bar() as bar:
+    with connection.connect(given) as kiln, output.progress_bar() as bar:
         task = bar.add_task("queued", total=None)
 
         def show(event: GenerateStreamResponse) -> None:
@@ -94,7 +93,7 @@ def _parser() -> arguments.Parser:
     add("--preview-every", type=arguments.count, default=1, metavar="N", help="steps (default: 1)")
     features.add_flags(parser)
     add("--timeout", type=float, metavar="SECONDS", help="default: none")
-    parser.add_server()
+    connection.add_flags(parser)
     return parser
 
 

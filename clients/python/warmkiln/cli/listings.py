@@ -4,8 +4,7 @@ import argparse
 import json
 from collections.abc import Iterable, Sequence
 
-from warmkiln.cli import arguments, output
-from warmkiln.client import Client
+from warmkiln.cli import arguments, connection, output
 from warmkiln.v1.engine_pb2 import EngineStatus
 from warmkiln.v1.inference_pb2 import BackendInfo, GetServerInfoResponse, Hardware
 
@@ -14,7 +13,7 @@ _TIMEOUT_SECONDS = 30
 
 def models(argv: Sequence[str]) -> None:
     given = _parse("models", "List a server's models. The first is its default.", argv)
-    with Client(given.server) as kiln:
+    with connection.connect(given) as kiln:
         catalogue = kiln.catalogue(_TIMEOUT_SECONDS)
     found = catalogue.models
     for failure in catalogue.failures:
@@ -34,7 +33,7 @@ def models(argv: Sequence[str]) -> None:
 
 def loras(argv: Sequence[str]) -> None:
     given = _parse("loras", "List the LoRAs that a request can name.", argv)
-    with Client(given.server) as kiln:
+    with connection.connect(given) as kiln:
         names = list(kiln.catalogue(_TIMEOUT_SECONDS).loras)
     if given.json:
         print(json.dumps(names, indent=2))
@@ -45,13 +44,13 @@ def loras(argv: Sequence[str]) -> None:
 
 def engines(argv: Sequence[str]) -> None:
     given = _parse("engines", "List a server's loaded, pending and failed engines.", argv)
-    with Client(given.server) as kiln:
+    with connection.connect(given) as kiln:
         print_engines(kiln.list_engines(_TIMEOUT_SECONDS), given.json)
 
 
 def info(argv: Sequence[str]) -> None:
     given = _parse("info", "Describe a server: hardware, backends, memory and limits.", argv)
-    with Client(given.server) as kiln:
+    with connection.connect(given) as kiln:
         server = kiln.server_info(_TIMEOUT_SECONDS)
     if given.json:
         output.print_json(server)
@@ -123,5 +122,5 @@ def _print_memory(server: GetServerInfoResponse) -> None:
 def _parse(command: str, description: str, argv: Sequence[str]) -> argparse.Namespace:
     parser = arguments.Parser(f"warmkiln {command}", description)
     parser.add_json()
-    parser.add_server()
+    connection.add_flags(parser)
     return parser.parse_args(argv)

@@ -257,6 +257,7 @@ class EngineUse(_message.Message):
     MODEL_FIELD_NUMBER: _builtins.int
     LORAS_FIELD_NUMBER: _builtins.int
     PROFILE_FIELD_NUMBER: _builtins.int
+    SHARED_FIELD_NUMBER: _builtins.int
     component: _builtins.str
     """Such as "denoiser", "vae_decoder", "vae_encoder", "controlnet", "prior" or "text_encoder"."""
     key: _builtins.str
@@ -299,6 +300,10 @@ class EngineUse(_message.Message):
     def profile(self) -> Global___Profile:
         """Set if the engine covers a range of shapes."""
 
+    @_builtins.property
+    def shared(self) -> _containers.RepeatedCompositeFieldContainer[Global___SharedCalls]:
+        """Calls of this component that a wider engine made instead, together with other requests' calls."""
+
     def __init__(
         self,
         *,
@@ -315,14 +320,45 @@ class EngineUse(_message.Message):
         model: _builtins.str = ...,
         loras: _abc.Iterable[_builtins.str] | None = ...,
         profile: Global___Profile | None = ...,
+        shared: _abc.Iterable[Global___SharedCalls] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["profile", b"profile", "shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "component", b"component", "key", b"key", "key_fields", b"key_fields", "loras", b"loras", "mismatch", b"mismatch", "model", b"model", "outcome", b"outcome", "precision", b"precision", "profile", b"profile", "reason", b"reason", "rewrites", b"rewrites", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "component", b"component", "key", b"key", "key_fields", b"key_fields", "loras", b"loras", "mismatch", b"mismatch", "model", b"model", "outcome", b"outcome", "precision", b"precision", "profile", b"profile", "reason", b"reason", "rewrites", b"rewrites", "shape", b"shape", "shared", b"shared"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___EngineUse: _TypeAlias = EngineUse  # noqa: Y015
+
+@_typing.final
+class SharedCalls(_message.Message):
+    """Denoiser calls that ran in one batch with other requests'."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    BATCH_SIZE_FIELD_NUMBER: _builtins.int
+    CALLS_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    """The engine that ran them, as in EngineUse."""
+    batch_size: _builtins.int
+    """The images in that batch, with any padding."""
+    calls: _builtins.int
+    """How many of this request's calls it made."""
+    def __init__(
+        self,
+        *,
+        key: _builtins.str = ...,
+        batch_size: _builtins.int = ...,
+        calls: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_size", b"batch_size", "calls", b"calls", "key", b"key"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SharedCalls: _TypeAlias = SharedCalls  # noqa: Y015
 
 @_typing.final
 class Choice(_message.Message):

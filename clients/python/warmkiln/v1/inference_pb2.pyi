@@ -100,6 +100,42 @@ SAFETY_BLOCKED: Safety.ValueType  # 2
 """It caught the image, which is black."""
 Global___Safety: _TypeAlias = Safety  # noqa: Y015
 
+class _ChangeOutcome:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ChangeOutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ChangeOutcome.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    CHANGE_OUTCOME_UNSPECIFIED: _ChangeOutcome.ValueType  # 0
+    """Never sent."""
+    CHANGE_OUTCOME_UNCHANGED: _ChangeOutcome.ValueType  # 1
+    """Its files and settings are as they were."""
+    CHANGE_OUTCOME_ADDED: _ChangeOutcome.ValueType  # 2
+    """It is served, and was not before."""
+    CHANGE_OUTCOME_UPDATED: _ChangeOutcome.ValueType  # 3
+    """New requests get its new version."""
+    CHANGE_OUTCOME_REMOVED: _ChangeOutcome.ValueType  # 4
+    """It is no longer served."""
+    CHANGE_OUTCOME_FAILED: _ChangeOutcome.ValueType  # 5
+    """It did not load or did not work. The old version, if there is one, is still served."""
+
+class ChangeOutcome(_ChangeOutcome, metaclass=_ChangeOutcomeEnumTypeWrapper):
+    """What a reload did with one name."""
+
+CHANGE_OUTCOME_UNSPECIFIED: ChangeOutcome.ValueType  # 0
+"""Never sent."""
+CHANGE_OUTCOME_UNCHANGED: ChangeOutcome.ValueType  # 1
+"""Its files and settings are as they were."""
+CHANGE_OUTCOME_ADDED: ChangeOutcome.ValueType  # 2
+"""It is served, and was not before."""
+CHANGE_OUTCOME_UPDATED: ChangeOutcome.ValueType  # 3
+"""New requests get its new version."""
+CHANGE_OUTCOME_REMOVED: ChangeOutcome.ValueType  # 4
+"""It is no longer served."""
+CHANGE_OUTCOME_FAILED: ChangeOutcome.ValueType  # 5
+"""It did not load or did not work. The old version, if there is one, is still served."""
+Global___ChangeOutcome: _TypeAlias = ChangeOutcome  # noqa: Y015
+
 @_typing.final
 class GenerateRequest(_message.Message):
     """One request for images. Unset means the model's default. In an optional field zero is a value;
@@ -497,6 +533,26 @@ class GenerateResponse(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LoraHashesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     IMAGES_FIELD_NUMBER: _builtins.int
     ENGINES_FIELD_NUMBER: _builtins.int
     TIMINGS_FIELD_NUMBER: _builtins.int
@@ -504,6 +560,7 @@ class GenerateResponse(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     REPLICA_FIELD_NUMBER: _builtins.int
     MODEL_HASH_FIELD_NUMBER: _builtins.int
+    LORA_HASHES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The caller's x-request-id header if it sent one, or else a new id."""
     replica: _builtins.str
@@ -526,6 +583,10 @@ class GenerateResponse(_message.Message):
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Things that the caller should know, though the request succeeded."""
 
+    @_builtins.property
+    def lora_hashes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By name, the hash of each LoRA that ran."""
+
     def __init__(
         self,
         *,
@@ -536,14 +597,32 @@ class GenerateResponse(_message.Message):
         request_id: _builtins.str = ...,
         replica: _builtins.str = ...,
         model_hash: _builtins.str = ...,
+        lora_hashes: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["timings", b"timings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["engines", b"engines", "images", b"images", "model_hash", b"model_hash", "replica", b"replica", "request_id", b"request_id", "timings", b"timings", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["engines", b"engines", "images", b"images", "lora_hashes", b"lora_hashes", "model_hash", b"model_hash", "replica", b"replica", "request_id", b"request_id", "timings", b"timings", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
+
+@_typing.final
+class Heartbeat(_message.Message):
+    """Sent on a stream that has been silent for heartbeat_seconds, so that no proxy takes it for idle."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Heartbeat: _TypeAlias = Heartbeat  # noqa: Y015
 
 @_typing.final
 class GenerateStreamRequest(_message.Message):
@@ -687,9 +766,10 @@ class GenerateStreamResponse(_message.Message):
     PREVIEW_FIELD_NUMBER: _builtins.int
     IMAGE_CHUNK_FIELD_NUMBER: _builtins.int
     DONE_FIELD_NUMBER: _builtins.int
+    HEARTBEAT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def queued(self) -> Global___GenerateStreamResponse.Queued:
-        """Always first."""
+        """Always first, but for heartbeats."""
 
     @_builtins.property
     def compiling(self) -> _engine_pb2.EngineStatus:
@@ -711,6 +791,10 @@ class GenerateStreamResponse(_message.Message):
     def done(self) -> Global___GenerateResponse:
         """Always last. Its images have no data: that came in the chunks."""
 
+    @_builtins.property
+    def heartbeat(self) -> Global___Heartbeat:
+        """Nothing has happened for a while."""
+
     def __init__(
         self,
         *,
@@ -720,12 +804,13 @@ class GenerateStreamResponse(_message.Message):
         preview: Global___GenerateStreamResponse.Preview | None = ...,
         image_chunk: Global___GenerateStreamResponse.ImageChunk | None = ...,
         done: Global___GenerateResponse | None = ...,
+        heartbeat: Global___Heartbeat | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["compiling", b"compiling", "done", b"done", "event", b"event", "image_chunk", b"image_chunk", "preview", b"preview", "queued", b"queued", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["compiling", b"compiling", "done", b"done", "event", b"event", "heartbeat", b"heartbeat", "image_chunk", b"image_chunk", "preview", b"preview", "queued", b"queued", "step", b"step"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compiling", b"compiling", "done", b"done", "event", b"event", "image_chunk", b"image_chunk", "preview", b"preview", "queued", b"queued", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compiling", b"compiling", "done", b"done", "event", b"event", "heartbeat", b"heartbeat", "image_chunk", b"image_chunk", "preview", b"preview", "queued", b"queued", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["queued", "compiling", "step", "preview", "image_chunk", "done"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["queued", "compiling", "step", "preview", "image_chunk", "done", "heartbeat"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
@@ -792,6 +877,7 @@ class CompileResponse(_message.Message):
     PROGRESS_FIELD_NUMBER: _builtins.int
     ENGINE_FIELD_NUMBER: _builtins.int
     WARNING_FIELD_NUMBER: _builtins.int
+    HEARTBEAT_FIELD_NUMBER: _builtins.int
     warning: _builtins.str
     """Something that the caller should know, such as that the cache is away."""
     @_builtins.property
@@ -802,22 +888,124 @@ class CompileResponse(_message.Message):
     def engine(self) -> _engine_pb2.EngineUse:
         """Sent once for each engine, when it is ready."""
 
+    @_builtins.property
+    def heartbeat(self) -> Global___Heartbeat:
+        """Nothing has happened for a while."""
+
     def __init__(
         self,
         *,
         progress: _engine_pb2.EngineStatus | None = ...,
         engine: _engine_pb2.EngineUse | None = ...,
         warning: _builtins.str = ...,
+        heartbeat: Global___Heartbeat | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine", "event", b"event", "progress", b"progress", "warning", b"warning"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine", "event", b"event", "heartbeat", b"heartbeat", "progress", b"progress", "warning", b"warning"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine", "event", b"event", "progress", b"progress", "warning", b"warning"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["engine", b"engine", "event", b"event", "heartbeat", b"heartbeat", "progress", b"progress", "warning", b"warning"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["progress", "engine", "warning"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["progress", "engine", "warning", "heartbeat"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
 Global___CompileResponse: _TypeAlias = CompileResponse  # noqa: Y015
+
+@_typing.final
+class ReloadRequest(_message.Message):
+    """Takes no arguments."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReloadRequest: _TypeAlias = ReloadRequest  # noqa: Y015
+
+@_typing.final
+class Change(_message.Message):
+    """One name after a reload."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    OUTCOME_FIELD_NUMBER: _builtins.int
+    HASH_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    kind: _builtins.str
+    """"model", "vae", "controlnet", "lora" or "warmup"."""
+    name: _builtins.str
+    """Its name, or the place of a warm-up entry in its list, from 0."""
+    outcome: Global___ChangeOutcome.ValueType
+    """What happened."""
+    hash: _builtins.str
+    """Of what is served now. Empty if nothing is, and for a LoRA that no request has used."""
+    error: _builtins.str
+    """For a failure: what is wrong, and the fix."""
+    def __init__(
+        self,
+        *,
+        kind: _builtins.str = ...,
+        name: _builtins.str = ...,
+        outcome: Global___ChangeOutcome.ValueType = ...,
+        hash: _builtins.str = ...,
+        error: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "hash", b"hash", "kind", b"kind", "name", b"name", "outcome", b"outcome"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Change: _TypeAlias = Change  # noqa: Y015
+
+@_typing.final
+class ReloadResponse(_message.Message):
+    """One event of a Reload call. If a name fails, the rest switch and the call ends with its error."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    CHANGE_FIELD_NUMBER: _builtins.int
+    WARNING_FIELD_NUMBER: _builtins.int
+    HEARTBEAT_FIELD_NUMBER: _builtins.int
+    warning: _builtins.str
+    """Something that the caller should know, such as that a setting needs a restart."""
+    @_builtins.property
+    def progress(self) -> _engine_pb2.EngineStatus:
+        """An engine is being got ready for a new version."""
+
+    @_builtins.property
+    def change(self) -> Global___Change:
+        """Sent once for each name, after the switch."""
+
+    @_builtins.property
+    def heartbeat(self) -> Global___Heartbeat:
+        """Nothing has happened for a while."""
+
+    def __init__(
+        self,
+        *,
+        progress: _engine_pb2.EngineStatus | None = ...,
+        change: Global___Change | None = ...,
+        warning: _builtins.str = ...,
+        heartbeat: Global___Heartbeat | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["change", b"change", "event", b"event", "heartbeat", b"heartbeat", "progress", b"progress", "warning", b"warning"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["change", b"change", "event", b"event", "heartbeat", b"heartbeat", "progress", b"progress", "warning", b"warning"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["progress", "change", "warning", "heartbeat"]  # noqa: Y015
+    _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
+
+Global___ReloadResponse: _TypeAlias = ReloadResponse  # noqa: Y015
 
 @_typing.final
 class ListModelsRequest(_message.Message):

@@ -53,6 +53,11 @@ class InferenceServiceStub:
                 request_serializer=warmkiln_dot_v1_dot_inference__pb2.CompileRequest.SerializeToString,
                 response_deserializer=warmkiln_dot_v1_dot_inference__pb2.CompileResponse.FromString,
                 _registered_method=True)
+        self.Reload = channel.unary_stream(
+                '/warmkiln.v1.InferenceService/Reload',
+                request_serializer=warmkiln_dot_v1_dot_inference__pb2.ReloadRequest.SerializeToString,
+                response_deserializer=warmkiln_dot_v1_dot_inference__pb2.ReloadResponse.FromString,
+                _registered_method=True)
         self.ListModels = channel.unary_unary(
                 '/warmkiln.v1.InferenceService/ListModels',
                 request_serializer=warmkiln_dot_v1_dot_inference__pb2.ListModelsRequest.SerializeToString,
@@ -100,6 +105,14 @@ class InferenceServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Reload(self, request, context):
+        """Reads the configuration and the files again. What is new or changed is loaded, checked and
+        warmed, and then the names switch at once. It goes on if the caller leaves.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListModels(self, request, context):
         """Lists the models that this replica serves.
         """
@@ -138,6 +151,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.Compile,
                     request_deserializer=warmkiln_dot_v1_dot_inference__pb2.CompileRequest.FromString,
                     response_serializer=warmkiln_dot_v1_dot_inference__pb2.CompileResponse.SerializeToString,
+            ),
+            'Reload': grpc.unary_stream_rpc_method_handler(
+                    servicer.Reload,
+                    request_deserializer=warmkiln_dot_v1_dot_inference__pb2.ReloadRequest.FromString,
+                    response_serializer=warmkiln_dot_v1_dot_inference__pb2.ReloadResponse.SerializeToString,
             ),
             'ListModels': grpc.unary_unary_rpc_method_handler(
                     servicer.ListModels,
@@ -240,6 +258,33 @@ class InferenceService:
             '/warmkiln.v1.InferenceService/Compile',
             warmkiln_dot_v1_dot_inference__pb2.CompileRequest.SerializeToString,
             warmkiln_dot_v1_dot_inference__pb2.CompileResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/warmkiln.v1.InferenceService/Reload',
+            warmkiln_dot_v1_dot_inference__pb2.ReloadRequest.SerializeToString,
+            warmkiln_dot_v1_dot_inference__pb2.ReloadResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -47,6 +47,10 @@ class InferenceServiceStub:
     """Fetches or builds, and loads, the engines for some shapes. Idempotent. A build goes on if the
     caller leaves.
     """
+    Reload: _grpc.UnaryStreamMultiCallable[_inference_pb2.ReloadRequest, _inference_pb2.ReloadResponse]
+    """Reads the configuration and the files again. What is new or changed is loaded, checked and
+    warmed, and then the names switch at once. It goes on if the caller leaves.
+    """
     ListModels: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ListModelsRequest, _inference_pb2.ListModelsResponse]
     """Lists the models that this replica serves."""
     ListEngines: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ListEnginesRequest, _inference_pb2.ListEnginesResponse]
@@ -72,6 +76,10 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     Compile: _aio.UnaryStreamMultiCallable[_inference_pb2.CompileRequest, _inference_pb2.CompileResponse]  # type: ignore[assignment]
     """Fetches or builds, and loads, the engines for some shapes. Idempotent. A build goes on if the
     caller leaves.
+    """
+    Reload: _aio.UnaryStreamMultiCallable[_inference_pb2.ReloadRequest, _inference_pb2.ReloadResponse]  # type: ignore[assignment]
+    """Reads the configuration and the files again. What is new or changed is loaded, checked and
+    warmed, and then the names switch at once. It goes on if the caller leaves.
     """
     ListModels: _aio.UnaryUnaryMultiCallable[_inference_pb2.ListModelsRequest, _inference_pb2.ListModelsResponse]  # type: ignore[assignment]
     """Lists the models that this replica serves."""
@@ -113,6 +121,16 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.CompileResponse], _abc.AsyncIterator[_inference_pb2.CompileResponse]]:
         """Fetches or builds, and loads, the engines for some shapes. Idempotent. A build goes on if the
         caller leaves.
+        """
+
+    @_abc_1.abstractmethod
+    def Reload(
+        self,
+        request: _inference_pb2.ReloadRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_inference_pb2.ReloadResponse], _abc.AsyncIterator[_inference_pb2.ReloadResponse]]:
+        """Reads the configuration and the files again. What is new or changed is loaded, checked and
+        warmed, and then the names switch at once. It goes on if the caller leaves.
         """
 
     @_abc_1.abstractmethod

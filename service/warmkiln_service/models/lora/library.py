@@ -5,21 +5,23 @@ import itertools
 import json
 import os
 import threading
+import weakref
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
 from cachetools import LRUCache
 from torch import Tensor
 
 from warmkiln.errors import FailedPreconditionError, NotFoundError, quoted, suggestion
+from warmkiln_cache.hosting.watched import identity_of
 from warmkiln_service.models import folder, tensor_files
-from warmkiln_service.models.snapshots import identity_of
 
 MAX_FOLDER_FILES = 100_000
 MAX_FILE_BYTES = 4 << 30
-_KEPT_BYTES = 1 << 30
+_KEPT_BYTES, _PINNED_BYTES = 1 << 30, 20 << 30  # in memory, and on disk
 _PEFT_STEM = "adapter_model"
 _FOLDER_STEMS = (_PEFT_STEM, "pytorch_lora_weights")  # trainers give every LoRA these names
 
@@ -32,39 +34,111 @@ class LoraFile:
     size: int
 
 
-class LoraLibrary:
-    """Files are read whole when first used, and again if they change: none stays mapped."""
+@dataclass(eq=False)
+class _Pin:
+    """One version of a LoRA, in a copy that nobody else changes."""
 
-    def __init__(self, named: Mapping[str, str], root: Path | None) -> None:
+    origin: object  # its files, as they were
+    digest: str
+    settings: Mapping[str, Any]
+    size: int
+    copy: Path
+    models: set[str] = field(default_factory=set)  # that it has fitted
+
+
+class LoraLibrary:
+    """Once a LoRA has fitted a model, its name means those bytes until it is renewed."""
+
+    def __init__(self, named: Mapping[str, str], root: Path | None, copies: Path) -> None:
         self._named = {name: Path(path).expanduser() for name, path in named.items()}
-        self._root = root
+        self._root, self._copies = root, copies
         self._listed: dict[str, list[Path]] = {}
-        self._kept: LRUCache[tuple[object, ...], LoraFile] = LRUCache(
+        self._pins: LRUCache[str, _Pin] = LRUCache(_PINNED_BYTES, lambda pin: pin.size)
+        self._kept: LRUCache[str, LoraFile] = LRUCache(
             _KEPT_BYTES, lambda file: min(file.size, _KEPT_BYTES)
         )
         self._lock = threading.Lock()
 
     def names(self) -> list[str]:
         self._list()
-        return sorted({*self._named, *self._listed})
+        return sorted({*self._named, *self._listed, *self.in_use()})
 
     def get(self, name: str) -> LoraFile:
         label = f"the LoRA {quoted(name)}"
+        with self._lock:
+            pin = self._pins.get(name)
         try:
-            path = _file_in(self._path(name))
-            config = path.with_name("adapter_config.json")
-            files = [path, config] if path.stem == _PEFT_STEM and config.exists() else [path]
-            key = tuple((each, *identity_of(each)) for each in files)
+            if not (pin and pin.models):
+                pin = self._pin(name, label)
             with self._lock:
-                found = self._kept.get(key)
-            found = found or _read(label, *files)
+                found = self._kept.get(pin.digest)
+            if not found:
+                tensors = tensor_files.parse(pin.copy.read_bytes(), label).tensors
+                found = LoraFile(pin.digest, tensors, pin.settings, pin.size)
         except OSError as error:
             raise FailedPreconditionError(
-                f"{label} cannot be read ({error.strerror}): the operator must mend its file"
+                f"{label} cannot be read and copied ({error.strerror}): the operator must mend "
+                "its file, or make room in the data directory"
             ) from error
         with self._lock:
-            self._kept[key] = found
+            self._kept[pin.digest] = found
         return found
+
+    def fitted(self, name: str, model: str) -> None:
+        with self._lock:
+            if pin := self._pins.get(name):
+                pin.models.add(model)
+
+    def in_use(self) -> dict[str, tuple[str, list[str]]]:
+        """The digest of each that is pinned, and the models that it has fitted."""
+        with self._lock:
+            return {n: (p.digest, sorted(p.models)) for n, p in self._pins.items() if p.models}
+
+    def is_outdated(self, name: str) -> bool:
+        with self._lock:
+            pin = self._pins.get(name)
+        return bool(pin and not self._is_on_disk(name, pin))
+
+    def inherit(self, name: str, earlier: "LoraLibrary", only_if_unchanged: bool = False) -> bool:
+        """Go on with the version that `earlier` has. False if that was not done."""
+        with earlier._lock:
+            pin = earlier._pins.get(name)
+            file = pin and earlier._kept.get(pin.digest)
+        if not pin or (only_if_unchanged and not self._is_on_disk(name, pin)):
+            return False
+        with self._lock:
+            self._pins[name] = pin
+            self._kept.update({pin.digest: file} if file else {})
+        return True
+
+    def _is_on_disk(self, name: str, pin: _Pin) -> bool:
+        try:
+            return _state(self._files_of(name)) == pin.origin
+        except (OSError, NotFoundError):  # it is gone
+            return False
+
+    def _pin(self, name: str, label: str) -> _Pin:
+        files = self._files_of(name)
+        origin = _state(files)
+        with self._lock:  # a file has two names
+            pin = next((each for each in self._pins.values() if each.origin == origin), None)
+        if not pin:
+            data, file = _read(label, *files)
+            if _state(files) != origin:
+                raise FailedPreconditionError(f"{label} is being written: try again in a moment")
+            pin = _Pin(origin, file.digest, file.settings, file.size, self._copies / uuid4().hex)
+            weakref.finalize(pin, pin.copy.unlink, missing_ok=True)
+            pin.copy.write_bytes(data)
+            with self._lock:
+                self._kept[pin.digest] = self._kept.get(pin.digest, file)
+        with self._lock:
+            self._pins[name] = pin
+        return pin
+
+    def _files_of(self, name: str) -> list[Path]:
+        path = _file_in(self._path(name))
+        config = path.with_name("adapter_config.json")
+        return [path, config] if path.stem == _PEFT_STEM and config.exists() else [path]
 
     def problem_with(self, name: str) -> str:
         """For the operator, about a file that was named. Reads only its header."""
@@ -122,6 +196,10 @@ class LoraLibrary:
                 yield path
 
 
+def _state(files: list[Path]) -> object:
+    return [(each, identity_of(each)) for each in files]
+
+
 def _ending(path: Path) -> str:
     return path.suffix.lower()
 
@@ -131,7 +209,7 @@ def _file_in(path: Path) -> Path:
     return next(filter(Path.exists, inside), path) if path.is_dir() else path
 
 
-def _read(label: str, path: Path, config: Path | None = None) -> LoraFile:
+def _read(label: str, path: Path, config: Path | None = None) -> tuple[bytes, LoraFile]:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise FailedPreconditionError(f"{label} is over 4 GiB: check that it is not a whole model")
     data = path.read_bytes()
@@ -145,4 +223,4 @@ def _read(label: str, path: Path, config: Path | None = None) -> LoraFile:
         ) from error
     digest = hashlib.sha256(data)
     digest.update(json.dumps(settings, sort_keys=True).encode())
-    return LoraFile(digest.hexdigest(), contents.tensors, settings, len(data))
+    return data, LoraFile(digest.hexdigest(), contents.tensors, settings, len(data))

@@ -1,0 +1,29 @@
+"""Small text files, as people save them."""
+
+import codecs
+from pathlib import Path
+
+from warmkiln.errors import InvalidArgumentError
+
+MAX_TEXT_FILE_BYTES = 1 << 20
+
+
+def decode_text(data: bytes) -> str:
+    """Windows editors add a byte order mark, and PowerShell writes UTF-16."""
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+
+
+def read_text(path: Path, flag: str) -> str:
+    """A small file that someone wrote, with every line ending as \\n."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_TEXT_FILE_BYTES + 1)
+        if len(data) > MAX_TEXT_FILE_BYTES:
+            raise InvalidArgumentError(f"{path} is over 1 MiB: check {flag}")
+        return decode_text(data).replace("\r\n", "\n").replace("\r", "\n")
+    except OSError as error:
+        raise InvalidArgumentError(f"cannot read {path}: {error.strerror}; check {flag}") from None
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InvalidArgumentError(f"{path}, line {line}, is not UTF-8: save it as that") from None

@@ -1,0 +1,75 @@
+"""Several requests' denoiser calls as one, and its results back to each."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from warmkiln_service.backends.base import MEMO, Runner, Tensors
+from warmkiln_service.pipeline.calls import Call
+
+_ROWLESS = ("img_ids", "txt_ids")  # FLUX's positions, which follow from the shape
+
+
+class Wider(NamedTuple):
+    key: str
+    run: Runner
+
+
+class NamedRunner(NamedTuple):
+    name: str  # the same only if the results are
+    run: Runner
+    kin: Hashable = None  # the same only if the calls can share a batch
+    wider: Mapping[int, Wider] | None = None  # loaded engines for more images, by how many
+
+
+class Step(NamedTuple):
+    call: Call
+    runner: NamedRunner
+    inputs: Tensors
+
+    @property
+    def images(self) -> int:
+        return self.call.shape.batch_size
+
+
+@dataclass
+class Lasting:
+    """What stays the same from step to step, for as long as a batch has the same members."""
+
+    size: int = 0
+    sources: Sequence[Tensor] = ()
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+
+
+def run_together(steps: Sequence[Step], size: int, run: Runner, kept: Lasting) -> list[Tensors]:
+    call = steps[0].call
+    halves, lasting = 2 if call.shape.guided else 1, call.component.lasting
+    sources = [each.inputs[name] for each in steps for name in lasting]
+    if (size, list(map(id, sources))) != (kept.size, list(map(id, kept.sources))):
+        kept.size, kept.sources = size, sources
+        kept.tensors = {name: _joined(steps, name, size, halves) for name in lasting}
+    changing = (n for n in steps[0].inputs if n not in lasting and not n.startswith(MEMO))
+    inputs = {name: _joined(steps, name, size, halves) for name in changing}
+    outputs = dict(run(inputs | kept.tensors))
+    kept.tensors |= {name: outputs.pop(name) for name in list(outputs) if name.startswith(MEMO)}
+    if not outputs["output"].isfinite().all():
+        raise FloatingPointError("a request in the batch has NaN or infinity")
+    shares = [each.images for each in steps]
+    shares.append(size - sum(shares))
+    pieces = {
+        name: each.unflatten(0, (halves, size)).split(shares, 1) for name, each in outputs.items()
+    }
+    return [{n: each[at].flatten(0, 1) for n, each in pieces.items()} for at in range(len(steps))]
+
+
+def _joined(steps: Sequence[Step], name: str, size: int, halves: int) -> Tensor:
+    """Under guidance, all the negative rows come first: an engine relies on that."""
+    device = steps[0].call.model.device
+    if name in _ROWLESS:
+        return steps[0].inputs[name].to(device)
+    pieces = [each.inputs[name].to(device).unflatten(0, (halves, each.images)) for each in steps]
+    padding = [pieces[0][:, :1]] * (size - sum(each.images for each in steps))
+    return torch.cat([*pieces, *padding], 1).flatten(0, 1)

@@ -1,0 +1,85 @@
+"""Whose call the device makes next, and with whose others. Plain data in and out."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+_WORTHWHILE = 0.95  # a batch must take less than this share of its calls' own times
+_MUCH_LONGER = 4
+_FEWEST_SAMPLES, _KEPT_SAMPLES = 2, 5  # a first call is cold
+_TRUSTED_SECONDS, _TRUSTED_CALLS = 30, 200
+
+
+@dataclass(frozen=True)
+class Contender:
+    """A request with a call waiting, or one that is between two steps and will soon have one."""
+
+    request: int  # lower is older
+    is_waiting: bool = True
+    seconds_left: float = 0
+    alone: float | None = None  # its call's seconds by itself. None means not timed.
+    kin: Hashable = None  # calls with the same one can share a batch
+    images: int = 1
+    together: Mapping[int, float | None] = field(default_factory=dict)  # seconds, by batch size
+
+
+@dataclass(frozen=True)
+class Turn:
+    requests: tuple[int, ...]  # the first leads
+    size: int = 0  # of the engine that they share, or zero for one call on its own
+
+
+def next_turn(contenders: Sequence[Contender], owed: float) -> Turn | None:
+    """None means that a better turn is a moment away. At least one contender must be waiting.
+
+    The device's time is split between the oldest request, so that none starves, and the one with
+    least left, so that a short one is not stuck. `owed` says which is due: see `owed_after`.
+    """
+    ranked = sorted(contenders, key=lambda each: (owed <= 0 and each.seconds_left, each.request))
+    waiting = [each for each in ranked if each.is_waiting]
+    first, leader = ranked[0], waiting[0]
+    if first.alone and (leader.alone or 0) > _MUCH_LONGER * first.alone:
+        return None
+    cost, turn = _best(leader, waiting)
+    return None if _best(leader, ranked)[0] < cost else turn
+
+
+def owed_after(owed: float, seconds: float, served_the_oldest: bool) -> float:
+    """The device's seconds that the oldest request is behind by. Neither side saves up turns."""
+    return max(owed - seconds, -seconds) if served_the_oldest else min(owed + seconds, seconds)
+
+
+def _best(leader: Contender, others: Sequence[Contender]) -> tuple[tuple[float, int], Turn]:
+    best = (_WORTHWHILE, -1), Turn((leader.request,))
+    if leader.kin is None or not leader.alone:
+        return best
+    for size, seconds in sorted(leader.together.items()):
+        members, images = [leader], leader.images
+        for each in others:
+            if each is not leader and each.kin == leader.kin and images + each.images <= size:
+                members.append(each)
+                images += each.images
+        if len(members) == 1 or (seconds is None and 2 * images <= size):
+            continue
+        apart = sum(each.alone or leader.alone * each.images / leader.images for each in members)
+        cost = (seconds or 0) / apart, -len(members)  # an untimed engine is tried, to time it
+        if cost < best[0]:
+            best = cost, Turn(tuple(each.request for each in members), size)
+    return best
+
+
+@dataclass(frozen=True)
+class Pace:
+    """How long one engine's call takes. Noise only adds time, so the least sample counts."""
+
+    samples: tuple[float, ...] = ()
+    at: float = 0
+
+    def after(self, seconds: float, now: float) -> "Pace":
+        return Pace((*self.samples, seconds)[-_KEPT_SAMPLES:], now)
+
+    def seconds(self, now: float) -> float | None:
+        """None if it should be timed, or timed again: one bad moment must not bar an engine."""
+        if len(self.samples) < _FEWEST_SAMPLES:
+            return None
+        least = min(self.samples)
+        return least if now - self.at < max(_TRUSTED_SECONDS, _TRUSTED_CALLS * least) else None

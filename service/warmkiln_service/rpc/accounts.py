@@ -1,0 +1,37 @@
+"""What a finished request leaves in the log and in its span."""
+
+import logging
+
+from opentelemetry.trace import get_current_span
+
+from warmkiln.v1 import inference_pb2 as pb
+from warmkiln_cache.hosting.logs import fields
+from warmkiln_service.pipeline.clock import Clock
+from warmkiln_service.pipeline.job import Job
+from warmkiln_service.serving.generation import Result
+
+log = logging.getLogger(__name__)
+
+
+def log_prompts(request: pb.GenerateRequest) -> None:
+    texts = fields(prompt=request.prompt, negative_prompt=request.negative_prompt)
+    log.info("prompt", extra=texts)
+
+
+def account_for(job: Job, result: Result, clock: Clock) -> None:
+    shape, uses = job.outline.shape, result.uses
+    facts: dict[str, str | float] = {
+        "model": job.model.name,
+        "model_hash": job.model.hash[:12],
+        "size": f"{shape.width}x{shape.height}",
+        "batch_size": shape.batch_size,
+        "steps": job.passes[0].steps,
+        "loras": ",".join(dict.fromkeys(p.name for each in job.patches.values() for p in each)),
+        "engines": ",".join(f"{use.need.call.component.name}:{use.outcome.name}" for use in uses),
+        "mismatch": ",".join(dict.fromkeys(name for use in uses for name in use.mismatch)),
+        "shared_calls": sum(calls for use in uses for *_, calls in use.shared),
+        "total_seconds": round(sum(clock.seconds.values()), 4),
+        **{f"{stage}_seconds": round(each, 4) for stage, each in clock.seconds.items() if each},
+    }
+    log.info("served", extra=fields(**facts))
+    get_current_span().set_attributes({f"warmkiln.{name}": each for name, each in facts.items()})
