@@ -2,35 +2,41 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 SEAWEEDFS := .tools/seaweedfs
+DEPLOY_TOOLS := .tools/deploy
 CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
 
-.PHONY: install seaweedfs demo test test-all test-gpu bench-gpu lint format protos
+.PHONY: install seaweedfs deploy-tools demo test test-all test-gpu bench-gpu lint format protos
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[service,s3,tracing,heic,int8,nncf,olive,tensorrt-rtx,bench,dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[service,s3,tracing,ray,heic,int8,nncf,olive,tensorrt-rtx,bench,dev]"
 	touch $@
 
-# The S3 server for the tests. Without it they skip, unless CI is set.
-seaweedfs:
+# Programs for the tests. Without one, those that need it skip, unless CI is set.
 ifeq ($(CONDA),)
-	@echo "SeaweedFS is not installed: that needs micromamba, mamba or conda"
+from_conda = @echo "$(2) is not installed: that needs micromamba, mamba or conda"
 else
-	test -x $(SEAWEEDFS)/bin/weed || $(CONDA) create --yes --quiet --prefix "$$PWD/$(SEAWEEDFS)" \
-		--override-channels --channel conda-forge seaweedfs=4.18
+from_conda = test -x $(1)/bin/$(2) || $(CONDA) create --yes --quiet --prefix "$$PWD/$(1)" \
+	--override-channels --channel conda-forge $(3)
 endif
+
+seaweedfs:
+	$(call from_conda,$(SEAWEEDFS),weed,seaweedfs=4.18)
+
+deploy-tools:
+	$(call from_conda,$(DEPLOY_TOOLS),kustomize,kustomize=5.8.1 docker-compose=5.5.1)
 
 demo: install
 	$(BIN)/warmkiln demo
 
 # Two files at a time, as many tests wait on one thread. Idle threads that spin would undo that.
-test: lint seaweedfs
+test: lint seaweedfs deploy-tools
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
 # One file at a time: the slow tests fill two cores with builds, and time out if they share them.
-test-all: lint seaweedfs
+test-all: lint seaweedfs deploy-tools
 	$(BIN)/pytest
 
 # These use the Python that has your CUDA build of torch, and the extras `cuda` and `dev`.

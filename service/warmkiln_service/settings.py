@@ -261,7 +261,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     settings.add_flags(parser, Settings)
 
 
-def read_settings(given: argparse.Namespace, environment: Mapping[str, str]) -> Settings:
+def read_settings(
+    given: argparse.Namespace,
+    environment: Mapping[str, str],
+    fixed: Mapping[str, object] | None = None,
+) -> Settings:
+    """`fixed` has the values that a command insists on."""
     file: settings.Layer = {}
     if config := given.config or environment.get("WARMKILN_CONFIG"):
         path = Path(config).expanduser()
@@ -272,6 +277,7 @@ def read_settings(given: argparse.Namespace, environment: Mapping[str, str]) -> 
             file["warmup"] = with_paths_beside(path, file["warmup"][0]), file["warmup"][1]
     variables = settings.from_environment(Settings, "WARMKILN_", environment)
     flags = settings.from_flags(Settings, given)
+    flags |= {name: (value, name) for name, value in (fixed or {}).items()}
     for key in _NAMED_FLAGS:
         if key in variables:
             text, origin = variables[key]

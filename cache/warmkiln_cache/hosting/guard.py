@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import aclosing, asynccontextmanager, contextmanager
@@ -11,6 +12,7 @@ import grpc
 from grpc_status import rpc_status
 
 from warmkiln.errors import UnavailableError, WarmkilnError, to_status
+from warmkiln.transport import PUSHBACK_TRAILER
 from warmkiln_cache.hosting.telemetry import Telemetry
 
 log = logging.getLogger(__name__)
@@ -57,7 +59,15 @@ class ErrorGuard(grpc.aio.ServerInterceptor):
             except WarmkilnError as error:
                 ending.code, ending.error = error.code, error
         if ending.error:
-            await context.abort_with_status(rpc_status.to_status(to_status(ending.error)))
+            await _abort(context, ending.error)
+
+
+async def _abort(context: Any, error: WarmkilnError) -> None:
+    status = rpc_status.to_status(to_status(error))
+    trailers = list(status.trailing_metadata)
+    if error.retry_after is not None:
+        trailers.append((PUSHBACK_TRAILER, str(math.ceil(1000 * error.retry_after))))
+    await context.abort(status.code, status.details, trailers)
 
 
 async def _write(context: Any, event: object) -> None:

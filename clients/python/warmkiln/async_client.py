@@ -5,8 +5,10 @@ from typing import Any, Self, Unpack
 
 import grpc.aio
 from opentelemetry.trace import TracerProvider
+from tenacity import AsyncRetrying
 
 from warmkiln import calls
+from warmkiln.retries import DEFAULT_RETRIES
 from warmkiln.transport import CHANNEL_OPTIONS, INFERENCE_ADDRESS, Tls
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln.v1.engine_pb2 import EngineStatus, EngineUse
@@ -23,9 +25,10 @@ class AsyncClient:
         token: str | None = None,
         tls: Tls | None = None,
         tracer_provider: TracerProvider | None = None,
+        retries: int = DEFAULT_RETRIES,
     ) -> None:
         self.address = address
-        self._dialler = calls.Dialler(address, token, tracer_provider)
+        self._dialler = calls.Dialler(address, token, tracer_provider, retries)
         if tls is None:
             self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
         else:
@@ -53,9 +56,8 @@ class AsyncClient:
         **options: Unpack[calls.GenerateOptions],
     ) -> calls.Generation:
         request = calls.generate_request(prompt, preview_every, options)
-        assembler = calls.Assembler(on_event)
-        await self._read("GenerateStream", request, assembler.take, timeout, request_id)
-        return assembler.result()
+        reply = await self._read("GenerateStream", request, on_event, timeout, request_id)
+        return reply.generation()
 
     async def compile(
         self,
@@ -67,8 +69,7 @@ class AsyncClient:
         **options: Unpack[calls.CompileOptions],
     ) -> list[EngineUse]:
         request = calls.compile_request(sizes, batch_sizes, options)
-        events = await self._read("Compile", request, on_event, timeout)
-        return [event.engine for event in events if event.HasField("engine")]
+        return (await self._read("Compile", request, on_event, timeout)).every("engine")
 
     async def compile_dry_run(
         self,
@@ -80,33 +81,34 @@ class AsyncClient:
         **options: Unpack[calls.CompileOptions],
     ) -> list[EngineStatus]:
         request = calls.compile_request(sizes, batch_sizes, options, dry_run=True)
-        events = await self._read("Compile", request, on_event, timeout)
-        return [event.progress for event in events if event.HasField("progress")]
+        return (await self._read("Compile", request, on_event, timeout)).every("progress")
 
     async def reload(
         self, *, on_event: calls.ReloadListener | None = None, timeout: float | None = None
     ) -> list[pb.Change]:
-        events = await self._read("Reload", pb.ReloadRequest(), on_event, timeout)
-        return [event.change for event in events if event.HasField("change")]
+        return (await self._read("Reload", pb.ReloadRequest(), on_event, timeout)).every("change")
 
     async def list_models(self, timeout: float | None = None) -> list[pb.Model]:
         return list((await self.catalogue(timeout)).models)
 
     async def catalogue(self, timeout: float | None = None) -> pb.ListModelsResponse:
-        with self._dialler.call("ListModels") as headers:
-            request = pb.ListModelsRequest()
-            return await self._stub.ListModels(request, timeout=timeout, metadata=headers)
+        response: pb.ListModelsResponse = await self._ask("ListModels", pb.ListModelsRequest(), timeout)
+        return response
 
     async def list_engines(self, timeout: float | None = None) -> list[EngineStatus]:
-        with self._dialler.call("ListEngines") as headers:
-            request = pb.ListEnginesRequest()
-            response = await self._stub.ListEngines(request, timeout=timeout, metadata=headers)
-        return list(response.engines)
+        return list((await self._ask("ListEngines", pb.ListEnginesRequest(), timeout)).engines)
 
     async def server_info(self, timeout: float | None = None) -> pb.GetServerInfoResponse:
-        with self._dialler.call("GetServerInfo") as headers:
-            request = pb.GetServerInfoRequest()
-            return await self._stub.GetServerInfo(request, timeout=timeout, metadata=headers)
+        request = pb.GetServerInfoRequest()
+        response: pb.GetServerInfoResponse = await self._ask("GetServerInfo", request, timeout)
+        return response
+
+    async def _ask(self, method: str, request: object, timeout: float | None) -> Any:
+        patience, send = self._dialler.patience(method, timeout), getattr(self._stub, method)
+        async for attempt in AsyncRetrying(**patience.policy):
+            with attempt, self._dialler.call(method, request) as headers:
+                response = await send(request, timeout=patience.seconds_left, metadata=headers)
+        return response
 
     async def _read(
         self,
@@ -115,15 +117,16 @@ class AsyncClient:
         listener: Callable[[Any], object] | None,
         timeout: float | None,
         request_id: str | None = None,
-    ) -> list[Any]:
-        events = []
-        with self._dialler.call(method, request_id) as headers:
-            call = getattr(self._stub, method)(request, timeout=timeout, metadata=headers)
-            try:
-                async for event in call:
-                    events.append(event)
-                    if listener:
-                        listener(event)
-            finally:
-                call.cancel()
-        return events
+    ) -> calls.Reply:
+        patience, send = self._dialler.patience(method, timeout), getattr(self._stub, method)
+        reply = calls.Reply(listener)
+        async for attempt in AsyncRetrying(**patience.policy):
+            with attempt, self._dialler.call(method, request, request_id) as headers:
+                reply.begin()
+                call = send(request, timeout=patience.seconds_left, metadata=headers)
+                try:
+                    async for event in call:
+                        reply.take(event)
+                finally:
+                    call.cancel()
+        return reply

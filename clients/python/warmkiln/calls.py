@@ -1,25 +1,28 @@
 """Requests from Python values, and results from streams: what the two clients share."""
 
 import io
-from collections import defaultdict
+import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Literal, TypedDict
+from typing import Any, Literal, TypedDict
 
 from opentelemetry.trace import SpanKind, TracerProvider, get_tracer
 from PIL import Image
 
 from warmkiln import context
+from warmkiln.affinity import affinity_of
 from warmkiln.errors import DataLossError, InvalidArgumentError, typed_errors
 from warmkiln.messages import ImageInput, message
-from warmkiln.transport import INFERENCE_SERVICE
+from warmkiln.retries import Patience, check_retries
+from warmkiln.transport import AFFINITY_HEADER, INFERENCE_SERVICE, SEEDS
 from warmkiln.v1 import engine_pb2, inference_pb2
 
 Fields = Mapping[str, object]
 GenerateListener = Callable[[inference_pb2.GenerateStreamResponse], object]
 CompileListener = Callable[[inference_pb2.CompileResponse], object]
 ReloadListener = Callable[[inference_pb2.ReloadResponse], object]
+_ONLY_HEARD, _ONLY_KEPT = ("heartbeat", "preview", "step"), ("image_chunk", "done")
 
 
 class GenerateOptions(TypedDict, total=False):
@@ -79,12 +82,15 @@ class Generation:
     # For each image, whether the safety checker caught it; None if no checker ran.
     blocked: list[bool | None] = field(default_factory=list)
     lora_hashes: dict[str, str] = field(default_factory=dict)
+    attempts: int = 1  # how often this client sent it
 
 
 def generate_request(
     prompt: str, preview_every: int, options: GenerateOptions
 ) -> inference_pb2.GenerateStreamRequest:
     request = message(inference_pb2.GenerateRequest, {"prompt": prompt, **options})
+    if not request.HasField("seed"):  # chosen here, so that a retry draws the same picture
+        request.seed = secrets.randbelow(SEEDS)
     fields = {"request": request, "preview_every": preview_every}
     return message(inference_pb2.GenerateStreamRequest, fields)
 
@@ -111,13 +117,22 @@ def compile_request(
 class Dialler:
     """What each call of one client carries."""
 
-    def __init__(self, address: str, token: str | None, provider: TracerProvider | None) -> None:
-        self._address = address
+    def __init__(
+        self, address: str, token: str | None, provider: TracerProvider | None, retries: int
+    ) -> None:
+        check_retries(retries)
+        self._address, self._retries = address, retries
         self._token = context.token_headers(token)
         self._tracer = get_tracer("warmkiln", tracer_provider=provider)
 
+    def patience(self, method: str, timeout: float | None) -> Patience:
+        # Through a mesh, a second Reload would reach another replica, and hide the first's fate.
+        return Patience(0 if method == "Reload" else self._retries, timeout)
+
     @contextmanager
-    def call(self, method: str, request_id: str | None = None) -> Iterator[context.Headers]:
+    def call(
+        self, method: str, request: object, request_id: str | None = None
+    ) -> Iterator[context.Headers]:
         """Gives the headers. Inside, there is a span, and gRPC's errors become ours."""
         if request_id and not (request_id.isascii() and request_id.isprintable()):
             raise InvalidArgumentError("request_id must be printable ASCII", field="request_id")
@@ -126,30 +141,41 @@ class Dialler:
             context.span(f"{INFERENCE_SERVICE}/{method}", SpanKind.CLIENT),
             typed_errors(self._address),
         ):
-            yield self._token + context.onward_headers()
+            affinity = affinity_of(request)
+            routing = ((AFFINITY_HEADER, affinity),) if affinity else ()
+            yield self._token + routing + context.onward_headers()
 
 
-class Assembler:
-    """Puts a stream's chunks back together."""
+class Reply:
+    """What the last attempt of a call received."""
 
-    def __init__(self, listener: GenerateListener | None) -> None:
+    def __init__(self, listener: Callable[[Any], object] | None) -> None:
         self._listener = listener
-        self._files: defaultdict[int, bytearray] = defaultdict(bytearray)
-        self._done: inference_pb2.GenerateResponse | None = None
+        self._events: list[Any] = []
+        self._attempts = 0
 
-    def take(self, event: inference_pb2.GenerateStreamResponse) -> None:
-        if event.HasField("image_chunk"):
-            self._files[event.image_chunk.index] += event.image_chunk.data
-        elif event.HasField("done"):
-            self._done = event.done
-        elif self._listener:
+    def begin(self) -> None:
+        self._events.clear()
+        self._attempts += 1
+
+    def take(self, event: Any) -> None:
+        kind = _kind_of(event)
+        if kind not in _ONLY_HEARD:
+            self._events.append(event)
+        if self._listener and kind not in _ONLY_KEPT:
             self._listener(event)
 
-    def result(self) -> Generation:
-        done = self._done
-        if done is None:
+    def every(self, kind: str) -> list[Any]:
+        return [getattr(event, kind) for event in self._events if _kind_of(event) == kind]
+
+    def generation(self) -> Generation:
+        if not self.every("done"):
             raise DataLossError("the stream ended before its last event: send the request again")
-        files = [bytes(self._files[index]) for index in range(len(done.images))]
+        done, chunks = self.every("done")[0], self.every("image_chunk")
+        files = [
+            b"".join(chunk.data for chunk in chunks if chunk.index == index)
+            for index in range(len(done.images))
+        ]
         return Generation(
             images=[Image.open(io.BytesIO(file)) for file in files],
             files=files,
@@ -165,4 +191,10 @@ class Assembler:
                 each.safety == inference_pb2.SAFETY_BLOCKED if each.safety else None
                 for each in done.images
             ],
+            attempts=self._attempts,
         )
+
+
+def _kind_of(event: Any) -> str | None:
+    kind: str | None = event.WhichOneof("event")
+    return kind

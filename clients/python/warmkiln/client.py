@@ -6,9 +6,11 @@ from typing import Any, Self, Unpack
 
 import grpc
 from opentelemetry.trace import TracerProvider
+from tenacity import Retrying
 
 from warmkiln import calls
 from warmkiln.errors import typed_errors
+from warmkiln.retries import DEFAULT_RETRIES
 from warmkiln.transport import CHANNEL_OPTIONS, INFERENCE_ADDRESS, Tls
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln.v1.engine_pb2 import EngineStatus, EngineUse
@@ -55,9 +57,10 @@ class Client(Connection):
         token: str | None = None,
         tls: Tls | None = None,
         tracer_provider: TracerProvider | None = None,
+        retries: int = DEFAULT_RETRIES,
     ) -> None:
         """Spans go to the application's own tracer provider, unless another is given."""
-        self._dialler = calls.Dialler(address, token, tracer_provider)
+        self._dialler = calls.Dialler(address, token, tracer_provider, retries)
         super().__init__(address, tls)
         self._stub = InferenceServiceStub(self._channel)
 
@@ -71,11 +74,9 @@ class Client(Connection):
         timeout: float | None = None,
         **options: Unpack[calls.GenerateOptions],
     ) -> calls.Generation:
-        """Make images. `on_event` gets every event but the images and the last."""
+        """Make images. `on_event` gets every event but the images and the last, of each attempt."""
         request = calls.generate_request(prompt, preview_every, options)
-        assembler = calls.Assembler(on_event)
-        self._read("GenerateStream", request, assembler.take, timeout, request_id)
-        return assembler.result()
+        return self._read("GenerateStream", request, on_event, timeout, request_id).generation()
 
     def compile(
         self,
@@ -88,8 +89,7 @@ class Client(Connection):
     ) -> list[EngineUse]:
         """Get engines ready for each (width, height) at each batch size."""
         request = calls.compile_request(sizes, batch_sizes, options)
-        events = self._collect("Compile", request, on_event, timeout)
-        return [event.engine for event in events if event.HasField("engine")]
+        return self._read("Compile", request, on_event, timeout).every("engine")
 
     def compile_dry_run(
         self,
@@ -102,59 +102,51 @@ class Client(Connection):
     ) -> list[EngineStatus]:
         """Say where each engine that `compile` needs stands, and load and build nothing."""
         request = calls.compile_request(sizes, batch_sizes, options, dry_run=True)
-        events = self._collect("Compile", request, on_event, timeout)
-        return [event.progress for event in events if event.HasField("progress")]
+        return self._read("Compile", request, on_event, timeout).every("progress")
 
     def reload(
         self, *, on_event: calls.ReloadListener | None = None, timeout: float | None = None
     ) -> list[pb.Change]:
         """Pick up new and changed models and LoRAs. If one fails, this raises after the rest."""
-        events = self._collect("Reload", pb.ReloadRequest(), on_event, timeout)
-        return [event.change for event in events if event.HasField("change")]
+        return self._read("Reload", pb.ReloadRequest(), on_event, timeout).every("change")
 
     def list_models(self, timeout: float | None = None) -> list[pb.Model]:
         return list(self.catalogue(timeout).models)
 
     def catalogue(self, timeout: float | None = None) -> pb.ListModelsResponse:
         """The models, the LoRAs, and what did not load."""
-        with self._dialler.call("ListModels") as headers:
-            return self._stub.ListModels(pb.ListModelsRequest(), timeout, headers)
+        response: pb.ListModelsResponse = self._ask("ListModels", pb.ListModelsRequest(), timeout)
+        return response
 
     def list_engines(self, timeout: float | None = None) -> list[EngineStatus]:
-        with self._dialler.call("ListEngines") as headers:
-            return list(self._stub.ListEngines(pb.ListEnginesRequest(), timeout, headers).engines)
+        return list(self._ask("ListEngines", pb.ListEnginesRequest(), timeout).engines)
 
     def server_info(self, timeout: float | None = None) -> pb.GetServerInfoResponse:
-        with self._dialler.call("GetServerInfo") as headers:
-            return self._stub.GetServerInfo(pb.GetServerInfoRequest(), timeout, headers)
+        request = pb.GetServerInfoRequest()
+        response: pb.GetServerInfoResponse = self._ask("GetServerInfo", request, timeout)
+        return response
 
-    def _collect(
-        self,
-        method: str,
-        request: object,
-        on_event: Callable[[Any], object] | None,
-        timeout: float | None,
-    ) -> list[Any]:
-        events = []
-
-        def take(event: object) -> None:
-            events.append(event)
-            if on_event:
-                on_event(event)
-
-        self._read(method, request, take, timeout)
-        return events
+    def _ask(self, method: str, request: object, timeout: float | None) -> Any:
+        patience = self._dialler.patience(method, timeout)
+        for attempt in Retrying(**patience.policy):
+            with attempt, self._dialler.call(method, request) as headers:
+                response = getattr(self._stub, method)(request, patience.seconds_left, headers)
+        return response
 
     def _read(
         self,
         method: str,
         request: object,
-        take: Callable[[Any], object],
+        listener: Callable[[Any], object] | None,
         timeout: float | None,
         request_id: str | None = None,
-    ) -> None:
-        with self._dialler.call(method, request_id) as headers:
-            call = getattr(self._stub, method)(request, timeout, headers)
-            with self._streaming(call):
-                for event in call:
-                    take(event)
+    ) -> calls.Reply:
+        patience, reply = self._dialler.patience(method, timeout), calls.Reply(listener)
+        for attempt in Retrying(**patience.policy):
+            with attempt, self._dialler.call(method, request, request_id) as headers:
+                reply.begin()
+                call = getattr(self._stub, method)(request, patience.seconds_left, headers)
+                with self._streaming(call):
+                    for event in call:
+                        reply.take(event)
+        return reply

@@ -196,6 +196,9 @@ def _from_rpc(failure: Any, address: str) -> WarmkilnError:
     if code == grpc.StatusCode.UNAVAILABLE and not info.reason:
         advice = "start the server, or check the address and any TLS settings"
         message = f"cannot reach {address}: {advice} ({message})"
+    if code == grpc.StatusCode.INTERNAL and not info.reason:
+        # It is not ours, which have a reason. A proxy resets the stream when a server dies.
+        code, message = grpc.StatusCode.UNAVAILABLE, f"the call to {address} was cut ({message})"
     candidates = [kind for kind in _TYPES if kind.reason == info.reason]
     candidates += [kind for kind in _TYPES if kind.code == code]
     error = (candidates[0] if candidates else WarmkilnError)(

@@ -19,19 +19,28 @@ from warmkiln_service.settings import Settings, add_flags, read_settings
 
 
 def main(argv: Sequence[str]) -> None:
+    read = settings_reader(argv)
+    settings = read()
+    prepare_process(settings)
+    asyncio.run(_serve(settings, read))
+
+
+def settings_reader(argv: Sequence[str]) -> Callable[[], Settings]:
     parser = Parser(
         "warmkiln serve",
         "Run the inference service. Flags override WARMKILN_* variables, which override the file.",
     )
     add_flags(parser)
-    read = partial(read_settings, parser.parse_args(argv), dict(os.environ))
-    settings = read()
+    return partial(read_settings, parser.parse_args(argv), dict(os.environ))
+
+
+def prepare_process(settings: Settings) -> None:
+    """For a process that is all one replica's, before it imports torch."""
     start_logging(settings.log_level, settings.log_format)
     quiet_libraries()
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(settings.data_dir / "torch-compile"))
     ask_for_huge_pages()
     keep_freed_memory()
-    asyncio.run(_serve(settings, read))
 
 
 def new_server(settings: Settings) -> Server:

@@ -55,7 +55,7 @@ class Contests:
     async def winner(self, entrants: Entrants, warnings: list[str]) -> Need | None:
         if len(entrants) == 1:
             return entrants[0]
-        contest = _contest_of(entrants)
+        contest = contest_of(entrants)
         if contest.plan_digest not in self._verdicts:
             found = await self._cache.lookup(contest.plan_key, warnings, follow_up=True)
             if not isinstance(found, Hit):
@@ -82,7 +82,7 @@ class Contests:
 
     def hold(self, entrants: Entrants, on_a_miss: bool = False) -> asyncio.Future[Use]:
         """Start or join the contest, which goes on if the result is cancelled."""
-        digest = _contest_of(entrants).digest
+        digest = contest_of(entrants).digest
 
         def ended(task: asyncio.Task[Use]) -> None:
             del self._running[digest]
@@ -101,7 +101,7 @@ class Contests:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _settle(self, entrants: Entrants, on_a_miss: bool) -> Use:
-        contest, warnings, unwanted = _contest_of(entrants), list[str](), ""
+        contest, warnings, unwanted = contest_of(entrants), list[str](), ""
         made: dict[str, Use] = {}
         while not (winner := await self.winner(entrants, warnings)):
             if not self._claims.builds:
@@ -163,7 +163,7 @@ class Contests:
             return await asyncio.wrap_future(self._executor.submit(timing))
 
 
-def _contest_of(entrants: Entrants) -> Need:
+def contest_of(entrants: Entrants) -> Need:
     first = entrants[0]
     key = {name: first.plan_key[name] for name in _SHOWN_FIELDS} | {"backend": FASTEST}
     key["entrants"] = key_digest({each.backend: each.plan_digest for each in entrants})

@@ -10,7 +10,7 @@ from warmkiln.errors import (
     quoted,
     suggestion,
 )
-from warmkiln.transport import REQUEST_ID_HEADER
+from warmkiln.transport import SEEDS, REQUEST_ID_HEADER
 from warmkiln.v1 import engine_pb2
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_cache.hosting.telemetry import REQUEST_ID
@@ -142,8 +142,7 @@ class RequestReader:
             width=width, height=height, batch_size=request.batch_size, deep_cache=interval > 1
         )
         shape = replace(read_shape(model, size, limits), guided=guided, prompt_tokens=tokens)
-        # Below 2^53 a seed survives JSON and JavaScript.
-        seed = request.seed if request.HasField("seed") else secrets.randbelow(2**53 - 2**32)
+        seed = request.seed if request.HasField("seed") else secrets.randbelow(SEEDS)
         check_range("seed", seed, 0, 2**64 - shape.batch_size)
         steps = request.steps or min(model.defaults.steps, limits.max_steps)
         check_range("steps", steps, 1, limits.max_steps)

@@ -34,7 +34,7 @@ class Warmer:
     async def compile(
         self, edition: Edition, request: pb.CompileRequest, report: Report
     ) -> list[Need]:
-        needs = await asyncio.to_thread(_needs, edition, request)
+        needs = await asyncio.to_thread(needs_of, edition, request)
         if request.dry_run:
             await edition.supply.dry_run(needs, report)
         else:
@@ -102,7 +102,7 @@ class Warmer:
             await draw(width=model.defaults.width, height=model.defaults.height)
 
 
-def _needs(edition: Edition, request: pb.CompileRequest) -> list[Need]:
+def needs_of(edition: Edition, request: pb.CompileRequest) -> list[Need]:
     wanted, needs = set(request.components), []
     for outline, profile in reader_for(edition).targets(request):
         encodes = "vae_encoder" in wanted or edition.selection.names_the_encoder(outline.model)

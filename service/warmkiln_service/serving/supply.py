@@ -57,7 +57,7 @@ class Supply:
         self, needs: Sequence[Need], policy: MissPolicy, clock: Clock, report: Report
     ) -> dict[str, Use]:
         """By the digest of each need, whose work an engine of another key may do."""
-        reasons = ((need, self._eager_reason(need)) for need in needs)
+        reasons = ((need, self.eager_reason(need)) for need in needs)
         uses = {need.digest: _eager(need, reason) for need, reason in reasons if reason}
         if not (engines := self.engines):
             return uses
@@ -108,7 +108,7 @@ class Supply:
         """Report each engine as it gets ready. The first failure is raised after the rest."""
         for need in needs:
             if not need.has_engine:
-                report(_eager(need, self._eager_reason(need)))
+                report(_eager(need, self.eager_reason(need)))
         if not (engines := self.engines):
             return
         registry, builds, failures = engines.registry, [], []
@@ -139,7 +139,7 @@ class Supply:
             raise failures[0][1]
 
     async def dry_run(self, needs: Sequence[Need], report: Report) -> None:
-        eager = (self._eager_reason(n) for n in needs if not n.has_engine)
+        eager = (self.eager_reason(n) for n in needs if not n.has_engine)
         for reason in dict.fromkeys(eager):
             report(Notice(f"no engine is needed: {reason}"))
         if not (engines := self.engines):
@@ -151,7 +151,7 @@ class Supply:
             for warning in warnings:
                 report(Notice(warning))
 
-    def _eager_reason(self, need: Need) -> str:
+    def eager_reason(self, need: Need) -> str:
         return need.eager_reason or self._eager_reasons.get(need.model.name, "")
 
 

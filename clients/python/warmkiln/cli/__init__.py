@@ -21,20 +21,21 @@ _CLIENT_COMMANDS = (
 )
 _SERVICE_PACKAGES = ("diffusers", "huggingface_hub", "numpy", "psutil", "torch", "transformers")
 _OVERVIEW = """commands:
-  demo      show the whole product on the bundled model
-  serve     run the inference service
-  fetch     download models ahead of time
-  plan      show where models would be placed in memory
-  cache     run or inspect the cache service
-  generate  make images on a running server
-  compile   get engines ready on a running server
-  reload    roll new and changed models out on a running server
-  models    list a server's models
-  loras     list a server's LoRAs
-  engines   list a server's engines
-  info      describe a server
-  doctor    say what this machine can build and run
-  bench     compare warmkiln's speed with diffusers'
+  demo        show the whole product on the bundled model
+  serve       run the inference service
+  fetch       download models ahead of time
+  plan        show where models would be placed in memory
+  precompile  build a deployment's engines into the cache, with no server
+  cache       run or inspect the cache service
+  generate    make images on a running server
+  compile     get engines ready on a running server
+  reload      roll new and changed models out on a running server
+  models      list a server's models
+  loras       list a server's LoRAs
+  engines     list a server's engines
+  info        describe a server
+  doctor      say what this machine can build and run
+  bench       compare warmkiln's speed with diffusers'
 
 Run `warmkiln COMMAND --help` for its flags."""
 

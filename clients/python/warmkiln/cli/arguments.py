@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
@@ -34,6 +35,13 @@ class Parser(argparse.ArgumentParser):
 
     def add_server(self) -> None:
         self.add_address("server", "the inference service", INFERENCE_ADDRESS)
+
+    def add_list(
+        self, flag: str, kind: Callable[[str], object], metavar: str, meaning: str
+    ) -> None:
+        self.add_argument(
+            flag, type=kind, action="extend", nargs="+", default=[], metavar=metavar, help=meaning
+        )
 
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="print JSON")

@@ -92,18 +92,7 @@ def _parser() -> arguments.Parser:
     parser = arguments.Parser(
         "warmkiln compile", "Get engines ready on a running server, for each size at each batch."
     )
-
-    def add_list(flag: str, kind: Callable[[str], object], metavar: str, meaning: str) -> None:
-        parser.add_argument(
-            flag,
-            type=kind,
-            action="extend",
-            nargs="+",
-            default=[],
-            metavar=metavar,
-            help=meaning,
-        )
-
+    add_list = parser.add_list
     add_list("--size", arguments.size, "WxH", "default: the model's")
     add_list("--batch", arguments.count, "N", "images in a request (default: 1)")
     add_list("--component", str, "NAME", "such as denoiser (default: all that the server compiles)")

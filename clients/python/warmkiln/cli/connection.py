@@ -7,6 +7,7 @@ from pathlib import Path
 from warmkiln import credentials
 from warmkiln.cli.arguments import Parser
 from warmkiln.client import Client
+from warmkiln.retries import DEFAULT_RETRIES
 
 _VARIABLES = "WARMKILN_SERVER_"
 _FILES = {
@@ -22,6 +23,8 @@ def add_flags(parser: Parser) -> None:
     has_tls = os.environ.get(f"{_VARIABLES}TLS", "").strip().lower() not in ("", "0", "false", "no")
     meaning = f"use TLS with the public authorities (default: ${_VARIABLES}TLS)"
     parser.add_argument("--tls", action="store_true", default=has_tls, help=meaning)
+    meaning = "further attempts, if the server is busy or away (default: %(default)s)"
+    parser.add_argument("--retries", type=int, default=DEFAULT_RETRIES, metavar="N", help=meaning)
     for name, meaning in _FILES.items():
         parser.add_argument(
             "--" + name.replace("_", "-"),
@@ -38,4 +41,5 @@ def connect(given: argparse.Namespace) -> Client:
         token = credentials.read_token(given.token_file, "--token-file")
     ca, certificate, key = files = given.ca, given.client_cert, given.client_key
     tls = credentials.read_tls(ca, certificate, key, ("--ca", "--client-cert", "--client-key"))
-    return Client(given.server, token=token, tls=tls if given.tls or any(files) else None)
+    secured = tls if given.tls or any(files) else None
+    return Client(given.server, token=token, tls=secured, retries=given.retries)
