@@ -186,7 +186,7 @@ PARTS = {"batching": batching, "overload": overload, "build": build, "soak": soa
 
 
 async def measure(server: ServerProcess, given: argparse.Namespace) -> None:
-    async with AsyncClient(server.address) as kiln:
+    async with AsyncClient(server.address, retries=0) as kiln:
         load = Load(kiln, psutil.Process(server.process.pid))
         await in_turn(CALLERS, 4 * CALLERS, load.draw)
         for name in given.parts.split(","):
