@@ -1,5 +1,6 @@
 import os
 import shutil
+from contextlib import closing
 
 import pytest
 from hypothesis import settings
@@ -43,6 +44,14 @@ def site(request, tmp_path):
     if request.param == "s3":
         request.getfixturevalue("s3")
     return Site(tmp_path, on_s3=request.param == "s3")
+
+
+@pytest.fixture
+def fleet(site):
+    from tests.support.forks import Fleet
+
+    with closing(Fleet(site)) as processes:
+        yield processes
 
 
 @pytest.fixture

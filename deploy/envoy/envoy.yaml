@@ -72,9 +72,12 @@ static_resources:
 
   clusters:
     - name: replicas
-      type: STRICT_DNS
-      dns_lookup_family: V4_PREFERRED
-      dns_refresh_rate: 2s
+      cluster_type: &dns
+        name: envoy.cluster.dns
+        typed_config:
+          "@type": type.googleapis.com/envoy.extensions.clusters.dns.v3.DnsCluster
+          dns_lookup_family: V4_PREFERRED
+          dns_refresh_rate: 2s
       connect_timeout: 2s
       load_assignment:
         cluster_name: replicas
@@ -109,8 +112,7 @@ static_resources:
         thresholds: [{max_requests: 16384, max_pending_requests: 16384, max_retries: 1024}]
 
     - name: cache
-      type: STRICT_DNS
-      dns_lookup_family: V4_PREFERRED
+      cluster_type: *dns
       connect_timeout: 2s
       load_assignment:
         cluster_name: cache

@@ -1,6 +1,5 @@
 """Ray Serve's way in. Each of its replicas runs the ordinary server, and passes calls on to it."""
 
-import asyncio
 import gc
 import tempfile
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -26,7 +25,7 @@ _HEALTH_SECONDS = 20
 
 
 def app(arguments: Mapping[str, Any]) -> Any:
-    """`flags` are those of `warmkiln serve`. Files and variables are read on each replica's node."""
+    """`flags` are those of `warmkiln serve`. Each replica reads its own files and variables."""
     flags = arguments.get("flags", [])
     is_a_list = isinstance(flags, list) and all(isinstance(each, str) for each in flags)
     if arguments.keys() - {"flags"} or not is_a_list:

@@ -50,7 +50,7 @@ def test_a_server_that_is_loading_says_so(tmp_path, monkeypatch):
         try:
             assert (health(channel), health(channel, "liveness")) == ("NOT_SERVING", "SERVING")
             with pytest.raises(UnavailableError, match="loading its models"):
-                Client(address).generate("")
+                Client(address, retries=0).generate("")
             may_load.set()
             started.result()
             assert health(channel) == "SERVING"

@@ -133,19 +133,31 @@ def test_a_forged_entry_is_never_loaded(fleet, site, caches, fault):
     assert outcomes(server.draw().engines) == ["FETCHED"]
 
 
+def test_a_miss_during_a_restart_of_the_cache_builds_nothing(fleet):
+    cache = fleet.cache(listen=(address := free_address()))
+    first, second = (fleet.replica(name, address, ONE_ENGINE) for name in ("first", "second"))
+    first.draw()
+    cache.kill()
+    assert outcomes(second.draw(miss_policy="eager").engines) == ["EAGER"]
+    eventually(lambda: state(second) == "WAITING")
+    fleet.cache(listen=address)
+    eventually(lambda: state(second) == "LOADED")
+    assert fleet.builds() == [("first", "denoiser")]
+
+
 @pytest.mark.parametrize("fault", ["down", "silent"])
 def test_the_cache_is_away_and_returns(fleet, site, fault):
     address = free_address()
     cache = fleet.cache(listen=address)
     bystander = Bystander(site, cache.client)
-    replica = fleet.replica("first", address, ONE_ENGINE, "--cache-timeout-seconds=1")
+    replica = fleet.replica("first", address, ONE_ENGINE, SHORT_LEASE, "--cache-timeout-seconds=1")
     replica.draw(width=64)
     cache.kill() if fault == "down" else cache.pause()
     result = replica.draw(miss_policy="eager")
     assert outcomes(result.engines) == ["EAGER"]
     assert {"down": "UNAVAILABLE", "silent": "DEADLINE_EXCEEDED"}[fault] in result.warnings[0]
     assert outcomes(replica.draw(width=96).engines) == ["BUILT"]
-    assert outcomes(replica.draw(miss_policy="fail").engines) == ["LOADED"]
+    eventually(lambda: state(replica) == "LOADED" * 3)
     cache = fleet.cache(listen=address) if fault == "down" else cache.resume() or cache
     eventually(lambda: cache.client.stats().entries == 1 + 3 * 2)
     second = fleet.replica("second", address, ONE_ENGINE)

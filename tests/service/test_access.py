@@ -30,7 +30,7 @@ def trusting(authority, identity=()):
 
 
 def connects(address, tls, **options):
-    with suppress(UnavailableError), Client(address, tls=tls, **options) as kiln:
+    with suppress(UnavailableError), Client(address, tls=tls, retries=0, **options) as kiln:
         return bool(kiln.list_models(timeout=30))
     return False
 

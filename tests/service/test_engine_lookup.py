@@ -31,7 +31,10 @@ def replica(compiler, tmp_path):
 
     @contextmanager
     def start(**settings):
-        with inference_server(tmp_path, **settings) as address, Client(address) as client:
+        with (
+            inference_server(tmp_path, **settings) as address,
+            Client(address, retries=0) as client,
+        ):
             client.draw = partial(client.generate, "a red circle", steps=1, miss_policy="wait")
             yield client
 

@@ -1,5 +1,6 @@
 """`fastest`, among fake backends whose speed a test sets."""
 
+import json
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -9,7 +10,8 @@ import pytest
 from tests.support.fakes import FakeCompiler
 from tests.support.pictures import outcomes, states
 from tests.support.servers import cache_server, eventually, inference_server
-from warmkiln import Client
+from warmkiln import Client, cli
+from warmkiln_service.commands import precompile
 from warmkiln_service.serving import replica as assembly
 
 
@@ -54,6 +56,7 @@ def replica(rivals, tmp_path):
             address = stack.enter_context(inference_server(tmp_path / name, **settings))
             return stack.enter_context(Client(address))
 
+        start.cache = cache
         yield start
 
 
@@ -72,6 +75,23 @@ def test_each_component_gets_its_fastest_and_one_replica_measures_for_the_fleet(
     uses = replica("second", build="never").compile([(32, 32)])
     assert ([use.backend for use in uses], outcomes(uses)) == (["fox", "hare"], ["FETCHED"] * 2)
     assert [(each.calls, len(each.builds)) for each in rivals.values()] == before
+
+
+def test_precompile_holds_the_contest_and_check_needs_its_verdict(
+    replica, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(precompile, "prepare_process", lambda settings: None)
+    flags = ["--backend=fastest", "--device=cpu", "--precision=fp32", "--size=32x32"]
+    flags += f"--cache={replica.cache}", f"--data-dir={tmp_path / 'gate'}"
+
+    def gate(*more):
+        status = cli.main(["precompile", *flags, *more])
+        engines = json.loads(capsys.readouterr().out)["engines"]
+        return status, [each["backend"] for each in engines if each["state"] != "missing"]
+
+    assert gate("--check") == (1, [])
+    assert gate() == gate("--check") == (0, ["fox", "hare"])
+    assert backends(replica("new", build="never")) == ["fox", "hare"]
 
 
 def test_the_first_engine_that_is_ready_serves_until_the_contest_ends(replica, rivals):

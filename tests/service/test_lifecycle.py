@@ -25,7 +25,7 @@ def test_it_is_alive_during_the_warm_up_and_ready_only_after_it(compiler, tmp_pa
     warmup = [{"sizes": ["96x64"], "batch_sizes": [1, 2]}, {"requests": [example]}]
     server = inference_server(tmp_path, address, warmup=warmup, metrics_listen=pages)
     with ThreadPoolExecutor(1) as thread, grpc.insecure_channel(address) as channel:
-        started, kiln = thread.submit(server.__enter__), Client(address)
+        started, kiln = thread.submit(server.__enter__), Client(address, retries=0)
         try:
             eventually(lambda: compiler.running)
             assert (health(channel, "liveness"), health(channel)) == ("SERVING", "NOT_SERVING")
@@ -82,7 +82,7 @@ def test_open_calls_are_bounded(compiler, tmp_path):
     compiler.may_finish.clear()
     limits = {"max_running_requests": 1, "max_queued_requests": 1, "max_other_calls": 1}
     with inference_server(tmp_path, **limits) as address, ThreadPoolExecutor(3) as callers:
-        kiln, heard = Client(address), set()
+        kiln, heard = Client(address, retries=0), set()
         calls = [callers.submit(kiln.compile, on_event=lambda _, n=n: heard.add(n)) for n in "abc"]
         eventually(lambda: len(heard) == 3)
         with pytest.raises(ResourceExhaustedError, match="3 calls are open") as caught:

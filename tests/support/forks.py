@@ -4,6 +4,7 @@ They are forked from a process that has only imported the code, which saves seco
 """
 
 import itertools
+import json
 import multiprocessing
 import os
 import signal
@@ -20,6 +21,8 @@ from tests.support.servers import eventually
 from warmkiln import CacheClient, Client, cli
 from warmkiln_cache import files, index, journal
 from warmkiln_cache.storage.bucket import Bucket
+
+EXACT = "--device=cpu", "--precision=fp32", "--threads=1"
 
 
 class Fleet:
@@ -41,14 +44,22 @@ class Fleet:
         command = "cache", "serve", *self.site.flags, *flags
         return self._start(name, command, listen, prepare, partial(CacheClient, timeout=60))
 
-    def replica(self, name, cache, *flags, **compiler):
-        exact = "--device=cpu", "--precision=fp32", "--threads=1"
-        command = "serve", f"--cache={cache}", f"--replica={name}", *exact, *flags
+    def replica(self, name, cache, *flags, listen="127.0.0.1:0", **compiler):
+        command = "serve", f"--cache={cache}", f"--replica={name}", *EXACT, *flags
         fake = partial(_use_fake_compiler, self.site.home, name, compiler)
-        server = self._start(name, command, "127.0.0.1:0", fake, Client)
+        server = self._start(name, command, listen, fake, partial(Client, retries=0))
         draw = partial(server.client.generate, "a red circle", steps=1, seed=1, miss_policy="wait")
         server.draw = draw
         return server
+
+    def precompile(self, cache, *flags, **compiler):
+        """Its exit status, its report and its log. Each run has an empty data directory."""
+        command = "precompile", f"--cache={cache}", *EXACT, *flags
+        name = f"gate{next(self._numbers)}"
+        fake = partial(_use_fake_compiler, self.site.home, "gate", compiler)
+        process, log = self._fork(name, command, fake, report := self.site.home / f"{name}.json")
+        process.join()
+        return process.exitcode, json.loads(report.read_text()), log.read_text()
 
     def builds(self):
         """Each as (replica, component)."""
@@ -62,12 +73,16 @@ class Fleet:
         (self.site.home / "holding").write_text(" ".join(replicas))
         (self.site.home / "holding").replace(self.site.home / "held")
 
-    def _start(self, name, command, listen, prepare, connect):
+    def _fork(self, name, command, prepare, output=None):
         log = self.site.home / f"{name}-{next(self._numbers)}.log"
         log.touch()
-        command = *command, f"--listen={listen}", f"--data-dir={self.site.home / name}"
-        process = self._context.Process(target=_run, args=(command, log, dict(os.environ), prepare))
-        process.start()
+        command = *command, f"--data-dir={self.site.home / name}"
+        given = command, output or log, log, dict(os.environ), prepare
+        (process := self._context.Process(target=_run, args=given)).start()
+        return process, log
+
+    def _start(self, name, command, listen, prepare, connect):
+        process, log = self._fork(name, (*command, f"--listen={listen}"), prepare)
 
         def address():
             assert process.is_alive(), log.read_text()
@@ -101,11 +116,11 @@ class Forked:
         self.signal(signal.SIGCONT)
 
 
-def _run(command, log, environment, prepare):
+def _run(command, output, log, environment, prepare):
     os.environ.update(environment)
-    with log.open("ab") as output:
-        os.dup2(output.fileno(), sys.stdout.fileno())
-        os.dup2(output.fileno(), sys.stderr.fileno())
+    for path, stream in ((output, sys.stdout), (log, sys.stderr)):
+        with path.open("ab") as file:
+            os.dup2(file.fileno(), stream.fileno())
     if prepare:
         prepare(pytest.MonkeyPatch())
     sys.exit(cli.main(command))

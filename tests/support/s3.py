@@ -2,42 +2,18 @@
 
 import json
 import os
-import random
-import shutil
-import socket
 import subprocess
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import pytest
 from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
-from tests.support.servers import eventually
+from tests.support.programs import find_program
+from tests.support.servers import eventually, free_ports
 
 BUCKET = "kiln"
-INSTALLED = Path(__file__).parents[2] / ".tools/seaweedfs/bin/weed"
 _ACCESS_KEY, _SECRET_KEY = "tests", "not-a-secret"
-
-
-def find_seaweedfs():
-    program = shutil.which(INSTALLED) or shutil.which("weed")
-    if not program:
-        verdict = pytest.fail if os.environ.get("CI") else pytest.skip
-        verdict("the S3 tests need SeaweedFS: install micromamba, and run `make seaweedfs`")
-    return program
-
-
-def _free_ports(count):
-    """Below the range from which the system picks, so that no connection takes one meanwhile."""
-    with ExitStack() as held:
-        ports = []
-        while len(ports) < count:
-            with suppress(OSError):
-                address = "127.0.0.1", random.SystemRandom().randrange(20000, 32000)
-                held.enter_context(socket.create_server(address))
-                ports.append(address[1])
-        return ports
 
 
 @contextmanager
@@ -48,7 +24,7 @@ def seaweedfs(home):
         for part in ("master", "volume", "filer", "s3")
         for kind in ("", ".grpc")
     ]
-    ports = dict(zip(names, _free_ports(len(names)), strict=True))
+    ports = dict(zip(names, free_ports(len(names)), strict=True))
     keys = [{"accessKey": _ACCESS_KEY, "secretKey": _SECRET_KEY}]
     identity = {"name": "tests", "credentials": keys, "actions": ["Admin", "Read", "Write", "List"]}
     (home / "s3.json").write_text(json.dumps({"identities": [identity]}))
@@ -66,7 +42,11 @@ def seaweedfs(home):
         "volume.minFreeSpace": "0",
         "volume.preStopSeconds": 0,
     }
-    command = [find_seaweedfs(), "server", *(f"-{name}={value}" for name, value in flags.items())]
+    command = [
+        find_program("weed", "seaweedfs"),
+        "server",
+        *(f"-{name}={value}" for name, value in flags.items()),
+    ]
     with (home / "log").open("wb") as log:
         # By default the first write waits for seven volumes to be made.
         environment = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}

@@ -1,11 +1,12 @@
 """Real gRPC servers on loopback, in a thread of the test process."""
 
 import asyncio
+import random
 import socket
 import threading
 import time
 from concurrent.futures import Future
-from contextlib import asynccontextmanager, closing, contextmanager
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
 from http.client import HTTPConnection
 
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
@@ -65,9 +66,24 @@ def inference_server(data_dir, listen="127.0.0.1:0", edits=None, **settings):
     return in_background(serving())
 
 
+def free_ports(count):
+    """Below the range from which the system picks, so that no connection takes one meanwhile."""
+    with ExitStack() as held:
+        ports = []
+        while len(ports) < count:
+            with suppress(OSError):
+                address = "127.0.0.1", random.SystemRandom().randrange(20000, 32000)
+                held.enter_context(socket.create_server(address))
+                ports.append(address[1])
+        return ports
+
+
+def free_addresses(count):
+    return [f"127.0.0.1:{port}" for port in free_ports(count)]
+
+
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
+    return free_addresses(1)[0]
 
 
 def health(channel, name=""):

@@ -67,7 +67,7 @@ async def _abort(context: Any, error: WarmkilnError) -> None:
     trailers = list(status.trailing_metadata)
     if error.retry_after is not None:
         trailers.append((PUSHBACK_TRAILER, str(math.ceil(1000 * error.retry_after))))
-    await context.abort(status.code, status.details, trailers)
+    await context.abort(status.code, status.details, tuple(trailers))
 
 
 async def _write(context: Any, event: object) -> None:

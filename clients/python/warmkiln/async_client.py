@@ -92,7 +92,9 @@ class AsyncClient:
         return list((await self.catalogue(timeout)).models)
 
     async def catalogue(self, timeout: float | None = None) -> pb.ListModelsResponse:
-        response: pb.ListModelsResponse = await self._ask("ListModels", pb.ListModelsRequest(), timeout)
+        response: pb.ListModelsResponse = await self._ask(
+            "ListModels", pb.ListModelsRequest(), timeout
+        )
         return response
 
     async def list_engines(self, timeout: float | None = None) -> list[EngineStatus]:

@@ -79,7 +79,7 @@ def _entries(settings: Settings, given: argparse.Namespace) -> list[tuple[str, W
     entries = [(f"warmup[{index}]", entry) for index, entry in enumerate(settings.warmup)]
     if given.size or given.batch or not entries:
         sizes = [f"{width}x{height}" for width, height in given.size]
-        for model, size in ((m, s) for m in settings.models for s in sizes or [None]):
+        for model, size in ((m, s) for m in settings.models for s in sizes or [""]):
             fields = {"model": model, "sizes": size or [], "batch_sizes": given.batch}
             origin = f"--size {size} of {model}" if size else f"the usual size of {model}"
             entries.append((origin, Warmup.model_validate(fields)))
@@ -139,9 +139,9 @@ def _complaint(lacking: Sequence["Finding"], only_checked: bool) -> str:
 def _parser() -> arguments.Parser:
     parser = arguments.Parser(
         "warmkiln precompile",
-        "Build a deployment's engines on this machine, and publish them to its cache. It takes the\n"
-        "settings of `warmkiln serve`, and covers their warm-up list and --size. It prints JSON,\n"
-        "and succeeds only if the cache holds every engine.",
+        "Build a deployment's engines on this machine, and publish them to its cache. It takes\n"
+        "the settings of `warmkiln serve`, and covers their warm-up list and --size. It prints\n"
+        "JSON, and succeeds only if the cache holds every engine.",
     )
     parser.add_list("--size", arguments.size, "WxH", "for each model (default: the warm-up list)")
     parser.add_list("--batch", arguments.count, "N", "of each --size (default: 1)")

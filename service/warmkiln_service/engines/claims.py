@@ -65,14 +65,22 @@ class Claims:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     async def claim(
-        self, need: Need, unwanted: str, on_waiting: Callable[[], None], warnings: list[str]
+        self,
+        need: Need,
+        unwanted: str,
+        is_awaited: Callable[[], bool],
+        on_waiting: Callable[[], None],
+        warnings: list[str],
     ) -> Lease | Published | None:
         """None if the cache cannot settle it, and this replica should build for itself."""
-        patient_until = 0.0
+        # If the cache only restarts, replicas should not all build what it may have, or soon get.
+        another_builds, heard_at = False, time.monotonic()
         async with aclosing(self._events(need, unwanted, watch_only=False)) as events:
             async for event in events:
                 if isinstance(event, WarmkilnError):
-                    if not is_outage(event) or time.monotonic() >= patient_until:
+                    can_wait = another_builds or not is_awaited()
+                    is_brief = time.monotonic() - heard_at < self._terms.lease_seconds
+                    if not (can_wait and is_brief and is_outage(event)):
                         self._link.warn(event, warnings)
                         break
                 elif event.HasField("lease"):
@@ -80,9 +88,8 @@ class Claims:
                 elif published := _ending(event):
                     return published
                 else:
-                    # If the cache only restarts, its waiters should not all start to build.
-                    patient_until = time.monotonic() + self._terms.lease_seconds
-                    on_waiting()
+                    another_builds, heard_at = True, time.monotonic()
+                on_waiting()
         return None
 
     async def await_another(self, need: Need, unwanted: str, warnings: list[str]) -> Published:

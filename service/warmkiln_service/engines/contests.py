@@ -108,7 +108,9 @@ class Contests:
                 unwanted = (await self._claims.await_another(contest, unwanted, warnings)).digest
                 continue
             async with self._turn:
-                claim = await self._claims.claim(contest, unwanted, lambda: None, warnings)
+                claim = await self._claims.claim(
+                    contest, unwanted, lambda: not on_a_miss, lambda: None, warnings
+                )
                 if isinstance(claim, Published):
                     unwanted = claim.digest  # if we come round again, it was of no use
                     continue

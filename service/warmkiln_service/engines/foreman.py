@@ -80,7 +80,9 @@ class Foreman:
         # The slot comes first, or one replica would hold the leases on all that it has queued.
         if not slot.take().done() and (published := await self._queue(record, unwanted, slot)):
             return published
-        return await self._claims.claim(record.need, unwanted, on_waiting, warnings)
+        return await self._claims.claim(
+            record.need, unwanted, lambda: record.is_awaited, on_waiting, warnings
+        )
 
     async def _queue(self, record: Record, unwanted: str, slot: _Slot) -> Published | None:
         """Wait for a slot, unless another replica publishes the plan first."""

@@ -98,6 +98,7 @@ class Record:
     failures: int = 0
     retry_at: float = 0
     on_a_miss: bool = False  # only Generate has asked for its build
+    is_awaited: bool = False  # a caller has waited for its build
     fleet_remembers: bool = False  # the failure is in a cache that outlasts this replica
 
     def enter(self, state: State) -> None:

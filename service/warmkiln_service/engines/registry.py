@@ -90,18 +90,21 @@ class Registry:
             self._start(self._lookups, need.digest, self._look_up(record))
         return await asyncio.shield(self._lookups[need.digest])
 
-    def start_build(self, missing: Missing, on_a_miss: bool = False) -> asyncio.Future[Use]:
+    def start_build(
+        self, missing: Missing, on_a_miss: bool = False, *, waits: bool = False
+    ) -> asyncio.Future[Use]:
         """Start or join the build, which goes on if the result is cancelled."""
         need = missing.need
         if need.digest not in self._builds:
             record = self._touch(need)
-            record.on_a_miss = on_a_miss
+            record.on_a_miss, record.is_awaited = on_a_miss, False
             if not record.engine:
                 self._check_can_build(record)
                 record.mismatch = missing.mismatch
             self._start(self._builds, need.digest, self._build(record))
         elif not on_a_miss:
             self._touch(need).on_a_miss = False
+        self._touch(need).is_awaited |= waits or not on_a_miss
         return join(self._builds[need.digest])
 
     def rebind(self, need: Need, plan: Plan, berth: Berth) -> Tenant[Runner]:

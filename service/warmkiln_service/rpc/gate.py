@@ -66,7 +66,9 @@ def needs_in(edition: Edition, entries: Sequence[tuple[str, Warmup]]) -> list[Ne
 
 
 class Gate:
-    def __init__(self, edition: Edition, cache: CacheClient, pins: bool, warnings: list[str]) -> None:
+    def __init__(
+        self, edition: Edition, cache: CacheClient, pins: bool, warnings: list[str]
+    ) -> None:
         assert edition.supply.engines, "`needs_in` has found a need for one"
         self._warnings = warnings
         self._supply, self._engines = edition.supply, edition.supply.engines

@@ -10,7 +10,7 @@ from warmkiln.errors import (
     quoted,
     suggestion,
 )
-from warmkiln.transport import SEEDS, REQUEST_ID_HEADER
+from warmkiln.transport import REQUEST_ID_HEADER, SEEDS
 from warmkiln.v1 import engine_pb2
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_cache.hosting.telemetry import REQUEST_ID

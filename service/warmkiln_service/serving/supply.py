@@ -79,7 +79,8 @@ class Supply:
         elif missing:
             clock.enter("compile_wait")
             builds = [
-                (d, each.need, registry.start_build(each, True)) for d, each in missing.items()
+                (d, each.need, registry.start_build(each, on_a_miss=True, waits=True))
+                for d, each in missing.items()
             ]
             built = {d: await _watch(registry, [need], work, report) for d, need, work in builds}
             clock.reassign(_bind_seconds(built.values()), "bind")

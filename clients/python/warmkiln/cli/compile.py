@@ -1,7 +1,7 @@
 """`warmkiln compile`"""
 
 import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from rich.progress import TaskID
 
