@@ -55,7 +55,8 @@ def cluster(tmp_path_factory):
             head = psutil.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
 
         def is_serving():
-            assert head.poll() is None, (data / "log").read_text()
+            said = (data / "log").read_text()
+            assert (head.poll(), "Exception in Replica" in said) == (None, False), said
             with suppress(WarmkilnError), Client(address, retries=0) as kiln:
                 return len({kiln.server_info(timeout=5).replica for _ in range(20)}) == 2
 

@@ -37,7 +37,8 @@ def test_it_builds_what_the_config_warms_and_check_names_what_is_missing(fleet, 
     }
     assert [each.pinned for each in entries] == [True] * (6 + 4)
 
-    cache.client.remove((gone := report["engines"][3])["key"])
+    cache.client.pin((gone := report["engines"][3])["key"], False)
+    cache.client.remove(gone["key"])
     status, report, log = fleet.precompile(cache.address, f"--config={config}", "--check")
     assert (status, standings(report)) == (1, {"cached": 5, "missing": 1})
     assert report["engines"][3]["mismatch"] == ["batch"]

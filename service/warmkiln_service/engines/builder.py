@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import signal
+import subprocess
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -67,26 +68,33 @@ class Builder:
     async def _run(self, folder: Path) -> str:
         """What went wrong, or nothing."""
         with (folder / "log").open("wb") as output:
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", build_process.__name__, str(folder)),
-                stdin=asyncio.subprocess.PIPE,
+            # Not the event loop's own: under Ray that is uvloop, which has no `process_group`.
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", build_process.__name__, str(folder)],
+                stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
                 env=os.environ | {"TMPDIR": str(folder), "PYTHONWARNINGS": "ignore"},
                 process_group=0,  # so that its compilers can be ended with it
             )
         try:
-            status = await asyncio.wait_for(process.wait(), self.timeout_seconds)
+            status = await asyncio.wait_for(_exit_status(process), self.timeout_seconds)
         except TimeoutError:
             return f"was stopped after {self.timeout_seconds:g} s, the build_timeout_seconds"
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-            await process.wait()
+            await asyncio.to_thread(process.communicate)
         if status < 0:
             hint = ", perhaps for lack of memory" if -status == signal.SIGKILL else ""
             return f"was ended by signal {-status}{hint}"
         return f"failed with exit status {status}" if status else ""
+
+
+async def _exit_status(process: subprocess.Popen[bytes]) -> int:
+    while (status := process.poll()) is None:
+        await asyncio.sleep(0.05)
+    return status
 
 
 def headline(error: BaseException) -> str:
