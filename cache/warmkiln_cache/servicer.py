@@ -120,7 +120,8 @@ class CacheServicer(CacheServiceServicer):
                 # The timeout is for a holder that dies, and tells the caller that we live.
                 seconds = min(event.waiting.remaining_seconds or math.inf, HEARTBEAT_SECONDS - 1)
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(bell.wait(), seconds)
+                    async with asyncio.timeout(seconds):
+                        await bell.wait()
         raise UnavailableError("the server is stopping: try again")
 
     async def RenewBuild(

@@ -78,7 +78,9 @@ class Builder:
                 process_group=0,  # so that its compilers can be ended with it
             )
         try:
-            status = await asyncio.wait_for(_exit_status(process), self.timeout_seconds)
+            async with asyncio.timeout(self.timeout_seconds):
+                while (status := process.poll()) is None:
+                    await asyncio.sleep(0.05)
         except TimeoutError:
             return f"was stopped after {self.timeout_seconds:g} s, the build_timeout_seconds"
         finally:
@@ -89,12 +91,6 @@ class Builder:
             hint = ", perhaps for lack of memory" if -status == signal.SIGKILL else ""
             return f"was ended by signal {-status}{hint}"
         return f"failed with exit status {status}" if status else ""
-
-
-async def _exit_status(process: subprocess.Popen[bytes]) -> int:
-    while (status := process.poll()) is None:
-        await asyncio.sleep(0.05)
-    return status
 
 
 def headline(error: BaseException) -> str:

@@ -196,7 +196,8 @@ class Claims:
         seconds = self._link.client.timeout + HEARTBEAT_SECONDS
         waiting = asyncio.wrap_future(self._threads.submit(lambda: next(stream, None)))
         try:
-            event = await asyncio.wait_for(waiting, seconds)
+            async with asyncio.timeout(seconds):
+                event = await waiting
         except TimeoutError:
             raise DeadlineExceededError(f"no word of a build came for {seconds:g} s") from None
         if event is None:
