@@ -3,15 +3,17 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 SEAWEEDFS := .tools/seaweedfs
 DEPLOY_TOOLS := .tools/deploy
+GRPCURL := .tools/grpcurl
+NODE := clients/node
 CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
 
-.PHONY: install seaweedfs deploy-tools demo test test-all test-gpu bench-gpu lint format protos
+.PHONY: install tools node demo test test-all test-gpu bench-gpu lint format protos
 
 install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[service,s3,tracing,ray,heic,int8,nncf,olive,tensorrt-rtx,bench,dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[service,http,s3,tracing,ray,heic,int8,nncf,olive,tensorrt-rtx,bench,dev]"
 	touch $@
 
 # Programs for the tests. Without one, those that need it skip, unless CI is set.
@@ -22,21 +24,24 @@ from_conda = test -x $(1)/bin/$(2) || $(CONDA) create --yes --quiet --prefix "$$
 	--override-channels --channel conda-forge $(3)
 endif
 
-seaweedfs:
+tools:
 	$(call from_conda,$(SEAWEEDFS),weed,seaweedfs=4.18)
-
-deploy-tools:
 	$(call from_conda,$(DEPLOY_TOOLS),kustomize,kustomize=5.8.1 docker-compose=5.5.1)
+	$(call from_conda,$(GRPCURL),grpcurl,grpcurl=1.9.3)
+
+# `npm ci` also compiles the TypeScript client, and checks its types.
+node:
+	if command -v npm >/dev/null; then cd $(NODE) && npm ci --no-audit --no-fund; fi
 
 demo: install
 	$(BIN)/warmkiln demo
 
 # Two files at a time, as many tests wait on one thread. Idle threads that spin would undo that.
-test: lint seaweedfs deploy-tools
+test: lint tools
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
 # One file at a time: the slow tests fill two cores with builds, and time out if they share them.
-test-all: lint seaweedfs deploy-tools
+test-all: lint tools
 	$(BIN)/pytest
 
 # These use the Python that has your CUDA build of torch, and the extras `cuda` and `dev`.
@@ -47,7 +52,7 @@ test-gpu:
 bench-gpu:
 	$(PYTHON) benchmarks/gpu.py
 
-lint: install
+lint: install node
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -60,4 +65,5 @@ format: install
 	$(BIN)/ruff format .
 
 protos: install
+	if command -v npm >/dev/null; then cd $(NODE) && npm ci --ignore-scripts; fi
 	$(BIN)/python scripts/generate_protos.py

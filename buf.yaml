@@ -5,3 +5,6 @@ lint:
   use:
     - STANDARD
     - COMMENTS
+breaking:
+  use:
+    - FILE

@@ -165,7 +165,8 @@ async def soak(load: Load, given: argparse.Namespace) -> dict[str, Any]:
         options |= {"timeout": chance.uniform(0.001, 0.3)} if kind == "late" else {}
         patience = chance.uniform(0, 0.3) if kind == "cancelled" else None
         try:
-            await asyncio.wait_for(load.draw(number, **options), patience)
+            async with asyncio.timeout(patience):
+                await load.draw(number, **options)
             endings[f"{kind}: OK"] += 1
         except WarmkilnError as error:
             endings[f"{kind}: {error.code.name}"] += 1

@@ -15,11 +15,11 @@ RUN apt-get update \
 ENV PATH=/opt/warmkiln/bin:$PATH HOME=/data WARMKILN_DATA_DIR=/data/warmkiln
 
 FROM system AS cpu
-ENV EXTRAS=service,s3,tracing
+ENV EXTRAS=service,http,s3,tracing
 
 # CUDA's libraries come as wheels, and the driver from NVIDIA's container runtime.
 FROM system AS cuda
-ENV EXTRAS=cuda,s3,tracing NVIDIA_DRIVER_CAPABILITIES=compute,utility
+ENV EXTRAS=cuda,http,s3,tracing NVIDIA_DRIVER_CAPABILITIES=compute,utility
 
 FROM ${DEVICE} AS packages
 # For a CPU, give the address of PyTorch's index of CPU wheels: it saves several GB.
@@ -31,6 +31,7 @@ RUN python -m venv /opt/warmkiln \
         ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} torch
 COPY pyproject.toml README.md LICENSE ./
 COPY clients/python clients/python
+COPY protos protos
 COPY cache cache
 COPY service service
 RUN pip install --no-cache-dir --constraint constraints.txt ".[$EXTRAS]"

@@ -31,10 +31,10 @@ class AccessSettings(TlsSettings, frozen=True):
         files = self.token_file, self.compile_token_file, self.reload_token_file
         return Watched(files, self._read_rights) if any(files) else None
 
-    def check_exposure(self, address: str) -> None:
+    def check_exposure(self, address: str, flag: str = "--listen") -> None:
         if self.plaintext and self.tls_cert:
             raise InvalidArgumentError("--plaintext and --tls-cert contradict: leave one out")
-        if is_loopback(address):
+        if is_loopback(address, flag):
             return
         if not (self.tls_cert or self.plaintext):
             raise InvalidArgumentError(

@@ -1,7 +1,6 @@
 """Ray Serve's way in. Each of its replicas runs the ordinary server, and passes calls on to it."""
 
 import gc
-import tempfile
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack
 from typing import Any
@@ -11,16 +10,14 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from ray import serve
 
 from warmkiln.errors import STATUS_TRAILER, InvalidArgumentError
-from warmkiln.transport import PUSHBACK_TRAILER, REQUEST_ID_HEADER, TOKEN_HEADER
+from warmkiln.transport import FORWARDED_HEADERS, PUSHBACK_TRAILER
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln.v1.inference_pb2_grpc import InferenceServiceStub
 from warmkiln_service.commands.serve import new_server, prepare_process, settings_reader
 from warmkiln_service.rpc.server import inference_service
 from warmkiln_service.settings import Settings
 
-_HEADERS = TOKEN_HEADER, REQUEST_ID_HEADER, "traceparent", "tracestate"
 _TRAILERS = STATUS_TRAILER, PUSHBACK_TRAILER
-_ANY_SIZE = [("grpc.max_receive_message_length", -1)]
 _HEALTH_SECONDS = 20
 
 
@@ -36,8 +33,10 @@ def app(arguments: Mapping[str, Any]) -> Any:
         raise InvalidArgumentError(f"`warmkiln serve` does not take all of {flags}") from None
     usual = Settings()
     # Ray's default of 5 would leave nothing to batch, and no say to the server's own queue.
-    calls = usual.max_running_requests + usual.max_queued_requests + usual.max_other_calls
-    options = {"max_ongoing_requests": calls, "graceful_shutdown_timeout_s": usual.drain_seconds}
+    options = {
+        "max_ongoing_requests": usual.max_open_calls,
+        "graceful_shutdown_timeout_s": usual.drain_seconds,
+    }
     return serve.deployment(Relay, name="warmkiln", **options).bind(flags)
 
 
@@ -55,11 +54,9 @@ class Relay:
             )
         prepare_process(settings)
         async with AsyncExitStack() as stack:
-            address = f"unix:{stack.enter_context(tempfile.TemporaryDirectory())}/socket"
             server = new_server(settings)
-            server.grpc.add_insecure_port(address)
+            channel = await stack.enter_async_context(server.private_channel())
             await stack.enter_async_context(inference_service(server, settings, read, gc.freeze))
-            channel = await stack.enter_async_context(grpc.aio.insecure_channel(address, _ANY_SIZE))
             self._stack = stack.pop_all()
         self._stub = InferenceServiceStub(channel)
         self._health = health_pb2_grpc.HealthStub(channel)
@@ -124,7 +121,9 @@ async def _follow(method: Any, request: object, context: Any, last: object) -> A
 
 
 def _headers(context: Any) -> list[tuple[str, str]]:
-    return [(name, value) for name, value in context.invocation_metadata() if name in _HEADERS]
+    return [
+        (name, value) for name, value in context.invocation_metadata() if name in FORWARDED_HEADERS
+    ]
 
 
 def _fail(context: Any, failure: grpc.aio.AioRpcError) -> None:

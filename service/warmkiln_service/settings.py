@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
 
 from warmkiln.errors import InvalidArgumentError, quoted
 from warmkiln.text_files import read_text
-from warmkiln.transport import CACHE_ADDRESS, INFERENCE_ADDRESS, MAX_LEASE_SECONDS
+from warmkiln.transport import CACHE_ADDRESS, HTTP_ADDRESS, INFERENCE_ADDRESS, MAX_LEASE_SECONDS
 from warmkiln_cache.eviction import DEFAULT_MAX_SIZE
 from warmkiln_cache.hosting import settings
 from warmkiln_cache.hosting.settings import Address, Count, File, Size
@@ -119,6 +119,11 @@ class Settings(
     log_prompts: bool = Field(default=False, description="write prompts into the log")
     batching: bool = Field(default=True, description="run concurrent requests' steps as one batch")
     listen: Address = Field(default=INFERENCE_ADDRESS, description="HOST:PORT to listen on")
+    http: Address | None = None  # its flag needs no value
+    http_hosts: Names = Field(
+        default_factory=tuple,
+        description="with --http: this server's DNS names, with commas between",
+    )
     cache: Address | None = Field(
         default=None, description="HOST:PORT of a cache service (default: an embedded one)"
     )
@@ -210,6 +215,10 @@ class Settings(
     )
     drain_seconds: Annotated[Count, Field(le=86_400)] = _limit(300, "then: the wait for those")
 
+    @property
+    def max_open_calls(self) -> int:
+        return self.max_running_requests + self.max_queued_requests + self.max_other_calls
+
     def limits(self) -> dict[str, int]:
         others = "threads", *Budgeting.model_fields, *Placing.model_fields
         return {name: value for name, value in self if type(value) is int and name not in others}
@@ -258,6 +267,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         help="a setting of one model, such as photo.variant=fp16 or photo.defaults.steps=30",
     )
     parser.add_argument("--config", metavar="FILE", help="a TOML file of settings")
+    parser.add_argument(
+        "--http",
+        nargs="?",
+        const=HTTP_ADDRESS,
+        metavar="HOST:PORT",
+        help="also serve the console and OpenAI's image API (with no address: %(const)s)",
+    )
     settings.add_flags(parser, Settings)
 
 

@@ -123,7 +123,7 @@ def test_without_torch_help_works_and_the_rest_names_the_extra(words):
         assert (done.returncode, done.stdout[:6]) == (0, "usage:")
     else:
         assert (done.returncode, done.stderr.count("\n")) == (1, 1)
-        assert ".[service]" in done.stderr
+        assert "warmkiln[service]" in done.stderr
 
 
 @pytest.mark.parametrize(

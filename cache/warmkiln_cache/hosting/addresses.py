@@ -17,9 +17,9 @@ def split_address(address: str) -> tuple[str, int]:
     return match[1], int(match[2])
 
 
-def is_loopback(address: str) -> bool:
+def is_loopback(address: str, flag: str = "--listen") -> bool:
     """By what the host resolves to: a name such as 127.example.com can be anything."""
-    with binding(address, "--listen"):
+    with binding(address, flag):
         found = socket.getaddrinfo(split_address(address)[0].strip("[]"), None)
     return all(ipaddress.ip_address(each[4][0]).is_loopback for each in found)
 

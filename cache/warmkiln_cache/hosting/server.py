@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import tempfile
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
@@ -45,6 +46,15 @@ class Server:
             if tls is None:
                 return f"{host}:{self.grpc.add_insecure_port(address)}"
             return f"{host}:{self.grpc.add_secure_port(address, _rotating(tls))}"
+
+    @asynccontextmanager
+    async def private_channel(self) -> AsyncIterator[Any]:
+        """For a relay in this process. Its socket is in a folder that no other user can enter."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.grpc.add_insecure_port(address := f"unix:{folder}/socket")
+            any_size = [("grpc.max_receive_message_length", -1)]
+            async with grpc.aio.insecure_channel(address, any_size) as channel:
+                yield channel
 
     async def set_ready(self, ready: bool) -> None:
         status, self.is_ready = health_pb2.HealthCheckResponse, ready

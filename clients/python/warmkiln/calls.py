@@ -168,14 +168,18 @@ class Reply:
     def every(self, kind: str) -> list[Any]:
         return [getattr(event, kind) for event in self._events if _kind_of(event) == kind]
 
-    def generation(self) -> Generation:
+    def finished(self) -> tuple[inference_pb2.GenerateResponse, list[bytes]]:
+        """The last event, and each image's file."""
         if not self.every("done"):
             raise DataLossError("the stream ended before its last event: send the request again")
         done, chunks = self.every("done")[0], self.every("image_chunk")
-        files = [
+        return done, [
             b"".join(chunk.data for chunk in chunks if chunk.index == index)
             for index in range(len(done.images))
         ]
+
+    def generation(self) -> Generation:
+        done, files = self.finished()
         return Generation(
             images=[Image.open(io.BytesIO(file)) for file in files],
             files=files,

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 INFERENCE_ADDRESS = "127.0.0.1:50051"
 CACHE_ADDRESS = "127.0.0.1:50052"
+HTTP_ADDRESS = "127.0.0.1:8080"
 INFERENCE_SERVICE = "warmkiln.v1.InferenceService"
 LIVENESS = "liveness"  # the name to give a health check
 CHUNK_BYTES = 1 << 20
@@ -13,6 +14,7 @@ PUSHBACK_TRAILER = "grpc-retry-pushback-ms"  # what gRPC's own retry policies re
 SEEDS = 2**53 - 2**32  # below this, a batch's seeds survive JSON and JavaScript
 REQUEST_ID_HEADER = "x-request-id"
 TOKEN_HEADER = "authorization"
+FORWARDED_HEADERS = TOKEN_HEADER, REQUEST_ID_HEADER, "traceparent", "tracestate"  # by a relay
 TOKEN = re.compile(r"[!-~]{16,4096}")
 TOKEN_RULE = "16 to 4,096 printable ASCII characters, with no space"
 MAX_LEASE_SECONDS = 600

@@ -21,8 +21,7 @@ class Front(InferenceServiceServicer):
         self.closed_because = "loading its models"
         self._rights = settings.rights()
         self._certificates_suffice = bool(settings.tls_client_ca and not settings.token_file)
-        requests = settings.max_running_requests + settings.max_queued_requests
-        self._open = Admission(requests + settings.max_other_calls, "{} calls are open")
+        self._open = Admission(settings.max_open_calls, "{} calls are open")
 
     async def Generate(self, request: Any, context: Any) -> Any:
         with self._entered("generate", context):

@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from warmkiln.errors import FailedPreconditionError
 from warmkiln.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
 from warmkiln_cache.hosting.exporters import exporting
 from warmkiln_cache.hosting.server import Server
@@ -35,7 +36,8 @@ class Service:
         await asyncio.sleep(self.settings.drain_delay_seconds)  # for load balancers to notice
         self.front.closed_because = "draining"
         try:
-            await asyncio.wait_for(self.requests.until_empty(), self.settings.drain_seconds)
+            async with asyncio.timeout(self.settings.drain_seconds):
+                await self.requests.until_empty()
         except TimeoutError:
             log.warning("%d requests outlasted drain_seconds, and will fail", self.requests.count)
 
@@ -52,6 +54,8 @@ async def inference_service(
     add_InferenceServiceServicer_to_server(front, server.grpc)
     async with AsyncExitStack() as stack:
         stack.enter_context(exporting(server, settings, "warmkiln"))
+        if settings.http:
+            await _open_gateway(stack, server, settings)
         await stack.enter_async_context(server.running())
         # It takes many seconds, during which probes must get answers.
         await asyncio.to_thread(importlib.import_module, "warmkiln_service.rpc.servicer")
@@ -72,3 +76,14 @@ async def inference_service(
         front.closed_because = ""
         await server.set_ready(True)
         yield Service(server, settings, front, replica.generator.admission, reloader)
+
+
+async def _open_gateway(stack: AsyncExitStack, server: Server, settings: Settings) -> None:
+    try:
+        from warmkiln_service.gateway.server import gateway
+    except ModuleNotFoundError as error:
+        raise FailedPreconditionError(
+            f"--http needs {error.name}: pip install 'warmkiln[http]'"
+        ) from None
+    channel = await stack.enter_async_context(server.private_channel())
+    await stack.enter_async_context(gateway(channel, settings))

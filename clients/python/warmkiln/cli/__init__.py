@@ -19,7 +19,10 @@ _CLIENT_COMMANDS = (
     EntryPoint("engines", "warmkiln.cli.listings:engines", _GROUP),
     EntryPoint("info", "warmkiln.cli.listings:info", _GROUP),
 )
-_SERVICE_PACKAGES = ("diffusers", "huggingface_hub", "numpy", "psutil", "torch", "transformers")
+_SERVICE_PACKAGES = (
+    *("accelerate", "cachetools", "diffusers", "huggingface_hub", "numpy"),
+    *("psutil", "safetensors", "torch", "transformers", "yaml"),
+)
 _OVERVIEW = """commands:
   demo        show the whole product on the bundled model
   serve       run the inference service
@@ -64,7 +67,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise
         return _fail(
             f"`{given.command}` needs {error.name}, from the `service` extra: "
-            'run `pip install ".[service]"` in the checkout'
+            "pip install 'warmkiln[service]'"
         )
     except BrokenPipeError:
         # The reader left, as `head` does. Python would complain again as it flushes at exit.

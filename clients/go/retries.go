@@ -1,0 +1,43 @@
+package warmkiln
+
+import (
+	"context"
+	"math"
+	"math/rand"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+)
+
+const longestWait = 2 * time.Minute
+
+func retrying[T any](ctx context.Context, retries int, attempt func(context.Context) (T, error)) (T, error) {
+	chance := rand.New(rand.NewSource(time.Now().UnixNano()))
+	for number := 1; ; number++ {
+		result, err := attempt(ctx)
+		if err == nil {
+			return result, nil
+		}
+		failure := typed(err)
+		if number > retries || !mayPass(failure) {
+			return result, failure
+		}
+		seconds := math.Max(failure.RetryAfter.Seconds(), math.Min(math.Ldexp(0.1, number), 10))
+		// Spread, so that callers who failed together do not come back together.
+		wait := time.Duration(seconds * (1 + chance.Float64()/2) * float64(time.Second))
+		if deadline, isSet := ctx.Deadline(); isSet && time.Until(deadline) <= wait {
+			return result, failure
+		}
+		select {
+		case <-time.After(wait):
+		case <-ctx.Done():
+			return result, typed(status.FromContextError(ctx.Err()).Err())
+		}
+	}
+}
+
+func mayPass(failure *Error) bool {
+	isBusy := failure.Code == codes.ResourceExhausted && failure.RetryAfter > 0
+	return (isBusy || failure.Code == codes.Unavailable) && failure.RetryAfter <= longestWait
+}

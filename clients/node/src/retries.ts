@@ -1,0 +1,36 @@
+import { setTimeout as sleep } from "node:timers/promises";
+
+import { WarmkilnError } from "./errors.js";
+
+const LONGEST_WAIT_MS = 120_000;
+
+export interface Patience {
+  retries: number;
+  /** In milliseconds since 1970, or Infinity. */
+  deadline: number;
+  signal?: AbortSignal;
+}
+
+export async function retrying<T>(
+  { retries, deadline, signal }: Patience,
+  attempt: (number: number) => Promise<T>,
+): Promise<T> {
+  for (let number = 1; ; number++) {
+    try {
+      return await attempt(number);
+    } catch (error) {
+      if (number > retries || !mayPass(error)) throw error;
+      const backoff = Math.min(100 * 2 ** number, 10_000);
+      // Spread, so that callers who failed together do not come back together.
+      const wait = Math.max(error.retryAfterMs ?? 0, backoff) * (1 + Math.random() / 2);
+      if (Date.now() + wait >= deadline) throw error;
+      await sleep(wait, undefined, { signal }).catch(() => signal?.throwIfAborted());
+    }
+  }
+}
+
+function mayPass(error: unknown): error is WarmkilnError {
+  if (!(error instanceof WarmkilnError) || (error.retryAfterMs ?? 0) > LONGEST_WAIT_MS) return false;
+  const isBusy = error.code === "RESOURCE_EXHAUSTED" && error.retryAfterMs !== undefined;
+  return isBusy || error.code === "UNAVAILABLE";
+}

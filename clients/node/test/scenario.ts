@@ -1,0 +1,56 @@
+// Makes the calls that tests/languages sends on standard input, and prints how each ended.
+import { createHash } from "node:crypto";
+import { readFileSync } from "node:fs";
+
+import { fromJson, type JsonValue } from "@bufbuild/protobuf";
+
+import * as kiln from "../src/index.js";
+
+interface Call {
+  generate?: JsonValue;
+  compile?: JsonValue;
+  token?: string;
+  retries: number;
+  timeoutMs?: number;
+  cancelAtStep?: number;
+}
+
+const given = JSON.parse(readFileSync(0, "utf8"));
+const [ca, certificate, key] = given.tls.map((pem: string) => Buffer.from(pem));
+
+async function make(call: Call): Promise<object> {
+  const tls = ca && { ca, certificate, key };
+  const client = new kiln.Client(given.address, { tls, token: call.token, retries: call.retries });
+  const stop = new AbortController();
+  const options = { timeoutMs: call.timeoutMs, signal: stop.signal, requestId: "scenario" };
+  try {
+    if (call.compile) {
+      const engines = await client.compile(fromJson(kiln.CompileRequestSchema, call.compile), options);
+      return { engines: engines.map((use) => use.key) };
+    }
+    if (!call.generate) {
+      const { models } = await client.listModels(options);
+      const [engines, info] = await Promise.all([client.listEngines(), client.serverInfo()]);
+      return { model: models[0].name, loaded: engines.length, replica: info.replica };
+    }
+    let steps = 0;
+    const result = await client.generate(fromJson(kiln.GenerateRequestSchema, call.generate), {
+      ...options,
+      onEvent: (event) => {
+        if (event.case === "step" && ++steps === call.cancelAtStep) stop.abort();
+      },
+    });
+    const images = result.images.map(({ data }) => createHash("sha256").update(data).digest("hex"));
+    return { images, steps, attempts: result.attempts, requestId: result.requestId };
+  } catch (error) {
+    if (error === stop.signal.reason) return { code: "CANCELLED", reason: "", field: "", mismatch: [] };
+    if (!(error instanceof kiln.WarmkilnError)) throw error;
+    return { code: error.code, reason: error.reason, field: error.field, mismatch: error.mismatch };
+  } finally {
+    client.close();
+  }
+}
+
+const endings = [];
+for (const call of given.calls) endings.push(await make(call));
+console.log(JSON.stringify(endings));

@@ -1,0 +1,1 @@
+"""The HTTP gateway. It knows the service only as a gRPC client does."""

@@ -1,0 +1,172 @@
+"""/v1/images/generations, /v1/images/edits and /v1/models."""
+
+import asyncio
+import base64
+import json
+import re
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from google.protobuf.json_format import MessageToDict
+from starlette.datastructures import UploadFile
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from warmkiln.calls import Reply
+from warmkiln.errors import InvalidArgumentError, NotFoundError, WarmkilnError, quoted, suggestion
+from warmkiln.transport import REQUEST_ID_HEADER
+from warmkiln.v1 import inference_pb2 as pb
+from warmkiln_service.gateway.failures import BlockedError, described
+from warmkiln_service.gateway.orders import Order, holes_in
+from warmkiln_service.gateway.upstream import Upstream, streamed, while_connected
+
+_OPENAIS_MODELS = re.compile(r"(dall-e|gpt-image|chatgpt-image)-.*")
+
+
+class OpenAiApi:
+    def __init__(self, upstream: Upstream, max_pixels: int) -> None:
+        self._upstream, self._max_pixels = upstream, max_pixels
+        self.routes = [
+            Route("/v1/images/generations", self._generate, methods=["POST"]),
+            Route("/v1/images/edits", self._edit, methods=["POST"]),
+            Route("/v1/models", self._list_models),
+            Route("/v1/models/{name}", self._get_model),
+        ]
+
+    async def _models(self, caller: Request) -> dict[str, dict[str, object]]:
+        listed = await self._upstream.ask("ListModels", pb.ListModelsRequest(), caller)
+        usual = {"object": "model", "created": 0, "owned_by": "warmkiln"}
+        return {each.name: {"id": each.name, **usual} for each in listed.models}
+
+    async def _list_models(self, caller: Request) -> Response:
+        return JSONResponse({"object": "list", "data": [*(await self._models(caller)).values()]})
+
+    async def _get_model(self, caller: Request) -> Response:
+        models, name = await self._models(caller), caller.path_params["name"]
+        if name not in models:
+            hint = suggestion(name, models)
+            raise NotFoundError(f"unknown model {quoted(name)}; {hint}", field="model")
+        return JSONResponse(models[name])
+
+    async def _generate(self, caller: Request) -> Response:
+        try:
+            given = await caller.json()
+        except (ValueError, RecursionError):
+            given = None
+        if not isinstance(given, dict):
+            raise InvalidArgumentError('send a JSON object, such as {"prompt": "a red circle"}')
+        return await self._draw(caller, Order.read(given), "image_generation")
+
+    async def _edit(self, caller: Request) -> Response:
+        async with caller.form(max_files=17, max_fields=64) as form:
+            parts = form.multi_items()
+            files = [(k, await v.read()) for k, v in parts if isinstance(v, UploadFile)]
+        images = [data for name, data in files if name in ("image", "image[]")]
+        masks = [data for name, data in files if name == "mask"]
+        if len(images) != 1 or len(files) != 1 + len(masks[:1]):
+            raise InvalidArgumentError(
+                "send multipart/form-data with one file as `image`, and at most one as `mask`",
+                field="image",
+            )
+        order = Order.read({name: value for name, value in parts if isinstance(value, str)})
+        await self._models(caller)  # so that nothing is decoded for a caller with no right to it
+        holes = await asyncio.to_thread(holes_in, [*masks, *images][0], self._max_pixels)
+        return await self._draw(
+            caller, order, "image_edit", images[0], holes or next(iter(masks), None)
+        )
+
+    async def _draw(
+        self,
+        caller: Request,
+        order: Order,
+        kind: str,
+        image: bytes | None = None,
+        mask: bytes | None = None,
+    ) -> Response:
+        sent, warnings = order.request(image, mask), order.warnings()
+        # Many tools have one of these names built in.
+        if _OPENAIS_MODELS.fullmatch(order.model) and order.model not in await self._models(caller):
+            sent.request.model = ""
+            warnings.append(f"the default model ran, as none is named {quoted(order.model)}")
+        events = self._upstream.replies("GenerateStream", sent, caller)
+        if order.stream:
+            lines = _server_events(events, order, kind, warnings)
+            return await streamed(lines, _failed, "text/event-stream")
+
+        async def respond() -> Response:
+            reply = Reply(None)
+            async with aclosing(events):
+                async for event in events:
+                    reply.take(event)
+            images, shared = _results(reply, order, warnings)
+            headers = {REQUEST_ID_HEADER: shared["warmkiln"]["request_id"]}
+            body = {"created": int(time.time()), "data": images, **shared}
+            return await asyncio.to_thread(JSONResponse, body, headers=headers)
+
+        return await while_connected(caller, respond())
+
+
+def _results(
+    reply: Reply, order: Order, warnings: list[str]
+) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """Each image, and what is said of them all."""
+    done, files = reply.finished()
+    pairs = zip(done.images, files, strict=True)
+    passed = [(image, file) for image, file in pairs if image.safety != pb.SAFETY_BLOCKED]
+    if not passed:
+        raise BlockedError("the model's safety checker caught every image: change the prompt")
+    if caught := len(files) - len(passed):
+        done.warnings.append(f"the safety checker caught {caught}, which are left out")
+    done.warnings.extend(warnings)
+    images = []
+    for image, file in passed:
+        text = base64.b64encode(file).decode()
+        # No replica keeps an image, as the next request may reach another.
+        is_url = order.response_format == "url" and not order.stream
+        held = {"url": f"data:{image.mime_type};base64,{text}"} if is_url else {"b64_json": text}
+        images.append(held | {"seed": image.seed})
+    account = MessageToDict(done, preserving_proto_field_name=True)
+    del account["images"]
+    return images, _facts(done.images[0]) | {"warmkiln": account}
+
+
+def _facts(image: pb.Image) -> dict[str, Any]:
+    kind = image.mime_type.removeprefix("image/")
+    return {"size": f"{image.width}x{image.height}", "output_format": kind, "background": "opaque"}
+
+
+async def _server_events(
+    events: AsyncGenerator[pb.GenerateStreamResponse, None],
+    order: Order,
+    kind: str,
+    warnings: list[str],
+) -> AsyncGenerator[str, None]:
+    reply, steps, shown = Reply(None), 0, 0
+    async with aclosing(events):
+        async for event in events:
+            reply.take(event)
+            steps = event.step.total or steps
+            due = (shown + 1) / (order.partial_images + 1) * steps
+            if event.preview.images and shown < order.partial_images and event.preview.step >= due:
+                image = event.preview.images[0]
+                held = {"b64_json": base64.b64encode(image.data).decode()}
+                fields = _facts(image) | held | {"partial_image_index": shown}
+                yield _server_event(f"{kind}.partial_image", fields)
+                shown += 1
+            elif event.WhichOneof("event") in ("queued", "compiling", "heartbeat"):
+                yield ": waiting\n\n"
+    images, shared = _results(reply, order, warnings)
+    for each in images:
+        yield _server_event(f"{kind}.completed", each | shared)
+
+
+def _failed(error: WarmkilnError) -> str:
+    return _server_event("error", described(error))
+
+
+def _server_event(kind: str, fields: dict[str, Any]) -> str:
+    body = {"type": kind, "created_at": int(time.time()), **fields}
+    return f"event: {kind}\ndata: {json.dumps(body)}\n\n"

@@ -1,0 +1,109 @@
+"""Each makes a list of calls with one language's client, and says how each ended."""
+
+import base64
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+
+from google.protobuf.json_format import ParseDict
+
+from tests.support.programs import ROOT, find_program
+from warmkiln import Client, Tls, WarmkilnError
+from warmkiln.transport import INFERENCE_SERVICE
+from warmkiln.v1.inference_pb2 import GenerateRequest
+
+DEBIANS_GO = "/usr/share/gocode"
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def digests(files):
+    return [hashlib.sha256(file).hexdigest() for file in files]
+
+
+class Python:
+    def calls(self, address, tls, calls):
+        files = Tls(*map(str.encode, tls)) if tls else None
+        return [self._ending(address, files, call) for call in calls]
+
+    def _ending(self, address, tls, call):
+        try:
+            with Client(address, tls=tls, token=call.get("token"), retries=call["retries"]) as kiln:
+                return self._make(kiln, call, call["timeoutMs"] / 1000)
+        except WarmkilnError as error:
+            reason = "" if error.code.name == "DEADLINE_EXCEEDED" else error.reason
+            return failure(error.code.name, reason, error.field, error.mismatch)
+        except KeyboardInterrupt:
+            return failure("CANCELLED", "")
+
+    def _make(self, kiln, call, timeout):
+        if "compile" in call:
+            sizes = [(each["width"], each["height"]) for each in call["compile"]["shapes"]]
+            return {"engines": [use.key for use in kiln.compile(sizes, timeout=timeout)]}
+        if "generate" not in call:
+            model, loaded = kiln.list_models()[0].name, len(kiln.list_engines())
+            return {"model": model, "loaded": loaded, "replica": kiln.server_info().replica}
+        steps = []
+
+        def hear(event):
+            if event.HasField("step"):
+                steps.append(event)
+                if len(steps) == call.get("cancelAtStep"):
+                    raise KeyboardInterrupt
+
+        fields = ParseDict(call["generate"], GenerateRequest()).ListFields()
+        options = {"prompt": ""} | {field.name: value for field, value in fields}
+        result = kiln.generate(**options, on_event=hear, timeout=timeout, request_id="scenario")
+        ending = {"images": digests(result.files), "steps": len(steps)}
+        return ending | {"attempts": result.attempts, "requestId": result.request_id}
+
+
+def failure(code, reason=None, field="", mismatch=()):
+    reason = code if reason is None else reason
+    return {"code": code, "reason": reason, "field": field, "mismatch": list(mismatch)}
+
+
+class Program:
+    def __init__(self, scenario, example):
+        self._scenario, self.example = scenario, example
+
+    def calls(self, address, tls, calls):
+        given = json.dumps({"address": address, "tls": tls, "calls": calls})
+        return json.loads(run(*self._scenario, input=given))
+
+
+def typescript(home):
+    """As a user gets it: packed, so that a file left out of the package is missed."""
+    node, source = find_program("node"), ROOT / "clients/node"
+    packed = run(find_program("npm"), "pack", "--dry-run", "--json", "--ignore-scripts", cwd=source)
+    names = [each["path"] for each in json.loads(packed)[0]["files"]]
+    for name in (*names, "dist/test/scenario.js", "dist/examples/draw.js"):
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source / name, home / name)
+    (home / "node_modules").symlink_to(source / "node_modules")
+    return Program([node, home / "dist/test/scenario.js"], [node, home / "dist/examples/draw.js"])
+
+
+def go(home):
+    """With Debian's libraries, which needs no module proxy."""
+    tool, find = find_program("go"), {"GO111MODULE": "off", "GOPATH": f"{home}:{DEBIANS_GO}"}
+    source = shutil.copytree(ROOT / "clients/go", home / "src/warmkiln/clients/go")
+    environment = os.environ | find | {"GOCACHE": str(ROOT / ".tools/go-cache"), "CGO_ENABLED": "0"}
+    assert run(find_program("gofmt"), "-l", source) == ""
+    run(tool, "build", "-o", f"{home}/", "./...", cwd=source, env=environment)
+    return Program([home / "scenario"], [home / "draw", "-server"])
+
+
+def grpcurl(*arguments):
+    return run(find_program("grpcurl", "grpcurl"), "-plaintext", *arguments)
+
+
+def drawn_by_grpcurl(address, request):
+    reply = grpcurl("-d", json.dumps(request), address, f"{INFERENCE_SERVICE}/Generate")
+    return digests(base64.b64decode(image["data"]) for image in json.loads(reply)["images"])

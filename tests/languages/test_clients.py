@@ -1,0 +1,189 @@
+"""One scenario from Python, TypeScript and Go, and grpcurl by reflection alone."""
+
+import os
+import re
+import time
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from google.protobuf.json_format import ParseDict
+from PIL import Image
+
+from tests.languages import runners
+from tests.languages.runners import digests, failure, grpcurl
+from tests.support.certificates import Authority
+from tests.support.fakes import FakeCompiler
+from tests.support.pictures import EQUAL_DB, describe, oracle, psnr
+from tests.support.programs import ROOT, find_program
+from tests.support.servers import eventually, free_address, inference_server, metric
+from warmkiln import Client, ResourceExhaustedError, Tls, UnavailableError
+from warmkiln.affinity import affinity_of
+from warmkiln.transport import AFFINITY_HEADER, INFERENCE_SERVICE
+from warmkiln.v1.inference_pb2 import CompileRequest, GenerateRequest
+from warmkiln_service.rpc.servicer import InferenceServicer
+
+TOKEN = "scenario-0123456789abcdef"
+CIRCLE = {"prompt": "a red circle", "seed": 1, "steps": 20}
+LARGE = {"model": "sd2", "width": 512, "height": 512, "batch_size": 8, "steps": 1, "seed": 1}
+LARGE |= {"guidance_scale": 0}
+SMALL = {"steps": 1, "width": 64, "height": 64}
+
+
+@pytest.fixture(scope="module", params=["python", "typescript", "go"])
+def language(request, tmp_path_factory):
+    if request.param == "python":
+        return runners.Python()
+    return getattr(runners, request.param)(tmp_path_factory.mktemp(request.param))
+
+
+def endings(language, address, *calls, tls=(), **usual):
+    usual = {"retries": 0, "timeoutMs": 120_000} | usual
+    return language.calls(address, tls, [usual | call for call in calls])
+
+
+class Guarded:
+    """A server with mutual TLS, a token and engines, which notes each call and can refuse some."""
+
+    def __init__(self, home, stack):
+        self.heard, self.refusals, self.pages = [], [], free_address()
+        patch = stack.enter_context(pytest.MonkeyPatch.context())
+        (compiler := FakeCompiler()).install(patch)
+        compiler.may_finish.set()
+        for name in ("GenerateStream", "Compile"):
+            patch.setattr(InferenceServicer, name, self._noting(getattr(InferenceServicer, name)))
+        authority = Authority(home, "authority")
+        self.tls = [file.read_text() for file in (authority.file, *authority.issue("caller"))]
+        (home / "token").write_text(TOKEN)
+        access = dict(zip(("tls_cert", "tls_key"), authority.issue("server"), strict=True))
+        access |= {"tls_client_ca": authority.file, "token_file": home / "token"}
+        access |= {"compile_token_file": home / "token", "metrics_listen": self.pages}
+        self.address = stack.enter_context(inference_server(home, replica="guarded", **access))
+        tls = Tls(*map(str.encode, self.tls))
+        self.kiln = stack.enter_context(Client(self.address, tls=tls, token=TOKEN))
+        self.keys = [use.key for use in self.kiln.compile([(64, 64)])]
+
+    def _noting(self, method):
+        def noted(servicer, request, context):
+            affinity = dict(context.invocation_metadata()).get(AFFINITY_HEADER)
+            self.heard.append((request, affinity, time.monotonic()))
+            if self.refusals:
+                raise self.refusals.pop(0)
+            return method(servicer, request, context)
+
+        return noted
+
+    def endings(self, language, *calls, **usual):
+        self.heard.clear()
+        return endings(language, self.address, *calls, tls=self.tls, token=TOKEN, **usual)
+
+
+@pytest.fixture(scope="module")
+def guarded(tmp_path_factory):
+    with ExitStack() as stack:
+        yield Guarded(tmp_path_factory.mktemp("guarded"), stack)
+
+
+@pytest.fixture(scope="module")
+def circle(eager):
+    result = eager.generate(**CIRCLE)
+    assert psnr(result.images[0], oracle("a red circle", 1)) >= EQUAL_DB
+    return digests(result.files)
+
+
+@pytest.fixture(scope="module")
+def large(eager):
+    files = eager.generate("", **LARGE).files
+    assert sum(map(len, files)) > 4 << 20
+    return digests(files)
+
+
+def test_each_gets_the_same_picture_a_reply_over_4_mib_and_a_typed_error(
+    language, eager, circle, large
+):
+    calls = CIRCLE, LARGE, {"width": 65}, {"model": "none"}
+    usual = {"attempts": 1, "requestId": "scenario"}
+    assert endings(language, eager.address, *({"generate": each} for each in calls)) == [
+        {"images": circle, "steps": 20, **usual},
+        {"images": large, "steps": 1, **usual},
+        failure("INVALID_ARGUMENT", field="width"),
+        failure("NOT_FOUND", field="model"),
+    ]
+
+
+def test_compile_listings_misses_tls_and_tokens(language, guarded):
+    assert guarded.endings(
+        language,
+        {"compile": {"shapes": [{"width": 64, "height": 64}]}},
+        {},
+        {"generate": SMALL | {"height": 72, "miss_policy": "MISS_POLICY_FAIL"}},
+        {"token": "another-0123456789abcdef"},
+    ) == [
+        {"engines": guarded.keys},
+        {"model": "demo", "loaded": 2, "replica": "guarded"},
+        failure("FAILED_PRECONDITION", "ENGINE_MISS", mismatch=["height"]),
+        failure("UNAUTHENTICATED"),
+    ]
+
+
+def test_a_retry_keeps_its_seed_and_waits_as_long_as_asked(language, guarded):
+    busy = ResourceExhaustedError("busy", retry_after=1)
+    guarded.refusals[:] = UnavailableError("draining"), busy
+    (result,) = guarded.endings(language, {"generate": SMALL}, retries=2)
+    requests, _, times = zip(*guarded.heard, strict=True)
+    (seed,) = {each.request.seed for each in requests}
+    assert (result["attempts"], 0 < seed < 2**53, times[2] - times[1] >= 1) == (3, True, True)
+    assert result["images"] == digests(guarded.kiln.generate("", **SMALL, seed=seed).files)
+
+    guarded.refusals[:] = busy, ResourceExhaustedError("for an hour", retry_after=3600)
+    calls = {"generate": SMALL}, {"generate": SMALL, "retries": 5}
+    assert guarded.endings(language, *calls) == [failure("RESOURCE_EXHAUSTED")] * 2
+    assert len(guarded.heard) == 2
+
+
+def test_a_deadline_and_a_cancellation_reach_the_server(language, guarded):
+    long = SMALL | {"steps": 150, "scheduler": "heun"}
+    made = metric(guarded.pages, "warmkiln_images_total")
+    calls = {"generate": long, "timeoutMs": 300}, {"generate": long, "cancelAtStep": 1}
+    assert guarded.endings(language, *calls) == [
+        failure("DEADLINE_EXCEEDED", ""),
+        failure("CANCELLED", ""),
+    ]
+    eventually(lambda: metric(guarded.pages, "warmkiln_requests") == 0)
+    assert metric(guarded.pages, "warmkiln_images_total") == made
+
+
+def test_each_sends_the_same_affinity(language, guarded):
+    names = [{"name": name} for name in ("b", "\U0001f525", "\uff5e", "Z", "b")]
+    tagged = {"prompt": "<LoRa:  é \t:1> <lora:b> <lora:> <lora:open", "loras": names}
+    requests = {}, {"model": "ü", "width": 72, "batch_size": 3}, tagged
+    calls = [{"generate": each} for each in requests]
+    calls += [{"compile": {"shapes": [{"width": 8, "height": 16}] * count}} for count in (1, 2)]
+    guarded.refusals[:] = [UnavailableError("only the header matters")] * len(calls)
+    guarded.endings(language, *calls)
+    expected = [ParseDict(each, GenerateRequest()) for each in requests]
+    expected += [ParseDict(each["compile"], CompileRequest()) for each in calls[3:]]
+    assert [affinity for _, affinity, _ in guarded.heard] == list(map(affinity_of, expected))
+
+
+@pytest.mark.parametrize("language", ["typescript", "go"], indirect=True)
+def test_the_example_draws_a_circle(language, eager, tmp_path):
+    assert "step 20 of 20" in runners.run(*language.example, eager.address, cwd=tmp_path)
+    assert describe(Image.open(tmp_path / "circle.png").convert("RGB")) == ("red", "circle")
+
+
+def test_grpcurl_gets_the_same_picture_and_an_errors_details(eager, circle):
+    assert INFERENCE_SERVICE in grpcurl(eager.address, "list").split()
+    assert runners.drawn_by_grpcurl(eager.address, CIRCLE) == circle
+    with pytest.raises(AssertionError, match=r'(?s)InvalidArgument.*"field": "width"'):
+        runners.drawn_by_grpcurl(eager.address, {"width": 65})
+
+
+def test_the_manuals_grpcurl_commands_run(eager, tmp_path):
+    manual = (ROOT / "docs/clients.md").read_text()
+    (script,) = re.findall(r"```sh\n(grpcurl .*?)```", manual, re.DOTALL)
+    folder = Path(find_program("grpcurl", "grpcurl")).parent
+    environment = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}"}
+    command = "bash", "-euo", "pipefail", "-c", script.replace("localhost:50051", eager.address)
+    runners.run(*command, cwd=tmp_path, env=environment)
+    assert describe(Image.open(tmp_path / "circle.png").convert("RGB")) == ("red", "circle")
