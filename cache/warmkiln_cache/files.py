@@ -1,5 +1,6 @@
 """Writes that survive a crash whole or not at all, and locks that end with their process."""
 
+import errno
 import fcntl
 import json
 import os
@@ -10,6 +11,7 @@ from typing import Self
 from warmkiln.errors import FailedPreconditionError
 
 FORMAT_FILE = "FORMAT"
+DISK_FULL = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
 class StagedFile:

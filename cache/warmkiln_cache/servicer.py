@@ -1,7 +1,6 @@
 """CacheService's RPCs: rights, the form of each request, and threads for the work that blocks."""
 
 import asyncio
-import errno
 import math
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Executor
@@ -29,6 +28,7 @@ from warmkiln.v1 import cache_pb2 as pb
 from warmkiln.v1.cache_pb2_grpc import CacheServiceServicer
 from warmkiln_cache import reports
 from warmkiln_cache.access import Access, Right
+from warmkiln_cache.files import DISK_FULL
 from warmkiln_cache.store import Store
 from warmkiln_cache.uploads import Upload
 from warmkiln_cache.waiting import Waiters
@@ -231,7 +231,7 @@ def _room_on_disk() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno not in DISK_FULL:
             raise
         raise ResourceExhaustedError(
             "the cache's disk has no room for this; nothing was stored. "

@@ -11,10 +11,12 @@ from PIL import Image
 
 from tests.support.pictures import describe
 from tests.support.programs import ROOT
+from tests.support.servers import cache_server
 
 
 def run(*command, cwd, status=0):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment["WARMKILN_DATA_DIR"] = str(cwd / "data")
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout + done.stderr
@@ -46,10 +48,11 @@ def test_a_plain_install_has_no_torch_calls_a_server_and_names_the_extra(wheel, 
     run(warmkiln, "generate", "a red circle", *flags, cwd=tmp_path)
     assert describe(Image.open(tmp_path / "circle.png").convert("RGB")) == ("red", "circle")
     assert "--max-size" in run(warmkiln, "cache", "serve", "--help", cwd=tmp_path)
-    for command in ("bench", "demo", "doctor", "fetch", "plan", "precompile", "serve"):
-        flags = [f"--data-dir={tmp_path}", "--listen=127.0.0.1:0"] * (command == "serve")
-        said = run(warmkiln, command, *flags, cwd=tmp_path, status=1)
-        assert said.endswith("pip install 'warmkiln[service]'\n"), said
+    with cache_server(tmp_path / "cache") as cache:
+        flags = {"precompile": [f"--cache={cache}"], "serve": ["--listen=127.0.0.1:0"]}
+        for command in ("bench", "demo", "doctor", "fetch", "plan", "precompile", "serve"):
+            said = run(warmkiln, command, *flags.get(command, []), cwd=tmp_path, status=1)
+            assert said.endswith("pip install 'warmkiln[service]'\n"), said
 
 
 @pytest.mark.slow

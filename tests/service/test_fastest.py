@@ -12,6 +12,7 @@ from tests.support.pictures import outcomes, states
 from tests.support.servers import cache_server, eventually, inference_server
 from warmkiln import Client, cli
 from warmkiln_service.commands import precompile
+from warmkiln_service.serving import assignment
 from warmkiln_service.serving import replica as assembly
 
 
@@ -41,7 +42,7 @@ def rivals(monkeypatch):
 
     for each in both.values():
         each.may_finish.set()
-    monkeypatch.setattr(assembly, "choose_backend", lambda name, offered: list(both.values()))
+    monkeypatch.setattr(assignment, "choose_backend", lambda name, offered: list(both.values()))
     monkeypatch.setattr(assembly, "Builder", lambda *settings: Builder())
     return both
 

@@ -9,7 +9,7 @@ from warmkiln_service.backends import EAGER, choose_backend
 from warmkiln_service.backends.base import Availability, Manner
 from warmkiln_service.memory.twin import whole
 from warmkiln_service.pipeline.families import FAMILIES
-from warmkiln_service.serving import replica
+from warmkiln_service.serving import assignment, replica
 
 
 @dataclass(eq=False)
@@ -29,7 +29,7 @@ class FakeCompiler:
     may_finish: threading.Event = field(default_factory=threading.Event)
 
     def install(self, monkeypatch):
-        monkeypatch.setattr(replica, "choose_backend", self.choose)
+        monkeypatch.setattr(assignment, "choose_backend", self.choose)
         monkeypatch.setattr(replica, "Builder", lambda *settings: self)
 
     def choose(self, name, backends):

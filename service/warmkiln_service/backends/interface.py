@@ -27,6 +27,10 @@ class Slot(BaseModel, frozen=True):
         return dtype
 
     @property
+    def size(self) -> int:
+        return torch.Size(self.shape).numel() * self.torch_dtype.itemsize
+
+    @property
     def varying(self) -> list[int]:
         return [at for at, side in enumerate(self.least) if side != self.most[at]]
 

@@ -138,8 +138,7 @@ class TorchCompileBackend:
 
     def _zeros(self, slot: Slot) -> Tensor:
         """NumPy's take no memory until they are written to."""
-        size = torch.Size(slot.shape).numel() * slot.torch_dtype.itemsize
-        empty = torch.from_numpy(np.zeros(size, np.uint8)).view(slot.torch_dtype)
+        empty = torch.from_numpy(np.zeros(slot.size, np.uint8)).view(slot.torch_dtype)
         form = torch.empty(slot.shape, device="meta")
         if slot.source.layout:  # a replica's call finds the caches only if its strides are these
             form = form.contiguous(memory_format=torch.channels_last)

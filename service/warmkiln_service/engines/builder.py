@@ -93,11 +93,6 @@ class Builder:
         return f"failed with exit status {status}" if status else ""
 
 
-def headline(error: BaseException) -> str:
-    """An error without the log that follows it."""
-    return str(error).partition("\n")[0]
-
-
 def _ending(path: Path) -> str:
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - _LOG_BYTES))

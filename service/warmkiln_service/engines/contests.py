@@ -14,7 +14,6 @@ from warmkiln.errors import BuildFailedError
 from warmkiln.manifests import key_digest, number_in
 from warmkiln_service.backends import FASTEST
 from warmkiln_service.backends.base import MEMO, Runner, Tensors
-from warmkiln_service.engines.builder import headline
 from warmkiln_service.engines.claims import Claims, Published
 from warmkiln_service.engines.keys import Need
 from warmkiln_service.engines.records import Missing, Use
@@ -22,6 +21,7 @@ from warmkiln_service.engines.registry import Registry, join
 from warmkiln_service.engines.shared_cache import SharedCache
 from warmkiln_service.engines.tenants import holding
 from warmkiln_service.engines.verification import example_inputs
+from warmkiln_service.error_text import headline
 from warmkiln_service.memory.residency import Hold, Residency
 from warmkiln_service.pipeline.device_thread import DeviceThread
 from warmkiln_service.rewrites.tuning import Choice

@@ -7,8 +7,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
-
 from warmkiln_service.backends.base import Backend, Runner
 from warmkiln_service.backends.interface import INTERFACE_FILE, Interface
 from warmkiln_service.engines.keys import Need
@@ -79,5 +77,6 @@ def _items(plan: Plan, weights: Weights) -> Iterator[Item]:
             yield as_it_is(source.name)
         elif source.kind == "weight":
             names = source.name, *source.stacked
-            size = torch.Size(slot.shape).numel() * slot.torch_dtype.itemsize
-            yield Item((weights.owner_of(names), names, source.layout, slot.dtype), device, size)
+            yield Item(
+                (weights.owner_of(names), names, source.layout, slot.dtype), device, slot.size
+            )

@@ -7,9 +7,8 @@ from warmkiln_service.memory.blocks import Block
 from warmkiln_service.memory.placement import window_of
 from warmkiln_service.memory_settings import DISK
 
-Shelves = Sequence[
-    tuple[str, int]
-]  # devices in the order tried; one may come again, with more room
+# Devices in the order tried. One may come again, with more room.
+Shelves = Sequence[tuple[str, int]]
 
 
 def fill(blocks: Sequence[Block], main: str, shelves: Shelves) -> dict[Block, str]:

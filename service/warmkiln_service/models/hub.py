@@ -9,6 +9,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from warmkiln.errors import NotFoundError
+from warmkiln_service.error_text import gist
 from warmkiln_service.models import folder
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ class Hub:
                 ) from error
             raise NotFoundError(
                 f"{repository} is not a folder here, and the hub did not supply it "
-                f"({type(error).__name__}: {' '.join(str(error).split())[:160]}). "
+                f"({type(error).__name__}: {gist(error)}). "
                 "Check the name, the revision and the network; a private model needs HF_TOKEN"
             ) from error
 

@@ -1,6 +1,5 @@
 """Tensors that rest in files. One takes memory only while something holds it."""
 
-import errno
 import math
 import mmap
 import os
@@ -19,6 +18,7 @@ import torch
 from torch import Tensor
 
 from warmkiln.errors import ResourceExhaustedError
+from warmkiln_cache.files import DISK_FULL
 
 FILE_TYPES: Mapping[str, torch.dtype] = MappingProxyType(
     {
@@ -112,7 +112,7 @@ def offload(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> dict[str, St
             os.fsync(file)  # a page that is not on the disk yet cannot leave memory
             mapped = MappedFile(file)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno not in DISK_FULL:
             raise
         raise ResourceExhaustedError(
             f"the offload folder {folder} is full: make room there, or set offload_dir"

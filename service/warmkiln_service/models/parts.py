@@ -13,6 +13,7 @@ from torch import nn
 
 from warmkiln.errors import ResourceExhaustedError
 from warmkiln.manifests import key_digest
+from warmkiln_service.error_text import gist
 from warmkiln_service.models import folder, modules
 from warmkiln_service.models.snapshots import Snapshots
 from warmkiln_service.models.sources import Source
@@ -54,7 +55,7 @@ def load_part(
         except ResourceExhaustedError:
             raise
         except Exception as error:  # a damaged file fails in any of a dozen libraries' own ways
-            cause = " ".join(str(error).replace(scratch, origin.name).split())[:240]
+            cause = gist(str(error).replace(scratch, origin.name), 240)
             raise folder.damaged(origin, f"did not load ({cause})") from error
 
 

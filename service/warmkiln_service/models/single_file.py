@@ -17,6 +17,7 @@ from torch import nn
 
 from warmkiln.errors import FailedPreconditionError, WarmkilnError
 from warmkiln.manifests import key_digest
+from warmkiln_service.error_text import gist
 from warmkiln_service.models import folder, tensor_files
 from warmkiln_service.models.parts import digest_config
 from warmkiln_service.models.snapshots import Snapshots
@@ -115,7 +116,7 @@ class SingleFile:
         except Exception as error:  # each converter fails in its own way
             raise FailedPreconditionError(
                 f"{self.path} does not hold the {kind.__name__} that its config describes "
-                f"({type(error).__name__}: {' '.join(str(error).split())[:160]}): "
+                f"({type(error).__name__}: {gist(error)}): "
                 "check that it is a whole checkpoint, and set `config` to that of its base model"
             ) from error
         return module

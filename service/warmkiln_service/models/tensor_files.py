@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from warmkiln.errors import FailedPreconditionError
+from warmkiln_service.error_text import gist
 
 ENDINGS = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin")
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
@@ -114,5 +115,5 @@ def _unreadable(label: str, error: Exception) -> FailedPreconditionError:
             f"{label} is a pickle that holds more than tensors, and loading it could run code: "
             "use a .safetensors file"
         )
-    cause = " ".join(str(error).split())[:160]
+    cause = gist(error)
     return FailedPreconditionError(f"{label} is damaged ({cause}): download or copy it again")

@@ -106,9 +106,8 @@ class Model:
 
     def _new_template(self, kind: Any) -> Any:
         given = self._for(kind, self.parts) | dict(self.family.fixed_options) | dict(self.options)
-        given["scheduler"] = copy.deepcopy(
-            given["scheduler"]
-        )  # each kind makes its own corrections
+        # Each kind makes its own corrections.
+        given["scheduler"] = copy.deepcopy(given["scheduler"])
         taken = inspect.signature(kind).parameters
         pipeline = kind(
             **dict.fromkeys(required(kind)) | {n: given[n] for n in taken if n in given}

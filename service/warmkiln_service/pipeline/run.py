@@ -11,6 +11,7 @@ from torch import nn
 
 from warmkiln.errors import FailedPreconditionError, InvalidArgumentError
 from warmkiln_service.backends.base import Tensors
+from warmkiln_service.error_text import gist
 from warmkiln_service.memory.guest import Guest
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import script
@@ -155,7 +156,7 @@ class Run:
             return self._with_modules("denoise", list(parts.values()), draw, working)
         except ValueError as error:  # how every pipeline refuses its arguments
             raise InvalidArgumentError(
-                f"{model.name} refused the request: {' '.join(str(error).split())[:300]}"
+                f"{model.name} refused the request: {gist(error, 300)}"
             ) from error
 
     def _on_executor(self, part: Part) -> nn.Module:

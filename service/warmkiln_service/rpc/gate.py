@@ -45,10 +45,7 @@ class Finding:
 
 def needs_in(edition: Edition, entries: Sequence[tuple[str, Warmup]]) -> list[Need]:
     """Each entry comes with where it was given. All are read before the first build."""
-    catalogue = edition.catalogue
-    problems = [each for shelf in catalogue.shelves.values() for each in shelf.problems]
-    problems += filter(None, map(catalogue.loras.problem_with, edition.settings.loras))
-    if problems:
+    if problems := edition.catalogue.problems(edition.settings.loras):
         raise FailedPreconditionError("; ".join(problems))
     needs: dict[str, Need] = {}
     for origin, entry in entries:

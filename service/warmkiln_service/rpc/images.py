@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from warmkiln.errors import InvalidArgumentError
+from warmkiln_service.error_text import gist
 
 # Only these: Pillow opens some others by running a program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
@@ -110,5 +111,5 @@ def _in_srgb(image: Image.Image, profile: bytes, field: str) -> Image.Image:
 
 
 def _damaged(field: str, error: Exception) -> InvalidArgumentError:
-    cause = " ".join(str(error).split())[:120] or type(error).__name__
+    cause = gist(error, 120) or type(error).__name__
     return InvalidArgumentError(f"{field} is damaged ({cause}): send the whole file", field=field)

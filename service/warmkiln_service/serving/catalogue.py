@@ -1,9 +1,7 @@
 """All that a replica offers by name. One that does not load is reported; the rest are served."""
 
 import logging
-import re
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -21,6 +19,7 @@ from warmkiln.errors import (
 )
 from warmkiln_service.backends.onnxruntime import OnnxRuntimeBackend
 from warmkiln_service.backends.onnxruntime.providers import OnnxRuntimeOptions
+from warmkiln_service.error_text import without_folders
 from warmkiln_service.memory.limits import Limits
 from warmkiln_service.models.hub import Hub
 from warmkiln_service.models.lora.library import LoraLibrary
@@ -33,7 +32,6 @@ from warmkiln_service.settings import Settings
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_PATH_START = re.compile(r"(?<![\w.:/])/")
 
 
 @dataclass
@@ -53,8 +51,7 @@ class Shelf(Generic[T]):
             raise NotFoundError(f"unknown {self.kind} {quoted(name)}; {advice}", field=field)
         return self.loaded[name]
 
-    def add(self, name: str, load: Callable[[], T]) -> str:
-        """What went wrong, for the operator, or nothing."""
+    def add(self, name: str, load: Callable[[], T]) -> None:
         try:
             self.loaded[name] = load()
         except (WarmkilnError, OSError) as error:
@@ -63,10 +60,9 @@ class Shelf(Generic[T]):
             log.exception("could not load the %s %s", self.kind, name)
             problem = f"it failed with a {type(error).__name__}: see the server's log"
         else:
-            return ""
+            return
         self.failures[name] = without_folders(problem)
         self.problems.append(f"{self.kind} {name}: {problem}")
-        return self.problems[-1]
 
 
 @dataclass
@@ -82,6 +78,11 @@ class Catalogue:
         """By their kinds' names in the API."""
         return {"model": self.models, "vae": self.vaes, "controlnet": self.controlnets}
 
+    def problems(self, named_loras: Iterable[str]) -> list[str]:
+        """For the operator."""
+        found = [each for shelf in self.shelves.values() for each in shelf.problems]
+        return [*found, *filter(None, map(self.loras.problem_with, named_loras))]
+
     @property
     def add_ons(self) -> list[Part]:
         return [*self.vaes.loaded.values(), *self.controlnets.loaded.values()]
@@ -96,7 +97,7 @@ def load_catalogue(
 ) -> Catalogue:
     """`copies` is a private folder. What did not load is in the log."""
     loras = LoraLibrary(settings.loras, settings.lora_dir, copies)
-    catalogue, problems = Catalogue(next(iter(settings.models)), loras), []
+    catalogue = Catalogue(next(iter(settings.models)), loras)
     with open_snapshots(settings.data_dir) as snapshots:
         for_onnx = settings.backend_options.get(OnnxRuntimeBackend.name, {})
         options = OnnxRuntimeOptions.model_validate(for_onnx)
@@ -114,9 +115,11 @@ def load_catalogue(
             (catalogue.vaes, settings.vaes, AutoencoderKL),
             (catalogue.controlnets, settings.controlnets, ControlNetModel),
         ):
-            problems += [shelf.add(n, partial(loader.add_on, s, kind)) for n, s in sources.items()]
-        problems += [catalogue.models.add(n, partial(model, n)) for n in settings.models]
-    for problem in filter(None, [*problems, *map(loras.problem_with, settings.loras)]):
+            for name, source in sources.items():
+                shelf.add(name, partial(loader.add_on, source, kind))
+        for name in settings.models:
+            catalogue.models.add(name, partial(model, name))
+    for problem in catalogue.problems(settings.loras):
         log.error("%s", problem)
     return catalogue
 
@@ -125,27 +128,3 @@ def announce(model: Model) -> None:
     log.info("loaded the model %s (%s)", model.name, model.hash[:12])
     for warning in filter(None, [model.family.eager_reason, *model.berths.warnings()]):
         log.warning("model %s: %s", model.name, warning)
-
-
-def without_folders(message: str) -> str:
-    """A folder's name may hold spaces, so the disk is asked where each path's last name starts."""
-    for start in reversed([found.start() for found in _PATH_START.finditer(message)]):
-        rest = message[start:]
-        ends = [found.end() for found in re.finditer("/", rest)]
-        real = [end for end in ends[1:] if _is_folder(rest[:end])]
-        unbroken = len(rest.partition(" ")[0].rpartition("/")[0]) + 1
-        keep = max([*real, unbroken])
-        # A part's folder says which file is meant.
-        inner = [end for end in ends if end < keep][-1:] if _is_part(rest[:keep]) else []
-        message = message[:start] + rest[(inner or [keep])[0] :]
-    return message
-
-
-def _is_folder(text: str) -> bool:
-    with suppress(OSError, ValueError):  # too long to be a path
-        return Path(text).is_dir()
-    return False
-
-
-def _is_part(text: str) -> bool:
-    return Path(text).parent.joinpath("model_index.json").exists()

@@ -8,10 +8,10 @@ from cachetools import LRUCache
 
 from warmkiln.errors import WarmkilnError
 from warmkiln_service.engines import profiles
-from warmkiln_service.engines.builder import headline
 from warmkiln_service.engines.keys import Need
 from warmkiln_service.engines.records import Missing, Use
 from warmkiln_service.engines.registry import Registry
+from warmkiln_service.error_text import headline
 
 log = logging.getLogger(__name__)
 

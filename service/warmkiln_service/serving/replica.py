@@ -12,7 +12,7 @@ import torch
 
 from warmkiln.errors import FailedPreconditionError
 from warmkiln_cache.hosting.telemetry import Telemetry
-from warmkiln_service.backends import EAGER, FASTEST, choose_backend, open_backends
+from warmkiln_service.backends import open_backends
 from warmkiln_service.backends.base import Backend
 from warmkiln_service.engines.allowance import Allowance
 from warmkiln_service.engines.builder import Builder
@@ -30,6 +30,7 @@ from warmkiln_service.pipeline.dispatcher import Dispatcher
 from warmkiln_service.pipeline.embeddings import EmbeddingCache
 from warmkiln_service.pipeline.previews import Previewer
 from warmkiln_service.pipeline.run import Facilities
+from warmkiln_service.serving.assignment import assign, usual_backend
 from warmkiln_service.serving.caches import open_caches
 from warmkiln_service.serving.catalogue import Catalogue, announce, load_catalogue
 from warmkiln_service.serving.edition import Edition
@@ -41,7 +42,7 @@ from warmkiln_service.serving.needs import Needs
 from warmkiln_service.serving.profile_cover import ProfileCover
 from warmkiln_service.serving.rollout import Press
 from warmkiln_service.serving.runners import Runners
-from warmkiln_service.serving.selection import Selection, select
+from warmkiln_service.serving.selection import select
 from warmkiln_service.serving.supply import Engines, Supply
 from warmkiln_service.serving.threads import default_threads
 from warmkiln_service.settings import Settings
@@ -68,7 +69,7 @@ async def open_replica(settings: Settings, telemetry: Telemetry) -> AsyncIterato
     selection, threads = select(settings, device), settings.threads or default_threads()
     residency = Residency(limits_for(settings, str(device), free_memory(device)))
     offered = open_backends(device, settings.backend_options)
-    backends, reasons = await asyncio.to_thread(_assign, settings, selection, offered)
+    backends, reasons = await asyncio.to_thread(assign, settings, selection, offered)
     if len(reasons) == len(selection.models):
         log.warning("serving in eager PyTorch: %s", next(iter(reasons.values())))
     in_use = {each.name: each for several in backends.values() for each in several}
@@ -101,8 +102,7 @@ async def open_replica(settings: Settings, telemetry: Telemetry) -> AsyncIterato
         generator = Generator(runners, Facilities(dispatcher, embeddings, Previewer()), settings)
         stack.push_async_callback(asyncio.to_thread, generator.close)
         stack.enter_context(telemetry.collecting(Gauges(editions, generator, residency)))
-        usual = choose_backend(settings.backend, offered)
-        name = EAGER if isinstance(usual, str) else FASTEST if len(usual) > 1 else usual[0].name
+        name = usual_backend(settings, offered)
         del catalogue, first, model  # or else no reload could free them
         yield Replica(device, threads, name, offered, editions, press, generator, runners, metrics)
 
@@ -116,7 +116,7 @@ def _edition(
     catalogue: Catalogue,
 ) -> Edition:
     selection = select(settings, device)
-    backends, reasons = _assign(settings, selection, offered)
+    backends, reasons = assign(settings, selection, offered)
     if backends and not engines:
         raise FailedPreconditionError(
             f"{next(iter(backends))} needs engines, and this replica started with none: restart it"
@@ -128,42 +128,6 @@ def _edition(
             backends.pop(name, None)
     needs, supply = Needs(selection, backends), Supply(engines, reasons)
     return Edition(settings, catalogue, selection, needs, supply)
-
-
-def _assign(
-    settings: Settings, selection: Selection, offered: Mapping[str, Backend[Any]]
-) -> tuple[dict[str, list[Backend[Any]]], dict[str, str]]:
-    """By model: its backends, and why it runs eager. One that can only be built for has both."""
-    names = dict.fromkeys([settings.backend, *(each.backend for each in selection.models.values())])
-    choices = {name: choose_backend(name, offered) for name in names}
-    backends, reasons = {}, {}
-    for model, own in selection.models.items():
-        if isinstance(chosen := choices[own.backend], str):
-            by_choice = own.backend == EAGER != settings.backend
-            reasons[model] = f"the backend of {model} is set to eager" if by_choice else chosen
-            continue
-        backends[model] = _able(chosen, selection, model)
-        if obstacle := chosen[0].availability().cannot_load:
-            reasons[model] = obstacle
-    if settings.quantize and not backends:
-        reason = next(iter(reasons.values()))
-        raise FailedPreconditionError(f"quantize needs engines, and {reason}: leave it out")
-    return backends, reasons
-
-
-def _able(chosen: list[Backend[Any]], selection: Selection, model: str) -> list[Backend[Any]]:
-    able, refusals = [], []
-    for each in chosen:
-        try:
-            selection.check(model, each)
-            able.append(each)
-        except FailedPreconditionError as refusal:
-            refusals.append(refusal)
-    if not able:
-        raise refusals[0]
-    for each_refusal in refusals:
-        log.warning("`fastest` leaves a backend out for %s: %s", model, each_refusal)
-    return able
 
 
 def _open_engines(

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from warmkiln.errors import NotFoundError, WarmkilnError
-from warmkiln_service.engines.builder import headline
 from warmkiln_service.engines.keys import Need
-from warmkiln_service.serving.catalogue import Catalogue, announce, without_folders
+from warmkiln_service.error_text import headline, without_folders
+from warmkiln_service.serving.catalogue import Catalogue, announce
 from warmkiln_service.serving.edition import Edition
 from warmkiln_service.serving.editions import Editions
 from warmkiln_service.serving.events import Change, Notice, Report

@@ -10,13 +10,13 @@ from typing import TypeVar
 
 from warmkiln.errors import EngineMissError, WarmkilnError
 from warmkiln_service.backends.base import Runner
-from warmkiln_service.engines.builder import headline
 from warmkiln_service.engines.contests import Contests
 from warmkiln_service.engines.keys import Need
 from warmkiln_service.engines.records import Missing, Outcome, Plan, State, Use
 from warmkiln_service.engines.registry import Registry
 from warmkiln_service.engines.shared_cache import SharedCache
 from warmkiln_service.engines.wider import batch_sizes
+from warmkiln_service.error_text import headline
 from warmkiln_service.memory.berths import Berth
 from warmkiln_service.memory.residency import Tenant
 from warmkiln_service.pipeline.clock import Clock

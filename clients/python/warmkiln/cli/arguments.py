@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import NoReturn
 
 from warmkiln.errors import InvalidArgumentError, quoted
-from warmkiln.transport import INFERENCE_ADDRESS
 
 
 class Parser(argparse.ArgumentParser):
@@ -32,9 +31,6 @@ class Parser(argparse.ArgumentParser):
             default=os.environ.get(variable) or usual,
             help=f"{service} (default: ${variable}, or %(default)s)",
         )
-
-    def add_server(self) -> None:
-        self.add_address("server", "the inference service", INFERENCE_ADDRESS)
 
     def add_list(
         self, flag: str, kind: Callable[[str], object], metavar: str, meaning: str

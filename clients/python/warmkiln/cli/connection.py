@@ -8,6 +8,7 @@ from warmkiln import credentials
 from warmkiln.cli.arguments import Parser
 from warmkiln.client import Client
 from warmkiln.retries import DEFAULT_RETRIES
+from warmkiln.transport import INFERENCE_ADDRESS
 
 _VARIABLES = "WARMKILN_SERVER_"
 _FILES = {
@@ -19,7 +20,7 @@ _FILES = {
 
 
 def add_flags(parser: Parser) -> None:
-    parser.add_server()
+    parser.add_address("server", "the inference service", INFERENCE_ADDRESS)
     has_tls = os.environ.get(f"{_VARIABLES}TLS", "").strip().lower() not in ("", "0", "false", "no")
     meaning = f"use TLS with the public authorities (default: ${_VARIABLES}TLS)"
     parser.add_argument("--tls", action="store_true", default=has_tls, help=meaning)

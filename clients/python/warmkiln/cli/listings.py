@@ -39,7 +39,7 @@ def loras(argv: Sequence[str]) -> None:
         print(json.dumps(names, indent=2))
         return
     for name in names:
-        print(name if name.isprintable() else repr(name))
+        print(output.printable(name))
 
 
 def engines(argv: Sequence[str]) -> None:

@@ -49,6 +49,10 @@ def warn(text: str) -> None:
     print(f"warning: {text}", file=sys.stderr)
 
 
+def printable(name: str) -> str:
+    return name if name.isprintable() else repr(name)
+
+
 def megabytes(size: int) -> str:
     return f"{size / 1e6:.1f} MB"
 

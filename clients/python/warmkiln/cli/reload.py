@@ -35,5 +35,4 @@ def main(argv: Sequence[str]) -> None:
 
 def _row(change: Change) -> tuple[str, ...]:
     outcome = ChangeOutcome.Name(change.outcome).removeprefix("CHANGE_OUTCOME_").lower()
-    name = change.name if change.name.isprintable() else repr(change.name)
-    return change.kind, name, outcome, change.hash[:12]
+    return change.kind, output.printable(change.name), outcome, change.hash[:12]

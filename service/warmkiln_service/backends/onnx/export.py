@@ -1,6 +1,5 @@
 """Writes the ONNX graph, and the same with its weights as external data. For builds only."""
 
-import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -55,7 +54,7 @@ def with_external_weights(folder: Path, interface: Interface) -> onnx.ModelProto
     for each in [each for each in graph.input if each.name in slots]:
         graph.input.remove(each)
         slot = slots[each.name]
-        length = math.prod(slot.shape) * slot.torch_dtype.itemsize
+        length = slot.size
         tensor = graph.initializer.add(
             name=each.name,
             dims=slot.shape,
