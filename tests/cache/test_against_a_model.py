@@ -193,8 +193,12 @@ class History(RuleBasedStateMachine):
         assert stats.stored_bytes == self.site.size() == model.size() <= MAX_SIZE
 
 
-def test_random_histories(site):
-    examples = 3 if site.on_s3 else 40
+@pytest.mark.parametrize(
+    ("site", "examples"),
+    [("disk", 6), ("s3", 3), pytest.param("disk", 40, marks=pytest.mark.slow)],
+    indirect=["site"],
+)
+def test_random_histories(site, examples):
     chosen = settings(
         max_examples=examples, stateful_step_count=30, suppress_health_check=list(HealthCheck)
     )

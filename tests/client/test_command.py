@@ -159,5 +159,6 @@ def test_flags_reach_every_feature(warmkiln, keeper, tmp_path, flags, options):
 
 
 def test_listings_name_what_a_request_can_use(warmkiln, keeper):
-    assert json.loads(warmkiln("loras", f"--server={keeper.address}", "--json")[1]) == sorted(LORAS)
+    listed = json.loads(warmkiln("loras", f"--server={keeper.address}", "--json")[1])
+    assert listed == sorted({*LORAS, *keeper.catalogue().loras})  # other tests add to its folder
     assert "xl-edges" in warmkiln("models", f"--server={keeper.address}")[1]

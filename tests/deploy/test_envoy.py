@@ -19,7 +19,7 @@ from warmkiln.transport import AFFINITY_HEADER
 from warmkiln.v1.inference_pb2 import GenerateRequest
 from warmkiln.v1.inference_pb2_grpc import InferenceServiceStub
 
-pytestmark = pytest.mark.parametrize("site", ["disk"], indirect=True)
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("site", ["disk"], indirect=True)]
 CALLERS = 4
 
 
@@ -124,7 +124,6 @@ def test_a_restart_of_the_cache_a_drain_and_a_kill_lose_no_request_and_repeat_no
     assert len(fleet.builds()) == len(widths)
 
 
-@pytest.mark.slow
 def test_affinity_bounded_load_retries_and_a_wait_past_envoys_usual_timeout(fleet, mesh):
     homes = [{mesh.draw(w, miss_policy="wait").replica for _ in "1234"} for w in range(32, 112, 8)]
     assert {len(each) for each in homes} == {1}

@@ -53,6 +53,7 @@ def test_a_damaged_model_is_one_line(tmp_path, demo_copy):
     assert line.startswith(f"warmkiln: model mine: {demo_copy}/unet/{WEIGHTS} is neither")
 
 
+@pytest.mark.slow
 def test_a_failed_build_shows_the_compilers_words_and_is_not_repeated(tmp_path, monkeypatch):
     words = f"echo '{tmp_path}/x.cpp:1: error: out of luck' >&2; exit 1"
     monkeypatch.setenv("CXX", compiler(tmp_path, words))
@@ -82,6 +83,7 @@ def test_a_hung_build_is_stopped_and_reported(tmp_path, monkeypatch):
         assert building == []
 
 
+@pytest.mark.slow
 def test_a_killed_server_leaves_nothing_behind_and_the_next_request_builds(tmp_path, request):
     environment = {"CXX": compiler(tmp_path, "exec sleep 600")}
     data = tmp_path / "data"

@@ -117,6 +117,7 @@ def test_with_no_compiler_a_miss_is_eager_and_says_how_to_get_one(second):
     assert (inductor.can_build, inductor.can_load) == (False, True)
 
 
+@pytest.mark.slow
 def test_a_new_height_is_served_at_once_and_recompiles_behind(first, cold):
     def draw():
         result = first.generate(PROMPT, seed=1, height=104)  # its latents do not halve evenly

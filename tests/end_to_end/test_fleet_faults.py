@@ -11,6 +11,9 @@ from tests.support.sites import Bystander
 from warmkiln import EngineMissError, cli, signatures
 from warmkiln.v1.cache_pb2 import SealedManifest
 
+pytestmark = pytest.mark.parametrize(
+    "site", ["disk", pytest.param("s3", marks=pytest.mark.slow)], indirect=True
+)
 ONE_ENGINE = "--components=denoiser"
 SHORT_LEASE = "--build-lease-seconds=2"
 

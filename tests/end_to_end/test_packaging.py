@@ -13,6 +13,8 @@ from tests.support.pictures import describe
 from tests.support.programs import ROOT
 from tests.support.servers import cache_server
 
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+
 
 def run(*command, cwd, status=0):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
@@ -55,8 +57,6 @@ def test_a_plain_install_has_no_torch_calls_a_server_and_names_the_extra(wheel, 
             assert said.endswith("pip install 'warmkiln[service]'\n"), said
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(1800)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_demo_runs_from_an_install(source, wheel, tmp_path):
     place = wheel.as_uri() if source == "wheel" else f"git+{ROOT.as_uri()}"

@@ -23,6 +23,7 @@ from warmkiln.v1.cache_pb2_grpc import CacheServiceStub
 KEY = {"name": "victim"}
 
 
+@pytest.mark.slow
 def test_the_cache_is_killed_at_each_step_of_a_write_an_eviction_and_a_commit(fleet, site):
     fuse = site.home / "fuse"
     start = partial(fleet.cache, "--max-size=30kB", prepare=partial(die_at_a_step, fuse))

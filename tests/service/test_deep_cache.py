@@ -39,6 +39,7 @@ def test_it_is_off_unless_asked_for(eager):
         assert psnr(result.images[0], oracle(PROMPT, 1, steps=4)) >= EQUAL_DB
 
 
+@pytest.mark.slow
 def test_pictures_still_match_the_prompt(eager):
     assert share_drawn_right(eager, deep_cache_interval=3) >= 0.85
 

@@ -78,6 +78,7 @@ def test_each_component_gets_its_fastest_and_one_replica_measures_for_the_fleet(
     assert [(each.calls, len(each.builds)) for each in rivals.values()] == before
 
 
+@pytest.mark.slow
 def test_precompile_holds_the_contest_and_check_needs_its_verdict(
     replica, tmp_path, capsys, monkeypatch
 ):

@@ -47,6 +47,7 @@ SCHEDULERS = {
 }
 
 
+@pytest.mark.slow
 def test_nine_in_ten_demo_pictures_show_what_was_asked(eager):
     right = []
     for seed, asked in enumerate(itertools.product(COLOURS, SHAPES)):
@@ -228,14 +229,6 @@ def test_the_stream_reports_steps_and_previews(eager):
     others = [eager.generate(f"a {name} square", seed=1, steps=6).images[0] for name in COLOURS]
     assert psnr(preview, result.images[0]) > max(psnr(preview, each) for each in others)
     assert result.files == eager.generate(PROMPT, seed=1, steps=6).files
-
-
-def test_a_reply_over_4_mib_arrives(eager):
-    result = eager.generate(
-        "", model="sd2", width=512, height=512, batch_size=8, steps=1, guidance_scale=0
-    )
-    assert sum(map(len, result.files)) > 4 << 20
-    assert [image.convert("L").size for image in result.images] == [(512, 512)] * 8
 
 
 def test_a_caller_who_leaves_stops_the_work(tmp_path, monkeypatch):

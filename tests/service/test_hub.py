@@ -64,6 +64,7 @@ def test_a_variant_that_no_part_has_is_refused(demo_copy, tmp_path):
         load(demo_copy, tmp_path, variant="fp61")
 
 
+@pytest.mark.slow
 def test_fetch_with_a_token_lets_a_server_start_offline(zoo, tuned, tmp_path, monkeypatch):
     files = configs_alone(zoo.home / "sd", tmp_path / "files")
     save_file(original_checkpoint(zoo.home / "sd", 1), files / "one.safetensors")

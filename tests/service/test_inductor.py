@@ -17,6 +17,7 @@ from warmkiln_service.backends.inductor import InductorBackend
 from warmkiln_service.models.random_weights import randomised
 from warmkiln_service.models.weights import CPU, Weights
 
+pytestmark = pytest.mark.slow
 BACKEND = InductorBackend(torch.device("cpu"))
 SIZE = (2, 512, 96, 96)
 

@@ -106,8 +106,8 @@ def test_alpha_is_read_from_pefts_settings(keeper, train, offer):
     tensors = loras.in_peft_style(parts)
     assert psnr(draw(keeper, loras=[offer(tensors)]).images[0], expected) > 55  # 2 / sqrt(4)
     quarter = draw(keeper, **lora(offer(tensors), 0.25)).images[0]
-    inside = offer(tensors, lora_adapter_metadata=settings)
-    assert psnr(draw(keeper, loras=[inside]).images[0], quarter) > 55
+    offer(tensors, "alpha-inside.safetensors", lora_adapter_metadata=settings)
+    assert psnr(draw(keeper, loras=["alpha-inside"]).images[0], quarter) > 55
     offer(tensors, "adapter/adapter_model.safetensors")
     (offer.folder / "adapter/adapter_config.json").write_text(settings, "utf-8-sig")
     assert psnr(draw(keeper, loras=["adapter"]).images[0], quarter) > 55

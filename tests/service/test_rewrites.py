@@ -53,7 +53,7 @@ def step(model, shape=SHAPE, variant=""):
     )
 
 
-@pytest.mark.parametrize("name", ["demo", "sdxl"])
+@pytest.mark.parametrize("name", ["demo", pytest.param("sdxl", marks=pytest.mark.slow)])
 def test_every_component_keeps_its_result_and_a_denoiser_uses_every_rewrite(models, name):
     model = models[name]
     calls = rehearse(Outline(model, SHAPE, "image"))
@@ -71,7 +71,7 @@ def test_each_rewrite_can_be_switched_off(models, name):
     assert places
 
 
-@pytest.mark.parametrize("name", ["demo", "sdxl"])
+@pytest.mark.parametrize("name", ["demo", pytest.param("sdxl", marks=pytest.mark.slow)])
 def test_the_rewrites_for_a_gpu_keep_every_result(models, name):
     calls, recipe = rehearse(Outline(models[name], SHAPE, "image")), Recipe(target="gpu")
     places = {call.component: checked(models[name], call, recipe)[0].places for call in calls}

@@ -138,6 +138,7 @@ def test_a_spoilt_file_changes_nothing_before_or_after_a_reload(
         assert said(kiln.reload()) == {"rolled": "UNCHANGED"}
 
 
+@pytest.mark.slow
 def test_names_and_their_settings_follow_the_config(replica, demo_copy):
     with replica(models={"a": "demo", "b": "demo", "c": "demo"}) as kiln:
         changed = {"source": "demo", "defaults": {"width": 64}}
@@ -228,6 +229,7 @@ def test_a_vae_and_a_controlnet_roll_with_their_engines(replica, zoo, tmp_path):
         eventually(lambda: replaced.isdisjoint(each.key for each in kiln.list_engines()), 30)
 
 
+@pytest.mark.slow
 def test_every_family_passes_its_trial(replica, zoo):
     with replica(backend="eager") as kiln:
         kiln.edits |= zoo.settings()

@@ -119,8 +119,9 @@ def load_catalogue(
                 shelf.add(name, partial(loader.add_on, source, kind))
         for name in settings.models:
             catalogue.models.add(name, partial(model, name))
-    for problem in catalogue.problems(settings.loras):
-        log.error("%s", problem)
+    if catalogue.models.loaded:  # or else the caller's error says it
+        for problem in catalogue.problems(settings.loras):
+            log.error("%s", problem)
     return catalogue
 
 

@@ -191,6 +191,7 @@ def test_a_full_offload_disk_is_named(models, tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
 
 
+@pytest.mark.slow
 def test_a_killed_server_leaves_no_offload_file(tmp_path):
     (folder := tmp_path / "offload").mkdir()
     command = "serve", "--backend=eager", "--storage=denoiser=fp8", f"--offload-dir={folder}"
