@@ -59,7 +59,8 @@ def test_a_plain_install_has_no_torch_calls_a_server_and_names_the_extra(wheel, 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_demo_runs_from_an_install(source, wheel, tmp_path):
-    place = wheel.as_uri() if source == "wheel" else f"git+{ROOT.as_uri()}"
+    clone = ROOT.as_uri().replace("file://", "git+file://localhost")  # older pips need a host
+    place = wheel.as_uri() if source == "wheel" else clone
     programs = install(f"warmkiln[service] @ {place}", tmp_path)
     told = run(programs / "warmkiln", "demo", "--out=out", cwd=tmp_path)
     assert re.findall(r"denoiser \(.*\): (\w+)", told) == ["EAGER", "LOADED", "FETCHED"]
