@@ -28,6 +28,11 @@ def test_auto_is_inductor_and_fastest_tries_all_that_run_here_without_tracing():
     assert names == [["inductor"], ["inductor", "openvino", "onnxruntime"]]
 
 
+def test_asking_what_can_run_does_not_import_every_compiler_that_torch_knows(monkeypatch):
+    monkeypatch.delattr(torch.compiler, "list_backends")
+    assert not offered()["torch-compile"].availability().cannot_load
+
+
 @pytest.mark.parametrize(
     ("options", "words"),
     [

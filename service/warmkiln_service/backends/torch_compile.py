@@ -88,8 +88,9 @@ class TorchCompileBackend:
         self._device = device
 
     def availability(self) -> Availability:
-        name, known = self.options.backend, torch.compiler.list_backends(exclude_tags=())
-        if name not in known:
+        name = self.options.backend
+        # Listing imports every backend, whose objects then lengthen each garbage collection.
+        if name != "inductor" and name not in torch.compiler.list_backends(exclude_tags=()):
             return Availability.neither(
                 f"torch.compile has no backend {quoted(name)}: install the package that "
                 f"registers it; {suggestion(name, torch.compiler.list_backends())}"
