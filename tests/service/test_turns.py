@@ -55,6 +55,41 @@ def test_it_waits_for_a_request_between_steps_only_if_that_gains():
     assert next_turn([long, short], 1) == Turn((0,))
 
 
+def test_a_controlnet_goes_first_only_if_its_request_can_then_join_a_faster_batch():
+    (first,) = steppers(1)
+    behind = Contender(1, bound_for=frozenset("a"))
+    assert next_turn([first, behind], 0) == Turn((1,))
+    assert next_turn([first, replace(behind, bound_for=frozenset("b"))], 0) == Turn((0,))
+    assert next_turn([replace(first, together={2: 2.0}), behind], 0) == Turn((0,))
+
+
+@pytest.mark.parametrize("cycle", ["-a", "--a", "ab", "abb", "-a-b", "-a-b-b"])
+def test_requests_out_of_phase_fall_into_step(cycle):
+    """A dash is a ControlNet's call, and the letters are DeepCache's full and shallow steps."""
+    kins = frozenset(cycle) - {"-"}
+
+    def contender(n, at, is_away):
+        if is_away:
+            last = (cycle + cycle[: at % len(cycle)]).rstrip("-")[-1]
+            return Contender(n, False, alone=1.0, kin=last, together=ENGINES, bound_for=kins)
+        if (call := cycle[at % len(cycle)]) == "-":
+            return Contender(n, bound_for=kins)
+        return Contender(n, alone=1.0, kin=call, together=ENGINES)
+
+    for lag in range(len(cycle)):
+        places, away, owed, is_shared = [0, lag], set(), 0.0, []
+        while len(is_shared) < 30:
+            contenders = [contender(n, at, n in away) for n, at in enumerate(places)]
+            if len(away) == 2 or not (turn := next_turn(contenders, owed)):
+                away.clear()
+                continue
+            if contenders[turn.requests[0]].kin:
+                is_shared.append(bool(turn.size))
+            places = [at + (n in turn.requests) for n, at in enumerate(places)]
+            away, owed = set(turn.requests), owed_after(owed, 1.0, 0 in turn.requests)
+        assert all(is_shared[10:]), lag
+
+
 def finish_times(requests):
     """Each is (arrival, steps, seconds a step)."""
     now, owed, done, finished = 0.0, 0.0, Counter(), {}
@@ -95,6 +130,7 @@ CONTENDER = st.builds(
     kin=st.sampled_from([None, "a", "b"]),
     images=st.integers(1, 3),
     together=st.dictionaries(st.integers(2, 8), SECONDS),
+    bound_for=st.frozensets(st.sampled_from("ab")),
 )
 
 

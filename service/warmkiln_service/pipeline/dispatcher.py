@@ -47,6 +47,7 @@ class Seat:
     shared: Counter[tuple[Call, str, int]] = field(default_factory=Counter)  # engine key, size
     ticket: _Ticket | None = None
     last_step: Step | None = None
+    kins: frozenset[Hashable] = frozenset()  # of its steps so far: DeepCache alternates two
     step_seconds: float = 0
     expected_until: float = 0
     lasting: Lasting = field(default_factory=Lasting)
@@ -81,7 +82,9 @@ class Dispatcher:
         ticket = _Ticket(stage, work, step=step)
         seat.clock.enter("queue")
         with self._changed:
-            seat.ticket, seat.last_step = ticket, step or seat.last_step
+            seat.ticket = ticket
+            if step:
+                seat.last_step, seat.kins = step, seat.kins | {step.runner.kin}
             self._changed.notify()
             self._ask_for_a_turn()
         outcome = ticket.reply.get()
@@ -126,17 +129,20 @@ class Dispatcher:
             self._changed.wait(min(each.expected_until for each in away) - now)
 
     def _contender(self, number: int, seat: Seat, now: float) -> Contender:
-        step = seat.ticket.step if seat.ticket else seat.last_step
-        is_waiting, left = seat.ticket is not None, seat.steps_left * seat.step_seconds
-        if step is None or len(self._seats) == 1:
+        ticket, step = seat.ticket, seat.last_step
+        is_waiting, left = ticket is not None, seat.steps_left * seat.step_seconds
+        if step is None or len(self._seats) == 1 or (ticket and ticket.stage != "denoise"):
             return Contender(number, is_waiting, left)
+        if ticket and not ticket.step:
+            return Contender(number, is_waiting, left, images=step.images, bound_for=seat.kins)
 
         def seconds(size: int) -> float | None:
             return self._paces.get(_pace_key(step, size), _UNTIMED).seconds(now)
 
         together = {size: seconds(size) for size in step.runner.wider or ()}
+        bound_for = frozenset() if ticket else seat.kins
         return Contender(
-            number, is_waiting, left, seconds(0), step.runner.kin, step.images, together
+            number, is_waiting, left, seconds(0), step.runner.kin, step.images, together, bound_for
         )
 
     def _alone(self, seat: Seat) -> None:

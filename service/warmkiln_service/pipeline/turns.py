@@ -1,7 +1,7 @@
 """Whose call the device makes next, and with whose others. Plain data in and out."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 _WORTHWHILE = 0.95  # a batch must take less than this share of its calls' own times
 _MUCH_LONGER = 4
@@ -20,6 +20,8 @@ class Contender:
     kin: Hashable = None  # calls with the same one can share a batch
     images: int = 1
     together: Mapping[int, float | None] = field(default_factory=dict)  # seconds, by batch size
+    # Between steps, or at a ControlNet: the kins that its next denoiser call may have.
+    bound_for: frozenset[Hashable] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,17 @@ def next_turn(contenders: Sequence[Contender], owed: float) -> Turn | None:
     if first.alone and (leader.alone or 0) > _MUCH_LONGER * first.alone:
         return None
     cost, turn = _best(leader, waiting)
-    return None if _best(leader, ranked)[0] < cost else turn
+    coming = {
+        each.request: replace(each, kin=leader.kin, alone=None)
+        for each in ranked
+        if each.kin != leader.kin and leader.kin in each.bound_for
+    }
+    later_cost, later = _best(leader, [coming.get(each.request, each) for each in ranked])
+    if later_cost >= cost:
+        return turn
+    # Let them catch up: requests whose steps have several calls would stay out of phase.
+    behind = [n for n in later.requests if n in coming and coming[n].is_waiting]
+    return Turn((behind[0],)) if behind else None
 
 
 def owed_after(owed: float, seconds: float, served_the_oldest: bool) -> float:
