@@ -76,7 +76,9 @@ class Journal:
 
     def _take_turn(self) -> None:
         deadline = time.monotonic() + 2 * TURN_SECONDS
-        while time.monotonic() < deadline:
+        while True:
+            # Only a look that began after the deadline counts: the bucket may just be slow.
+            is_last_look = time.monotonic() >= deadline
             self.catch_up()
             if not self._page.holder:
                 if self._hold():
@@ -84,10 +86,11 @@ class Journal:
             elif self._page.until < time.time() or self._page.holder == self._identity:
                 # The holder never said what it changed, so everyone has to look for themselves.
                 abandoned = _Page(sequence=self._page.sequence + 1)
-                self._storage.swap(PATH, abandoned.model_dump_json().encode(), self._record)
-                continue
+                if self._storage.swap(PATH, abandoned.model_dump_json().encode(), self._record):
+                    continue
+            if is_last_look:
+                raise UnavailableError("other cache servers are busy with the bucket: try again")
             time.sleep(random.uniform(0.02, 0.2))
-        raise UnavailableError("other cache servers are busy with the bucket: try again")
 
     def _hold(self) -> bool:
         claim = {"holder": self._identity, "until": time.time() + TURN_SECONDS}

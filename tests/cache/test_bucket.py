@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -106,6 +107,38 @@ def test_a_server_that_oversleeps_its_turn_changes_nothing_more(site, monkeypatc
             assert heard == [None, None]  # at its start, and for what the sleeper may have done
         with pytest.raises(UnavailableError, match="lost its turn"):
             sleeper.note("blobs/x")
+
+
+@pytest.mark.parametrize("slow", ["read", "swap"])
+def test_a_slow_bucket_is_not_taken_for_a_busy_one(site, monkeypatch, slow):
+    monkeypatch.setattr(journal, "TURN_SECONDS", 0.1)
+    bucket = Bucket(site.settings["store"])
+    prompt = getattr(bucket, slow)
+
+    def outlast_the_wait(*arguments):
+        answer = prompt(*arguments)
+        time.sleep(3 * journal.TURN_SECONDS)
+        return answer
+
+    with journal.Journal(bucket, lambda paths: None).turn():
+        sleeper = json.loads(site.read("journal"))["holder"]
+        monkeypatch.setattr(bucket, slow, outlast_the_wait)
+        with journal.Journal(bucket, lambda paths: None).turn():
+            assert json.loads(site.read("journal"))["holder"] not in ("", sleeper)
+
+
+def test_a_server_gives_up_on_a_turn_that_stays_held(site, monkeypatch):
+    bucket = Bucket(site.settings["store"])
+    monkeypatch.setattr(journal, "TURN_SECONDS", 3600)
+    with journal.Journal(bucket, lambda paths: None).turn():
+        held = site.read("journal")
+        monkeypatch.setattr(journal, "TURN_SECONDS", 0.1)
+        with (
+            pytest.raises(UnavailableError, match="busy with the bucket"),
+            journal.Journal(bucket, lambda paths: None).turn(),
+        ):
+            pass
+        assert site.read("journal") == held
 
 
 def test_a_damaged_journal_is_started_again(site):
