@@ -67,10 +67,13 @@ def test_a_lease_that_ran_out_can_do_nothing(pair):
 def test_renewing_extends_a_lease_and_a_restart_keeps_it(site):
     with site.cache() as cache:
         lease = ask(cache, lease_seconds=600).lease
-        time.sleep(0.05)
-        before = time.time() + cache.lookup(KEY).build.remaining_seconds
-        cache.renew_build(lease)
-        assert time.time() + cache.lookup(KEY).build.remaining_seconds > before
+        ends_by = time.time() + 600
+
+        def is_extended():  # the clock is read first, so a slow lookup can only say no
+            cache.renew_build(lease)
+            return time.time() + cache.lookup(KEY).build.remaining_seconds > ends_by
+
+        eventually(is_extended, 30)
     with site.cache() as cache:
         assert ask(cache, "other").waiting.holder == "me"
         cache.publish(KEY, [], lease=lease)

@@ -50,10 +50,10 @@ def test_a_blob_that_was_evicted_to_make_room_for_its_neighbour_is_sent_again(si
 
 
 def test_a_blob_that_no_manifest_comes_for_is_removed(site, monkeypatch):
-    monkeypatch.setattr(catalogue, "GRACE_SECONDS", 2)
     monkeypatch.setattr(upkeep, "_TIDY_SECONDS", 0.1)
     with site.cache() as cache:
         cache.publish({"name": "a"}, [kept := site.file(10)])
+        monkeypatch.setattr(catalogue, "GRACE_SECONDS", 2)
         with pytest.raises(AbortedError):
             cache.publish({"name": "b"}, [site.file(10)], lease=Lease(key_digest="0" * 64))
         assert cache.stats().bytes_written == 20
