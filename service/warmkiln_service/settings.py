@@ -104,9 +104,10 @@ class Settings(
     lora_dir: Annotated[File, AfterValidator(_a_folder)] = Field(
         default=None, description="a folder of LoRA files, each named by its file"
     )
-    lora_cache_size: Size = Field(
-        default_factory=lambda: 4 << 30,
-        description="the limit on weights that are kept with LoRAs merged in (default: 4GiB)",
+    lora_cache_size: Size | None = Field(
+        default=None,
+        description="the limit on weights that are kept with LoRAs merged in "
+        "(default: half of what the rest leaves of the memory budget)",
     )
     offload_dir: Annotated[File, AfterValidator(_a_folder)] = Field(
         default=None, description="for weights that no file holds (default: the data directory)"
@@ -156,7 +157,7 @@ class Settings(
         default_factory=lambda: ("denoiser", "vae_decoder", "vae_encoder", "prior", "controlnet"),
         description="those that get engines, with commas between: denoiser, vae_decoder, "
         "vae_encoder, prior, controlnet, text_encoder, text_encoder_2, text_encoder_3, "
-        "image_encoder (default: the first five)",
+        "image_encoder (default: the first five, and on a GPU the text encoders)",
     )
     disable_rewrites: Names = Field(
         default_factory=tuple, description="rewrites to switch off, with commas between"

@@ -101,14 +101,18 @@ def test_batching_can_be_switched_off(replica):
         assert not any(map(shared_calls, check_equal_to_solo(kiln, requests)))
 
 
-def test_one_requests_nan_fails_no_other(replica, compiler, monkeypatch, caplog):
+@pytest.mark.parametrize("fault", ["nan", "error"])
+def test_one_requests_fault_fails_no_other(replica, compiler, monkeypatch, caplog, fault):
     bind, is_armed = compiler.bind, threading.Event()
 
     def poisoned(plan, weights):
         def run(inputs):
             outputs, late = engine(inputs), inputs["timestep"] < 500
             is_second = inputs["timestep"] % 100 == 51  # only its schedule of 20 has these
-            outputs["output"][late & is_second & is_armed.is_set()] = torch.nan
+            is_spoilt = late & is_second & is_armed.is_set()
+            if fault == "error" and is_spoilt.any():
+                raise FailedPreconditionError("this row is refused")
+            outputs["output"][is_spoilt] = torch.nan
             return outputs
 
         engine = bind(plan, weights)
@@ -122,7 +126,8 @@ def test_one_requests_nan_fails_no_other(replica, compiler, monkeypatch, caplog)
         alone = kiln.generate(**requests[0])
         is_armed.set()
         good, bad = at_once(kiln, requests)
-    assert "a batch of 2 failed" in caplog.text
+    assert shared_calls(good.result())
+    assert ("a batch of 2 failed" in caplog.text) == (fault == "error")
     assert isinstance(bad.exception(), FailedPreconditionError)
     assert psnr(good.result().images[0], alone.images[0]) >= EQUAL_DB + 10
 

@@ -3,45 +3,45 @@
 import pytest
 import torch
 
-from tests.support.checkpoints import load
 from tests.support.pictures import describe, oracle, psnr
 from tests.support.servers import inference_server
 from warmkiln import Client, WarmkilnError
-from warmkiln_service.pipeline.job import Outline
-from warmkiln_service.pipeline.rehearsal import rehearse
-from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.serving import threads
-from warmkiln_service.serving.hardware import best_precision
+from warmkiln_service.serving.hardware import fast_precisions
 from warmkiln_service.serving.selection import select
 from warmkiln_service.settings import Settings
-
-CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize(
     ("extension", "precision"),
     [("avx2", "fp32"), ("avx512_vnni", "fp32"), ("avx512_bf16", "bf16"), ("amx_bf16", "bf16")],
 )
-def test_auto_is_bf16_only_where_the_cpu_multiplies_in_it(monkeypatch, extension, precision):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {extension: True})
-    assert select(Settings(), CPU).precision == precision
-    assert select(Settings(precision="fp32"), CPU).precision == "fp32"
+def test_auto_is_bf16_only_where_the_cpu_multiplies_in_it(
+    monkeypatch, tmp_path, extension, precision
+):
+    real = torch.cpu.get_capabilities()
+    present = {k: v for k, v in real.items() if not k.endswith("bf16")} | {extension: True}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: present)
+    for asked, expected in {"auto": precision, "fp32": "fp32"}.items():
+        with inference_server(tmp_path, backend="eager", precision=asked) as address:
+            assert Client(address).server_info().precision == expected
 
 
-@pytest.mark.parametrize(("generation", "precision"), [((7, 5), "fp16"), ((9, 0), "bf16")])
-def test_auto_on_a_gpu_is_half_width(monkeypatch, generation, precision):
+@pytest.mark.parametrize(("generation", "has_bf16"), [((7, 5), False), ((9, 0), True)])
+def test_a_gpu_has_fp16_and_from_ampere_on_bf16(monkeypatch, generation, has_bf16):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: generation)
-    assert best_precision(torch.device("cuda", 0)) == precision
+    fast = fast_precisions(torch.device("cuda", 0))
+    assert ("fp16" in fast, "bf16" in fast) == (True, has_bf16)
 
 
-def test_a_vae_that_would_overflow_fp16_stays_in_fp32(tmp_path):
-    selection, model = (
-        select(Settings(precision="fp16", models={"test": "demo"}), CPU),
-        load("demo", tmp_path),
-    )
-    model.parts["vae"].register_to_config(force_upcast=True)
-    calls = rehearse(Outline(model, Shape(64, 64, 1, True, 77)))
-    assert [selection.recipe(call).precision for call in calls] == ["fp32", "fp16", "fp32"]
+def test_text_encoders_get_engines_on_a_gpu_unless_components_is_set():
+    def compiled(device, **settings):
+        return select(Settings(**settings), torch.device(device), ()).models["demo"].components
+
+    assert set(compiled("cuda")) - set(compiled("cpu")) == {
+        *("text_encoder", "text_encoder_2", "text_encoder_3")
+    }
+    assert compiled("cuda", components="denoiser") == ("denoiser",)
 
 
 def test_a_response_says_which_precision_ran(tmp_path):

@@ -1,5 +1,6 @@
 """LoRAs as trainers save them and as people ask for them, against PEFT's own layers."""
 
+import functools
 import gc
 import json
 import re
@@ -18,8 +19,10 @@ from tests.support.servers import inference_server
 from tests.support.single_files import original_unet_name
 from tests.support.zoo import seeded
 from warmkiln import Client, FailedPreconditionError, InvalidArgumentError, NotFoundError
+from warmkiln_service.models.lora import merging
+from warmkiln_service.models.weights import Weights
 from warmkiln_service.rpc.loras import take_tags
-from warmkiln_service.serving import runners
+from warmkiln_service.serving import merged_sets, replica
 
 PROMPT = "a red circle"
 EVERYWHERE = loras.ATTENTION + loras.CONVOLUTIONS
@@ -231,7 +234,7 @@ def test_no_lora_or_scale_compiles_and_the_base_is_never_changed(zoo, keeper, co
 
 
 def test_merged_sets_are_kept_by_contents_and_within_their_limit(zoo, tmp_path, monkeypatch):
-    merged, merge = [], runners.merge
+    merged, merge = [], merged_sets.merge
 
     def watched(base, patches):
         merged.append(weakref.ref(made := merge(base, patches)))
@@ -242,7 +245,7 @@ def test_merged_sets_are_kept_by_contents_and_within_their_limit(zoo, tmp_path, 
         draw(kiln, loras=[{"name": name, "scale": scale, "text_encoder_scale": 0}], steps=1)
         return len(merged) - before
 
-    monkeypatch.setattr(runners, "merge", watched)
+    monkeypatch.setattr(merged_sets, "merge", watched)
     files = {name: zoo.home / f"loras/{name}.safetensors" for name in ("ink", "oil")}
     files["copy"] = shutil.copy(files["ink"], tmp_path / "copy.safetensors")
     settings = {"models": {"sd": str(zoo.home / "sd")}, "lora_cache_size": "600KB"}
@@ -255,4 +258,53 @@ def test_merged_sets_are_kept_by_contents_and_within_their_limit(zoo, tmp_path, 
         assert psnr(*(draw(kiln, loras=[name]).images[0] for name in ("copy", "oil"))) > 99
         assert [merges("ink", scale / 10) for scale in range(1, 10)] == [1] * 9
         gc.collect()
-        assert 0 < sum(each().size for each in merged if each()) <= 600_000
+        assert 0 < sum(each().added_size("fp32") for each in merged if each()) <= 600_000
+
+
+@pytest.fixture
+def merges_on_sdxl(zoo, compiler, tmp_path, monkeypatch):
+    """Gives the tensors merged by each request, where each part counts as large as SDXL's."""
+    merged, merge, size_of = [], merging._merged, Weights.size_of
+    # Of each part: the parameters of the layers that such a LoRA changes, and of the others.
+    parameters = {"UNet2DConditionModel": (2.2e9, 0.37e9), "AutoencoderKL": (0, 84e6)}
+    parameters |= {"CLIPTextModelWithProjection": (630e6, 65e6), "CLIPTextModel": (85e6, 38e6)}
+    changed = tuple(f".{each}.weight" for each in (*loras.ATTENTION, *loras.TEXT))
+
+    @functools.cache
+    def scale(outline, is_changed):
+        is_changed &= parameters[type(outline).__name__][0] > 0
+        alike = (p for n, p in outline.named_parameters() if n.endswith(changed) == is_changed)
+        return parameters[type(outline).__name__][not is_changed] / sum(p.numel() for p in alike)
+
+    def enlarged(weights, name, precision):
+        return int(
+            size_of(weights, name, precision) * scale(weights.outline, name.endswith(changed))
+        )
+
+    monkeypatch.setattr(Weights, "size_of", enlarged)
+    monkeypatch.setattr(merging, "_merged", lambda *a, **k: merged.append(1) or merge(*a, **k))
+    file = zoo.home / "loras/xl-ink.safetensors"
+
+    def run(free, scales, **settings):
+        monkeypatch.setattr(replica, "free_memory", lambda device: {"cpu": free})
+        settings |= {"models": {"xl": str(zoo.home / "sdxl")}, "loras": {"xl": str(file)}}
+        counts = []
+        with inference_server(tmp_path, **settings) as address, Client(address) as kiln:
+            for each in scales:
+                merged.clear()
+                kiln.generate(**request_for("xl", steps=1, **lora("xl", each)), miss_policy="wait")
+                counts.append(len(merged))
+        return counts
+
+    return run
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora_cache_size": "1GB"}])
+def test_the_same_lora_twice_is_merged_once_at_sdxls_sizes(merges_on_sdxl, settings):
+    first, again = merges_on_sdxl(80e9, [1, 1], **settings)
+    assert (first > 0, again) == (True, 0)
+
+
+def test_the_room_for_merged_sets_follows_the_memory_that_is_free(merges_on_sdxl):
+    assert [each > 0 for each in merges_on_sdxl(140e9, [1, 0.5, 1])] == [True, True, False]
+    assert [each > 0 for each in merges_on_sdxl(48e9, [1, 0.5, 1])] == [True, True, True]

@@ -62,7 +62,7 @@ def test_a_bad_one_is_named(change, message):
     ("own", "message"),
     [
         ({"components": ["unet"]}, "models.m.components has 'unet'"),
-        ({"precision": {"text_encoder": "bf16"}}, "add it to components"),
+        ({"precision": {"text": "bf16"}}, "models.m.precision has 'text'"),
         ({"backend": "inducter"}, "did you mean 'inductor'"),
         ({"defaults": {"width": 100}}, "multiples of 8"),
         ({"defaults": {"scheduler": "eular"}}, "did you mean 'euler'"),

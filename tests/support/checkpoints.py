@@ -31,10 +31,10 @@ from warmkiln_service.pipeline.loading import Loader
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 
 
-def load(source, data_dir, **settings):
+def load(source, data_dir, precisions=None, **settings):
     with open_snapshots(data_dir) as snapshots:
         chosen = ModelSettings(source=str(source), **settings)
-        return Loader(snapshots, torch.device("cpu")).model("test", chosen)
+        return Loader(snapshots, torch.device("cpu")).model("test", chosen, None, precisions)
 
 
 def edit_json(path, **changes):

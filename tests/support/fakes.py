@@ -55,7 +55,8 @@ class FakeCompiler:
             if self.failure:
                 raise BuildFailedError(self.failure)
             component = need.call.component
-            which = " ".join(["", need.model.family.name, component.name, component.variant])
+            names = need.model.family.name, component.name, component.variant
+            which = " ".join(["", need.recipe.precision, *names])
             (destination / "plan.bin").write_bytes(
                 self.content + self.flavour + (need.digest + which).encode()
             )
@@ -68,12 +69,12 @@ class FakeCompiler:
         return plan
 
     def bind(self, plan, weights):
-        family, name, variant = plan.decode("latin-1").split(" ")[-3:]
+        precision, family, name, variant = plan.decode("latin-1").split(" ")[-4:]
         component = FAMILIES[family].component(name, variant)
-        module = whole(weights)
+        module = whole(weights, precision)
 
         def run(inputs):
-            outputs = component.run(module, inputs)
+            outputs = component.run_eager(module, precision, inputs)
             return {name: output * (1 + self.error) for name, output in outputs.items()}
 
         return run

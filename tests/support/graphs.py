@@ -37,14 +37,15 @@ def on_meta(module):
 
 
 class Rewritten:
-    def __init__(self, module, run, inputs, recipe=None, tuner=None, **facts):
+    def __init__(self, module, run, inputs, recipe=None, tuner=None, weights=None, **facts):
+        recipe = recipe or Recipe()
         examples = {name: tensor.to("meta") for name, tensor in inputs.items()}
-        graph = trace(on_meta(module), run, examples)
-        self.places = rewrite(graph, Context(recipe or Recipe(), tuner or FixedTuner(), **facts))
+        graph = trace(on_meta(module), run, examples, precision=recipe.precision)
+        self.places = rewrite(graph, Context(recipe, tuner or FixedTuner(), **facts))
         self.code = graph.finish(torch.device("cpu"))
         self.slots = [Slot.of(source, value(node)) for node, source in graph.sources.items()]
         interface = Interface(arguments=self.slots, outputs=graph.outputs)
-        weights = Weights(module)
+        weights = weights or Weights(module)
         self.engine = BoundPlan(with_weights(self.run, interface, weights), interface, weights)
 
     @torch.no_grad()

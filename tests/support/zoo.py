@@ -37,8 +37,8 @@ def mask(size=(64, 64)):
 
 
 class Zoo:
-    def __init__(self, home, device="cpu"):
-        self.home, self.device = home, device
+    def __init__(self, home, device="cpu", dtype=torch.float32):
+        self.home, self.device, self.dtype = home, device, dtype
 
     def write(self):
         home = self.home
@@ -114,7 +114,8 @@ class Zoo:
         return self._call(pipeline, noise, **request)
 
     def _in_two_stages(self, model, noise, image, *, prior_steps, again=False, **request):
-        prior = diffusers_pipeline(families.prior_of(self.home / model)).to(self.device)
+        prior = diffusers_pipeline(families.prior_of(self.home / model))
+        prior.to(self.device, self.dtype)
         texts = {name: request.pop(name, None) for name in ("prompt", "negative_prompt")}
         shared = {"num_inference_steps": prior_steps, "generator": noise, **texts}
         if model == "cascade":
@@ -129,7 +130,7 @@ class Zoo:
                     for name in ("tokenizer", "text_encoder", "scheduler")
                 },
             )
-            return self._call(decoder, noise, **request)
+            return self._call(decoder.to(self.dtype), noise, **request)
         shared["generator"] = [noise] * (2 if texts["negative_prompt"] else 1)
         request |= dict(prior(**shared))
         if again:  # a second pass keeps the prior's result, and starts from the seed
@@ -138,11 +139,11 @@ class Zoo:
         if image:
             decoder = diffusers.KandinskyV22Img2ImgPipeline(**decoder.components)
             request |= {"image": image, "width": None, "height": None}
-        return self._call(decoder, noise, **request)
+        return self._call(decoder.to(self.dtype), noise, **request)
 
     def _pipeline(self, model, task, **parts):
         kind = getattr(diffusers, f"AutoPipelineFor{_TASKS[task]}")
-        pipeline = kind.from_pretrained(self.home / model, dtype=torch.float32, **parts)
+        pipeline = kind.from_pretrained(self.home / model, dtype=self.dtype, **parts)
         if encoder := pipeline.text_encoder:
             # For clip_skip, diffusers still looks for what transformers 4 had.
             vars(encoder).setdefault("text_model", getattr(encoder, "text_model", encoder))

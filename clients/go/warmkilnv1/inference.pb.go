@@ -2645,7 +2645,7 @@ type GetServerInfoResponse struct {
 	Backends []*BackendInfo `protobuf:"bytes,5,rep,name=backends,proto3" json:"backends,omitempty"`
 	// The backend in use.
 	Backend string `protobuf:"bytes,6,opt,name=backend,proto3" json:"backend,omitempty"`
-	// The precision in use.
+	// The precision of the default model's denoiser. A response gives that of each engine.
 	Precision string `protobuf:"bytes,7,opt,name=precision,proto3" json:"precision,omitempty"`
 	// What is wrong with drivers, libraries and compilers. Only `warmkiln doctor` fills this in.
 	Problems []string `protobuf:"bytes,8,rep,name=problems,proto3" json:"problems,omitempty"`

@@ -70,8 +70,9 @@ class Shared:
 class Manner:
     """What the service must know of a backend's ways."""
 
-    precisions: tuple[Precision, ...] = ("fp32", "bf16", "fp16")  # the first is the fallback
-    is_elsewhere: bool = False  # it runs on other hardware, so the first precision is its best
+    precisions: tuple[Precision, ...] = ("fp32", "bf16", "fp16")
+    # If it runs on other hardware than the server's device: those that are fast there.
+    fast_elsewhere: tuple[Precision, ...] = ()
     starts_cold: bool = False  # an engine's first call is slow, so no request should make it
     traces_in_server: bool = False  # and holds up other requests
     copies_weights: bool = False

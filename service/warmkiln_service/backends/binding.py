@@ -21,8 +21,11 @@ class BoundPlan:
         self._launch = launch
         self._slots = interface.inputs
         self._outputs = interface.outputs
-        projections = (slot.source.name for slot in self._slots if slot.source.projected)
-        self._projections = {name: weights.stored(name) for name in projections}
+        self._projections = {
+            slot.source.name: weights.stored(slot.source.name, slot.precision)
+            for slot in self._slots
+            if slot.source.projected
+        }
 
     def __call__(self, inputs: Tensors) -> Tensors:
         memos: dict[str, Tensor] = {}
@@ -36,8 +39,8 @@ class BoundPlan:
         name = MEMO + source.name
         if name in inputs:
             return slot.checked(inputs[name])
-        projection = F.linear(inputs[source.projected], self._projections[source.name])
-        memos[name] = slot.checked(slot.narrowed(projection).contiguous())
+        tokens = slot.narrowed(inputs[source.projected])
+        memos[name] = slot.checked(F.linear(tokens, self._projections[source.name]).contiguous())
         return memos[name]
 
 
@@ -59,13 +62,13 @@ def weight_for(slot: Slot, weights: Weights) -> Tensor:
     source = slot.source
     layout = f"{source.layout} {slot.dtype} {slot.shape}"
     names = source.name, *source.stacked
-    return slot.checked(weights.laid_out(names, layout, partial(_lay_out, slot)))
+    return slot.checked(weights.laid_out(names, slot.precision, layout, partial(_lay_out, slot)))
 
 
 def _lay_out(slot: Slot, *pieces: Tensor) -> Tensor:
     stored = pieces[0] if len(pieces) == 1 else torch.cat([each.flatten() for each in pieces])
     if slot.source.layout:
-        return slot.narrowed(LAYOUTS[slot.source.layout](stored))
-    # A 1×1 convolution's weight is used as a matrix. At fp32, none of this makes a copy.
+        return LAYOUTS[slot.source.layout](stored)
+    # A 1×1 convolution's weight is used as a matrix. That makes no copy.
     flattens = len(pieces) > 1 or len(slot.shape) == 2 != stored.ndim
-    return slot.narrowed(stored.reshape(slot.shape) if flattens else stored).contiguous()
+    return (stored.reshape(slot.shape) if flattens else stored).contiguous()

@@ -8,8 +8,9 @@ from torch import Tensor, fx
 from warmkiln_service.backends.base import Blueprint
 from warmkiln_service.backends.choices import Choices
 from warmkiln_service.backends.interface import Interface, Slot
+from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.rewrites import rewrite
-from warmkiln_service.rewrites.base import DTYPES, Context
+from warmkiln_service.rewrites.base import Context
 from warmkiln_service.rewrites.graph import Graph, Source, fakes, free_sides, trace, value
 from warmkiln_service.rewrites.tuning import Tuner
 
@@ -36,7 +37,7 @@ def traced(blueprint: Blueprint) -> Graph:
         for name, size in (span.traced if span else blueprint.signature).items()
     }
     sides = {name: free_sides(span.least[name], span.most[name]) for name in inputs if span}
-    return trace(torch.nn.Module.to(blueprint.module, dtype), blueprint.run, inputs, sides)
+    return trace(blueprint.module, blueprint.run, inputs, sides, blueprint.recipe.precision)
 
 
 def rewritten(

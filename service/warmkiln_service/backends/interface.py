@@ -7,6 +7,8 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from warmkiln_service.models.precision import DTYPES
+from warmkiln_service.recipe import Precision
 from warmkiln_service.rewrites.graph import Source
 
 INTERFACE_FILE = "plan.json"
@@ -25,6 +27,11 @@ class Slot(BaseModel, frozen=True):
     def torch_dtype(self) -> torch.dtype:
         dtype: torch.dtype = getattr(torch, self.dtype)
         return dtype
+
+    @property
+    def precision(self) -> Precision:
+        """Of the weights that it is made from: whole numbers are made from fp32."""
+        return next((name for name, each in DTYPES.items() if each == self.torch_dtype), "fp32")
 
     @property
     def size(self) -> int:

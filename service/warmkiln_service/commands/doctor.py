@@ -21,14 +21,15 @@ def main(argv: Sequence[str]) -> None:
     from warmkiln_service.backends import open_backends
     from warmkiln_service.rpc import replies
     from warmkiln_service.serving import diagnosis
-    from warmkiln_service.serving.hardware import best_precision, choose_device
+    from warmkiln_service.serving.hardware import choose_device, fast_precisions
     from warmkiln_service.serving.threads import default_threads
 
     device = choose_device(given.device)
+    usual, *others = fast_precisions(device)
     found = GetServerInfoResponse(
         version=version("warmkiln"),
         hardware=replies.machine(device, default_threads()),
-        precision=best_precision(device),
+        precision=usual,
         backends=replies.backends(open_backends(device, {})),
         problems=diagnosis.problems(),
     )
@@ -37,7 +38,8 @@ def main(argv: Sequence[str]) -> None:
         return
     packages = ("warmkiln", "torch", "diffusers", "transformers", "grpcio")
     print(", ".join(f"{name} {version(name)}" for name in packages))
-    print(f"precision auto means {found.precision} here")
+    wider = ", and bf16 for transformers and all else that may overflow" if "bf16" in others else ""
+    print(f"precision auto means {usual} here{wider}")
     print_machine(found.hardware, found.backends)
     for problem in found.problems:
         print(f"problem: {problem}")

@@ -39,11 +39,21 @@ def main(argv: Sequence[str]) -> None:
     budgets = ", ".join(f"{size_text(size)} on {name}" for name, size in limits.budgets.items())
     print(f"budget: {budgets}; watermarks: {size_text(limits.low)} and {size_text(limits.high)}\n")
     output.print_table(
-        ("model", "part", "files", "in memory", "while it runs", "stays", "eager because"),
+        (
+            "model",
+            "part",
+            "precision",
+            "files",
+            "in memory",
+            "while it runs",
+            "stays",
+            "eager because",
+        ),
         (
             (
                 row.model,
                 row.part,
+                row.precision,
                 size_text(row.file_bytes) if row.file_bytes else "-",
                 size_text(row.memory_bytes),
                 ", ".join(f"{place} {size_text(size)}" for place, size in row.places.items()),

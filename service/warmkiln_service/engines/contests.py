@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Sequence
 from functools import partial
 
@@ -13,7 +12,7 @@ from warmkiln.cache_client import Hit
 from warmkiln.errors import BuildFailedError
 from warmkiln.manifests import key_digest, number_in
 from warmkiln_service.backends import FASTEST
-from warmkiln_service.backends.base import MEMO, Runner, Tensors
+from warmkiln_service.backends.base import MEMO, Runner
 from warmkiln_service.engines.claims import Claims, Published
 from warmkiln_service.engines.keys import Need
 from warmkiln_service.engines.records import Missing, Use
@@ -24,6 +23,7 @@ from warmkiln_service.engines.verification import example_inputs
 from warmkiln_service.error_text import headline
 from warmkiln_service.memory.residency import Hold, Residency
 from warmkiln_service.pipeline.device_thread import DeviceThread
+from warmkiln_service.pipeline.run_ahead import Marker
 from warmkiln_service.rewrites.tuning import Choice
 
 log = logging.getLogger(__name__)
@@ -177,10 +177,7 @@ def _verdict(seconds: dict[str, float]) -> Choice:
 
 
 def _seconds(run: Runner, inputs: dict[str, torch.Tensor], device: torch.device) -> float:
-    started = time.perf_counter()
-    outputs: Tensors = run(inputs)
-    if device.type != "cpu":
-        torch.get_device_module(device).current_stream(device).synchronize()
-    seconds = time.perf_counter() - started
+    start, outputs = Marker(device), run(inputs)
+    seconds = Marker(device).seconds_since(start)
     inputs |= {name: each for name, each in outputs.items() if name.startswith(MEMO)}
     return seconds

@@ -19,13 +19,13 @@ from warmkiln_service.backends.base import Span
 from warmkiln_service.memory.berths import Berth
 from warmkiln_service.models.architecture import architecture_of
 from warmkiln_service.models.parts import digest_config
+from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.shape import SIZES, Profile
 from warmkiln_service.pipeline.working_memory import working_bytes
 from warmkiln_service.recipe import Recipe
 from warmkiln_service.rewrites import enabled
-from warmkiln_service.rewrites.base import DTYPES
 
 SCHEMA_VERSION = 1
 # The code that decides what goes into a plan, and how weights are laid out for it.
@@ -38,6 +38,7 @@ _PLAN_SOURCES = (
     "pipeline/shape.py",
     "recipe.py",
     "models/architecture.py",
+    "models/precision.py",
     "engines/build_process.py",
 )
 
@@ -81,7 +82,7 @@ class Need:
 
     @property
     def berth(self) -> Berth:
-        return self.call.berth
+        return self.call.berth_at(self.recipe.precision)
 
     @cached_property
     def working_bytes(self) -> int:

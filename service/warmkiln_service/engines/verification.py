@@ -1,37 +1,29 @@
 """No engine is used or published until it has matched eager PyTorch on the real weights."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from warmkiln.errors import BuildFailedError
 from warmkiln_service.backends.base import Runner, Signature, Tensors
 from warmkiln_service.engines.keys import Need
-from warmkiln_service.rewrites.base import DTYPES
+from warmkiln_service.recipe import Precision
 from warmkiln_service.rewrites.int8 import RoundedToInt8
 
 TOLERANCE = 1e-3
+_TF32_DROPPED_BITS = 13
+
+EagerModule = Callable[[Precision], AbstractContextManager[nn.Module]]
 
 
-def eager_runner(need: Need, module: nn.Module) -> Runner:
-    """At the engine's precision, and never quantised. The shared weights stay in fp32."""
-    dtype = DTYPES[need.recipe.precision]
-
-    def run(inputs: Tensors) -> Tensors:
-        if dtype == torch.float32:
-            return need.call.component.run_eager(module, inputs)
-        with torch.autocast(need.model.device.type, dtype):
-            outputs = need.call.component.run_eager(module, inputs)
-        return {name: output.float() for name, output in outputs.items()}
-
-    return run
-
-
-def verify(need: Need, module: nn.Module, engine: Runner, is_quantized: bool) -> float:
+def verify(need: Need, eager: EagerModule, engine: Runner, is_quantized: bool) -> float:
     """The engine's relative error. Runs modules, so call it on the executor."""
-    return max(_verify(need, module, engine, is_quantized, each) for each in _examples(need))
+    return max(_verify(need, eager, engine, is_quantized, each) for each in _examples(need))
 
 
 def _examples(need: Need) -> Iterator[Tensors]:
@@ -40,10 +32,13 @@ def _examples(need: Need) -> Iterator[Tensors]:
 
 
 def _verify(
-    need: Need, module: nn.Module, engine: Runner, is_quantized: bool, inputs: Tensors
+    need: Need, eager: EagerModule, engine: Runner, is_quantized: bool, inputs: Tensors
 ) -> float:
-    with _true_fp32(need.model.device):
-        expected = need.call.component.run(module, inputs)
+    def in_eager(precision: Precision, rounding: AbstractContextManager[Any]) -> Tensors:
+        with eager(precision) as module, rounding:
+            return need.call.component.run_eager(module, precision, inputs)
+
+    expected = in_eager("fp32", true_fp32(need.model.device))
     if not all(each.isfinite().all() for each in expected.values()):
         raise BuildFailedError(f"{need} gives NaN or infinity in eager: check the model's weights")
     actual = engine(inputs)
@@ -53,17 +48,35 @@ def _verify(
         raise BuildFailedError(f"the engine for {need} gives a result of the wrong shape")
     error, allowed = _error(actual, expected), TOLERANCE
     # A narrower engine may have twice the error that eager PyTorch has with the same rounding.
-    if error > allowed and is_quantized and need.recipe.quantization:
-        with RoundedToInt8(need.recipe.quantization):
-            allowed = 2 * _error(eager_runner(need, module)(inputs), expected)
-    elif error > allowed and (need.recipe.precision != "fp32" or need.model.device.type == "cuda"):
-        allowed = 2 * _error(eager_runner(need, module)(inputs), expected)
+    if error > allowed and (rounding := _rounding_of(need, is_quantized)):
+        allowed = 2 * _error(in_eager(need.recipe.precision, rounding), expected)
     if not error <= allowed:  # NaN fails too
         raise BuildFailedError(
             f"the engine for {need} differs from eager PyTorch by {error:.1e}, "
             f"and {allowed:.1e} is allowed, so it is not used"
         )
     return error
+
+
+def _rounding_of(need: Need, is_quantized: bool) -> AbstractContextManager[Any] | None:
+    if is_quantized and need.recipe.quantization:
+        return RoundedToInt8(need.recipe.quantization)
+    if need.recipe.precision != "fp32":
+        return nullcontext()
+    return RoundedToTf32() if need.model.device.type == "cuda" else None
+
+
+class RoundedToTf32(TorchFunctionMode):
+    """cuDNN may round a convolution's operands in an engine's layout and not in eager's."""
+
+    def __torch_function__(
+        self, function: Any, types: object, given: Any = (), keywords: Any = None
+    ) -> Any:
+        if function is F.conv2d:
+            half, kept = 1 << _TF32_DROPPED_BITS - 1, -1 << _TF32_DROPPED_BITS
+            rounded = ((each.view(torch.int32) + half) & kept for each in given[:2])
+            given = *(each.view(torch.float32) for each in rounded), *given[2:]
+        return function(*given, **keywords or {})
 
 
 def warm(need: Need, engine: Runner) -> None:
@@ -73,7 +86,7 @@ def warm(need: Need, engine: Runner) -> None:
 
 
 @contextmanager
-def _true_fp32(device: torch.device) -> Iterator[None]:
+def true_fp32(device: torch.device) -> Iterator[None]:
     """PyTorch rounds a CUDA convolution's operands to TF32. Only the executor convolves."""
     if device.type != "cuda":
         yield

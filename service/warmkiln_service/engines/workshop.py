@@ -4,11 +4,13 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakValueDictionary
+
+from torch import nn
 
 from warmkiln.cache_client import Hit, Miss
 from warmkiln.errors import UnavailableError
@@ -23,8 +25,11 @@ from warmkiln_service.engines.shared_cache import SharedCache
 from warmkiln_service.engines.tenants import build_hold, engine_tenant, holding
 from warmkiln_service.engines.verification import verify, warm
 from warmkiln_service.memory.guest import Guest
+from warmkiln_service.memory.placement import Stay
 from warmkiln_service.memory.residency import Hold, NoRoomError, Residency, Tenant
 from warmkiln_service.pipeline.device_thread import DeviceThread
+from warmkiln_service.pipeline.working_memory import working_bytes
+from warmkiln_service.recipe import Precision
 
 log = logging.getLogger(__name__)
 
@@ -193,7 +198,10 @@ class Workshop:
         backend, weights = self._backend(need), need.berth.weights
 
         def load() -> Tenant[Runner]:
-            if weights and backend.manner.copies_weights and weights.device.type == "cpu":
+            copies_fp32 = (
+                backend.manner.copies_weights and need.recipe.of_graph().precision == "fp32"
+            )
+            if weights and copies_fp32 and weights.device.type == "cpu":
                 weights.widen_on_disk(self._offload_dir)
             if plan.loaded is None:
                 plan.loaded = backend.load(plan.folder)
@@ -216,25 +224,32 @@ class Workshop:
     async def _check(self, need: Need, plan: Plan, engine: Tenant[Runner]) -> float:
         """Eager PyTorch streams its layers, so that the weights are not in memory twice."""
         berth, is_quantized = need.berth, bool({"int8", "int4"} & plan.choices.rewrites.keys())
-        working = need.working_bytes + berth.least.window
+        reference = await asyncio.to_thread(need.call.berth_at, "fp32")
+        working = working_bytes(need.call, 4)
 
-        def check(run: Runner) -> float:
-            with Guest(self._residency).eager(berth, need.working_bytes, sparing=True) as module:
-                return verify(need, module, run, is_quantized)
+        def eager(precision: Precision) -> AbstractContextManager[nn.Module]:
+            return Guest(self._residency).eager(
+                need.call.berth_at(precision), working, sparing=True
+            )
 
-        hold = Hold({engine: berth.placement.stay, berth.sparing: "brief"}, "check", working)
+        stays: dict[Tenant[Any], Stay] = {berth.sparing: "brief", reference.sparing: "brief"}
+        hold = Hold(
+            {engine: berth.placement.stay, **stays}, "check", working + reference.least.window
+        )
         try:
             async with holding(self._residency, hold):
                 run = await asyncio.to_thread(engine.value)
-                return await asyncio.wrap_future(self._executor.submit(partial(check, run)))
+                check = partial(verify, need, eager, run, is_quantized)
+                return await asyncio.wrap_future(self._executor.submit(check))
         finally:
+            await asyncio.to_thread(self._residency.dismiss, stays)
             await self._tidy(need, engine)
 
     async def _tidy(self, need: Need, engine: Tenant[Runner]) -> None:
         """With an engine, torch's copy can go. It comes back from the files if it is needed."""
         berth = need.berth
         brief = [engine] if berth.placement.stay == "brief" else []
-        await asyncio.to_thread(self._residency.dismiss, [berth.eager, berth.sparing, *brief])
+        await asyncio.to_thread(self._residency.dismiss, [berth.eager, *brief])
         if berth.weights and self._backend(need).manner.copies_weights:
             await asyncio.to_thread(berth.weights.let_go)
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 from torch import Tensor, nn
 
-from warmkiln_service.models.weights import Weights, named_tensors
+from warmkiln_service.models.precision import named_tensors
+from warmkiln_service.models.weights import Weights
+from warmkiln_service.recipe import Precision
 
 # These read a child's weight without calling the child.
 _PRELOADED = ("MultiheadAttention", "VectorQuantizer")
@@ -19,8 +21,8 @@ class Block:
     paths: tuple[str, ...]  # of its modules: several if they have tied weights
     staying: Mapping[str, int]  # small, or used outside any one layer, so they never stream
     movable: Mapping[str, int] = field(default_factory=dict)
-    window: int = 0  # what the movable ones take in fp32, while they run
-    as_stored: int = 0  # and at their file's width
+    window: int = 0  # what the movable ones take while they run
+    as_stored: int = 0  # and while they wait, which is less if their file is narrower
     is_narrow: bool = False
     is_anchored: bool = False  # its module's children are other blocks, so it cannot be sent away
     # By each layer's path: the name there of each movable tensor, and its name in the weights.
@@ -44,8 +46,8 @@ class Cuts:
     apart: Collection[str] = ()  # paths that no block may hold unless it starts there
 
 
-def blocks_of(weights: Weights, cuts: Cuts) -> tuple[Block, ...]:
-    return tuple(_tie(list(_Cutter(weights, cuts).cut("", weights.outline))))
+def blocks_of(weights: Weights, precision: Precision, cuts: Cuts) -> tuple[Block, ...]:
+    return tuple(_tie(list(_Cutter(weights, precision, cuts).cut("", weights.outline))))
 
 
 def inside(path: str, name: str) -> str:
@@ -53,8 +55,9 @@ def inside(path: str, name: str) -> str:
 
 
 class _Cutter:
-    def __init__(self, weights: Weights, cuts: Cuts) -> None:
-        self._weights, self._cuts = weights, cuts
+    def __init__(self, weights: Weights, precision: Precision, cuts: Cuts) -> None:
+        self._weights, self._precision, self._cuts = weights, precision, cuts
+        self._size_of = partial(weights.size_of, precision=precision)
         self._names = {id(each): name for name, each in named_tensors(weights.outline).items()}
         self._preloaded = {*cuts.preloaded, *_PRELOADED}
 
@@ -66,9 +69,7 @@ class _Cutter:
             yield self._block(path, names, dict(self._layers(path, module)))
             return
         if own := self._tensors(module, recurse=False).values():
-            yield Block(
-                (path,), {name: self._weights.size_of(name) for name in own}, is_anchored=True
-            )
+            yield Block((path,), {name: self._size_of(name) for name in own}, is_anchored=True)
         for name, child in module.named_children():
             yield from self.cut(inside(path, name), child)
 
@@ -78,7 +79,7 @@ class _Cutter:
         if self._is_layer(module) or type(module).__name__ in self._cuts.unsplit:
             return True
         is_cut = any(each.startswith(f"{path}.") for each in self._cuts.apart)
-        return not is_cut and sum(map(self._weights.size_of, names)) <= self._cuts.most_bytes
+        return not is_cut and sum(map(self._size_of, names)) <= self._cuts.most_bytes
 
     def _is_layer(self, module: nn.Module) -> bool:
         is_leaf = not any(map(self._tensors, module.children()))
@@ -99,11 +100,11 @@ class _Cutter:
         weights = self._weights
         movable = {name for layer in layers.values() for name in layer.values()}
         is_narrow = not weights.narrow.isdisjoint(movable)
-        as_stored = {name: weights.sources[name].size for name in sorted(movable)}
-        widened = {name: weights.size_of(name) for name in as_stored}
+        as_stored = {n: weights.compact_size_of(n, self._precision) for n in sorted(movable)}
+        widened = {name: self._size_of(name) for name in as_stored}
         return Block(
             (path,),
-            {name: weights.size_of(name) for name in sorted(names - movable)},
+            {name: self._size_of(name) for name in sorted(names - movable)},
             as_stored if is_narrow else widened,
             sum(widened.values()),
             sum(as_stored.values()),

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from warmkiln_service.memory.blocks import Block
 from warmkiln_service.models.weights import Weights
+from warmkiln_service.recipe import Precision
 
 log = logging.getLogger(__name__)
 
@@ -19,11 +20,13 @@ class Feed:
     def __init__(
         self,
         weights: Weights,
+        precision: Precision,
         devices: Mapping[Block, torch.device],
         prefetch: bool,
         non_blocking: bool,
     ) -> None:
         self._weights, self._devices, self._non_blocking = weights, devices, non_blocking
+        self._precision = precision
         self._fetcher = ThreadPoolExecutor(1, "prefetch") if prefetch else None
         on_gpu = weights.device.type != "cpu"
         self._stream = torch.Stream(weights.device) if prefetch and on_gpu else None
@@ -67,7 +70,8 @@ class Feed:
     def _fetch(self, block: Block) -> dict[str, Tensor]:
         device = self._devices[block]
         log.debug("streaming %s to %s", block.paths[0], device)
-        return {n: self._weights.read(n, device, self._non_blocking) for n in block.movable}
+        how = self._precision, device, self._non_blocking
+        return {name: self._weights.read(name, *how) for name in block.movable}
 
     def _prefetch(self, block: Block) -> dict[str, Tensor]:
         if not self._stream:

@@ -91,6 +91,7 @@ class Resident:
 @dataclass
 class Residency:
     limits: Limits
+    wait_for_device: Callable[[], None] = lambda: None
     _entries: WeakKeyDictionary[Tenant[Any], _Entry] = field(default_factory=WeakKeyDictionary)
     _holds: set[Hold] = field(default_factory=set)
     _queue: list[Hold] = field(default_factory=list)
@@ -121,7 +122,7 @@ class Residency:
                 self._entries[tenant] = _Entry(stay, next(self._clock))
             if is_change or is_close:
                 self._at_most = self._usage()[self.limits.device]
-        _free(gone)
+        self._free(gone)
         return True
 
     def release(self, hold: Hold) -> None:
@@ -135,7 +136,7 @@ class Residency:
         """These, or all, unless they are held."""
         with self._lock:
             gone = self._remove(self._idle(list(self._entries) if tenants is None else tenants))
-        _free(gone)
+        self._free(gone)
 
     def residents(self) -> tuple[list[Resident], Counter[str]]:
         """Each by itself, and the total, in which shared tensors count once."""
@@ -143,6 +144,11 @@ class Residency:
             held = self._held()
             each = [Resident(t.label, usage([t.claims]), t in held) for t in self._entries]
             return each, self._usage()
+
+    def free_bytes(self) -> int:
+        """Of the computing device's budget."""
+        with self._lock:
+            return self.limits.budget - self._usage()[self.limits.device]
 
     def _leaving_for(self, hold: Hold) -> list[Tenant[Any]] | None:
         if hold.purpose in ("call", "fixed"):
@@ -218,12 +224,12 @@ class Residency:
             gone += each.unload()
         return gone
 
-
-def _free(values: list[object]) -> None:
-    """Outside the lock, as it can take a while."""
-    if values:
-        values.clear()
-        return_freed_memory()
+    def _free(self, values: list[object]) -> None:
+        """Outside the lock, as it can take a while."""
+        if values:
+            self.wait_for_device()  # it may still be running an engine's code
+            values.clear()
+            return_freed_memory()
 
 
 def _sizes(sizes: Mapping[str, int]) -> str:

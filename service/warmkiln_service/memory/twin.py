@@ -20,7 +20,9 @@ from warmkiln_service.memory.blocks import Block
 from warmkiln_service.memory.feed import Feed
 from warmkiln_service.memory.placement import Placement
 from warmkiln_service.memory_settings import DISK
-from warmkiln_service.models.weights import Weights, named_tensors
+from warmkiln_service.models.precision import named_tensors
+from warmkiln_service.models.weights import Weights
+from warmkiln_service.recipe import Precision
 
 
 @dataclass(frozen=True)
@@ -30,27 +32,30 @@ class Twin:
     narrow: tuple[Tensor, ...] = ()  # held, so that the feed finds them
 
 
-def whole(weights: Weights) -> nn.Module:
-    return _filled(weights.outline, {name: weights.stored(name) for name in weights.sources})
+def whole(weights: Weights, precision: Precision = "fp32") -> nn.Module:
+    return _filled(weights.outline, {n: weights.stored(n, precision) for n in weights.sources})
 
 
-def twin_of(weights: Weights, placement: Placement, non_blocking: bool = False) -> Twin:
-    main, passing = weights.device, set(placement.passing)
+def twin_of(
+    weights: Weights, precision: Precision, placement: Placement, non_blocking: bool
+) -> Twin:
+    main, passing, dtypes = weights.device, set(placement.passing), weights.dtypes(precision)
     devices = {b: main if at == DISK else torch.device(at) for b, at in placement.places.items()}
     tensors, narrow = dict[str, Tensor](), list[Tensor]()
     for block, device in devices.items():
         present = [*block.staying, *(() if block in passing else block.movable)]
-        tensors |= {name: weights.stored(name, device) for name in present}
+        tensors |= {name: weights.stored(name, precision, device) for name in present}
         if block in passing:
             # It has the right shape and type, and spoils any result that it gets into.
-            absent = torch.full((), math.nan, device=device)
-            tensors |= {name: absent.expand(weights.sources[name].shape) for name in block.movable}
+            for name in block.movable:
+                absent = torch.full((), math.nan, dtype=dtypes[name], device=device)
+                tensors[name] = absent.expand(weights.sources[name].shape)
             if placement.places[block] != DISK:
-                narrow += (weights.as_stored(name, device) for name in block.movable)
+                narrow += (weights.compact(name, precision, device) for name in block.movable)
     module, feed = _filled(weights.outline, tensors), None
     if passing:
         in_order = {block: devices[block] for block in placement.passing}
-        feed = Feed(weights, in_order, placement.prefetch, non_blocking)
+        feed = Feed(weights, precision, in_order, placement.prefetch, non_blocking)
         for block in in_order:
             _feed_layers(module, block, feed, tensors)
     for block, device in devices.items():

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from warmkiln_service.models import folder, tensor_files
 from warmkiln_service.models.mapped import Stored, map_safetensors, offload
-from warmkiln_service.models.weights import named_tensors
+from warmkiln_service.models.precision import named_tensors
 
 log = logging.getLogger(__name__)
 
@@ -69,11 +69,11 @@ def find_sources(module: nn.Module, staged: Path, offload_dir: Path) -> dict[str
     return offload(named_tensors(whole_module(type(module), staged)).items(), offload_dir)
 
 
-def whole_module(kind: Any, staged: Path) -> nn.Module:
+def whole_module(kind: Any, staged: Path, dtype: torch.dtype = torch.float32) -> nn.Module:
     """As its library loads it."""
     safetensors = any(staged.glob("*.safetensors"))
     module, report = kind.from_pretrained(
-        staged, dtype=torch.float32, use_safetensors=safetensors, output_loading_info=True
+        staged, dtype=dtype, use_safetensors=safetensors, output_loading_info=True
     )
     # The libraries would fill these with random numbers, and only warn.
     if missing := sorted(report["missing_keys"]):

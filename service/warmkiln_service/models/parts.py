@@ -3,9 +3,10 @@
 import hashlib
 import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,9 +16,11 @@ from warmkiln.errors import ResourceExhaustedError
 from warmkiln.manifests import key_digest
 from warmkiln_service.error_text import gist
 from warmkiln_service.models import folder, modules
+from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.models.snapshots import Snapshots
 from warmkiln_service.models.sources import Source
 from warmkiln_service.models.weights import Weights
+from warmkiln_service.recipe import Precision
 
 # These say how a file was saved, and not what the model is.
 _PROVENANCE = ("_name_or_path", "name_or_path", "_diffusers_version", "transformers_version")
@@ -29,12 +32,21 @@ class Part:
     hash: str  # of its contents: never a name, path or date
     weights: Weights | None = None  # then `value` is an outline: it has no tensors, and never runs
     fixed_size: int = 0  # of a module that its library has loaded, and that cannot move
+    fixed_precision: Precision = "fp32"  # of such a module
 
 
 def load_part(
-    source: Source, kind: Any, snapshots: Snapshots, device: torch.device, offload_dir: Path
+    source: Source,
+    kind: Any,
+    snapshots: Snapshots,
+    device: torch.device,
+    offload_dir: Path,
+    precision_for: Callable[[Any], Precision],
 ) -> Part:
-    """The library loads from a private folder that holds exactly what was hashed."""
+    """The library loads from a private folder that holds exactly what was hashed.
+
+    `precision_for` is given the config of a quantised module, which its library must load whole.
+    """
     is_module = issubclass(kind, nn.Module)
     origin = source.fetched(with_weights=is_module)
     texts = [file for file in folder.SMALL_FILES if (origin / file).exists()]
@@ -49,6 +61,11 @@ def load_part(
             digests[file] = digest
             (staged / file).symlink_to(pinned)
         try:
+            if is_module and modules.is_quantised(staged):
+                precision = precision_for(config_in(staged))
+                module = modules.whole_module(kind, staged, DTYPES[precision]).to(device)
+                size = modules.size_on_disk(staged.iterdir())
+                return Part(module, key_digest(digests), None, size, precision)
             if is_module:
                 return _open_module(kind, staged, key_digest(digests), device, offload_dir)
             return Part(kind.from_pretrained(staged, trust_remote_code=False), key_digest(digests))
@@ -62,6 +79,10 @@ def load_part(
 def pin_weights(source: Source, snapshots: Snapshots) -> dict[str, tuple[Path, str]]:
     files = folder.weight_files(source.path, source.variant)
     return {name: snapshots.pin(path, copy=source.mutable) for name, path in files.items()}
+
+
+def config_in(place: Path) -> SimpleNamespace:
+    return SimpleNamespace(**folder.read_json(place / "config.json"))
 
 
 def digest_config(config: Mapping[str, Any]) -> str:
@@ -82,12 +103,10 @@ def _stage_text(origin: Path, staged: Path) -> str:
 def _open_module(
     kind: Any, staged: Path, digest: str, device: torch.device, offload_dir: Path
 ) -> Part:
-    if modules.is_quantised(staged):
-        module = modules.whole_module(kind, staged).to(device)
-        return Part(module, digest, fixed_size=modules.size_on_disk(staged.iterdir()))
     outline = modules.empty_module(kind, staged)
     weights = Weights(outline, modules.find_sources(outline, staged, offload_dir), device)
     # Pipelines read these few themselves, such as a prior's mean.
     for name, _ in list(outline.named_parameters(recurse=False)):
-        setattr(outline, name, nn.Parameter(weights.read(name, device), requires_grad=False))
+        tensor = weights.read(name, "fp32", device)
+        setattr(outline, name, nn.Parameter(tensor, requires_grad=False))
     return Part(outline, digest, weights)

@@ -1,5 +1,6 @@
 """A component's tensors. Each is made from its file when asked for, and shared while it is held."""
 
+import functools
 from collections.abc import Callable, Hashable, Mapping
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -9,6 +10,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from warmkiln_service.models.mapped import Stored, offload
+from warmkiln_service.models.precision import named_tensors, working_dtypes
+from warmkiln_service.recipe import Precision
 
 Names = tuple[str, ...]
 CPU = torch.device("cpu")
@@ -27,61 +30,82 @@ class Weights:
         self.sources = sources or {n: Stored.of(t) for n, t in named_tensors(outline).items()}
         self.device = device
         self.narrow = narrow
+        self.dtypes = functools.cache(functools.partial(working_dtypes, outline))
         self._held: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
 
     def owner(self, name: str) -> "Weights":
         """The same object wherever the tensor is the same."""
         return self
 
-    def size_of(self, name: str) -> int:
-        """In fp32, as it is computed with."""
-        source = self.sources[name]
-        return source.shape.numel() * 4 if source.dtype.is_floating_point else source.size
+    def identity(self, name: str, precision: Precision) -> Hashable:
+        """Equal wherever `stored` gives the same tensor."""
+        return self.owner(name), name, self.dtypes(precision)[name]
 
-    def stored(self, name: str, device: torch.device | None = None) -> Tensor:
-        """In fp32, on the device."""
+    def size_of(self, name: str, precision: Precision) -> int:
+        return self.sources[name].shape.numel() * self.dtypes(precision)[name].itemsize
+
+    def compact_size_of(self, name: str, precision: Precision) -> int:
+        return min(self.sources[name].size, self.size_of(name, precision))
+
+    def stored(self, name: str, precision: Precision, device: torch.device | None = None) -> Tensor:
+        """As it is computed with, on the device."""
         place = device or self.device
-        return self.owner(name)._shared((name, place), lambda: self.read(name, place))
+        key = name, self.dtypes(precision)[name], place
+        return self.owner(name)._shared(key, lambda: self.read(name, precision, place))
 
-    def read(self, name: str, device: torch.device, non_blocking: bool = False) -> Tensor:
+    def read(
+        self, name: str, precision: Precision, device: torch.device, non_blocking: bool = False
+    ) -> Tensor:
         """The same, for the caller alone. It starts from the nearest copy that is held."""
-        nearest = (name, device), ("as stored", name, device), ("as stored", name, CPU)
+        dtype, compact = self.dtypes(precision)[name], self._compact_dtype(name, precision)
+        nearest = (name, dtype, device), (name, compact, device), (name, compact, CPU)
         found = next((t for t in map(self._held.get, nearest) if t is not None), None)
         tensor = self.sources[name].read() if found is None else found
-        tensor = tensor.to(device, non_blocking=non_blocking)
-        return tensor.float() if tensor.is_floating_point() else tensor
+        return tensor.to(device, non_blocking=non_blocking).to(dtype)
 
-    def as_stored(self, name: str, device: torch.device, pinned: bool = False) -> Tensor:
-        """At its file's width."""
+    def compact(
+        self, name: str, precision: Precision, device: torch.device, pinned: bool = False
+    ) -> Tensor:
+        """For one that waits to be used: at the lesser of its file's width and its working one."""
+        dtype = self._compact_dtype(name, precision)
 
         def copy() -> Tensor:
-            tensor = self.sources[name].read()
+            tensor = self.sources[name].read().to(dtype)
             return tensor.pin_memory() if pinned else tensor.to(device)
 
-        return self._shared(("as stored", name, device), copy)
+        return self._shared((name, dtype, device), copy)
 
-    def laid_out(self, names: Names, layout: str, transform: Callable[..., Tensor]) -> Tensor:
+    def laid_out(
+        self, names: Names, precision: Precision, layout: str, transform: Callable[..., Tensor]
+    ) -> Tensor:
         """Engines of every shape share one copy of each layout."""
-        made = self.owner_of(names)._shared
-        return made((names, layout), lambda: transform(*map(self.stored, names)))
+
+        def make() -> Tensor:
+            return transform(*(self.stored(name, precision) for name in names))
+
+        return self.owner_of(names)._shared((names, precision, layout), make)
 
     def owner_of(self, names: Names) -> "Weights":
         return self if any(self.owner(each) is self for each in names) else self.owner(names[0])
 
     def save(self, file: Path) -> None:
-        save_file({name: self.read(name, CPU).clone() for name in self.sources}, file)
+        save_file({name: self.read(name, "fp32", CPU).clone() for name in self.sources}, file)
 
     def widen_on_disk(self, folder: Path) -> None:
-        """For a runtime that holds on to the tensors that it has copied: these can leave memory."""
-        narrower = [name for name, each in self.sources.items() if each.size < self.size_of(name)]
-        if narrower:
-            widened = offload(((name, self.read(name, CPU)) for name in narrower), folder)
+        """For a runtime that holds on to the fp32 tensors that it has copied: these can leave."""
+        sizes = self.sources.items()
+        if narrower := [name for name, each in sizes if each.size < self.size_of(name, "fp32")]:
+            widened = offload(((name, self.read(name, "fp32", CPU)) for name in narrower), folder)
             self.sources = {**self.sources, **widened}
 
     def let_go(self) -> None:
         """Whatever is mapped leaves memory until it is next used."""
         for file in {each.file for each in self.sources.values() if each.file}:
             file.drop()
+
+    def _compact_dtype(self, name: str, precision: Precision) -> torch.dtype:
+        in_file, working = self.sources[name].dtype, self.dtypes(precision)[name]
+        return working if working.itemsize < in_file.itemsize else in_file
 
     def _shared(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
         found = self._held.get(key)
@@ -93,25 +117,25 @@ class ChangedWeights(Weights):
 
     def __init__(self, base: Weights, changes: Mapping[str, Callable[[Tensor], Tensor]]) -> None:
         super().__init__(base.outline, base.sources, base.device, base.narrow)
-        self.size = sum(map(base.size_of, changes))
+        self.dtypes = base.dtypes
         self._base = base
         self._changes = changes
+
+    def added_size(self, precision: Precision) -> int:
+        return sum(self.size_of(name, precision) for name in self._changes)
 
     def owner(self, name: str) -> Weights:
         return self if name in self._changes else self._base
 
-    def read(self, name: str, device: torch.device, non_blocking: bool = False) -> Tensor:
-        if (found := self._held.get((name, device))) is not None:
+    def read(
+        self, name: str, precision: Precision, device: torch.device, non_blocking: bool = False
+    ) -> Tensor:
+        if (found := self._held.get((name, self.dtypes(precision)[name], device))) is not None:
             return found
-        original = self._base.read(name, device, non_blocking)
-        if name not in self._changes:
-            return original
-        with torch.autocast(device.type, enabled=False):  # a layer may ask in the middle of a call
-            return self._changes[name](original)
+        original = self._base.read(name, precision, device, non_blocking)
+        return self._changes[name](original) if name in self._changes else original
 
-    def as_stored(self, name: str, device: torch.device, pinned: bool = False) -> Tensor:
-        return self._base.as_stored(name, device, pinned)
-
-
-def named_tensors(module: nn.Module) -> dict[str, Tensor]:
-    return dict(module.named_parameters()) | dict(module.named_buffers())
+    def compact(
+        self, name: str, precision: Precision, device: torch.device, pinned: bool = False
+    ) -> Tensor:
+        return self._base.compact(name, precision, device, pinned)

@@ -55,8 +55,6 @@ def run_together(steps: Sequence[Step], size: int, run: Runner, kept: Lasting) -
     inputs = {name: _joined(steps, name, size, halves) for name in changing}
     outputs = dict(run(inputs | kept.tensors))
     kept.tensors |= {name: outputs.pop(name) for name in list(outputs) if name.startswith(MEMO)}
-    if not outputs["output"].isfinite().all():
-        raise FloatingPointError("a request in the batch has NaN or infinity")
     shares = [each.images for each in steps]
     shares.append(size - sum(shares))
     pieces = {
@@ -67,9 +65,8 @@ def run_together(steps: Sequence[Step], size: int, run: Runner, kept: Lasting) -
 
 def _joined(steps: Sequence[Step], name: str, size: int, halves: int) -> Tensor:
     """Under guidance, all the negative rows come first: an engine relies on that."""
-    device = steps[0].call.model.device
     if name in _ROWLESS:
-        return steps[0].inputs[name].to(device)
-    pieces = [each.inputs[name].to(device).unflatten(0, (halves, each.images)) for each in steps]
+        return steps[0].inputs[name]
+    pieces = [each.inputs[name].unflatten(0, (halves, each.images)) for each in steps]
     padding = [pieces[0][:, :1]] * (size - sum(each.images for each in steps))
     return torch.cat([*pieces, *padding], 1).flatten(0, 1)

@@ -17,6 +17,7 @@ from warmkiln_service.pipeline.components import Component, priors, unets
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.pipeline.stand_ins import stand_in
+from warmkiln_service.recipe import Precision
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,8 @@ class Call:
     model: Model = field(compare=False)
     signature: Signature = field(default_factory=dict, compare=False)  # a rehearsal fills it in
 
-    @property
-    def berth(self) -> Berth:
-        return self.model.berths.of(self.part, (self.component.part, self.component.name))
+    def berth_at(self, precision: Precision) -> Berth:
+        return self.model.berth_of(self.part, self.component, precision)
 
 
 Compute = Callable[[Call, Tensors], Tensors]
@@ -87,6 +87,8 @@ class _Plain:
 
     def _once(self, call: Call, inputs: Tensors) -> Tensors:
         """Every image of a batch starts from the same picture."""
+        if call.component.stage == "denoise":  # comparing would wait for the device at each step
+            return self._cast.compute(call, inputs)
         if not self._last or not all(map(torch.equal, self._last[0].values(), inputs.values())):
             self._last = inputs, self._cast.compute(call, inputs)
         return self._last[1]

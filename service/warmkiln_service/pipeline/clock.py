@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Literal
 
 Stage = Literal[
@@ -21,6 +22,7 @@ Stage = Literal[
 class Clock:
     def __init__(self, stage: Stage) -> None:
         self.seconds: defaultdict[Stage, float] = defaultdict(float)
+        self._reassigned: defaultdict[Stage, float] = defaultdict(float)
         self._stage = stage
         self._since = time.perf_counter()
 
@@ -38,3 +40,13 @@ class Clock:
         moved = min(seconds, self.seconds[self._stage])
         self.seconds[self._stage] -= moved
         self.seconds[to] += moved
+        self._reassigned[self._stage] += moved
+
+    def count_device_time(self, worked: Mapping[Stage, float]) -> None:
+        """While a GPU works on a stage that the host has left, the request waits as if queued."""
+        self.stop()
+        for stage, seconds in worked.items():
+            uncounted = seconds - self.seconds[stage] - self._reassigned[stage]
+            moved = max(0, min(uncounted, self.seconds["queue"]))
+            self.seconds["queue"] -= moved
+            self.seconds[stage] += moved

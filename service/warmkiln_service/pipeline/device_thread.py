@@ -9,19 +9,22 @@ from typing import TypeVar
 
 import torch
 
+from warmkiln_service.models.weights import CPU
+
 T = TypeVar("T")
 
 
 class DeviceThread:
     """First come, first served. A ThreadPoolExecutor's futures slow the hand-over of each step."""
 
-    def __init__(self, threads: int, device: torch.device | None = None) -> None:
+    def __init__(self, threads: int, device: torch.device = CPU) -> None:
+        self.device = device
         self._turns: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._closing, self._is_closed = threading.Lock(), False
         self._thread = threading.Thread(target=self._serve, name="device")
         self._thread.start()
         self.call(partial(torch.set_num_threads, threads))  # new threads follow it too
-        if device and device.type != "cpu":
+        if device.type != "cpu":
             self.call(partial(torch.accelerator.set_device_index, device))
 
     def call(self, work: Callable[[], T]) -> T:

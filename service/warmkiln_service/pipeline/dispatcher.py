@@ -4,11 +4,12 @@ import itertools
 import logging
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -18,6 +19,7 @@ from warmkiln_service.pipeline.batches import Lasting, Step, run_together
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.clock import Clock, Stage
 from warmkiln_service.pipeline.device_thread import DeviceThread
+from warmkiln_service.pipeline.run_ahead import InFlight, Launch, Marker
 from warmkiln_service.pipeline.turns import Contender, Pace, Turn, next_turn, owed_after
 
 log = logging.getLogger(__name__)
@@ -51,6 +53,15 @@ class Seat:
     step_seconds: float = 0
     expected_until: float = 0
     lasting: Lasting = field(default_factory=Lasting)
+    launches: list[tuple[Stage, Launch]] = field(default_factory=list)
+
+    def finish(self) -> None:
+        """Waits for the device to do all of its calls, and gives their time to their stages."""
+        self.clock.enter("queue")
+        worked = defaultdict[Stage, float](float)
+        for stage, launch in self.launches:
+            worked[stage] += launch.seconds()
+        self.clock.count_device_time(worked)
 
 
 class Dispatcher:
@@ -64,6 +75,7 @@ class Dispatcher:
         # Only the device's thread uses the rest.
         self._paces: LRUCache[Hashable, Pace] = LRUCache(_TIMED_ENGINES)
         self._owed = 0.0
+        self._in_flight = InFlight()
 
     @contextmanager
     def seated(self, seat: Seat) -> Iterator[None]:
@@ -76,9 +88,10 @@ class Dispatcher:
                 del self._seats[number]
                 seat.last_step = None  # its runner refers to the seat
                 self._changed.notify()
+            seat.finish()
 
     def call(self, seat: Seat, stage: Stage, work: Callable[[], T], step: Step | None = None) -> T:
-        """Waits for the result. A denoiser's `step` may be run in a batch, in place of `work`."""
+        """Waits for the launch. A denoiser's `step` may be run in a batch, in place of `work`."""
         ticket = _Ticket(stage, work, step=step)
         seat.clock.enter("queue")
         with self._changed:
@@ -101,14 +114,14 @@ class Dispatcher:
             self._has_a_turn = True
 
     def _take_turn(self) -> None:
+        self._in_flight.make_room()
         with self._changed:
             turn, oldest = self._choose(), next(iter(self._seats), None)
-            seats = [self._seats[number] for number in turn.requests]
-        started = time.perf_counter()
-        if not (turn.size and self._together(seats, turn.size)):
-            for each in seats:
-                self._alone(each)
-        self._owed = owed_after(self._owed, time.perf_counter() - started, oldest in turn.requests)
+            # In one order, so that what was joined for a batch's last step can be kept.
+            seats = {number: self._seats[number] for number in sorted(turn.requests)}
+        if not (turn.size and self._together(seats, turn, oldest in seats)):
+            for number, seat in seats.items():
+                self._alone(number, seat, oldest in seats)
         with self._changed:
             self._has_a_turn = False
             self._ask_for_a_turn()
@@ -145,53 +158,61 @@ class Dispatcher:
             number, is_waiting, left, seconds(0), step.runner.kin, step.images, together, bound_for
         )
 
-    def _alone(self, seat: Seat) -> None:
+    def _alone(self, number: int, seat: Seat, is_oldest: bool) -> None:
         ticket = seat.ticket
         assert ticket
         seat.clock.enter(ticket.stage)
-        started = time.perf_counter()
-        outcome: tuple[Any] | BaseException
         try:
-            outcome = (ticket.work(),)
+            result, launch = self._launch(ticket.work)
         except BaseException as error:  # noqa: BLE001 - the request's thread raises it
-            outcome = error
-        else:
-            if ticket.step:
-                seat.step_seconds = self._record(ticket.step, 0, started)
-                self._on_step(1)
-        self._answer(seat, outcome)
+            self._answer(seat, error)
+            return
+        pace = ticket.step and _pace_key(ticket.step, 0)
+        self._in_flight.add(launch, partial(self._record, [number], pace, is_oldest))
+        if ticket.step:
+            self._on_step(1)
+        seat.launches.append((ticket.stage, launch))
+        self._answer(seat, (result,))
 
-    def _together(self, seats: Sequence[Seat], size: int) -> bool:
+    def _together(self, seats: Mapping[int, Seat], turn: Turn, has_oldest: bool) -> bool:
         """False if it failed. Then each call is made alone, so that only the one at fault fails."""
-        lead = seats[0].last_step
+        lead, size, members = seats[turn.requests[0]].last_step, turn.size, list(seats.values())
         assert lead and lead.runner.wider
-        engine, started = lead.runner.wider[size], time.perf_counter()
-        with self._changed:  # in one order, so that what was joined for the last step can be kept
-            members = [each for each in self._seats.values() if each in seats]
+        engine, pace = lead.runner.wider[size], _pace_key(lead, size)
         steps = [each.last_step for each in members if each.last_step]
         for each in members:
             each.clock.enter("denoise")
         try:
-            results = run_together(steps, size, engine.run, members[0].lasting)
+            work = partial(run_together, steps, size, engine.run, members[0].lasting)
+            results, launch = self._launch(work)
         except Exception as error:  # noqa: BLE001 - a request that it is due to meets it again
             log.warning("a batch of %d failed, so its calls run one by one: %s", size, error)
             slow = 2 * size * max(each.step_seconds for each in members)
-            self._paces[_pace_key(lead, size)] = Pace((slow, slow), started)
+            self._paces[pace] = Pace((slow, slow), time.perf_counter())
             for each in members:
                 each.clock.enter("queue")
             return False
-        seconds = self._record(lead, size, started)
+        self._in_flight.add(launch, partial(self._record, list(seats), pace, has_oldest))
         self._on_step(len(members))
         for seat, step, result in zip(members, steps, results, strict=True):
             seat.shared[step.call, engine.key, size] += 1
-            seat.step_seconds = seconds / len(members)
+            seat.launches.append(("denoise", launch))
             self._answer(seat, (result,))
         return True
 
-    def _record(self, step: Step, size: int, started: float) -> float:
-        key, now = _pace_key(step, size), time.perf_counter()
-        self._paces[key] = self._paces.get(key, _UNTIMED).after(now - started, now)
-        return now - started
+    def _launch(self, work: Callable[[], T]) -> tuple[T, Launch]:
+        start, result = Marker(self._executor.device), work()
+        return result, Launch(start, Marker(self._executor.device))
+
+    def _record(
+        self, requests: Sequence[int], pace: Hashable, served_the_oldest: bool, seconds: float
+    ) -> None:
+        """A call that the device has done. Only a denoiser's has a pace."""
+        self._owed = owed_after(self._owed, seconds, served_the_oldest)
+        if pace:
+            self._paces[pace] = self._paces.get(pace, _UNTIMED).after(seconds, time.perf_counter())
+            for seat in filter(None, map(self._seats.get, requests)):
+                seat.step_seconds = seconds / len(requests)
 
     def _answer(self, seat: Seat, outcome: tuple[Any] | BaseException) -> None:
         if ticket := seat.ticket:

@@ -1,8 +1,9 @@
 """From a model's settings to the loaded model: where each part is, and whether they fit."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,8 @@ from warmkiln_service.pipeline.families.exported import ONNX_SD, ONNX_SDXL
 from warmkiln_service.pipeline.families.stable_diffusion import SAFETY_PARTS
 from warmkiln_service.pipeline.fit import check_defaults, check_parts, check_vae
 from warmkiln_service.pipeline.model import Model
+from warmkiln_service.pipeline.precisions import PrecisionRule
+from warmkiln_service.recipe import Precision
 
 _DEMO_GUIDANCE = 3.0  # the scale that suits the bundled model
 _USUAL_CONFIGS = {"AutoencoderKL": "stabilityai/sd-vae-ft-mse"}
@@ -69,11 +72,21 @@ class Loader:
     def locate(self, source: str, revision: str = "", variant: str = "") -> Source:
         return sources.locate(source, self.snapshots.folder, self.hub, revision, variant)
 
-    def model(self, name: str, settings: ModelSettings, vae: Part | None = None) -> Model:
-        layout = self.layout(settings)
+    def model(
+        self,
+        name: str,
+        settings: ModelSettings,
+        vae: Part | None = None,
+        precisions: PrecisionRule | None = None,
+    ) -> Model:
+        """With no `precisions`, it runs in fp32."""
+        layout, rule = self.layout(settings), precisions or PrecisionRule()
         family = layout.family
         layout.check_variant(settings.variant)
-        parts = {part: self._part(source, kind) for part, (kind, source) in layout.parts.items()}
+        parts = {
+            part: self._part(source, kind, partial(rule.of, family, family.main_component(part)))
+            for part, (kind, source) in layout.parts.items()
+        }
         open_graph = OnnxRuntimeBackend(self.device, self.onnx_options).open_graph
         for part, (kind, path) in layout.graphs.items():
             parts[part] = load_exported(path, part, kind, self.snapshots, open_graph)
@@ -86,8 +99,10 @@ class Loader:
         for part, storage in placing.storage_of(family, parts, settings).items():
             parts[part] = self._narrowed(part, parts[part], storage)
         limits = self.limits or limits_for(Budgeting(), str(self.device), free_memory(self.device))
-        berths = placing.berths_for(name, family, parts, settings, limits)
-        model = Model(name, family, parts, self.device, layout.options, berths, settings.distilled)
+        berths = placing.berths_for(name, family, parts, rule, settings, limits)
+        model = Model(
+            name, family, parts, self.device, layout.options, berths, rule, settings.distilled
+        )
         if settings.source == "demo":
             model.defaults = replace(model.defaults, guidance_scale=_DEMO_GUIDANCE)
         model.defaults = replace(model.defaults, **settings.defaults.model_dump(exclude_none=True))
@@ -137,7 +152,7 @@ class Loader:
 
     def add_on(self, source: str, kind: Any) -> Part:
         """A VAE or a ControlNet."""
-        return self._part(self.find_add_on(source, kind), kind)
+        return self._part(self.find_add_on(source, kind), kind, lambda config: "fp32")
 
     def find_add_on(self, source: str, kind: Any) -> Source:
         found = self.locate(source)
@@ -155,8 +170,8 @@ class Loader:
             )
         return found
 
-    def _part(self, source: Source, kind: Any) -> Part:
-        return load_part(source, kind, self.snapshots, self.device, self._offload_dir)
+    def _part(self, source: Source, kind: Any, precision: Callable[[Any], Precision]) -> Part:
+        return load_part(source, kind, self.snapshots, self.device, self._offload_dir, precision)
 
     def _narrowed(self, name: str, part: Part, storage: Storage) -> Part:
         if not part.weights:

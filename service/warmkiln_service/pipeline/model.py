@@ -10,14 +10,17 @@ from typing import Any
 import torch
 
 from warmkiln.manifests import key_digest
-from warmkiln_service.memory.berths import Berth, Berths
+from warmkiln_service.memory.berths import Berth, Berths, Role
 from warmkiln_service.models.lora.matching import Layers
 from warmkiln_service.models.parts import Part
-from warmkiln_service.pipeline import schedulers
+from warmkiln_service.pipeline import placing, schedulers
+from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.components.autoencoders import pixels_per_latent
 from warmkiln_service.pipeline.families.base import PRIOR, Family, Task
 from warmkiln_service.pipeline.families.foreign import required
+from warmkiln_service.pipeline.precisions import PrecisionRule
 from warmkiln_service.pipeline.prompts import PromptReader
+from warmkiln_service.recipe import Precision
 
 _REMEMBERED_SCHEDULES = 2048
 
@@ -31,6 +34,7 @@ class Model:
         device: torch.device,
         options: Mapping[str, Any],
         berths: Berths,
+        precisions: PrecisionRule,
         distilled: bool | None = None,
     ) -> None:
         """`options` are the pipeline's, from the checkpoint's index."""
@@ -40,6 +44,7 @@ class Model:
         self.held = held
         self.options = options
         self.berths = berths
+        self._precisions = precisions
         self.part_hashes = {name: part.hash for name, part in held.items()}
         self.hash = key_digest(self.part_hashes | {k: str(v) for k, v in options.items()})
         self.parts: dict[str, Any] = {name: part.value for name, part in held.items()}
@@ -79,6 +84,15 @@ class Model:
         """Of the modules that are no component, such as the safety checker."""
         components = {each.part for each in self.family.components}
         return [each for each in self.berths.own.values() if each.label.part not in components]
+
+    def precision_of(self, part: Part, component: Component) -> Precision:
+        return placing.precision_of(part, self.family, component.name, self._precisions)
+
+    def berth_of(
+        self, part: Part, component: Component, precision: Precision | None = None
+    ) -> Berth:
+        chosen = precision or self.precision_of(part, component)
+        return self.berths.of(part, Role((component.part, component.name), chosen))
 
     def pipeline_class(self, task: Task, controlled: bool = False) -> Any:
         return (self.family.controlled if controlled else self.family.pipelines)[task]

@@ -5,16 +5,23 @@ from collections.abc import Mapping
 from torch import nn
 
 from warmkiln.errors import FailedPreconditionError, quoted, suggestion
-from warmkiln_service.memory.berths import Berths
+from warmkiln_service.memory.berths import Berths, Role
 from warmkiln_service.memory.limits import Limits
 from warmkiln_service.memory_settings import Placing, Storage
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.families import FAMILIES
 from warmkiln_service.pipeline.families.base import Family
+from warmkiln_service.pipeline.precisions import PrecisionRule
+from warmkiln_service.recipe import Precision
 
 
 def berths_for(
-    model: str, family: Family, parts: Mapping[str, Part], wishes: Placing, limits: Limits
+    model: str,
+    family: Family,
+    parts: Mapping[str, Part],
+    rule: PrecisionRule,
+    wishes: Placing,
+    limits: Limits,
 ) -> Berths:
     names = _names(family, parts)
     for setting in ("always_offload", "never_offload", "storage"):
@@ -24,7 +31,19 @@ def berths_for(
         wishes = wishes.model_copy(update={"offload": "group"})
     elif family.eager_reason and wishes.offload == "balanced":
         wishes = wishes.model_copy(update={"device_map": "sequential"})
-    return Berths(model, {parts[part]: each for part, each in names.items()}, wishes, limits)
+    roles = {
+        parts[part]: Role(
+            each, precision_of(parts[part], family, family.main_component(part), rule)
+        )
+        for part, each in names.items()
+    }
+    return Berths(model, roles, wishes, limits)
+
+
+def precision_of(part: Part, family: Family, component: str, rule: PrecisionRule) -> Precision:
+    if not part.weights:
+        return part.fixed_precision
+    return rule.of(family, component, getattr(part.value, "config", None))
 
 
 def storage_of(family: Family, parts: Mapping[str, Part], wishes: Placing) -> dict[str, Storage]:

@@ -3,6 +3,7 @@
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.components.autoencoders import pixels_per_latent
+from warmkiln_service.pipeline.pictures import Pixels
 from warmkiln_service.pipeline.shape import Shape
 
 _LONGEST_SIDE = 128
@@ -34,21 +36,23 @@ class Previewer:
         colours = colours.round().lerp(colours, 0.5).masked_fill(is_white, 1)
         colours = F.interpolate(colours, side * _LATENTS_A_SQUARE)
         chart = F.interpolate(colours, scale_factor=pixels_per_latent(vae.value.config))
-        given = _rows(_latents_of(module, chart.to(module.device)).cpu())[0].flatten(0, 1)
+        given = _rows(_latents_of(module, chart.to(module.device, module.dtype)).float().cpu())[
+            0
+        ].flatten(0, 1)
         wanted = colours[0].flatten(1).T * 255
         normal = given.T @ given + _RIDGE * torch.eye(given.shape[1])
         self._palettes[vae] = torch.linalg.solve(normal, given.T @ wanted)
 
-    def preview(self, vae: Part, latents: Tensor, shape: Shape) -> list[Image.Image]:
+    def preview(self, vae: Part, latents: Tensor, shape: Shape) -> list[Pixels]:
         if latents.ndim == 3:  # FLUX packs 2×2 latents into a token
             rows = shape.height // pixels_per_latent(vae.value.config) // 2
             latents = F.pixel_shuffle(latents.unflatten(1, (rows, -1)).permute(0, 3, 1, 2), 2)
         # Some schedulers keep early latents many times larger than the VAE's.
-        colours = _rows(latents.cpu() / float(latents.std().clamp(min=1))) @ self._palettes[vae]
+        colours = _rows((latents / latents.std().clamp(min=1)).cpu()) @ self._palettes[vae]
         shrink = max(1, max(shape.width, shape.height) / _LONGEST_SIDE)
         size = max(1, round(shape.width / shrink)), max(1, round(shape.height / shrink))
         pictures = (Image.fromarray(each.numpy()) for each in colours.clamp(0, 255).byte())
-        return [each.resize(size, Image.Resampling.BICUBIC) for each in pictures]
+        return [np.asarray(each.resize(size, Image.Resampling.BICUBIC)) for each in pictures]
 
 
 def _rows(latents: Tensor) -> Tensor:

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
-from PIL import Image
 from torch import nn
 
-from warmkiln.errors import FailedPreconditionError, InvalidArgumentError
+from warmkiln.errors import InvalidArgumentError
 from warmkiln_service.backends.base import Tensors
 from warmkiln_service.error_text import gist
+from warmkiln_service.memory.berths import Berth
 from warmkiln_service.memory.guest import Guest
-from warmkiln_service.models.parts import Part
+from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.pipeline import script
 from warmkiln_service.pipeline.batches import NamedRunner, Step
 from warmkiln_service.pipeline.calls import Call
@@ -21,18 +21,15 @@ from warmkiln_service.pipeline.clock import Stage
 from warmkiln_service.pipeline.dispatcher import Dispatcher, Seat
 from warmkiln_service.pipeline.embeddings import EmbeddingCache
 from warmkiln_service.pipeline.job import Job
+from warmkiln_service.pipeline.pictures import Picture, Pixels, pictures_in
 from warmkiln_service.pipeline.previews import Previewer
+from warmkiln_service.pipeline.run_ahead import FiniteChecks
 from warmkiln_service.pipeline.script import Progress
-from warmkiln_service.pipeline.stand_ins import stand_in
+from warmkiln_service.pipeline.stand_ins import as_if_fp32, stand_in
+from warmkiln_service.pipeline.transfers import upload
 from warmkiln_service.pipeline.working_memory import whole_pipeline_bytes
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Pictures:
-    images: list[Image.Image]
-    caught: list[bool] | None  # the safety checker's verdicts, if one ran
 
 
 @dataclass(frozen=True)
@@ -50,10 +47,11 @@ class Run:
     facilities: Facilities
     seat: Seat
     guest: Guest
+    _checks: FiniteChecks = field(default_factory=FiniteChecks)
 
     def pictures(
         self, runners: Mapping[Call, NamedRunner], on_step: Callable[[Progress], None]
-    ) -> Pictures:
+    ) -> list[Picture]:
         job, seat = self.job, self.seat
         seat.steps_left = job.prior_steps + sum(round(p.steps * p.strength) for p in job.passes)
 
@@ -67,32 +65,28 @@ class Run:
 
     def _pictures(
         self, runners: Mapping[Call, NamedRunner], on_step: Callable[[Progress], None]
-    ) -> Pictures:
+    ) -> list[Picture]:
         model = self.job.model
         if model.family.eager_reason:
-            outputs = [self._whole(at, on_step) for at in range(len(self.job.seeds))]
-        else:
-            checker = model.held.get("safety_checker")
-            crew = script.Crew(
-                lambda call, inputs: self._compute(call, runners[call], inputs),
-                on_step,
-                checker and self._on_executor(checker),
-            )
-            self.seat.clock.enter("text")
-            outputs = [script.perform(self.job, crew)]
-        verdicts = (
-            each.get("nsfw_content_detected") or each.get("nsfw_detected") for each in outputs
+            outputs = (self._whole(at, on_step) for at in range(len(self.job.seeds)))
+            return [picture for each in outputs for picture in pictures_in(each)]
+        checker = model.held.get("safety_checker")
+        crew = script.Crew(
+            lambda call, inputs: self._compute(call, runners[call], inputs),
+            on_step,
+            checker and self._on_executor(model.berths.own[checker]),
         )
-        caught = [bool(verdict) for each in verdicts for verdict in each or ()]
-        return Pictures([image for each in outputs for image in each.images], caught or None)
+        self.seat.clock.enter("text")
+        return script.perform(self.job, crew)
 
-    def previews(self, progress: Progress) -> list[Image.Image]:
+    def previews(self, progress: Progress) -> list[Pixels]:
         if progress.latents is None:
             return []
         model, previewer = self.job.model, self.facilities.previewer
         vae = self.job.outline.vae or model.held[model.family.decoder.part]
         if not previewer.knows(vae):
-            self._with_modules("denoise", [vae], partial(previewer.learn, vae))
+            berth = model.berth_of(vae, model.family.decoder)
+            self._with_modules("denoise", [berth], partial(previewer.learn, vae))
         return previewer.preview(vae, progress.latents, progress.shape)
 
     def submit(self, stage: Stage, work: Callable[[], T], step: Step | None = None) -> T:
@@ -101,21 +95,21 @@ class Run:
     def _compute(self, call: Call, runner: NamedRunner, inputs: Tensors) -> Tensors:
         model, component = call.model, call.component
 
-        def checked() -> Tensors:
-            outputs = runner.run({name: each.to(model.device) for name, each in inputs.items()})
-            # Or else the caller would get a black image and no word of why.
-            if not outputs["output"].isfinite().all():
-                raise FailedPreconditionError(
-                    f"the {component.name} of {model.name} gave NaN or infinity: try another "
-                    "scheduler or guidance_scale, a wider precision, or check the weights"
-                )
-            return outputs
+        def launch() -> Tensors:
+            uploaded = {name: upload(each, model.device) for name, each in inputs.items()}
+            step = Step(call, runner, uploaded) if runner.kin else None
+            return self.submit(component.stage, partial(runner.run, uploaded), step)
 
         if component.stage == "text":
-            cache = self.facilities.embeddings
-            return cache.get(runner.name, inputs, lambda: self.submit("text", checked))
-        step = Step(call, runner, inputs) if runner.kin else None
-        return self.submit(component.stage, checked, step)
+            outputs = self.facilities.embeddings.get(runner.name, inputs, launch)
+        else:
+            outputs = launch()
+        self._checks.add(outputs["output"], f"the {component.name} of {model.name}")
+        if component.name == "vae_decoder":  # all that follows needs the pixels
+            self.seat.clock.enter("queue")
+            self._checks.finish()
+            self.seat.clock.enter(component.stage)
+        return outputs
 
     def _whole(self, index: int, on_step: Callable[[Progress], None]) -> Any:
         """One image of a pipeline whose calls we do not know. It keeps the device to its end."""
@@ -144,31 +138,38 @@ class Run:
         if "callback_on_step_end" not in taken:
             options["callback"] = lambda step, *others: report(step)
         given = {key: each for key, each in options.items() if key in taken and each is not None}
-        parts = {berth.label.part: part for part, berth in model.berths.own.items()}
-        working = whole_pipeline_bytes(shape.width * shape.height)
+        berths = list(model.berths.own.values())
+        working = whole_pipeline_bytes(model, shape)
 
         def draw(*modules: nn.Module) -> Any:
-            named = dict(zip(parts, modules, strict=True))
+            named = {
+                berth.label.part: as_if_fp32(module, model.device, DTYPES[berth.precision])
+                for berth, module in zip(berths, modules, strict=True)
+            }
             pipeline = model.pipeline_with(kind, job.scheduler, named)
             return pipeline(**given, generator=script.generators(job)[index])
 
         try:
-            return self._with_modules("denoise", list(parts.values()), draw, working)
+            return self._with_modules("denoise", berths, draw, working)
         except ValueError as error:  # how every pipeline refuses its arguments
             raise InvalidArgumentError(
                 f"{model.name} refused the request: {gist(error, 300)}"
             ) from error
 
-    def _on_executor(self, part: Part) -> nn.Module:
-        def call(*arguments: object, **keywords: object) -> object:
-            return self._with_modules("decode", [part], lambda each: each(*arguments, **keywords))
+    def _on_executor(self, berth: Berth) -> nn.Module:
+        device, dtype = self.job.model.device, DTYPES[berth.precision]
 
-        return stand_in(part.value, self.job.model.device, forward=call)
+        def call(*arguments: object, **keywords: object) -> object:
+            def work(module: nn.Module) -> object:
+                return as_if_fp32(module, device, dtype)(*arguments, **keywords)
+
+            return self._with_modules("decode", [berth], work)
+
+        return stand_in(berth.part.value, device, forward=call)
 
     def _with_modules(
-        self, stage: Stage, parts: Sequence[Part], work: Callable[..., T], working: int = 0
+        self, stage: Stage, berths: Sequence[Berth], work: Callable[..., T], working: int = 0
     ) -> T:
-        berths = [self.job.model.berths.of(each, ("vae",)) for each in parts]
         return self.submit(stage, partial(self.guest.with_modules, berths, working, work))
 
     def stop_if_cancelled(self) -> None:

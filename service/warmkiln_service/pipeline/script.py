@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -17,8 +18,10 @@ from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.families.base import Task
 from warmkiln_service.pipeline.job import Job, Pass
 from warmkiln_service.pipeline.model import Model
+from warmkiln_service.pipeline.pictures import Picture, pictures_in
 from warmkiln_service.pipeline.prompts import Encoded
 from warmkiln_service.pipeline.shape import Shape
+from warmkiln_service.pipeline.transfers import without_waiting
 
 PassName = Literal["prior", "base", "hires", "refiner"]
 
@@ -48,20 +51,28 @@ def generators(job: Job) -> list[torch.Generator]:
     return [torch.Generator("cpu").manual_seed(seed) for seed in job.seeds]
 
 
-def perform(job: Job, crew: Crew) -> Any:
-    """The last pipeline's output."""
+def perform(job: Job, crew: Crew) -> list[Picture]:
+    with without_waiting(job.model.device):
+        return _pictures(job, crew, _last_output(job, crew))
+
+
+def _pictures(job: Job, crew: Crew, output: Any) -> list[Picture]:
+    if not crew.on_step:  # a rehearsal's tensors are empty
+        return [Picture(np.zeros((1, 1, 3), np.uint8))] * len(job.seeds)
+    return pictures_in(output)
+
+
+def _last_output(job: Job, crew: Crew) -> Any:
     outline, first = job.outline, job.passes[0]
     scene = _Scene(job, crew, job.model, outline.shape, generators(job))
     conditions = job.model.family.conditions(scene)
     name: PassName = "base"
     task, images = outline.task, [first.image] * len(job.seeds)
     if outline.hires:
-        small = scene.draw(name, task, first, image=images, is_last=False, **conditions).images
+        small = scene.draw(name, task, first, image=images, is_last=False, **conditions)
         images = [
-            each.resize(outline.hires, Image.Resampling.LANCZOS)
-            if crew.on_step
-            else Image.new("RGB", outline.hires)
-            for each in small
+            Image.fromarray(each.pixels).resize(outline.hires, Image.Resampling.LANCZOS)
+            for each in _pictures(job, crew, small)
         ]
         scene = replace(scene, shape=outline.shapes[-1], noise=generators(job))
         name, task = "hires", "inpaint" if first.mask else "image"
@@ -116,7 +127,7 @@ class _Scene:
             "strength": each.strength,
             "mask_image": each.mask,
             "generator": self.noise,
-            "output_type": "pil" if self.crew.on_step else "pt",
+            "output_type": "pt",
             "callback_on_step_end": self._reporter(name),
             **given,
         }
@@ -124,7 +135,10 @@ class _Scene:
             options["image" if task == "text" else "control_image"] = list(each.controls)
             options["controlnet_conditioning_scale"] = list(job.control_scales)
         taken = arguments_of(kind)
-        return pipeline(**{key: value for key, value in options.items() if key in taken})
+        output = pipeline(**{key: value for key, value in options.items() if key in taken})
+        if kind in self.model.family.signed_pipelines:
+            output.images = (output.images * 0.5 + 0.5).clamp(0, 1)
+        return output
 
     def encoded(self, *, negative: bool = False) -> Encoded | None:
         if negative and not self.shape.guided:

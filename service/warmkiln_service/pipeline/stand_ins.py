@@ -1,11 +1,19 @@
 """Stand-ins: what a pipeline gets in place of each heavy module."""
 
 import functools
+import inspect
+import itertools
+import re
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map_only
+
+_CALLED = "forward", "encode", "decode"
+# Times, positions and finished pictures, which a narrower type would round.
+_EXACT = re.compile(r"timestep|rotary|freqs|ids$|^images$")
 
 
 class _StandIn(nn.Module):
@@ -48,3 +56,36 @@ def stand_in(
     double = _class_for(kind)(module, device)
     double.__dict__.update(methods)
     return double
+
+
+def as_if_fp32(module: nn.Module, device: torch.device, dtype: torch.dtype) -> nn.Module:
+    """For a pipeline that calls `module` itself, so that its latents and noise stay in fp32."""
+    if dtype == torch.float32:
+        return module
+    methods = {n: _narrowing(getattr(module, n), dtype) for n in _CALLED if hasattr(module, n)}
+    double = stand_in(module, device, **methods)
+    double._modules = module._modules  # some pipelines look through the layers
+    return double
+
+
+def _narrowing(method: Callable[..., Any], dtype: torch.dtype) -> Callable[..., Any]:
+    names = inspect.signature(method).parameters
+
+    def narrowed(name: str, given: object) -> Any:
+        # A vector is a time or a scale for each row, which a model embeds in fp32.
+        return given if _EXACT.search(name) else _floats_as(dtype, given, fewest_sides=2)
+
+    @functools.wraps(method)
+    def call(*arguments: object, **keywords: object) -> Any:
+        given = map(narrowed, itertools.chain(names, itertools.repeat("")), arguments)
+        result = method(*given, **{name: narrowed(name, each) for name, each in keywords.items()})
+        return _floats_as(torch.float32, result)
+
+    return call
+
+
+def _floats_as(dtype: torch.dtype, held: object, fewest_sides: int = 0) -> Any:
+    def cast(each: torch.Tensor) -> torch.Tensor:
+        return each.to(dtype) if each.is_floating_point() and each.ndim >= fewest_sides else each
+
+    return tree_map_only(torch.Tensor, cast, held)

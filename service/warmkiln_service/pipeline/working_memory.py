@@ -4,8 +4,11 @@ import copy
 import math
 from typing import Any
 
+from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.components.autoencoders import pixels_per_latent
+from warmkiln_service.pipeline.model import Model
+from warmkiln_service.pipeline.shape import Shape
 
 # How many tensors the size of the first layer's output are alive at the peak.
 _VAE_TENSORS, _OTHER_TENSORS = 10, 32
@@ -19,7 +22,7 @@ def working_bytes(call: Call, bytes_a_value: int, tile: int = 0) -> int:
     config, shape = call.part.value.config, call.shape
     pixels = tile * tile or shape.batch_size * shape.width * shape.height
     if not call.signature:
-        return whole_pipeline_bytes(shape.width * shape.height)
+        return whole_pipeline_bytes(call.model, shape)
     if call.component.name.startswith("vae_"):
         channels: int = config.get("block_out_channels", [_USUAL_VAE_CHANNELS])[0]
         return pixels * channels * _VAE_TENSORS * bytes_a_value
@@ -30,9 +33,10 @@ def working_bytes(call: Call, bytes_a_value: int, tile: int = 0) -> int:
     return places * _width(config) * _OTHER_TENSORS * bytes_a_value
 
 
-def whole_pipeline_bytes(pixels: int) -> int:
+def whole_pipeline_bytes(model: Model, shape: Shape) -> int:
     """Its VAE needs the most."""
-    return pixels * _USUAL_VAE_CHANNELS * _VAE_TENSORS * 4
+    width = max(DTYPES[each.precision].itemsize for each in model.berths.own.values())
+    return shape.width * shape.height * _USUAL_VAE_CHANNELS * _VAE_TENSORS * width
 
 
 def tile_for(call: Call) -> int:

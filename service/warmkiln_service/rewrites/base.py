@@ -2,21 +2,16 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from types import MappingProxyType
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from warmkiln_service.recipe import Precision, Recipe, Target
+from warmkiln_service.recipe import Recipe, Target
 from warmkiln_service.rewrites.graph import Graph
 from warmkiln_service.rewrites.tuning import Tuner
 
 Layout = Callable[[Tensor], Tensor]
-
-DTYPES: Mapping[Precision, torch.dtype] = MappingProxyType(
-    {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-)
 
 
 @dataclass(frozen=True)

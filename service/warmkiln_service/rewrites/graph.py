@@ -11,7 +11,8 @@ from torch.export import Dim
 from torch.fx import Node
 from torch.utils._pytree import tree_map
 
-from warmkiln_service.models.weights import named_tensors
+from warmkiln_service.models.precision import named_tensors, working_dtypes
+from warmkiln_service.recipe import Precision
 
 aten = torch.ops.aten
 Tensors = Mapping[str, Tensor]
@@ -161,9 +162,11 @@ def trace(
     run: Callable[[Any, Tensors], Tensors],
     inputs: Tensors,
     sides: Mapping[str, Sides] | None = None,
+    precision: Precision = "fp32",
 ) -> Graph:
     """The module and the inputs are on the meta device."""
-    weights, outputs = named_tensors(module), list[str]()
+    dtypes, outputs = working_dtypes(module, precision), list[str]()
+    weights = {name: each.to(dtypes[name]) for name, each in named_tensors(module).items()}
 
     class Weightless(nn.Module):
         def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:

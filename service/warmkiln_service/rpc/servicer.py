@@ -90,7 +90,7 @@ class InferenceServicer(InferenceServiceServicer):
             limits=edition.settings.limits() | {"max_prompt_characters": MAX_PROMPT_CHARACTERS},
             backends=await asyncio.to_thread(list, replies.backends(replica.backends)),
             backend=replica.backend,
-            precision=edition.selection.precision,
+            precision=edition.precision,
             memory=memory,
             residents=residents,
         )

@@ -7,6 +7,7 @@ from typing import Any
 from warmkiln.errors import FailedPreconditionError
 from warmkiln_service.backends import EAGER, FASTEST, choose_backend
 from warmkiln_service.backends.base import Backend
+from warmkiln_service.pipeline.precisions import PrecisionRule
 from warmkiln_service.serving.selection import Selection
 from warmkiln_service.settings import Settings
 
@@ -38,6 +39,14 @@ def assign(
         reason = next(iter(reasons.values()))
         raise FailedPreconditionError(f"quantize needs engines, and {reason}: leave it out")
     return backends, reasons
+
+
+def precision_rules(
+    selection: Selection, offered: Mapping[str, Backend[Any]]
+) -> dict[str, PrecisionRule]:
+    """By model."""
+    backends, _ = assign(selection.settings, selection, offered)
+    return {name: selection.precisions(name, backends.get(name, ())) for name in selection.models}
 
 
 def _able(chosen: list[Backend[Any]], selection: Selection, model: str) -> list[Backend[Any]]:

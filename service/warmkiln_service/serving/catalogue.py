@@ -1,7 +1,7 @@
 """All that a replica offers by name. One that does not load is reported; the rest are served."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -27,6 +27,7 @@ from warmkiln_service.models.parts import Part
 from warmkiln_service.models.snapshots import open_snapshots
 from warmkiln_service.pipeline.loading import Loader
 from warmkiln_service.pipeline.model import Model
+from warmkiln_service.pipeline.precisions import PrecisionRule
 from warmkiln_service.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -93,7 +94,11 @@ def hub_for(settings: Settings) -> Hub:
 
 
 def load_catalogue(
-    settings: Settings, device: torch.device, limits: Limits, copies: Path
+    settings: Settings,
+    precisions: Mapping[str, PrecisionRule],
+    device: torch.device,
+    limits: Limits,
+    copies: Path,
 ) -> Catalogue:
     """`copies` is a private folder. What did not load is in the log."""
     loras = LoraLibrary(settings.loras, settings.lora_dir, copies)
@@ -104,12 +109,12 @@ def load_catalogue(
         loader = Loader(snapshots, device, hub_for(settings), options, limits, settings.offload_dir)
 
         def model(name: str) -> Model:
-            chosen = settings.of_model(name)
+            chosen, vae = settings.of_model(name), None
             if chosen.vae in settings.vaes:
-                return loader.model(name, chosen, catalogue.vaes.get(chosen.vae, "vae"))
-            return loader.model(
-                name, chosen, loader.add_on(chosen.vae, AutoencoderKL) if chosen.vae else None
-            )
+                vae = catalogue.vaes.get(chosen.vae, "vae")
+            elif chosen.vae:
+                vae = loader.add_on(chosen.vae, AutoencoderKL)
+            return loader.model(name, chosen, vae, precisions[name])
 
         for shelf, sources, kind in (
             (catalogue.vaes, settings.vaes, AutoencoderKL),

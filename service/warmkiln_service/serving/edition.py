@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from warmkiln_service.engines.keys import Need
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.model import Model
+from warmkiln_service.recipe import Precision
 from warmkiln_service.serving.catalogue import Catalogue
 from warmkiln_service.serving.needs import Needs
 from warmkiln_service.serving.selection import Selection
@@ -24,6 +25,13 @@ class Edition:
     @property
     def models(self) -> list[Model]:
         return list(self.catalogue.models.loaded.values())
+
+    @property
+    def precision(self) -> Precision:
+        """Of the default model's denoiser, or of the next model's if that one did not load."""
+        model = self.catalogue.models.loaded.get(self.catalogue.default_model) or self.models[0]
+        denoiser = model.family.denoiser
+        return model.precision_of(model.held[denoiser.part], denoiser)
 
     def parts(self) -> Iterator[tuple[Model, Part]]:
         """Each model with each part that its requests can use."""

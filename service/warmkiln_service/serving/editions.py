@@ -77,7 +77,7 @@ class Editions:
             if not staying:
                 residency.release(self._holds.pop(model))
                 log.info("let go of the model %s (%s)", model.name, model.hash[:12])
-        self._runners.keep_only({part for _, part in pairs})
+        self._runners.merged.keep_only({part for _, part in pairs})
         await asyncio.to_thread(residency.dismiss, leaving)
 
 

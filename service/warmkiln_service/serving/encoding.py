@@ -8,6 +8,9 @@ from typing import Any, Literal
 
 from PIL import Image, PngImagePlugin
 
+from warmkiln_service.pipeline.pictures import Pixels
+from warmkiln_service.serving.png import write_png
+
 Format = Literal["png", "jpeg", "webp"]
 PARAMETERS_VERSION = 1
 _QUALITY = 95
@@ -24,16 +27,15 @@ class EncodedImage:
 
 
 def encode(
-    image: Image.Image, image_format: Format, seed: int, parameters: Mapping[str, Any] | None = None
+    pixels: Pixels, image_format: Format, seed: int, parameters: Mapping[str, Any] | None = None
 ) -> EncodedImage:
-    file = io.BytesIO()
     if image_format == "png":
-        text = _text({**parameters, "seed": seed}) if parameters else None
-        # Higher levels cost far more than they save.
-        image.save(file, "png", compress_level=1, pnginfo=text)
+        data = write_png(pixels, _text({**parameters, "seed": seed}) if parameters else None)
     else:
-        image.save(file, image_format, quality=_QUALITY)
-    return EncodedImage(file.getvalue(), f"image/{image_format}", *image.size, seed)
+        Image.fromarray(pixels).save(file := io.BytesIO(), image_format, quality=_QUALITY)
+        data = file.getvalue()
+    height, width, _ = pixels.shape
+    return EncodedImage(data, f"image/{image_format}", width, height, seed)
 
 
 def _text(parameters: Mapping[str, Any]) -> PngImagePlugin.PngInfo:

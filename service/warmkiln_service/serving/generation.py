@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from warmkiln.context import span
@@ -14,6 +15,7 @@ from warmkiln_service.memory.guest import Guest
 from warmkiln_service.pipeline.clock import Clock
 from warmkiln_service.pipeline.dispatcher import Seat
 from warmkiln_service.pipeline.job import Job
+from warmkiln_service.pipeline.pictures import Picture
 from warmkiln_service.pipeline.run import Facilities, Run
 from warmkiln_service.pipeline.script import Progress
 from warmkiln_service.serving.admission import Admission
@@ -55,9 +57,11 @@ class Generator:
         # A pool's own queue would keep a cancelled request's images until its turn came.
         self._slots = asyncio.Semaphore(most)
         self._threads = ThreadPoolExecutor(most, "request")
+        self._encoders = ThreadPoolExecutor(settings.max_batch_size, "encoder")
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
+        self._encoders.shutdown()
 
     async def generate(
         self, edition: Edition, order: Order, needs: Sequence[Need], clock: Clock, report: Report
@@ -95,14 +99,11 @@ class Generator:
                 clock.enter("offload" if guest.has_to_move_out else "queue")
                 guest.leave()
             clock.enter("image_encoding")
-            # This is the request's own thread: the device is already free for the next request.
-            images = [
-                encode(each, order.image_format, seed, order.parameters)
-                for each, seed in zip(pictures.images, job.seeds, strict=True)
-            ]
-            for index, caught in enumerate(pictures.caught or ()):
-                images[index] = replace(images[index], blocked=caught)
-                if caught:
+            # The device is already free for the next request.
+            side_by_side = self._encoders.map if len(pictures) > 1 else map
+            images = list(side_by_side(partial(_encoded, order), pictures, job.seeds))
+            for index, each in enumerate(images):
+                if each.blocked:
                     warnings.append(f"image {index} is black: the model's safety checker caught it")
             clock.enter("queue")
             return images, told()
@@ -132,3 +133,8 @@ class Generator:
         self._slots.release()
         if not drawing.cancelled():
             drawing.exception()  # if its caller has left, asyncio need not report it as lost
+
+
+def _encoded(order: Order, picture: Picture, seed: int) -> EncodedImage:
+    image = encode(picture.pixels, order.image_format, seed, order.parameters)
+    return replace(image, blocked=picture.caught)

@@ -13,6 +13,7 @@ from warmkiln_service.recipe import Precision
 from warmkiln_service.settings import DEVICES
 
 _GPUS = "cuda", "xpu"
+MODERN_GPU: tuple[Precision, ...] = ("fp16", "bf16", "fp32")
 
 
 @dataclass(frozen=True)
@@ -41,14 +42,15 @@ def choose_device(name: str) -> torch.device:
     return torch.device(kind, index)
 
 
-def best_precision(device: torch.device) -> Precision:
-    """bf16 only where the hardware multiplies in it: emulated, it is slower than fp32."""
-    if device.type == "cuda":
-        return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
-    if device.type == "xpu":
-        return "fp16"
-    present = torch.cpu.get_capabilities()
-    return "bf16" if present.get("amx_bf16") or present.get("avx512_bf16") else "fp32"
+def fast_precisions(device: torch.device) -> tuple[Precision, ...]:
+    """Those that the hardware multiplies in: an emulated one is slower than fp32."""
+    if device.type == "cpu":
+        present = torch.cpu.get_capabilities()
+        has_bf16 = present.get("amx_bf16") or present.get("avx512_bf16")
+        return ("bf16", "fp32") if has_bf16 else ("fp32",)
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        return "fp16", "fp32"
+    return MODERN_GPU
 
 
 def describe(device: torch.device, threads: int) -> Hardware:

@@ -85,7 +85,7 @@ class Needs:
         if not backends or not self._selection.compiles(call.model, call.component):
             return need_for(call, self._selection.recipe(call), self._environments[EAGER])
         first, *rivals = (self._on(each, call, profile, span) for each in backends)
-        if reason := call.berth.obstacle_to_engines(first.bytes_a_value):
+        if reason := first.berth.obstacle_to_engines():
             need = need_for(call, self._selection.recipe(call), self._environments[EAGER])
             return replace(need, eager_reason=reason)
         return replace(first, rivals=tuple(rivals))
@@ -93,7 +93,7 @@ class Needs:
     def _on(
         self, backend: Backend[Any], call: Call, profile: Profile | None, span: Span | None
     ) -> Need:
-        asked = replace(self._selection.recipe(call, backend.manner), for_profile=bool(span))
+        asked = replace(self._selection.recipe(call, backend), for_profile=bool(span))
         recipe = backend.adapt(asked, call.component.name)
 
         def keyed(name: str, is_graph: bool = False) -> Need:

@@ -30,13 +30,14 @@ from warmkiln_service.pipeline.dispatcher import Dispatcher
 from warmkiln_service.pipeline.embeddings import EmbeddingCache
 from warmkiln_service.pipeline.previews import Previewer
 from warmkiln_service.pipeline.run import Facilities
-from warmkiln_service.serving.assignment import assign, usual_backend
+from warmkiln_service.pipeline.run_ahead import Marker
+from warmkiln_service.serving.assignment import assign, precision_rules, usual_backend
 from warmkiln_service.serving.caches import open_caches
 from warmkiln_service.serving.catalogue import Catalogue, announce, load_catalogue
 from warmkiln_service.serving.edition import Edition
 from warmkiln_service.serving.editions import Editions
 from warmkiln_service.serving.generation import Generator
-from warmkiln_service.serving.hardware import choose_device
+from warmkiln_service.serving.hardware import choose_device, fast_precisions
 from warmkiln_service.serving.metrics import Gauges, Metrics
 from warmkiln_service.serving.needs import Needs
 from warmkiln_service.serving.profile_cover import ProfileCover
@@ -66,8 +67,10 @@ class Replica:
 @asynccontextmanager
 async def open_replica(settings: Settings, telemetry: Telemetry) -> AsyncIterator[Replica]:
     device, metrics = choose_device(settings.device), Metrics(telemetry.registry)
-    selection, threads = select(settings, device), settings.threads or default_threads()
-    residency = Residency(limits_for(settings, str(device), free_memory(device)))
+    fast, threads = fast_precisions(device), settings.threads or default_threads()
+    selection = select(settings, device, fast)
+    limits = limits_for(settings, str(device), free_memory(device))
+    residency = Residency(limits, lambda: Marker(device).wait())
     offered = open_backends(device, settings.backend_options)
     backends, reasons = await asyncio.to_thread(assign, settings, selection, offered)
     if len(reasons) == len(selection.models):
@@ -78,7 +81,8 @@ async def open_replica(settings: Settings, telemetry: Telemetry) -> AsyncIterato
         scratch = stack.enter_context(closing(Scratch(settings.data_dir)))
 
         def load(chosen: Settings) -> Catalogue:
-            return load_catalogue(chosen, device, residency.limits, scratch.folder)
+            rules = precision_rules(select(chosen, device, fast), offered)
+            return load_catalogue(chosen, rules, device, limits, scratch.folder)
 
         catalogue = await asyncio.to_thread(load, settings)
         if not catalogue.models.loaded:
@@ -115,7 +119,7 @@ def _edition(
     settings: Settings,
     catalogue: Catalogue,
 ) -> Edition:
-    selection = select(settings, device)
+    selection = select(settings, device, fast_precisions(device))
     backends, reasons = assign(settings, selection, offered)
     if backends and not engines:
         raise FailedPreconditionError(

@@ -1,41 +1,27 @@
 """What runs each of a request's calls: an engine or eager PyTorch, with its LoRAs merged in."""
 
-import threading
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
 
-from cachetools import LRUCache
-
-from warmkiln.errors import FailedPreconditionError
 from warmkiln.manifests import key_digest
 from warmkiln_service.backends.base import BakedInError, Runner, Tensors
 from warmkiln_service.engines.keys import Need
 from warmkiln_service.engines.records import Outcome, Plan, Use
-from warmkiln_service.engines.verification import eager_runner
 from warmkiln_service.memory.berths import Berth
 from warmkiln_service.memory.guest import Guest
 from warmkiln_service.memory.residency import Hold, NoRoomError, Residency, Tenant
-from warmkiln_service.models.lora.merging import Patch, merge
-from warmkiln_service.models.parts import Part
-from warmkiln_service.models.weights import ChangedWeights
+from warmkiln_service.models.lora.merging import Patch
 from warmkiln_service.pipeline.batches import NamedRunner, Wider
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.run import Run
 from warmkiln_service.pipeline.working_memory import in_tiles, tile_for, working_bytes
+from warmkiln_service.serving.merged_sets import MergedSet, MergedSets, name_of
 
 WiderUses = Mapping[str, Mapping[int, Use]]  # by a need's digest, and then by batch size
 Rebind = Callable[[Need, Plan, Berth], Tenant[Runner]]
-
-
-@dataclass(frozen=True)
-class _Merged:
-    weights: ChangedWeights
-    berths: dict[Berth, Berth] = field(default_factory=dict)  # by the one with no LoRA
-    engines: WeakKeyDictionary[Plan, Tenant[Runner]] = field(default_factory=WeakKeyDictionary)
 
 
 class _Caller:
@@ -67,40 +53,41 @@ class _Caller:
         need, tile = self._need, self._tile if sparing else 0
         working = working_bytes(need.call, need.bytes_a_value, tile) if tile else self.working
         with self._guest.eager(self.berth, working, sparing) as module:
-            return eager_runner(need, in_tiles(module, tile) if tile else module)(inputs)
+            used = in_tiles(module, tile) if tile else module
+            return need.call.component.run_eager(used, self.berth.precision, inputs)
 
     def _go_eager(self, reason: str) -> None:
         self.use = Use(self._need, Outcome.EAGER, reason=reason, loras=self.use.loras)
 
 
 class Runners:
-    def __init__(self, residency: Residency, rebind: Rebind, max_bytes: int) -> None:
+    def __init__(self, residency: Residency, rebind: Rebind, max_bytes: int | None) -> None:
         self.residency = residency
+        self.merged = MergedSets(residency, max_bytes)
         self._rebind = rebind
-        self._lock = threading.Lock()
-        # A set that is over the limit by itself is kept alone.
-        self._merged: LRUCache[str, _Merged] = LRUCache(
-            max_bytes, lambda merged: min(merged.weights.size, max_bytes)
-        )
 
     def for_run(
         self, run: Run, needs: Sequence[Need], uses: Mapping[str, Use], wider: WiderUses
     ) -> tuple[dict[Call, NamedRunner], Callable[[], list[Use]]]:
         """The second says what ran. Call it on the request's thread: it may wait for memory."""
-        runners, callers, held = {}, dict[Call, _Caller](), dict[str, _Merged]()
+        runners, callers = {}, dict[Call, _Caller]()
+        patches = {need.call: run.job.patches.get(need.call.part, ()) for need in needs}
+        sets = self.merged.for_request((n.berth, patches[n.call]) for n in needs if patches[n.call])
         for need in needs:
-            use, berth = uses.get(need.digest) or Use(need, Outcome.EAGER), need.berth
+            use, merged = (
+                uses.get(need.digest) or Use(need, Outcome.EAGER),
+                sets.get(need.call.part),
+            )
             name = use.need.digest if use.plan else f"eager {need.digest}"
-            if patches := run.job.patches.get(need.call.part):
-                name += _name_of(patches)
-                with self._lock:
-                    use, berth = self._patched(need, use, patches, held)
-            callers[need.call] = _Caller(run.guest, need, use, berth)
+            name += name_of(patches[need.call])
+            callers[need.call] = _Caller(run.guest, need, *self._patched(run, need, use, merged))
             engines = {
-                size: Wider(each.need.digest, partial(self._run_wider, run, need, each, size, held))
+                size: Wider(
+                    each.need.digest, partial(self._run_wider, run, need, each, size, merged)
+                )
                 for size, each in wider.get(need.digest, {}).items()
             }
-            kin = _kin_of(need, patches or ())
+            kin = _kin_of(need, patches[need.call])
             runners[need.call] = NamedRunner(name, callers[need.call], kin, engines)
         tenants = {each.tenant: each.berth for each in callers.values()}
         tenants |= {each.eager: each for each in run.job.model.uncompiled_berths}
@@ -120,59 +107,43 @@ class Runners:
 
     def load_eager_parts(self, engines: Sequence[Need]) -> None:
         """Those of the same models that are never offloaded, so that no request has to."""
-        compiled = {need.berth for need in engines if need.has_engine}
+        compiled = {need.call.part for need in engines if need.has_engine}
         for model in dict.fromkeys(need.model for need in engines):
             for berth in model.berths.own.values():
-                if berth not in compiled and berth.placement.stay == "kept":
+                if berth.part not in compiled and berth.placement.stay == "kept":
                     hold = Hold({berth.eager: "kept"}, "call")
                     with suppress(NoRoomError), self.residency.holding(hold):  # a request will warn
                         berth.eager.value()
 
-    def keep_only(self, parts: Collection[Part]) -> None:
-        """Forget what was merged into any other."""
-        with self._lock:
-            for key, merged in list(self._merged.items()):
-                if any(berth.part not in parts for berth in merged.berths):
-                    del self._merged[key]
-
     def _run_wider(
-        self, run: Run, need: Need, use: Use, size: int, held: dict[str, _Merged], inputs: Tensors
+        self, run: Run, need: Need, use: Use, size: int, merged: MergedSet | None, inputs: Tensors
     ) -> Tensors:
-        berth, working = need.berth, need.working_bytes * size // need.call.shape.batch_size
-        if patches := run.job.patches.get(need.call.part):
-            with self._lock:
-                use, berth = self._patched(need, use, patches, held)
+        use, berth = self._patched(run, need, use, merged)
+        working = need.working_bytes * size // need.call.shape.batch_size
         assert use.engine, "only loaded engines are offered"
         with run.guest.using(berth, use.engine, working) as engine:
             return engine(inputs)
 
     def _patched(
-        self, need: Need, use: Use, patches: Sequence[Patch], held: dict[str, _Merged]
+        self, run: Run, need: Need, use: Use, merged: MergedSet | None
     ) -> tuple[Use, Berth]:
-        if not (base := need.call.part.weights):
-            raise FailedPreconditionError(
-                f"the {need.berth.label.part} of {need.model.name} is quantised: it takes no LoRA"
-            )
-        key = need.call.part.hash + _name_of(patches)
-        merged = held.get(key) or self._merged.get(key) or _Merged(merge(base, patches))
-        held[key] = self._merged[key] = merged
-        use = replace(use, loras=tuple(patch.name for patch in patches))
-        if need.berth not in merged.berths:
-            merged.berths[need.berth] = need.berth.with_weights(merged.weights, use.loras)
-        berth, plan = merged.berths[need.berth], use.plan
-        if plan is None:
-            return use, berth
-        if plan not in merged.engines:
-            merged.engines[plan] = self._rebind(use.need, plan, berth)
-            use = replace(use, outcome=Outcome.REBOUND) if use.outcome is Outcome.LOADED else use
-        return replace(use, engine=merged.engines[plan]), berth
+        if not merged:
+            return use, need.berth
+        use = replace(use, loras=tuple(patch.name for patch in run.job.patches[need.call.part]))
+        with self.merged.lock:
+            if need.berth not in merged.berths:
+                merged.berths[need.berth] = need.berth.with_weights(merged.weights, use.loras)
+            berth, plan = merged.berths[need.berth], use.plan
+            if plan is None:
+                return use, berth
+            if plan not in merged.engines:
+                merged.engines[plan] = self._rebind(use.need, plan, berth)
+                if use.outcome is Outcome.LOADED:
+                    use = replace(use, outcome=Outcome.REBOUND)
+            return replace(use, engine=merged.engines[plan]), berth
 
 
 def _kin_of(need: Need, patches: Sequence[Patch]) -> str | None:
     if need.call.component.name != "denoiser":
         return None
-    return key_digest({**need.key, "batch": "", "loras": _name_of(patches)})
-
-
-def _name_of(patches: Sequence[Patch]) -> str:
-    return "".join(sorted(f" {patch.digest}*{patch.scale!r}" for patch in patches))
+    return key_digest({**need.key, "batch": "", "loras": name_of(patches)})

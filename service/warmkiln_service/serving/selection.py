@@ -1,6 +1,6 @@
 """From the operator's settings and the hardware: which components get engines, and of what kind."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,21 +13,20 @@ from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.families import COMPONENT_NAMES
 from warmkiln_service.pipeline.model import Model
+from warmkiln_service.pipeline.placing import precision_of
+from warmkiln_service.pipeline.precisions import PrecisionRule
 from warmkiln_service.recipe import Precision, Recipe
 from warmkiln_service.rewrites import EXACT
-from warmkiln_service.serving.hardware import best_precision
 from warmkiln_service.settings import Settings
+
+_TEXT_ENCODERS = "text_encoder", "text_encoder_2", "text_encoder_3"
 
 
 @dataclass(frozen=True)
 class Selection:
     settings: Settings
     models: Mapping[str, ModelSettings]
-    best: Precision
-
-    @property
-    def precision(self) -> Precision:
-        return self.best if self.settings.precision == "auto" else self.settings.precision
+    fast: tuple[Precision, ...]  # on this device
 
     def compiles(self, model: Model, component: Component) -> bool:
         return component.name in (self.models[model.name].components or ())
@@ -47,21 +46,28 @@ class Selection:
         )
         return list(dict.fromkeys(each.name for each in chosen))
 
-    def recipe(self, call: Call, manner: Manner | None = None) -> Recipe:
-        name = call.component.name
-        if call.model.family.eager_reason or not self.compiles(call.model, call.component):
-            return Recipe()  # no response lists it, so it must run as plain as can be
-        table = self.models[call.model.name].precision
-        asked = table.get(name, table.get("default", self.settings.precision))
-        precision = self._best_for(manner or Manner()) if asked == "auto" else asked
-        # A VAE says so if its values overflow fp16.
-        overflows = getattr(call.part.value.config, "force_upcast", False)
+    def precisions(self, model: str, backends: Sequence[Backend[Any]] = ()) -> PrecisionRule:
+        """On the first of these backends."""
+        own, manner = self.models[model], backends[0].manner if backends else Manner()
+        asked = {"default": self.settings.precision, **own.precision}
+        able = manner.fast_elsewhere or tuple(p for p in self.fast if p in manner.precisions)
+        return PrecisionRule(asked, self.fast, able, own.components or ())
+
+    def recipe(self, call: Call, backend: Backend[Any] | None = None) -> Recipe:
+        """With no backend, for eager PyTorch."""
+        model, name = call.model, call.component.name
+        precision = model.precision_of(call.part, call.component)
+        if model.family.eager_reason or not self.compiles(model, call.component):
+            return Recipe(precision)
+        if backend:
+            rule = self.precisions(model.name, [backend])
+            precision = precision_of(call.part, model.family, name, rule)
         return Recipe(
-            "fp32" if precision == "fp16" and overflows else precision,
+            precision,
             self.settings.disable_rewrites,
             self.settings.quantize.get(name),
             self.settings.quantize_layers,
-            lean=call.model.berths.is_tight,
+            lean=model.berths.is_tight,
         )
 
     def check(self, model: str, backend: Backend[Any]) -> None:
@@ -76,32 +82,26 @@ class Selection:
         for component, method in self.settings.quantize.items():
             backend.adapt(Recipe(quantization=method), component)
 
-    def _best_for(self, manner: Manner) -> Precision:
-        suits = self.best in manner.precisions and not manner.is_elsewhere
-        return self.best if suits else manner.precisions[0]
 
-
-def select(settings: Settings, device: torch.device) -> Selection:
+def select(settings: Settings, device: torch.device, fast: tuple[Precision, ...]) -> Selection:
     _check_names("components", settings.components, COMPONENT_NAMES)
     _check_names("disable_rewrites", settings.disable_rewrites, EXACT)
     _check_names("quantize", settings.quantize, COMPONENT_NAMES)
-    models = {name: settings.of_model(name) for name in settings.models}
+    usual = settings
+    # A GPU runs a text encoder's small kernels faster than eager PyTorch can launch them.
+    if device.type != "cpu" and "components" not in settings.model_fields_set:
+        usual = settings.model_copy(update={"components": (*settings.components, *_TEXT_ENCODERS)})
+    models = {name: usual.of_model(name) for name in settings.models}
     for name, model in models.items():
-        chosen = model.components or ()
-        _check_names(f"models.{name}.components", chosen, COMPONENT_NAMES)
+        _check_names(f"models.{name}.components", model.components or (), COMPONENT_NAMES)
         _check_names(f"models.{name}.precision", model.precision, ("default", *COMPONENT_NAMES))
-        for component in model.precision.keys() - {"default", *chosen}:
-            raise InvalidArgumentError(
-                f"models.{name}.precision has {component}, and only engines have a precision: "
-                "add it to components"
-            )
     for name in settings.quantize:
         if not any(name in (model.components or ()) for model in models.values()):
             raise InvalidArgumentError(
                 f"quantize has {name}, and only engines are quantised: add it to components",
                 field="quantize",
             )
-    return Selection(settings, models, best_precision(device))
+    return Selection(settings, models, fast)
 
 
 def _check_names(setting: str, given: Iterable[str], known: tuple[str, ...]) -> None:

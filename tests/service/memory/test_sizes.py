@@ -1,6 +1,7 @@
 """Sizes from headers, blocks of real modules, and `warmkiln plan`."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -23,9 +24,10 @@ from warmkiln_service.settings import Settings
 @pytest.fixture
 def plan(tmp_path, capsys, monkeypatch):
     def run(*flags):
+        usual = "--device=cpu", "--precision=fp32"
         with monkeypatch.context() as patch:
             patch.delattr(Snapshots, "pin")  # it must not read any weights
-            assert main(["plan", f"--data-dir={tmp_path}", "--device=cpu", "--json", *flags]) == 0
+            assert main(["plan", f"--data-dir={tmp_path}", "--json", *usual, *flags]) == 0
         return {each["part"]: each for each in json.loads(capsys.readouterr().out)["parts"]}
 
     return run
@@ -46,7 +48,6 @@ def test_the_plan_is_what_a_server_then_holds(plan, tmp_path):
     settings = {"offload": "balanced", "high_watermark": "5MB", "low_watermark": "5MB"}
     parts = plan(
         "--model=demo",
-        "--precision=fp32",
         *(f"--{k.replace('_', '-')}={v}" for k, v in settings.items()),
     )
     unet = parts["unet"]
@@ -62,6 +63,32 @@ def test_the_plan_is_what_a_server_then_holds(plan, tmp_path):
 def test_a_gpu_can_be_planned_for_without_one(plan):
     flags = "--device=cuda", "--max-memory=0=4MB,1=1MB,cpu=1MB", "--device-map=sequential"
     assert plan(*flags)["unet"]["places"].keys() == {"cuda:0", "cuda:1", "ram", "disk"}
+
+
+def test_flux_at_bf16_takes_what_its_files_do(plan, zoo, tmp_path):
+    """FLUX.1-dev's sizes, from its configs alone."""
+    folder = shutil.copytree(zoo.home / "flux", tmp_path / "flux", ignore=only_weights)
+    blocks = {"num_layers": 19, "num_single_layers": 38, "axes_dims_rope": (16, 56, 56)}
+    heads = {"attention_head_dim": 128, "num_attention_heads": 24}
+    prompts = {"joint_attention_dim": 4096, "pooled_projection_dim": 768}
+    edit_json(folder / "transformer/config.json", **blocks, **heads, **prompts)
+    t5 = {"d_model": 4096, "d_kv": 64, "d_ff": 10240, "num_layers": 24, "num_heads": 64}
+    edit_json(folder / "text_encoder_2/config.json", vocab_size=32128, **t5)
+    clip = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12}
+    edit_json(folder / "text_encoder/config.json", vocab_size=49408, **clip)
+    vae = {"block_out_channels": (128, 256, 512, 512), "layers_per_block": 2}
+    edit_json(folder / "vae/config.json", **vae)
+    for flags in (
+        ["--precision=bf16"],
+        ["--precision=auto", "--device=cuda", "--memory-budget=70GB"],
+    ):
+        parts = plan(f"--model={folder}", *flags).values()
+        assert {each["precision"] for each in parts} == {"bf16"}
+        assert 33e9 < sum(each["memory_bytes"] for each in parts) < 34e9
+
+
+def only_weights(folder, names):
+    return [name for name in names if name.endswith(".safetensors")]
 
 
 def test_an_fp8_file_has_its_true_size_and_loads(plan, tmp_path):
@@ -95,15 +122,17 @@ def test_packed_weights_count_by_their_bytes_with_their_scales(plan, demo_copy):
 def test_every_tensor_is_in_one_block_however_it_is_cut(zoo, tmp_path, model):
     for part in load(zoo.home / model, tmp_path).held.values():
         for most in (0, 50_000, 1 << 30) if part.weights else ():
-            blocks = blocks_of(part.weights, Cuts(most, buffers_move=most == 0))
+            blocks = blocks_of(part.weights, "fp16", Cuts(most, buffers_move=most == 0))
             names = [name for each in blocks for name in (*each.staying, *each.movable)]
             assert sorted(names) == sorted(part.weights.sources)
-            assert sum(b.size for b in blocks) == sum(map(part.weights.size_of, names))
+            assert sum(b.size for b in blocks) == sum(
+                part.weights.size_of(n, "fp16") for n in names
+            )
 
 
 def test_tied_weights_and_unsplit_classes_stay_together(zoo, tmp_path):
     weights = load(zoo.home / "flux", tmp_path).held["text_encoder_2"].weights
-    paths = [each.paths for each in blocks_of(weights, Cuts(0, unsplit=["T5Block"]))]
+    paths = [each.paths for each in blocks_of(weights, "fp32", Cuts(0, unsplit=["T5Block"]))]
     assert {("shared", "encoder.embed_tokens"), ("encoder.block.0",)} <= set(paths)
     module = whole(weights)
     assert module.shared.weight is module.encoder.embed_tokens.weight

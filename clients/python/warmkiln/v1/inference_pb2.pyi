@@ -1467,7 +1467,7 @@ class GetServerInfoResponse(_message.Message):
     backend: _builtins.str
     """The backend in use."""
     precision: _builtins.str
-    """The precision in use."""
+    """The precision of the default model's denoiser. A response gives that of each engine."""
     @_builtins.property
     def hardware(self) -> Global___Hardware:
         """What it computes on."""

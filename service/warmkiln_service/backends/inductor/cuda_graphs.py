@@ -22,6 +22,7 @@ class Recorder:
         self, launch: Launch, inputs: Sequence[Tensor]
     ) -> tuple[torch.cuda.CUDAGraph, Sequence[Tensor]]:
         launch(inputs)  # kernels are loaded and chosen here, which a recording may not do
+        torch.cuda.empty_cache()  # or else that call's scratch memory would stay beside the pool's
         self._stream = self._stream or torch.cuda.Stream(self._device)
         graph, other = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)
         with torch.cuda.stream(self._stream):

@@ -44,7 +44,8 @@ class OnnxRuntimeBackend:
         self._provider = providers.provider_for(device, options)
         on_cpu = self._provider is providers.CPU
         self.manner = Manner(
-            precisions=("fp32", "fp16") if on_cpu else ("fp16", "fp32"),
+            precisions=("fp32", "fp16"),
+            fast_elsewhere=("fp32",) if on_cpu else ("fp16", "fp32"),
             starts_cold=not on_cpu,
             copies_weights=True,
             shared=(graph.shared_graph(),),

@@ -68,7 +68,7 @@ class OpenVinoBackend:
             starts_cold=self._kind != "CPU",
             copies_weights=True,
             shared=(graph.shared_graph(),),
-            is_elsewhere=self._kind != "CPU",
+            fast_elsewhere=precisions[self._kind] if self._kind != "CPU" else (),
         )
 
     @cached_property

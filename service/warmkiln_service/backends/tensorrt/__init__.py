@@ -67,11 +67,10 @@ class TensorRtBackend:
         if not self._library.is_rtx:
             shared.append(Shared("tensorrt-timings", self._machine(), (TIMINGS_FILE,)))
         return Manner(
-            precisions=("fp16", "bf16", "fp32"),
             starts_cold=True,
             copies_weights=self.options.weights == "refit",
             shared=tuple(shared),
-            is_elsewhere=not self._on_gpu,
+            fast_elsewhere=() if self._on_gpu else ("fp16", "bf16", "fp32"),
         )
 
     def availability(self) -> Availability:

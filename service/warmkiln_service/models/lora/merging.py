@@ -32,19 +32,22 @@ def merge(base: Weights, patches: Sequence[Patch]) -> ChangedWeights:
 
 
 def _merged(weight: Tensor, changes: Sequence[tuple[float, Change]]) -> Tensor:
-    """Each change is worked out from the base weight, so their order does not matter."""
-    result = weight.clone(memory_format=torch.contiguous_format)
+    """Each change is worked out from the base weight, so their order does not matter.
+
+    The sum is in fp32, and is rounded once.
+    """
+    result = weight.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
     for scale, change in changes:
-        up, down = change.up.to(weight).flatten(1), change.down.to(weight).flatten(1)
+        up, down = change.up.to(result).flatten(1), change.down.to(result).flatten(1)
         if change.mid is not None:
-            down = torch.einsum("abk,bi->aik", change.mid.to(weight).flatten(2), down).flatten(1)
+            down = torch.einsum("abk,bi->aik", change.mid.to(result).flatten(2), down).flatten(1)
         if change.magnitude is None:
             result.flatten(1).addmm_(up, down, alpha=scale * change.factor)
         else:
             turned = weight + change.factor * (up @ down).view_as(weight)
             # The scale goes from the base to the trained weight, so that 0 is no DoRA at all.
-            result += scale * (_with_lengths(turned, change.magnitude.to(weight)) - weight)
-    return result
+            result += scale * (_with_lengths(turned, change.magnitude.to(result)) - weight)
+    return result.to(weight.dtype)
 
 
 def _with_lengths(weight: Tensor, lengths: Tensor) -> Tensor:

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from warmkiln_service.backends.base import MEMO, Tensors
+from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.pipeline.clock import Stage
 from warmkiln_service.pipeline.shape import Shape
+from warmkiln_service.recipe import Precision
 
 # Whole numbers and positions, which bf16 and fp16 would round.
 EXACT_INPUTS = (
@@ -46,8 +48,14 @@ class Component:
     repeated: tuple[str, ...] = ()  # under guidance, the second half of these inputs is the first
     lasting: tuple[str, ...] = ()  # inputs that are the same at every step
 
-    def run_eager(self, module: Any, inputs: Tensors) -> Tensors:
-        return self.run(module, {k: v for k, v in inputs.items() if not k.startswith(MEMO)})
+    def run_eager(self, module: Any, precision: Precision, inputs: Tensors) -> Tensors:
+        """As an engine does, it takes and gives fp32, and computes at the module's precision."""
+        narrowed = {
+            name: each if name in EXACT_INPUTS else each.to(DTYPES[precision])
+            for name, each in inputs.items()
+            if not name.startswith(MEMO)
+        }
+        return {name: each.float() for name, each in self.run(module, narrowed).items()}
 
 
 def tensors_among(**arguments: object) -> dict[str, Tensor]:

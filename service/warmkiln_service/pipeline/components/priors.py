@@ -1,7 +1,9 @@
 """The priors of Kandinsky and Stable Cascade, and Stable Cascade's second stage."""
 
+import copy
 from dataclasses import replace
 from types import SimpleNamespace
+from typing import Any
 
 from diffusers import PriorTransformer
 from diffusers.models import StableCascadeUNet
@@ -22,6 +24,13 @@ def _prior_inputs(hidden_states: Tensor, timestep: Tensor, **conditions: object)
     return tensors_among(hidden_states=hidden_states, timestep=timesteps, **conditions)
 
 
+def _cascade_forward(unet: Any, inputs: Tensors) -> Tensors:
+    """It embeds the time at the time's own precision, which is fp32 whatever its layers take."""
+    narrowing, embed = copy.copy(unet), unet.get_timestep_ratio_embedding
+    narrowing.get_timestep_ratio_embedding = lambda ratio: embed(ratio).to(inputs["sample"].dtype)
+    return plain_forward(narrowing, inputs)
+
+
 KANDINSKY_PRIOR = Component(
     name="prior",
     part="prior_prior",
@@ -40,7 +49,7 @@ CASCADE_PRIOR = Component(
     kind=StableCascadeUNet,
     stage="denoise",
     gather=tensors_among,
-    run=plain_forward,
+    run=_cascade_forward,
     blank=blank_like("sample"),
 )
 CASCADE_DENOISER = replace(

@@ -81,6 +81,8 @@ class Family:
     fixed_options: Mapping[str, bool] = field(default_factory=dict)  # of the pipeline
     checkpoint_options: tuple[str, ...] = ()  # those that model_index.json may set
     takes_loras: bool = True
+    signed_pipelines: tuple[Any, ...] = ()  # their tensors go from -1 to 1, and not from 0
+    needs_range: bool = False  # it was trained in bf16, and may overflow fp16
     misfit: Callable[[Mapping[str, Any]], str] = lambda parts: ""  # why parts cannot work together
     eager_reason: str = ""  # if it is set, the pipeline runs whole, with no stand-ins
     runtime: str = ""  # if it is set, the files are that runtime's graphs, and nothing is built
@@ -98,6 +100,11 @@ class Family:
     def parts(self) -> dict[str, Any]:
         kinds = {each.part: each.kind for each in self.components if each.name != "controlnet"}
         return {**self.other_parts, **kinds}
+
+    def main_component(self, part: str) -> str:
+        """The name of the one whose precision the part is placed at."""
+        names = {"vae": "vae_decoder"} | {each.part: each.name for each in self.components}
+        return names.get(part, part)
 
     def component(self, name: str, variant: str) -> Component:
         return next(

@@ -99,6 +99,7 @@ SD3 = Family(
     traits=_sd3_traits,
     misfit=lambda parts: _misfit(1, parts),
     conditions=_sd3_conditions,
+    needs_range=True,
 )
 FLUX = Family(
     name="flux",
@@ -119,4 +120,5 @@ FLUX = Family(
     traits=_flux_traits,
     misfit=lambda parts: _misfit(_FLUX_PATCH**2, parts),
     conditions=lambda scene: with_negative(scene, _flux_embed),
+    needs_range=True,
 )

@@ -77,6 +77,7 @@ def foreign_family(index: Mapping[str, Any], place: object) -> Family:
             key for key, value in index.items() if key in wanted and not isinstance(value, list)
         ),
         takes_loras=False,
+        needs_range=main == "transformer",
         eager_reason=f"warmkiln has no engines for a {name}, so it runs in eager PyTorch",
     )
 

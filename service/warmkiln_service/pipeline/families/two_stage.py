@@ -70,6 +70,7 @@ KANDINSKY = Family(
     other_parts={"prior_tokenizer": CLIPTokenizer},
     traits=_kandinsky_traits,
     conditions=_kandinsky_conditions,
+    signed_pipelines=(diffusers.KandinskyV22Pipeline,),
     takes_loras=False,
 )
 STABLE_CASCADE = Family(
@@ -89,5 +90,6 @@ STABLE_CASCADE = Family(
     optional=(("prior_image_encoder", "prior_feature_extractor"),),
     traits=_cascade_traits,
     conditions=_cascade_conditions,
+    needs_range=True,
     takes_loras=False,
 )

@@ -19,10 +19,11 @@ _LAYOUT = "transposed"
 
 
 def _lay_out(weight: Tensor) -> Tensor:
+    sums = weight.float()
     for axis in (2, 3):
-        first, middle, last = weight.unbind(axis)
-        weight = torch.stack([last, middle + last, first + middle, first], axis)
-    return weight.transpose(0, 1).contiguous(memory_format=torch.channels_last)
+        first, middle, last = sums.unbind(axis)
+        sums = torch.stack([last, middle + last, first + middle, first], axis)
+    return sums.to(weight.dtype).transpose(0, 1).contiguous(memory_format=torch.channels_last)
 
 
 def _candidates(picture: Tensor, weight: Tensor, device: torch.device) -> Candidates:

@@ -1577,7 +1577,7 @@ export type GetServerInfoResponse = Message<"warmkiln.v1.GetServerInfoResponse">
   backend: string;
 
   /**
-   * The precision in use.
+   * The precision of the default model's denoiser. A response gives that of each engine.
    *
    * @generated from field: string precision = 7;
    */

@@ -1,0 +1,81 @@
+"""On a GPU the host never waits between steps. A simulated one shows it, through a real server."""
+
+import pytest
+
+from tests.support import gpu_tasks, simulated_gpu
+from tests.support.cases import CASES, HIRES, IMAGE, MASK, request_for
+from tests.support.pictures import EQUAL_DB, psnr
+from warmkiln_service.pipeline import schedulers
+
+ONE_PASS = {
+    **{
+        name: case.request
+        for name, case in CASES.items()
+        if name.split("-", 1)[1] in ("text", "inpaint") and "kandinsky" not in name
+    },
+    **{name: CASES[name].request for name in ("sd-lora", "sd-two-controls", "sdxl-refiner")},
+    **{name: CASES[name].request for name in ("sdxl-control-inpaint", "cascade-image")},
+    "deep-cache": request_for("sd", deep_cache_interval=2, batch_size=2),
+    **{name: request_for("sd", scheduler=name) for name in schedulers.NAMES},
+    # Inpainting also adds noise to the picture at every step.
+    **{f"{n}-inpaint": request_for("sd", scheduler=n, **IMAGE, **MASK) for n in schedulers.NAMES},
+}
+# The host reads an image between two passes: to enlarge it, or to find its cached embedding.
+TWO_PASSES = {
+    "hires": request_for("sd", **HIRES),
+    **{name: CASES[name].request for name in ("kandinsky-text", "kandinsky-image")},
+}
+REQUESTS = ONE_PASS | TWO_PASSES
+SMALL = {"prompt": "a red circle", "width": 32, "height": 32, "steps": 8}
+LAG = 0.4  # many times what the host needs for a step
+
+
+@pytest.fixture(scope="module")
+def on_gpu():
+    with simulated_gpu.process() as run:
+        yield run
+
+
+@pytest.fixture(scope="module")
+def drawn(on_gpu, zoo):
+    return on_gpu(gpu_tasks.waits_and_images, zoo.settings(), REQUESTS)
+
+
+@pytest.mark.parametrize("name", REQUESTS)
+def test_nothing_between_two_denoiser_calls_waits(drawn, keeper, name):
+    image, gaps = drawn[name]
+    assert len(gaps) >= 2
+    assert [len(each) for each in gaps if each] == ([1] if name in TWO_PASSES else []), gaps
+    assert psnr(image, keeper.generate(**REQUESTS[name]).images[0]) >= EQUAL_DB + 10
+
+
+def test_nor_between_steps_that_requests_share(on_gpu, zoo, keeper):
+    requests = [request_for("sd", seed=seed, steps=16) for seed in (1, 2)]
+    settings = {"models": {"sd": str(zoo.home / "sd")}}
+    images, shared, gaps = on_gpu(gpu_tasks.shared_steps, settings, requests)
+    assert shared >= 4
+    assert [each for gap in gaps for each in gap if "to the host" not in each] == []
+    assert sum(map(len, gaps)) <= 1  # the first to end fetches its pixels
+    for image, request in zip(images, requests, strict=True):
+        assert psnr(image, keeper.generate(**request).images[0]) >= EQUAL_DB + 10
+
+
+def test_the_host_keeps_the_device_busy_and_is_at_most_two_steps_ahead(on_gpu):
+    assert on_gpu(gpu_tasks.on_a_slow_device, SMALL, LAG) == (2, [[]] * 7, None)
+
+
+def test_nan_ends_a_request_within_the_steps_that_were_launched(on_gpu):
+    _, gaps, error = on_gpu(gpu_tasks.on_a_slow_device, SMALL, LAG, 2)
+    assert "the denoiser of demo gave NaN" in error
+    assert 1 + len(gaps) <= 2 + 2
+
+
+def test_nan_at_the_last_step_is_not_missed(on_gpu):
+    *_, error = on_gpu(gpu_tasks.on_a_slow_device, SMALL | {"steps": 2}, LAG, 2)
+    assert "the denoiser of demo gave NaN" in error
+
+
+def test_a_stage_has_the_devices_time_and_not_the_hosts(on_gpu):
+    seconds = on_gpu(gpu_tasks.timings, SMALL | {"steps": 4}, LAG)
+    assert seconds["denoise_seconds"] >= 0.95 * 4 * LAG
+    assert sum(seconds.values()) == pytest.approx(2 * seconds["total_seconds"])
