@@ -104,9 +104,11 @@ def main() -> None:
     parser.add_argument("--switches", type=int, default=5)
     parser.add_argument("--rounds", type=int, default=4, help="0 times no steps")
     parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--precision", default="fp32")
     given = parser.parse_args()
-    command = ["serve", "--model=sd15=random:sd15", "--device=cpu", "--precision=fp32"]
-    command += ["--max-builds=2"]
+    command = ["serve", "--model=sd15=random:sd15", "--max-builds=2"]
+    command += [f"--device={given.device}", f"--precision={given.precision}"]
     with (
         tempfile.NamedTemporaryFile() as log,
         tempfile.TemporaryDirectory() as folder,

@@ -32,7 +32,7 @@ def printed(out):
     """Both spend their time in builds, which use one core, so they run side by side."""
     model = f"--model={write_tiny_sd2(out / 'sd2')}"
     flags = model, "--steps=2", "--rounds=1", f"--data-dir={out}", f"--json={out}/results.json"
-    flags += "--skip", "torch-compile", "bf16", "deep-cache"
+    flags += "--device=cpu", "--skip", "torch-compile", "bf16", "deep-cache"
     with ThreadPoolExecutor(2) as threads:
         yield {
             "demo": threads.submit(warmkiln, "demo", f"--out={out}"),
@@ -53,11 +53,13 @@ def test_the_benchmark_compares_engines_for_an_sd2_model_with_diffusers(printed,
     assert results["hardware"]["threads"] >= 1
     rows = {row["name"]: row for row in results["rows"]}
     exact = ["diffusers eager", "OpenVINO", "ONNX Runtime", "warmkiln inductor"]
+    exact.append("warmkiln on a miss")
     lossy = "warmkiln inductor + DeepCache 3 + int8_dynamic"
     assert (list(rows), results["absent"]) == ([*exact, lossy], [])
     for name, row in rows.items():
         assert (row["precision"], row["lossy"]) == ("fp32", name not in exact)
         assert min(row["seconds_per_image"], row["ready_seconds"], row["peak_rss_bytes"]) > 0
+        assert 0 < row["unencoded_seconds"] < row["seconds_per_image"]
         assert row["psnr"] >= EQUAL_DB if name in exact else row["psnr"] < rows[exact[-1]]["psnr"]
     assert rows["warmkiln inductor"]["build_peak_rss_bytes"] > 0
     assert Image.open(out / "results.png").width > 0

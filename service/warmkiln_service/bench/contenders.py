@@ -1,4 +1,4 @@
-"""The contenders. Each turn starts a process, warms it, times one image, and ends it."""
+"""The contenders. Each turn starts a process, warms it, times whole images, and ends it."""
 
 import base64
 import json
@@ -15,8 +15,10 @@ from warmkiln import Client, EngineOutcome
 from warmkiln.calls import Generation
 from warmkiln.errors import FailedPreconditionError
 from warmkiln.v1.inference_pb2 import GenerateRequest
+from warmkiln_service.backends import EAGER
 from warmkiln_service.bench import memory, peers
-from warmkiln_service.bench.trial import WARM_UP_PROMPT, WARM_UP_STEPS, Measurement, Trial
+from warmkiln_service.bench.timing import time_images
+from warmkiln_service.bench.trial import WARM_UP_PROMPT, WARM_UP_STEPS, Drawn, Measurement, Trial
 from warmkiln_service.processes import ServerProcess
 
 
@@ -49,8 +51,9 @@ class Peer:
     def take_turn(self, trial: Trial) -> Measurement:
         result = self._run(trial, first_start=False)
         png, details = base64.b64decode(result["png"]), {"settings": result["settings"]}
+        details |= result["figures"]
         return Measurement(
-            result["seconds"], result["ready_seconds"], result["peak_rss_bytes"], png, details
+            details.pop("seconds"), result["ready_seconds"], result["peak_rss_bytes"], png, details
         )
 
     def _run(self, trial: Trial, first_start: bool) -> Any:
@@ -87,11 +90,13 @@ class Servers:
     data_dir: Path
     cache: str
     log: Path
+    device: str
 
     @contextmanager
     def replica(self, *flags: str) -> Iterator[tuple[Client, int]]:
-        command = "serve", f"--model=bench={self.source}", "--cache", self.cache, "--device=cpu"
-        flags = "--no-local-copy", *flags  # each turn fetches, as a new replica would
+        command = "serve", f"--model=bench={self.source}", "--cache", self.cache
+        # Each turn fetches, as a new replica would.
+        flags = "--no-local-copy", f"--device={self.device}", *flags
         server = ServerProcess((*command, *flags), self.data_dir, self.log)
         with server, Client(server.address) as kiln:
             yield kiln, server.process.pid
@@ -108,7 +113,8 @@ class Warmkiln:
     def label(self) -> dict[str, Any]:
         lossy = [f"DeepCache {self.deep_cache_interval}"] if self.deep_cache_interval else []
         lossy += [self.quantization] if self.quantization else []
-        name = " + ".join([f"warmkiln {self.backend}", *lossy])
+        path = "on a miss" if self.backend == EAGER else self.backend
+        name = " + ".join([f"warmkiln {path}", *lossy])
         return {"name": name, "precision": self.precision, "lossy": bool(lossy)}
 
     def start_cold(self, trial: Trial) -> dict[str, Any]:
@@ -141,22 +147,32 @@ class Warmkiln:
             loaded = time.monotonic()
             uses = self._compile(kiln, trial)
             fetched = time.monotonic()
-            if {use.outcome for use in uses} != {EngineOutcome.ENGINE_OUTCOME_FETCHED}:
+            outcomes = {use.outcome for use in uses}
+            if self.backend != EAGER and outcomes != {EngineOutcome.ENGINE_OUTCOME_FETCHED}:
                 raise FailedPreconditionError("the replica did not get its engines from the cache")
             self._draw(kiln, trial, WARM_UP_PROMPT, WARM_UP_STEPS)
-            ready = time.monotonic()
-            result = self._draw(kiln, trial, trial.prompt, trial.steps)
-            seconds, peak = time.monotonic() - ready, memory.counter(pid, "VmHWM")
-        details = {
+            ready, stages = time.monotonic(), []
+
+            def draw_file(prompt: str) -> Drawn:
+                result = self._draw(kiln, trial, prompt, trial.steps)
+                stages.append(result.timings)
+                return Drawn(result.files[0], result.timings.image_encoding_seconds)
+
+            png, figures = time_images(draw_file, trial)
+            peak = memory.counter(pid, "VmHWM")
+        details = figures | {
             "cached_engine_ready_seconds": fetched - loaded,
-            "denoise_seconds": result.timings.denoise_seconds,
-            "decode_seconds": result.timings.decode_seconds,
+            "text_seconds": stages[-1].text_seconds,
+            "denoise_seconds": stages[-1].denoise_seconds,
+            "decode_seconds": stages[-1].decode_seconds,
             "peak_anonymous_bytes": max(anonymous),
         }
-        return Measurement(seconds, ready - started, peak, result.files[0], details)
+        return Measurement(details.pop("seconds"), ready - started, peak, png, details)
 
     def _replica(self, trial: Trial) -> Any:
-        flags = [f"--precision={self.precision}", f"--threads={trial.threads}"]
+        # On a GPU that is the denoiser's, and `auto` may give the VAE another.
+        flags = [f"--precision={'auto' if trial.on_gpu else self.precision}"]
+        flags.append(f"--threads={trial.threads}")
         flags.append(f"--backend={self.backend}")
         flags += [f"--quantize=denoiser={self.quantization}"] if self.quantization else []
         return self.servers.replica(*flags)

@@ -14,40 +14,53 @@ def _is_ours(row: Results) -> bool:
     return bool(row["name"].startswith("warmkiln"))
 
 
-def speed(results: Results, row: Results) -> float:
+def speed(results: Results, row: Results, figure: str = "seconds_per_image") -> float:
     """Against the fastest peer of the same precision, or of any if none has it."""
     peers = [each for each in results["rows"] if not _is_ours(each)]
     alike = [each for each in peers if each["precision"] == row["precision"]] or peers
-    return float(min(each["seconds_per_image"] for each in alike) / row["seconds_per_image"])
+    return float(min(each[figure] for each in alike) / row[figure])
 
 
 def _heading(results: Results) -> str:
     machine = results["hardware"]
-    return (
-        f"{results['model']}, {results['width']}x{results['height']}, {results['steps']} steps\n"
-        f"{machine['name']}, {machine['instruction_set']}, {machine['threads']} threads, "
+    of_a_cpu = (
+        f", {machine['instruction_set']}, {machine['threads']} threads, "
         f"matrix multiply at {machine['matmul_gflops']:.0f} GFLOP/s"
     )
+    return (
+        f"{results['model']}, {results['width']}x{results['height']}, {results['steps']} steps\n"
+        f"{machine['name']}{of_a_cpu if machine['device'] == 'cpu' else ''}"
+    )
+
+
+def _cells(results: Results, row: Results) -> dict[str, str]:
+    """By column."""
+
+    def timed(figure: str) -> str:
+        return f"{row[figure]:.3g} s, {speed(results, row, figure):.2f}x"
+
+    cells = {
+        "": row["name"],
+        "precision": row["precision"],
+        "an image": timed("seconds_per_image"),
+        "without encoding": timed("unencoded_seconds"),
+        "cold ready": f"{row['cold_ready_seconds']:.0f} s" if "cold_ready_seconds" in row else "-",
+        "warm ready": f"{row['ready_seconds']:.0f} s",
+        "peak RAM": f"{row['peak_rss_bytes'] / 1e9:.1f} GB",
+        "PSNR": "reference" if row is results["rows"][0] else f"{row['psnr']:.0f} dB",
+    }
+    if "busy_share" in row:
+        cells["peak on device"] = f"{row['peak_device_bytes'] / 1e9:.1f} GB"
+        cells["device busy"] = f"{row['busy_share']:.0%}"
+    return cells
 
 
 def print_results(results: Results) -> None:
     print(_heading(results) + "\n")
-    output.print_table(
-        ("", "precision", "s/image", "speed", "cold ready", "warm ready", "peak memory", "PSNR"),
-        (
-            (
-                row["name"],
-                row["precision"],
-                f"{row['seconds_per_image']:.2f}",
-                f"{speed(results, row):.2f}x",
-                f"{row['cold_ready_seconds']:.0f} s" if "cold_ready_seconds" in row else "-",
-                f"{row['ready_seconds']:.0f} s",
-                f"{row['peak_rss_bytes'] / 1e9:.1f} GB",
-                "reference" if row is results["rows"][0] else f"{row['psnr']:.0f} dB",
-            )
-            for row in results["rows"]
-        ),
-    )
+    table = [_cells(results, row) for row in results["rows"]]
+    output.print_table(tuple(table[0]), (tuple(each.values()) for each in table))
+    if results["hardware"]["device"] != "cpu" and "device busy" not in table[0]:
+        print("device memory and the busy share need CUDA, and: pip install nvidia-ml-py")
     for row in results["absent"]:
         print(f"{row['name']} at {row['precision']}: {row['reason']}")
     print("\nspeed is against the fastest peer; ready is from process start to a one-step image")

@@ -10,16 +10,18 @@ from typing import Any
 
 from warmkiln.errors import FailedPreconditionError, WarmkilnError
 from warmkiln.v1.inference_pb2 import GenerateRequest
+from warmkiln_service.backends import EAGER
 from warmkiln_service.backends.packages import version_of
 from warmkiln_service.bench.contenders import Contender, Peer, Servers, Warmkiln
 from warmkiln_service.bench.measures import matmul_gflops, psnr
 from warmkiln_service.bench.peers import RUNTIMES
+from warmkiln_service.bench.timing import used_device_bytes
 from warmkiln_service.bench.trial import Measurement, Trial
 from warmkiln_service.processes import ServerProcess
 
 DEEP_CACHE_INTERVAL = 3
 _PACKAGES = ("warmkiln", "torch", "diffusers", "openvino", "onnxruntime", "torchao")
-_REQUIRED = 2  # the reference, and ours at fp32: with either missing there is nothing to say
+_REQUIRED = 2  # the reference, and ours beside it: with either missing there is nothing to say
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,8 @@ class Benchmark:
     skip: Collection[str]
     cache: str | None  # None starts an empty one
     announce: Callable[[str, int], None]  # gets what starts now, and how many tasks there are
-    backends: Sequence[str] = ()  # ours beside inductor, at fp32
+    backends: Sequence[str] = ()  # ours beside inductor
+    device: str = "auto"
 
     def run(self) -> dict[str, Any]:
         with ExitStack() as stack:
@@ -42,9 +45,10 @@ class Benchmark:
             scratch = Path(stack.enter_context(folder))
             log, command = scratch / "log", ("cache", "serve")
             cache = self.cache or stack.enter_context(ServerProcess(command, scratch, log)).address
-            servers = Servers(self.source, self.data_dir, cache, log)
-            trial, hardware, has_bf16 = self._survey(servers)
-            rows, absent, rates = self._race(trial, self._field(servers, scratch, has_bf16))
+            servers = Servers(self.source, self.data_dir, cache, log, self.device)
+            trial, hardware, precision = self._survey(servers)
+            field = self._field(servers, scratch, precision, trial.on_gpu)
+            rows, absent, rates = self._race(trial, field)
         return {
             "format_version": 1,
             "hardware": hardware | {"matmul_gflops": statistics.median(rates)},
@@ -58,7 +62,8 @@ class Benchmark:
             "absent": absent,
         }
 
-    def _survey(self, servers: Servers) -> tuple[Trial, dict[str, Any], bool]:
+    def _survey(self, servers: Servers) -> tuple[Trial, dict[str, Any], str]:
+        """With the precision that `auto` gives the denoiser."""
         self.announce(f"loading {self.source}", 1)
         with servers.replica() as (kiln, _):
             defaults, server = kiln.list_models()[0].defaults, kiln.server_info()
@@ -68,23 +73,24 @@ class Benchmark:
             kiln.compile_dry_run(requests=[example])
         hardware = {field.name: value for field, value in server.hardware.ListFields()}
         request = width, height, self.steps, defaults.guidance_scale, server.hardware.threads
-        return (
-            Trial(self.source, str(self.data_dir), *request),
-            hardware,
-            server.precision == "bf16",
-        )
+        trial = Trial(self.source, str(self.data_dir), *request, server.hardware.device)
+        return trial, hardware, server.precision
 
-    def _field(self, servers: Servers, scratch: Path, has_bf16: bool) -> list[Contender]:
-        precisions = ["fp32", "bf16"] if has_bf16 and "bf16" not in self.skip else ["fp32"]
-        reference, *others = (each for each in RUNTIMES if each.flag not in self.skip)
+    def _field(self, servers: Servers, scratch: Path, auto: str, on_gpu: bool) -> list[Contender]:
+        precisions = [auto] if on_gpu else ["fp32"]
+        precisions += [auto] if auto not in (*precisions, *self.skip) else []
+        runtimes = (each for each in RUNTIMES if each.has_gpu or not on_gpu)
+        reference, *others = (each for each in runtimes if each.flag not in self.skip)
         field: list[Contender] = []
         for precision in precisions:
             field += [Peer(reference, precision, scratch), Warmkiln(servers, precision)]
             able = (each for each in others if each.has_bf16 or precision == "fp32")
             field += [Peer(runtime, precision, scratch) for runtime in able]
-        field += [Warmkiln(servers, "fp32", backend=name) for name in dict.fromkeys(self.backends)]
+        ours = (Warmkiln(servers, precisions[0], backend=name) for name in self.backends)
+        field += dict.fromkeys(ours)
         lossy = Warmkiln(servers, precisions[-1], DEEP_CACHE_INTERVAL)
-        optional = {"deep-cache": lossy, "int8": replace(lossy, quantization="int8_dynamic")}
+        optional = {"miss": Warmkiln(servers, precisions[-1], backend=EAGER), "deep-cache": lossy}
+        optional |= {} if on_gpu else {"int8": replace(lossy, quantization="int8_dynamic")}
         return field + [each for flag, each in optional.items() if flag not in self.skip]
 
     def _race(
@@ -103,7 +109,9 @@ class Benchmark:
                 try:
                     if number:
                         rates.append(matmul_gflops())
-                        measured = contender.take_turn(turn)
+                        idle, measured = used_device_bytes(turn), contender.take_turn(turn)
+                        if "peak_device_bytes" in measured.details:
+                            measured.details["peak_device_bytes"] -= idle
                         turns[contender].append(replace(measured, matmul_gflops=rates[-1]))
                     else:
                         cold[contender] = contender.start_cold(turn)
@@ -126,6 +134,6 @@ def _row(rounds: Sequence[Measurement], reference: Sequence[Measurement]) -> dic
         "psnr": min(psnr(a.png, b.png) for a, b in zip(rounds, reference, strict=True)),
     }
     for name in rounds[0].details:
-        summary = statistics.median if name.endswith("_seconds") else max
+        summary = statistics.median if name.endswith(("_seconds", "_share")) else max
         row[name] = summary([each.details[name] for each in rounds])
     return row

@@ -1,7 +1,7 @@
 """One contender's turn: what it is asked for, and what is measured."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 WARM_UP_STEPS = 1
 WARM_UP_PROMPT = "a small green square"
@@ -16,8 +16,18 @@ class Trial:
     steps: int
     guidance_scale: float
     threads: int
+    device: str = "cpu"
     prompt: str = ""
     seed: int = 0
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device != "cpu"
+
+
+class Drawn(NamedTuple):
+    png: bytes
+    encoding_seconds: float
 
 
 @dataclass(frozen=True)

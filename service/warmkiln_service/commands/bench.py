@@ -13,19 +13,20 @@ from warmkiln_cache.hosting import settings
 from warmkiln_cache.hosting.allocator import ask_for_huge_pages
 from warmkiln_service.processes import unwind_on_sigterm
 from warmkiln_service.quiet import quiet_libraries
-from warmkiln_service.settings import Settings
+from warmkiln_service.settings import DEVICES, Settings
 
-_OPTIONAL = ("torch-compile", "openvino", "onnxruntime", "bf16", "deep-cache", "int8")
-_BACKENDS = ("torch-compile", "openvino", "onnxruntime", "fastest")
+_OPTIONAL = ("torch-compile", "openvino", "onnxruntime", "bf16", "miss", "deep-cache", "int8")
+_BACKENDS = ("torch-compile", "tensorrt", "openvino", "onnxruntime", "fastest")
 
 
 def main(argv: Sequence[str]) -> None:
     parser = arguments.Parser(
         "warmkiln bench",
-        "Time whole images on the CPU, through gRPC and on other runtimes. Run nothing else.",
+        "Time whole images, through gRPC and on other runtimes. Run nothing else.",
     )
     add = parser.add_argument
     add("--model", default="random:sd15", metavar="SOURCE", help="default: %(default)s")
+    add("--device", default="auto", help=f"{DEVICES} (default: a GPU if there is one)")
     add("--size", type=arguments.size, metavar="WxH", help="default: the model's")
     add("--steps", type=arguments.count, default=20, metavar="N", help="default: %(default)s")
     add("--rounds", type=arguments.count, default=3, metavar="N", help="default: %(default)s")
@@ -63,7 +64,8 @@ def main(argv: Sequence[str]) -> None:
                 print(text, file=sys.stderr, flush=True)
 
         trial = given.model, data_dir, given.size, given.steps, given.rounds
-        results = Benchmark(*trial, given.skip, given.cache, announce, given.backend).run()
+        rows = given.skip, given.cache, announce, given.backend
+        results = Benchmark(*trial, *rows, given.device).run()
     if given.json:
         given.json.write_text(json.dumps(results, indent=2) + "\n")
     report.print_results(results)

@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from warmkiln_service.bench.trial import Trial
+from warmkiln_service.recipe import Precision
 
 
 @dataclass(frozen=True)
@@ -14,6 +15,7 @@ class Runtime:
     module: str
     packages: tuple[str, ...] = ()
     has_bf16: bool = True
+    has_gpu: bool = False
 
     def missing(self) -> list[str]:
         return [package for package in self.packages if find_spec(package) is None]
@@ -22,13 +24,13 @@ class Runtime:
 @dataclass(frozen=True)
 class Setup:
     trial: Trial
-    precision: str
+    precision: Precision
     folder: Path  # the runtime's own cache, which is empty at its first start
 
 
 RUNTIMES = (
-    Runtime("diffusers eager", "eager", "eager"),
-    Runtime("torch.compile", "torch-compile", "compiled"),
+    Runtime("diffusers eager", "eager", "eager", has_gpu=True),
+    Runtime("torch.compile", "torch-compile", "compiled", has_gpu=True),
     Runtime("OpenVINO", "openvino", "openvino", ("openvino",)),
     Runtime(
         "ONNX Runtime",

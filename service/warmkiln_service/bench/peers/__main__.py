@@ -17,7 +17,8 @@ from warmkiln_service.bench import memory
 from warmkiln_service.bench.peers import Setup
 from warmkiln_service.bench.peers.drawing import draw
 from warmkiln_service.bench.reference import diffusers_pipeline
-from warmkiln_service.bench.trial import WARM_UP_PROMPT, WARM_UP_STEPS, Trial
+from warmkiln_service.bench.timing import time_images
+from warmkiln_service.bench.trial import WARM_UP_PROMPT, WARM_UP_STEPS, Drawn, Trial
 
 
 def _take_turn(runtime: Any, setup: Setup, first_start: bool) -> dict[str, Any]:
@@ -25,16 +26,20 @@ def _take_turn(runtime: Any, setup: Setup, first_start: bool) -> dict[str, Any]:
     pipeline = diffusers_pipeline(trial.source, Path(trial.data_dir))
     settings = runtime.accelerate(pipeline, setup)
     draw(pipeline, trial, WARM_UP_PROMPT, WARM_UP_STEPS)
-    result = {"ready_at": time.monotonic(), "settings": settings}
+    result: dict[str, Any] = {"ready_at": time.monotonic(), "settings": settings}
     if first_start:
         if hasattr(runtime, "tune"):
             runtime.tune(pipeline, setup)
         return result
-    started, file = time.perf_counter(), io.BytesIO()
-    image = draw(pipeline, trial, trial.prompt, trial.steps)
-    result["seconds"] = time.perf_counter() - started
-    image.save(file, "png")
-    result["png"] = base64.b64encode(file.getvalue()).decode()
+
+    def draw_file(prompt: str) -> Drawn:
+        image = draw(pipeline, trial, prompt, trial.steps)
+        started, file = time.perf_counter(), io.BytesIO()
+        image.save(file, "png", compress_level=1)
+        return Drawn(file.getvalue(), time.perf_counter() - started)
+
+    png, result["figures"] = time_images(draw_file, trial)
+    result["png"] = base64.b64encode(png).decode()
     return result | {"peak_rss_bytes": memory.counter(os.getpid(), "VmHWM")}
 
 

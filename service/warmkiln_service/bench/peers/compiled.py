@@ -1,4 +1,4 @@
-"""diffusers with torch.compile. Freezing lets inductor pack the weights for oneDNN and MKL."""
+"""diffusers with torch.compile, as diffusers advises for a GPU, and with freezing on a CPU."""
 
 import os
 from typing import Any
@@ -7,14 +7,19 @@ import torch
 import torch._inductor.config
 
 from warmkiln_service.bench.peers import Setup
+from warmkiln_service.bench.peers.drawing import place
 
 
 def accelerate(pipeline: Any, setup: Setup) -> str:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(setup.folder)
-    torch._inductor.config.freezing = True  # tracing reads it too, so an option would be too late
-    if setup.precision == "bf16":
-        pipeline.to(torch.bfloat16)
+    on_gpu = setup.trial.on_gpu
+    # It packs the weights for oneDNN and MKL. Tracing reads it too, so an option would be too late.
+    torch._inductor.config.freezing = not on_gpu
+    place(pipeline, setup)
+    if on_gpu:
+        pipeline.fuse_qkv_projections()
     for module in (pipeline.unet, pipeline.vae.decoder):
         module.to(memory_format=torch.channels_last)
-        module.compile(fullgraph=True, dynamic=False)
-    return "freezing, channels-last, one static graph"
+        module.compile(fullgraph=True, dynamic=False, mode="reduce-overhead" if on_gpu else None)
+    own = "fused QKV, reduce-overhead" if on_gpu else "freezing"
+    return f"{own}, channels-last, one static graph"

@@ -6,21 +6,39 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from warmkiln_service.bench.peers import Setup
 from warmkiln_service.bench.trial import Trial
+from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.components.autoencoders import VAE_DECODER
 from warmkiln_service.pipeline.components.unets import UNET_DENOISER
 from warmkiln_service.pipeline.stand_ins import stand_in
+from warmkiln_service.serving.hardware import fast_precisions
+
+
+def place(pipeline: Any, setup: Setup) -> None:
+    """On the device, at the precision."""
+    device, vae = torch.device(setup.trial.device), pipeline.vae
+    pipeline.to(device, DTYPES[setup.precision])
+    # Left alone, SDXL's pipeline would recast its VAE to fp32 and back for each image.
+    is_recast = hasattr(pipeline, "upcast_vae") and vae.config.force_upcast
+    if is_recast and setup.precision == "fp16" and "bf16" in fast_precisions(device):
+        vae.to(torch.bfloat16)
+        vae.post_quant_conv.register_forward_pre_hook(lambda _, given: given[0].bfloat16())
 
 
 def draw(pipeline: Any, trial: Trial, prompt: str, steps: int) -> Any:
+    # At half precision a pipeline would draw other noise from the same seed.
+    generator, scale = torch.Generator("cpu").manual_seed(trial.seed), pipeline.vae_scale_factor
+    size = 1, pipeline.vae.config.latent_channels, trial.height // scale, trial.width // scale
     return pipeline(
         prompt,
         width=trial.width,
         height=trial.height,
         num_inference_steps=steps,
         guidance_scale=trial.guidance_scale,
-        generator=torch.Generator("cpu").manual_seed(trial.seed),
+        latents=torch.randn(size, generator=generator).to(pipeline.unet.dtype),
+        generator=generator,
     ).images[0]
 
 

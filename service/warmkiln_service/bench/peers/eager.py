@@ -7,15 +7,15 @@ from typing import Any
 import torch
 
 from warmkiln_service.bench.peers import Setup
-from warmkiln_service.bench.peers.drawing import draw
+from warmkiln_service.bench.peers.drawing import draw, place
 from warmkiln_service.bench.trial import WARM_UP_PROMPT, WARM_UP_STEPS, Trial
+from warmkiln_service.pipeline.run_ahead import Marker
 
 _LAYOUTS_FILE = "layouts.json"
 
 
 def accelerate(pipeline: Any, setup: Setup) -> str:
-    if setup.precision == "bf16":
-        pipeline.to(torch.bfloat16)
+    place(pipeline, setup)
     file = setup.folder / _LAYOUTS_FILE
     chosen = json.loads(file.read_text()) if file.exists() else []
     for name in chosen:
@@ -37,11 +37,15 @@ def tune(pipeline: Any, setup: Setup) -> None:
 def _fastest_calls(pipeline: Any, trial: Trial, modules: dict[str, Any]) -> dict[str, float]:
     seconds: dict[Any, list[float]] = {module: [] for module in modules.values()}
 
+    def now() -> float:
+        Marker(torch.device(trial.device)).wait()
+        return time.perf_counter()
+
     def start(module: Any, *_: object) -> None:
-        seconds[module].append(-time.perf_counter())
+        seconds[module].append(-now())
 
     def stop(module: Any, *_: object) -> None:
-        seconds[module][-1] += time.perf_counter()
+        seconds[module][-1] += now()
 
     hooks = [module.register_forward_pre_hook(start) for module in modules.values()]
     hooks += [module.register_forward_hook(stop) for module in modules.values()]
