@@ -45,13 +45,15 @@ test: lint tools
 test-all: lint tools
 	$(BIN)/pytest
 
-# These use the Python that has your CUDA build of torch, and the extras `cuda` and `dev`.
+# Tests that share a build are one group, and the groups run side by side.
+# These use the Python that has your CUDA build of torch, and the extras `cuda` and `dev`, and nvidia-ml-py.
 test-gpu:
 	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "torch sees no GPU"'
-	$(PYTHON) -m pytest -m gpu
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses auto --maxprocesses 12 --dist loadgroup -m gpu
 
 bench-gpu:
-	$(PYTHON) benchmarks/gpu.py
+	$(PYTHON) -m warmkiln bench --device cuda --model random:sd15 --steps 20
+	$(PYTHON) -m warmkiln bench --device cuda --model random:sdxl --steps 30
 
 lint: install node
 	$(BIN)/ruff check .

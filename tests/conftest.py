@@ -22,6 +22,21 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
 
 
+@pytest.fixture
+def without_tf32():
+    """For a comparison with diffusers on a GPU.
+
+    TF32 turns a difference in a last bit into one in the third digit, which leaves about 60 dB. A
+    second pass over a picture, with the test models' amplified encoders, takes that below 50.
+    """
+    import torch
+
+    from warmkiln_service.engines.verification import true_fp32
+
+    with true_fp32(torch.device("cuda" if torch.cuda.is_available() else "cpu")):
+        yield
+
+
 @pytest.fixture(scope="session")
 def s3(tmp_path_factory):
     """A real S3 server, and the variables that point to it."""

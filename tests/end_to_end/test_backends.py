@@ -1,6 +1,7 @@
 """What every backend must do, on its real compiler: with a UNet, SDXL and a transformer."""
 
 import shutil
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -27,6 +28,7 @@ class Bench:
     backend: str
     zoo: Zoo
     built: list
+    profiles: dict  # by model: its build, which runs beside the others
     builder: Client
     other: Client  # another process, which never builds
 
@@ -37,9 +39,17 @@ class Bench:
         return result
 
 
+def profile_for(model):
+    most = {"width": 128, "height": 96, "batch_size": 3}
+    most |= {} if model == "sd3" else {"prompt_tokens": 154}
+    return {"min": {"width": 48, "height": 32}, "opt": {"width": 96, "height": 64}, "max": most}
+
+
 def _on(device, backend):
     mark = pytest.mark.slow if device == "cpu" else pytest.mark.gpu
-    return pytest.param((backend, device), marks=mark, id=f"{backend}-{device}")
+    return pytest.param(
+        (backend, device), marks=[mark, pytest.mark.xdist_group(backend)], id=f"{backend}-{device}"
+    )
 
 
 @pytest.fixture(scope="module")
@@ -70,11 +80,17 @@ def bench(request, zoo, tuned, tmp_path_factory):
         flags += [f"--model={name}={source}" for name, source in models.items()]
         command = "serve", "--build=never", *flags
         other = stack.enter_context(ServerProcess(command, home / "other", home / "log"))
-        server = inference_server(home / "builder", models=models, max_builds=3, **shared)
+        server = inference_server(home / "builder", models=models, max_builds=6, **shared)
         builder = stack.enter_context(Client(stack.enter_context(server)))
+        callers = stack.enter_context(ThreadPoolExecutor(len(DENOISERS)))
+        profiles = {
+            model: callers.submit(builder.compile, model=model, profiles=[profile_for(model)])
+            for model in DENOISERS
+        }
         built = builder.compile(requests=[request_for(model) for model in DENOISERS])
+        wait(profiles.values())
         reader = stack.enter_context(Client(other.address))
-        yield Bench(backend, Zoo(zoo.home, device), built, builder, reader)
+        yield Bench(backend, Zoo(zoo.home, device), built, profiles, builder, reader)
 
 
 @each_model
@@ -104,10 +120,7 @@ def test_a_profile_serves_all_within_its_bounds_and_nothing_else(bench, model):
     def sized(width, height, **options):
         return request_for(model, width=width, height=height, **options)
 
-    most = {"width": 128, "height": 96, "batch_size": 3}
-    most |= {} if model == "sd3" else {"prompt_tokens": 154}
-    profile = {"min": {"width": 48, "height": 32}, "opt": {"width": 96, "height": 64}, "max": most}
-    (built,) = bench.builder.compile(model=model, profiles=[profile])
+    profile, (built,) = profile_for(model), bench.profiles[model].result()
     assert outcomes([built, *bench.other.compile(model=model, profiles=[profile])]) == [
         "BUILT",
         "FETCHED",

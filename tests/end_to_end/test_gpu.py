@@ -36,7 +36,7 @@ def test_auto_takes_the_gpu(kiln):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_every_family_and_task_equals_diffusers_on_the_gpu(kiln, zoo, name):
+def test_every_family_and_task_equals_diffusers_on_the_gpu(kiln, zoo, name, without_tf32):
     CASES[name].check(kiln, Zoo(zoo.home, "cuda"))
 
 
@@ -77,9 +77,9 @@ def test_the_safety_checker_runs(demo_copy, tmp_path):
         assert kiln.generate(PROMPT, steps=2).images[0].getbbox() is None
 
 
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_half_precision_draws_what_was_asked(tmp_path, precision):
+@pytest.mark.parametrize(("precision", "used"), [("bf16",) * 2, ("fp16",) * 2, ("auto", "fp16")])
+def test_half_precision_draws_what_was_asked(tmp_path, precision, used):
     server = inference_server(tmp_path, device="cuda:0", backend="eager", precision=precision)
     with server as address, Client(address) as kiln:
-        assert kiln.generate(PROMPT, steps=1).engines[0].precision == precision
+        assert kiln.generate(PROMPT, steps=1).engines[0].precision == used
         assert share_drawn_right(kiln) >= 0.9

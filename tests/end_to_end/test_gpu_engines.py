@@ -12,23 +12,26 @@ from warmkiln import Client
 pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture(scope="module", params=["fp16", "bf16"])
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(each, marks=pytest.mark.xdist_group(each)) for each in ("fp16", "bf16")],
+)
 def server(request, tmp_path_factory):
     home = tmp_path_factory.mktemp("data")
 
     def start(**settings):
         return inference_server(home, device="cuda", precision=request.param, **settings)
 
-    with start(max_builds=2) as address, Client(address) as kiln:
-        assert outcomes(kiln.compile()) == ["BUILT", "BUILT"]
+    with start(max_builds=3) as address, Client(address) as kiln:
+        assert outcomes(kiln.compile()) == ["BUILT"] * 3
     gc.collect()  # its graphs go, and the pool that they shared
     return start
 
 
 def test_engines_have_the_gpus_rewrites_and_draw_what_was_asked(server):
     with server() as address, Client(address) as kiln:
-        denoiser, decoder = kiln.generate("a red circle", miss_policy="fail").engines
-        assert outcomes([denoiser, decoder]) == ["FETCHED", "FETCHED"]
+        text, denoiser, decoder = kiln.generate("a red circle", miss_policy="fail").engines
+        assert outcomes([text, denoiser, decoder]) == ["FETCHED"] * 3
         assert denoiser.key_fields["hardware"].startswith("sm_")
         assert {"attention", "fused_qkv", "group_norm"} <= set(denoiser.rewrites)
         assert share_drawn_right(kiln, miss_policy="fail") >= 0.9

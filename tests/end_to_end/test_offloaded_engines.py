@@ -20,7 +20,7 @@ REQUESTS = [request_for("sd"), request_for("sd", **lora("ink"))]
     scope="module",
     params=[
         pytest.param("cpu", marks=pytest.mark.slow),
-        pytest.param("cuda", marks=pytest.mark.gpu),
+        pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.xdist_group("offloaded")]),
     ],
 )
 def built(request, zoo, tmp_path_factory):
@@ -28,6 +28,7 @@ def built(request, zoo, tmp_path_factory):
     tuned = fine_tune(shutil.copytree(zoo.home / "sd", home / "tuned"))
     settings = {"models": {"sd": str(zoo.home / "sd"), "tuned": str(tuned)}}
     settings |= {"device": request.param, "lora_dir": zoo.home / "loras"}
+    settings |= {"components": "denoiser,vae_decoder"}
     with inference_server(home, max_builds=2, **settings) as address, Client(address) as kiln:
         kiln.compile(requests=[request_for(name) for name in settings["models"]])
         files = [kiln.generate(**each, miss_policy="fail").files for each in REQUESTS]
@@ -56,6 +57,7 @@ def test_memory_is_flat_over_50_loads_of_models_and_engines(built):
     home, settings, _ = built
     flags = [f"--model={name}={source}" for name, source in settings["models"].items()]
     flags += f"--device={settings['device']}", "--precision=fp32", "--max-engines=2"
+    flags.append(f"--components={settings['components']}")
     command, sizes = ("serve", "--offload=model", *flags), []
     with ServerProcess(command, home, home / "log") as server, Client(server.address) as kiln:
         for turn, name in enumerate(["sd", "tuned"] * 35):

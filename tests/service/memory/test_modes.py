@@ -66,7 +66,7 @@ def test_it_draws_the_same_with_add_ons_and_with_two_requests_at_once(zoo, tmp_p
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_every_family_runs_layer_by_layer(zoo, tmp_path, device):
+def test_every_family_runs_layer_by_layer(zoo, tmp_path, device, without_tf32):
     names = "sdxl", "sd3", "flux", "kandinsky", "cascade"
     server = serving(tmp_path, zoo, names, backend="eager", offload="sequential", device=device)
     with server as address, Client(address) as kiln:
@@ -110,7 +110,7 @@ def test_a_streamed_component_runs_eager_and_says_why(zoo, compiler, tmp_path, w
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_fp8_storage_equals_diffusers_layerwise_casting(compiler, tmp_path, device):
+def test_fp8_storage_equals_diffusers_layerwise_casting(compiler, tmp_path, device, without_tf32):
     folder = write_tiny_sd2(tmp_path / "sd2")
     pipeline = diffusers_pipeline(folder).to(device)
     plain = oracle("a red circle", 1, pipeline, steps=3)
