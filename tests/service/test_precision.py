@@ -138,7 +138,7 @@ class NoiseInFp32(TorchFunctionMode):
     """Or else diffusers at half precision would draw another picture from the same seed."""
 
     def __torch_function__(self, function, types, given=(), keywords=None):
-        if function is torch.randn and keywords.get("dtype"):
+        if function is torch.randn and keywords and keywords.get("dtype"):
             return function(*given, **keywords | {"dtype": torch.float32}).to(keywords["dtype"])
         return function(*given, **keywords or {})
 
