@@ -14,6 +14,7 @@ from warmkiln.v1 import cache_pb2, cache_pb2_grpc
 from warmkiln_cache.access import Access
 from warmkiln_cache.directory import CacheDirectory
 from warmkiln_cache.eviction import Limits
+from warmkiln_cache.hosting.addresses import split_address
 from warmkiln_cache.hosting.exporters import exporting
 from warmkiln_cache.hosting.server import Server
 from warmkiln_cache.hosting.telemetry import Telemetry
@@ -41,6 +42,7 @@ async def standalone_cache(data_dir: Path, listen: str, **options: Any) -> Async
     settings = CacheSettings(data_dir=data_dir, listen=listen, **options)
     server, tls, access = Server(SERVICE_NAME, _OPTIONS), settings.tls(), settings.access()
     address = server.listen(listen, tls)
+    access.port = split_address(address)[1]
     with (
         exporting(server, settings, "warmkiln-cache"),
         closing(CacheDirectory(data_dir / CACHE_FOLDER)) as directory,

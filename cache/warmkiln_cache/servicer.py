@@ -65,7 +65,7 @@ class CacheServicer(CacheServiceServicer):
     async def ReadBlob(
         self, request: pb.ReadBlobRequest, context: Any
     ) -> AsyncIterator[pb.ReadBlobResponse]:
-        self._access.require(Right.READ, context)
+        self._access.require(Right.READ, context, reads_a_blob=True)
         check_digest(request.digest)
         with self._store.catalogue.reading(request.digest):
             async with self._downloads:

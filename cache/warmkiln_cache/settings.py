@@ -58,7 +58,10 @@ class CacheSettings(TlsSettings, ServerSettings, frozen=True):
     read_token_file: File = Field(default=None, description="tokens that may read, one a line")
     write_token_file: File = Field(default=None, description="tokens that may read and write")
     insecure: bool = Field(
-        default=False, description="listen beyond loopback with no tokens or client certificates"
+        default=False, description="serve anyone, with no tokens or client certificates"
+    )
+    plaintext: bool = Field(
+        default=False, description="take tokens from beyond loopback with no TLS, behind a mesh"
     )
 
     def limits(self) -> Limits:
@@ -76,11 +79,15 @@ class CacheSettings(TlsSettings, ServerSettings, frozen=True):
             )
         if not is_loopback(self.listen):
             self._check_exposure(bool(readers or writers))
-        return Access(readers, writers, checks_certificates=bool(self.tls_client_ca))
+        is_private = not (readers or writers or self.tls_client_ca or self.insecure)
+        return Access(readers, writers, bool(self.tls_client_ca), is_private)
 
     def _check_exposure(self, has_tokens: bool) -> None:
-        if has_tokens and not self.tls_cert:
-            log.warning("tokens will cross the network in the clear, unless a mesh encrypts them")
+        if has_tokens and not (self.tls_cert or self.plaintext):
+            raise InvalidArgumentError(
+                f"tokens would reach {self.listen} in the clear: give --tls-cert and --tls-key, "
+                "or --plaintext if a mesh encrypts the traffic"
+            )
         if has_tokens or self.tls_client_ca:
             return
         danger = f"whoever can reach {self.listen} can make every replica run their code"
@@ -112,6 +119,10 @@ class ConnectionSettings(BaseModel, frozen=True):
     def rotating_files(self) -> tuple[Path | None, ...]:
         return self.cache_token_file, self.cache_ca, self.cache_client_cert, self.cache_client_key
 
+    @property
+    def has_cache_tls(self) -> bool:
+        return any((self.cache_tls, self.cache_ca, self.cache_client_cert, self.cache_client_key))
+
     def connect(self, address: str, timeout: float, *, local: bool = False) -> CacheClient:
         """A local cache needs no token or TLS, but what it holds is signed and checked alike."""
         signing = credentials.read_signing_keys(self.signing_key, "--signing-key")
@@ -137,4 +148,4 @@ class ConnectionSettings(BaseModel, frozen=True):
     def _tls(self) -> Tls | None:
         files = self.cache_ca, self.cache_client_cert, self.cache_client_key
         flags = "--cache-ca", "--cache-client-cert", "--cache-client-key"
-        return read_tls(*files, flags) if self.cache_tls or any(files) else None
+        return read_tls(*files, flags) if self.has_cache_tls else None

@@ -128,6 +128,9 @@ class Settings(
     cache: Address | None = Field(
         default=None, description="HOST:PORT of a cache service (default: an embedded one)"
     )
+    cache_account: str = Field(
+        default="", description="the account that runs the cache on this machine, if not this one"
+    )
     local_copy: bool = Field(
         default=True, description="with --cache: keep plans on disk, to restart when it is away"
     )

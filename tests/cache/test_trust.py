@@ -111,9 +111,11 @@ def test_listening_beyond_loopback_takes_credentials_or_a_flag(tmp_path, tokens,
     ):
         pass
     assert not (tmp_path / "cache").exists()
-    for allowed, warning in (({"insecure": True}, "run their code"), (tokens, "in the clear")):
-        CacheSettings(listen=f"{host}:0", **allowed).access()
-        assert warning in caplog.text
+    CacheSettings(listen=f"{host}:0", insecure=True).access()
+    assert "run their code" in caplog.text
+    with pytest.raises(InvalidArgumentError, match=r"in the clear: .* or --plaintext"):
+        CacheSettings(listen=f"{host}:0", **tokens).access()
+    CacheSettings(listen=f"{host}:0", plaintext=True, **tokens).access()
 
 
 @contextmanager

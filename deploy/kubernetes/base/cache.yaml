@@ -22,6 +22,7 @@ spec:
             - --metrics-listen=0.0.0.0:9090
             - --log-format=json
             - --max-size=20GiB
+            - --plaintext # the network policy admits only replicas; add TLS or a mesh to encrypt
             - --read-token-file=/etc/warmkiln-tokens/read
             - --write-token-file=/etc/warmkiln-tokens/write
           ports:

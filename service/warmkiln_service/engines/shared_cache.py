@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from cachetools import TTLCache
@@ -36,8 +36,16 @@ class SharedCache:
     """Each method adds to `warnings` what the caller should hear."""
 
     def __init__(
-        self, link: CacheLink, copy: LocalCopy | None, scratch: Scratch, holder: str, writes: bool
+        self,
+        link: CacheLink,
+        copy: LocalCopy | None,
+        scratch: Scratch,
+        holder: str,
+        writes: bool,
+        check_owner: Callable[[], None],
     ) -> None:
+        """`check_owner` raises UntrustedEntryError if a stranger could be answering."""
+        self._check_owner = check_owner
         self._link = link
         self._copy = copy
         self._scratch = scratch
@@ -63,7 +71,7 @@ class SharedCache:
         """None if the cache gave no answer that can be used, and the local copy has none."""
 
         def ask(cache: CacheClient) -> Hit | Miss:
-            return cache.lookup(
+            found = cache.lookup(
                 key,
                 same_fields=["component"],
                 present_fields=["model_hash"],
@@ -71,6 +79,9 @@ class SharedCache:
                 follow_up=follow_up,
                 build_key_digest=manifests.key_digest(plan_key_of(key)),
             )
+            if isinstance(found, Hit):
+                self._check_owner()
+            return found
 
         found = None
         with self._link.excused(warnings):

@@ -1,10 +1,13 @@
 """Connects a replica to its cache: an embedded one, or the fleet's with a local copy."""
 
 import uuid
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack, closing, suppress
 from functools import partial
 
+from warmkiln.errors import FailedPreconditionError, UntrustedEntryError
 from warmkiln_cache.eviction import Limits
+from warmkiln_cache.hosting.accounts import server_is_trusted, trusted_uids
+from warmkiln_cache.hosting.addresses import is_loopback, split_address
 from warmkiln_cache.hosting.telemetry import Telemetry
 from warmkiln_cache.hosting.watched import Watched
 from warmkiln_cache.server import CACHE_FOLDER, embedded_cache
@@ -34,6 +37,7 @@ async def open_caches(
         clients = Watched(() if local else settings.rotating_files, connect)
         return stack.enter_context(closing(CacheLink(clients, name, consequence)))
 
+    check_owner = partial(_check_owner, settings, trusted_uids(settings.cache_account))
     builds = settings.build != "never"
     without_it = (
         "this replica builds for itself, and publishes when the cache is back"
@@ -48,4 +52,23 @@ async def open_caches(
     holder = f"{settings.replica[:240]}/{uuid.uuid4().hex[:6]}"  # replicas may share a name
     waits = settings.build_lease_seconds, settings.build_wait_seconds, settings.max_pending_builds
     claims = stack.enter_context(closing(Claims(main, Terms(holder, builds, *waits))))
-    return SharedCache(main, copy, scratch, holder, builds), claims
+    return SharedCache(main, copy, scratch, holder, builds, check_owner), claims
+
+
+def _check_owner(settings: Settings, uids: frozenset[int]) -> None:
+    """Any account can listen on a loopback port. A certificate or a signature shows who it is."""
+    if (
+        not settings.cache
+        or settings.has_cache_tls
+        or settings.signing_key
+        or settings.trusted_keys
+    ):
+        return
+    with suppress(FailedPreconditionError):  # a name that does not resolve is not this machine's
+        if is_loopback(settings.cache) and not server_is_trusted(
+            split_address(settings.cache)[1], uids
+        ):
+            raise UntrustedEntryError(
+                "the cached entry comes from another account of this machine (if that is the "
+                "cache's, name it with --cache-account)"
+            )
