@@ -119,3 +119,20 @@ def keeper(zoo, tmp_path_factory):
     with server as address, Client(address) as kiln:
         assert not kiln.catalogue().failures
         yield kiln
+
+
+@pytest.fixture
+def offer(zoo, tmp_path):
+    """Puts a LoRA into the zoo's folder, and gives its name."""
+    from tests.support import loras
+
+    folder = zoo.home / "loras" / tmp_path.name
+
+    def put(tensors, file="new.safetensors", **metadata):
+        loras.save(tensors, folder / file, **metadata)
+        return f"{folder.name}/new"
+
+    put.folder = folder
+    folder.mkdir()
+    yield put
+    shutil.rmtree(folder)

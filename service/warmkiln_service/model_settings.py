@@ -16,6 +16,8 @@ from warmkiln_service.setting_forms import Names
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 MAX_GUIDANCE_SCALE = 100
+MAX_MASK_BLUR = 256
+Spacing = Literal["leading", "trailing", "linspace"]
 _PLACES = ("source", "config", "prior", "vae")
 
 
@@ -32,6 +34,10 @@ class RequestDefaults(BaseModel, frozen=True):
     negative_prompt: str | None = None
     clip_skip: int | None = Field(None, ge=0)
     prior_steps: Count | None = None
+    keep_unmasked: bool | None = None
+    mask_blur: int | None = Field(None, ge=0, le=MAX_MASK_BLUR)
+    timestep_spacing: Spacing | None = None
+    guidance_rescale: float | None = Field(None, ge=0, le=1)
 
 
 class ModelSettings(Placing, frozen=True):
@@ -45,6 +51,7 @@ class ModelSettings(Placing, frozen=True):
     distilled: bool | None = None
     # These are the server's own unless they are set.
     safety_checker: bool | None = None
+    partial_loras: bool | None = None
     backend: str = ""
     components: Names | None = None
     precision: Annotated[

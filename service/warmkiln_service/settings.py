@@ -116,7 +116,12 @@ class Settings(
     hub_token: SecretStr | None = None  # no flag: others can read a command line
     hub_token_file: File = Field(default=None, description="the hub's token (default: HF_TOKEN)")
     safety_checker: bool = Field(default=True, description="run a model's, if it has one")
-    png_text: bool = Field(default=True, description="write a request's parameters into its PNGs")
+    partial_loras: bool = Field(
+        default=False, description="apply a LoRA although some of its layers fit nothing"
+    )
+    png_text: bool = Field(
+        default=False, description="write its parameters into a PNG, unless its request says not to"
+    )
     log_prompts: bool = Field(default=False, description="write prompts into the log")
     batching: bool = Field(default=True, description="run concurrent requests' steps as one batch")
     listen: Address = Field(default=INFERENCE_ADDRESS, description="HOST:PORT to listen on")
@@ -191,6 +196,7 @@ class Settings(
     max_input_pixels: Annotated[Count, Field(le=89_000_000)] = _limit(
         64_000_000, "the largest input image, before it is resized"
     )
+    max_input_side: Count = _limit(32_768, "an input image's largest width or height")
     max_request_size: Annotated[Size, Field(lt=1 << 31)] = Field(
         default_factory=lambda: 64 << 20, description="a request with its images (default: 64MiB)"
     )
@@ -230,7 +236,7 @@ class Settings(
     def of_model(self, name: str) -> ModelSettings:
         """With the server's settings for those that it leaves unset."""
         own = model_settings.in_full(self.models[name])
-        shared = "safety_checker", "backend", "components"
+        shared = "safety_checker", "partial_loras", "backend", "components"
         unset = (key for key in shared if getattr(own, key) in (None, ""))
         inherited = {key: getattr(self, key) for key in unset} | self.placing_for(own)
         if problem := (whole := own.model_copy(update=inherited)).contradiction():

@@ -6,7 +6,7 @@ import json
 import socket
 import ssl
 import sys
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection
 
 import openai
@@ -279,3 +279,50 @@ def test_it_does_not_start_exposed_on_a_taken_port_or_without_its_extra(tmp_path
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     with pytest.raises(FailedPreconditionError, match=r"warmkiln\[http\]"):
         start(address)
+
+
+@pytest.mark.parametrize(("hires", "size"), [(False, "64x64"), (0, "64x64"), (True, "128x128")])
+def test_hires_can_be_switched(kiln, hires, size):
+    body = json.dumps({"prompt": PROMPT, "size": "64x64", "hires": hires, **QUICK})
+    assert exchange(kiln, "POST", GENERATIONS, body)[1]["size"] == size
+
+
+def test_an_image_holds_no_prompt_unless_asked_and_a_safety_identifier_is_ignored(kiln):
+    for asked in ({}, {"png_text": True}):
+        reply = kiln.openai.images.generate(
+            prompt=PROMPT, extra_body=QUICK | asked | {"safety_identifier": "someone"}
+        )
+        assert ("parameters" in picture(reply.data[0].b64_json).text) == bool(asked)
+        assert "warnings" not in reply.warmkiln
+
+
+def test_no_partial_image_passes_a_safety_checker(demo_copy, tmp_path):
+    add_safety_checker(demo_copy, -2.0)
+    seen, options = [], {"stream": True, "partial_images": 3, "extra_body": {"steps": 8}}
+    with gateway(tmp_path, models={"m": str(demo_copy)}) as kiln, pytest.raises(openai.APIError):
+        seen += (each.type for each in kiln.openai.images.generate(prompt=PROMPT, **options))
+    assert seen == []
+
+
+@pytest.mark.parametrize(
+    "sent",
+    [
+        b"",
+        b"GET /v1/models HTTP/1.1\r\n",
+        b"GET /v1/models HTTP/1.1\r\nhost: localhost\r\n\r\nG",
+        f"POST {GENERATIONS} HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\n{{".encode(),
+    ],
+    ids=["nothing", "half a header", "a byte after a request", "half a body"],
+)
+def test_connections_that_stall_are_closed_and_others_are_then_served(tmp_path, monkeypatch, sent):
+    for name in ("connections.HEADER_SECONDS", "doorkeeper.BODY_SECONDS"):
+        monkeypatch.setattr(f"warmkiln_service.gateway.{name}", 0.5)
+    limits = dict.fromkeys(["max_running_requests", "max_queued_requests", "max_other_calls"], 1)
+    with gateway(tmp_path, **limits) as kiln, ExitStack() as held:
+        host, port = kiln.http.split(":")
+        idle = [held.enter_context(socket.create_connection((host, port), 30)) for _ in range(8)]
+        for each in idle:
+            each.sendall(sent)
+        for each in idle:
+            each.makefile("rb").read()  # until the server closes it
+        assert exchange(kiln, "GET", "/v1/models")[0] == 200

@@ -187,3 +187,26 @@ def test_the_manuals_grpcurl_commands_run(eager, tmp_path):
     command = "bash", "-euo", "pipefail", "-c", script.replace("localhost:50051", eager.address)
     runners.run(*command, cwd=tmp_path, env=environment)
     assert describe(Image.open(tmp_path / "circle.png").convert("RGB")) == ("red", "circle")
+
+
+@pytest.mark.parametrize(
+    ("call", "field", "advice"),
+    [
+        ("generate({negative_prompt: 'a'})", "negative_prompt", "write negativePrompt"),
+        ("generate({batch_size: 2})", "batch_size", "write batchSize"),
+        ("generate({loras: [{name: 'a', weight: 1}]})", "loras[0].weight", "name, scale"),
+        ("generate({hires: false})", "hires", "be left out"),
+        ("generate({}, {preview_every: 1})", "preview_every", "write previewEvery"),
+        ("compile({requests: [{clip_skip: 1}]})", "requests[0].clip_skip", "write clipSkip"),
+    ],
+)
+def test_plain_javascript_is_told_of_a_key_that_would_be_dropped(eager, call, field, advice):
+    script = f"""
+        import {{ Client }} from "./dist/src/index.js";
+        const client = new Client("{eager.address}");
+        await client.{call}.catch((error) => console.log(error.field, error.message));
+        client.close();
+    """
+    command = find_program("node"), "--input-type=module", "--eval", script
+    said = runners.run(*command, cwd=ROOT / "clients/node")
+    assert (said.partition(" ")[0], advice in said) == (field, True)

@@ -2,7 +2,9 @@
 
 import io
 import struct
+import time
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pillow_heif
@@ -13,9 +15,11 @@ from PIL import ExifTags, Image, ImageCms, ImageFile
 
 from tests.support.cases import request_for
 from tests.support.pictures import EQUAL_DB, psnr
+from tests.support.servers import inference_server
 from tests.support.zoo import mask, photo
-from warmkiln import InvalidArgumentError
-from warmkiln_service.rpc.images import open_image
+from warmkiln import Client, InvalidArgumentError, ResourceExhaustedError
+from warmkiln_service.rpc.images import InputImage, open_image
+from warmkiln_service.settings import Settings
 
 SIZE = (64, 48)
 PHOTO = photo(SIZE)
@@ -45,7 +49,8 @@ def draw(kiln, **options):
 
 
 def decoded(data, is_photo=True):
-    return open_image("init_image", data, 10**6).decoded("white", is_photo=is_photo)
+    opened = open_image("init_image", data, Settings(max_input_pixels=10**6))
+    return opened.decoded(10**6).flattened("white", is_photo=is_photo)
 
 
 @pytest.mark.parametrize("field", ["init_image", "mask_image"])
@@ -161,3 +166,44 @@ def test_any_damage_gives_a_picture_or_names_the_field(name, place, noise, is_cu
 def test_a_cut_jpeg_is_not_filled_in_with_grey():
     with pytest.raises(InvalidArgumentError, match="is damaged"):
         decoded(saved(PHOTO, "jpeg")[:-200])
+
+
+def test_one_side_has_a_limit_too(keeper):
+    with pytest.raises(InvalidArgumentError, match="the max_input_side") as caught:
+        draw(keeper, init_image=saved(Image.new("1", (64_000_000, 1))), width=64, height=64)
+    assert caught.value.field == "init_image"
+
+
+@pytest.mark.parametrize("kind", ["jpeg", "png"])
+def test_a_large_one_is_reduced_as_it_is_decoded_and_draws_the_same(keeper, zoo, kind):
+    large, exif = photo((1536, 2048)), Image.Exif()
+    exif[0x0112] = 6
+    data = saved(large.transpose(Image.Transpose.ROTATE_90), kind, exif=exif, quality=98)
+    result = draw(keeper, init_image=data, width=48, height=64, strength=0.75)
+    small = large.resize((48, 64), Image.Resampling.LANCZOS)
+    opened = open_image("init_image", data, Settings())
+    opened.reduce_to(192)
+    reduced = opened.decoded(192)
+    assert (reduced.size, reduced.pixels.size, result.warnings) == (large.size, (192, 256), [])
+    assert psnr(reduced.pixels.resize(small.size, Image.Resampling.LANCZOS), small) >= EQUAL_DB
+
+
+def test_decoding_waits_for_room_in_the_budget_or_is_refused(tmp_path, monkeypatch):
+    at_once, most, decode = set(), [], InputImage.decoded
+
+    def counted(image, side):
+        at_once.add(id(image))
+        time.sleep(0.1)  # room for the others to start, if they may
+        most.append(len(at_once))
+        at_once.remove(id(image))
+        return decode(image, side)
+
+    monkeypatch.setattr(InputImage, "decoded", counted)
+    options = {"width": 64, "height": 64, "steps": 2}
+    fits, too_large = (saved(Image.new("RGBA", (side, side))) for side in (2000, 3000))
+    server = inference_server(tmp_path, backend="eager", memory_budget="100MB")
+    with server as address, Client(address, retries=0) as kiln, ThreadPoolExecutor(4) as callers:
+        list(callers.map(lambda _: kiln.generate("a", init_image=fits, **options), range(4)))
+        assert most == [1] * 4
+        with pytest.raises(ResourceExhaustedError, match="the decoding of the images"):
+            kiln.generate("a", init_image=too_large, **options)

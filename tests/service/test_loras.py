@@ -37,21 +37,6 @@ def drawn_by(pipeline):
 
 
 @pytest.fixture
-def offer(zoo, tmp_path):
-    """Puts a file into the running server's folder, and gives its name."""
-    folder = zoo.home / "loras" / tmp_path.name
-
-    def put(tensors, file="new.safetensors", **metadata):
-        loras.save(tensors, folder / file, **metadata)
-        return f"{folder.name}/new"
-
-    put.folder = folder
-    folder.mkdir()
-    yield put
-    shutil.rmtree(folder)
-
-
-@pytest.fixture
 def train(zoo):
     def run(model="sd", targets=EVERYWHERE, **settings):
         pipeline = diffusers_pipeline(zoo.home / model)
@@ -162,14 +147,19 @@ def test_no_broken_tag_is_drawn_as_text(pieces):
         assert error.field == "prompt"
 
 
-def test_keys_that_match_nothing_are_reported(keeper, train, offer):
+def test_one_that_fits_in_part_is_refused_unless_the_operator_allows_it(
+    keeper, zoo, train, offer, tmp_path
+):
     parts, expected = train()
     strays = {f"unet.nowhere.lora_{side}.weight": torch.ones(4, 4) for side in "AB"}
-    result = draw(keeper, loras=[offer(loras.in_peft_style(parts) | strays)])
+    name, problem = offer(loras.in_peft_style(parts) | strays), r"69 of the 70 layers.*unet.nowhere"
+    with pytest.raises(FailedPreconditionError, match=f"{problem}.*partial_loras"):
+        draw(keeper, loras=[name])
+    settings = {"models": {"sd": str(zoo.home / "sd")}, "lora_dir": zoo.home / "loras"}
+    with inference_server(tmp_path, backend="eager", partial_loras=True, **settings) as address:
+        result = draw(Client(address), loras=[name])
     assert psnr(result.images[0], expected) > 55
-    assert ["match nothing" in each and "unet.nowhere" in each for each in result.warnings] == [
-        True
-    ]
+    assert [bool(re.search(problem, each)) for each in result.warnings] == [True]
 
 
 @pytest.mark.parametrize(

@@ -149,6 +149,7 @@ def test_each_pass_reports_its_steps_and_previews(keeper, model, options, passes
 def test_a_png_holds_the_request_that_draws_it_again(keeper):
     prompt = "a red é 猫\nSteps: 99 <lora:ink:0.5>"
     options = {"negative_prompt": "blue", "hires": 1.5, "vae": "sharp", "clip_skip": 1}
+    options |= {"png_text": True, "timestep_spacing": "trailing", "guidance_rescale": 0.7}
     image = draw(keeper, prompt=prompt, batch_size=2, **options).images[1]
     first, negative, settings = image.text["parameters"].splitlines()
     assert (first, negative) == ("a red é 猫 Steps: 99 <lora:ink:0.5>", "Negative prompt: blue")
@@ -158,9 +159,13 @@ def test_a_png_holds_the_request_that_draws_it_again(keeper):
     assert psnr(keeper.generate(**record["request"]).images[0], image) > 55
 
 
-def test_the_operator_can_keep_prompts_out_of_pngs(tmp_path):
-    with inference_server(tmp_path, backend="eager", png_text=False) as address:
-        assert Client(address).generate("a secret", steps=1).images[0].text == {}
+@pytest.mark.parametrize(("settings", "usual"), [({}, False), ({"png_text": True}, True)])
+def test_a_png_holds_the_prompts_only_when_asked(tmp_path, settings, usual):
+    models = {"demo": {"source": "demo", "defaults": {"negative_prompt": "the operator's own"}}}
+    with inference_server(tmp_path, backend="eager", models=models, **settings) as address:
+        for asked, expected in {None: usual, True: True, False: False}.items():
+            (file,) = Client(address).generate("a secret", steps=1, png_text=asked).files
+            assert (b"a secret" in file, b"operator's own" in file) == (expected, expected)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ import torch
 import transformers
 from diffusers.models import StableCascadeUNet
 from diffusers.pipelines.stable_cascade.pipeline_stable_cascade import PaellaVQModel
+from tokenizers.pre_tokenizers import ByteLevel
 
 from tests.support.checkpoints import (
     WEIGHTS,
@@ -239,9 +240,39 @@ def write_pixart(folder):
     ).save_pretrained(folder)
 
 
+def write_qwen(folder):
+    """It is not declared either, and it calls its guidance `true_cfg_scale`."""
+    letters = ["<|endoftext|>", *sorted(ByteLevel.alphabet())]
+    tokenizer = transformers.Qwen2Tokenizer({each: at for at, each in enumerate(letters)}, [])
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 2, 4]}
+    text = {"hidden_size": WIDTH, "intermediate_size": WIDTH, "vocab_size": len(letters)}
+    text |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    config = transformers.Qwen2_5_VLConfig(
+        text_config=text | {"rope_parameters": rope, "bos_token_id": 0, "eos_token_id": 0},
+        vision_config=vision | {"out_hidden_size": WIDTH},
+    )
+    transformer = alive(
+        diffusers.QwenImageTransformer2DModel,
+        num_layers=1,
+        attention_head_dim=16,
+        num_attention_heads=2,
+        joint_attention_dim=WIDTH,
+        axes_dims_rope=(4, 6, 6),
+    )
+    diffusers.QwenImagePipeline(
+        transformer=transformer,
+        vae=alive(diffusers.AutoencoderKLQwenImage, base_dim=4, num_res_blocks=1),
+        text_encoder=alive(transformers.Qwen2_5_VLForConditionalGeneration, config),
+        tokenizer=tokenizer,
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+    ).save_pretrained(folder)
+
+
 def write_controlnet(folder, model, **settings):
     unet = diffusers.UNet2DConditionModel.from_pretrained(model / "unet")
     widths = {"conditioning_embedding_out_channels": (8, 8, 16, 16)}
+    widths["conditioning_channels"] = settings.get("conditioning_channels", 3)
     net = alive(diffusers.ControlNetModel.from_unet, unet, load_weights_from_unet=False, **widths)
     for layer in net.controlnet_cond_embedding.modules():
         if isinstance(layer, torch.nn.Conv2d):
@@ -289,4 +320,5 @@ WRITERS = {
     "kandinsky": write_kandinsky,
     "cascade": write_cascade,
     "pixart": write_pixart,
+    "qwen": write_qwen,
 }

@@ -44,6 +44,8 @@ def in_kohya_style(parts, alpha=RANK):
         for key, tensor in held.items():
             path, _, piece = key.removeprefix("text_model.").partition(".lora_")
             layer = f"lora_{starts[part]}_{path.replace('.', '_')}"
+            if "magnitude" in piece:  # one for each output, as LyCORIS shapes that
+                tensor = tensor.reshape(-1, *[1] * max(1, tensor.ndim - 1))
             tensors[f"{layer}.{ends[piece.removesuffix('.weight')]}"] = tensor
             tensors[f"{layer}.alpha"] = torch.tensor(float(alpha))
     return tensors

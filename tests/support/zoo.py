@@ -67,8 +67,18 @@ class Zoo:
             "lora_dir": self.home / "loras",
         }
 
-    def draw(self, *, model, seed, hires=None, refiner=None, **request):
+    def draw(self, *, keep_unmasked=True, **request):
         """Takes the client's options. Those with defaults of warmkiln's own must be given."""
+        raw = self._raw(**request)
+        if not (keep_unmasked and "mask_image" in request):
+            return raw
+        image, shades = (
+            request[name].resize(raw.size, Image.Resampling.LANCZOS)
+            for name in ("init_image", "mask_image")
+        )
+        return Image.composite(raw, image, shades.convert("1", dither=Image.Dither.NONE))
+
+    def _raw(self, *, model, seed, hires=None, refiner=None, **request):
         if hires:
             size = {"width": hires["width"], "height": hires["height"]}
             small = self._pass(model, _noise(seed), **request)

@@ -9,13 +9,16 @@ from contextlib import aclosing, asynccontextmanager, contextmanager
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 from grpc_status import rpc_status
 
-from warmkiln.errors import UnavailableError, WarmkilnError, to_status
+from warmkiln.errors import InvalidArgumentError, UnavailableError, WarmkilnError, to_status
 from warmkiln.transport import PUSHBACK_TRAILER
 from warmkiln_cache.hosting.telemetry import Telemetry
 
 log = logging.getLogger(__name__)
+
+CheckRequest = Callable[[str, bytes], None]  # given a method's path, and its request's bytes
 
 
 class _CallerLeftError(WarmkilnError):
@@ -23,8 +26,8 @@ class _CallerLeftError(WarmkilnError):
 
 
 class ErrorGuard(grpc.aio.ServerInterceptor):
-    def __init__(self, telemetry: Telemetry) -> None:
-        self._telemetry = telemetry
+    def __init__(self, telemetry: Telemetry, check_request: CheckRequest | None) -> None:
+        self._telemetry, self._check_request = telemetry, check_request
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
@@ -38,17 +41,38 @@ class ErrorGuard(grpc.aio.ServerInterceptor):
         )
         behaviour = getattr(handler, kind)
 
+        def parse(data: bytes) -> Any:
+            """gRPC would turn an error here into INTERNAL, so the handler is given it."""
+            try:
+                if self._check_request:
+                    self._check_request(method, data)
+                return handler.request_deserializer(data)
+            except WarmkilnError as error:
+                return error
+            except DecodeError as error:
+                return InvalidArgumentError(
+                    f"the request is damaged ({error}): use generated stubs"
+                )
+
+        def begin(request: Any, context: Any) -> Any:
+            if isinstance(request, WarmkilnError):
+                raise request
+            return behaviour(request, context)
+
         async def reply(request: Any, context: Any) -> Any:
             async with self._call(method, context):
-                return await behaviour(request, context)
+                return await begin(request, context)
 
         async def stream(request: Any, context: Any) -> None:
             # Writing here, not yielding to gRPC, ends the handler as soon as its caller leaves.
-            async with self._call(method, context), aclosing(behaviour(request, context)) as events:
+            async with self._call(method, context), aclosing(begin(request, context)) as events:
                 async for event in events:
                     await _write(context, event)
 
-        return handler._replace(**{kind: stream if handler.response_streaming else reply})
+        guarded = handler._replace(**{kind: stream if handler.response_streaming else reply})
+        return (
+            guarded if handler.request_streaming else guarded._replace(request_deserializer=parse)
+        )
 
     @asynccontextmanager
     async def _call(self, method: str, context: Any) -> AsyncIterator[None]:

@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2, reflection_pb2_g
 
 from warmkiln.transport import LIVENESS, SERVER_OPTIONS, Tls
 from warmkiln_cache.hosting.addresses import binding, probe, split_address
-from warmkiln_cache.hosting.guard import ErrorGuard
+from warmkiln_cache.hosting.guard import CheckRequest, ErrorGuard
 from warmkiln_cache.hosting.telemetry import Telemetry
 from warmkiln_cache.hosting.watched import Watched
 
@@ -28,10 +28,12 @@ class Server:
         service_name: str,
         options: Sequence[tuple[str, int]] = (),
         telemetry: Telemetry | None = None,
+        check_request: CheckRequest | None = None,
     ) -> None:
         self.telemetry, self.is_ready = telemetry or Telemetry(), False
         self.grpc = grpc.aio.server(
-            interceptors=[ErrorGuard(self.telemetry)], options=[*SERVER_OPTIONS, *options]
+            interceptors=[ErrorGuard(self.telemetry, check_request)],
+            options=[*SERVER_OPTIONS, *options],
         )
         self._service_name = service_name
         self._health = health.aio.HealthServicer()

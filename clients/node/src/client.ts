@@ -6,6 +6,7 @@ import * as grpc from "@grpc/grpc-js";
 
 import { affinityOf } from "./affinity.js";
 import { fromRpc, WarmkilnError } from "./errors.js";
+import { checkFields, checkKeys, invalid } from "./fields.js";
 import type { EngineStatus, EngineUse } from "./generated/warmkiln/v1/engine_pb.js";
 import * as pb from "./generated/warmkiln/v1/inference_pb.js";
 import { retrying } from "./retries.js";
@@ -40,6 +41,7 @@ type Method<In extends DescMessage, Out extends DescMessage> = DescMethod & { in
 
 const RPC = pb.InferenceService.method;
 const SEEDS = 2n ** 53n - 2n ** 32n; // below this, a batch's seeds survive JSON
+const CALL_OPTIONS = ["timeoutMs", "signal", "requestId", "onEvent"];
 const CHANNEL = {
   "grpc.keepalive_time_ms": 30_000,
   "grpc.initial_reconnect_backoff_ms": 200,
@@ -76,6 +78,8 @@ export class Client {
     fields: MessageInitShape<typeof pb.GenerateRequestSchema>,
     options: GenerateOptions = {},
   ): Promise<Generation> {
+    checkFields(pb.GenerateRequestSchema, fields);
+    checkKeys(options, [...CALL_OPTIONS, "previewEvery"]);
     const request = { ...create(pb.GenerateRequestSchema, fields) };
     request.seed ??= randomBytes(8).readBigUInt64BE() % SEEDS;
     const sent = { request, previewEvery: options.previewEvery };
@@ -98,6 +102,8 @@ export class Client {
     fields: MessageInitShape<typeof pb.CompileRequestSchema> = {},
     options: CallOptions<pb.CompileResponse["event"]> = {},
   ): Promise<EngineUse[]> {
+    checkFields(pb.CompileRequestSchema, fields);
+    checkKeys(options, CALL_OPTIONS);
     const request = create(pb.CompileRequestSchema, fields);
     return this.#call(RPC.compile, request, options, affinityOf(request), async (replies) => {
       const engines = [];
@@ -175,8 +181,4 @@ async function only<Reply>(replies: AsyncIterable<Reply>): Promise<Reply> {
   const all = [];
   for await (const reply of replies) all.push(reply);
   return all[0];
-}
-
-function invalid(field: string, rule: string): WarmkilnError {
-  return new WarmkilnError("INVALID_ARGUMENT", `${field} ${rule}`, { field });
 }

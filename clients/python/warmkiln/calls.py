@@ -52,6 +52,13 @@ class GenerateOptions(TypedDict, total=False):
     vae: str | None
     clip_skip: int | None
     prior_steps: int | None
+    keep_unmasked: bool | None
+    mask_blur: int | None
+    mask_reading: Literal["white", "transparent"] | int | None
+    png_text: bool | None
+    timestep_spacing: str | None
+    guidance_rescale: float | None
+    skip_defaults: Sequence[str] | None
 
 
 class CompileOptions(TypedDict, total=False):

@@ -27,7 +27,7 @@ def message(kind: type[MessageT], fields: Mapping[str, object], path: str = "") 
                 f"unknown field {quoted(path + str(name))}; {suggestion(str(name), known)}",
                 field=path + str(name),
             )
-        if given is None:
+        if given is None or _is_off(known[name], given):
             continue
         value = _value(known[name], given, path + name)
         try:
@@ -39,13 +39,19 @@ def message(kind: type[MessageT], fields: Mapping[str, object], path: str = "") 
     return made
 
 
+def _is_off(field: Any, given: object) -> bool:
+    """`hires=False` must not be an empty message, which asks for the usual second pass."""
+    is_single = field.message_type and not field.is_repeated
+    return bool(is_single and isinstance(given, str | int | float) and not given)
+
+
 def _value(field: Any, given: Any, path: str) -> object:
     if field.type == field.TYPE_BYTES:
         return _image_bytes(given, path)
     if field.enum_type and isinstance(given, str):
         return _number(field, given, path)
     if not field.message_type:
-        return given
+        return [given] if field.is_repeated and isinstance(given, str) else given
     if not field.is_repeated:
         return _inner(field, given, path)
     is_several = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
@@ -55,7 +61,9 @@ def _value(field: Any, given: Any, path: str) -> object:
 
 def _inner(field: Any, given: object, path: str) -> object:
     short = _SHORTHANDS.get(field.message_type.name)
-    if short and isinstance(given, str | int | float):
+    if given is True and short == "scale":
+        given = {}
+    elif short and isinstance(given, str | int | float):
         given = {short: given}
     if isinstance(given, Mapping):
         return message(GetMessageClass(field.message_type), given, f"{path}.")

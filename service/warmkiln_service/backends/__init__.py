@@ -49,13 +49,17 @@ def choose_backend(name: str, backends: Mapping[str, Backend[Any]]) -> list[Back
         return (
             list(islice(usable, None if name == FASTEST else 1)) or first.availability().cannot_load
         )
-    if name not in backends:
-        known = suggestion(name, ["auto", FASTEST, EAGER, *backends])
-        raise InvalidArgumentError(f"unknown backend {quoted(name)}; {known}", field="backend")
+    check_backend_name(name)
     found = backends[name].availability()
     if found.cannot_load and found.cannot_build:
         raise FailedPreconditionError(found.cannot_load)
     return [backends[name]]
+
+
+def check_backend_name(name: str) -> None:
+    if name not in (known := ["auto", FASTEST, EAGER, *BACKENDS]):
+        advice = suggestion(name, known)
+        raise InvalidArgumentError(f"unknown backend {quoted(name)}; {advice}", field="backend")
 
 
 def _open(kind: BackendClass, device: torch.device, table: Mapping[str, Any]) -> Backend[Any]:

@@ -15,6 +15,7 @@ from warmkiln_cache.hosting.server import Server, stop_signal
 from warmkiln_cache.hosting.telemetry import Telemetry
 from warmkiln_service.quiet import quiet_libraries
 from warmkiln_service.rpc.server import inference_service
+from warmkiln_service.rpc.wire import check_request
 from warmkiln_service.settings import Settings, add_flags, read_settings
 
 
@@ -45,7 +46,7 @@ def prepare_process(settings: Settings) -> None:
 
 def new_server(settings: Settings) -> Server:
     options = [("grpc.max_receive_message_length", settings.max_request_size)]
-    return Server(INFERENCE_SERVICE, options, Telemetry(settings.log_prompts))
+    return Server(INFERENCE_SERVICE, options, Telemetry(settings.log_prompts), check_request)
 
 
 async def _serve(settings: Settings, reread: Callable[[], Settings]) -> None:

@@ -1,5 +1,6 @@
-"""What every HTTP request meets first: it must not be another site's, nor too large."""
+"""What every HTTP request meets first: it must not be another site's, too large or too slow."""
 
+import asyncio
 import ipaddress
 import re
 from collections.abc import Collection
@@ -11,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from warmkiln.errors import quoted
 from warmkiln_service.gateway.failures import refusal
 
+BODY_SECONDS, _SLOWEST_BYTES_A_SECOND = 20.0, 16_000
 _ALWAYS = {
     "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
     "img-src 'self' data:; connect-src 'self'; base-uri 'none'; form-action 'none'; "
@@ -27,12 +29,23 @@ class Doorkeeper:
         self._hosts = {"localhost", *(host.lower() for host in hosts)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, received = Headers(scope=scope), 0
+        headers, received, has_more = Headers(scope=scope), 0, True
+        started = asyncio.get_running_loop().time()
 
         async def counted() -> Message:
-            nonlocal received
+            nonlocal received, has_more
             self._check_size(int(headers.get("content-length", 0)))
-            received += len((message := await receive()).get("body", b""))
+            deadline = started + BODY_SECONDS + received / _SLOWEST_BYTES_A_SECOND
+            try:
+                async with asyncio.timeout_at(deadline if has_more else None):
+                    message = await receive()
+            except TimeoutError:
+                problem = "the request's body came too slowly: send it again"
+                raise HTTPException(408, problem, {"connection": "close"}) from None
+            received, has_more = (
+                received + len(message.get("body", b"")),
+                message.get("more_body", False),
+            )
             self._check_size(received)
             return message
 

@@ -20,15 +20,15 @@ from warmkiln.errors import InvalidArgumentError, NotFoundError, WarmkilnError, 
 from warmkiln.transport import REQUEST_ID_HEADER
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_service.gateway.failures import BlockedError, described
-from warmkiln_service.gateway.orders import Order, holes_in
+from warmkiln_service.gateway.orders import Order
 from warmkiln_service.gateway.upstream import Upstream, streamed, while_connected
 
 _OPENAIS_MODELS = re.compile(r"(dall-e|gpt-image|chatgpt-image)-.*")
 
 
 class OpenAiApi:
-    def __init__(self, upstream: Upstream, max_pixels: int) -> None:
-        self._upstream, self._max_pixels = upstream, max_pixels
+    def __init__(self, upstream: Upstream) -> None:
+        self._upstream = upstream
         self.routes = [
             Route("/v1/images/generations", self._generate, methods=["POST"]),
             Route("/v1/images/edits", self._edit, methods=["POST"]),
@@ -72,11 +72,7 @@ class OpenAiApi:
                 field="image",
             )
         order = Order.read({name: value for name, value in parts if isinstance(value, str)})
-        await self._models(caller)  # so that nothing is decoded for a caller with no right to it
-        holes = await asyncio.to_thread(holes_in, [*masks, *images][0], self._max_pixels)
-        return await self._draw(
-            caller, order, "image_edit", images[0], holes or next(iter(masks), None)
-        )
+        return await self._draw(caller, order, "image_edit", images[0], next(iter(masks), None))
 
     async def _draw(
         self,

@@ -1,20 +1,22 @@
 """OpenAI's request for images, and what it means to the service."""
 
 import argparse
-import io
 from collections.abc import Mapping
-from typing import Any, Literal, cast
+from typing import Annotated, Any, Literal, cast
 
-from PIL import Image, ImageChops, ImageOps
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from warmkiln import calls
 from warmkiln.cli import arguments
 from warmkiln.errors import InvalidArgumentError, quoted, suggestion
 from warmkiln.v1.inference_pb2 import GenerateStreamRequest
 
-_WITH_ALPHA = "PNG", "WEBP", "AVIF", "GIF", "TIFF"
 _WITHOUT_EFFECT = "quality", "style", "moderation", "input_fidelity", "output_compression"
+
+
+def _listed(value: object) -> object:
+    """A form has only text."""
+    return [each.strip() for each in value.split(",", 16)] if isinstance(value, str) else value
 
 
 class Extras(BaseModel):
@@ -29,11 +31,20 @@ class Extras(BaseModel):
     miss_policy: str | None = None
     deep_cache_interval: int | None = None
     strength: float | None = None
-    hires: float | None = None
+    hires: float | bool | None = None
     refiner: str | None = None
     vae: str | None = None
     clip_skip: int | None = None
     prior_steps: int | None = None
+    keep_unmasked: bool | None = None
+    mask_blur: int | None = None
+    mask_reading: str | None = None
+    png_text: bool | None = None
+    timestep_spacing: str | None = None
+    guidance_rescale: float | None = None
+    skip_defaults: Annotated[list[str], Field(max_length=16), BeforeValidator(_listed)] | None = (
+        None
+    )
 
 
 class Order(Extras):
@@ -47,6 +58,7 @@ class Order(Extras):
     stream: bool = False
     partial_images: int = Field(default=0, ge=0, le=3)
     user: str = ""
+    safety_identifier: str = ""
     quality: str = "auto"
     style: str = "auto"
     moderation: str = "auto"
@@ -68,7 +80,10 @@ class Order(Extras):
 
     def warnings(self) -> list[str]:
         ignored = (name for name in _WITHOUT_EFFECT if getattr(self, name) not in (None, "auto"))
-        return [f"{name} has no effect here" for name in ignored]
+        unstreamed = ["partial_images has no effect without stream"] * (
+            self.partial_images > 0 and not self.stream
+        )
+        return [*(f"{name} has no effect here" for name in ignored), *unstreamed]
 
     def request(self, image: bytes | None, mask: bytes | None) -> GenerateStreamRequest:
         try:
@@ -78,19 +93,6 @@ class Order(Extras):
         options = self.model_dump(include={"model", *Extras.model_fields})
         options |= {"width": width, "height": height, "batch_size": self.n}
         options |= {"image_format": self.output_format, "init_image": image, "mask_image": mask}
+        options["mask_reading"] = self.mask_reading or ("transparent" if image else None)
         previews = int(self.stream and self.partial_images > 0)
         return calls.generate_request(self.prompt, previews, cast(calls.GenerateOptions, options))
-
-
-def holes_in(file: bytes, max_pixels: int) -> bytes | None:
-    """OpenAI repaints what is transparent, and the service what is white. None if nothing is."""
-    try:
-        image = Image.open(io.BytesIO(file), formats=_WITH_ALPHA)
-        if not image.has_transparency_data or image.width * image.height > max_pixels:
-            return None
-        holes = ImageChops.invert(ImageOps.exif_transpose(image).convert("RGBA").getchannel("A"))
-    except Exception:  # noqa: BLE001 - the service gets the file, and says what is wrong with it
-        return None
-    holes.info.clear()
-    holes.save(mask := io.BytesIO(), "png", compress_level=1)
-    return mask.getvalue() if holes.getbbox() else None

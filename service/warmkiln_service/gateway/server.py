@@ -19,6 +19,7 @@ from warmkiln_cache.hosting.addresses import binding, split_address
 from warmkiln_cache.hosting.server import GRACE_SECONDS
 from warmkiln_cache.hosting.watched import Watched
 from warmkiln_service.gateway import failures
+from warmkiln_service.gateway.connections import TimedConnection
 from warmkiln_service.gateway.console import console_routes
 from warmkiln_service.gateway.doorkeeper import Doorkeeper
 from warmkiln_service.gateway.openai_api import OpenAiApi
@@ -40,10 +41,11 @@ async def gateway(channel: grpc.aio.Channel, settings: Settings) -> AsyncIterato
     assert settings.http
     settings.check_exposure(settings.http, "--http")
     config = uvicorn.Config(
-        _application(Upstream(channel), settings),
+        application(Upstream(channel), settings),
         log_config=None,
         access_log=False,  # the service logs each call
         lifespan="off",
+        http=TimedConnection,
         ws="none",
         proxy_headers=False,
         server_header=False,
@@ -68,15 +70,15 @@ async def gateway(channel: grpc.aio.Channel, settings: Settings) -> AsyncIterato
         await serving
 
 
-def _application(upstream: Upstream, settings: Settings) -> Doorkeeper:
-    routes = [*OpenAiApi(upstream, settings.max_input_pixels).routes, *console_routes(upstream)]
+def application(upstream: Upstream, settings: Settings) -> Doorkeeper:
+    routes = [*OpenAiApi(upstream).routes, *console_routes(upstream)]
     handlers = {
         WarmkilnError: failures.for_our_error,
         HTTPException: failures.for_starlettes_error,
         ClientDisconnect: failures.for_a_caller_who_left,
     }
-    application = Starlette(routes=routes, exception_handlers=handlers)
-    return Doorkeeper(application, settings.http_hosts, settings.max_request_size)
+    routed = Starlette(routes=routes, exception_handlers=handlers)
+    return Doorkeeper(routed, settings.http_hosts, settings.max_request_size)
 
 
 def _rotating_tls(settings: Settings) -> ssl.SSLContext:

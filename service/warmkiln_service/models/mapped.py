@@ -85,16 +85,21 @@ class Stored:
 
 
 def map_safetensors(path: Path, header: Mapping[str, Any]) -> dict[str, Stored]:
-    """Entries that make no sense are left out, so they count as missing."""
     with path.open("rb") as file:
         data, mapped = 8 + int.from_bytes(file.read(8), "little"), MappedFile(file)
+    places = places_in(header).items()
+    return {name: mapped.stored(data + at, sides, kind) for name, (at, sides, kind) in places}
+
+
+def places_in(header: Mapping[str, Any]) -> dict[str, tuple[int, list[int], torch.dtype]]:
+    """Each tensor's start, shape and type. Entries that make no sense are left out."""
     found = {}
     for name, entry in header.items():
         match entry:
             case {"dtype": str(kind), "shape": [*sides], "data_offsets": [int(start), int(end)]}:
                 dtype, is_shape = FILE_TYPES.get(kind), all(type(each) is int for each in sides)
                 if dtype and is_shape and 0 <= start == end - math.prod(sides) * dtype.itemsize:
-                    found[name] = mapped.stored(data + start, sides, dtype)
+                    found[name] = start, sides, dtype
     return found
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +10,16 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
-from warmkiln_service.models import folder, tensor_files
+from warmkiln_service.models import accounting, folder, tensor_files
+from warmkiln_service.models.fp8_scales import with_scales_applied
 from warmkiln_service.models.mapped import Stored, map_safetensors, offload
 from warmkiln_service.models.precision import named_tensors
 
 log = logging.getLogger(__name__)
 
 _WRAPPERS = re.compile(r"\b(text|vision)_model\.")  # transformers 5 has fewer than its files do
-_SCALES = ("scale_weight", "weight_scale")
+# Positions are always 0, 1, 2 and so on. The rest are the other half of a CLIP, and its heads.
+_INERT = r"position_ids$|^(vision_model\.|visual_projection\.|text_projection\.|logit_scale$)"
 
 
 def is_quantised(place: Path) -> bool:
@@ -29,9 +31,7 @@ def size_on_disk(files: Iterable[Path]) -> int:
     size = 0
     for file in (each for each in files if each.suffix in tensor_files.ENDINGS):
         header = tensor_files.check(file)
-        ranges = (
-            entry["data_offsets"] for name, entry in (header or {}).items() if name[:2] != "__"
-        )
+        ranges = tensor_files.byte_ranges(header or {})
         size += file.stat().st_size if header is None else sum(end - start for start, end in ranges)
     return size
 
@@ -51,25 +51,28 @@ def empty_module(kind: Any, place: Path) -> nn.Module:
 
 def mapped_sources(module: nn.Module, files: Iterable[Path]) -> dict[str, Stored]:
     """Empty unless headers alone say where every tensor is."""
-    return _matched(module, _mapped(files))
+    return _matched(module, with_scales_applied(_mapped(files)))[0]
 
 
-def find_sources(module: nn.Module, staged: Path, offload_dir: Path) -> dict[str, Stored]:
+def find_sources(
+    module: nn.Module, staged: Path, origin: Path, offload_dir: Path
+) -> dict[str, Stored]:
     found = _mapped(staged.iterdir())
     for file in staged.glob("*.bin"):  # a pickle does not say where its tensors are
         found |= offload(tensor_files.read(file).tensors.items(), offload_dir)
-    is_fp8 = any(
-        each.dtype.is_floating_point and each.dtype.itemsize == 1 for each in found.values()
-    )
-    if is_fp8 and any(name.endswith(_SCALES) for name in found):
-        raise ValueError("its fp8 weights have scales, which diffusers would leave out")
-    if sources := _matched(module, found):
+    found = with_scales_applied(found)
+    sources, used = _matched(module, found)
+    if sources:
+        _refuse_unused(module, origin, found, used)
         return sources
     log.info("the tensors of a %s have old names, so it is converted in RAM", type(module).__name__)
-    return offload(named_tensors(whole_module(type(module), staged)).items(), offload_dir)
+    converted = whole_module(type(module), staged, origin)
+    return offload(named_tensors(converted).items(), offload_dir)
 
 
-def whole_module(kind: Any, staged: Path, dtype: torch.dtype = torch.float32) -> nn.Module:
+def whole_module(
+    kind: Any, staged: Path, origin: Path, dtype: torch.dtype = torch.float32
+) -> nn.Module:
     """As its library loads it."""
     safetensors = any(staged.glob("*.safetensors"))
     module, report = kind.from_pretrained(
@@ -78,30 +81,49 @@ def whole_module(kind: Any, staged: Path, dtype: torch.dtype = torch.float32) ->
     # The libraries would fill these with random numbers, and only warn.
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"{len(missing)} tensors are missing, such as {missing[0]}")
+    _refuse_unused(module, origin, report["unexpected_keys"], ())
     loaded: nn.Module = module.eval().requires_grad_(False)
     return loaded
+
+
+def _refuse_unused(
+    module: nn.Module, origin: Path, held: Iterable[str], used: Collection[str]
+) -> None:
+    ignored = getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
+    unused = accounting.unaccounted(held, used, re.compile("|".join([_INERT, *ignored])))
+    fix = f"give a plain {type(module).__name__}, with any adapter merged or in a file of its own"
+    accounting.refuse(origin, "tensor", unused, fix)
 
 
 def _mapped(files: Iterable[Path]) -> dict[str, Stored]:
     found: dict[str, Stored] = {}
     for file in (each for each in files if each.suffix == ".safetensors"):
-        found |= map_safetensors(file, tensor_files.check(file) or {})
+        header = tensor_files.check(file) or {}
+        found |= (mapped := map_safetensors(file, header))
+        unread = header.keys() - mapped.keys() - {tensor_files.METADATA}
+        accounting.refuse(file.name, "tensor", sorted(unread), "save it as fp16, bf16 or fp32")
     return found
 
 
-def _matched(module: nn.Module, found: Mapping[str, Stored]) -> dict[str, Stored]:
-    """Empty unless the files have every tensor that the module saves."""
-    unwrapped = {_WRAPPERS.sub("", name): each for name, each in found.items()}
+def _matched(module: nn.Module, found: Mapping[str, Stored]) -> tuple[dict[str, Stored], set[str]]:
+    """With the names in `found` that were taken. Empty unless it has all that the module saves."""
+    unwrapped = {_WRAPPERS.sub("", name): name for name in found}
     saved = _by_tensor(module.state_dict(keep_vars=True).items())
-    sources = {}
+    sources, used = {}, set()
     for name, tensor in named_tensors(module).items():
-        names = saved.get(id(tensor), ())
-        candidates = (found.get(n) or unwrapped.get(_WRAPPERS.sub("", n)) for n in names)
-        source = next(filter(None, candidates), None) if names else Stored.of(tensor)
+        names = saved.get(id(tensor), [name])
+        keys = [n if n in found else unwrapped.get(_WRAPPERS.sub("", n), "") for n in names]
+        used.update(keys)  # an older file may hold a buffer that the module now makes itself
+        source = next((found[key] for key in keys if key), None)
+        source = source if id(tensor) in saved else Stored.of(tensor)
         if source is None or source.shape != tensor.shape:
-            return {}
+            return {}, set()
+        if tensor.is_floating_point() and not source.dtype.is_floating_point:
+            raise ValueError(
+                f"{name} is quantised to {source.dtype}, which its config does not say"
+            )
         sources[name] = source
-    return sources
+    return sources, used
 
 
 def _by_tensor(named: Iterable[tuple[str, Tensor]]) -> dict[int, list[str]]:

@@ -16,6 +16,7 @@ from warmkiln.errors import ResourceExhaustedError
 from warmkiln.manifests import key_digest
 from warmkiln_service.error_text import gist
 from warmkiln_service.models import folder, modules
+from warmkiln_service.models.accounting import UnaccountedError
 from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.models.snapshots import Snapshots
 from warmkiln_service.models.sources import Source
@@ -33,6 +34,7 @@ class Part:
     weights: Weights | None = None  # then `value` is an outline: it has no tensors, and never runs
     fixed_size: int = 0  # of a module that its library has loaded, and that cannot move
     fixed_precision: Precision = "fp32"  # of such a module
+    has_guessed_config: bool = False  # it came in a file with no config beside it
 
 
 def load_part(
@@ -63,13 +65,13 @@ def load_part(
         try:
             if is_module and modules.is_quantised(staged):
                 precision = precision_for(config_in(staged))
-                module = modules.whole_module(kind, staged, DTYPES[precision]).to(device)
+                module = modules.whole_module(kind, staged, origin, DTYPES[precision]).to(device)
                 size = modules.size_on_disk(staged.iterdir())
                 return Part(module, key_digest(digests), None, size, precision)
             if is_module:
-                return _open_module(kind, staged, key_digest(digests), device, offload_dir)
+                return _open_module(kind, staged, origin, key_digest(digests), device, offload_dir)
             return Part(kind.from_pretrained(staged, trust_remote_code=False), key_digest(digests))
-        except ResourceExhaustedError:
+        except (ResourceExhaustedError, UnaccountedError):
             raise
         except Exception as error:  # a damaged file fails in any of a dozen libraries' own ways
             cause = gist(str(error).replace(scratch, origin.name), 240)
@@ -101,10 +103,10 @@ def _stage_text(origin: Path, staged: Path) -> str:
 
 
 def _open_module(
-    kind: Any, staged: Path, digest: str, device: torch.device, offload_dir: Path
+    kind: Any, staged: Path, origin: Path, digest: str, device: torch.device, offload_dir: Path
 ) -> Part:
     outline = modules.empty_module(kind, staged)
-    weights = Weights(outline, modules.find_sources(outline, staged, offload_dir), device)
+    weights = Weights(outline, modules.find_sources(outline, staged, origin, offload_dir), device)
     # Pipelines read these few themselves, such as a prior's mean.
     for name, _ in list(outline.named_parameters(recurse=False)):
         tensor = weights.read(name, "fp32", device)

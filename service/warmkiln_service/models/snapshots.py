@@ -36,15 +36,17 @@ class Snapshots:
     def pin(self, path: Path, *, copy: bool) -> tuple[Path, str]:
         """A file with the same bytes that will not change, and their digest."""
         path = path.resolve()
-        name, identity = json.dumps(str(path)), identity_of(path)
-        known_identity, digest = self._remembered(name)
-        if known_identity != identity or (copy and not self._holds(digest, identity[0])):
+        identity = identity_of(path)
+        known_identity, digest = self._remembered(json.dumps(str(path)))
+        if known_identity != identity or (copy and not self._holds(digest)):
             digest = self._read(path, copy)
             if identity_of(path) != identity:
                 raise FailedPreconditionError(
                     f"{path} changed while it was being read: wait until it is written"
                 )
-            self._memory.set(name, json.dumps([identity, digest]).encode())
+            self._remember(path, identity, digest)
+            if copy:
+                self._remember(made := self._copies.resolve() / digest, identity_of(made), digest)
         return (self._copies / digest if copy else path), digest
 
     def conversions(self, digest: str) -> Path:
@@ -55,10 +57,10 @@ class Snapshots:
         """Drop copies of files that have been replaced or deleted. Those who map one keep it."""
         wanted = set()
         for name in list(self._memory.newest_first()):
-            if os.path.lexists(json.loads(name)):
-                wanted.add(self._remembered(name)[1])
-            else:
+            if not os.path.lexists(path := Path(json.loads(name))):
                 self._memory.delete(name)
+            elif path.parent != self._copies.resolve():
+                wanted.add(self._remembered(name)[1])
         for copy in self._copies.iterdir():
             if copy.name not in wanted:
                 copy.unlink()
@@ -71,9 +73,16 @@ class Snapshots:
         identity, digest = json.loads(entry) if entry else (None, "")
         return identity, digest
 
-    def _holds(self, digest: str, size: int) -> bool:
+    def _remember(self, path: Path, identity: list[int], digest: str) -> None:
+        self._memory.set(json.dumps(str(path)), json.dumps([identity, digest]).encode())
+
+    def _holds(self, digest: str) -> bool:
+        """A copy is hashed again if anything has written to it, as an original is."""
         copy = self._copies / digest
-        return copy.is_file() and copy.stat().st_size == size
+        is_whole = copy.is_file() and self.pin(copy, copy=False)[1] == digest
+        if copy.is_file() and not is_whole:
+            log.warning("the stored copy %s is damaged, so it is made again", digest[:12])
+        return is_whole
 
     def _read(self, path: Path, copy: bool) -> str:
         digest = hashlib.sha256()

@@ -2,8 +2,11 @@
 
 import io
 import json
+import operator
 import pickle
+import re
 import zipfile
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -17,7 +20,9 @@ from warmkiln_service.error_text import gist
 
 ENDINGS = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin")
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
-_LORA_MARKS = ("lora_down", "lora_A", "lora.down", "lora_linear_layer", "hada_w1", "lokr_w1")
+MAX_NAME_LENGTH = 1024
+METADATA = "__metadata__"
+_ADAPTER_PIECE = re.compile(r"lora[._](down|up|A|B)|lora_linear_layer|hada_w|lokr_w")
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,7 @@ def read(path: Path) -> TensorFile:
     header = check(path)
     try:
         if header is not None:
-            return TensorFile(safetensors.torch.load_file(path), header.get("__metadata__") or {})
+            return TensorFile(safetensors.torch.load_file(path), header.get(METADATA) or {})
         return _unpickled(path, mmap=zipfile.is_zipfile(path))
     except Exception as error:
         raise _unreadable(str(path), error) from error
@@ -47,14 +52,21 @@ def parse(data: bytes, label: str) -> TensorFile:
     header = _header(io.BytesIO(data), label)
     try:
         if header is not None:
-            return TensorFile(safetensors.torch.load(data), header.get("__metadata__") or {})
+            return TensorFile(safetensors.torch.load(data), header.get(METADATA) or {})
         return _unpickled(io.BytesIO(data), mmap=False)
     except Exception as error:
         raise _unreadable(label, error) from error
 
 
-def refuse_lora(path: Path, names: Any) -> None:
-    if any(mark in name for name in names for mark in _LORA_MARKS):
+def byte_ranges(header: Mapping[str, Any]) -> list[tuple[int, int]]:
+    """Of each tensor, from the end of the header."""
+    offsets = (entry["data_offsets"] for name, entry in header.items() if name != METADATA)
+    return [(operator.index(start), operator.index(end)) for start, end in offsets]
+
+
+def refuse_lora(path: Path, names: Collection[str]) -> None:
+    """A merge can leave some of a LoRA's tensors in a whole checkpoint."""
+    if 2 * sum(1 for name in names if _ADAPTER_PIECE.search(name)) > len(names):
         raise FailedPreconditionError(
             f"{path} is a LoRA, not a model: give it as --lora NAME=FILE, beside its base model"
         )
@@ -87,10 +99,11 @@ def _header(file: BinaryIO, label: str) -> dict[str, Any] | None:
     file.seek(8)
     try:
         header: dict[str, Any] = json.loads(file.read(min(length, MAX_HEADER_BYTES)))
-        ends = (entry["data_offsets"][1] for name, entry in header.items() if name[:2] != "__")
-        whole = 8 + length + max(ends, default=0)
+        whole = 8 + length + max((end for _, end in byte_ranges(header)), default=0)
     except (ValueError, LookupError, TypeError, RecursionError):
         raise refusal("has a damaged header") from None
+    if any(len(name) > MAX_NAME_LENGTH for name in header):
+        raise refusal(f"has a tensor whose name is over {MAX_NAME_LENGTH} characters")
     if size < whole:
         raise refusal(f"is truncated, with {size} of its {whole} bytes")
     return header
@@ -106,7 +119,18 @@ def _unpickled(source: Path | BinaryIO, mmap: bool) -> TensorFile:
         held = torch.load(source, "cpu", weights_only=True, mmap=mmap)
     while "state_dict" in held:
         held = held["state_dict"]
-    return TensorFile({str(k): v for k, v in held.items() if isinstance(v, Tensor)}, {})
+    return TensorFile(dict(_tensors_in(held)), {})
+
+
+def _tensors_in(held: Mapping[Any, Any], start: str = "") -> Iterator[tuple[str, Tensor]]:
+    for key, value in held.items():
+        name = f"{start}{key}"[:MAX_NAME_LENGTH]
+        if isinstance(value, Mapping):
+            yield from _tensors_in(value, f"{name}.")
+        elif isinstance(value, Tensor) or (
+            name.endswith("alpha") and isinstance(value, int | float)
+        ):
+            yield name, torch.as_tensor(value)
 
 
 def _unreadable(label: str, error: Exception) -> FailedPreconditionError:

@@ -45,6 +45,7 @@ class Cast:
     parts: Mapping[str, Part]
     shape: Shape
     compute: Compute
+    vae_config: Any = None  # in place of the VAE's own
 
     def call(self, component: Component, part: Part | None = None, **changes: Any) -> Call:
         shape = component.own_shape(replace(self.shape, **changes))
@@ -59,6 +60,8 @@ class Cast:
                 methods[each.part].setdefault(each.method, _Plain(self, each))
         device = self.model.device
         made = {n: stand_in(self.parts[n].value, device, **each) for n, each in methods.items()}
+        if "vae" in made and self.vae_config:
+            vars(made["vae"])["_internal_dict"] = self.vae_config
         if controlnets:
             nets = [stand_in(n.value, device, forward=_ControlNet(self, n)) for n in controlnets]
             made["controlnet"] = stand_in(MultiControlNetModel(nets), device)
@@ -139,13 +142,15 @@ class _ControlNet(_Stepper):
         self._part = part
 
     def __call__(
-        self, *, sample: Tensor, conditioning_scale: float, guess_mode: bool, **others: object
+        self, *, sample: Tensor, conditioning_scale: float, guess_mode: bool, **others: Any
     ) -> tuple[list[Tensor], Tensor]:
         config = self._part.value.config
         sizes = unets.residual_sizes(config, sample)
         # Under a net that pools, diffusers guesses: no negative rows, and a ramp for other nets.
         ramp = -1 if guess_mode and not config.global_pool_conditions else 0
         scales = torch.logspace(ramp, 0, len(sizes), device=sample.device) * conditioning_scale
+        if config.conditioning_channels == 1:  # its picture was made grey
+            others["controlnet_cond"] = others["controlnet_cond"][:, :1]
         guided = len(sample) > self._cast.shape.batch_size
         call = self._cast.call(unets.CONTROLNET, self._part, guided=guided)
         outputs = self._step(call, unets.CONTROLNET.gather(sample, scales=scales, **others))

@@ -44,7 +44,7 @@ def is_exported(path: Path) -> bool:
 
 
 def load_exported(
-    path: Path, name: str, kind: Any, snapshots: Snapshots, open_graph: OpenGraph
+    path: Path, name: str, kind: Any, is_sd1: bool, snapshots: Snapshots, open_graph: OpenGraph
 ) -> Part:
     places = {half: path / (name + half) for half in _HALVES.get(name, ("",))}
     places = {half: each for half, each in places.items() if half != "_encoder" or each.is_dir()}
@@ -52,7 +52,7 @@ def load_exported(
     for half, place in places.items():
         graphs[half], digests[place.name] = _open(place, snapshots, open_graph)
     file = next(iter(places.values())) / "config.json"
-    if file.exists() or name not in _USUAL_CONFIGS:
+    if file.exists() or not is_sd1 or name not in _USUAL_CONFIGS:
         config = folder.read_json(file)
     else:
         config = dict(_USUAL_CONFIGS[name])

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Mapping
 
 from warmkiln.errors import FailedPreconditionError, quoted, suggestion
+from warmkiln_service.models import accounting
 from warmkiln_service.models.parts import Part
+from warmkiln_service.pipeline import schedulers
 from warmkiln_service.pipeline.components.autoencoders import pixels_per_latent
-from warmkiln_service.pipeline.families.base import Family
+from warmkiln_service.pipeline.families.base import PRIOR, Family
 from warmkiln_service.pipeline.model import Model
 
 _SHARED_WITH_CONTROLNETS = (
@@ -27,6 +29,10 @@ def passes(check: Callable[..., None], *arguments: object) -> bool:
 
 def check_parts(family: Family, parts: Mapping[str, Part]) -> None:
     values = {name: part.value for name, part in parts.items()}
+    for name in values.keys() & {"scheduler", PRIOR + "scheduler"}:
+        dropped = schedulers.not_honoured(schedulers.DEFAULT, values[name])
+        fix = "name a scheduler that has them in model_index.json, or remove them"
+        accounting.refuse(f"its {name}, a {type(values[name]).__name__},", "setting", dropped, fix)
     problems = [family.misfit(values)]
     # With no vocabulary file a tokenizer still loads, and knows only its special tokens.
     for reader in family.readers:
@@ -40,7 +46,7 @@ def check_parts(family: Family, parts: Mapping[str, Part]) -> None:
 
 def check_defaults(model: Model) -> None:
     """Or else callers would be told to mend fields that they did not send."""
-    usual, own, names = model.defaults, model.traits.defaults, model.family.schedulers
+    usual, own, names = model.defaults, model.traits.defaults, model.schedulers
     multiple, problem = model.traits.size_multiple, ""
     if usual.scheduler not in names:
         problem = f"scheduler is {quoted(usual.scheduler)}; {suggestion(usual.scheduler, names)}"
@@ -86,6 +92,12 @@ def check_controlnet(model: Model, name: str, net: Part) -> None:
         1 << (len(config.conditioning_embedding_out_channels) - 1),
         model.latent_scale,
     ]
+    sizes["in_channels"] = [config.in_channels, model.parts["vae"].config.latent_channels]
+    if config.conditioning_channels not in (1, 3):
+        raise FailedPreconditionError(
+            f"the ControlNet {name} reads {config.conditioning_channels} channels, and a picture "
+            "has 1 or 3: use another"
+        )
     for key, (its, needed) in sizes.items():
         if its != needed:
             raise FailedPreconditionError(

@@ -44,6 +44,7 @@ class Pass:
     image: Image.Image | None = None  # a second pass takes the first one's results
     mask: Image.Image | None = None
     controls: tuple[Image.Image, ...] = ()
+    kept: Image.Image | None = None  # for the last pass: what is outside the mask stays as in this
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,9 @@ class Job:
     prior_steps: int = 0
     control_scales: tuple[float, ...] = ()
     refiner_start: float = 0.0
+    timestep_spacing: str = ""
+    guidance_rescale: float = 0.0
+    mask_blur: int = 0
     patches: Mapping[Part, tuple[Patch, ...]] = field(default_factory=dict)
 
     @property

@@ -1,5 +1,6 @@
 """From a model's settings to the loaded model: where each part is, and whether they fit."""
 
+import inspect
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -25,6 +26,7 @@ from warmkiln_service.models.single_file import SingleFile
 from warmkiln_service.models.snapshots import Snapshots
 from warmkiln_service.models.sources import Source
 from warmkiln_service.pipeline import placing, schedulers
+from warmkiln_service.pipeline.components.autoencoders import LATENT_SCALING
 from warmkiln_service.pipeline.exported_parts import is_exported, load_exported
 from warmkiln_service.pipeline.families import family_of
 from warmkiln_service.pipeline.families.base import PRIOR, Family
@@ -48,6 +50,7 @@ class Layout:
     options: Mapping[str, Any]
     scheduler_settings: Mapping[str, object]
     graphs: Mapping[str, tuple[Any, Path]] = field(default_factory=dict)  # modules that are ONNX
+    replaced_vae: Source | None = None
 
     def check_variant(self, variant: str) -> None:
         """A part may lack the variant. If all do, it is a slip that would serve other weights."""
@@ -89,20 +92,30 @@ class Loader:
         }
         open_graph = OnnxRuntimeBackend(self.device, self.onnx_options).open_graph
         for part, (kind, path) in layout.graphs.items():
-            parts[part] = load_exported(path, part, kind, self.snapshots, open_graph)
+            parts[part] = load_exported(
+                path, part, kind, family is ONNX_SD, self.snapshots, open_graph
+            )
+        scaling = {}
         if vae:
             check_vae(name, family, parts, vae)
-            parts["vae"] = vae
-        if changes := layout.scheduler_settings:
+            parts["vae"], scaling = vae, _scaling_for(vae, layout.replaced_vae)
+        changes, own = dict(layout.scheduler_settings), parts["scheduler"].value
+        # It was trained to start from pure noise, whatever config its file has borrowed. LCM
+        # spaces its steps in a way of its own.
+        is_spaced = (
+            "timestep_spacing" in own.config and "original_inference_steps" not in own.config
+        )
+        if settings.distilled and is_spaced and own.config.timestep_spacing != "trailing":
+            changes["timestep_spacing"] = "trailing"
+        if changes:
             parts["scheduler"] = _changed(parts["scheduler"], changes)
         check_parts(family, parts)
         for part, storage in placing.storage_of(family, parts, settings).items():
             parts[part] = self._narrowed(part, parts[part], storage)
         limits = self.limits or limits_for(Budgeting(), str(self.device), free_memory(self.device))
         berths = placing.berths_for(name, family, parts, rule, settings, limits)
-        model = Model(
-            name, family, parts, self.device, layout.options, berths, rule, settings.distilled
-        )
+        stated = settings.distilled, scaling
+        model = Model(name, family, parts, self.device, layout.options, berths, rule, *stated)
         if settings.source == "demo":
             model.defaults = replace(model.defaults, guidance_scale=_DEMO_GUIDANCE)
         model.defaults = replace(model.defaults, **settings.defaults.model_dump(exclude_none=True))
@@ -139,6 +152,9 @@ class Loader:
             for part, kind in kinds.items()
             if part not in absent
         }
+        if held:
+            left_out = (kinds[part] for part in absent & {"vae", "text_encoder_3"} & kinds.keys())
+            held.check_all_is_used(left_out, schedulers.takes(kinds["scheduler"], "sigma_data"))
         changes = file.scheduler_settings() if file else {}
         if settings.prediction_type:
             changes["prediction_type"] = settings.prediction_type
@@ -148,18 +164,31 @@ class Loader:
             for part, kind in kinds.items()
             if family.runtime and part in parts and issubclass(kind, torch.nn.Module)
         }
-        return Layout(family, parts, options, changes, graphs)
+        return Layout(
+            family,
+            parts,
+            options,
+            changes,
+            graphs,
+            found.part("vae") if settings.vae and _named(index, "vae") else None,
+        )
 
     def add_on(self, source: str, kind: Any) -> Part:
         """A VAE or a ControlNet."""
-        return self._part(self.find_add_on(source, kind), kind, lambda config: "fp32")
+        part = self._part(self.find_add_on(source, kind), kind, lambda config: "fp32")
+        path = self.locate(source).path
+        return replace(
+            part, has_guessed_config=path.is_file() and not path.with_suffix("").is_dir()
+        )
 
     def find_add_on(self, source: str, kind: Any) -> Source:
         found = self.locate(source)
         if found.path.is_file():
             file = SingleFile(found.path, self.snapshots)
             config = file.config(self.locate, "", _USUAL_CONFIGS.get(kind.__name__, ""))
-            return file.converted(kind, _innermost(config, kind))
+            converted = file.converted(kind, _innermost(config, kind))
+            file.check_add_on_is_used()
+            return converted
         found = _innermost(found, kind)
         named = folder.read_json(found.fetched(with_weights=False) / "config.json").get(
             "_class_name"
@@ -197,6 +226,21 @@ class Loader:
         elsewhere = {PRIOR + name: prior.part(name) for name in entries}
         both = {**index, **{PRIOR + name: entry for name, entry in entries.items()}}
         return replace(found, elsewhere=elsewhere), both
+
+
+def _scaling_for(vae: Part, replaced: Source | None) -> dict[str, Any]:
+    """That of the VAE that it replaces, unless it has the same."""
+    file = replaced and replaced.fetched(with_weights=False) / "config.json"
+    if not (file and file.exists()):
+        if vae.has_guessed_config:
+            raise FailedPreconditionError(
+                "neither it nor its `vae` has a config.json for the VAE, which gives the scale of "
+                "its latents: add the model's own as vae/config.json"
+            )
+        return {}
+    stated, usual = folder.read_json(file), inspect.signature(type(vae.value)).parameters
+    scaling = {key: stated.get(key, usual[key].default) for key in LATENT_SCALING}
+    return {} if all(vae.value.config[key] == each for key, each in scaling.items()) else scaling
 
 
 def _where(inside: Source, kind: Any, file: SingleFile | None) -> Source:
@@ -254,4 +298,6 @@ def _changed(part: Part, changes: Mapping[str, object]) -> Part:
         kind = schedulers.scheduler_class("EulerDiscreteScheduler") or kind
         changes = {**changes, "timestep_spacing": "trailing"}
     digest = key_digest({"base": part.hash, **{name: str(each) for name, each in changes.items()}})
-    return Part(kind.from_config(part.value.config, **changes), digest)
+    config = {**part.value.config, **changes}  # so that one that it lacks stays, to be refused
+    usual = [key for key in config.get("_use_default_values", ()) if key not in changes]
+    return Part(kind.from_config(config | {"_use_default_values": usual}), digest)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from diffusers.configuration_utils import FrozenDict
 
 from warmkiln.manifests import key_digest
 from warmkiln_service.memory.berths import Berth, Berths, Role
@@ -15,7 +16,7 @@ from warmkiln_service.models.lora.matching import Layers
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import placing, schedulers
 from warmkiln_service.pipeline.components import Component
-from warmkiln_service.pipeline.components.autoencoders import pixels_per_latent
+from warmkiln_service.pipeline.components.autoencoders import LATENT_SCALING, pixels_per_latent
 from warmkiln_service.pipeline.families.base import PRIOR, Family, Task
 from warmkiln_service.pipeline.families.foreign import required
 from warmkiln_service.pipeline.precisions import PrecisionRule
@@ -23,6 +24,7 @@ from warmkiln_service.pipeline.prompts import PromptReader
 from warmkiln_service.recipe import Precision
 
 _REMEMBERED_SCHEDULES = 2048
+_USUAL_STEPS = 20
 
 
 class Model:
@@ -36,8 +38,12 @@ class Model:
         berths: Berths,
         precisions: PrecisionRule,
         distilled: bool | None = None,
+        latent_scaling: Mapping[str, Any] | None = None,
     ) -> None:
-        """`options` are the pipeline's, from the checkpoint's index."""
+        """`options` are the pipeline's, from the checkpoint's index.
+
+        `latent_scaling` is the checkpoint's own, if its VAE is replaced by one that has another.
+        """
         self.name = name
         self.family = family
         self.device = device
@@ -46,7 +52,9 @@ class Model:
         self.berths = berths
         self._precisions = precisions
         self.part_hashes = {name: part.hash for name, part in held.items()}
-        self.hash = key_digest(self.part_hashes | {k: str(v) for k, v in options.items()})
+        self._latent_scaling = latent_scaling or {}
+        settings = {**options, **self._latent_scaling}
+        self.hash = key_digest(self.part_hashes | {k: str(v) for k, v in settings.items()})
         self.parts: dict[str, Any] = {name: part.value for name, part in held.items()}
         self._template = functools.cache(self._new_template)
         # A pipeline corrects the configs of old checkpoints as it is made.
@@ -68,6 +76,23 @@ class Model:
         return (
             0 if family.eager_reason else pixels_per_latent(self.parts[family.decoder.part].config)
         )
+
+    @functools.cached_property
+    def schedulers(self) -> tuple[str, ...]:
+        """Those of its family that can sample it."""
+        own = self.parts["scheduler"]
+        return tuple(
+            name
+            for name in self.family.schedulers
+            if name == schedulers.DEFAULT
+            or (not schedulers.not_honoured(name, own) and self.timesteps(name, _USUAL_STEPS))
+        )
+
+    def vae_config(self, vae: Part) -> Any:
+        """The scale of the latents is what the denoiser was trained on, whichever VAE is used."""
+        own = self.held[self.family.decoder.part].value.config
+        scaling = self._latent_scaling or {key: own[key] for key in LATENT_SCALING if key in own}
+        return FrozenDict({**vae.value.config, **scaling})
 
     @functools.cached_property
     def lora_parts(self) -> Mapping[str, Part]:
@@ -97,22 +122,26 @@ class Model:
     def pipeline_class(self, task: Task, controlled: bool = False) -> Any:
         return (self.family.controlled if controlled else self.family.pipelines)[task]
 
-    def pipeline_with(self, kind: Any, scheduler: str, parts: Mapping[str, Any]) -> Any:
+    def pipeline_with(
+        self, kind: Any, scheduler: str, parts: Mapping[str, Any], spacing: str = ""
+    ) -> Any:
         """A diffusers pipeline for one request. A copy takes microseconds; a new one, 6 ms."""
         pipeline = copy.copy(self._template(kind))
         own = {
             name: part for name, part in self._for(kind, parts).items() if name in vars(pipeline)
         }
         vars(pipeline).update(
-            own, scheduler=schedulers.new_scheduler(scheduler, pipeline.scheduler)
+            own, scheduler=schedulers.new_scheduler(scheduler, pipeline.scheduler, spacing)
         )
         return pipeline
 
-    def _timesteps(self, scheduler: str, steps: int) -> tuple[tuple[float, ...], int] | None:
+    def _timesteps(
+        self, scheduler: str, steps: int, spacing: str = ""
+    ) -> tuple[tuple[float, ...], int] | None:
         """Those, and how many make a step. None if the scheduler cannot do so many steps."""
-        made = schedulers.new_scheduler(scheduler, self.parts["scheduler"])
-        shifted = {"mu": 1.0} if made.config.get("use_dynamic_shifting") else {}
         try:
+            made = schedulers.new_scheduler(scheduler, self.parts["scheduler"], spacing)
+            shifted = {"mu": 1.0} if made.config.get("use_dynamic_shifting") else {}
             made.set_timesteps(steps, **shifted)
         except (ValueError, NotImplementedError):
             return None

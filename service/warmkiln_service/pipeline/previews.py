@@ -10,7 +10,7 @@ from PIL import Image
 from torch import Tensor
 
 from warmkiln_service.models.parts import Part
-from warmkiln_service.pipeline.components.autoencoders import pixels_per_latent
+from warmkiln_service.pipeline.components.autoencoders import LATENT_SCALING, pixels_per_latent
 from warmkiln_service.pipeline.pictures import Pixels
 from warmkiln_service.pipeline.shape import Shape
 
@@ -22,12 +22,13 @@ _RIDGE = 1e-3
 
 class Previewer:
     def __init__(self) -> None:
-        self._palettes: WeakKeyDictionary[Part, Tensor] = WeakKeyDictionary()
+        self._palettes: WeakKeyDictionary[Part, dict[str, Tensor]] = WeakKeyDictionary()
 
-    def knows(self, vae: Part) -> bool:
-        return vae in self._palettes
+    def knows(self, vae: Part, config: Any) -> bool:
+        """`config` is the VAE's, with the model's scale of latents."""
+        return _scaling(config) in self._palettes.get(vae, ())
 
-    def learn(self, vae: Part, module: Any) -> None:
+    def learn(self, vae: Part, config: Any, module: Any) -> None:
         """Encodes a small colour chart, so call it on the executor."""
         side, seeded = _CHART_SQUARES, torch.Generator().manual_seed(0)
         colours = torch.rand(1, 3, side, side, generator=seeded)
@@ -36,19 +37,21 @@ class Previewer:
         colours = colours.round().lerp(colours, 0.5).masked_fill(is_white, 1)
         colours = F.interpolate(colours, side * _LATENTS_A_SQUARE)
         chart = F.interpolate(colours, scale_factor=pixels_per_latent(vae.value.config))
-        given = _rows(_latents_of(module, chart.to(module.device, module.dtype)).float().cpu())[
-            0
-        ].flatten(0, 1)
+        given = _rows(
+            _latents_of(module, config, chart.to(module.device, module.dtype)).float().cpu()
+        )[0].flatten(0, 1)
         wanted = colours[0].flatten(1).T * 255
         normal = given.T @ given + _RIDGE * torch.eye(given.shape[1])
-        self._palettes[vae] = torch.linalg.solve(normal, given.T @ wanted)
+        palette = torch.linalg.solve(normal, given.T @ wanted)
+        self._palettes.setdefault(vae, {})[_scaling(config)] = palette
 
-    def preview(self, vae: Part, latents: Tensor, shape: Shape) -> list[Pixels]:
+    def preview(self, vae: Part, config: Any, latents: Tensor, shape: Shape) -> list[Pixels]:
         if latents.ndim == 3:  # FLUX packs 2×2 latents into a token
             rows = shape.height // pixels_per_latent(vae.value.config) // 2
             latents = F.pixel_shuffle(latents.unflatten(1, (rows, -1)).permute(0, 3, 1, 2), 2)
+        palette = self._palettes[vae][_scaling(config)]
         # Some schedulers keep early latents many times larger than the VAE's.
-        colours = _rows((latents / latents.std().clamp(min=1)).cpu()) @ self._palettes[vae]
+        colours = _rows((latents / latents.std().clamp(min=1)).cpu()) @ palette
         shrink = max(1, max(shape.width, shape.height) / _LONGEST_SIDE)
         size = max(1, round(shape.width / shrink)), max(1, round(shape.height / shrink))
         pictures = (Image.fromarray(each.numpy()) for each in colours.clamp(0, 255).byte())
@@ -59,13 +62,21 @@ def _rows(latents: Tensor) -> Tensor:
     return F.pad(latents.permute(0, 2, 3, 1), (0, 1), value=1)
 
 
-def _latents_of(vae: Any, pixels: Tensor) -> Tensor:
+def _scaling(config: Any) -> str:
+    return repr([config.get(key) for key in LATENT_SCALING])
+
+
+def _latents_of(vae: Any, config: Any, pixels: Tensor) -> Tensor:
     """On the scale that the denoiser works in."""
-    config = vae.config
     if "scale_factor" in config:  # Stable Cascade's
         return torch.as_tensor(vae.encode(pixels).latents / config.scale_factor)
     encoded = vae.encode(pixels * 2 - 1)
     if "latents" in encoded:
         return torch.as_tensor(encoded.latents)
     centred = encoded.latent_dist.mode() - (config.shift_factor or 0)
+    if config.latents_mean and config.latents_std:
+        mean, deviation = (
+            centred.new_tensor(config[key]).view(-1, 1, 1) for key in LATENT_SCALING[2:]
+        )
+        centred = (centred - mean) / deviation
     return torch.as_tensor(centred * config.scaling_factor)

@@ -51,7 +51,7 @@ def _shortest_job(outline: Outline) -> Job:
         tuple(map(shortest_pass, outline.shapes)),
         guidance_scale=2.0 if outline.shape.guided else 1.0,
         negative_prompt="a" if outline.has_negative else "",
-        scheduler="euler" if "euler" in outline.model.family.schedulers else schedulers.DEFAULT,
+        scheduler="euler" if "euler" in outline.model.schedulers else schedulers.DEFAULT,
         deep_cache_interval=interval,
         prior_steps=_PRIOR_STEPS,
         control_scales=(1.0,) * len(outline.controlnets),

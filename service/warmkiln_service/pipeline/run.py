@@ -8,13 +8,11 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from warmkiln.errors import InvalidArgumentError
 from warmkiln_service.backends.base import Tensors
-from warmkiln_service.error_text import gist
 from warmkiln_service.memory.berths import Berth
 from warmkiln_service.memory.guest import Guest
 from warmkiln_service.models.precision import DTYPES
-from warmkiln_service.pipeline import script
+from warmkiln_service.pipeline import generic_run, script
 from warmkiln_service.pipeline.batches import NamedRunner, Step
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.clock import Stage
@@ -47,6 +45,7 @@ class Run:
     facilities: Facilities
     seat: Seat
     guest: Guest
+    warn: Callable[[str], None]
     _checks: FiniteChecks = field(default_factory=FiniteChecks)
 
     def pictures(
@@ -84,10 +83,11 @@ class Run:
             return []
         model, previewer = self.job.model, self.facilities.previewer
         vae = self.job.outline.vae or model.held[model.family.decoder.part]
-        if not previewer.knows(vae):
+        config = model.vae_config(vae)
+        if not previewer.knows(vae, config):
             berth = model.berth_of(vae, model.family.decoder)
-            self._with_modules("denoise", [berth], partial(previewer.learn, vae))
-        return previewer.preview(vae, progress.latents, progress.shape)
+            self._with_modules("denoise", [berth], partial(previewer.learn, vae, config))
+        return previewer.preview(vae, config, progress.latents, progress.shape)
 
     def submit(self, stage: Stage, work: Callable[[], T], step: Step | None = None) -> T:
         return self.facilities.dispatcher.call(self.seat, stage, work, step)
@@ -114,47 +114,21 @@ class Run:
     def _whole(self, index: int, on_step: Callable[[Progress], None]) -> Any:
         """One image of a pipeline whose calls we do not know. It keeps the device to its end."""
         job, model, shape = self.job, self.job.model, self.job.outline.shape
-        steps, kind = job.passes[0].steps, model.family.pipeline
+        steps, berths = job.passes[0].steps, list(model.berths.own.values())
 
         def report(step: int) -> None:
             self.stop_if_cancelled()
             total = steps * shape.batch_size
             on_step(Progress("base", index * steps + min(step + 1, steps), total, shape, None))
 
-        def at_step_end(pipeline: object, step: int, timestep: object, tensors: Tensors) -> Tensors:
-            report(step)
-            return tensors
-
-        taken = script.arguments_of(kind)
-        options: dict[str, object] = {
-            "prompt": job.prompt,
-            "negative_prompt": job.negative_prompt or None,
-            "width": shape.width,
-            "height": shape.height,
-            "num_inference_steps": steps,
-            "guidance_scale": job.guidance_scale,
-            "callback_on_step_end": at_step_end,
-        }
-        if "callback_on_step_end" not in taken:
-            options["callback"] = lambda step, *others: report(step)
-        given = {key: each for key, each in options.items() if key in taken and each is not None}
-        berths = list(model.berths.own.values())
-        working = whole_pipeline_bytes(model, shape)
-
         def draw(*modules: nn.Module) -> Any:
             named = {
                 berth.label.part: as_if_fp32(module, model.device, DTYPES[berth.precision])
                 for berth, module in zip(berths, modules, strict=True)
             }
-            pipeline = model.pipeline_with(kind, job.scheduler, named)
-            return pipeline(**given, generator=script.generators(job)[index])
+            return generic_run.draw(job, named, script.generators(job)[index], report, self.warn)
 
-        try:
-            return self._with_modules("denoise", berths, draw, working)
-        except ValueError as error:  # how every pipeline refuses its arguments
-            raise InvalidArgumentError(
-                f"{model.name} refused the request: {gist(error, 300)}"
-            ) from error
+        return self._with_modules("denoise", berths, draw, whole_pipeline_bytes(model, shape))
 
     def _on_executor(self, berth: Berth) -> nn.Module:
         device, dtype = self.job.model.device, DTYPES[berth.precision]

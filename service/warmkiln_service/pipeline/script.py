@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
+from diffusers.pipelines.stable_diffusion.pipeline_stable_diffusion import rescale_noise_cfg
 from PIL import Image
 from torch import Tensor
 
@@ -22,6 +23,7 @@ from warmkiln_service.pipeline.pictures import Picture, pictures_in
 from warmkiln_service.pipeline.prompts import Encoded
 from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.pipeline.transfers import without_waiting
+from warmkiln_service.pipeline.unmasked import keeping
 
 PassName = Literal["prior", "base", "hires", "refiner"]
 
@@ -83,10 +85,21 @@ def _last_output(job: Job, crew: Crew) -> Any:
     latents = scene.draw(name, task, last, image=images, **conditions, **handed).images
     scene = replace(scene, model=outline.refiner, shape=replace(scene.shape, deep_cache=False))
     taken = {"denoising_start": job.refiner_start, **outline.refiner.family.conditions(scene)}
-    finish = Pass(last.steps, mask=last.mask)
+    finish = Pass(last.steps, mask=last.mask, kept=last.kept)
     return scene.draw(
         "refiner", "inpaint" if last.mask else "image", finish, image=latents, **taken
     )
+
+
+def _rescaling(unet: Callable[..., Any], scale: float, share: float) -> Callable[..., Any]:
+    """Only some of diffusers' pipelines rescale. With both halves the same, all of them keep it."""
+
+    def forward(*arguments: object, **keywords: object) -> tuple[Tensor]:
+        negative, positive = unet(*arguments, **keywords)[0].chunk(2)
+        guided = negative + scale * (positive - negative)
+        return (torch.cat([rescale_noise_cfg(guided, positive, share)] * 2),)
+
+    return forward
 
 
 @dataclass(frozen=True)
@@ -104,7 +117,8 @@ class _Scene:
         # A refiner works on the base model's latents, so that model's VAE decodes them.
         vae = self.job.outline.vae or self.job.model.held.get("vae")
         parts = {**self.model.held, **({"vae": vae} if vae else {})}
-        return Cast(self.model, parts, self.shape, self.crew.compute)
+        config = vae and self.job.model.vae_config(vae)
+        return Cast(self.model, parts, self.shape, self.crew.compute, config)
 
     def draw(
         self, name: PassName, task: Task, each: Pass, is_last: bool = True, **given: Any
@@ -115,8 +129,16 @@ class _Scene:
         parts = self._cast.stand_ins(
             controlnets, job.deep_cache_interval if shape.deep_cache else 1
         )
+        if each.kept and each.mask:
+            decoder = vars(parts["vae"])
+            decoder["decode"] = keeping(decoder["decode"], each.kept, each.mask, job.mask_blur)
+        if job.guidance_rescale and shape.guided:
+            unet = vars(parts["unet"])
+            unet["forward"] = _rescaling(unet["forward"], job.guidance_scale, job.guidance_rescale)
         checker = {"safety_checker": self.crew.safety_checker if is_last else None}
-        pipeline = self.model.pipeline_with(kind, job.scheduler, parts | checker)
+        pipeline = self.model.pipeline_with(
+            kind, job.scheduler, parts | checker, job.timestep_spacing
+        )
         # Kandinsky's image-to-image pipeline would swap the two, and the image has the size.
         sized = task != "image" or not self.model.family.prior
         options = {

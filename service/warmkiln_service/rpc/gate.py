@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -50,7 +50,7 @@ def needs_in(edition: Edition, entries: Sequence[tuple[str, Warmup]]) -> list[Ne
     needs: dict[str, Need] = {}
     for origin, entry in entries:
         with inside(origin):
-            for need in needs_of(edition, entry.request()):
+            for need in needs_of(edition, entry.request(), lambda size: nullcontext()):
                 # Models that share a part share its engine, but not always their reasons for none.
                 needs.setdefault(need.digest if need.has_engine else str(need), need)
     if not any(need.has_engine for need in needs.values()):

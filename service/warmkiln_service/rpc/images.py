@@ -1,19 +1,26 @@
 """Input images, as cameras, phones and editors save them."""
 
 import io
+import math
+from contextlib import closing
 from dataclasses import dataclass
 from importlib.util import find_spec
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageChops, ImageCms, ImageOps, UnidentifiedImageError
 
 from warmkiln.errors import InvalidArgumentError
 from warmkiln_service.error_text import gist
+from warmkiln_service.settings import Settings
 
 # Only these: Pillow opens some others by running a program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"mif1", b"msf1")
 _SAME_ASPECT = 1.05
+_ON_ITS_SIDE = 5, 6, 7, 8  # EXIF's orientations
+_OPAQUE_MODES = {"L": "L", "1": "L", "CMYK": "CMYK"}  # a colour profile is for one of these, or RGB
+# Pillow holds four bytes a pixel, and a decoder or a conversion has up to three more such copies.
+_PEAK_BYTES_A_PIXEL, _COEFFICIENT_BYTES = 16, 8
 
 
 @dataclass(frozen=True)
@@ -22,39 +29,82 @@ class InputImage:
 
     field: str
     file: Image.Image
+    size: tuple[int, int]  # as it is stored, which may be on its side
 
-    def decoded(self, background: str, *, is_photo: bool) -> Image.Image:
-        """Upright, in 8-bit RGB. A photo's colours are made sRGB; a mask's values are data."""
+    def reduce_to(self, least_side: int) -> None:
+        """A JPEG can be decoded at a half, a quarter or an eighth of its size."""
+        self.file.draft(None, (least_side, least_side))
+
+    @property
+    def peak_bytes(self) -> int:
+        """Of decoding it. A progressive JPEG keeps all its coefficients at any size."""
+        coefficients = math.prod(self.size) * _COEFFICIENT_BYTES * ("progressive" in self.file.info)
+        return coefficients + math.prod(self.file.size) * _PEAK_BYTES_A_PIXEL
+
+    def decoded(self, least_side: int) -> "Decoded":
+        """Upright, in 8 bits, and reduced as far as leaves both sides that long."""
         try:
-            image = _in_8_bits(ImageOps.exif_transpose(self.file))
-            if image.has_transparency_data:
-                behind = Image.new("RGBA", image.size, background)
-                image = Image.alpha_composite(behind, image.convert("RGBA"))
+            with closing(self.file) as file:
+                file.load()
+                exif, profile = file.getexif(), file.info.get("icc_profile")
+                image = _in_8_bits(file)
+                mode = (
+                    "RGBA" if image.has_transparency_data else _OPAQUE_MODES.get(image.mode, "RGB")
+                )
+                image = image if image.mode == mode else image.convert(mode)
+                image = image.reduce(max(1, min(image.size) // least_side))
+            image.info = {"exif": exif.tobytes()}
+            is_turned = exif.get(ExifTags.Base.Orientation) in _ON_ITS_SIDE
+            ImageOps.exif_transpose(image, in_place=True)
         except Exception as error:  # each decoder fails in its own way
             raise _damaged(self.field, error) from error
-        profile = self.file.info.get("icc_profile")
-        return (
-            _in_srgb(image, profile, self.field) if is_photo and profile else image.convert("RGB")
-        )
+        return Decoded(self.field, image, self.size[:: -1 if is_turned else 1], profile)
 
 
-def open_image(field: str, data: bytes, max_pixels: int) -> InputImage:
+@dataclass(frozen=True)
+class Decoded:
+    field: str
+    pixels: Image.Image  # perhaps reduced
+    size: tuple[int, ...]  # upright, and before that
+    profile: bytes | None
+
+    @property
+    def holes(self) -> Image.Image | None:
+        """White where it is transparent. None if it is so nowhere."""
+        if self.pixels.mode != "RGBA":
+            return None
+        holes = ImageChops.invert(self.pixels.getchannel("A"))
+        return holes if holes.getbbox() else None
+
+    def flattened(self, background: str, *, is_photo: bool = False) -> Image.Image:
+        """In RGB. A photo's colours are made sRGB; a mask's values are data."""
+        image = self.pixels
+        if image.mode == "RGBA":
+            image = Image.new("RGB", image.size, background)
+            image.paste(self.pixels, mask=self.pixels)
+        if is_photo and self.profile:
+            return _in_srgb(image, self.profile, self.field)
+        return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def open_image(field: str, data: bytes, limits: Settings) -> InputImage:
     if _is_heic(data) and find_spec("pillow_heif") is None:
         raise InvalidArgumentError(
             f"{field} is a HEIC file, and this server lacks the `heic` extra: send a JPEG or PNG",
             field=field,
         )
+    excess = f"over {limits.max_input_pixels} pixels, the max_input_pixels"
     try:
         image = _opened(data)
-        width, height = image.size
-        if width * height > max_pixels:
-            raise Image.DecompressionBombError(f"{width}x{height}")
+        if math.prod(image.size) > limits.max_input_pixels:
+            raise Image.DecompressionBombError
+        if max(image.size) > limits.max_input_side:
+            excess = f"a side of over {limits.max_input_side} pixels, the max_input_side"
+            raise Image.DecompressionBombError
         if image.format == "PNG":
             _opened(data).verify()  # its checksums, with nothing decoded
     except Image.DecompressionBombError:
-        raise InvalidArgumentError(
-            f"{field} has over {max_pixels} pixels, the max_input_pixels: shrink it", field=field
-        ) from None
+        raise InvalidArgumentError(f"{field} has {excess}: shrink it", field=field) from None
     except UnidentifiedImageError:
         raise InvalidArgumentError(
             f"{field} is damaged, or is not a {', '.join(_FORMATS)} or HEIC file: "
@@ -63,7 +113,7 @@ def open_image(field: str, data: bytes, max_pixels: int) -> InputImage:
         ) from None
     except Exception as error:
         raise _damaged(field, error) from error
-    return InputImage(field, image)
+    return InputImage(field, image, image.size)
 
 
 def resized(image: Image.Image, size: tuple[int, int]) -> Image.Image:
@@ -71,8 +121,8 @@ def resized(image: Image.Image, size: tuple[int, int]) -> Image.Image:
     return image.resize(size, Image.Resampling.LANCZOS)
 
 
-def is_stretched(image: Image.Image, size: tuple[int, int]) -> bool:
-    change = image.width * size[1] / (image.height * size[0])
+def is_stretched(before: tuple[int, ...], after: tuple[int, int]) -> bool:
+    change = before[0] * after[1] / (before[1] * after[0])
     return not 1 / _SAME_ASPECT < change < _SAME_ASPECT
 
 
@@ -93,8 +143,10 @@ def _in_8_bits(image: Image.Image) -> Image.Image:
     """Pillow would clip a deeper grey image to white."""
     if image.mode != "F" and not image.mode.startswith("I"):
         return image
-    levels = np.nan_to_num(np.asarray(image, np.float32)) * (255 if image.mode == "F" else 1 / 257)
-    return Image.fromarray(levels.round().clip(0, 255).astype(np.uint8))
+    levels = np.array(image, np.float32)
+    levels *= 255 if image.mode == "F" else 1 / 257
+    np.nan_to_num(levels, copy=False).round(out=levels).clip(0, 255, out=levels)
+    return Image.fromarray(levels.astype(np.uint8))
 
 
 def _in_srgb(image: Image.Image, profile: bytes, field: str) -> Image.Image:

@@ -2,20 +2,24 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from warmkiln.cli.arguments import NUMBER
 from warmkiln.errors import FailedPreconditionError, InvalidArgumentError, quoted
 from warmkiln.v1 import inference_pb2 as pb
+from warmkiln_service.models.accounting import listed
 from warmkiln_service.models.lora.library import LoraLibrary
+from warmkiln_service.models.lora.matching import Match
 from warmkiln_service.models.lora.merging import Patch
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.rpc.checks import check_range, inside
 
 MAX_SCALE = 100
-TAG = re.compile(r"<lora:([^<>]*)(>?)", re.IGNORECASE)
-_NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)(e[+-]?[0-9]+)?", re.IGNORECASE)
+_TAG = re.compile(r"<lora:([^<>]*)(>?)", re.IGNORECASE)
+_ANY_TAG = re.compile(r"<(lora|lyco|hypernet):[^<>]*>?", re.IGNORECASE)
+_NUMBER = re.compile(rf"{NUMBER}(?:e[+-]?[0-9]+)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,7 @@ class Wish:
 def take_tags(prompt: str) -> tuple[str, list[Wish]]:
     """The prompt without its tags, and what they ask for."""
     wishes = []
-    for tag in TAG.finditer(prompt):
+    for tag in _TAG.finditer(prompt):
         name, *scales = (piece.strip() for piece in tag[1].split(":"))
         if not (tag[2] and name and len(scales) <= 2 and all(map(_NUMBER.fullmatch, scales))):
             raise InvalidArgumentError(
@@ -39,7 +43,19 @@ def take_tags(prompt: str) -> tuple[str, list[Wish]]:
             )
         numbers = [float(each) for each in scales] or [1.0]
         wishes.append(Wish(name, numbers[-1], numbers[0], "prompt"))
-    return (" ".join(TAG.sub(" ", prompt).split()) if wishes else prompt), wishes
+    rest = " ".join(_TAG.sub(" ", prompt).split()) if wishes else prompt
+    refuse_tags("prompt", rest)
+    return rest, wishes
+
+
+def refuse_tags(field: str, text: str) -> None:
+    """Or else one would be drawn as text."""
+    if tag := _ANY_TAG.search(text):
+        raise InvalidArgumentError(
+            f"{field} has the tag {quoted(tag[0])}, and only <lora:...> in prompt is applied: "
+            "write it so, or remove it",
+            field=field,
+        )
 
 
 def from_field(loras: Iterable[pb.Lora]) -> list[Wish]:
@@ -52,7 +68,11 @@ def from_field(loras: Iterable[pb.Lora]) -> list[Wish]:
 
 
 def patches_for(
-    model: Model, wishes: Sequence[Wish], library: LoraLibrary, warnings: list[str]
+    model: Model,
+    wishes: Sequence[Wish],
+    library: LoraLibrary,
+    is_partial: bool,
+    warnings: list[str],
 ) -> Mapping[Part, tuple[Patch, ...]]:
     patches: defaultdict[Part, tuple[Patch, ...]] = defaultdict(tuple)
     for index, wish in enumerate(wishes):
@@ -65,6 +85,7 @@ def patches_for(
                 )
             file = library.get(wish.name)
             match = model.layers.match(wish.name, file)
+            warnings += _left_out(model, wish, match, is_partial)
         library.fitted(wish.name, model.name)
         if any(earlier.name == wish.name for earlier in wishes[:index]):
             warnings.append(f"the LoRA {quoted(wish.name)} is named twice, and is applied twice")
@@ -73,12 +94,28 @@ def patches_for(
                 f"the file of the LoRA {quoted(wish.name)} has changed, and the version before it "
                 "ran: a reload picks the change up"
             )
-        if match.unmatched:
-            warnings.append(
-                f"{len(match.unmatched)} keys of the LoRA {quoted(wish.name)} match nothing in "
-                f"{model.name}, and were left out, such as {quoted(match.unmatched[0], 120)}"
-            )
         for role, changes in match.changes.items():
             if scale := wish.scale if role == "denoiser" else wish.text_encoder_scale:
                 patches[model.lora_parts[role]] += (Patch(file.digest, scale, wish.name, changes),)
     return dict(patches)
+
+
+def _left_out(model: Model, wish: Wish, match: Match, is_partial: bool) -> Iterator[str]:
+    subject = f"the LoRA {quoted(wish.name)}"
+    if match.unmatched:
+        problem = (
+            f"{match.fitted} of the {match.fitted + len(match.unmatched)} layers of {subject} fit "
+            f"{model.name}, and the rest match nothing ({listed(match.unmatched)})"
+        )
+        if not is_partial:
+            raise FailedPreconditionError(
+                f"{problem}: use it with the model that it was trained on, or set partial_loras"
+            )
+        yield f"{problem}, so they were left out"
+    if match.for_absent_parts:
+        yield (
+            f"{len(match.for_absent_parts)} layers of {subject} are for a text encoder that "
+            f"{model.name} was loaded without, and were left out ({listed(match.for_absent_parts)})"
+        )
+    if wish.text_encoder_scale not in (0, wish.scale) and match.changes.keys() == {"denoiser"}:
+        yield f"text_encoder_scale had no effect, because {subject} changes no text encoder"

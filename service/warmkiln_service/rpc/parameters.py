@@ -21,6 +21,7 @@ def parameters_of(request: pb.GenerateRequest, job: Job, loras: Sequence[Wish]) 
         "guidance_scale": job.guidance_scale,
         "scheduler": job.scheduler,
     }
+    always |= {"keep_unmasked": bool(last.kept)} if first.mask else {}
     controls = zip(request.controls, job.control_scales, strict=True)
     size: dict[str, float] = dict(zip(("width", "height"), outline.hires or (), strict=False))
     if_used = {
@@ -29,6 +30,14 @@ def parameters_of(request: pb.GenerateRequest, job: Job, loras: Sequence[Wish]) 
         "prior_steps": job.prior_steps,
         "deep_cache_interval": job.deep_cache_interval > 1 and job.deep_cache_interval,
         "vae": request.vae,
+        "timestep_spacing": job.timestep_spacing,
+        "guidance_rescale": outline.shape.guided and job.guidance_rescale,
+        "mask_blur": last.kept and job.mask_blur,
+        "mask_reading": first.mask
+        and request.mask_reading
+        and pb.MaskReading.Name(request.mask_reading),
+        "skip_defaults": list(dict.fromkeys(request.skip_defaults)),
+        "png_text": request.png_text,
         "strength": first.image and first.strength,
         "loras": [
             {"name": each.name, "scale": each.scale, "text_encoder_scale": each.text_encoder_scale}

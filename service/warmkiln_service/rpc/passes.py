@@ -13,8 +13,11 @@ from warmkiln_service.pipeline.fit import check_controlnet
 from warmkiln_service.pipeline.job import Pass
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.script import arguments_of
+from warmkiln_service.pipeline.shape import Shape
+from warmkiln_service.pipeline.unmasked import WHITE_FROM
 from warmkiln_service.rpc import images, shapes, steps
 from warmkiln_service.rpc.checks import check_count, check_range, inside
+from warmkiln_service.rpc.input_images import Flat, InputImages
 from warmkiln_service.rpc.shapes import Size
 from warmkiln_service.serving.catalogue import Catalogue
 from warmkiln_service.settings import Settings
@@ -32,6 +35,7 @@ class PassReader:
     model: Model
     catalogue: Catalogue
     limits: Settings
+    images: InputImages
     warnings: list[str]
 
     @cached_property
@@ -41,7 +45,8 @@ class PassReader:
             raise InvalidArgumentError(
                 "mask_image needs an init_image: send both", field="mask_image"
             )
-        task: Task = "inpaint" if request.mask_image else "image" if request.init_image else "text"
+        task: Task = "image" if request.init_image else "text"
+        task = "inpaint" if self.images.has_mask else task
         if task in model.traits.tasks:
             return task
         if model.traits.tasks == ("inpaint",):
@@ -60,7 +65,10 @@ class PassReader:
         given = self.request.width, self.request.height
         if self.task == "text" or all(given):
             return given
-        return shapes.following(self.model, given, self._image.size, self.limits, self.warnings)
+        if not any(given):  # its header is enough to refuse one that is too large
+            shapes.following(self.model, given, self.images.stored_size, self.limits, [])
+        width, height = self.images.image.size
+        return shapes.following(self.model, given, (width, height), self.limits, self.warnings)
 
     def controlnets(self) -> tuple[tuple[Part, ...], tuple[float, ...]]:
         check_count("controls", len(self.request.controls), self.limits.max_controls)
@@ -91,8 +99,6 @@ class PassReader:
         is_set, strength = self.request.HasField("strength"), self.request.strength
         usual = arguments_of(self.model.pipeline_class(self.task)).get("strength")
         if self.task == "text" or usual is None:
-            if is_set:
-                self.warnings.append("strength had no effect, because no image is being changed")
             return Pass(count)
         each = Pass(count, strength if is_set else usual.default)
         steps.check_strength(each.strength, count)
@@ -117,7 +123,7 @@ class PassReader:
             steps.check_strength(each.strength, each.steps)
         return size, each
 
-    def refiner(self, last: Pass, scheduler: str) -> tuple[Model, float]:
+    def refiner(self, last: Pass, scheduler: str, spacing: str) -> tuple[Model, float]:
         given, base = self.request.refiner, self.model
         task = self._last_task
         with inside("refiner"):
@@ -146,44 +152,37 @@ class PassReader:
                     field="model",
                 )
             start = given.start if given.HasField("start") else USUAL_REFINER_START
-            steps.check_hand_over(base, refiner, scheduler, last, start)
+            steps.check_hand_over(base, refiner, scheduler, spacing, last, start)
         return refiner, start
 
-    def with_pictures(self, each: Pass, size: Size, is_first: bool) -> Pass:
-        def sized(field: str, image: Image.Image) -> Image.Image:
-            if is_first and images.is_stretched(image, size):
-                self.warnings.append(
-                    f"{field} is {image.width}x{image.height}, and was stretched to "
-                    f"{size[0]}x{size[1]}"
-                )
-            return images.resized(image, size)
+    def with_pictures(self, each: Pass, shape: Shape, is_first: bool, is_last: bool) -> Pass:
+        size, given, request = (shape.width, shape.height), self.images, self.request
 
+        def sized(picture: Flat) -> Image.Image:
+            if is_first and images.is_stretched(picture.size, size):
+                self.warnings.append(
+                    "{} is {}x{}, and was stretched to {}x{}".format(
+                        picture.field, *picture.size, *size
+                    )
+                )
+            return images.resized(picture.pixels, size)
+
+        mask = sized(given.mask) if self.task == "inpaint" and given.mask else None
+        if is_first and mask and not any(mask.convert("L").histogram()[WHITE_FROM:]):
+            self.warnings.append("mask_image has no white in it, so nothing was repainted")
+        is_set, usual = request.HasField("keep_unmasked"), self.model.defaults.keep_unmasked
+        keeps = bool(mask and is_last and (request.keep_unmasked if is_set else usual))
+        image = sized(given.image) if keeps or (is_first and self.task != "text") else None
+        nets = zip(self.controlnets()[0], given.controls, strict=True)
         return replace(
             each,
-            image=sized("init_image", self._image) if is_first and self.task != "text" else None,
-            mask=sized("mask_image", self._mask) if self.task == "inpaint" else None,
-            controls=tuple(sized(field, image) for field, image in self._controls.items()),
+            image=image if is_first else None,
+            mask=mask,
+            controls=tuple(_as_read_by(net, sized(picture)) for net, picture in nets),
+            kept=image if keeps else None,
         )
 
-    @cached_property
-    def _image(self) -> Image.Image:
-        return self._open("init_image", self.request.init_image).decoded("white", is_photo=True)
 
-    @cached_property
-    def _mask(self) -> Image.Image:
-        mask = self._open("mask_image", self.request.mask_image).decoded("black", is_photo=False)
-        if not any(mask.convert("L").histogram()[128:]):
-            self.warnings.append("mask_image has no white in it, so nothing was repainted")
-        return mask
-
-    @cached_property
-    def _controls(self) -> dict[str, Image.Image]:
-        given = {
-            f"controls[{at}].image": each.image for at, each in enumerate(self.request.controls)
-        }
-        return {
-            f: self._open(f, data).decoded("black", is_photo=False) for f, data in given.items()
-        }
-
-    def _open(self, field: str, data: bytes) -> images.InputImage:
-        return images.open_image(field, data, self.limits.max_input_pixels)
+def _as_read_by(net: Part, picture: Image.Image) -> Image.Image:
+    is_grey = net.value.config.conditioning_channels == 1
+    return picture.convert("L").convert("RGB") if is_grey else picture

@@ -156,7 +156,7 @@ def _model(loaded: Model, catalogue: Catalogue, selection: Selection) -> pb.Mode
         family=family.name,
         defaults=pb.Model.Defaults(**asdict(loaded.defaults)),
         size_multiple=loaded.traits.size_multiple,
-        schedulers=family.schedulers,
+        schedulers=loaded.schedulers,
         components=selection.components(loaded),
         tasks=loaded.traits.tasks,
         takes_loras=family.takes_loras,

@@ -2,7 +2,9 @@
 
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
+from typing import Any
 
 from warmkiln.errors import (
     FailedPreconditionError,
@@ -15,22 +17,24 @@ from warmkiln.v1 import engine_pb2
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_cache.hosting.telemetry import REQUEST_ID
 from warmkiln_service.engines.keys import Need
-from warmkiln_service.model_settings import MAX_GUIDANCE_SCALE
+from warmkiln_service.model_settings import MAX_GUIDANCE_SCALE, MAX_MASK_BLUR
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import deep_cache
+from warmkiln_service.pipeline.families.base import Defaults
 from warmkiln_service.pipeline.fit import check_vae
 from warmkiln_service.pipeline.job import Job, Outline
 from warmkiln_service.pipeline.model import Model
-from warmkiln_service.pipeline.script import arguments_of
 from warmkiln_service.pipeline.shape import Profile
-from warmkiln_service.rpc import loras
+from warmkiln_service.rpc import effects, loras
 from warmkiln_service.rpc.checks import check_count, check_range, choice, inside
+from warmkiln_service.rpc.input_images import InputImages
 from warmkiln_service.rpc.parameters import parameters_of
 from warmkiln_service.rpc.passes import PassReader
 from warmkiln_service.rpc.profiles import read_profile
 from warmkiln_service.rpc.shapes import read_shape
-from warmkiln_service.rpc.steps import check_scheduler
+from warmkiln_service.rpc.steps import check_scheduler, check_spacing
 from warmkiln_service.serving.catalogue import Catalogue
+from warmkiln_service.serving.decoding import Room
 from warmkiln_service.serving.edition import Edition
 from warmkiln_service.serving.encoding import Format
 from warmkiln_service.serving.generation import Order
@@ -40,6 +44,14 @@ from warmkiln_service.settings import Settings
 
 MAX_PROMPT_CHARACTERS = 32_768
 _FEWEST_PRIOR_STEPS = 2
+_FEWEST_HASH_DIGITS = 10  # as a PNG's text has
+# Fields that cannot be set to nothing, because that means unset.
+_SKIPPED: Mapping[str, Any] = {
+    "negative_prompt": "",
+    "clip_skip": 0,
+    "mask_blur": 0,
+    "timestep_spacing": "",
+}
 _POLICIES: Mapping[int, MissPolicy] = {
     pb.MISS_POLICY_UNSPECIFIED: MissPolicy.EAGER,
     pb.MISS_POLICY_EAGER: MissPolicy.EAGER,
@@ -59,31 +71,31 @@ class RequestReader:
     catalogue: Catalogue
     limits: Settings
     selection: Selection
+    room: Room
 
     def order(self, request: pb.GenerateRequest, preview_every: int = 0) -> Order:
         model, warnings = self._model(request.model), list[str]()
-        if request.model_hash not in ("", model.hash):
-            raise FailedPreconditionError(
-                f"model_hash is {quoted(request.model_hash)}, but {model.name} here has "
-                f"{model.hash}: send that, or leave model_hash unset",
-                field="model_hash",
-            )
+        _check_hash(request.model_hash, model)
         check_range("preview_every", preview_every, 0, 2**31 - 1)
         policy = choice("miss_policy", request.miss_policy, _POLICIES)
         image_format = choice("image_format", request.image_format, _FORMATS)
-        if reason := model.family.eager_reason:
-            warnings.append(reason + (", with no previews" if preview_every else ""))
-        if preview_every and model.family.runtime:
-            warnings.append(f"{model.name} is an ONNX pipeline, which gives no previews")
+        warnings += filter(None, [model.family.eager_reason])
+        if preview_every and (reason := _why_no_previews(model)):
+            warnings.append(f"preview_every had no effect, because {reason}")
             preview_every = 0
         _check_length("prompt", request.prompt)
         prompt, tagged = loras.take_tags(request.prompt)
-        wishes = [*loras.from_field(request.loras), *tagged]
-        check_count("loras", len(wishes), self.limits.max_loras)
-        reader = PassReader(request, model, self.catalogue, self.limits, warnings)
-        job = self._with_passes(self._job(request, prompt, reader), reader)
-        job = replace(job, patches=loras.patches_for(model, wishes, self.catalogue.loras, warnings))
-        parameters = parameters_of(request, job, wishes) if self.limits.png_text else None
+        check_count("loras", len(request.loras) + len(tagged), self.limits.max_loras)
+        wishes, is_partial = [*loras.from_field(request.loras), *tagged], self._is_partial(model)
+        patches = loras.patches_for(model, wishes, self.catalogue.loras, is_partial, warnings)
+        with closing(InputImages(request, self.limits, self.room)) as images:
+            reader = PassReader(request, model, self.catalogue, self.limits, images, warnings)
+            job = replace(
+                self._with_passes(self._job(request, prompt, reader), reader), patches=patches
+            )
+        warnings += effects.warnings_for(request, job)
+        has_text = request.png_text if request.HasField("png_text") else self.limits.png_text
+        parameters = parameters_of(request, job, wishes) if has_text else None
         return Order(job, policy, image_format, tuple(warnings), preview_every, parameters)
 
     def targets(self, request: pb.CompileRequest) -> list[tuple[Outline, Profile | None]]:
@@ -126,12 +138,18 @@ class RequestReader:
     def _model(self, name: str) -> Model:
         return self.catalogue.models.get(name or self.catalogue.default_model, "model")
 
+    def _is_partial(self, model: Model) -> bool:
+        return bool(self.limits.of_model(model.name).partial_loras)
+
     def _job(self, request: pb.GenerateRequest, prompt: str, reader: PassReader) -> Job:
         """Its first pass, with no pictures yet."""
         model, limits, warnings = reader.model, self.limits, reader.warnings
         guidance = _guidance(request, model, warnings)
         guided = guidance > 1 and model.traits.doubles_rows
-        negative = _negative_prompt(request, model, guided, warnings)
+        usual, is_read = _defaults_for(request, model), effects.takes(model, "negative_prompt")
+        _check_length("negative_prompt", request.negative_prompt)
+        loras.refuse_tags("negative_prompt", request.negative_prompt)
+        negative = request.negative_prompt or usual.negative_prompt if guided and is_read else ""
         for field, text in (("prompt", prompt), ("negative_prompt", negative)):
             self._check_tokens(model, field, text, warnings)
         interval = request.deep_cache_interval
@@ -148,7 +166,12 @@ class RequestReader:
         check_range("steps", steps, 1, limits.max_steps)
         scheduler = request.scheduler or model.defaults.scheduler
         check_scheduler(model, scheduler, steps)
-        clip_skip = request.clip_skip or model.defaults.clip_skip
+        check_spacing(spacing := request.timestep_spacing or usual.timestep_spacing)
+        is_set = request.HasField("guidance_rescale")
+        rescale = request.guidance_rescale if is_set else usual.guidance_rescale
+        check_range("guidance_rescale", rescale, 0, 1)
+        check_range("mask_blur", blur := request.mask_blur or usual.mask_blur, 0, MAX_MASK_BLUR)
+        clip_skip = request.clip_skip or usual.clip_skip
         check_range("clip_skip", clip_skip, 0, model.prompts.most_skipped)
         prior_steps = request.prior_steps or min(model.defaults.prior_steps, limits.max_steps)
         bounds = (_FEWEST_PRIOR_STEPS, limits.max_steps) if model.family.prior else (0, 0)
@@ -173,6 +196,9 @@ class RequestReader:
             clip_skip,
             prior_steps,
             control_scales,
+            timestep_spacing=spacing,
+            guidance_rescale=rescale if model.family.rescales_guidance else 0,
+            mask_blur=blur,
         )
 
     def _with_passes(self, job: Job, reader: PassReader) -> Job:
@@ -182,10 +208,10 @@ class RequestReader:
             size, second = reader.hires(first, passes[0].steps, job.scheduler)
             outline, passes = replace(outline, hires=size), [*passes, second]
         if reader.request.HasField("refiner"):
-            refiner, start = reader.refiner(passes[-1], job.scheduler)
+            refiner, start = reader.refiner(passes[-1], job.scheduler, job.timestep_spacing)
             outline = replace(outline, refiner=refiner)
         filled = (
-            reader.with_pictures(each, (shape.width, shape.height), each is passes[0])
+            reader.with_pictures(each, shape, each is passes[0], each is passes[-1])
             for each, shape in zip(passes, outline.shapes, strict=True)
         )
         return replace(job, outline=outline, passes=tuple(filled), refiner_start=start)
@@ -208,14 +234,14 @@ class RequestReader:
             )
 
 
-def reader_for(edition: Edition) -> RequestReader:
-    return RequestReader(edition.catalogue, edition.settings, edition.selection)
+def reader_for(edition: Edition, room: Room) -> RequestReader:
+    return RequestReader(edition.catalogue, edition.settings, edition.selection, room)
 
 
 def read_order(
-    edition: Edition, request: pb.GenerateRequest, preview_every: int = 0
+    edition: Edition, request: pb.GenerateRequest, preview_every: int, room: Room
 ) -> tuple[Order, Sequence[Need]]:
-    order = reader_for(edition).order(request, preview_every)
+    order = reader_for(edition, room).order(request, preview_every)
     return order, edition.needs.of(order.job.outline)
 
 
@@ -228,37 +254,43 @@ def check_request_id(headers: Iterable[tuple[str, str]] | None) -> None:
         )
 
 
+def _check_hash(given: str, model: Model) -> None:
+    if given and not (len(given) >= _FEWEST_HASH_DIGITS and model.hash.startswith(given.lower())):
+        raise FailedPreconditionError(
+            f"model_hash is {quoted(given)}, but {model.name} here has {model.hash}: "
+            f"send at least the first {_FEWEST_HASH_DIGITS} digits of that, or leave it unset",
+            field="model_hash",
+        )
+
+
+def _why_no_previews(model: Model) -> str:
+    if "safety_checker" in model.parts:
+        return f"the safety checker of {model.name} sees only the finished image"
+    if model.family.runtime:
+        return f"{model.name} is an ONNX pipeline, which gives no previews"
+    return f"{model.name} gives no previews" if model.family.eager_reason else ""
+
+
+def _defaults_for(request: pb.GenerateRequest, model: Model) -> Defaults:
+    for name in request.skip_defaults:
+        if name not in _SKIPPED:
+            raise InvalidArgumentError(
+                f"skip_defaults has {quoted(name)}; {suggestion(name, _SKIPPED)}",
+                field="skip_defaults",
+            )
+    return replace(model.defaults, **{name: _SKIPPED[name] for name in request.skip_defaults})
+
+
 def _guidance(request: pb.GenerateRequest, model: Model, warnings: list[str]) -> float:
     if not request.HasField("guidance_scale"):
         return model.defaults.guidance_scale
     check_range("guidance_scale", request.guidance_scale, -MAX_GUIDANCE_SCALE, MAX_GUIDANCE_SCALE)
-    if request.guidance_scale > 1 and model.traits.guidance == "unused":
-        warnings.append(f"guidance_scale had no effect: {model.name} does not use guidance")
     if request.guidance_scale > 1 and model.traits.guidance == "distilled":
         warnings.append(
             f"guidance_scale was applied, but {model.name} is distilled to run without guidance: "
             "it doubles the work and may spoil the image"
         )
     return request.guidance_scale
-
-
-def _negative_prompt(
-    request: pb.GenerateRequest, model: Model, guided: bool, warnings: list[str]
-) -> str:
-    _check_length("negative_prompt", request.negative_prompt)
-    family = model.family
-    is_taken = not family.eager_reason or "negative_prompt" in arguments_of(family.pipeline)
-    if guided and is_taken:
-        if loras.TAG.search(request.negative_prompt):
-            warnings.append(
-                "a <lora:...> tag in negative_prompt is read as text: move it to prompt"
-            )
-        return request.negative_prompt or model.defaults.negative_prompt
-    if request.negative_prompt:
-        is_off = is_taken and model.traits.doubles_rows
-        cause = "guidance is off" if is_off else f"{model.name} does not take one"
-        warnings.append(f"negative_prompt had no effect, because {cause}")
-    return ""
 
 
 def _check_length(field: str, text: str) -> None:

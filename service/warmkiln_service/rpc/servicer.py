@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
 from contextlib import aclosing
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -103,7 +104,8 @@ class InferenceServicer(InferenceServiceServicer):
         with generator.admission.admit() as ahead, self._editions.using() as edition:
             check_request_id(context.invocation_metadata())
             with span("read"):
-                order, needs = await asyncio.to_thread(read_order, edition, request, preview_every)
+                read = partial(read_order, edition, request, preview_every)
+                order, needs = await self._replica.decoder.run(read)
             if edition.settings.log_prompts:
                 log_prompts(request)
             report(Queued(ahead))

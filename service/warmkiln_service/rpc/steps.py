@@ -1,16 +1,28 @@
 """Whether a scheduler can do the steps that a request asks for."""
 
 import math
+from typing import get_args
 
 from warmkiln.errors import InvalidArgumentError, quoted, suggestion
+from warmkiln_service.model_settings import Spacing
+from warmkiln_service.models.accounting import listed
 from warmkiln_service.pipeline.job import Pass
 from warmkiln_service.pipeline.model import Model
+from warmkiln_service.pipeline.schedulers import not_honoured
 
 
 def check_scheduler(model: Model, name: str, steps: int) -> None:
     if name not in model.family.schedulers:
         raise InvalidArgumentError(
-            f"unknown scheduler {quoted(name)}; {suggestion(name, model.family.schedulers)}",
+            f"unknown scheduler {quoted(name)}; {suggestion(name, model.schedulers)}",
+            field="scheduler",
+        )
+    if name not in model.schedulers:
+        dropped = not_honoured(name, model.parts["scheduler"])
+        lacks = f"the setting {listed(dropped)}" if dropped else "the noise schedule"
+        raise InvalidArgumentError(
+            f"the scheduler {name} cannot use {lacks} of {model.name}: "
+            f"use one of {', '.join(model.schedulers)}",
             field="scheduler",
         )
     if model.family.eager_reason or model.timesteps(name, steps):
@@ -28,6 +40,14 @@ def check_scheduler(model: Model, name: str, steps: int) -> None:
     )
 
 
+def check_spacing(spacing: str) -> None:
+    if spacing not in ("", *get_args(Spacing)):
+        raise InvalidArgumentError(
+            f"unknown timestep_spacing {quoted(spacing)}; {suggestion(spacing, get_args(Spacing))}",
+            field="timestep_spacing",
+        )
+
+
 def check_strength(strength: float, steps: int) -> None:
     if not 0 <= strength <= 1 or int(steps * strength) < 1:
         least = math.ceil(1000 / steps) / 1000
@@ -38,13 +58,15 @@ def check_strength(strength: float, steps: int) -> None:
         )
 
 
-def check_hand_over(base: Model, refiner: Model, scheduler: str, last: Pass, start: float) -> None:
+def check_hand_over(
+    base: Model, refiner: Model, scheduler: str, spacing: str, last: Pass, start: float
+) -> None:
     """Each model must get a step. diffusers divides them by timestep, and not by count."""
     if not 0 < start < 1:
         raise InvalidArgumentError(f"start is {start}, and must be between 0 and 1", field="start")
     check_scheduler(refiner, scheduler, last.steps)
     for model, is_base in ((base, True), (refiner, False)):
-        timesteps, order = model.timesteps(scheduler, last.steps) or ((), 1)
+        timesteps, order = model.timesteps(scheduler, last.steps, spacing) or ((), 1)
         whole = model.parts["scheduler"].config.num_train_timesteps
         skipped = (last.steps - int(last.steps * last.strength)) * order * is_base
         if not any(

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from PIL import Image
@@ -17,6 +18,7 @@ from warmkiln_service.pipeline.fit import check_controlnet, check_vae, passes
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.rpc.checks import inside
 from warmkiln_service.rpc.requests import read_order, reader_for
+from warmkiln_service.serving.decoding import Room
 from warmkiln_service.serving.edition import Edition
 from warmkiln_service.serving.events import Event, Notice, Report
 from warmkiln_service.serving.replica import Replica
@@ -34,7 +36,7 @@ class Warmer:
     async def compile(
         self, edition: Edition, request: pb.CompileRequest, report: Report
     ) -> list[Need]:
-        needs = await asyncio.to_thread(needs_of, edition, request)
+        needs = await self.replica.decoder.run(partial(needs_of, edition, request))
         if request.dry_run:
             await edition.supply.dry_run(needs, report)
         else:
@@ -90,7 +92,7 @@ class Warmer:
 
         async def draw(**more: object) -> None:
             request = message(pb.GenerateRequest, fields | more)
-            order, needs = await asyncio.to_thread(read_order, edition, request)
+            order, needs = await self.replica.decoder.run(partial(read_order, edition, request, 0))
             order = replace(order, miss_policy=MissPolicy.TRIAL)
             await self.replica.generator.generate(
                 edition, order, needs, Clock("queue"), lambda event: None
@@ -102,9 +104,9 @@ class Warmer:
             await draw(width=model.defaults.width, height=model.defaults.height)
 
 
-def needs_of(edition: Edition, request: pb.CompileRequest) -> list[Need]:
+def needs_of(edition: Edition, request: pb.CompileRequest, room: Room) -> list[Need]:
     wanted, needs = set(request.components), []
-    for outline, profile in reader_for(edition).targets(request):
+    for outline, profile in reader_for(edition, room).targets(request):
         encodes = "vae_encoder" in wanted or edition.selection.names_the_encoder(outline.model)
         if profile:
             needs += edition.needs.to_cover(outline, profile, encodes)

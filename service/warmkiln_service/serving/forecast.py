@@ -11,7 +11,7 @@ from diffusers import AutoencoderKL
 from torch import nn
 
 from warmkiln.errors import FailedPreconditionError, WarmkilnError
-from warmkiln_service.backends import open_backends
+from warmkiln_service.backends import check_backend_name, open_backends
 from warmkiln_service.memory.berths import Berth, Berths
 from warmkiln_service.memory.limits import Limits, free_memory, limits_for
 from warmkiln_service.memory_settings import DISK
@@ -68,6 +68,8 @@ def _machine(settings: Settings) -> tuple[Limits, dict[str, PrecisionRule]]:
     sizes = {name: each for name, each in stated.items() if isinstance(each, int)}
     if named.startswith(("cuda:", "xpu:")) and named in sizes:
         selection = select(settings, torch.device(named), MODERN_GPU)
+        for backend in (settings.backend, *(each.backend for each in selection.models.values())):
+            check_backend_name(backend)
         rules = {name: selection.precisions(name) for name in settings.models}
         return limits_for(settings, named, sizes | free_memory(CPU)), rules
     device = choose_device(settings.device)

@@ -89,7 +89,7 @@ class Generator:
         with span("engines"):
             supplied = await edition.supply.for_request(selected, order.miss_policy, clock, note)
         guest = Guest(self._runners.residency, clock.reassign, warnings.append)
-        run = Run(job, self._facilities, Seat(clock), guest)
+        run = Run(job, self._facilities, Seat(clock), guest, warnings.append)
 
         def draw(wider: WiderUses) -> tuple[list[EncodedImage], list[Use]]:
             try:

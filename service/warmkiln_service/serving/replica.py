@@ -34,6 +34,7 @@ from warmkiln_service.pipeline.run_ahead import Marker
 from warmkiln_service.serving.assignment import assign, precision_rules, usual_backend
 from warmkiln_service.serving.caches import open_caches
 from warmkiln_service.serving.catalogue import Catalogue, announce, load_catalogue
+from warmkiln_service.serving.decoding import RequestDecoder
 from warmkiln_service.serving.edition import Edition
 from warmkiln_service.serving.editions import Editions
 from warmkiln_service.serving.generation import Generator
@@ -59,6 +60,7 @@ class Replica:
     backends: Mapping[str, Backend[Any]]
     editions: Editions
     press: Press
+    decoder: RequestDecoder
     generator: Generator
     runners: Runners
     metrics: Metrics
@@ -106,9 +108,12 @@ async def open_replica(settings: Settings, telemetry: Telemetry) -> AsyncIterato
         generator = Generator(runners, Facilities(dispatcher, embeddings, Previewer()), settings)
         stack.push_async_callback(asyncio.to_thread, generator.close)
         stack.enter_context(telemetry.collecting(Gauges(editions, generator, residency)))
+        decoder = RequestDecoder(residency, settings.max_open_calls)
+        stack.push_async_callback(asyncio.to_thread, decoder.close)
         name = usual_backend(settings, offered)
         del catalogue, first, model  # or else no reload could free them
-        yield Replica(device, threads, name, offered, editions, press, generator, runners, metrics)
+        serving = decoder, generator, runners, metrics
+        yield Replica(device, threads, name, offered, editions, press, *serving)
 
 
 def _edition(

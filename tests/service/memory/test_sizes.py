@@ -13,7 +13,6 @@ from tests.support.pictures import EQUAL_DB, diffusers_pipeline, oracle, psnr
 from tests.support.servers import inference_server
 from warmkiln import Client
 from warmkiln.cli import main
-from warmkiln.errors import FailedPreconditionError
 from warmkiln_service.memory.blocks import Cuts, blocks_of
 from warmkiln_service.memory.twin import whole
 from warmkiln_service.models.snapshots import Snapshots
@@ -100,9 +99,6 @@ def test_an_fp8_file_has_its_true_size_and_loads(plan, tmp_path):
     assert size < kept["memory_bytes"] < 1.1 * size
     loaded = whole(load(folder, tmp_path).held["unet"].weights).state_dict()
     assert all(loaded[n].equal(t.float()) for n, t in load_file(folder / "unet" / WEIGHTS).items())
-    resave(folder, lambda tensors: tensors | {"conv_in.scale_weight": torch.ones(())})
-    with pytest.raises(FailedPreconditionError, match="fp8 weights have scales"):
-        load(folder, tmp_path)
 
 
 def test_packed_weights_count_by_their_bytes_with_their_scales(plan, demo_copy):
@@ -161,3 +157,16 @@ def test_a_checkpoint_that_torchao_quantised_is_served_whole(plan, demo_copy, tm
     assert psnr(result.images[0], expected) >= EQUAL_DB
     assert "quantised" in result.engines[0].reason
     assert held["unet"] == plan(f"--model={demo_copy}")["unet"]["memory_bytes"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--backend=inducter"], "did you mean 'inductor'"),
+        (["--backend=inducter", "--device=cuda", "--memory-budget=8GB"], "did you mean 'inductor'"),
+        (["--backend=onnxruntime", "--precision=bf16"], "which onnxruntime lacks"),
+    ],
+)
+def test_a_plan_refuses_the_backend_that_a_server_would(tmp_path, capsys, flags, message):
+    assert main(["plan", f"--data-dir={tmp_path}", "--device=cpu", *flags]) != 0
+    assert message in capsys.readouterr().err

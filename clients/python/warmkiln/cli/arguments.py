@@ -9,6 +9,9 @@ from typing import NoReturn
 
 from warmkiln.errors import InvalidArgumentError, quoted
 
+# Each digit can match in one way only, so a long run of them takes linear time.
+NUMBER = r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
+
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str, epilog: str | None = None) -> None:

@@ -7,9 +7,8 @@ from pathlib import Path
 
 from warmkiln.calls import Fields, GenerateOptions
 from warmkiln.cli import arguments
+from warmkiln.cli.arguments import NUMBER
 from warmkiln.errors import InvalidArgumentError, quoted
-
-_NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)"
 
 
 def add_flags(parser: arguments.Parser) -> None:
@@ -23,6 +22,13 @@ def add_flags(parser: arguments.Parser) -> None:
     )
     add("--init-image", type=Path, metavar="FILE", help="the image to start from")
     add("--mask-image", type=Path, metavar="FILE", help="white is repainted")
+    add("--mask-reading", choices=("white", "transparent"), help="for a mask with transparency")
+    add("--mask-blur", type=int, metavar="N", help="feather the seam by this many pixels")
+    add(
+        "--keep-unmasked",
+        action=argparse.BooleanOptionalAction,
+        help="keep the input's own pixels outside the mask (default: yes)",
+    )
     add("--strength", type=float, metavar="X", help="how much of the image to redraw, up to 1")
     add(
         "--control",
@@ -51,6 +57,9 @@ def options(given: argparse.Namespace) -> GenerateOptions:
         loras=given.lora,
         init_image=given.init_image,
         mask_image=given.mask_image,
+        mask_reading=given.mask_reading,
+        mask_blur=given.mask_blur,
+        keep_unmasked=given.keep_unmasked,
         strength=given.strength,
         controls=given.control,
         hires=given.hires and given.hires | second,
@@ -62,7 +71,7 @@ def options(given: argparse.Namespace) -> GenerateOptions:
 
 
 def _lora(text: str) -> Fields:
-    match = re.fullmatch(rf"([^:]+)(?::({_NUMBER}))?(?::({_NUMBER}))?", text.strip())
+    match = re.fullmatch(rf"([^:]+)(?::({NUMBER}))?(?::({NUMBER}))?", text.strip())
     if not match:
         raise argparse.ArgumentTypeError(f"{quoted(text)} is not NAME or NAME:SCALE")
     scales = [float(each) for each in match.groups()[1:] if each] or [1.0]
@@ -70,7 +79,7 @@ def _lora(text: str) -> Fields:
 
 
 def _control(text: str) -> Fields:
-    match = re.fullmatch(rf"([^=]+)=(.+?)(?::({_NUMBER}))?", text)
+    match = re.fullmatch(rf"([^=]+)=(.+?)(?::({NUMBER}))?", text)
     if not match:
         raise argparse.ArgumentTypeError(f"{quoted(text)} is not NAME=FILE or NAME=FILE:SCALE")
     file = os.path.expanduser(match[2])  # noqa: PTH111 - the shell does not, after the =
@@ -78,6 +87,6 @@ def _control(text: str) -> Fields:
 
 
 def _hires(text: str) -> Fields:
-    if re.fullmatch(_NUMBER, text.strip()) and float(text):
+    if re.fullmatch(NUMBER, text.strip()) and float(text):
         return {"scale": float(text)}
     return dict(zip(("width", "height"), arguments.size(text), strict=True))

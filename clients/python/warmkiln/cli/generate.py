@@ -1,5 +1,6 @@
 """`warmkiln generate`"""
 
+import argparse
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
@@ -46,6 +47,10 @@ def main(argv: Sequence[str]) -> None:
             guidance_scale=given.guidance_scale,
             seed=given.seed,
             scheduler=given.scheduler,
+            timestep_spacing=given.timestep_spacing,
+            guidance_rescale=given.guidance_rescale,
+            skip_defaults=given.skip_default,
+            png_text=given.png_text,
             deep_cache_interval=given.deep_cache_interval,
             miss_policy=given.miss_policy,
             image_format=image_format,
@@ -87,6 +92,15 @@ def _parser() -> arguments.Parser:
     add("--guidance-scale", type=float, metavar="X", help="1 or less turns guidance off")
     add("--seed", type=int, metavar="N", help="default: a random one")
     add("--scheduler", metavar="NAME", help="such as euler or dpmpp_2m")
+    add("--timestep-spacing", metavar="NAME", help="leading, trailing or linspace")
+    add("--guidance-rescale", type=float, metavar="X", help="from 0 to 1, against overexposure")
+    add(
+        "--skip-default",
+        action="append",
+        metavar="FIELD",
+        help="do without the model's default for it, such as negative_prompt; repeat it for more",
+    )
+    add("--png-text", action=argparse.BooleanOptionalAction, help="write the prompt into the PNG")
     add("--deep-cache-interval", type=int, metavar="N", help="lossy: one full step in every N")
     add("--miss-policy", choices=("eager", "wait", "fail"), help="when an engine must be built")
     add("--preview", type=Path, metavar="FILE", help="a JPEG that is rewritten as the steps go")

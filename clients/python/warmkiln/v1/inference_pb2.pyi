@@ -76,6 +76,34 @@ IMAGE_FORMAT_WEBP: ImageFormat.ValueType  # 3
 """Quality 95."""
 Global___ImageFormat: _TypeAlias = ImageFormat  # noqa: Y015
 
+class _MaskReading:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _MaskReadingEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_MaskReading.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    MASK_READING_UNSPECIFIED: _MaskReading.ValueType  # 0
+    """What is white. A mask with transparency is refused, unless all that it shows is white."""
+    MASK_READING_WHITE: _MaskReading.ValueType  # 1
+    """What is white. Transparency counts as black."""
+    MASK_READING_TRANSPARENT: _MaskReading.ValueType  # 2
+    """As in OpenAI's API: what is transparent in mask_image or, with no mask, in init_image. If nothing
+    is, it is the same as MASK_READING_WHITE.
+    """
+
+class MaskReading(_MaskReading, metaclass=_MaskReadingEnumTypeWrapper):
+    """Which part of a mask is repainted."""
+
+MASK_READING_UNSPECIFIED: MaskReading.ValueType  # 0
+"""What is white. A mask with transparency is refused, unless all that it shows is white."""
+MASK_READING_WHITE: MaskReading.ValueType  # 1
+"""What is white. Transparency counts as black."""
+MASK_READING_TRANSPARENT: MaskReading.ValueType  # 2
+"""As in OpenAI's API: what is transparent in mask_image or, with no mask, in init_image. If nothing
+is, it is the same as MASK_READING_WHITE.
+"""
+Global___MaskReading: _TypeAlias = MaskReading  # noqa: Y015
+
 class _Safety:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -139,7 +167,8 @@ Global___ChangeOutcome: _TypeAlias = ChangeOutcome  # noqa: Y015
 @_typing.final
 class GenerateRequest(_message.Message):
     """One request for images. Unset means the model's default. In an optional field zero is a value;
-    elsewhere zero is unset.
+    elsewhere zero is unset. A field that is set takes effect, or a warning says why it had none. A
+    field that the server does not know is refused.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -168,6 +197,13 @@ class GenerateRequest(_message.Message):
     VAE_FIELD_NUMBER: _builtins.int
     CLIP_SKIP_FIELD_NUMBER: _builtins.int
     PRIOR_STEPS_FIELD_NUMBER: _builtins.int
+    KEEP_UNMASKED_FIELD_NUMBER: _builtins.int
+    MASK_BLUR_FIELD_NUMBER: _builtins.int
+    PNG_TEXT_FIELD_NUMBER: _builtins.int
+    TIMESTEP_SPACING_FIELD_NUMBER: _builtins.int
+    GUIDANCE_RESCALE_FIELD_NUMBER: _builtins.int
+    SKIP_DEFAULTS_FIELD_NUMBER: _builtins.int
+    MASK_READING_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A name that the operator configured, never a path. Empty means the first model."""
     prompt: _builtins.str
@@ -178,7 +214,7 @@ class GenerateRequest(_message.Message):
     negative_prompt: _builtins.str
     """What to steer away from. It has an effect only while guidance is on."""
     model_hash: _builtins.str
-    """If set, fail unless the model has this hash."""
+    """If set, fail unless the model has this hash. Its first 10 digits are enough."""
     width: _builtins.int
     """In pixels: a multiple of the model's size_multiple. Unset, it follows init_image if there is one."""
     height: _builtins.int
@@ -188,7 +224,9 @@ class GenerateRequest(_message.Message):
     steps: _builtins.int
     """Denoising steps."""
     guidance_scale: _builtins.float
-    """1 or less turns guidance off, and halves the denoiser's work."""
+    """What the model's users call guidance, whatever diffusers names it. For most models, 1 or less
+    turns it off, and halves the denoiser's work.
+    """
     seed: _builtins.int
     """Image i is what diffusers makes from a CPU generator seeded with seed + i. If unset, the
     server picks a seed below 2^53.
@@ -219,6 +257,24 @@ class GenerateRequest(_message.Message):
     """How many of CLIP's last layers to skip, as diffusers counts: 1 is what AUTOMATIC1111 calls 2."""
     prior_steps: _builtins.int
     """Steps of the prior, for Kandinsky and Stable Cascade. The field `steps` is their decoder's."""
+    keep_unmasked: _builtins.bool
+    """Whether the pixels outside the mask are those of init_image. Unset, they are. False gives
+    diffusers' raw result, in which the VAE has changed them all a little.
+    """
+    mask_blur: _builtins.int
+    """Feathers the seam by this many pixels, up to 256. It has no effect on a pixel that is further
+    than three times that from the mask.
+    """
+    png_text: _builtins.bool
+    """Whether to write the parameters, with both prompts, into each PNG. Unset, it follows the
+    server's setting, which is off unless the operator turns it on.
+    """
+    timestep_spacing: _builtins.str
+    """"leading", "trailing" or "linspace", as in diffusers. A Lightning LoRA needs "trailing"."""
+    guidance_rescale: _builtins.float
+    """From 0 to 1, as in diffusers: it undoes the overexposure of strong guidance. For SD and SDXL."""
+    mask_reading: Global___MaskReading.ValueType
+    """Which part of the mask is repainted."""
     @_builtins.property
     def loras(self) -> _containers.RepeatedCompositeFieldContainer[Global___Lora]:
         """LoRAs to apply, beside those in the prompt's tags. They need no compile."""
@@ -234,6 +290,12 @@ class GenerateRequest(_message.Message):
     @_builtins.property
     def refiner(self) -> Global___Refiner:
         """A second SDXL model that does the last steps."""
+
+    @_builtins.property
+    def skip_defaults(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Fields that are to stay empty although the model has a default for them: negative_prompt,
+        clip_skip, mask_blur or timestep_spacing.
+        """
 
     def __init__(
         self,
@@ -262,19 +324,38 @@ class GenerateRequest(_message.Message):
         vae: _builtins.str = ...,
         clip_skip: _builtins.int = ...,
         prior_steps: _builtins.int = ...,
+        keep_unmasked: _builtins.bool | None = ...,
+        mask_blur: _builtins.int = ...,
+        png_text: _builtins.bool | None = ...,
+        timestep_spacing: _builtins.str = ...,
+        guidance_rescale: _builtins.float | None = ...,
+        skip_defaults: _abc.Iterable[_builtins.str] | None = ...,
+        mask_reading: Global___MaskReading.ValueType = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_guidance_scale", b"_guidance_scale", "_seed", b"_seed", "_strength", b"_strength", "guidance_scale", b"guidance_scale", "hires", b"hires", "refiner", b"refiner", "seed", b"seed", "strength", b"strength"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_guidance_rescale", b"_guidance_rescale", "_guidance_scale", b"_guidance_scale", "_keep_unmasked", b"_keep_unmasked", "_png_text", b"_png_text", "_seed", b"_seed", "_strength", b"_strength", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "hires", b"hires", "keep_unmasked", b"keep_unmasked", "png_text", b"png_text", "refiner", b"refiner", "seed", b"seed", "strength", b"strength"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_guidance_scale", b"_guidance_scale", "_seed", b"_seed", "_strength", b"_strength", "batch_size", b"batch_size", "clip_skip", b"clip_skip", "controls", b"controls", "deep_cache_interval", b"deep_cache_interval", "guidance_scale", b"guidance_scale", "height", b"height", "hires", b"hires", "image_format", b"image_format", "init_image", b"init_image", "loras", b"loras", "mask_image", b"mask_image", "miss_policy", b"miss_policy", "model", b"model", "model_hash", b"model_hash", "negative_prompt", b"negative_prompt", "prior_steps", b"prior_steps", "prompt", b"prompt", "refiner", b"refiner", "scheduler", b"scheduler", "seed", b"seed", "steps", b"steps", "strength", b"strength", "vae", b"vae", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_guidance_rescale", b"_guidance_rescale", "_guidance_scale", b"_guidance_scale", "_keep_unmasked", b"_keep_unmasked", "_png_text", b"_png_text", "_seed", b"_seed", "_strength", b"_strength", "batch_size", b"batch_size", "clip_skip", b"clip_skip", "controls", b"controls", "deep_cache_interval", b"deep_cache_interval", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "height", b"height", "hires", b"hires", "image_format", b"image_format", "init_image", b"init_image", "keep_unmasked", b"keep_unmasked", "loras", b"loras", "mask_blur", b"mask_blur", "mask_image", b"mask_image", "mask_reading", b"mask_reading", "miss_policy", b"miss_policy", "model", b"model", "model_hash", b"model_hash", "negative_prompt", b"negative_prompt", "png_text", b"png_text", "prior_steps", b"prior_steps", "prompt", b"prompt", "refiner", b"refiner", "scheduler", b"scheduler", "seed", b"seed", "skip_defaults", b"skip_defaults", "steps", b"steps", "strength", b"strength", "timestep_spacing", b"timestep_spacing", "vae", b"vae", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__guidance_rescale: _TypeAlias = _typing.Literal["guidance_rescale"]  # noqa: Y015
+    _WhichOneofArgType__guidance_rescale: _TypeAlias = _typing.Literal["_guidance_rescale", b"_guidance_rescale"]  # noqa: Y015
     _WhichOneofReturnType__guidance_scale: _TypeAlias = _typing.Literal["guidance_scale"]  # noqa: Y015
     _WhichOneofArgType__guidance_scale: _TypeAlias = _typing.Literal["_guidance_scale", b"_guidance_scale"]  # noqa: Y015
+    _WhichOneofReturnType__keep_unmasked: _TypeAlias = _typing.Literal["keep_unmasked"]  # noqa: Y015
+    _WhichOneofArgType__keep_unmasked: _TypeAlias = _typing.Literal["_keep_unmasked", b"_keep_unmasked"]  # noqa: Y015
+    _WhichOneofReturnType__png_text: _TypeAlias = _typing.Literal["png_text"]  # noqa: Y015
+    _WhichOneofArgType__png_text: _TypeAlias = _typing.Literal["_png_text", b"_png_text"]  # noqa: Y015
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
     _WhichOneofReturnType__strength: _TypeAlias = _typing.Literal["strength"]  # noqa: Y015
     _WhichOneofArgType__strength: _TypeAlias = _typing.Literal["_strength", b"_strength"]  # noqa: Y015
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__guidance_rescale) -> _WhichOneofReturnType__guidance_rescale | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__guidance_scale) -> _WhichOneofReturnType__guidance_scale | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__keep_unmasked) -> _WhichOneofReturnType__keep_unmasked | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__png_text) -> _WhichOneofReturnType__png_text | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
     @_typing.overload
@@ -1044,6 +1125,10 @@ class Model(_message.Message):
         NEGATIVE_PROMPT_FIELD_NUMBER: _builtins.int
         CLIP_SKIP_FIELD_NUMBER: _builtins.int
         PRIOR_STEPS_FIELD_NUMBER: _builtins.int
+        KEEP_UNMASKED_FIELD_NUMBER: _builtins.int
+        MASK_BLUR_FIELD_NUMBER: _builtins.int
+        TIMESTEP_SPACING_FIELD_NUMBER: _builtins.int
+        GUIDANCE_RESCALE_FIELD_NUMBER: _builtins.int
         width: _builtins.int
         """In pixels."""
         height: _builtins.int
@@ -1060,6 +1145,14 @@ class Model(_message.Message):
         """Layers of CLIP to skip."""
         prior_steps: _builtins.int
         """Zero for a model with no prior."""
+        keep_unmasked: _builtins.bool
+        """Whether inpainting keeps the pixels outside the mask."""
+        mask_blur: _builtins.int
+        """In pixels."""
+        timestep_spacing: _builtins.str
+        """Empty for that of the checkpoint's scheduler."""
+        guidance_rescale: _builtins.float
+        """Used while guidance is on."""
         def __init__(
             self,
             *,
@@ -1071,10 +1164,14 @@ class Model(_message.Message):
             negative_prompt: _builtins.str = ...,
             clip_skip: _builtins.int = ...,
             prior_steps: _builtins.int = ...,
+            keep_unmasked: _builtins.bool = ...,
+            mask_blur: _builtins.int = ...,
+            timestep_spacing: _builtins.str = ...,
+            guidance_rescale: _builtins.float = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["clip_skip", b"clip_skip", "guidance_scale", b"guidance_scale", "height", b"height", "negative_prompt", b"negative_prompt", "prior_steps", b"prior_steps", "scheduler", b"scheduler", "steps", b"steps", "width", b"width"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["clip_skip", b"clip_skip", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "height", b"height", "keep_unmasked", b"keep_unmasked", "mask_blur", b"mask_blur", "negative_prompt", b"negative_prompt", "prior_steps", b"prior_steps", "scheduler", b"scheduler", "steps", b"steps", "timestep_spacing", b"timestep_spacing", "width", b"width"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1394,7 +1491,9 @@ class Resident(_message.Message):
     part: _builtins.str
     """Its name in the checkpoint, such as "unet"."""
     kind: _builtins.str
-    """"weights" for eager PyTorch, "engine", "copy" in RAM for a GPU to load from, or "build"."""
+    """"weights" for eager PyTorch, "engine", "copy" in RAM for a GPU to load from, "build", or
+    "decoding" for a request's images.
+    """
     device: _builtins.str
     """Where it is."""
     size_bytes: _builtins.int

@@ -73,8 +73,12 @@ class LoraLibrary:
             with self._lock:
                 found = self._kept.get(pin.digest)
             if not found:
-                tensors = tensor_files.parse(pin.copy.read_bytes(), label).tensors
-                found = LoraFile(pin.digest, tensors, pin.settings, pin.size)
+                if _digest(data := pin.copy.read_bytes(), pin.settings) != pin.digest:
+                    self._forget(pin)  # its copy is damaged
+                    return self.get(name)
+                found = LoraFile(
+                    pin.digest, tensor_files.parse(data, label).tensors, pin.settings, pin.size
+                )
         except OSError as error:
             raise FailedPreconditionError(
                 f"{label} cannot be read and copied ({error.strerror}): the operator must mend "
@@ -110,6 +114,11 @@ class LoraLibrary:
             self._pins[name] = pin
             self._kept.update({pin.digest: file} if file else {})
         return True
+
+    def _forget(self, pin: _Pin) -> None:
+        with self._lock:
+            for name in [name for name, each in self._pins.items() if each is pin]:
+                del self._pins[name]
 
     def _is_on_disk(self, name: str, pin: _Pin) -> bool:
         try:
@@ -221,6 +230,10 @@ def _read(label: str, path: Path, config: Path | None = None) -> tuple[bytes, Lo
         raise FailedPreconditionError(
             f"{label} has adapter settings that are not valid JSON: save it again"
         ) from error
+    return data, LoraFile(_digest(data, settings), contents.tensors, settings, len(data))
+
+
+def _digest(data: bytes, settings: Mapping[str, Any]) -> str:
     digest = hashlib.sha256(data)
     digest.update(json.dumps(settings, sort_keys=True).encode())
-    return data, LoraFile(digest.hexdigest(), contents.tensors, settings, len(data))
+    return digest.hexdigest()

@@ -3,43 +3,43 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
-from diffusers.loaders import FluxLoraLoaderMixin
-from torch import Tensor
+from torch import Size, Tensor
 
 from warmkiln.errors import FailedPreconditionError, quoted
+from warmkiln_service.models import accounting
+from warmkiln_service.models.lora import peft_settings
+from warmkiln_service.models.lora.changes import Change, Difference, LowRank
 from warmkiln_service.models.lora.library import LoraFile
 from warmkiln_service.models.lora.names import layers_by_name, role_and_layer
+from warmkiln_service.models.lora.targets import Target
 from warmkiln_service.models.parts import Part
 
 _KEY = re.compile(
     r"(?P<layer>.+?)[._](?:"
-    r"(?:lora|lora_linear_layer)[._](?:(?P<down>down|A)|(?P<up>up|B)|(?P<mid>mid))(?:\.\w+)?\.weight"
-    r"|(?P<alpha>alpha)|(?P<magnitude>dora_scale|lora_magnitude_vector(?:\.\w+){0,2}))"
+    r"(?:lora(?P<stream>\d?)|lora_linear_layer)[._]"
+    r"(?:(?:(?P<down>down|A)|(?P<up>up|B)|(?P<mid>mid))(?:\.\w+)??(?:\.weight)?(?<!\.bias)"
+    r"|(?P<up_bias>B(?:\.\w+)?\.bias))"
+    r"|(?P<alpha>alpha)|(?P<dora_scale>dora_scale)|(?P<lengths>lora_magnitude_vector(?:\.\w+){0,2})"
+    r"|(?P<bias_diff>diff_b|b_norm|bias\.diff)|(?P<diff>(?:weight\.)?diff|w_norm))"
 )
-_PIECES = ("down", "up", "mid", "alpha", "magnitude")
-_FLUX_BLOCKS = ("double_blocks", "single_blocks")
+_PIECES = "down", "up", "mid", "up_bias", "alpha", "dora_scale", "lengths", "bias_diff", "diff"
+_OF_A_PAIR = frozenset(["mid", "up_bias", "dora_scale", "lengths"])
+# Extracting a LoRA from two models can give these. SDXL's first text encoder has no projection.
+_INERT = re.compile(r"(position_ids|logit_scale)(\.diff)?$|^lora_te1_text_projection$")
+Pieces = Mapping[str, Tensor]
 
 
-@dataclass(frozen=True)
-class Change:
-    """To one weight: `factor * up @ down`, and for DoRA a new length for each row or column."""
-
-    down: Tensor
-    up: Tensor
-    factor: float
-    mid: Tensor | None = None  # a convolution's kernel, where it is kept apart from both
-    magnitude: Tensor | None = None
-
-
-@dataclass(frozen=True)
+@dataclass
 class Match:
-    changes: Mapping[str, Mapping[str, Change]]  # by role, then by the name of the weight
-    unmatched: tuple[str, ...]
+    # By role, then by the name of the tensor.
+    changes: defaultdict[str, dict[str, Change]] = field(default_factory=lambda: defaultdict(dict))
+    fitted: int = 0  # of its layers
+    unmatched: list[str] = field(default_factory=list)
+    for_absent_parts: list[str] = field(default_factory=list)
 
 
 class Layers:
@@ -49,8 +49,11 @@ class Layers:
         """`parts` has "denoiser", and the text encoders."""
         self._model = model
         self._parts = parts
-        self._paths = {role: layers_by_name(part.value) for role, part in parts.items()}
+        self._targets = {role: layers_by_name(part.value) for role, part in parts.items()}
         self._matches: WeakKeyDictionary[LoraFile, Match] = WeakKeyDictionary()
+        # Trainers number T5 third, also where it is a model's second text encoder.
+        t5 = (role for role, part in parts.items() if type(part.value).__name__.startswith("T5"))
+        self._roles = {"text_encoder_3": next(t5, "text_encoder_3")}
 
     def match(self, name: str, file: LoraFile) -> Match:
         if file not in self._matches:
@@ -58,39 +61,52 @@ class Layers:
         return self._matches[file]
 
     def _match(self, label: str, file: LoraFile) -> Match:
-        grouped, unmatched = _by_layer(label, self._in_diffusers_terms(label, file.tensors))
-        changes: dict[str, dict[str, Change]] = defaultdict(dict)
-        roles = set()
+        peft_settings.check(label, file.settings)
+        grouped, unknown = _by_layer(label, file.tensors)
+        match, roles = Match(), set()
         for key, pieces in grouped.items():
             role, layer = role_and_layer(key)
-            roles.add(role)
-            if not (path := self._paths.get(role, {}).get(layer)):
-                unmatched.append(key)
-                continue
-            factor = _factor(label, pieces, file.settings, key, path)
-            change = Change(
-                pieces["down"], pieces["up"], factor, pieces.get("mid"), pieces.get("magnitude")
-            )
-            if not _fits(change, self._parts[role].value.get_parameter(f"{path}.weight")):
-                raise self._foreign(label, f"{quoted(key, 120)} has another size")
-            changes[role][f"{path}.weight"] = change
-        if not changes or ("denoiser" in roles and "denoiser" not in changes):
-            raise self._foreign(label, f"it changes {quoted(unmatched[-1], 120)}")
-        return Match(changes, tuple(unmatched))
+            roles.add(role := self._roles.get(role, role))
+            if role not in self._parts:
+                match.for_absent_parts.append(key)
+            elif changes := self._changes(label, file, key, pieces, role, layer):
+                if match.changes[role].keys() & changes.keys():
+                    raise _twice(label, key)
+                match.changes[role] |= changes
+                match.fitted += 1
+            else:
+                unknown.append(key)
+        match.unmatched = accounting.unaccounted(unknown, (), _INERT)
+        if not match.changes or ("denoiser" in roles and "denoiser" not in match.changes):
+            stranger = [*match.for_absent_parts, *unknown][-1]
+            raise self._foreign(label, f"it changes {quoted(stranger, 120)}")
+        return match
 
-    def _in_diffusers_terms(self, label: str, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """FLUX's own code joins layers that diffusers keeps apart, so new names are not enough."""
-        is_flux = type(self._parts["denoiser"].value).__name__.startswith("Flux")
-        if not is_flux or not any(mark in key for key in tensors for mark in _FLUX_BLOCKS):
-            return dict(tensors)
-        if any("dora_scale" in key for key in tensors):
-            raise FailedPreconditionError(
-                f"{label} is a DoRA with FLUX's own layer names: save it with diffusers' names"
-            )
+    def _changes(
+        self, label: str, file: LoraFile, key: str, pieces: Pieces, role: str, layer: str
+    ) -> dict[str, Change]:
+        """Empty unless the model has all that this layer changes."""
+        targets = self._targets[role].get(layer, ())
         try:
-            return dict(FluxLoraLoaderMixin.lora_state_dict(dict(tensors)))
-        except (ValueError, LookupError, RuntimeError, AssertionError) as error:
-            raise self._foreign(label, "diffusers cannot convert its keys") from error
+            found = [each for target in targets for each in _changes_of(file, key, pieces, target)]
+        except (
+            ValueError,
+            TypeError,
+            AttributeError,
+            RuntimeError,
+            ArithmeticError,
+            re.error,
+        ) as error:
+            raise FailedPreconditionError(
+                f"{label} has no usable rank or alpha for {quoted(key, 120)}: save it again"
+            ) from error
+        sizes = _sizes(self._parts[role], [name for name, _ in found])
+        if len(changes := dict(found)) < len(found) or len(sizes) < len(found):
+            return {}
+        has_more_rows = any(_has_more_rows(pieces, each) for each in targets[-1:])
+        if has_more_rows or not all(each.fits(sizes[name]) for name, each in changes.items()):
+            raise self._foreign(label, f"{quoted(key, 120)} has another size")
+        return changes
 
     def _foreign(self, label: str, evidence: str) -> FailedPreconditionError:
         return FailedPreconditionError(
@@ -99,49 +115,84 @@ class Layers:
         )
 
 
-def _by_layer(
-    label: str, tensors: Mapping[str, Tensor]
-) -> tuple[dict[str, dict[str, Tensor]], list[str]]:
+def _by_layer(label: str, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Pieces], list[str]]:
+    """The layers that are whole, and the names of all else."""
     grouped: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    unmatched = []
+    unknown = []
     for key, tensor in tensors.items():
-        if found := _KEY.fullmatch(key):
-            grouped[found["layer"]][next(name for name in _PIECES if found[name])] = tensor
-        else:
-            unmatched.append(key)
-    whole = {key: pieces for key, pieces in grouped.items() if {"down", "up"} <= pieces.keys()}
+        if not (found := _KEY.fullmatch(key)) or _INERT.search(key):
+            unknown.append(key)
+            continue
+        piece = next(name for name in _PIECES if found[name])
+        if (
+            not (tensor.is_floating_point() or piece == "alpha")
+            or not tensor.float().isfinite().all()
+        ):
+            raise FailedPreconditionError(
+                f"{label} has NaN, infinity or whole numbers in {quoted(key, 120)}: "
+                "use an earlier save of it, at fp8 or wider"
+            )
+        if piece in (pieces := grouped[found["layer"] + (found["stream"] or "")]):
+            raise _twice(label, key)
+        pieces[piece] = tensor
+    whole: dict[str, Pieces] = {key: each for key, each in grouped.items() if _is_whole(each)}
     if not whole:
-        is_lycoris = any("hada_w" in key or "lokr_w" in key for key in unmatched)
+        is_lycoris = any("hada_w" in key or "lokr_w" in key for key in unknown)
         kind = "is a LoHa or LoKr" if is_lycoris else "holds no LoRA weights"
-        raise FailedPreconditionError(f"{label} {kind}: use a LoRA, LoCon or DoRA file")
-    return whole, unmatched + [key for key in grouped if key not in whole]
+        example = f" ({accounting.listed(unknown)})" if unknown else ""
+        raise FailedPreconditionError(f"{label} {kind}{example}: use a LoRA, LoCon or DoRA file")
+    return whole, unknown + [key for key in grouped if key not in whole]
 
 
-def _factor(
-    label: str, pieces: Mapping[str, Tensor], settings: Mapping[str, Any], key: str, path: str
-) -> float:
-    def setting(name: str, default: object) -> Any:
-        return settings.get(f"{key.partition('.')[0]}.{name}", settings.get(name, default))
-
-    try:
-        rank = len(pieces["down"])
-        alpha = setting("lora_alpha", rank)
-        for ending, special in (setting("alpha_pattern", None) or {}).items():
-            alpha = special if f".{path}".endswith(f".{ending}") else alpha
-        alpha = float(pieces.get("alpha", alpha))
-        return float(alpha / (math.sqrt(rank) if setting("use_rslora", False) else rank))
-    except (ValueError, TypeError, AttributeError, RuntimeError, ZeroDivisionError) as error:
-        raise FailedPreconditionError(
-            f"{label} has no usable rank or alpha for {quoted(key, 120)}: save it again"
-        ) from error
+def _is_whole(pieces: Pieces) -> bool:
+    if pieces.keys() & {"down", "up", *_OF_A_PAIR}:
+        return {"down", "up"} <= pieces.keys() and not {"dora_scale", "lengths"} <= pieces.keys()
+    return pieces.keys() != {"alpha"}
 
 
-def _fits(change: Change, weight: Tensor) -> bool:
-    down, up, mid, magnitude = change.down, change.up, change.mid, change.magnitude
-    rank, (outputs, inputs), kernel = len(down), weight.shape[:2], math.prod(weight.shape[2:])
-    sizes = [(up, outputs, rank, 1), (down, rank, inputs, kernel if mid is None else 1)]
-    sizes += [] if mid is None else [(mid, rank, rank, kernel)]
-    return (magnitude is None or magnitude.numel() in (outputs, inputs)) and all(
-        tensor.shape[:2] == (rows, columns) and math.prod(tensor.shape[2:]) == taps
-        for tensor, rows, columns, taps in sizes
+def _changes_of(
+    file: LoraFile, key: str, pieces: Pieces, target: Target
+) -> Iterator[tuple[str, Change]]:
+    weight, bias = f"{target.path}.weight", f"{target.path}.bias"
+    if "down" in pieces:
+        down, up = pieces["down"], target.share_of(pieces["up"])
+        factor = peft_settings.factor(
+            file.settings, key, target.path, len(down), pieces.get("alpha")
+        )
+        if not math.isfinite(factor):
+            raise ValueError("its alpha is not a number")
+        yield weight, LowRank(down, up, factor, pieces.get("mid"), *_lengths(pieces, target))
+        if "up_bias" in pieces:
+            yield bias, Difference(target.share_of(pieces["up_bias"]), factor)
+    for piece, name in {"diff": weight, "bias_diff": bias}.items():
+        if piece in pieces:
+            yield name, Difference(target.share_of(pieces[piece]))
+
+
+def _lengths(pieces: Pieces, target: Target) -> tuple[Tensor | None, int]:
+    """PEFT's are for outputs, whatever their shape. One row of LyCORIS's is for inputs."""
+    lengths = pieces.get("lengths", pieces.get("dora_scale"))
+    if lengths is None:
+        return None, 0
+    if "lengths" in pieces or lengths.ndim < 2 or len(lengths) > 1 or lengths.numel() == 1:
+        return target.share_of(lengths.flatten()), 0
+    if target.rows is not None:
+        raise ValueError("a column's length spans several of this model's layers")
+    return lengths.flatten(), 1
+
+
+def _has_more_rows(pieces: Pieces, last: Target) -> bool:
+    by_row = (pieces[name] for name in ("up", "diff", "bias_diff") if name in pieces)
+    return last.rows is not None and any(len(each) > last.rows.stop for each in by_row)
+
+
+def _sizes(part: Part, names: Sequence[str]) -> dict[str, Size]:
+    """Of those that it has. Tied weights go by one name, and it lacks the other."""
+    held = part.weights.sources if part.weights else dict(part.value.named_parameters())
+    return {name: held[name].shape for name in names if name in held}
+
+
+def _twice(label: str, key: str) -> FailedPreconditionError:
+    return FailedPreconditionError(
+        f"{label} changes the layer of {quoted(key, 120)} twice: save one adapter in each file"
     )

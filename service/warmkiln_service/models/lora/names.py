@@ -5,6 +5,9 @@ from collections.abc import Iterator, Mapping
 
 from torch import nn
 
+from warmkiln_service.models.lora.flux_names import flux_layers
+from warmkiln_service.models.lora.targets import Target
+
 # What a key starts with -> the part's role. Longer ones come first.
 _PREFIXES = {
     "lora_unet_": "denoiser",
@@ -13,17 +16,24 @@ _PREFIXES = {
     "lora_te1_": "text_encoder",
     "lora_te2_": "text_encoder_2",
     "lora_te3_": "text_encoder_3",
+    "text_encoders_clip_l_transformer_": "text_encoder",
+    "text_encoders_clip_h_transformer_": "text_encoder",
+    "text_encoders_clip_g_transformer_": "text_encoder_2",
+    "text_encoders_t5xxl_transformer_": "text_encoder_3",
     "text_encoder_2_": "text_encoder_2",
     "text_encoder_3_": "text_encoder_3",
     "text_encoder_": "text_encoder",
     "unet_": "denoiser",
     "transformer_": "denoiser",
     "diffusion_model_": "denoiser",
+    "model_diffusion_model_": "denoiser",
+    "lycoris_": "denoiser",
     "base_model_model_": "denoiser",
 }
 # Stable Diffusion's original code, whose names kohya's SDXL LoRAs use.
 _ORIGINAL = {
     "conv_in": "input_blocks.0.0",
+    "conv_norm_out": "out.0",
     "conv_out": "out.2",
     "time_embedding.linear_1": "time_embed.0",
     "time_embedding.linear_2": "time_embed.2",
@@ -31,6 +41,8 @@ _ORIGINAL = {
     "add_embedding.linear_2": "label_emb.0.2",
 }
 _IN_RESNETS = {
+    "norm1": "in_layers.0",
+    "norm2": "out_layers.0",
     "conv1": "in_layers.2",
     "conv2": "out_layers.3",
     "time_emb_proj": "emb_layers.1",
@@ -47,14 +59,16 @@ def role_and_layer(key: str) -> tuple[str, str]:
     return "denoiser", flat
 
 
-def layers_by_name(module: nn.Module) -> Mapping[str, str]:
-    """The path of each layer that a LoRA can change, under every name that it has."""
-    return {
-        name.replace(".", "_"): path
+def layers_by_name(module: nn.Module) -> Mapping[str, tuple[Target, ...]]:
+    """What each name changes. It is several layers where the trainer has joined them."""
+    named: dict[str, tuple[Target, ...]] = {
+        name: (Target(path),)
         for path, layer in module.named_modules()
-        if isinstance(layer, nn.Linear | nn.Conv2d)
+        if getattr(layer, "weight", None) is not None
         for name in _names(module, path)
     }
+    named |= flux_layers(module) if type(module).__name__.startswith("Flux") else {}
+    return {name.replace(".", "_"): targets for name, targets in named.items()}
 
 
 def _names(module: nn.Module, path: str) -> Iterator[str]:

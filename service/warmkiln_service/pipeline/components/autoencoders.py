@@ -14,6 +14,8 @@ from warmkiln_service.backends.base import Tensors
 from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.shape import Shape
 
+LATENT_SCALING = "scaling_factor", "shift_factor", "latents_mean", "latents_std"
+
 
 def pixels_per_latent(config: Any) -> int:
     if "levels" in config:
@@ -49,14 +51,7 @@ VAE_DECODER = Component(
     blank=_blank_pictures,
     reply=lambda outputs: DecoderOutput(sample=outputs["output"]),
     own_shape=lambda shape: Shape(shape.width, shape.height, shape.batch_size, None, 0),
-    inert_config=(
-        "sample_size",
-        "scaling_factor",
-        "shift_factor",
-        "latents_mean",
-        "latents_std",
-        "force_upcast",
-    ),
+    inert_config=("sample_size", "force_upcast", *LATENT_SCALING),
 )
 VAE_ENCODER = replace(
     VAE_DECODER,

@@ -24,6 +24,10 @@ class Defaults:
     negative_prompt: str = ""
     clip_skip: int = 0
     prior_steps: int = 0
+    keep_unmasked: bool = True
+    mask_blur: int = 0
+    timestep_spacing: str = ""
+    guidance_rescale: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class Traits:
     prompt_tokens: int = 0  # if the denoiser takes just one length
     longest_side: int = 0
     t5_tokens: int = 0
+    guidance_argument: str = "guidance_scale"  # its pipeline's name for it
 
     @property
     def doubles_rows(self) -> bool:
@@ -81,6 +86,7 @@ class Family:
     fixed_options: Mapping[str, bool] = field(default_factory=dict)  # of the pipeline
     checkpoint_options: tuple[str, ...] = ()  # those that model_index.json may set
     takes_loras: bool = True
+    rescales_guidance: bool = False
     signed_pipelines: tuple[Any, ...] = ()  # their tensors go from -1 to 1, and not from 0
     needs_range: bool = False  # it was trained in bf16, and may overflow fp16
     misfit: Callable[[Mapping[str, Any]], str] = lambda parts: ""  # why parts cannot work together

@@ -14,6 +14,7 @@ from warmkiln.errors import FailedPreconditionError, quoted
 from warmkiln_service.pipeline.components.unets import UNET_DENOISER
 from warmkiln_service.pipeline.families.base import Defaults, Family, Traits
 
+TRUE_CFG = "true_cfg_scale"
 _USUAL_SIDE, _USUAL_SCALE = 512, 8
 _PICTURES_IN = ("image", "control_image", "mask_image", "video")
 
@@ -55,13 +56,18 @@ def foreign_family(index: Mapping[str, Any], place: object) -> Family:
         side = latents * scale if isinstance(latents, int) else _USUAL_SIDE
         patch = parts[main].config.get("patch_size")
         width, height = int(default("width", side)), int(default("height", side))
-        guidance, steps = default("guidance_scale", 0), int(default("num_inference_steps", 20))
+        # With both arguments, the one that people call guidance depends on the model.
+        has_both, is_embedded = TRUE_CFG in taken, parts[main].config.get("guidance_embeds")
+        argument = TRUE_CFG if has_both and not is_embedded else "guidance_scale"
+        guidance, steps = default(argument, 0), int(default("num_inference_steps", 20))
+        is_used = argument in taken and not options.get("is_distilled")
         return Traits(
             Defaults(width, height, guidance, steps),
             math.lcm(_USUAL_SCALE, scale * (patch if isinstance(patch, int) else 1)),
             ("text",),
-            "batch" if "guidance_scale" in taken else "unused",
+            ("embedded" if is_embedded else "batch") if is_used else "unused",
             prompt_tokens=1,
+            guidance_argument=argument,
         )
 
     return Family(

@@ -103,6 +103,7 @@ STABLE_DIFFUSION = Family(
     misfit=_misfit,
     conditions=lambda scene: with_negative(scene, _embed),
     schedulers=schedulers.NAMES,
+    rescales_guidance=True,
     fixed_options={"requires_safety_checker": False},
 )
 STABLE_DIFFUSION_XL = replace(

@@ -1,0 +1,104 @@
+"""One image of a pipeline whose calls we do not know, and what became of the request's prompts."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from torch import Generator, nn
+from transformers import PreTrainedTokenizerBase
+
+from warmkiln.errors import InvalidArgumentError
+from warmkiln_service.backends.base import Tensors
+from warmkiln_service.error_text import gist
+from warmkiln_service.pipeline.families.foreign import TRUE_CFG
+from warmkiln_service.pipeline.job import Job
+from warmkiln_service.pipeline.script import arguments_of
+
+_WORD = re.compile(r"[a-z0-9]+")
+
+
+class _WatchedTokenizer:
+    """Notes each text that it is given, and how many tokens that has before any is cut."""
+
+    def __init__(self, tokenizer: Any, seen: list[tuple[str, int, int]], most: int) -> None:
+        self._tokenizer, self._seen, self._most = tokenizer, seen, most
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tokenizer, name)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        texts = arguments[0] if arguments else keywords["text"]
+        limit = keywords.get("truncation") and keywords.get("max_length")
+        special = keywords.get("add_special_tokens", True)
+        for text in [texts] if isinstance(texts, str) else texts:
+            count = len(self._tokenizer(text, add_special_tokens=special, verbose=False).input_ids)
+            self._seen.append(
+                (text.lower(), count, min(filter(None, (limit, self._most, count)), default=0))
+            )
+        return self._tokenizer(*arguments, **keywords)
+
+
+def draw(
+    job: Job,
+    modules: Mapping[str, nn.Module],
+    noise: Generator,
+    on_step: Callable[[int], None],
+    warn: Callable[[str], None],
+) -> Any:
+    """The pipeline's output. It runs modules, so call it on the executor."""
+    model, shape, kind = job.model, job.outline.shape, job.model.family.pipeline
+    taken, argument = arguments_of(kind), model.traits.guidance_argument
+
+    def at_step_end(pipeline: object, step: int, timestep: object, tensors: Tensors) -> Tensors:
+        on_step(step)
+        return tensors
+
+    options: dict[str, object] = {
+        "prompt": job.prompt,
+        # With none, such a pipeline would leave guidance off. Their model cards send a space.
+        "negative_prompt": job.negative_prompt or (" " if argument == TRUE_CFG else None),
+        "width": shape.width,
+        "height": shape.height,
+        "num_inference_steps": job.passes[0].steps,
+        argument: job.guidance_scale,
+        "callback_on_step_end": at_step_end,
+    }
+    if "callback_on_step_end" not in taken:
+        options["callback"] = lambda step, *others: on_step(step)
+    given = {key: each for key, each in options.items() if key in taken and each is not None}
+    pipeline = model.pipeline_with(kind, job.scheduler, modules, job.timestep_spacing)
+    seen: list[tuple[str, int, int]] = []
+    for name, part in list(vars(pipeline).items()):
+        if isinstance(part, PreTrainedTokenizerBase):
+            vars(pipeline)[name] = _WatchedTokenizer(part, seen, _most_tokens(kind, pipeline))
+    try:
+        output = pipeline(**given, generator=noise)
+    except ValueError as error:  # how every pipeline refuses its arguments
+        raise InvalidArgumentError(
+            f"{model.name} refused the request: {gist(error, 300)}"
+        ) from error
+    for warning in _what_was_not_read(job, seen):
+        warn(warning)
+    return output
+
+
+def _most_tokens(kind: Any, pipeline: Any) -> int:
+    """For a pipeline that cuts the encoder's result, after the tokens of its template."""
+    template = getattr(pipeline, "prompt_template_encode_start_idx", None)
+    kept = arguments_of(kind).get("max_sequence_length")
+    return int(template + kept.default) if template is not None and kept else 0
+
+
+def _what_was_not_read(job: Job, seen: list[tuple[str, int, int]]) -> Iterator[str]:
+    for field, text in {"prompt": job.prompt, "negative_prompt": job.negative_prompt}.items():
+        # A pipeline may clean a text, or put it into a template.
+        words = set(_WORD.findall(text.lower()))
+        own = [each for each in seen if 2 * len(words & {*_WORD.findall(each[0])}) >= len(words)]
+        if text and seen and not own and field == "negative_prompt":
+            yield f"negative_prompt had no effect, because {job.model.name} did not read it"
+        for _, count, read in own if text else ():
+            if read < count:
+                yield (
+                    f"{field} is too long for {job.model.name}: "
+                    f"it reads only the first {read} of its {count} tokens"
+                )

@@ -1,0 +1,101 @@
+"""Each field that a caller sets takes effect, or the response says why it had none.
+
+A new field must be listed here, or else every request that sets it fails.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
+from typing import get_args
+
+from warmkiln.v1 import inference_pb2 as pb
+from warmkiln_service.model_settings import Spacing
+from warmkiln_service.pipeline.job import Job
+from warmkiln_service.pipeline.model import Model
+from warmkiln_service.pipeline.script import arguments_of
+
+Reason = Callable[[pb.GenerateRequest, Job], str]  # empty if the field took effect
+
+
+def takes(model: Model, argument: str) -> bool:
+    """Whether a generic pipeline has it. A declared family's are all known."""
+    return not model.family.eager_reason or argument in arguments_of(model.family.pipeline)
+
+
+def warnings_for(request: pb.GenerateRequest, job: Job) -> Iterator[str]:
+    for field, _ in request.ListFields():
+        if reason := REASONS[field.name](request, job):
+            yield f"{field.name} had no effect, because {reason}"
+
+
+def _used_or_refused(request: pb.GenerateRequest, job: Job) -> str:
+    return ""
+
+
+def _as_argument(name: str) -> Reason:
+    return lambda request, job: "" if takes(job.model, name) else _lacks(job)
+
+
+def _lacks(job: Job) -> str:
+    return f"{job.model.name} does not take one"
+
+
+def _guidance(request: pb.GenerateRequest, job: Job) -> str:
+    is_unused = job.model.traits.guidance == "unused" and request.guidance_scale > 1
+    return f"{job.model.name} does not use guidance" if is_unused else ""
+
+
+def _under_guidance(job: Job, is_taken: bool) -> str:
+    if not (is_taken and job.model.traits.doubles_rows):
+        return _lacks(job)
+    return "" if job.outline.shape.guided else "guidance is off"
+
+
+def _strength(request: pb.GenerateRequest, job: Job) -> str:
+    kind = job.model.pipeline_class(job.outline.task)
+    is_used = job.outline.task != "text" and "strength" in arguments_of(kind)
+    return "" if is_used else "no image is being changed"
+
+
+def _with_a_mask(request: pb.GenerateRequest, job: Job) -> str:
+    return "" if job.outline.task == "inpaint" else "there is no mask"
+
+
+def _mask_blur(request: pb.GenerateRequest, job: Job) -> str:
+    return _with_a_mask(request, job) or ("" if job.passes[-1].kept else "keep_unmasked is false")
+
+
+def _spacing(request: pb.GenerateRequest, job: Job) -> str:
+    model, steps = job.model, job.passes[0].steps
+    schedules = {model.timesteps(job.scheduler, steps, each) for each in get_args(Spacing)}
+    return "" if len(schedules) > 1 else f"the scheduler {job.scheduler} spaces its steps itself"
+
+
+def _png_text(request: pb.GenerateRequest, job: Job) -> str:
+    is_png = request.image_format in (pb.IMAGE_FORMAT_UNSPECIFIED, pb.IMAGE_FORMAT_PNG)
+    return "the image is not a PNG" if request.png_text and not is_png else ""
+
+
+REASONS: Mapping[str, Reason] = MappingProxyType(
+    {
+        **dict.fromkeys(
+            (
+                *("model", "model_hash", "prompt", "width", "batch_size", "seed", "scheduler"),
+                *("miss_policy", "image_format", "deep_cache_interval", "loras", "init_image"),
+                *("mask_image", "controls", "hires", "refiner", "vae", "clip_skip", "prior_steps"),
+                "skip_defaults",
+            ),
+            _used_or_refused,
+        ),
+        "height": _as_argument("height"),
+        "steps": _as_argument("num_inference_steps"),
+        "guidance_scale": _guidance,
+        "negative_prompt": lambda _, job: _under_guidance(job, takes(job.model, "negative_prompt")),
+        "guidance_rescale": lambda _, job: _under_guidance(job, job.model.family.rescales_guidance),
+        "strength": _strength,
+        "keep_unmasked": _with_a_mask,
+        "mask_blur": _mask_blur,
+        "mask_reading": lambda request, _: "" if request.init_image else "there is no image",
+        "timestep_spacing": _spacing,
+        "png_text": _png_text,
+    }
+)
