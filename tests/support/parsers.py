@@ -1,0 +1,156 @@
+"""Our own parsers, as fuzzing targets. Each takes any bytes, and raises only if it has a fault.
+
+`scripts/fuzz.py` drives them by coverage, and test_parsers.py with seeded changes to the examples.
+"""
+
+import argparse
+import asyncio
+import io
+import json
+import math
+from contextlib import suppress
+
+import safetensors.torch
+import torch
+from google.protobuf.message import DecodeError
+from pydantic import TypeAdapter, ValidationError
+
+from warmkiln.affinity import affinity_of
+from warmkiln.cli import arguments, features
+from warmkiln.errors import InvalidArgumentError, WarmkilnError, to_status
+from warmkiln.transport import INFERENCE_SERVICE
+from warmkiln.v1 import inference_pb2 as pb
+from warmkiln_cache.hosting.settings import Size
+from warmkiln_service.gateway.server import application
+from warmkiln_service.memory_settings import Amount
+from warmkiln_service.models import mapped, tensor_files
+from warmkiln_service.rpc import loras, wire
+from warmkiln_service.settings import Settings
+from warmkiln_service.warmup_settings import Warmups
+
+_VALUES = [TypeAdapter(each) for each in (Size, Amount, Warmups)]
+
+
+def prompt_tags(data):
+    prompt = data.decode(errors="replace")
+    affinity_of(pb.GenerateRequest(prompt=prompt))
+    with suppress(InvalidArgumentError):
+        rest, wishes = loras.take_tags(prompt)
+        assert "<lora:" not in rest.lower()
+        assert (rest == prompt) != bool(wishes)
+        assert all(each.name and not math.isnan(each.scale) for each in wishes)
+
+
+def sizes_and_warm_ups(data):
+    text = data.decode(errors="surrogateescape")  # as a flag or a variable arrives
+    for parse in (arguments.size, arguments.count, features._lora, features._hires):
+        with suppress(argparse.ArgumentTypeError):
+            parse(text)
+    given = [text]
+    with suppress(ValueError, RecursionError):
+        given.append(json.loads(text))  # as tables of a config file arrive
+    for value in given:
+        if "image" in repr(value):  # it would be read as a path
+            continue
+        for adapter in _VALUES:
+            with suppress(ValidationError):
+                adapter.validate_python(value)
+
+
+def tensor_headers(data):
+    """The first byte says whether the rest is a whole file, or a header that is given a length."""
+    file = data[1:] if data[:1] == b"F" else len(data).to_bytes(8, "little") + data + bytes(64)
+    with suppress(WarmkilnError):
+        if (header := tensor_files._header(io.BytesIO(file), "it")) is None:
+            return  # a pickle, which torch reads
+        for start, shape, dtype in mapped.places_in(header).values():
+            assert start >= 0 <= min(shape, default=0)
+            assert start + math.prod(shape) * dtype.itemsize <= len(file)
+            torch.empty(shape, dtype=dtype, device="meta")
+        contents = tensor_files.parse(file, "it")
+        assert all(isinstance(each, str) for each in contents.metadata.values())
+
+
+class _Upstream:
+    """Takes the request as gRPC would, and has nothing to draw with."""
+
+    async def ask(self, method, request, caller):
+        return pb.ListModelsResponse()
+
+    async def replies(self, method, request, caller):
+        wire.check_request(f"/{INFERENCE_SERVICE}/{method}", request.SerializeToString())
+        raise InvalidArgumentError("it was read")
+        yield
+
+
+_GATEWAY, _LOOP = application(_Upstream(), Settings()), asyncio.new_event_loop()
+_PATHS = {
+    b"E": "/v1/images/edits",
+    b"C": "/console/Compile",
+    b"S": "/console/GenerateStream",
+}
+
+
+def gateway_bodies(data):
+    """The first byte chooses the route."""
+    path, sent = _PATHS.get(data[:1], "/v1/images/generations"), []
+    kind = b"multipart/form-data; boundary=b" if data[:1] == b"E" else b"application/json"
+    headers = [(b"host", b"localhost"), (b"content-type", kind)]
+    scope = {"type": "http", "method": "POST", "path": path, "headers": headers}
+    messages = [{"type": "http.request", "body": data[1:]}]
+
+    async def receive():
+        return messages.pop() if messages else await asyncio.Future()
+
+    async def send(message):
+        sent.append(message)
+
+    _LOOP.run_until_complete(_GATEWAY(scope | {"query_string": b""}, receive, send))
+    assert sent[0]["status"] == 400
+    assert json.loads(sent[1]["body"])["error"]["message"]
+
+
+def request_bytes(data):
+    try:
+        wire.check_request(f"/{INFERENCE_SERVICE}/Compile", data)
+    except InvalidArgumentError as error:
+        to_status(error)
+        return
+    with suppress(DecodeError):  # the server refuses that too
+        request = pb.CompileRequest.FromString(data)
+        size = request.ByteSize()
+        request.DiscardUnknownFields()
+        assert request.ByteSize() == size
+
+
+def _form(**fields):
+    start = '--b\r\nContent-Disposition: form-data; name="{}"{}\r\n\r\n'
+    file = '; filename="a.png"'
+    parts = (
+        start.format(k, file * (k in ("image", "mask"))) + f"{v}\r\n" for k, v in fields.items()
+    )
+    return f"E{''.join(parts)}--b--\r\n".encode()
+
+
+_OPTIONS = {"prompt": "a", "n": 2, "size": "64x64", "seed": 1, "hires": 1.5, "stream": True}
+_OPTIONS |= {"model": "dall-e-3", "miss_policy": "wait", "refiner": "r", "guidance_scale": 7.5}
+_EXAMPLE = {"prompt": "é", "loras": [{"name": "a", "scale": 1}], "hires": {"scale": 2}, "seed": 3}
+_FILE = safetensors.torch.save({"a.weight": torch.ones(2, 2), "b": torch.ones(())}, {"k": "v"})
+EXAMPLES = {
+    prompt_tags: [b"a <lora:ink:0.8> b <LORA: oil :1e-1:-.5>, <lyco:x> <lora:y>"],
+    sizes_and_warm_ups: [
+        *(b"512x768", b"1.5GiB", b"70%", b"ink:0.5:1", b"photo:512x512@1+2+4,768x512"),
+        json.dumps([{"sizes": ["8x8"], "guided": True, "requests": [_EXAMPLE]}]).encode(),
+        b'{"profiles": {"min": {"width": 8}}, "components": "denoiser", "batch_sizes": 2}',
+    ],
+    tensor_headers: [b"F" + _FILE, _FILE[8:-20].rstrip()],
+    gateway_bodies: [
+        b"G" + json.dumps(_OPTIONS | {"skip_defaults": ["clip_skip"]}).encode(),
+        _form(image="x", mask="y", mask_reading="white", skip_defaults="a,b", **_OPTIONS),
+        b"S" + json.dumps({"request": _EXAMPLE, "previewEvery": 1}).encode(),
+        b"C" + json.dumps({"requests": [_EXAMPLE], "shapes": [{"width": 8}]}).encode(),
+    ],
+    request_bytes: [
+        pb.CompileRequest(requests=[_EXAMPLE], shapes=[{"width": 8}]).SerializeToString()
+    ],
+}
