@@ -14,8 +14,8 @@ from pathlib import Path
 
 from warmkiln import Client
 from warmkiln_cache.hosting.allocator import ask_for_huge_pages, keep_freed_memory
+from warmkiln_service.config.settings import Settings
 from warmkiln_service.processes import ServerProcess
-from warmkiln_service.settings import Settings
 
 PEERS = {"openvino": "openvino", "onnxruntime": "onnxruntime", "torch-compile": "compiled"}
 MODEL, GUIDANCE = "random:sd15", 7.5

@@ -12,8 +12,8 @@ from contextlib import closing
 from pathlib import Path
 
 from warmkiln_cache.hosting.allocator import ask_for_huge_pages, keep_freed_memory
+from warmkiln_service.config.settings import Settings
 from warmkiln_service.quiet import quiet_libraries
-from warmkiln_service.settings import Settings
 
 
 async def measure(given: argparse.Namespace) -> None:
@@ -22,16 +22,16 @@ async def measure(given: argparse.Namespace) -> None:
     from warmkiln_service.backends.base import MEMO
     from warmkiln_service.backends.choices import Choices
     from warmkiln_service.backends.inductor import InductorBackend
-    from warmkiln_service.engines.builder import Builder
+    from warmkiln_service.config.models import ModelSettings
+    from warmkiln_service.engines.build.launcher import Builder
     from warmkiln_service.engines.keys import environment_fields, need_for
     from warmkiln_service.engines.scratch import Scratch
     from warmkiln_service.engines.verification import example_inputs
-    from warmkiln_service.model_settings import ModelSettings
-    from warmkiln_service.models.snapshots import open_snapshots
+    from warmkiln_service.models.weight_store import open_snapshots
     from warmkiln_service.pipeline.job import Outline
     from warmkiln_service.pipeline.loading import Loader
-    from warmkiln_service.pipeline.rehearsal import rehearse
     from warmkiln_service.pipeline.shape import Shape
+    from warmkiln_service.pipeline.shape_trace import rehearse
     from warmkiln_service.recipe import Recipe
     from warmkiln_service.rewrites import EXACT
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
-from warmkiln_cache.catalogue import Catalogue
+from warmkiln_cache.index import Catalogue
 
 DEFAULT_MAX_SIZE = 20 << 30
 DEFAULT_MAX_ENTRIES = 250_000

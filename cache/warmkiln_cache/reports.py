@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from warmkiln.v1 import cache_pb2 as pb
-from warmkiln_cache.inventory import decode
+from warmkiln_cache.index_sync import decode
 from warmkiln_cache.storage import BLOBS, FORMAT_VERSION, MANIFESTS, place
 from warmkiln_cache.store import Store
 

@@ -18,12 +18,12 @@ from warmkiln_cache.hosting.addresses import split_address
 from warmkiln_cache.hosting.exporters import exporting
 from warmkiln_cache.hosting.server import Server
 from warmkiln_cache.hosting.telemetry import Telemetry
+from warmkiln_cache.maintenance import upkeep
 from warmkiln_cache.metrics import StoreMetrics
 from warmkiln_cache.servicer import CacheServicer
 from warmkiln_cache.settings import CacheSettings
 from warmkiln_cache.storage import Storage
 from warmkiln_cache.store import Store
-from warmkiln_cache.upkeep import upkeep
 from warmkiln_cache.waiting import Waiters
 
 log = logging.getLogger(__name__)

@@ -20,11 +20,11 @@ from warmkiln.errors import (
 )
 from warmkiln.transport import CHUNK_BYTES
 from warmkiln.v1 import cache_pb2 as pb
+from warmkiln_cache.capacity import Space
 from warmkiln_cache.eviction import Arrival, Limits
-from warmkiln_cache.inventory import Found, Inventory, decode
+from warmkiln_cache.index_snapshot import Memo
+from warmkiln_cache.index_sync import Found, Inventory, decode
 from warmkiln_cache.leases import Leases
-from warmkiln_cache.memo import Memo
-from warmkiln_cache.space import Space
 from warmkiln_cache.storage import BLOBS, LEASES, MANIFESTS, PINS, Info, Reader, Storage, place
 from warmkiln_cache.storage.disk import Disk
 from warmkiln_cache.uploads import Upload

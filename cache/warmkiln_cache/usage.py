@@ -10,8 +10,8 @@ from google.protobuf.message import DecodeError
 
 from warmkiln.manifests import number_in
 from warmkiln.v1.cache_pb2 import GetStatsResponse, Manifest
-from warmkiln_cache.catalogue import Catalogue
-from warmkiln_cache.memo import Memo
+from warmkiln_cache.index import Catalogue
+from warmkiln_cache.index_snapshot import Memo
 from warmkiln_cache.storage import USES, Storage, place
 
 log = logging.getLogger(__name__)

@@ -14,8 +14,8 @@ from warmkiln.transport import FORWARDED_HEADERS, PUSHBACK_TRAILER
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln.v1.inference_pb2_grpc import InferenceServiceStub
 from warmkiln_service.commands.serve import new_server, prepare_process, settings_reader
+from warmkiln_service.config.settings import Settings
 from warmkiln_service.rpc.server import inference_service
-from warmkiln_service.settings import Settings
 
 _TRAILERS = STATUS_TRAILER, PUSHBACK_TRAILER
 _HEALTH_SECONDS = 20

@@ -6,7 +6,7 @@ from tests.support.servers import eventually
 from tests.support.sites import blob_path, names
 from warmkiln import AbortedError, InvalidArgumentError, ResourceExhaustedError, manifests
 from warmkiln.v1.cache_pb2 import Lease
-from warmkiln_cache import catalogue, upkeep
+from warmkiln_cache import index, maintenance
 from warmkiln_cache.hosting import settings
 from warmkiln_cache.settings import CacheSettings
 
@@ -50,10 +50,10 @@ def test_a_blob_that_was_evicted_to_make_room_for_its_neighbour_is_sent_again(si
 
 
 def test_a_blob_that_no_manifest_comes_for_is_removed(site, monkeypatch):
-    monkeypatch.setattr(upkeep, "_TIDY_SECONDS", 0.1)
+    monkeypatch.setattr(maintenance, "_TIDY_SECONDS", 0.1)
     with site.cache() as cache:
         cache.publish({"name": "a"}, [kept := site.file(10)])
-        monkeypatch.setattr(catalogue, "GRACE_SECONDS", 2)
+        monkeypatch.setattr(index, "GRACE_SECONDS", 2)
         with pytest.raises(AbortedError):
             cache.publish({"name": "b"}, [site.file(10)], lease=Lease(key_digest="0" * 64))
         assert cache.stats().bytes_written == 20

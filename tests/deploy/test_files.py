@@ -16,7 +16,7 @@ from tests.support.servers import free_address, inference_server, page
 from warmkiln import cli
 from warmkiln.transport import AFFINITY_HEADER, INFERENCE_SERVICE, LIVENESS
 from warmkiln_cache.hosting import settings
-from warmkiln_service.settings import Settings
+from warmkiln_service.config.settings import Settings
 
 OVERLAYS = [(), ("envoy",), ("istio",), ("envoy", "kubernetes/cuda")]
 KUBERNETES = "1.30", "1.37"

@@ -22,10 +22,10 @@ from transformers import (
     CLIPTokenizer,
 )
 
-from warmkiln_service.model_settings import ModelSettings
+from warmkiln_service.config.models import ModelSettings
 from warmkiln_service.models.random_weights import randomised
-from warmkiln_service.models.snapshots import open_snapshots
 from warmkiln_service.models.sources import DEMO_FOLDER
+from warmkiln_service.models.weight_store import open_snapshots
 from warmkiln_service.pipeline.loading import Loader
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from warmkiln.errors import BuildFailedError
 from warmkiln_service.backends import EAGER, choose_backend
 from warmkiln_service.backends.base import Availability, Manner
-from warmkiln_service.memory.twin import whole
+from warmkiln_service.engines import assignment
+from warmkiln_service.memory.materialized import whole
 from warmkiln_service.pipeline.families import FAMILIES
-from warmkiln_service.serving import assignment, replica
+from warmkiln_service.serving import replica
 
 
 @dataclass(eq=False)

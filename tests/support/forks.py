@@ -19,7 +19,7 @@ import pytest
 from tests.support.fakes import FakeCompiler
 from tests.support.servers import eventually
 from warmkiln import CacheClient, Client, cli
-from warmkiln_cache import files, index, journal
+from warmkiln_cache import disk_table, files, journal
 from warmkiln_cache.storage.bucket import Bucket
 
 EXACT = "--device=cpu", "--precision=fp32", "--threads=1"
@@ -163,7 +163,7 @@ def die_at_a_step(fuse, patch):
     for owner, names in (
         (os, ["posix_fallocate", "fsync", "replace", "unlink"]),
         (files.StagedFile, ["write"]),
-        (index.Index, ["set", "delete"]),
+        (disk_table.Index, ["set", "delete"]),
         (Bucket, ["write", "swap", "adopt", "delete"]),
     ):
         for name in names:

@@ -21,12 +21,12 @@ from warmkiln.errors import InvalidArgumentError, WarmkilnError, to_status
 from warmkiln.transport import INFERENCE_SERVICE
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_cache.hosting.settings import Size
+from warmkiln_service.config.memory import Amount
+from warmkiln_service.config.settings import Settings
+from warmkiln_service.config.warmup import Warmups
 from warmkiln_service.gateway.server import application
-from warmkiln_service.memory_settings import Amount
 from warmkiln_service.models import mapped, tensor_files
 from warmkiln_service.rpc import loras, wire
-from warmkiln_service.settings import Settings
-from warmkiln_service.warmup_settings import Warmups
 
 _VALUES = [TypeAdapter(each) for each in (Size, Amount, Warmups)]
 

@@ -48,8 +48,8 @@ def cache_server(data_dir, listen="127.0.0.1:0", **settings):
 def inference_server(data_dir, listen="127.0.0.1:0", edits=None, **settings):
     """A reload reads the settings with what the dict `edits` holds by then."""
     from warmkiln_service.commands.serve import new_server
+    from warmkiln_service.config.settings import Settings
     from warmkiln_service.rpc.server import inference_service
-    from warmkiln_service.settings import Settings
 
     def read():
         usual = {"data_dir": data_dir, "device": "cpu", "precision": "fp32"}

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from warmkiln.errors import FailedPreconditionError
-from warmkiln_service.model_settings import ModelSettings
-from warmkiln_service.models.snapshots import open_snapshots
+from warmkiln_service.config.models import ModelSettings
+from warmkiln_service.models.weight_store import open_snapshots
 from warmkiln_service.pipeline.families import STABLE_DIFFUSION, STABLE_DIFFUSION_XL
 from warmkiln_service.pipeline.loading import Loader
 

@@ -11,9 +11,9 @@ from warmkiln.cli import arguments, output
 from warmkiln.errors import FailedPreconditionError, InvalidArgumentError, quoted
 from warmkiln_cache.hosting import settings
 from warmkiln_cache.hosting.allocator import ask_for_huge_pages
+from warmkiln_service.config.settings import DEVICES, Settings
 from warmkiln_service.processes import unwind_on_sigterm
 from warmkiln_service.quiet import quiet_libraries
-from warmkiln_service.settings import DEVICES, Settings
 
 _OPTIONAL = ("torch-compile", "openvino", "onnxruntime", "bf16", "miss", "deep-cache", "int8")
 _BACKENDS = ("torch-compile", "tensorrt", "openvino", "onnxruntime", "fastest")

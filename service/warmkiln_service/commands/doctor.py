@@ -7,8 +7,8 @@ from warmkiln.cli import output
 from warmkiln.cli.arguments import Parser
 from warmkiln.cli.listings import print_machine
 from warmkiln.v1.inference_pb2 import GetServerInfoResponse
+from warmkiln_service.config.settings import DEVICES
 from warmkiln_service.quiet import quiet_libraries
-from warmkiln_service.settings import DEVICES
 
 
 def main(argv: Sequence[str]) -> None:
@@ -19,8 +19,8 @@ def main(argv: Sequence[str]) -> None:
     quiet_libraries()
 
     from warmkiln_service.backends import open_backends
+    from warmkiln_service.commands import doctor_checks
     from warmkiln_service.rpc import replies
-    from warmkiln_service.serving import diagnosis
     from warmkiln_service.serving.hardware import choose_device, fast_precisions
     from warmkiln_service.serving.threads import default_threads
 
@@ -31,7 +31,7 @@ def main(argv: Sequence[str]) -> None:
         hardware=replies.machine(device, default_threads()),
         precision=usual,
         backends=replies.backends(open_backends(device, {})),
-        problems=diagnosis.problems(),
+        problems=doctor_checks.problems(),
     )
     if given.json:
         output.print_json(found)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from warmkiln.cli.arguments import Parser
 from warmkiln.errors import FailedPreconditionError, WarmkilnError
 from warmkiln_cache.hosting.logs import start_logging
+from warmkiln_service.config.settings import add_flags, read_settings
 from warmkiln_service.quiet import quiet_libraries
-from warmkiln_service.settings import add_flags, read_settings
 
 
 def main(argv: Sequence[str]) -> None:
@@ -29,9 +29,9 @@ def main(argv: Sequence[str]) -> None:
     from diffusers import AutoencoderKL, ControlNetModel
 
     from warmkiln_service.models.parts import pin_weights
-    from warmkiln_service.models.snapshots import open_snapshots
+    from warmkiln_service.models.weight_store import open_snapshots
     from warmkiln_service.pipeline.loading import Loader
-    from warmkiln_service.serving.catalogue import hub_for
+    from warmkiln_service.serving.repository import hub_for
 
     models = {name: settings.of_model(name) for name in settings.models}
     own_vaes = (each.vae for each in models.values() if each.vae not in ("", *settings.vaes))

@@ -8,8 +8,8 @@ from dataclasses import asdict
 from warmkiln.cli import output
 from warmkiln.cli.arguments import Parser
 from warmkiln.cli.output import size_text
+from warmkiln_service.config.settings import add_flags, read_settings
 from warmkiln_service.quiet import quiet_libraries
-from warmkiln_service.settings import add_flags, read_settings
 
 
 def main(argv: Sequence[str]) -> None:
@@ -27,7 +27,7 @@ def main(argv: Sequence[str]) -> None:
     settings = read_settings(given, os.environ)
     quiet_libraries()
 
-    from warmkiln_service.serving.forecast import forecast
+    from warmkiln_service.commands.plan_forecast import forecast
 
     limits, rows, warnings = forecast(settings)
     for warning in warnings:

@@ -21,13 +21,13 @@ from warmkiln.errors import (
 )
 from warmkiln.manifests import key_digest
 from warmkiln_cache.hosting.telemetry import Telemetry
-from warmkiln_service.access_settings import AccessSettings
 from warmkiln_service.commands.serve import prepare_process
-from warmkiln_service.settings import Settings, add_flags, read_settings
-from warmkiln_service.warmup_settings import Warmup
+from warmkiln_service.config.access import AccessSettings
+from warmkiln_service.config.settings import Settings, add_flags, read_settings
+from warmkiln_service.config.warmup import Warmup
 
 if TYPE_CHECKING:
-    from warmkiln_service.rpc.gate import Finding
+    from warmkiln_service.commands.precompile_gate import Finding
 
 REPORT_VERSION = 1
 _NAMED_IN_AN_ERROR = 8
@@ -89,8 +89,8 @@ def _entries(settings: Settings, given: argparse.Namespace) -> list[tuple[str, W
 async def _run(
     settings: Settings, given: argparse.Namespace, cache: CacheClient, warnings: list[str]
 ) -> list["Finding"]:
-    from warmkiln_service.engines.records import Record
-    from warmkiln_service.rpc.gate import Gate, needs_in
+    from warmkiln_service.commands.precompile_gate import Gate, needs_in
+    from warmkiln_service.engines.entries import Record
     from warmkiln_service.serving.replica import open_replica
 
     if task := asyncio.current_task():  # so that its leases are given back

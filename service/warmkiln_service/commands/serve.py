@@ -13,10 +13,10 @@ from warmkiln_cache.hosting.allocator import ask_for_huge_pages, keep_freed_memo
 from warmkiln_cache.hosting.logs import start_logging
 from warmkiln_cache.hosting.server import Server, stop_signal
 from warmkiln_cache.hosting.telemetry import Telemetry
+from warmkiln_service.config.settings import Settings, add_flags, read_settings
 from warmkiln_service.quiet import quiet_libraries
 from warmkiln_service.rpc.server import inference_service
 from warmkiln_service.rpc.wire import check_request
-from warmkiln_service.settings import Settings, add_flags, read_settings
 
 
 def main(argv: Sequence[str]) -> None:

@@ -16,7 +16,7 @@ import warmkiln_service
 from warmkiln.manifests import Key, key_digest
 from warmkiln_service.backends import EAGER
 from warmkiln_service.backends.base import Span
-from warmkiln_service.memory.berths import Berth
+from warmkiln_service.memory.placed_modules import Berth
 from warmkiln_service.models.architecture import architecture_of
 from warmkiln_service.models.parts import digest_config
 from warmkiln_service.models.precision import DTYPES
@@ -39,7 +39,7 @@ _PLAN_SOURCES = (
     "recipe.py",
     "models/architecture.py",
     "models/precision.py",
-    "engines/build_process.py",
+    "engines/build/worker.py",
 )
 
 

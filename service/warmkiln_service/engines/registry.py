@@ -22,15 +22,15 @@ from warmkiln.errors import (
 from warmkiln.manifests import nearest_mismatch
 from warmkiln.transport import MAX_RETRY_SECONDS
 from warmkiln_service.backends.base import Runner
-from warmkiln_service.engines.allowance import AllowanceSpentError
-from warmkiln_service.engines.claims import FailedElsewhereError, NobodyBuildsError
-from warmkiln_service.engines.foreman import Foreman
+from warmkiln_service.engines.allocations import engine_tenant
+from warmkiln_service.engines.build.budget import AllowanceSpentError
+from warmkiln_service.engines.build.queue import Foreman
+from warmkiln_service.engines.cache.leases import FailedElsewhereError, NobodyBuildsError
+from warmkiln_service.engines.entries import Missing, Outcome, Plan, Record, State, Use
 from warmkiln_service.engines.keys import Need
-from warmkiln_service.engines.records import Missing, Outcome, Plan, Record, State, Use
-from warmkiln_service.engines.tenants import engine_tenant
-from warmkiln_service.engines.workshop import Workshop
+from warmkiln_service.engines.loader import Workshop
 from warmkiln_service.error_text import headline
-from warmkiln_service.memory.berths import Berth
+from warmkiln_service.memory.placed_modules import Berth
 from warmkiln_service.memory.residency import NoRoomError, Tenant
 
 log = logging.getLogger(__name__)

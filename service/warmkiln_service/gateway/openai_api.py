@@ -20,7 +20,7 @@ from warmkiln.errors import InvalidArgumentError, NotFoundError, WarmkilnError, 
 from warmkiln.transport import REQUEST_ID_HEADER
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_service.gateway.failures import BlockedError, described
-from warmkiln_service.gateway.orders import Order
+from warmkiln_service.gateway.requests import Order
 from warmkiln_service.gateway.upstream import Upstream, streamed, while_connected
 
 _OPENAIS_MODELS = re.compile(r"(dall-e|gpt-image|chatgpt-image)-.*")

@@ -18,13 +18,13 @@ from warmkiln.errors import InvalidArgumentError, WarmkilnError
 from warmkiln_cache.hosting.addresses import binding, split_address
 from warmkiln_cache.hosting.server import GRACE_SECONDS
 from warmkiln_cache.hosting.watched import Watched
+from warmkiln_service.config.settings import Settings
 from warmkiln_service.gateway import failures
 from warmkiln_service.gateway.connections import TimedConnection
 from warmkiln_service.gateway.console import console_routes
-from warmkiln_service.gateway.doorkeeper import Doorkeeper
+from warmkiln_service.gateway.middleware import Doorkeeper
 from warmkiln_service.gateway.openai_api import OpenAiApi
 from warmkiln_service.gateway.upstream import Upstream
-from warmkiln_service.settings import Settings
 
 log = logging.getLogger(__name__)
 

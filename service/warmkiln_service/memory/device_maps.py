@@ -3,10 +3,10 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from warmkiln.errors import FailedPreconditionError, quoted, suggestion
+from warmkiln_service.config.memory import DISK
 from warmkiln_service.memory.blocks import Block, inside
 from warmkiln_service.memory.filling import fill
 from warmkiln_service.memory.limits import Limits
-from warmkiln_service.memory_settings import DISK
 
 
 def by_strategy(blocks: Sequence[Block], strategy: str, limits: Limits) -> dict[Block, str]:

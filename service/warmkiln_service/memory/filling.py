@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from warmkiln_service.config.memory import DISK
 from warmkiln_service.memory.blocks import Block
 from warmkiln_service.memory.placement import window_of
-from warmkiln_service.memory_settings import DISK
 
 # Devices in the order tried. One may come again, with more room.
 Shelves = Sequence[tuple[str, int]]

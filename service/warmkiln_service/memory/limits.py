@@ -10,7 +10,7 @@ import torch
 from warmkiln.cli.output import size_text
 from warmkiln.errors import InvalidArgumentError
 from warmkiln_service import cgroups
-from warmkiln_service.memory_settings import Budgeting
+from warmkiln_service.config.memory import Budgeting
 
 RAM = "cpu"
 _USUAL_SHARE = 0.9

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
+from warmkiln_service.config.memory import DISK
 from warmkiln_service.memory.blocks import Block
-from warmkiln_service.memory_settings import DISK
 
 # "kept": for the whole of a request. "cached": until room is needed. "brief": for its turn.
 Stay = Literal["kept", "cached", "brief"]

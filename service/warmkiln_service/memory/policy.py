@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 from warmkiln.cli.output import size_text
 from warmkiln.errors import FailedPreconditionError
+from warmkiln_service.config.memory import DISK, Mode, Placing
 from warmkiln_service.memory import device_maps
 from warmkiln_service.memory.blocks import Block, inside
 from warmkiln_service.memory.filling import fill, fill_ram
 from warmkiln_service.memory.limits import RAM, Limits
 from warmkiln_service.memory.placement import Placement, Stay
-from warmkiln_service.memory_settings import DISK, Mode, Placing
 
 
 @dataclass(frozen=True)

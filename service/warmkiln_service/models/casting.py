@@ -10,7 +10,7 @@ import torch
 from diffusers.hooks.layerwise_casting import DEFAULT_SKIP_MODULES_PATTERN
 from torch import Tensor, nn
 
-from warmkiln_service.memory_settings import Storage
+from warmkiln_service.config.memory import Storage
 from warmkiln_service.models.mapped import offload
 from warmkiln_service.models.weights import Weights
 

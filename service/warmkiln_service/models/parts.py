@@ -18,8 +18,8 @@ from warmkiln_service.error_text import gist
 from warmkiln_service.models import folder, modules
 from warmkiln_service.models.accounting import UnaccountedError
 from warmkiln_service.models.precision import DTYPES
-from warmkiln_service.models.snapshots import Snapshots
 from warmkiln_service.models.sources import Source
+from warmkiln_service.models.weight_store import Snapshots
 from warmkiln_service.models.weights import Weights
 from warmkiln_service.recipe import Precision
 

@@ -21,8 +21,8 @@ from warmkiln_service.models.conversion import convert
 from warmkiln_service.models.fp8_scales import with_scales_applied
 from warmkiln_service.models.mapped import Stored
 from warmkiln_service.models.parts import digest_config
-from warmkiln_service.models.snapshots import Snapshots
 from warmkiln_service.models.sources import Source
+from warmkiln_service.models.weight_store import Snapshots
 
 log = logging.getLogger(__name__)
 

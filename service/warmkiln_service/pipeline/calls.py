@@ -10,13 +10,13 @@ from diffusers import MultiControlNetModel
 from torch import Tensor, nn
 
 from warmkiln_service.backends.base import MEMO, Signature, Tensors
-from warmkiln_service.memory.berths import Berth
+from warmkiln_service.memory.placed_modules import Berth
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import deep_cache
 from warmkiln_service.pipeline.components import Component, priors, unets
 from warmkiln_service.pipeline.model import Model
+from warmkiln_service.pipeline.proxies import stand_in
 from warmkiln_service.pipeline.shape import Shape
-from warmkiln_service.pipeline.stand_ins import stand_in
 from warmkiln_service.recipe import Precision
 
 

@@ -16,7 +16,7 @@ from warmkiln_service.backends.base import Runner
 from warmkiln_service.models import folder
 from warmkiln_service.models.architecture import without_weights
 from warmkiln_service.models.parts import Part, digest_config
-from warmkiln_service.models.snapshots import Snapshots
+from warmkiln_service.models.weight_store import Snapshots
 
 OpenGraph = Callable[[Path], Runner]
 

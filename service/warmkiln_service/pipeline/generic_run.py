@@ -10,9 +10,9 @@ from transformers import PreTrainedTokenizerBase
 from warmkiln.errors import InvalidArgumentError
 from warmkiln_service.backends.base import Tensors
 from warmkiln_service.error_text import gist
-from warmkiln_service.pipeline.families.foreign import TRUE_CFG
+from warmkiln_service.pipeline.families.generic import TRUE_CFG
 from warmkiln_service.pipeline.job import Job
-from warmkiln_service.pipeline.script import arguments_of
+from warmkiln_service.pipeline.passes import arguments_of
 
 _WORD = re.compile(r"[a-z0-9]+")
 

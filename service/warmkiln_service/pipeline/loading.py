@@ -15,16 +15,16 @@ from warmkiln.errors import FailedPreconditionError, quoted
 from warmkiln.manifests import key_digest
 from warmkiln_service.backends.onnxruntime import OnnxRuntimeBackend
 from warmkiln_service.backends.onnxruntime.providers import OnnxRuntimeOptions
+from warmkiln_service.config.memory import Budgeting, Storage
+from warmkiln_service.config.models import ModelSettings
 from warmkiln_service.memory.limits import Limits, free_memory, limits_for
-from warmkiln_service.memory_settings import Budgeting, Storage
-from warmkiln_service.model_settings import ModelSettings
 from warmkiln_service.models import folder, sources
 from warmkiln_service.models.casting import narrowed
 from warmkiln_service.models.hub import HUB_ID, Hub
 from warmkiln_service.models.parts import Part, load_part
 from warmkiln_service.models.single_file import SingleFile
-from warmkiln_service.models.snapshots import Snapshots
 from warmkiln_service.models.sources import Source
+from warmkiln_service.models.weight_store import Snapshots
 from warmkiln_service.pipeline import placing, schedulers
 from warmkiln_service.pipeline.components.autoencoders import LATENT_SCALING
 from warmkiln_service.pipeline.exported_parts import is_exported, load_exported

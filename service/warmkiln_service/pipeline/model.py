@@ -11,14 +11,14 @@ import torch
 from diffusers.configuration_utils import FrozenDict
 
 from warmkiln.manifests import key_digest
-from warmkiln_service.memory.berths import Berth, Berths, Role
+from warmkiln_service.memory.placed_modules import Berth, Berths, Role
 from warmkiln_service.models.lora.matching import Layers
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import placing, schedulers
 from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.components.autoencoders import LATENT_SCALING, pixels_per_latent
 from warmkiln_service.pipeline.families.base import PRIOR, Family, Task
-from warmkiln_service.pipeline.families.foreign import required
+from warmkiln_service.pipeline.families.generic import required
 from warmkiln_service.pipeline.precisions import PrecisionRule
 from warmkiln_service.pipeline.prompts import PromptReader
 from warmkiln_service.recipe import Precision

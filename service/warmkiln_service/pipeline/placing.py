@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from torch import nn
 
 from warmkiln.errors import FailedPreconditionError, quoted, suggestion
-from warmkiln_service.memory.berths import Berths, Role
+from warmkiln_service.config.memory import Placing, Storage
 from warmkiln_service.memory.limits import Limits
-from warmkiln_service.memory_settings import Placing, Storage
+from warmkiln_service.memory.placed_modules import Berths, Role
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.families import FAMILIES
 from warmkiln_service.pipeline.families.base import Family

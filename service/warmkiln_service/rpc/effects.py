@@ -8,10 +8,10 @@ from types import MappingProxyType
 from typing import get_args
 
 from warmkiln.v1 import inference_pb2 as pb
-from warmkiln_service.model_settings import Spacing
+from warmkiln_service.config.models import Spacing
 from warmkiln_service.pipeline.job import Job
 from warmkiln_service.pipeline.model import Model
-from warmkiln_service.pipeline.script import arguments_of
+from warmkiln_service.pipeline.passes import arguments_of
 
 Reason = Callable[[pb.GenerateRequest, Job], str]  # empty if the field took effect
 

@@ -9,11 +9,11 @@ from PIL import Image
 
 from warmkiln.errors import InvalidArgumentError
 from warmkiln.v1 import inference_pb2 as pb
+from warmkiln_service.config.settings import Settings
 from warmkiln_service.pipeline.unmasked import WHITE_FROM
 from warmkiln_service.rpc import images
 from warmkiln_service.rpc.checks import choice
 from warmkiln_service.serving.decoding import Room
-from warmkiln_service.settings import Settings
 
 # A picture is reduced to no less than this many times the size that it is then resized to.
 _OVERSAMPLING = 3

@@ -7,20 +7,20 @@ from PIL import Image
 
 from warmkiln.errors import FailedPreconditionError, InvalidArgumentError
 from warmkiln.v1 import inference_pb2 as pb
+from warmkiln_service.config.settings import Settings
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.families.base import Task
 from warmkiln_service.pipeline.fit import check_controlnet
 from warmkiln_service.pipeline.job import Pass
 from warmkiln_service.pipeline.model import Model
-from warmkiln_service.pipeline.script import arguments_of
+from warmkiln_service.pipeline.passes import arguments_of
 from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.pipeline.unmasked import WHITE_FROM
 from warmkiln_service.rpc import images, shapes, steps
 from warmkiln_service.rpc.checks import check_count, check_range, inside
 from warmkiln_service.rpc.input_images import Flat, InputImages
 from warmkiln_service.rpc.shapes import Size
-from warmkiln_service.serving.catalogue import Catalogue
-from warmkiln_service.settings import Settings
+from warmkiln_service.serving.repository import Catalogue
 
 MAX_CONTROL_SCALE = 10
 USUAL_REFINER_START = 0.8

@@ -2,11 +2,11 @@
 
 from warmkiln.errors import InvalidArgumentError
 from warmkiln.v1 import engine_pb2
+from warmkiln_service.config.settings import Settings
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.shape import SIZES, Profile, Shape
 from warmkiln_service.rpc.checks import inside
 from warmkiln_service.rpc.shapes import read_shape
-from warmkiln_service.settings import Settings
 
 
 def read_profile(model: Model, given: engine_pb2.Profile, limits: Settings) -> Profile:

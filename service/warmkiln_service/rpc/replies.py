@@ -12,16 +12,16 @@ from warmkiln.v1 import engine_pb2
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_service.backends import EAGER
 from warmkiln_service.backends.base import Backend
-from warmkiln_service.engines.records import Outcome, Record, Use
+from warmkiln_service.engines.entries import Notice, Outcome, Record, Use
+from warmkiln_service.engines.selection import Selection
 from warmkiln_service.memory.residency import Residency
 from warmkiln_service.pipeline.clock import Clock
 from warmkiln_service.pipeline.fit import check_controlnet, check_vae, passes
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.rewrites.tuning import Choice
 from warmkiln_service.serving import events, hardware
-from warmkiln_service.serving.catalogue import Catalogue
 from warmkiln_service.serving.encoding import EncodedImage
-from warmkiln_service.serving.selection import Selection
+from warmkiln_service.serving.repository import Catalogue
 
 MAX_LISTED_LORAS = 10_000
 _Stream = pb.GenerateStreamResponse
@@ -114,7 +114,7 @@ def compile_event(event: events.Event) -> pb.CompileResponse:
             return pb.CompileResponse(progress=engine_status(event))
         case Use():
             return pb.CompileResponse(engine=engine_use(event))
-        case events.Notice(text):
+        case Notice(text):
             return pb.CompileResponse(warning=text)
         case events.Heartbeat():
             return pb.CompileResponse(heartbeat=pb.Heartbeat())
@@ -128,7 +128,7 @@ def reload_event(event: events.Event) -> pb.ReloadResponse:
         case events.Change():
             fields: Any = asdict(event) | {"outcome": f"CHANGE_OUTCOME_{event.outcome.upper()}"}
             return pb.ReloadResponse(change=pb.Change(**fields))
-        case events.Notice(text):
+        case Notice(text):
             return pb.ReloadResponse(warning=text)
         case events.Heartbeat():
             return pb.ReloadResponse(heartbeat=pb.Heartbeat())

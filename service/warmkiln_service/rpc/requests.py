@@ -16,8 +16,11 @@ from warmkiln.transport import REQUEST_ID_HEADER, SEEDS
 from warmkiln.v1 import engine_pb2
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_cache.hosting.telemetry import REQUEST_ID
+from warmkiln_service.config.models import MAX_GUIDANCE_SCALE, MAX_MASK_BLUR
+from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.keys import Need
-from warmkiln_service.model_settings import MAX_GUIDANCE_SCALE, MAX_MASK_BLUR
+from warmkiln_service.engines.manager import MissPolicy
+from warmkiln_service.engines.selection import Selection
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import deep_cache
 from warmkiln_service.pipeline.families.base import Defaults
@@ -33,14 +36,11 @@ from warmkiln_service.rpc.passes import PassReader
 from warmkiln_service.rpc.profiles import read_profile
 from warmkiln_service.rpc.shapes import read_shape
 from warmkiln_service.rpc.steps import check_scheduler, check_spacing
-from warmkiln_service.serving.catalogue import Catalogue
 from warmkiln_service.serving.decoding import Room
-from warmkiln_service.serving.edition import Edition
 from warmkiln_service.serving.encoding import Format
 from warmkiln_service.serving.generation import Order
-from warmkiln_service.serving.selection import Selection
-from warmkiln_service.serving.supply import MissPolicy
-from warmkiln_service.settings import Settings
+from warmkiln_service.serving.repository import Catalogue
+from warmkiln_service.serving.snapshot import Edition
 
 MAX_PROMPT_CHARACTERS = 32_768
 _FEWEST_PRIOR_STEPS = 2

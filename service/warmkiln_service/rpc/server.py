@@ -12,9 +12,9 @@ from warmkiln.errors import FailedPreconditionError
 from warmkiln.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
 from warmkiln_cache.hosting.exporters import exporting
 from warmkiln_cache.hosting.server import Server
-from warmkiln_service.rpc.front import Front
+from warmkiln_service.config.settings import Settings
+from warmkiln_service.rpc.auth import Front
 from warmkiln_service.serving.admission import Admission
-from warmkiln_service.settings import Settings
 
 if TYPE_CHECKING:
     from warmkiln_service.serving.reloader import Reloader

@@ -12,7 +12,7 @@ from warmkiln.v1 import inference_pb2 as pb
 from warmkiln.v1.inference_pb2_grpc import InferenceServiceServicer
 from warmkiln_service.pipeline.clock import Clock
 from warmkiln_service.rpc import replies
-from warmkiln_service.rpc.accounts import account_for, log_prompts
+from warmkiln_service.rpc.request_log import account_for, log_prompts
 from warmkiln_service.rpc.requests import MAX_PROMPT_CHARACTERS, check_request_id, read_order
 from warmkiln_service.rpc.warming import Warmer
 from warmkiln_service.serving.events import Event, Heartbeat, Queued, Report

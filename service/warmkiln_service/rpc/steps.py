@@ -4,7 +4,7 @@ import math
 from typing import get_args
 
 from warmkiln.errors import InvalidArgumentError, quoted, suggestion
-from warmkiln_service.model_settings import Spacing
+from warmkiln_service.config.models import Spacing
 from warmkiln_service.models.accounting import listed
 from warmkiln_service.pipeline.job import Pass
 from warmkiln_service.pipeline.model import Model

@@ -12,17 +12,18 @@ from PIL import Image
 from warmkiln.errors import InvalidArgumentError
 from warmkiln.messages import message
 from warmkiln.v1 import inference_pb2 as pb
+from warmkiln_service.engines.entries import Notice
 from warmkiln_service.engines.keys import Need
+from warmkiln_service.engines.manager import MissPolicy
 from warmkiln_service.pipeline.clock import Clock
 from warmkiln_service.pipeline.fit import check_controlnet, check_vae, passes
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.rpc.checks import inside
 from warmkiln_service.rpc.requests import read_order, reader_for
 from warmkiln_service.serving.decoding import Room
-from warmkiln_service.serving.edition import Edition
-from warmkiln_service.serving.events import Event, Notice, Report
+from warmkiln_service.serving.events import Event, Report
 from warmkiln_service.serving.replica import Replica
-from warmkiln_service.serving.supply import MissPolicy
+from warmkiln_service.serving.snapshot import Edition
 
 log = logging.getLogger(__name__)
 

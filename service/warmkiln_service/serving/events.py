@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from warmkiln_service.engines.records import Record, Use
+from warmkiln_service.engines.entries import Notice, Record, Use
 from warmkiln_service.serving.encoding import EncodedImage
 
 
@@ -25,11 +25,6 @@ class Preview:
     step: int
     images: list[EncodedImage]
     pass_name: str
-
-
-@dataclass(frozen=True)
-class Notice:
-    text: str
 
 
 @dataclass(frozen=True)

@@ -9,22 +9,22 @@ from functools import partial
 from typing import Any
 
 from warmkiln.context import span
+from warmkiln_service.config.settings import Settings
+from warmkiln_service.engines.entries import Notice, Use
 from warmkiln_service.engines.keys import Need
-from warmkiln_service.engines.records import Use
-from warmkiln_service.memory.guest import Guest
+from warmkiln_service.engines.manager import MissPolicy
+from warmkiln_service.memory.request_memory import Guest
 from warmkiln_service.pipeline.clock import Clock
-from warmkiln_service.pipeline.dispatcher import Seat
 from warmkiln_service.pipeline.job import Job
+from warmkiln_service.pipeline.passes import Progress
 from warmkiln_service.pipeline.pictures import Picture
-from warmkiln_service.pipeline.run import Facilities, Run
-from warmkiln_service.pipeline.script import Progress
+from warmkiln_service.scheduling.scheduler import Seat
 from warmkiln_service.serving.admission import Admission
-from warmkiln_service.serving.edition import Edition
 from warmkiln_service.serving.encoding import EncodedImage, Format, encode
-from warmkiln_service.serving.events import Event, Notice, Preview, Report, Step
+from warmkiln_service.serving.events import Event, Preview, Report, Step
+from warmkiln_service.serving.run import Facilities, Run
 from warmkiln_service.serving.runners import Runners, WiderUses
-from warmkiln_service.serving.supply import MissPolicy
-from warmkiln_service.settings import Settings
+from warmkiln_service.serving.snapshot import Edition
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 
 from warmkiln.errors import FailedPreconditionError
 from warmkiln_service.backends.base import Runner
-from warmkiln_service.engines.records import Plan
-from warmkiln_service.memory.berths import Berth
+from warmkiln_service.engines.entries import Plan
+from warmkiln_service.memory.placed_modules import Berth
 from warmkiln_service.memory.residency import Residency, Tenant
 from warmkiln_service.models.lora.merging import Patch, merge
 from warmkiln_service.models.parts import Part

@@ -9,12 +9,12 @@ from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from warmkiln_cache.hosting.telemetry import SECONDS
+from warmkiln_service.engines.entries import State
 from warmkiln_service.engines.keys import Need
-from warmkiln_service.engines.records import State
 from warmkiln_service.memory.residency import Residency
 from warmkiln_service.pipeline.clock import Clock
-from warmkiln_service.serving.editions import Editions
 from warmkiln_service.serving.generation import Generator, Result
+from warmkiln_service.serving.snapshot_manager import Editions
 
 
 class Metrics:

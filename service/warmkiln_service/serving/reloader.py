@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 
 from warmkiln.errors import FailedPreconditionError, WarmkilnError, quoted
 from warmkiln_cache.hosting.logs import fields
-from warmkiln_service.engines.records import Record
+from warmkiln_service.config.settings import Settings
+from warmkiln_service.engines.entries import Notice, Record
 from warmkiln_service.engines.registry import join
 from warmkiln_service.error_text import without_folders
-from warmkiln_service.serving.events import Event, Notice, Report
+from warmkiln_service.serving.events import Event, Report
 from warmkiln_service.serving.replica import Replica
 from warmkiln_service.serving.rollout import Prover, Rollout
-from warmkiln_service.settings import Settings
 
 log = logging.getLogger(__name__)
 

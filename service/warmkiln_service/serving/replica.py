@@ -14,40 +14,40 @@ from warmkiln.errors import FailedPreconditionError
 from warmkiln_cache.hosting.telemetry import Telemetry
 from warmkiln_service.backends import open_backends
 from warmkiln_service.backends.base import Backend
-from warmkiln_service.engines.allowance import Allowance
-from warmkiln_service.engines.builder import Builder
-from warmkiln_service.engines.claims import Claims
-from warmkiln_service.engines.contests import Contests
-from warmkiln_service.engines.foreman import Foreman
+from warmkiln_service.config.settings import Settings
+from warmkiln_service.engines.assignment import assign, precision_rules, usual_backend
+from warmkiln_service.engines.backend_tuner import Contests
+from warmkiln_service.engines.build.budget import Allowance
+from warmkiln_service.engines.build.launcher import Builder
+from warmkiln_service.engines.build.queue import Foreman
+from warmkiln_service.engines.cache.client import SharedCache
+from warmkiln_service.engines.cache.leases import Claims
+from warmkiln_service.engines.cache.setup import open_caches
+from warmkiln_service.engines.loader import Workshop
+from warmkiln_service.engines.manager import Engines, Supply
+from warmkiln_service.engines.planner import Needs
+from warmkiln_service.engines.profile_cover import ProfileCover
 from warmkiln_service.engines.registry import EngineLimits, Registry
 from warmkiln_service.engines.scratch import Scratch
-from warmkiln_service.engines.shared_cache import SharedCache
-from warmkiln_service.engines.workshop import Workshop
+from warmkiln_service.engines.selection import select
 from warmkiln_service.memory.limits import free_memory, limits_for
 from warmkiln_service.memory.residency import Residency
-from warmkiln_service.pipeline.device_thread import DeviceThread
-from warmkiln_service.pipeline.dispatcher import Dispatcher
 from warmkiln_service.pipeline.embeddings import EmbeddingCache
 from warmkiln_service.pipeline.previews import Previewer
-from warmkiln_service.pipeline.run import Facilities
-from warmkiln_service.pipeline.run_ahead import Marker
-from warmkiln_service.serving.assignment import assign, precision_rules, usual_backend
-from warmkiln_service.serving.caches import open_caches
-from warmkiln_service.serving.catalogue import Catalogue, announce, load_catalogue
+from warmkiln_service.scheduling.device_thread import DeviceThread
+from warmkiln_service.scheduling.run_ahead import Marker
+from warmkiln_service.scheduling.scheduler import Dispatcher
 from warmkiln_service.serving.decoding import RequestDecoder
-from warmkiln_service.serving.edition import Edition
-from warmkiln_service.serving.editions import Editions
 from warmkiln_service.serving.generation import Generator
 from warmkiln_service.serving.hardware import choose_device, fast_precisions
 from warmkiln_service.serving.metrics import Gauges, Metrics
-from warmkiln_service.serving.needs import Needs
-from warmkiln_service.serving.profile_cover import ProfileCover
+from warmkiln_service.serving.repository import Catalogue, announce, load_catalogue
 from warmkiln_service.serving.rollout import Press
+from warmkiln_service.serving.run import Facilities
 from warmkiln_service.serving.runners import Runners
-from warmkiln_service.serving.selection import select
-from warmkiln_service.serving.supply import Engines, Supply
+from warmkiln_service.serving.snapshot import Edition
+from warmkiln_service.serving.snapshot_manager import Editions
 from warmkiln_service.serving.threads import default_threads
-from warmkiln_service.settings import Settings
 
 log = logging.getLogger(__name__)
 

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from warmkiln.errors import NotFoundError, WarmkilnError
+from warmkiln_service.config.settings import Settings
+from warmkiln_service.engines.entries import Notice
 from warmkiln_service.engines.keys import Need
 from warmkiln_service.error_text import headline, without_folders
-from warmkiln_service.serving.catalogue import Catalogue, announce
-from warmkiln_service.serving.edition import Edition
-from warmkiln_service.serving.editions import Editions
-from warmkiln_service.serving.events import Change, Notice, Report
-from warmkiln_service.settings import Settings
+from warmkiln_service.serving.events import Change, Report
+from warmkiln_service.serving.repository import Catalogue, announce
+from warmkiln_service.serving.snapshot import Edition
+from warmkiln_service.serving.snapshot_manager import Editions
 
 log = logging.getLogger(__name__)
 

@@ -8,17 +8,17 @@ from typing import Any
 
 from warmkiln.manifests import key_digest
 from warmkiln_service.backends.base import BakedInError, Runner, Tensors
+from warmkiln_service.engines.entries import Outcome, Plan, Use
 from warmkiln_service.engines.keys import Need
-from warmkiln_service.engines.records import Outcome, Plan, Use
-from warmkiln_service.memory.berths import Berth
-from warmkiln_service.memory.guest import Guest
+from warmkiln_service.memory.placed_modules import Berth
+from warmkiln_service.memory.request_memory import Guest
 from warmkiln_service.memory.residency import Hold, NoRoomError, Residency, Tenant
 from warmkiln_service.models.lora.merging import Patch
-from warmkiln_service.pipeline.batches import NamedRunner, Wider
 from warmkiln_service.pipeline.calls import Call
-from warmkiln_service.pipeline.run import Run
 from warmkiln_service.pipeline.working_memory import in_tiles, tile_for, working_bytes
+from warmkiln_service.scheduling.batching import NamedRunner, Wider
 from warmkiln_service.serving.merged_sets import MergedSet, MergedSets, name_of
+from warmkiln_service.serving.run import Run
 
 WiderUses = Mapping[str, Mapping[int, Use]]  # by a need's digest, and then by batch size
 Rebind = Callable[[Need, Plan, Berth], Tenant[Runner]]

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from warmkiln.errors import FailedPreconditionError, InvalidArgumentError
+from warmkiln_service.config.memory import Budgeting, Placing
 from warmkiln_service.memory.blocks import Block
 from warmkiln_service.memory.eviction import Item, Occupant, to_evict, usage
 from warmkiln_service.memory.limits import Limits, cgroup_memory, limits_for
 from warmkiln_service.memory.policy import Piece, place
-from warmkiln_service.memory_settings import Budgeting, Placing
 
 STRATEGIES = "auto", "balanced", "balanced_low_0", "sequential"
 NAMES = "unet", "text_encoder", "vae"

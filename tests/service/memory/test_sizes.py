@@ -13,11 +13,11 @@ from tests.support.pictures import EQUAL_DB, diffusers_pipeline, oracle, psnr
 from tests.support.servers import inference_server
 from warmkiln import Client
 from warmkiln.cli import main
+from warmkiln_service.config.settings import Settings
 from warmkiln_service.memory.blocks import Cuts, blocks_of
-from warmkiln_service.memory.twin import whole
-from warmkiln_service.models.snapshots import Snapshots
+from warmkiln_service.memory.materialized import whole
 from warmkiln_service.models.sources import DEMO_FOLDER
-from warmkiln_service.settings import Settings
+from warmkiln_service.models.weight_store import Snapshots
 
 
 @pytest.fixture

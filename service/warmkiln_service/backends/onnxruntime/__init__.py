@@ -94,7 +94,7 @@ class OnnxRuntimeBackend:
         """One with its own weights, from a pipeline that is ONNX already."""
         if obstacle := self.availability().cannot_load:
             raise FailedPreconditionError(f"it is an ONNX pipeline, and {obstacle}")
-        from warmkiln_service.backends.onnxruntime.foreign_graph import ForeignGraph
+        from warmkiln_service.backends.onnxruntime.external_graph import ForeignGraph
         from warmkiln_service.backends.onnxruntime.session import Session
 
         options = self.options.model_copy(update={"allow_cpu_nodes": True})

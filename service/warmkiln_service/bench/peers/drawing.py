@@ -12,7 +12,7 @@ from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.components.autoencoders import VAE_DECODER
 from warmkiln_service.pipeline.components.unets import UNET_DENOISER
-from warmkiln_service.pipeline.stand_ins import stand_in
+from warmkiln_service.pipeline.proxies import stand_in
 from warmkiln_service.serving.hardware import fast_precisions
 
 

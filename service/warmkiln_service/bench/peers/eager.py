@@ -9,7 +9,7 @@ import torch
 from warmkiln_service.bench.peers import Setup
 from warmkiln_service.bench.peers.drawing import draw, place
 from warmkiln_service.bench.trial import WARM_UP_PROMPT, WARM_UP_STEPS, Trial
-from warmkiln_service.pipeline.run_ahead import Marker
+from warmkiln_service.scheduling.run_ahead import Marker
 
 _LAYOUTS_FILE = "layouts.json"
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from warmkiln_service.pipeline.families.base import Family
 from warmkiln_service.pipeline.families.flow import FLUX, SD3
-from warmkiln_service.pipeline.families.foreign import foreign_family
+from warmkiln_service.pipeline.families.generic import foreign_family
 from warmkiln_service.pipeline.families.stable_diffusion import (
     STABLE_DIFFUSION,
     STABLE_DIFFUSION_XL,

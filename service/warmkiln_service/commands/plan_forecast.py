@@ -1,0 +1,123 @@
+"""Where a replica would put its models, worked out from their configs and headers alone."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from diffusers import AutoencoderKL
+from torch import nn
+
+from warmkiln.errors import FailedPreconditionError, WarmkilnError
+from warmkiln_service.backends import check_backend_name, open_backends
+from warmkiln_service.config.memory import DISK
+from warmkiln_service.config.settings import Settings
+from warmkiln_service.engines.assignment import precision_rules
+from warmkiln_service.engines.selection import select
+from warmkiln_service.memory.limits import Limits, free_memory, limits_for
+from warmkiln_service.memory.placed_modules import Berth, Berths
+from warmkiln_service.models import folder, modules
+from warmkiln_service.models.casting import as_if_narrowed
+from warmkiln_service.models.parts import Part, config_in
+from warmkiln_service.models.sources import Source
+from warmkiln_service.models.weight_store import open_snapshots
+from warmkiln_service.models.weights import CPU, Weights
+from warmkiln_service.pipeline import placing
+from warmkiln_service.pipeline.loading import Loader
+from warmkiln_service.pipeline.precisions import PrecisionRule
+from warmkiln_service.recipe import Precision
+from warmkiln_service.serving.hardware import MODERN_GPU, choose_device, fast_precisions
+from warmkiln_service.serving.repository import hub_for
+
+_STAYS = {"kept": "through a request", "cached": "until room is needed", "brief": "for its turn"}
+
+
+@dataclass(frozen=True)
+class Row:
+    model: str
+    part: str
+    precision: str
+    file_bytes: int  # 0 if they are not here yet, or are inside a single file
+    memory_bytes: int
+    places: dict[str, int]  # while it runs. "ram" and "disk" stream.
+    stays: str
+    eager_reason: str
+
+
+def forecast(settings: Settings) -> tuple[Limits, list[Row], list[str]]:
+    limits, rules = _machine(settings)
+    rows, warnings = list[Row](), list[str]()
+    with open_snapshots(settings.data_dir) as snapshots:
+        loader = Loader(snapshots, CPU, hub_for(settings))
+        for name in settings.models:
+            try:
+                berths, files = _berths(name, settings, loader, rules[name], limits)
+            except WarmkilnError as error:
+                raise FailedPreconditionError(f"model {name}: {error}") from error
+            rows += (_row(each, files[each.label.part]) for each in berths.own.values())
+            warnings += (f"model {name}: {each}" for each in berths.warnings())
+    return limits, rows, warnings
+
+
+def _machine(settings: Settings) -> tuple[Limits, dict[str, PrecisionRule]]:
+    """A GPU whose budget is a size need not be here. It is then taken to have bf16."""
+    named = settings.device if ":" in settings.device else f"{settings.device}:0"
+    stated = {named: settings.memory_budget, **settings.max_memory}
+    sizes = {name: each for name, each in stated.items() if isinstance(each, int)}
+    if named.startswith(("cuda:", "xpu:")) and named in sizes:
+        selection = select(settings, torch.device(named), MODERN_GPU)
+        for backend in (settings.backend, *(each.backend for each in selection.models.values())):
+            check_backend_name(backend)
+        rules = {name: selection.precisions(name) for name in settings.models}
+        return limits_for(settings, named, sizes | free_memory(CPU)), rules
+    device = choose_device(settings.device)
+    selection = select(settings, device, fast_precisions(device))
+    rules = precision_rules(selection, open_backends(device, settings.backend_options))
+    return limits_for(settings, str(device), free_memory(device)), rules
+
+
+def _berths(
+    name: str, settings: Settings, loader: Loader, rule: PrecisionRule, limits: Limits
+) -> tuple[Berths, dict[str, int]]:
+    own = settings.of_model(name)
+    layout = loader.layout(own, converts=False)
+    if layout.graphs:
+        raise FailedPreconditionError("it is an ONNX pipeline, which stays whole in its runtime")
+    sources = {part: each for part, each in layout.parts.items() if issubclass(each[0], nn.Module)}
+    if own.vae:
+        vae = loader.find_add_on(settings.vaes.get(own.vae, own.vae), AutoencoderKL)
+        sources["vae"] = AutoencoderKL, vae
+    parts, files = {}, {}
+    for part, (kind, source) in sources.items():
+        precision_for = partial(rule.of, layout.family, layout.family.main_component(part))
+        parts[part], files[part] = _empty_part(kind, source, precision_for)
+    for part, storage in placing.storage_of(layout.family, parts, own).items():
+        weights = parts[part].weights
+        parts[part] = replace(parts[part], weights=weights and as_if_narrowed(weights, storage))
+    return placing.berths_for(name, layout.family, parts, rule, own, limits), files
+
+
+def _empty_part(
+    kind: Any, source: Source, precision_for: Callable[[Any], Precision]
+) -> tuple[Part, int]:
+    place = source.fetched(with_weights=False)
+    is_here = folder.find_weights(place, source.variant)
+    files = folder.weight_files(place, source.variant).values() if is_here else ()
+    size = modules.size_on_disk(files)
+    if modules.is_quantised(place):
+        return Part(nn.Module(), "", None, size, precision_for(config_in(place))), size
+    outline = modules.empty_module(kind, place)
+    return Part(outline, "", Weights(outline, modules.mapped_sources(outline, files))), size
+
+
+def _row(berth: Berth, file_bytes: int) -> Row:
+    placement = berth.placement
+    places = Counter({placement.device: berth.part.fixed_size}) + placement.footprint
+    for block, place in placement.places.items():
+        if place == DISK:
+            places["ram" if block in placement.in_ram else DISK] += block.size - block.staying_size
+    label, stays = berth.label, _STAYS[placement.stay]
+    sizes, reason = (file_bytes, berth.size, dict(+places)), berth.obstacle_to_engines()
+    return Row(label.model, label.part, berth.precision, *sizes, stays, reason)

@@ -1,0 +1,1 @@
+"""The settings of `warmkiln serve`. Importing them does not import torch."""

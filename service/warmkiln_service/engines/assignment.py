@@ -1,0 +1,64 @@
+"""Which backends each model gets."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from warmkiln.errors import FailedPreconditionError
+from warmkiln_service.backends import EAGER, FASTEST, choose_backend
+from warmkiln_service.backends.base import Backend
+from warmkiln_service.config.settings import Settings
+from warmkiln_service.engines.selection import Selection
+from warmkiln_service.pipeline.precisions import PrecisionRule
+
+log = logging.getLogger(__name__)
+
+
+def usual_backend(settings: Settings, offered: Mapping[str, Backend[Any]]) -> str:
+    """That of a model which names none."""
+    usual = choose_backend(settings.backend, offered)
+    return EAGER if isinstance(usual, str) else FASTEST if len(usual) > 1 else usual[0].name
+
+
+def assign(
+    settings: Settings, selection: Selection, offered: Mapping[str, Backend[Any]]
+) -> tuple[dict[str, list[Backend[Any]]], dict[str, str]]:
+    """By model: its backends, and why it runs eager. One that can only be built for has both."""
+    names = dict.fromkeys([settings.backend, *(each.backend for each in selection.models.values())])
+    choices = {name: choose_backend(name, offered) for name in names}
+    backends, reasons = {}, {}
+    for model, own in selection.models.items():
+        if isinstance(chosen := choices[own.backend], str):
+            by_choice = own.backend == EAGER != settings.backend
+            reasons[model] = f"the backend of {model} is set to eager" if by_choice else chosen
+            continue
+        backends[model] = _able(chosen, selection, model)
+        if obstacle := chosen[0].availability().cannot_load:
+            reasons[model] = obstacle
+    if settings.quantize and not backends:
+        reason = next(iter(reasons.values()))
+        raise FailedPreconditionError(f"quantize needs engines, and {reason}: leave it out")
+    return backends, reasons
+
+
+def precision_rules(
+    selection: Selection, offered: Mapping[str, Backend[Any]]
+) -> dict[str, PrecisionRule]:
+    """By model."""
+    backends, _ = assign(selection.settings, selection, offered)
+    return {name: selection.precisions(name, backends.get(name, ())) for name in selection.models}
+
+
+def _able(chosen: list[Backend[Any]], selection: Selection, model: str) -> list[Backend[Any]]:
+    able, refusals = [], []
+    for each in chosen:
+        try:
+            selection.check(model, each)
+            able.append(each)
+        except FailedPreconditionError as refusal:
+            refusals.append(refusal)
+    if not able:
+        raise refusals[0]
+    for each_refusal in refusals:
+        log.warning("`fastest` leaves a backend out for %s: %s", model, each_refusal)
+    return able

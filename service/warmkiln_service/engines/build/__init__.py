@@ -1,0 +1,1 @@
+"""Building a plan: the queue, its budget, and the subprocess that compiles."""

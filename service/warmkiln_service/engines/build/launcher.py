@@ -1,0 +1,107 @@
+"""Runs a build in a subprocess, where a compiler that crashes, hangs or leaks harms nothing."""
+
+import asyncio
+import json
+import logging
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from warmkiln.errors import BuildFailedError
+from warmkiln_service.backends.base import Backend
+from warmkiln_service.engines.build import worker
+from warmkiln_service.engines.keys import Need
+from warmkiln_service.engines.scratch import Scratch
+from warmkiln_service.models.architecture import architecture_of
+
+log = logging.getLogger(__name__)
+
+_LOG_BYTES = 16 << 10
+_TAIL_CHARACTERS = 900
+_FRAMES = re.compile(r"^Traceback \(most recent call last\):\n(?:[ \t].*\n)*", re.MULTILINE)
+_FOLDERS = re.compile(r"(?:/[^\s/'\":]+)+/")
+_CONTROLS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
+
+
+@dataclass(frozen=True)
+class Builder:
+    backends: Mapping[str, Backend[Any]]
+    scratch: Scratch
+    timeout_seconds: float
+
+    async def build(self, need: Need, destination: Path) -> None:
+        """Add the plan's files to those in `destination`, or raise BuildFailedError."""
+        order = {
+            "backend": need.backend,
+            "options": self.backends[need.backend].options.model_dump(),
+            "device": str(need.model.device),
+            "family": need.model.family.name,
+            "component": need.call.component.name,
+            "variant": need.call.component.variant,
+            "guided": need.call.shape.guided,
+            "recipe": asdict(need.recipe),
+            "config": architecture_of(need.module),
+            "signature": need.call.signature,
+            "span": need.span and asdict(need.span),
+        }
+        async with self.scratch.temporary_folder() as folder:
+            (folder / worker.ORDER_FILE).write_text(json.dumps(order))
+            destination.replace(folder / worker.PLAN_FOLDER)
+            if need.recipe.baked:
+                weights = need.call.part.weights
+                assert weights, "a module that cannot move gets no engine"
+                await asyncio.to_thread(weights.save, folder / worker.WEIGHTS_FILE)
+            if problem := await self._run(folder):
+                ending = _ending(folder / "log")
+                log.error("the log of the build of %s ends:\n%s", need, ending)
+                tail = public_tail(ending, self.scratch.folder)
+                raise BuildFailedError(f"the build of {need} {problem}\nIts log ends:\n{tail}")
+            (folder / worker.PLAN_FOLDER).replace(destination)
+
+    async def _run(self, folder: Path) -> str:
+        """What went wrong, or nothing."""
+        with (folder / "log").open("wb") as output:
+            # Not the event loop's own: under Ray that is uvloop, which has no `process_group`.
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", worker.__name__, str(folder)],
+                stdin=subprocess.PIPE,
+                stdout=output,
+                stderr=output,
+                env=os.environ | {"TMPDIR": str(folder), "PYTHONWARNINGS": "ignore"},
+                process_group=0,  # so that its compilers can be ended with it
+            )
+        try:
+            async with asyncio.timeout(self.timeout_seconds):
+                while (status := process.poll()) is None:
+                    await asyncio.sleep(0.05)
+        except TimeoutError:
+            return f"was stopped after {self.timeout_seconds:g} s, the build_timeout_seconds"
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            await asyncio.to_thread(process.communicate)
+        if status < 0:
+            hint = ", perhaps for lack of memory" if -status == signal.SIGKILL else ""
+            return f"was ended by signal {-status}{hint}"
+        return f"failed with exit status {status}" if status else ""
+
+
+def _ending(path: Path) -> str:
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - _LOG_BYTES))
+        return file.read().decode(errors="replace")
+
+
+def public_tail(text: str, private_folder: Path) -> str:
+    """The end of a log, for a caller: no traceback, and no path of the server."""
+    # A long command line would crowd out the errors that follow it.
+    text = _FRAMES.sub("", _CONTROLS.sub("", text)).replace(str(private_folder), "/scratch")
+    lines = (line[:300] for line in _FOLDERS.sub("", text).splitlines() if line.strip())
+    return "\n".join(lines)[-_TAIL_CHARACTERS:] or "(it is empty)"

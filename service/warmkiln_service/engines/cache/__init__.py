@@ -1,0 +1,1 @@
+"""The cache service, as a replica uses it."""

@@ -1,0 +1,112 @@
+"""From the operator's settings and the hardware: which components get engines, and of what kind."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from warmkiln.errors import FailedPreconditionError, InvalidArgumentError, quoted, suggestion
+from warmkiln_service.backends.base import Backend, Manner
+from warmkiln_service.config.models import ModelSettings
+from warmkiln_service.config.settings import Settings
+from warmkiln_service.pipeline.calls import Call
+from warmkiln_service.pipeline.components import Component
+from warmkiln_service.pipeline.families import COMPONENT_NAMES
+from warmkiln_service.pipeline.model import Model
+from warmkiln_service.pipeline.placing import precision_of
+from warmkiln_service.pipeline.precisions import PrecisionRule
+from warmkiln_service.recipe import Precision, Recipe
+from warmkiln_service.rewrites import EXACT
+
+_TEXT_ENCODERS = "text_encoder", "text_encoder_2", "text_encoder_3"
+
+
+@dataclass(frozen=True)
+class Selection:
+    settings: Settings
+    models: Mapping[str, ModelSettings]
+    fast: tuple[Precision, ...]  # on this device
+
+    def compiles(self, model: Model, component: Component) -> bool:
+        return component.name in (self.models[model.name].components or ())
+
+    def names_the_encoder(self, model: Model) -> bool:
+        """As opposed to having it by default."""
+        own = self.settings.models[model.name]
+        is_set = "components" in self.settings.model_fields_set or (
+            isinstance(own, ModelSettings) and own.components is not None
+        )
+        return is_set and "vae_encoder" in self.components(model)
+
+    def components(self, model: Model) -> list[str]:
+        present = {*model.parts, *["controlnet"] * bool(self.settings.controlnets)}
+        chosen = (
+            c for c in model.family.components if c.part in present and self.compiles(model, c)
+        )
+        return list(dict.fromkeys(each.name for each in chosen))
+
+    def precisions(self, model: str, backends: Sequence[Backend[Any]] = ()) -> PrecisionRule:
+        """On the first of these backends."""
+        own, manner = self.models[model], backends[0].manner if backends else Manner()
+        asked = {"default": self.settings.precision, **own.precision}
+        able = manner.fast_elsewhere or tuple(p for p in self.fast if p in manner.precisions)
+        return PrecisionRule(asked, self.fast, able, own.components or ())
+
+    def recipe(self, call: Call, backend: Backend[Any] | None = None) -> Recipe:
+        """With no backend, for eager PyTorch."""
+        model, name = call.model, call.component.name
+        precision = model.precision_of(call.part, call.component)
+        if model.family.eager_reason or not self.compiles(model, call.component):
+            return Recipe(precision)
+        if backend:
+            rule = self.precisions(model.name, [backend])
+            precision = precision_of(call.part, model.family, name, rule)
+        return Recipe(
+            precision,
+            self.settings.disable_rewrites,
+            self.settings.quantize.get(name),
+            self.settings.quantize_layers,
+            lean=model.berths.is_tight,
+        )
+
+    def check(self, model: str, backend: Backend[Any]) -> None:
+        """That the backend can do what the settings ask of this model."""
+        known = backend.manner.precisions
+        for asked in {self.settings.precision, *self.models[model].precision.values()}:
+            if asked not in ("auto", *known):
+                raise FailedPreconditionError(
+                    f"precision is {asked}, which {backend.name} lacks here: "
+                    f"use {' or '.join(known)}"
+                )
+        for component, method in self.settings.quantize.items():
+            backend.adapt(Recipe(quantization=method), component)
+
+
+def select(settings: Settings, device: torch.device, fast: tuple[Precision, ...]) -> Selection:
+    _check_names("components", settings.components, COMPONENT_NAMES)
+    _check_names("disable_rewrites", settings.disable_rewrites, EXACT)
+    _check_names("quantize", settings.quantize, COMPONENT_NAMES)
+    usual = settings
+    # A GPU runs a text encoder's small kernels faster than eager PyTorch can launch them.
+    if device.type != "cpu" and "components" not in settings.model_fields_set:
+        usual = settings.model_copy(update={"components": (*settings.components, *_TEXT_ENCODERS)})
+    models = {name: usual.of_model(name) for name in settings.models}
+    for name, model in models.items():
+        _check_names(f"models.{name}.components", model.components or (), COMPONENT_NAMES)
+        _check_names(f"models.{name}.precision", model.precision, ("default", *COMPONENT_NAMES))
+    for name in settings.quantize:
+        if not any(name in (model.components or ()) for model in models.values()):
+            raise InvalidArgumentError(
+                f"quantize has {name}, and only engines are quantised: add it to components",
+                field="quantize",
+            )
+    return Selection(settings, models, fast)
+
+
+def _check_names(setting: str, given: Iterable[str], known: tuple[str, ...]) -> None:
+    for name in given:
+        if name not in known:
+            raise InvalidArgumentError(
+                f"{setting} has {quoted(name)}; {suggestion(name, known)}", field=setting
+            )

@@ -1,0 +1,111 @@
+"""A module that can run: a copy of the empty outline, with weights where a placement puts them.
+
+The outline is never changed, so dropping a twin is all that it takes to unload it. The hooks of
+accelerate and diffusers replace `forward` and copy what they load, so they do not serve here.
+"""
+
+import copy
+import math
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from accelerate.utils import send_to_device
+from torch import Tensor, nn
+
+from warmkiln_service.config.memory import DISK
+from warmkiln_service.memory.blocks import Block
+from warmkiln_service.memory.placement import Placement
+from warmkiln_service.memory.streamer import Feed
+from warmkiln_service.models.precision import named_tensors
+from warmkiln_service.models.weights import Weights
+from warmkiln_service.recipe import Precision
+
+
+@dataclass(frozen=True)
+class Twin:
+    module: nn.Module
+    feed: Feed | None = None
+    narrow: tuple[Tensor, ...] = ()  # held, so that the feed finds them
+
+
+def whole(weights: Weights, precision: Precision = "fp32") -> nn.Module:
+    return _filled(weights.outline, {n: weights.stored(n, precision) for n in weights.sources})
+
+
+def twin_of(
+    weights: Weights, precision: Precision, placement: Placement, non_blocking: bool
+) -> Twin:
+    main, passing, dtypes = weights.device, set(placement.passing), weights.dtypes(precision)
+    devices = {b: main if at == DISK else torch.device(at) for b, at in placement.places.items()}
+    tensors, narrow = dict[str, Tensor](), list[Tensor]()
+    for block, device in devices.items():
+        present = [*block.staying, *(() if block in passing else block.movable)]
+        tensors |= {name: weights.stored(name, precision, device) for name in present}
+        if block in passing:
+            # It has the right shape and type, and spoils any result that it gets into.
+            for name in block.movable:
+                absent = torch.full((), math.nan, dtype=dtypes[name], device=device)
+                tensors[name] = absent.expand(weights.sources[name].shape)
+            if placement.places[block] != DISK:
+                narrow += (weights.compact(name, precision, device) for name in block.movable)
+    module, feed = _filled(weights.outline, tensors), None
+    if passing:
+        in_order = {block: devices[block] for block in placement.passing}
+        feed = Feed(weights, precision, in_order, placement.prefetch, non_blocking)
+        for block in in_order:
+            _feed_layers(module, block, feed, tensors)
+    for block, device in devices.items():
+        for path in block.paths if device != main else ():
+            _run_elsewhere(module.get_submodule(path), device, main)
+    return Twin(module, feed, tuple(narrow))
+
+
+def _feed_layers(module: nn.Module, block: Block, feed: Feed, absent: Mapping[str, Tensor]) -> None:
+    def put_in(names: Mapping[str, str], layer: nn.Module, inputs: object) -> None:
+        _install(layer, names, feed.tensors_of(block))
+
+    def take_out(
+        names: Mapping[str, str], layer: nn.Module, inputs: object, output: object
+    ) -> None:
+        _install(layer, names, absent)
+
+    for path, names in block.layers.items():
+        layer = module.get_submodule(path)
+        layer.register_forward_pre_hook(partial(put_in, names))
+        layer.register_forward_hook(partial(take_out, names), always_call=True)
+
+
+def _install(layer: nn.Module, names: Mapping[str, str], tensors: Mapping[str, Any]) -> None:
+    for here, name in names.items():
+        path, _, attribute = here.rpartition(".")
+        owner = layer.get_submodule(path)
+        table = owner._parameters if attribute in owner._parameters else owner._buffers
+        table[attribute] = tensors[name]
+
+
+def _run_elsewhere(module: nn.Module, device: torch.device, main: torch.device) -> None:
+    """Results come back at once, so that a skip connection never meets two devices."""
+    module.register_forward_pre_hook(
+        lambda _, *inputs: send_to_device(inputs, device), with_kwargs=True
+    )
+    module.register_forward_hook(lambda _, inputs, output: send_to_device(output, main))
+
+
+def _filled(outline: nn.Module, tensors: Mapping[str, Tensor]) -> nn.Module:
+    """deepcopy would take a third of a second for a UNet."""
+    given: dict[int, Any] = {id(each): tensors[n] for n, each in named_tensors(outline).items()}
+    twins = {original: copy.copy(original) for original in outline.modules()}
+    for original, twin in twins.items():
+        for name, held in vars(original).items():
+            if type(held) in (dict, OrderedDict, set):  # its children, tensors and hooks
+                vars(twin)[name] = held.copy()
+        for table in (twin._parameters, twin._buffers):
+            table.update(
+                {name: given[id(each)] for name, each in table.items() if each is not None}
+            )
+        twin._modules.update({n: twins[m] for n, m in original._modules.items() if m is not None})
+    return twins[outline]

@@ -1,0 +1,1 @@
+"""Decides whose call the device runs next, and runs it."""

@@ -1,0 +1,177 @@
+"""Backends by name, their options, and what `doctor` says is in their way."""
+
+import argparse
+import json
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.servers import inference_server
+from warmkiln import FailedPreconditionError, InvalidArgumentError
+from warmkiln_service.backends import choose_backend, open_backends, packages
+from warmkiln_service.backends.onnxruntime import providers
+from warmkiln_service.commands import doctor, doctor_checks
+from warmkiln_service.config.settings import Settings, add_flags, read_settings
+
+CPU = torch.device("cpu")
+
+
+def offered(options=""):
+    return open_backends(CPU, Settings(backend_options=options).backend_options)
+
+
+def test_auto_is_inductor_and_fastest_tries_all_that_run_here_without_tracing():
+    names = [[each.name for each in choose_backend(n, offered())] for n in ("auto", "fastest")]
+    assert names == [["inductor"], ["inductor", "openvino", "onnxruntime"]]
+
+
+def test_asking_what_can_run_does_not_import_every_compiler_that_torch_knows(monkeypatch):
+    monkeypatch.delattr(torch.compiler, "list_backends")
+    assert not offered()["torch-compile"].availability().cannot_load
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("inductor.max_autotun=1", "max_autotune"),
+        ("onxruntime.provider=cpu", "onnxruntime"),
+        ("onnxruntime.provider=gpu", r"onnxruntime\.provider.*'cuda'"),
+        ("inductor.cuda_graphs=perhaps", r"inductor\.cuda_graphs"),
+        ("openvino.device=TPU", r"openvino\.device"),
+        ("tensorrt.optimization_level=6", r"tensorrt\.optimization_level"),
+        ("torch-compile.mode=fast", "reduce-overhead"),
+    ],
+)
+def test_a_bad_option_is_refused_with_the_way_out(options, words):
+    with pytest.raises(InvalidArgumentError, match=words):
+        offered(options)
+
+
+def test_a_flag_and_a_file_give_the_same_options(tmp_path):
+    (file := tmp_path / "warmkiln.toml").write_text(
+        "[backend_options.inductor]\nmax_autotune = true\n"
+        '[backend_options.onnxruntime.provider_options]\n"a.b" = "1"\n'
+    )
+    flag = "inductor.max_autotune=true, onnxruntime.provider_options.a.b=1"
+    add_flags(parser := argparse.ArgumentParser())
+    read = (
+        read_settings(parser.parse_args(w), {})
+        for w in (["--config", str(file)], ["--backend-options", flag])
+    )
+    first, second = (
+        [b.options for b in open_backends(CPU, s.backend_options).values()] for s in read
+    )
+    assert first == second != [each.options for each in offered().values()]
+
+
+@given(st.lists(st.sampled_from(["inductor", "cuda_graphs", "a", ".", ".", "=", ",", "1"])))
+def test_any_text_of_options_is_taken_or_refused_cleanly(pieces):
+    add_flags(parser := argparse.ArgumentParser())
+    try:
+        settings = read_settings(parser.parse_args([f"--backend-options={''.join(pieces)}"]), {})
+        assert "inductor" in open_backends(CPU, settings.backend_options)
+    except InvalidArgumentError as refusal:
+        assert refusal.field == "backend_options"
+
+
+@pytest.mark.parametrize(
+    ("option", "in_key"),
+    [
+        ("inductor.max_autotune=true", True),
+        ("inductor.coordinate_descent=true", True),
+        ("inductor.conv_1x1_as_mm=false", True),
+        ("inductor.cuda_graphs=false", False),
+        ("onnxruntime.olive=true", True),
+        ("tensorrt.weights=inputs", True),
+        ("torch-compile.mode=max-autotune", True),
+    ],
+)
+def test_an_option_that_changes_a_plan_is_in_its_key(option, in_key):
+    name = option.partition(".")[0]
+    assert (offered(option)[name].fingerprint() != offered()[name].fingerprint()) == in_key
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        (
+            {"backend": "onnxruntime", "backend_options": "onnxruntime.provider=cuda"},
+            r"warmkiln\[onnxruntime-gpu\]",
+        ),
+        (
+            {"backend": "onnxruntime", "backend_options": "onnxruntime.provider=directml"},
+            "onnxruntime-directml",
+        ),
+        ({"backend": "onnxruntime", "precision": "bf16"}, "fp32 or fp16"),
+        ({"backend": "onnxruntime", "quantize": "denoiser=int8_weights"}, "openvino has"),
+        ({"backend": "inductor", "quantize": "denoiser=int4_weights"}, "openvino has"),
+        ({"backend": "openvino", "backend_options": "openvino.device=NPU.7"}, "driver"),
+        (
+            {"backend": "tensorrt", "backend_options": "tensorrt.package=tensorrt"},
+            r"warmkiln\[tensorrt\]",
+        ),
+        ({"backend": "tensorrt"}, "weights=inputs"),
+        ({"backend": "torch-compile", "backend_options": "torch-compile.backend=nil"}, "registers"),
+    ],
+)
+def test_what_cannot_run_here_stops_the_start_and_names_the_cure(tmp_path, settings, words):
+    with (
+        pytest.raises(FailedPreconditionError, match=words),
+        inference_server(tmp_path, **settings),
+    ):
+        pass
+
+
+@pytest.mark.parametrize("name", ["openvino", "onnxruntime"])
+def test_a_backend_that_is_not_installed_names_its_extra(monkeypatch, name):
+    monkeypatch.setattr(packages, "find_spec", lambda module: None)
+    with pytest.raises(FailedPreconditionError, match=rf"pip install 'warmkiln\[{name}\]'"):
+        choose_backend(name, offered())
+
+
+def test_two_builds_of_onnxruntime_together_are_refused(monkeypatch):
+    monkeypatch.setattr(providers, "version_of", lambda name: name.count("-") == name.count("-gpu"))
+    assert "overwrite each other" in offered()["onnxruntime"].availability().cannot_load
+
+
+@pytest.mark.parametrize(
+    ("torch_cuda", "driver", "words"),
+    [
+        (None, (13, 0), "this torch has no CUDA"),
+        ("13.0", None, "libcuda.so.1"),
+        ("13.0", (12, 4), "up to 12.4"),
+        ("13.0", (13, 0), "CUDA_VISIBLE_DEVICES"),
+        ("12.8", (13, 0), "tensorrt-rtx-cu12"),
+    ],
+)
+def test_doctor_says_what_keeps_the_gpu_from_use(monkeypatch, torch_cuda, driver, words):
+    monkeypatch.setattr(torch.version, "cuda", torch_cuda)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(doctor_checks, "driver_version", lambda: driver)
+    assert words in " ".join(doctor_checks.problems())
+
+
+def test_doctor_tries_the_compiler(monkeypatch, capsys):
+    def problems():
+        doctor.main(["--json", "--device=cpu"])
+        return [each for each in json.loads(capsys.readouterr().out)["problems"] if "C++" in each]
+
+    assert problems() == []
+    monkeypatch.setenv("CXX", "false")
+    assert len(problems()) == 1
+
+
+def test_cuda_providers_get_the_gpus_index_and_true_fp32_unless_told_otherwise():
+    def chain(name, **given):
+        options = providers.OnnxRuntimeOptions(provider_options=given)
+        return providers.provider_chain(providers.PROVIDERS[name], options, torch.device("cuda:1"))
+
+    cuda = "CUDAExecutionProvider"
+    assert chain("cuda", use_tf32=1) == [(cuda, {"device_id": "1", "use_tf32": "1"})]
+    assert chain("tensorrt", trt_fp16_enable=True) == [
+        ("TensorrtExecutionProvider", {"device_id": "1", "trt_fp16_enable": "True"}),
+        (cuda, {"device_id": "1", "use_tf32": "0"}),
+    ]
+    assert chain("directml") == [("DmlExecutionProvider", {})]
