@@ -23,33 +23,35 @@ async def measure(given: argparse.Namespace) -> None:
     from warmkiln_service.backends.choices import Choices
     from warmkiln_service.backends.inductor import InductorBackend
     from warmkiln_service.config.models import ModelSettings
-    from warmkiln_service.engines.build.launcher import Builder
-    from warmkiln_service.engines.keys import environment_fields, need_for
+    from warmkiln_service.engines.build.launcher import BuildLauncher
+    from warmkiln_service.engines.keys import environment_fields, spec_for
     from warmkiln_service.engines.scratch import Scratch
     from warmkiln_service.engines.verification import example_inputs
     from warmkiln_service.models.weight_store import open_snapshots
-    from warmkiln_service.pipeline.job import Outline
+    from warmkiln_service.pipeline.job import RequestShape
     from warmkiln_service.pipeline.loading import Loader
     from warmkiln_service.pipeline.shape import Shape
-    from warmkiln_service.pipeline.shape_trace import rehearse
+    from warmkiln_service.pipeline.shape_trace import trace_shapes
     from warmkiln_service.recipe import Recipe
     from warmkiln_service.rewrites import EXACT
 
     device = torch.device("cpu")
-    with open_snapshots(given.data_dir) as snapshots:
-        model = Loader(snapshots, device).model("bench", ModelSettings(source=given.model))
+    with open_snapshots(given.data_dir) as weight_store:
+        model = Loader(weight_store, device).model("bench", ModelSettings(source=given.model))
     shape = Shape(model.defaults.width, model.defaults.height, 1, True, 77)
     call = next(
-        each for each in rehearse(Outline(model, shape)) if each.component.name == "denoiser"
+        each
+        for each in trace_shapes(RequestShape(model, shape))
+        if each.component.name == "denoiser"
     )
     backend, slots = InductorBackend(device), asyncio.Semaphore(given.builds)
 
     async def build(name: str, recipe: Recipe):
-        need = need_for(call, recipe, environment_fields(backend.name, {}))
-        folder, inputs = scratch.new_folder(), dict(example_inputs(need))
+        spec = spec_for(call, recipe, environment_fields(backend.name, {}))
+        folder, inputs = scratch.new_folder(), dict(example_inputs(spec))
         async with slots:
             print(f"building {name}", flush=True)
-            await Builder({backend.name: backend}, scratch, 3600).build(need, folder)
+            await BuildLauncher({backend.name: backend}, scratch, 3600).build(spec, folder)
         engine = backend.bind(backend.load(folder), call.part.weights)
 
         def step() -> float:

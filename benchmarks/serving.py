@@ -163,9 +163,9 @@ async def soak(load: Load, given: argparse.Namespace) -> dict[str, Any]:
         options |= chance.choice(BAD) if kind == "bad" else {}
         options |= {"steps": 150} if kind in ("cancelled", "late") else {}
         options |= {"timeout": chance.uniform(0.001, 0.3)} if kind == "late" else {}
-        patience = chance.uniform(0, 0.3) if kind == "cancelled" else None
+        wait = chance.uniform(0, 0.3) if kind == "cancelled" else None
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(wait):
                 await load.draw(number, **options)
             endings[f"{kind}: OK"] += 1
         except WarmkilnError as error:

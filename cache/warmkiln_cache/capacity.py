@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from functools import partial
 
 from warmkiln.errors import ResourceExhaustedError
-from warmkiln_cache.eviction import Arrival, Limits, choose_victims
-from warmkiln_cache.index_sync import Inventory
+from warmkiln_cache.eviction import Arrival, CacheLimits, choose_victims
+from warmkiln_cache.index_sync import IndexSync
 from warmkiln_cache.storage import BLOBS, MANIFESTS, place
 from warmkiln_cache.usage import Counters, Recency
 
@@ -19,13 +19,13 @@ MAX_UNNAMED_BLOBS = 10_000
 _RETRY_SECONDS = 10
 
 
-class Space:
+class Capacity:
     def __init__(
-        self, inventory: Inventory, limits: Limits, recency: Recency, counters: Counters
+        self, index_sync: IndexSync, limits: CacheLimits, recency: Recency, counters: Counters
     ) -> None:
         self.limits = limits
-        self._inventory = inventory
-        self._catalogue = inventory.catalogue
+        self._index_sync = index_sync
+        self._index = index_sync.index
         self._recency = recency
         self._counters = counters
         self._arriving_bytes = 0
@@ -33,14 +33,14 @@ class Space:
 
     def check_could_fit(self, digests: Collection[str], size: int) -> None:
         """Refuse blobs that would not fit even with every unpinned entry gone."""
-        limit, pinned = self.limits.max_size, self._catalogue.pinned()
+        limit, pinned = self.limits.max_size, self._index.pinned()
         if size > limit:
             raise ResourceExhaustedError(
                 f"{size} bytes is more than the whole cache, {limit}: raise its --max-size",
                 field="size",
             )
         others = {digest for entry in pinned for digest in entry.blobs}.difference(digests)
-        taken = sum(self._catalogue.blob_sizes.get(digest, 0) for digest in others)
+        taken = sum(self._index.blob_sizes.get(digest, 0) for digest in others)
         if size + taken > limit:
             raise ResourceExhaustedError(
                 f"{size} bytes do not fit in {limit} beside {taken} that are pinned: "
@@ -53,7 +53,7 @@ class Space:
         """Count an upload while it lasts. It evicts nothing until it has proved to be whole."""
         self.check_could_fit([digest], size)
         with self._admitting:
-            crowded = len(self._catalogue.unnamed) >= MAX_UNNAMED_BLOBS
+            crowded = len(self._index.unnamed) >= MAX_UNNAMED_BLOBS
             if crowded or self._arriving_bytes + size > self.limits.max_size:
                 raise ResourceExhaustedError(
                     "too many uploads are under way, or wait for their manifests: try again",
@@ -68,13 +68,13 @@ class Space:
 
     def tidy(self) -> None:
         """Catch up with what has expired, been unpinned, or been left by a crash."""
-        catalogue, limits = self._catalogue, self.limits
-        too_full = catalogue.size > limits.max_size or len(catalogue.entries) > limits.max_entries
-        if too_full or catalogue.garbage(time.time()):
-            with self._inventory.changing():
+        index, limits = self._index, self.limits
+        too_full = index.size > limits.max_size or len(index.entries) > limits.max_entries
+        if too_full or index.garbage(time.time()):
+            with self._index_sync.changing():
                 self.evict(self._plan(Arrival())[0])
 
-    # The rest must be called inside `Inventory.changing`.
+    # The rest must be called inside `IndexSync.changing`.
 
     def victims_for(self, arrival: Arrival) -> list[str]:
         victims, lacking = self._plan(arrival)
@@ -89,27 +89,27 @@ class Space:
     def evict(self, victims: Sequence[str]) -> None:
         for name in victims:
             log.info("evicting %s", name[:12])
-            self._inventory.delete(place(MANIFESTS, name))
+            self._index_sync.delete(place(MANIFESTS, name))
             self._counters.add(evictions=1)
         self.collect()
 
-    def collect(self, sparing: Collection[str] = ()) -> None:
-        for digest in self._catalogue.garbage(time.time()):
-            if digest not in sparing:
-                self._inventory.delete(place(BLOBS, digest))
+    def collect(self, keeping: Collection[str] = ()) -> None:
+        for digest in self._index.garbage(time.time()):
+            if digest not in keeping:
+                self._index_sync.delete(place(BLOBS, digest))
 
     def _plan(self, arrival: Arrival) -> tuple[list[str], float]:
         """As a last resort, blobs that wait for their manifests go: they can be sent again."""
-        self.collect(sparing=arrival.blobs)
-        catalogue, sizes = self._catalogue, self._catalogue.blob_sizes
-        choose = partial(choose_victims, catalogue, self.limits, arrival, self._recency.last_use)
+        self.collect(keeping=arrival.blobs)
+        index, sizes = self._index, self._index.blob_sizes
+        choose = partial(choose_victims, index, self.limits, arrival, self._recency.last_use)
         victims, lacking = choose()
-        oldest_first = sorted(catalogue.unnamed, key=catalogue.unnamed.__getitem__)
-        waiting = [d for d in oldest_first if d not in arrival.blobs and not catalogue.is_read(d)]
+        oldest_first = sorted(index.unnamed, key=index.unnamed.__getitem__)
+        waiting = [d for d in oldest_first if d not in arrival.blobs and not index.is_read(d)]
         if not 0 < lacking <= sum(sizes[digest] for digest in waiting):
             return victims, lacking
         for digest in waiting:
             if lacking > 0:
                 lacking -= sizes[digest]
-                self._inventory.delete(place(BLOBS, digest))
+                self._index_sync.delete(place(BLOBS, digest))
         return choose()

@@ -34,7 +34,7 @@ class _BytesOnly(diskcache.Disk):  # type: ignore[misc]
         return value
 
 
-class Index:
+class DiskTable:
     """Text keys to bytes, in the order in which they were first set."""
 
     def __init__(self, folder: Path) -> None:

@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 
-from warmkiln_cache.index import Catalogue
+from warmkiln_cache.index import Index
 
 DEFAULT_MAX_SIZE = 20 << 30
 DEFAULT_MAX_ENTRIES = 250_000
 
 
 @dataclass(frozen=True)
-class Limits:
+class CacheLimits:
     max_size: int = DEFAULT_MAX_SIZE
     max_entries: int = DEFAULT_MAX_ENTRIES
 
@@ -29,29 +29,29 @@ class Arrival:
 
 
 def choose_victims(
-    catalogue: Catalogue, limits: Limits, arrival: Arrival, last_use: Callable[[str], float]
+    index: Index, limits: CacheLimits, arrival: Arrival, last_use: Callable[[str], float]
 ) -> tuple[list[str], float]:
     """The entries to evict, least recently used first, and the bytes that would still lack."""
-    excess_bytes = catalogue.size + arrival.added_bytes - limits.max_size
-    excess_entries = len(catalogue.entries) + arrival.added_entries - limits.max_entries
+    excess_bytes = index.size + arrival.added_bytes - limits.max_size
+    excess_entries = len(index.entries) + arrival.added_entries - limits.max_entries
     victims, released, freed = list[str](), Counter[str](), set[str]()
-    candidates = _oldest_first(catalogue, arrival.name, last_use)
+    candidates = _oldest_first(index, arrival.name, last_use)
     while excess_bytes > 0 or excess_entries > 0:
         if (name := next(candidates, None)) is None:
             return victims, math.inf if excess_entries > 0 else excess_bytes
         victims.append(name)
-        excess_bytes -= catalogue.entries[name].info.size
+        excess_bytes -= index.entries[name].info.size
         excess_entries -= 1
-        for digest in catalogue.entries[name].blobs:
+        for digest in index.entries[name].blobs:
             released[digest] += 1
-            if released[digest] == catalogue.namers[digest] and digest not in arrival.blobs:
+            if released[digest] == index.namers[digest] and digest not in arrival.blobs:
                 freed.add(digest)
-                excess_bytes -= catalogue.blob_sizes.get(digest, 0)
+                excess_bytes -= index.blob_sizes.get(digest, 0)
     # A plan's own entry is seldom looked up while engines that name its blobs are. Evicting it
     # would free next to nothing, and cost the next fine-tune a build.
     spared = set()
     for name in reversed(victims):
-        entry = catalogue.entries[name]
+        entry = index.entries[name]
         if freed.isdisjoint(entry.blobs) and excess_bytes + entry.info.size <= 0 > excess_entries:
             spared.add(name)
             excess_bytes += entry.info.size
@@ -59,16 +59,14 @@ def choose_victims(
     return [name for name in victims if name not in spared], 0
 
 
-def _oldest_first(
-    catalogue: Catalogue, arriving: str, last_use: Callable[[str], float]
-) -> Iterator[str]:
-    heap = [(entry.used, name) for name, entry in catalogue.entries.items()]
+def _oldest_first(index: Index, arriving: str, last_use: Callable[[str], float]) -> Iterator[str]:
+    heap = [(entry.used, name) for name, entry in index.entries.items()]
     heapq.heapify(heap)
     while heap:
         used, name = heapq.heappop(heap)
-        if name == arriving or name in catalogue.pins:
+        if name == arriving or name in index.pins:
             continue
-        if any(map(catalogue.is_read, catalogue.entries[name].blobs)):
+        if any(map(index.is_read, index.entries[name].blobs)):
             continue
         if (later := last_use(name)) > used:  # another server may know of a later use
             heapq.heappush(heap, (later, name))

@@ -22,7 +22,7 @@ class Entry:
     key_number: int
 
 
-class Catalogue:
+class Index:
     """An entry's name is the digest of its key."""
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""The index: what spares a restart from reading every manifest, and what only this server knows.
+"""A saved copy of the index and the counts, so that a restart need not read every manifest.
 
 Nothing in it is needed. If it fails, on a full disk for one, the cache goes on without it.
 """
@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
-from warmkiln_cache.disk_table import Index
+from warmkiln_cache.disk_table import DiskTable
 
 log = logging.getLogger(__name__)
 
@@ -20,15 +20,15 @@ _USE = struct.Struct("<64sd")
 _BATCH = 2000
 
 
-class Memo:
+class IndexSnapshot:
     def __init__(self, folder: Path) -> None:
-        self._index: Index | None = None
+        self._table: DiskTable | None = None
         with self._optional():
-            self._index = Index(folder)
+            self._table = DiskTable(folder)
 
     def close(self) -> None:
-        if self._index:
-            self._index.close()
+        if self._table:
+            self._table.close()
 
     def manifest(self, name: str, version: str) -> bytes | None:
         known, _, data = self._get(name).partition(b"\n")
@@ -45,7 +45,7 @@ class Memo:
 
     def keep_only(self, names: Mapping[str, object]) -> None:
         with self._optional():
-            known = list(self._index.newest_first()) if self._index else []
+            known = list(self._table.newest_first()) if self._table else []
             others = (name for name in known if name not in names)
             self._change({name: None for name in others if name not in (_USES, _COUNTERS)})
 
@@ -63,19 +63,19 @@ class Memo:
 
     def _get(self, name: str) -> bytes:
         with self._optional():
-            if index := self._index:
-                return index.get(name) or b""
+            if table := self._table:
+                return table.get(name) or b""
         return b""
 
     def _change(self, rows: Mapping[str, bytes | None]) -> None:
         with self._optional():
-            if rows and (index := self._index):
-                with index.batch():
+            if rows and (table := self._table):
+                with table.batch():
                     for name, value in rows.items():
                         if value is None:
-                            index.delete(name)
+                            table.delete(name)
                         else:
-                            index.set(name, value)
+                            table.set(name, value)
 
     @contextmanager
     def _optional(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Keeps the catalogue equal to the storage, which is the truth. Every change goes through here."""
+"""Keeps the index equal to the storage, which is the truth. Every change goes through here."""
 
 import logging
 import threading
@@ -12,10 +12,19 @@ from google.protobuf.message import DecodeError
 from warmkiln import manifests
 from warmkiln.errors import WarmkilnError
 from warmkiln.v1.cache_pb2 import Manifest, SealedManifest
-from warmkiln_cache.index import Catalogue
-from warmkiln_cache.index_snapshot import Memo
+from warmkiln_cache.index import Index
+from warmkiln_cache.index_snapshot import IndexSnapshot
 from warmkiln_cache.journal import Journal
-from warmkiln_cache.storage import BLOBS, MANIFESTS, PINS, Info, Record, Storage, parse_place, place
+from warmkiln_cache.storage import (
+    BLOBS,
+    MANIFESTS,
+    PINS,
+    Info,
+    Storage,
+    StoredObject,
+    parse_place,
+    place,
+)
 
 log = logging.getLogger(__name__)
 
@@ -38,14 +47,14 @@ def decode(name: str, data: bytes) -> Found | None:
     return Found(sealed, manifest) if manifests.key_digest(manifest.key.fields) == name else None
 
 
-class Inventory:
+class IndexSync:
     def __init__(
-        self, storage: Storage, memo: Memo, on_change: Callable[[str | None], None]
+        self, storage: Storage, snapshot: IndexSnapshot, on_change: Callable[[str | None], None]
     ) -> None:
         """`on_change` gets the digest in each changed path, or None if any may have changed."""
         self.storage = storage
-        self.catalogue = Catalogue()
-        self._memo = memo
+        self.index = Index()
+        self._snapshot = snapshot
         self._on_change = on_change
         self._lock = threading.Lock()
         self._journal = Journal(storage, self._apply) if storage.shared else None
@@ -105,46 +114,46 @@ class Inventory:
         self._in_doubt = was_in_doubt and paths is not None
 
     def _refresh(self, folder: str, digest: str) -> None:
-        path, catalogue = place(folder, digest), self.catalogue
+        path, index = place(folder, digest), self.index
         if folder == MANIFESTS:
             record = self.storage.read(path)
             if record and self._admit(digest, record):
-                self._memo.keep_manifests([(digest, record.info.version, record.data)])
+                self._snapshot.keep_manifests([(digest, record.info.version, record.data)])
             else:
-                catalogue.drop_entry(digest)
-                self._memo.forget(digest)
+                index.drop_entry(digest)
+                self._snapshot.forget(digest)
         elif folder == BLOBS:
             if info := self.storage.info(path):
-                catalogue.set_blob(digest, info)
+                index.set_blob(digest, info)
             else:
-                catalogue.drop_blob(digest)
+                index.drop_blob(digest)
         elif folder == PINS:
-            (catalogue.pins.add if self.storage.info(path) else catalogue.pins.discard)(digest)
+            (index.pins.add if self.storage.info(path) else index.pins.discard)(digest)
 
     def _reload(self) -> None:
-        catalogue = self.catalogue
+        index = self.index
         listed = dict(self.storage.listing(MANIFESTS))
-        for name in catalogue.entries.keys() - listed.keys():
-            catalogue.drop_entry(name)
+        for name in index.entries.keys() - listed.keys():
+            index.drop_entry(name)
         oldest_first = sorted(listed.items(), key=lambda item: item[1].modified)
         unread = [name for name, info in oldest_first if not self._recall(name, info)]
-        self._memo.keep_manifests(self._read_all(unread))
-        self._memo.keep_only(catalogue.entries)
+        self._snapshot.keep_manifests(self._read_all(unread))
+        self._snapshot.keep_only(index.entries)
         blobs = dict(self.storage.listing(BLOBS))
-        for digest in catalogue.blob_sizes.keys() - blobs.keys():
-            catalogue.drop_blob(digest)
+        for digest in index.blob_sizes.keys() - blobs.keys():
+            index.drop_blob(digest)
         for digest, info in blobs.items():
-            if catalogue.blob_sizes.get(digest) != info.size:
-                catalogue.set_blob(digest, info)
-        catalogue.pins = {name for name, _ in self.storage.listing(PINS)}
+            if index.blob_sizes.get(digest) != info.size:
+                index.set_blob(digest, info)
+        index.pins = {name for name, _ in self.storage.listing(PINS)}
 
     def _recall(self, name: str, info: Info) -> bool:
-        """Whether the catalogue has this version of the manifest, without reading it."""
-        entry = self.catalogue.entries.get(name)
+        """Whether the index has this version of the manifest, without reading it."""
+        entry = self.index.entries.get(name)
         if entry and entry.info.version == info.version:
             return True
-        data = self._memo.manifest(name, info.version)
-        return data is not None and self._admit(name, Record(data, info))
+        data = self._snapshot.manifest(name, info.version)
+        return data is not None and self._admit(name, StoredObject(data, info))
 
     def _read_all(self, names: Sequence[str]) -> Iterator[tuple[str, str, bytes]]:
         paths = (place(MANIFESTS, name) for name in names)
@@ -154,12 +163,12 @@ class Inventory:
                 if record and self._admit(name, record):
                     yield name, record.info.version, record.data
                 else:
-                    self.catalogue.drop_entry(name)
+                    self.index.drop_entry(name)
 
-    def _admit(self, name: str, record: Record) -> bool:
+    def _admit(self, name: str, record: StoredObject) -> bool:
         found = decode(name, record.data)
         if found:
-            self.catalogue.set_entry(name, found.manifest, record.info)
+            self.index.set_entry(name, found.manifest, record.info)
         else:
             log.warning("a copy of the manifest %s is damaged, and is passed over", name)
         return found is not None

@@ -2,7 +2,7 @@
 
 One small object says whose turn it is, and lists the latest changes. A turn is taken by a
 conditional write on the very version that the taker has caught up with, so while it lasts the
-taker's catalogue is exact, and no blob that a new entry names can be taken for garbage.
+taker's index is exact, and no blob that a new entry names can be taken for garbage.
 """
 
 import logging
@@ -16,7 +16,7 @@ from typing import Literal
 from pydantic import BaseModel, ValidationError
 
 from warmkiln.errors import UnavailableError
-from warmkiln_cache.storage import Record, Storage
+from warmkiln_cache.storage import Storage, StoredObject
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Journal:
         self._storage = storage
         self._apply = apply
         self._identity = uuid.uuid4().hex
-        self._record: Record | None = None
+        self._record: StoredObject | None = None
         self._page = _Page(sequence=-1)
         self._noted: list[str] = []
 

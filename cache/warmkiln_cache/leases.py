@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from warmkiln.errors import AbortedError
 from warmkiln.v1 import cache_pb2 as pb
-from warmkiln_cache.storage import LEASES, Record, Storage, place
+from warmkiln_cache.storage import LEASES, Storage, StoredObject, place
 
 log = logging.getLogger(__name__)
 
@@ -140,7 +140,7 @@ class Leases:
             if self._swap(lease.key_digest, held.model_copy(update=changes(held)), record):
                 return True
 
-    def _read(self, name: str) -> tuple[Record | None, _Lease]:
+    def _read(self, name: str) -> tuple[StoredObject | None, _Lease]:
         record = self._storage.read(place(LEASES, name))
         try:
             return record, _Lease.model_validate_json(record.data) if record else _Lease()
@@ -148,6 +148,6 @@ class Leases:
             log.warning("the lease on %s is damaged, and counts as ended", name)
             return record, _Lease()
 
-    def _swap(self, name: str, lease: _Lease, previous: Record | None) -> bool:
+    def _swap(self, name: str, lease: _Lease, previous: StoredObject | None) -> bool:
         data = lease.model_dump_json().encode()
         return self._storage.swap(place(LEASES, name), data, previous) is not None

@@ -17,20 +17,20 @@ _SWEEP_SECONDS = 3600
 
 
 @contextmanager
-def upkeep(store: Store) -> Iterator[None]:
+def maintenance(store: Store) -> Iterator[None]:
     def sweep() -> None:
         store.leases.remove_ended()
         if store.storage.shared:  # a killed server may have left a blob that no journal lists
-            store.inventory.catch_up(reload=True)
+            store.index_sync.catch_up(reload=True)
             store.recency.remove_leftovers()
 
     chores: dict[Callable[[], None], float] = {
-        store.space.tidy: _TIDY_SECONDS,
+        store.capacity.tidy: _TIDY_SECONDS,
         store.save_usage: _TIDY_SECONDS,
         sweep: _SWEEP_SECONDS,
     }
     if store.storage.shared:
-        chores |= dict.fromkeys((store.recency.share, store.inventory.catch_up), _SHARE_SECONDS)
+        chores |= dict.fromkeys((store.recency.share, store.index_sync.catch_up), _SHARE_SECONDS)
     stopped = threading.Event()
 
     def repeat() -> None:
@@ -42,8 +42,8 @@ def upkeep(store: Store) -> Iterator[None]:
         _attempt(store.recency.share)
 
     _attempt(store.leases.remove_ended)
-    _attempt(store.space.tidy)
-    thread = threading.Thread(target=repeat, name="cache-upkeep")
+    _attempt(store.capacity.tidy)
+    thread = threading.Thread(target=repeat, name="cache-maintenance")
     thread.start()
     try:
         yield
@@ -56,6 +56,6 @@ def _attempt(chore: Callable[[], None]) -> None:
     try:
         chore()
     except WarmkilnError as error:
-        log.debug("upkeep will be tried again: %s", error)  # the storage has logged the cause
+        log.debug("maintenance will be tried again: %s", error)  # the storage has logged the cause
     except Exception:
-        log.exception("upkeep failed, and will be tried again")
+        log.exception("maintenance failed, and will be tried again")

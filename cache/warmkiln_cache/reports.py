@@ -19,10 +19,10 @@ _PROGRESS_SECONDS = 1
 
 
 def list_entries(store: Store, request: pb.ListEntriesRequest) -> pb.ListEntriesResponse:
-    store.inventory.catch_up()
-    catalogue, page_size = store.catalogue, request.page_size or DEFAULT_PAGE_SIZE
+    store.index_sync.catch_up()
+    index, page_size = store.index, request.page_size or DEFAULT_PAGE_SIZE
     after, prefix = request.page_token, request.key_digest_prefix
-    names = list(catalogue.pins if request.pinned_only else catalogue.entries)
+    names = list(index.pins if request.pinned_only else index.entries)
     wanted = (name for name in names if name > after and name.startswith(prefix))
     page, size, deadline = pb.ListEntriesResponse(), 0, time.monotonic() + _PAGE_SECONDS
     for count, name in enumerate(heapq.nsmallest(page_size + 1, wanted)):
@@ -30,35 +30,35 @@ def list_entries(store: Store, request: pb.ListEntriesRequest) -> pb.ListEntries
             page.next_page_token = after
             break
         after = name
-        if (entry := catalogue.entries.get(name)) and (found := store.find(name)):
+        if (entry := index.entries.get(name)) and (found := store.find(name)):
             size += page.entries.add(
                 key_digest=name,
                 manifest=found.manifest,
                 committed_unix_seconds=entry.info.modified,
                 used_unix_seconds=entry.used,
-                pinned=name in catalogue.pins,
+                pinned=name in index.pins,
                 signers=[each.public_key for each in found.sealed.signatures],
             ).ByteSize()
     return page
 
 
 def stats(store: Store) -> pb.GetStatsResponse:
-    store.inventory.catch_up()
+    store.index_sync.catch_up()
     return stats_as_known(store)
 
 
 def stats_as_known(store: Store) -> pb.GetStatsResponse:
     """Without asking a bucket what other servers have done, so it works while that is away."""
-    catalogue = store.catalogue
+    index = store.index
     figures = pb.GetStatsResponse(
         format_version=FORMAT_VERSION,
-        entries=len(catalogue.entries),
-        blobs=len(catalogue.blob_sizes),
-        blob_bytes=catalogue.blob_bytes,
-        stored_bytes=catalogue.size,
-        max_bytes=store.space.limits.max_size,
-        max_entries=store.space.limits.max_entries,
-        pinned_entries=len(catalogue.pinned()),
+        entries=len(index.entries),
+        blobs=len(index.blob_sizes),
+        blob_bytes=index.blob_bytes,
+        stored_bytes=index.size,
+        max_bytes=store.capacity.limits.max_size,
+        max_entries=store.capacity.limits.max_entries,
+        pinned_entries=len(index.pinned()),
         builds=islice(store.leases.builds(), _MAX_BUILDS),
     )
     figures.MergeFromString(store.counters.encoded())
@@ -66,7 +66,7 @@ def stats_as_known(store: Store) -> pb.GetStatsResponse:
 
 
 def verify(store: Store, dry_run: bool) -> Iterator[pb.VerifyResponse]:
-    store.inventory.catch_up(reload=True)
+    store.index_sync.catch_up(reload=True)
     folders = (BLOBS, MANIFESTS)  # blobs first, so that the entries of damaged ones go too
     objects = [(folder, *each) for folder in folders for each in store.storage.listing(folder)]
     damaged_blobs, reported = set[str](), time.monotonic()

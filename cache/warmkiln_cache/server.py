@@ -13,12 +13,12 @@ from warmkiln.errors import FailedPreconditionError
 from warmkiln.v1 import cache_pb2, cache_pb2_grpc
 from warmkiln_cache.access import Access
 from warmkiln_cache.directory import CacheDirectory
-from warmkiln_cache.eviction import Limits
+from warmkiln_cache.eviction import CacheLimits
 from warmkiln_cache.hosting.addresses import split_address
 from warmkiln_cache.hosting.exporters import exporting
 from warmkiln_cache.hosting.server import Server
 from warmkiln_cache.hosting.telemetry import Telemetry
-from warmkiln_cache.maintenance import upkeep
+from warmkiln_cache.maintenance import maintenance
 from warmkiln_cache.metrics import StoreMetrics
 from warmkiln_cache.servicer import CacheServicer
 from warmkiln_cache.settings import CacheSettings
@@ -60,7 +60,7 @@ async def standalone_cache(data_dir: Path, listen: str, **options: Any) -> Async
 @asynccontextmanager
 async def embedded_cache(
     data_dir: Path,
-    limits: Limits | None = None,
+    limits: CacheLimits | None = None,
     folder: str = CACHE_FOLDER,
     forget_builds: bool = False,
     telemetry: Telemetry | None = None,
@@ -73,7 +73,7 @@ async def embedded_cache(
         async def take_over(forget_builds: bool) -> None:
             while not directory.lock.acquire():
                 await asyncio.sleep(_TAKEOVER_POLL_SECONDS)
-            server, chosen = Server(SERVICE_NAME, _OPTIONS, telemetry), limits or Limits()
+            server, chosen = Server(SERVICE_NAME, _OPTIONS, telemetry), limits or CacheLimits()
             serving = _serving(directory, server, chosen, Access(), None, forget_builds)
             await ownership.enter_async_context(serving)
             log.info("serving the cache in %s", directory.path)
@@ -105,7 +105,7 @@ def _open_bucket(url: str) -> Storage:
 async def _serving(
     directory: CacheDirectory,
     server: Server,
-    limits: Limits,
+    limits: CacheLimits,
     access: Access,
     bucket: Storage | None,
     forget_builds: bool = False,
@@ -117,7 +117,7 @@ async def _serving(
     # Not the loop's own threads: when embedded, those may all be callers who wait for these.
     with (
         closing(store),
-        upkeep(store),
+        maintenance(store),
         server.telemetry.collecting(StoreMetrics(store)),
         ThreadPoolExecutor(_THREADS, "cache-read") as readers,
         ThreadPoolExecutor(_THREADS, "cache-write") as writers,

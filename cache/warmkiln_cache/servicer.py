@@ -67,7 +67,7 @@ class CacheServicer(CacheServiceServicer):
     ) -> AsyncIterator[pb.ReadBlobResponse]:
         self._access.require(Right.READ, context, reads_a_blob=True)
         check_digest(request.digest)
-        with self._store.catalogue.reading(request.digest):
+        with self._store.index.reading(request.digest):
             async with self._downloads:
                 opening = _on(self._readers, self._store.open_blob, request.digest, request.offset)
                 with closing(await opening) as blob:
@@ -97,7 +97,7 @@ class CacheServicer(CacheServiceServicer):
         _check_count("digests", len(request.digests), MAX_BLOBS)
         for digest in request.digests:
             check_digest(digest, "digests")
-        self._store.space.check_could_fit(request.digests, request.total_bytes)
+        self._store.capacity.check_could_fit(request.digests, request.total_bytes)
         missing = (digest for digest in request.digests if self._store.blob_size(digest) is None)
         return await _on(self._readers, lambda: pb.FindMissingBlobsResponse(digests=list(missing)))
 

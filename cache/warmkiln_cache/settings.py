@@ -13,7 +13,7 @@ from warmkiln.errors import InvalidArgumentError, quoted
 from warmkiln.manifests import MAX_SIGNATURES
 from warmkiln.transport import CACHE_ADDRESS, TOKEN, TOKEN_RULE
 from warmkiln_cache.access import Access
-from warmkiln_cache.eviction import DEFAULT_MAX_ENTRIES, DEFAULT_MAX_SIZE, Limits
+from warmkiln_cache.eviction import DEFAULT_MAX_ENTRIES, DEFAULT_MAX_SIZE, CacheLimits
 from warmkiln_cache.hosting import credentials
 from warmkiln_cache.hosting.addresses import is_loopback
 from warmkiln_cache.hosting.settings import (
@@ -64,8 +64,8 @@ class CacheSettings(TlsSettings, ServerSettings, frozen=True):
         default=False, description="take tokens from beyond loopback with no TLS, behind a mesh"
     )
 
-    def limits(self) -> Limits:
-        return Limits(self.max_size, self.max_entries)
+    def limits(self) -> CacheLimits:
+        return CacheLimits(self.max_size, self.max_entries)
 
     def access(self) -> Access:
         files = {"read": self.read_token_file, "write": self.write_token_file}

@@ -20,12 +20,21 @@ from warmkiln.errors import (
 )
 from warmkiln.transport import CHUNK_BYTES
 from warmkiln.v1 import cache_pb2 as pb
-from warmkiln_cache.capacity import Space
-from warmkiln_cache.eviction import Arrival, Limits
-from warmkiln_cache.index_snapshot import Memo
-from warmkiln_cache.index_sync import Found, Inventory, decode
+from warmkiln_cache.capacity import Capacity
+from warmkiln_cache.eviction import Arrival, CacheLimits
+from warmkiln_cache.index_snapshot import IndexSnapshot
+from warmkiln_cache.index_sync import Found, IndexSync, decode
 from warmkiln_cache.leases import Leases
-from warmkiln_cache.storage import BLOBS, LEASES, MANIFESTS, PINS, Info, Reader, Storage, place
+from warmkiln_cache.storage import (
+    BLOBS,
+    LEASES,
+    MANIFESTS,
+    PINS,
+    Info,
+    ObjectReader,
+    Storage,
+    place,
+)
 from warmkiln_cache.storage.disk import Disk
 from warmkiln_cache.uploads import Upload
 from warmkiln_cache.usage import Counters, Recency
@@ -39,7 +48,7 @@ class Store:
     def __init__(
         self,
         folder: Path,
-        limits: Limits,
+        limits: CacheLimits,
         bucket: Storage | None,
         on_change: Callable[[str | None], None],
     ) -> None:
@@ -48,27 +57,27 @@ class Store:
             shutil.rmtree(self._staging)  # writes that a killed owner left unfinished
         self._staging.mkdir()
         self.storage = bucket or Disk(folder, self._staging)
-        self._memo = Memo(folder / "index")
-        self.inventory = Inventory(self.storage, self._memo, on_change)
-        self.catalogue = self.inventory.catalogue
+        self._snapshot = IndexSnapshot(folder / "index")
+        self.index_sync = IndexSync(self.storage, self._snapshot, on_change)
+        self.index = self.index_sync.index
         if bucket is None:  # whoever wrote them lost the connection, and will write them again
-            self.catalogue.unnamed = dict.fromkeys(self.catalogue.unnamed, 0)
+            self.index.unnamed = dict.fromkeys(self.index.unnamed, 0)
         self.leases = Leases(self.storage)
-        self.counters = Counters(self._memo.counters())
-        self.recency = Recency(self.storage, self.catalogue, self._memo)
-        self.space = Space(self.inventory, limits, self.recency, self.counters)
+        self.counters = Counters(self._snapshot.counters())
+        self.recency = Recency(self.storage, self.index, self._snapshot)
+        self.capacity = Capacity(self.index_sync, limits, self.recency, self.counters)
         self._saved_usage = self.counters.encoded(), self.recency.latest
         self._on_change = on_change
 
     def save_usage(self) -> None:
         counts, latest = self.counters.encoded(), self.recency.latest
         if (counts, latest) != self._saved_usage:
-            self._memo.keep_usage(self.recency.all(), counts)
+            self._snapshot.keep_usage(self.recency.all(), counts)
             self._saved_usage = counts, latest
 
     def close(self) -> None:
         self.save_usage()
-        self._memo.close()
+        self._snapshot.close()
 
     def find(self, name: str) -> Found | None:
         """The entry as the storage has it, whether or not its blobs are there."""
@@ -92,7 +101,7 @@ class Store:
             log.warning("the entry %s is damaged, and counts as a miss", name)
             self.remove_if_broken(name)
         build = self.leases.build(request.build_key_digest or name, name)
-        mismatch = self.catalogue.keys.mismatch(key, request.same_fields, request.present_fields)
+        mismatch = self.index.keys.mismatch(key, request.same_fields, request.present_fields)
         if not request.peek and not request.follow_up:
             reason = _reason(record is not None, build, mismatch)
             self.counters.miss(reason, mismatch if reason == "differs" else ())
@@ -102,8 +111,8 @@ class Store:
         info = self.storage.info(place(BLOBS, digest))
         return info.size if info else None
 
-    def open_blob(self, digest: str, offset: int) -> Reader:
-        """Call it inside `catalogue.reading`, which keeps the blob."""
+    def open_blob(self, digest: str, offset: int) -> ObjectReader:
+        """Call it inside `index.reading`, which keeps the blob."""
         try:
             if (size := self.blob_size(digest)) is None:
                 raise FileNotFoundError
@@ -117,20 +126,20 @@ class Store:
 
     @contextmanager
     def upload(self, digest: str, size: int) -> Iterator[Upload]:
-        with self.space.admitting(digest, size), Upload(digest, size, self._staging) as upload:
+        with self.capacity.admitting(digest, size), Upload(digest, size, self._staging) as upload:
             yield upload
 
     def finish(self, upload: Upload) -> None:
         upload.check_whole()
         path = place(BLOBS, upload.digest)
         self.storage.adopt(path, upload)  # this can take minutes, so not in a turn
-        with self.inventory.changing():
-            self.inventory.announce(path)
+        with self.index_sync.changing():
+            self.index_sync.announce(path)
             try:
-                self.space.evict(self.space.victims_for(Arrival(blobs=[upload.digest])))
+                self.capacity.evict(self.capacity.victims_for(Arrival(blobs=[upload.digest])))
             except ResourceExhaustedError:
-                if upload.digest in self.catalogue.unnamed:
-                    self.inventory.delete(path)
+                if upload.digest in self.index.unnamed:
+                    self.index_sync.delete(path)
                 raise
         self.counters.add(bytes_written=upload.size)
 
@@ -140,7 +149,7 @@ class Store:
         name, data = manifests.key_digest(manifest.key.fields), request.manifest.SerializeToString()
         fence = self.leases.renewed(request.lease) if request.HasField("lease") else nullcontext()
         self.remove_damaged_blobs(manifest, only_if_odd_size=True)
-        with self.inventory.changing(), fence:
+        with self.index_sync.changing(), fence:
             if request.expected_digest and request.expected_digest != self._digest_under(name):
                 raise AbortedError("the entry has been replaced or removed: look it up again")
             if absent := self.absent_blobs(manifest):
@@ -149,15 +158,15 @@ class Store:
                     "Write them, then commit again"
                 )
             blobs = {blob.digest for blob in manifest.blobs}
-            for digest in blobs - self.catalogue.blob_sizes.keys():  # left by a killed server
-                self.inventory.announce(place(BLOBS, digest))
-            old = self.catalogue.entries.get(name)
+            for digest in blobs - self.index.blob_sizes.keys():  # left by a killed server
+                self.index_sync.announce(place(BLOBS, digest))
+            old = self.index.entries.get(name)
             added = len(data) - (old.info.size if old else 0)
-            victims = self.space.victims_for(Arrival(name, blobs, added, 0 if old else 1))
-            self.inventory.write(place(MANIFESTS, name), data)
+            victims = self.capacity.victims_for(Arrival(name, blobs, added, 0 if old else 1))
+            self.index_sync.write(place(MANIFESTS, name), data)
             if not request.expected_digest:  # signing an entry again is no use of it
                 self.recency.touch(name)
-            self.space.evict(victims)
+            self.capacity.evict(victims)
 
     def invalidate(self, request: pb.InvalidateRequest) -> bool:
         name = manifests.key_digest(request.key.fields)
@@ -167,25 +176,25 @@ class Store:
         self.remove_damaged_blobs(found.manifest)
         if request.only_if_damaged:
             return self.remove_if_broken(name)
-        with self.inventory.changing():
+        with self.index_sync.changing():
             if removed := self._digest_under(name) == request.manifest_digest:
                 self._remove(name)
         return removed
 
     def pin(self, name: str, pinned: bool) -> None:
         """A pin outlives a damaged entry, so the one that replaces it is pinned too."""
-        with self.inventory.changing():
-            if name not in self.catalogue.entries and (pinned or name not in self.catalogue.pins):
+        with self.index_sync.changing():
+            if name not in self.index.entries and (pinned or name not in self.index.pins):
                 raise NotFoundError(f"no entry has the key {name}: list them", field="key_digest")
             if pinned:
-                self.inventory.write(place(PINS, name), b"")
+                self.index_sync.write(place(PINS, name), b"")
             else:
-                self.inventory.delete(place(PINS, name))
+                self.index_sync.delete(place(PINS, name))
 
     def remove(self, name: str) -> pb.RemoveResponse:
-        with self.inventory.changing():
-            if removed := name in self.catalogue.entries:
-                if name in self.catalogue.pins:
+        with self.index_sync.changing():
+            if removed := name in self.index.entries:
+                if name in self.index.pins:
                     raise FailedPreconditionError(
                         f"the entry {name[:12]} is pinned: unpin it first"
                     )
@@ -205,14 +214,14 @@ class Store:
         if self.leases.release(request):
             self._on_change(request.lease.key_digest)
             if self.storage.shared:
-                with self.inventory.changing():
-                    self.inventory.announce(place(LEASES, request.lease.key_digest))
+                with self.index_sync.changing():
+                    self.index_sync.announce(place(LEASES, request.lease.key_digest))
 
     def remove_if_broken(self, name: str) -> bool:
         """Remove an entry whose manifest is damaged, or which lacks a blob."""
         if found := self.find(name):
             self.remove_damaged_blobs(found.manifest, only_if_odd_size=True)
-        with self.inventory.changing():
+        with self.index_sync.changing():
             found = self.find(name)
             if broken := found is None or bool(self.absent_blobs(found.manifest)):
                 self._remove(name)
@@ -229,7 +238,7 @@ class Store:
     def is_damaged(self, digest: str) -> bool:
         found = hashlib.sha256()
         try:
-            with self.catalogue.reading(digest), closing(self.open_blob(digest, 0)) as blob:
+            with self.index.reading(digest), closing(self.open_blob(digest, 0)) as blob:
                 while data := blob.read(CHUNK_BYTES):
                     found.update(data)
         except NotFoundError:
@@ -242,19 +251,19 @@ class Store:
 
     def remove_blob(self, digest: str, seen: Info) -> None:
         """Unless it has been written again since it was seen."""
-        with self.inventory.changing():
+        with self.index_sync.changing():
             current = self.storage.info(place(BLOBS, digest))
             if current and current.version == seen.version:
                 log.warning("removing the damaged blob %s", digest)
-                self.inventory.delete(place(BLOBS, digest))
+                self.index_sync.delete(place(BLOBS, digest))
 
     def _digest_under(self, name: str) -> str:
         found = self.find(name)
         return found.sealed.digest if found else ""
 
     def _remove(self, name: str) -> None:
-        self.inventory.delete(place(MANIFESTS, name))
-        self.space.collect()
+        self.index_sync.delete(place(MANIFESTS, name))
+        self.capacity.collect()
 
 
 def _reason(damaged: bool, build: pb.Build | None, mismatch: list[str]) -> str:

@@ -10,8 +10,8 @@ from google.protobuf.message import DecodeError
 
 from warmkiln.manifests import number_in
 from warmkiln.v1.cache_pb2 import GetStatsResponse, Manifest
-from warmkiln_cache.index import Catalogue
-from warmkiln_cache.index_snapshot import Memo
+from warmkiln_cache.index import Index
+from warmkiln_cache.index_snapshot import IndexSnapshot
 from warmkiln_cache.storage import USES, Storage, place
 
 log = logging.getLogger(__name__)
@@ -23,18 +23,18 @@ _LONGEST_BUILD_SECONDS = 7 * 24 * 3600
 class Recency:
     """On a bucket each use is also left as a small object, for the other servers."""
 
-    def __init__(self, storage: Storage, catalogue: Catalogue, memo: Memo) -> None:
+    def __init__(self, storage: Storage, index: Index, snapshot: IndexSnapshot) -> None:
         self._storage = storage
-        self._catalogue = catalogue
+        self._index = index
         self._unshared: dict[str, float] = {}
         self.latest = 0.0  # the last use since this server started
-        for name, used in memo.uses():
-            if (entry := catalogue.entries.get(name)) and used <= time.time():
+        for name, used in snapshot.uses():
+            if (entry := index.entries.get(name)) and used <= time.time():
                 entry.used = used
 
     def touch(self, name: str) -> None:
         now = time.time()
-        if entry := self._catalogue.entries.get(name):
+        if entry := self._index.entries.get(name):
             entry.used = self.latest = now
         if self._storage.shared:
             self._unshared[name] = now
@@ -46,7 +46,7 @@ class Recency:
 
     def last_use(self, name: str) -> float:
         """By any server."""
-        entry = self._catalogue.entries[name]
+        entry = self._index.entries[name]
         if self._storage.shared and (record := self._storage.read(place(USES, name))):
             try:
                 entry.used = max(entry.used, float(record.data))
@@ -56,11 +56,11 @@ class Recency:
 
     def remove_leftovers(self) -> None:
         for name, _ in self._storage.listing(USES):
-            if name not in self._catalogue.entries:
+            if name not in self._index.entries:
                 self._storage.delete(place(USES, name))
 
     def all(self) -> list[tuple[str, float]]:
-        return [(name, entry.used) for name, entry in self._catalogue.entries.copy().items()]
+        return [(name, entry.used) for name, entry in self._index.entries.copy().items()]
 
 
 class Counters:

@@ -78,12 +78,12 @@ func New(address string, options ...Option) (*Client, error) {
 		security = grpc.WithTransportCredentials(credentials.NewTLS(c.tls))
 	}
 	// The default backs off to two minutes, and would miss a restarted server for that long.
-	pace := backoff.DefaultConfig
-	pace.BaseDelay, pace.MaxDelay = 200*time.Millisecond, 2*time.Second
+	delays := backoff.DefaultConfig
+	delays.BaseDelay, delays.MaxDelay = 200*time.Millisecond, 2*time.Second
 	usual := []grpc.DialOption{
 		security,
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 30 * time.Second}),
-		grpc.WithConnectParams(grpc.ConnectParams{Backoff: pace, MinConnectTimeout: 20 * time.Second}),
+		grpc.WithConnectParams(grpc.ConnectParams{Backoff: delays, MinConnectTimeout: 20 * time.Second}),
 	}
 	connection, err := grpc.Dial(address, append(usual, c.dialling...)...)
 	if err != nil {

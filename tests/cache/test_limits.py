@@ -89,8 +89,8 @@ UNITS = {"kB": 10**3, "KiB": 2**10, "Mi": 2**20, "m": 10**6, "GB": 10**9, "gib":
 
 
 @given(st.integers(2, 4096), st.sampled_from(["", " "]), st.sampled_from(list(UNITS)))
-def test_a_size_is_read_as_people_write_it(number, space, unit):
-    assert setting("max_size", f"{number}.5{space}{unit}") == (2 * number + 1) * UNITS[unit] // 2
+def test_a_size_is_read_as_people_write_it(number, capacity, unit):
+    assert setting("max_size", f"{number}.5{capacity}{unit}") == (2 * number + 1) * UNITS[unit] // 2
 
 
 @pytest.mark.parametrize(

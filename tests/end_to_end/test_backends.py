@@ -68,9 +68,11 @@ def tuned(zoo):
 def bench(request, zoo, tuned, tmp_path_factory):
     (backend, device), home = request.param, tmp_path_factory.mktemp("backend")
     if device == "cuda" and (
-        obstacle := open_backends(torch.device("cuda", 0), {})[backend].availability().cannot_load
+        unavailable := open_backends(torch.device("cuda", 0), {})[backend]
+        .availability()
+        .cannot_load
     ):
-        pytest.skip(obstacle)
+        pytest.skip(unavailable)
     models = {n: str(zoo.home / n) for model in DENOISERS for n in (model, f"{model}-tuned")}
     with ExitStack() as stack:
         cache = stack.enter_context(cache_server(home / "cache"))

@@ -60,7 +60,7 @@ def test_eight_replicas_miss_one_key_at_once(fleet, caches):
 
 
 @pytest.fixture
-def rivals(fleet, caches):
+def alternatives(fleet, caches):
     """One replica that is building, and one that waits for it."""
     fleet.hold("first")
     first = fleet.replica("first", caches[0].address, ONE_ENGINE, SHORT_LEASE, flavour=b"first")
@@ -71,15 +71,15 @@ def rivals(fleet, caches):
     return first, second
 
 
-def test_the_builder_is_killed(fleet, rivals):
-    first, second = rivals
+def test_the_builder_is_killed(fleet, alternatives):
+    first, second = alternatives
     first.kill()
     assert outcomes(second.draw().engines) == ["BUILT"]
     assert fleet.builds() == [("first", "denoiser"), ("second", "denoiser")]
 
 
-def test_the_builder_is_paused_past_its_lease(fleet, caches, rivals):
-    first, second = rivals
+def test_the_builder_is_paused_past_its_lease(fleet, caches, alternatives):
+    first, second = alternatives
     first.pause()
     assert outcomes(second.draw().engines) == ["BUILT"]
     published = digests(caches[0])

@@ -15,13 +15,13 @@ from tests.support.pictures import EQUAL_DB, describe, oracle, outcomes, psnr
 from tests.support.servers import cache_server, inference_server
 from warmkiln import BuildFailedError, CacheClient, Client
 from warmkiln_service.backends import open_backends
-from warmkiln_service.backends.base import Blueprint
+from warmkiln_service.backends.base import BuildSpec
 from warmkiln_service.backends.interface import Interface
 from warmkiln_service.backends.onnx import weight_slots
 from warmkiln_service.backends.onnxruntime.providers import PROVIDERS, OnnxRuntimeOptions
 from warmkiln_service.backends.onnxruntime.session import Session
 from warmkiln_service.backends.tensorrt.builder import EngineBuilder
-from warmkiln_service.backends.tensorrt.library import Library, TensorRtOptions
+from warmkiln_service.backends.tensorrt.library import TensorRtLibrary, TensorRtOptions
 from warmkiln_service.models.weights import Weights
 from warmkiln_service.pipeline.families import COMPONENT_NAMES
 from warmkiln_service.recipe import Recipe
@@ -90,8 +90,8 @@ def built(name, width, count, folder):
     with torch.device("meta"):
         module = layers(width, count)
     recipe = backend.adapt(Recipe(), "denoiser")
-    blueprint = Blueprint(module, lambda m, given: {"output": m(given["x"])}, {"x": (1, 4, width)})
-    backend.build(dataclasses.replace(blueprint, recipe=recipe), folder, folder)
+    build_spec = BuildSpec(module, lambda m, given: {"output": m(given["x"])}, {"x": (1, 4, width)})
+    backend.build(dataclasses.replace(build_spec, recipe=recipe), folder, folder)
     return backend
 
 
@@ -102,7 +102,7 @@ def small(tmp_path_factory):
 
 
 def test_tensorrt_finds_every_weight_by_name_for_a_refit(small):
-    builder = EngineBuilder(Library("tensorrt_rtx"), TensorRtOptions())
+    builder = EngineBuilder(TensorRtLibrary("tensorrt_rtx"), TensorRtOptions())
     builder.parse(small, interface := Interface.read(small))
     assert builder.network.num_inputs == 1
     names = list(weight_slots(interface))
@@ -159,11 +159,11 @@ def test_backends_share_one_export_and_fastest_chooses_among_real_ones(replica, 
     exported = graphs("onnx")
     with replica(backend="fastest", **settings) as kiln:
         (winner,) = kiln.compile([(48, 48)])
-        contest = kiln.list_engines()[0].choices[0]
+        tuning = kiln.list_engines()[0].choices[0]
     assert len(exported) == 1
     assert graphs("openvino") == graphs("onnxruntime") == graphs("onnx") == exported
-    assert set(contest.seconds) == {"inductor", "openvino", "onnxruntime"}
-    assert winner.backend == min(contest.seconds, key=contest.seconds.get)
+    assert set(tuning.seconds) == {"inductor", "openvino", "onnxruntime"}
+    assert winner.backend == min(tuning.seconds, key=tuning.seconds.get)
 
 
 @pytest.mark.slow

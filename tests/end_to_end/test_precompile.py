@@ -83,8 +83,8 @@ def test_the_cache_goes_down_during_a_build(fleet, returns):
     cache = fleet.cache(listen=(address := free_address()))
     fleet.hold("gate")
     with ThreadPoolExecutor(1) as thread:
-        patience = f"--build-lease-seconds={60 if returns else 1}"
-        gate = thread.submit(fleet.precompile, address, ONE_ENGINE, patience)
+        wait = f"--build-lease-seconds={60 if returns else 1}"
+        gate = thread.submit(fleet.precompile, address, ONE_ENGINE, wait)
         try:
             eventually(fleet.builds)
             cache.kill()

@@ -315,7 +315,7 @@ def test_no_partial_image_passes_a_safety_checker(demo_copy, tmp_path):
     ids=["nothing", "half a header", "a byte after a request", "half a body"],
 )
 def test_connections_that_stall_are_closed_and_others_are_then_served(tmp_path, monkeypatch, sent):
-    for name in ("connections.HEADER_SECONDS", "doorkeeper.BODY_SECONDS"):
+    for name in ("connections.HEADER_SECONDS", "middleware.BODY_SECONDS"):
         monkeypatch.setattr(f"warmkiln_service.gateway.{name}", 0.5)
     limits = dict.fromkeys(["max_running_requests", "max_queued_requests", "max_other_calls"], 1)
     with gateway(tmp_path, **limits) as kiln, ExitStack() as held:

@@ -32,9 +32,9 @@ WEIGHTS = "diffusion_pytorch_model.safetensors"
 
 
 def load(source, data_dir, precisions=None, **settings):
-    with open_snapshots(data_dir) as snapshots:
+    with open_snapshots(data_dir) as weight_store:
         chosen = ModelSettings(source=str(source), **settings)
-        return Loader(snapshots, torch.device("cpu")).model("test", chosen, None, precisions)
+        return Loader(weight_store, torch.device("cpu")).model("test", chosen, None, precisions)
 
 
 def edit_json(path, **changes):

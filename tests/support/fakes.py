@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from warmkiln.errors import BuildFailedError
 from warmkiln_service.backends import EAGER, choose_backend
-from warmkiln_service.backends.base import Availability, Manner
+from warmkiln_service.backends.base import Availability, BackendCapabilities
 from warmkiln_service.engines import assignment
 from warmkiln_service.memory.materialized import whole
 from warmkiln_service.pipeline.families import FAMILIES
@@ -18,7 +18,7 @@ class FakeCompiler:
     """Plays both the backend and the build subprocess."""
 
     name: str = "fake"
-    manner: Manner = field(default_factory=Manner)
+    capabilities: BackendCapabilities = field(default_factory=BackendCapabilities)
     version: str = "1"
     content: bytes = b"a plan"
     flavour: bytes = b""  # makes a plan differ from another's, and still load
@@ -31,7 +31,7 @@ class FakeCompiler:
 
     def install(self, monkeypatch):
         monkeypatch.setattr(assignment, "choose_backend", self.choose)
-        monkeypatch.setattr(replica, "Builder", lambda *settings: self)
+        monkeypatch.setattr(replica, "BuildLauncher", lambda *settings: self)
 
     def choose(self, name, backends):
         return choose_backend(name, backends) if name == EAGER else [self]
@@ -45,8 +45,8 @@ class FakeCompiler:
     def fingerprint(self):
         return {"runtime_version": self.version}
 
-    async def build(self, need, destination):
-        self.builds.append(need.call.component.name)
+    async def build(self, spec, destination):
+        self.builds.append(spec.call.component.name)
         self.running += 1
         self.most_at_once = max(self.most_at_once, self.running)
         try:
@@ -55,11 +55,11 @@ class FakeCompiler:
                 await asyncio.sleep(0.01)
             if self.failure:
                 raise BuildFailedError(self.failure)
-            component = need.call.component
-            names = need.model.family.name, component.name, component.variant
-            which = " ".join(["", need.recipe.precision, *names])
+            component = spec.call.component
+            names = spec.model.family.name, component.name, component.variant
+            which = " ".join(["", spec.recipe.precision, *names])
             (destination / "plan.bin").write_bytes(
-                self.content + self.flavour + (need.digest + which).encode()
+                self.content + self.flavour + (spec.digest + which).encode()
             )
         finally:
             self.running -= 1

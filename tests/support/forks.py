@@ -163,7 +163,7 @@ def die_at_a_step(fuse, patch):
     for owner, names in (
         (os, ["posix_fallocate", "fsync", "replace", "unlink"]),
         (files.StagedFile, ["write"]),
-        (disk_table.Index, ["set", "delete"]),
+        (disk_table.DiskTable, ["set", "delete"]),
         (Bucket, ["write", "swap", "adopt", "delete"]),
     ):
         for name in names:

@@ -57,8 +57,10 @@ def shared_steps(gpu, settings, requests):
     compiler.may_finish.set()
     with pytest.MonkeyPatch.context() as patch, ThreadPoolExecutor(len(requests)) as callers:
         compiler.install(patch)
-        patch.setattr("warmkiln_service.scheduling.scheduler._PATIENCE_SECONDS", 1)
-        patch.setattr("warmkiln_service.scheduling.policy.Pace.seconds", lambda pace, now: 1.0)
+        patch.setattr("warmkiln_service.scheduling.scheduler._GRACE_SECONDS", 1)
+        patch.setattr(
+            "warmkiln_service.scheduling.policy.LatencyEstimate.seconds", lambda latency, now: 1.0
+        )
         with serving(gpu, backend="auto", **settings) as kiln:
             kiln.compile(requests=[requests[0] | {"batch_size": n} for n in (1, len(requests))])
             for each in requests:

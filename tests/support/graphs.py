@@ -1,4 +1,4 @@
-"""Runs a rewritten graph in PyTorch, where each kernel is its twin."""
+"""Runs a rewritten graph in PyTorch, where each kernel is its reference."""
 
 import copy
 

@@ -35,10 +35,10 @@ def prompt_tags(data):
     prompt = data.decode(errors="replace")
     affinity_of(pb.GenerateRequest(prompt=prompt))
     with suppress(InvalidArgumentError):
-        rest, wishes = loras.take_tags(prompt)
+        rest, requested_loras = loras.take_tags(prompt)
         assert "<lora:" not in rest.lower()
-        assert (rest == prompt) != bool(wishes)
-        assert all(each.name and not math.isnan(each.scale) for each in wishes)
+        assert (rest == prompt) != bool(requested_loras)
+        assert all(each.name and not math.isnan(each.scale) for each in requested_loras)
 
 
 def sizes_and_warm_ups(data):

@@ -212,15 +212,15 @@ class OnDevice(torch.Tensor):
                 gpu.wait("an index from the host, or a mask")
         elif any(each.ndim for each in on_host) or (on_host and name in ("cat", "stack")):
             raise RuntimeError(f"{name} expected all tensors to be on the same device")
-        stays = keywords.get("device", gpu.device).type == NAME
-        if name == "_to_copy" and not stays and not keywords.get("non_blocking"):
+        lifetimes = keywords.get("device", gpu.device).type == NAME
+        if name == "_to_copy" and not lifetimes and not keywords.get("non_blocking"):
             gpu.wait("a copy to the host")
         given = {id(_host(each)): each for each in tensors}
         plain = {key: each for key, each in keywords.items() if key != "pin_memory"}
         result = operator(*tree_map(_host, arguments), **tree_map(_host, plain))
 
         def placed(each):
-            if not torch.is_tensor(each) or not stays:
+            if not torch.is_tensor(each) or not lifetimes:
                 return each
             is_given = id(each) in given and operator._schema.is_mutable
             return given[id(each)] if is_given else OnDevice(each)

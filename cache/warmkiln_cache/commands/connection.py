@@ -13,14 +13,16 @@ from warmkiln import CacheClient
 from warmkiln.cli.arguments import Parser
 from warmkiln.errors import InvalidArgumentError
 from warmkiln.transport import CACHE_ADDRESS
-from warmkiln_cache.eviction import Limits
+from warmkiln_cache.eviction import CacheLimits
 from warmkiln_cache.files import FORMAT_FILE
 from warmkiln_cache.hosting import settings
 from warmkiln_cache.server import CACHE_FOLDER, embedded_cache
 from warmkiln_cache.settings import ConnectionSettings
 
 _TIMEOUT_SECONDS = 60
-_NO_LIMITS = Limits(sys.maxsize, sys.maxsize)  # the owner's are unknown, and nothing may be evicted
+_NO_LIMITS = CacheLimits(
+    sys.maxsize, sys.maxsize
+)  # the owner's are unknown, and nothing may be evicted
 _KEYS = ("signing_key", "trusted_keys")
 
 

@@ -31,12 +31,12 @@ class Info:
 
 
 @dataclass(frozen=True, slots=True)
-class Record:
+class StoredObject:
     data: bytes
     info: Info
 
 
-class Reader(Protocol):
+class ObjectReader(Protocol):
     def read(self, size: int, /) -> bytes: ...
 
     def close(self) -> None: ...
@@ -49,11 +49,11 @@ class Storage(Protocol):
 
     def info(self, path: str) -> Info | None: ...
 
-    def read(self, path: str) -> Record | None: ...
+    def read(self, path: str) -> StoredObject | None: ...
 
     def write(self, path: str, data: bytes) -> None: ...
 
-    def swap(self, path: str, data: bytes, previous: Record | None) -> Record | None:
+    def swap(self, path: str, data: bytes, previous: StoredObject | None) -> StoredObject | None:
         """Write only if the object is still as it was read. None if it is not."""
 
     def delete(self, path: str) -> None: ...
@@ -61,7 +61,7 @@ class Storage(Protocol):
     def listing(self, folder: str) -> Iterator[tuple[str, Info]]:
         """The digests in a folder. Files that are not named as ours are left out."""
 
-    def open(self, path: str, offset: int) -> Reader:
+    def open(self, path: str, offset: int) -> ObjectReader:
         """Raises FileNotFoundError."""
 
     def adopt(self, path: str, staged: StagedFile) -> None:

@@ -19,8 +19,8 @@ from warmkiln_cache.storage import (
     FORMAT_VERSION,
     MAX_RECORD_BYTES,
     Info,
-    Reader,
-    Record,
+    ObjectReader,
+    StoredObject,
     parse_place,
 )
 
@@ -87,12 +87,14 @@ class Bucket:
         except FileNotFoundError:
             return None
 
-    def read(self, path: str) -> Record | None:
+    def read(self, path: str) -> StoredObject | None:
         try:
             with _bucket_errors():
                 found = self._store.get(path)
                 info = _info(found.meta)
-                return Record(bytes(found.bytes()) if info.size <= MAX_RECORD_BYTES else b"", info)
+                return StoredObject(
+                    bytes(found.bytes()) if info.size <= MAX_RECORD_BYTES else b"", info
+                )
         except FileNotFoundError:
             return None
 
@@ -100,7 +102,7 @@ class Bucket:
         with _bucket_errors():
             self._store.put(path, data)
 
-    def swap(self, path: str, data: bytes, previous: Record | None) -> Record | None:
+    def swap(self, path: str, data: bytes, previous: StoredObject | None) -> StoredObject | None:
         mode: Any = {"e_tag": previous.info.version} if previous else "create"
         with _bucket_errors():
             try:
@@ -109,7 +111,7 @@ class Bucket:
                 # If the answer to a first attempt was lost, the retry meets our own write.
                 current = self.read(path)
                 return current if current and current.data == data else None
-        return Record(data, Info(len(data), 0, result["e_tag"] or ""))
+        return StoredObject(data, Info(len(data), 0, result["e_tag"] or ""))
 
     def delete(self, path: str) -> None:
         with _bucket_errors(), suppress(FileNotFoundError):
@@ -122,7 +124,7 @@ class Bucket:
                     if parsed := parse_place(found["path"]):
                         yield parsed[1], _info(found)
 
-    def open(self, path: str, offset: int) -> Reader:
+    def open(self, path: str, offset: int) -> ObjectReader:
         with _bucket_errors():
             options: Any = {"range": {"offset": offset}} if offset else None
             return _Download(iter(self._store.get(path, options=options).stream(CHUNK_BYTES)))

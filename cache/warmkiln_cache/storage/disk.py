@@ -13,8 +13,8 @@ from warmkiln_cache.storage import (
     MAX_RECORD_BYTES,
     PINS,
     Info,
-    Reader,
-    Record,
+    ObjectReader,
+    StoredObject,
     parse_place,
 )
 
@@ -35,18 +35,18 @@ class Disk:
         except FileNotFoundError:
             return None
 
-    def read(self, path: str) -> Record | None:
+    def read(self, path: str) -> StoredObject | None:
         try:
             with (self._folder / path).open("rb") as file:
                 info = _info(os.fstat(file.fileno()))
-                return Record(file.read(min(info.size, MAX_RECORD_BYTES)), info)
+                return StoredObject(file.read(min(info.size, MAX_RECORD_BYTES)), info)
         except FileNotFoundError:
             return None
 
     def write(self, path: str, data: bytes) -> None:
         write_atomically(self._folder / path, data, self._staging)
 
-    def swap(self, path: str, data: bytes, previous: Record | None) -> Record | None:
+    def swap(self, path: str, data: bytes, previous: StoredObject | None) -> StoredObject | None:
         with self._swapping:
             if self.read(path) != previous:
                 return None
@@ -65,7 +65,7 @@ class Disk:
                     except FileNotFoundError:  # removed since the scan
                         continue
 
-    def open(self, path: str, offset: int) -> Reader:
+    def open(self, path: str, offset: int) -> ObjectReader:
         file = (self._folder / path).open("rb", buffering=0)
         file.seek(offset)
         if hasattr(os, "posix_fadvise"):  # a wider read-ahead

@@ -366,7 +366,7 @@ type EngineUse struct {
 	Loras []string `protobuf:"bytes,12,rep,name=loras,proto3" json:"loras,omitempty"`
 	// Set if the engine covers a range of shapes.
 	Profile *Profile `protobuf:"bytes,13,opt,name=profile,proto3" json:"profile,omitempty"`
-	// Calls of this component that a wider engine made instead, together with other requests' calls.
+	// Calls of this component that an engine for a larger batch made instead, together with other requests' calls.
 	Shared []*SharedCalls `protobuf:"bytes,14,rep,name=shared,proto3" json:"shared,omitempty"`
 }
 
@@ -574,7 +574,7 @@ type Choice struct {
 	unknownFields protoimpl.UnknownFields
 
 	// The work that was timed, such as "linear 512 tokens, 320 to 320", or "backend" for the
-	// contest that `fastest` held.
+	// comparison that `fastest` made.
 	Sample string `protobuf:"bytes,1,opt,name=sample,proto3" json:"sample,omitempty"`
 	// The candidate that the plan uses.
 	Chosen string `protobuf:"bytes,2,opt,name=chosen,proto3" json:"chosen,omitempty"`

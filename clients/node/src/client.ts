@@ -140,8 +140,8 @@ export class Client {
     if (affinity) headers.set("x-warmkiln-affinity", affinity);
     if (requestId) headers.set("x-request-id", requestId);
     const bytes = encode(method.input, request);
-    const patience = { retries: this.#retries, deadline: Date.now() + timeoutMs, signal };
-    return retrying(patience, (attempt) => read(this.#replies(method, bytes, headers, patience), attempt));
+    const policy = { retries: this.#retries, deadline: Date.now() + timeoutMs, signal };
+    return retrying(policy, (attempt) => read(this.#replies(method, bytes, headers, policy), attempt));
   }
 
   /** On the wire, a unary reply is a stream of one. */

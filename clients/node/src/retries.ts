@@ -4,7 +4,7 @@ import { WarmkilnError } from "./errors.js";
 
 const LONGEST_WAIT_MS = 120_000;
 
-export interface Patience {
+export interface RetryPolicy {
   retries: number;
   /** In milliseconds since 1970, or Infinity. */
   deadline: number;
@@ -12,7 +12,7 @@ export interface Patience {
 }
 
 export async function retrying<T>(
-  { retries, deadline, signal }: Patience,
+  { retries, deadline, signal }: RetryPolicy,
   attempt: (number: number) => Promise<T>,
 ): Promise<T> {
   for (let number = 1; ; number++) {

@@ -28,7 +28,7 @@ class AsyncClient:
         retries: int = DEFAULT_RETRIES,
     ) -> None:
         self.address = address
-        self._dialler = calls.Dialler(address, token, tracer_provider, retries)
+        self._channels = calls.ChannelFactory(address, token, tracer_provider, retries)
         if tls is None:
             self._channel = grpc.aio.insecure_channel(address, CHANNEL_OPTIONS)
         else:
@@ -106,10 +106,13 @@ class AsyncClient:
         return response
 
     async def _ask(self, method: str, request: object, timeout: float | None) -> Any:
-        patience, send = self._dialler.patience(method, timeout), getattr(self._stub, method)
-        async for attempt in AsyncRetrying(**patience.policy):
-            with attempt, self._dialler.call(method, request) as headers:
-                response = await send(request, timeout=patience.seconds_left, metadata=headers)
+        retry_policy, send = (
+            self._channels.retry_policy(method, timeout),
+            getattr(self._stub, method),
+        )
+        async for attempt in AsyncRetrying(**retry_policy.policy):
+            with attempt, self._channels.call(method, request) as headers:
+                response = await send(request, timeout=retry_policy.seconds_left, metadata=headers)
         return response
 
     async def _read(
@@ -120,12 +123,15 @@ class AsyncClient:
         timeout: float | None,
         request_id: str | None = None,
     ) -> calls.Reply:
-        patience, send = self._dialler.patience(method, timeout), getattr(self._stub, method)
+        retry_policy, send = (
+            self._channels.retry_policy(method, timeout),
+            getattr(self._stub, method),
+        )
         reply = calls.Reply(listener)
-        async for attempt in AsyncRetrying(**patience.policy):
-            with attempt, self._dialler.call(method, request, request_id) as headers:
+        async for attempt in AsyncRetrying(**retry_policy.policy):
+            with attempt, self._channels.call(method, request, request_id) as headers:
                 reply.begin()
-                call = send(request, timeout=patience.seconds_left, metadata=headers)
+                call = send(request, timeout=retry_policy.seconds_left, metadata=headers)
                 try:
                     async for event in call:
                         reply.take(event)

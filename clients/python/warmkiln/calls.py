@@ -14,7 +14,7 @@ from warmkiln import context
 from warmkiln.affinity import affinity_of
 from warmkiln.errors import DataLossError, InvalidArgumentError, typed_errors
 from warmkiln.messages import ImageInput, message
-from warmkiln.retries import Patience, check_retries
+from warmkiln.retries import RetryPolicy, check_retries
 from warmkiln.transport import AFFINITY_HEADER, INFERENCE_SERVICE, SEEDS
 from warmkiln.v1 import engine_pb2, inference_pb2
 
@@ -121,7 +121,7 @@ def compile_request(
     return message(inference_pb2.CompileRequest, fields)
 
 
-class Dialler:
+class ChannelFactory:
     """What each call of one client carries."""
 
     def __init__(
@@ -132,9 +132,9 @@ class Dialler:
         self._token = context.token_headers(token)
         self._tracer = get_tracer("warmkiln", tracer_provider=provider)
 
-    def patience(self, method: str, timeout: float | None) -> Patience:
+    def retry_policy(self, method: str, timeout: float | None) -> RetryPolicy:
         # Through a mesh, a second Reload would reach another replica, and hide the first's fate.
-        return Patience(0 if method == "Reload" else self._retries, timeout)
+        return RetryPolicy(0 if method == "Reload" else self._retries, timeout)
 
     @contextmanager
     def call(

@@ -60,7 +60,7 @@ class Client(Connection):
         retries: int = DEFAULT_RETRIES,
     ) -> None:
         """Spans go to the application's own tracer provider, unless another is given."""
-        self._dialler = calls.Dialler(address, token, tracer_provider, retries)
+        self._channels = calls.ChannelFactory(address, token, tracer_provider, retries)
         super().__init__(address, tls)
         self._stub = InferenceServiceStub(self._channel)
 
@@ -127,10 +127,10 @@ class Client(Connection):
         return response
 
     def _ask(self, method: str, request: object, timeout: float | None) -> Any:
-        patience = self._dialler.patience(method, timeout)
-        for attempt in Retrying(**patience.policy):
-            with attempt, self._dialler.call(method, request) as headers:
-                response = getattr(self._stub, method)(request, patience.seconds_left, headers)
+        retry_policy = self._channels.retry_policy(method, timeout)
+        for attempt in Retrying(**retry_policy.policy):
+            with attempt, self._channels.call(method, request) as headers:
+                response = getattr(self._stub, method)(request, retry_policy.seconds_left, headers)
         return response
 
     def _read(
@@ -141,11 +141,11 @@ class Client(Connection):
         timeout: float | None,
         request_id: str | None = None,
     ) -> calls.Reply:
-        patience, reply = self._dialler.patience(method, timeout), calls.Reply(listener)
-        for attempt in Retrying(**patience.policy):
-            with attempt, self._dialler.call(method, request, request_id) as headers:
+        retry_policy, reply = self._channels.retry_policy(method, timeout), calls.Reply(listener)
+        for attempt in Retrying(**retry_policy.policy):
+            with attempt, self._channels.call(method, request, request_id) as headers:
                 reply.begin()
-                call = getattr(self._stub, method)(request, patience.seconds_left, headers)
+                call = getattr(self._stub, method)(request, retry_policy.seconds_left, headers)
                 with self._streaming(call):
                     for event in call:
                         reply.take(event)

@@ -29,7 +29,7 @@ def check_retries(retries: int) -> None:
         )
 
 
-class Patience:
+class RetryPolicy:
     """One call's. Its timeout covers every attempt, and the waits between them."""
 
     def __init__(self, retries: int, timeout: float | None) -> None:

@@ -44,7 +44,7 @@ def choose_backend(name: str, backends: Mapping[str, Backend[Any]]) -> list[Back
         return "this server runs with --backend eager"
     if name in ("auto", FASTEST):
         loading = (each for each in backends.values() if not each.availability().cannot_load)
-        usable = (each for each in loading if not each.manner.traces_in_server)
+        usable = (each for each in loading if not each.capabilities.traces_in_server)
         first = next(iter(backends.values()))
         return (
             list(islice(usable, None if name == FASTEST else 1)) or first.availability().cannot_load

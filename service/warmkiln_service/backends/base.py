@@ -21,14 +21,14 @@ Tensors = Mapping[str, Tensor]
 Signature = Mapping[str, tuple[int, ...]]  # the shape of each fp32 input, by name
 Runner = Callable[[Tensors], Tensors]  # a bound engine, or eager PyTorch
 
-# An output with this prefix saves work if it is passed back while the lasting inputs are the same.
+# An output with this prefix saves work if it is passed back with the same step-invariant inputs.
 MEMO = "memo/"
 
 PlanT = TypeVar("PlanT")
 
 
 @dataclass(frozen=True)
-class Span:
+class ShapeRange:
     """The sizes that a profile's engine takes."""
 
     least: Signature
@@ -37,7 +37,7 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class BuildSpec:
     """A component at one shape. The module is on the meta device: it has no weights."""
 
     module: nn.Module
@@ -46,8 +46,8 @@ class Blueprint:
     recipe: Recipe = field(default_factory=Recipe)
     exact: tuple[str, ...] = ()  # inputs that a narrower type would round: timesteps, token ids
     repeated: tuple[str, ...] = ()  # inputs whose second half of rows repeats the first
-    lasting: tuple[str, ...] = ()  # inputs that stay the same through a request
-    span: Span | None = None  # with one, `signature` is the size to be fastest at
+    invariant_inputs: tuple[str, ...] = ()  # inputs that stay the same through a request
+    shape_range: ShapeRange | None = None  # with one, `signature` is the size to be fastest at
     weights_file: Path | None = None  # for a baked recipe
 
     def real_weights(self) -> Weights:
@@ -67,7 +67,7 @@ class Shared:
 
 
 @dataclass(frozen=True)
-class Manner:
+class BackendCapabilities:
     """What the service must know of a backend's ways."""
 
     precisions: tuple[Precision, ...] = ("fp32", "bf16", "fp16")
@@ -89,8 +89,8 @@ def refuse_quantization(backend: str, recipe: Recipe, **methods: tuple[Quantizat
         return
     for library, known in methods.items():
         if recipe.quantization in known:
-            if obstacle := missing("int8" if library == "torchao" else library, library):
-                raise FailedPreconditionError(f"quantize needs {library}, and {obstacle}")
+            if unavailable := missing("int8" if library == "torchao" else library, library):
+                raise FailedPreconditionError(f"quantize needs {library}, and {unavailable}")
             return
     raise FailedPreconditionError(
         f"quantize has {recipe.quantization}, which {backend} lacks here: on a CPU, inductor has "
@@ -125,7 +125,7 @@ class Backend(Protocol[PlanT]):
     def options(self) -> Options: ...
 
     @property
-    def manner(self) -> Manner: ...
+    def capabilities(self) -> BackendCapabilities: ...
 
     def adapt(self, recipe: Recipe, component: str) -> Recipe:
         """As this backend would follow it. Raises if it cannot."""
@@ -135,7 +135,7 @@ class Backend(Protocol[PlanT]):
     def fingerprint(self) -> Mapping[str, str]:
         """Key fields for all that the backend puts into a plan. Must not need a compiler."""
 
-    def build(self, blueprint: Blueprint, folder: Path, scratch: Path) -> None:
+    def build(self, build_spec: BuildSpec, folder: Path, scratch: Path) -> None:
         """Write the plan's files to `folder`. Runs in a process of its own."""
 
     def load(self, folder: Path) -> PlanT: ...

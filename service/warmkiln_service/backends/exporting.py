@@ -1,17 +1,17 @@
-"""From a blueprint to a rewritten graph, which a compiler or the ONNX exporter takes."""
+"""From a build spec to a rewritten graph, which a compiler or the ONNX exporter takes."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, fx
 
-from warmkiln_service.backends.base import Blueprint
+from warmkiln_service.backends.base import BuildSpec
 from warmkiln_service.backends.choices import Choices
 from warmkiln_service.backends.interface import Interface, Slot
 from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.rewrites import rewrite
 from warmkiln_service.rewrites.base import Context
-from warmkiln_service.rewrites.graph import Graph, Source, fakes, free_sides, trace, value
+from warmkiln_service.rewrites.graph import Graph, TensorSource, fakes, free_sides, trace, value
 from warmkiln_service.rewrites.tuning import Tuner
 
 
@@ -30,27 +30,31 @@ class Exported:
             )
 
 
-def traced(blueprint: Blueprint) -> Graph:
-    dtype, span = DTYPES[blueprint.recipe.precision], blueprint.span
+def traced(build_spec: BuildSpec) -> Graph:
+    dtype, shape_range = DTYPES[build_spec.recipe.precision], build_spec.shape_range
     inputs = {
-        name: torch.empty(size, device="meta", dtype=None if name in blueprint.exact else dtype)
-        for name, size in (span.traced if span else blueprint.signature).items()
+        name: torch.empty(size, device="meta", dtype=None if name in build_spec.exact else dtype)
+        for name, size in (shape_range.traced if shape_range else build_spec.signature).items()
     }
-    sides = {name: free_sides(span.least[name], span.most[name]) for name in inputs if span}
-    return trace(blueprint.module, blueprint.run, inputs, sides, blueprint.recipe.precision)
+    sides = {
+        name: free_sides(shape_range.least[name], shape_range.most[name])
+        for name in inputs
+        if shape_range
+    }
+    return trace(build_spec.module, build_spec.run, inputs, sides, build_spec.recipe.precision)
 
 
 def rewritten(
     graph: Graph,
-    blueprint: Blueprint,
+    build_spec: BuildSpec,
     tuner: Tuner,
     device: torch.device,
     conv_1x1_as_mm: bool = True,
 ) -> Exported:
-    facts = blueprint.repeated, blueprint.lasting, device, conv_1x1_as_mm
-    places = rewrite(graph, Context(blueprint.recipe, tuner, *facts))
+    facts = build_spec.repeated, build_spec.invariant_inputs, device, conv_1x1_as_mm
+    places = rewrite(graph, Context(build_spec.recipe, tuner, *facts))
     module = graph.finish(device)
-    slots = tuple(_slot(blueprint, source, value(node)) for node, source in graph.sources.items())
+    slots = tuple(_slot(build_spec, source, value(node)) for node, source in graph.sources.items())
     examples = fakes([value(node) for node in graph.sources], device)
     for node in module.graph.nodes:
         node.meta.clear()  # inductor would take its meta tensors for the device to compile for
@@ -58,9 +62,17 @@ def rewritten(
     return Exported(module, examples, interface, Choices(rewrites=places, measured=tuner.choices))
 
 
-def _slot(blueprint: Blueprint, source: Source, example: Tensor) -> Slot:
-    slot, span, name = Slot.of(source, example), blueprint.span, source.name
-    if span is None or source.kind != "input" or span.least[name] == span.most[name]:
+def _slot(build_spec: BuildSpec, source: TensorSource, example: Tensor) -> Slot:
+    slot, shape_range, name = Slot.of(source, example), build_spec.shape_range, source.name
+    if (
+        shape_range is None
+        or source.kind != "input"
+        or shape_range.least[name] == shape_range.most[name]
+    ):
         return slot
-    sizes = {"least": span.least[name], "shape": blueprint.signature[name], "most": span.most[name]}
+    sizes = {
+        "least": shape_range.least[name],
+        "shape": build_spec.signature[name],
+        "most": shape_range.most[name],
+    }
     return slot.model_copy(update={**sizes, "strides": ()})

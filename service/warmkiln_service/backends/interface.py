@@ -9,13 +9,13 @@ from torch import Tensor
 
 from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.recipe import Precision
-from warmkiln_service.rewrites.graph import Source
+from warmkiln_service.rewrites.graph import TensorSource
 
 INTERFACE_FILE = "plan.json"
 
 
 class Slot(BaseModel, frozen=True):
-    source: Source
+    source: TensorSource
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: str
@@ -42,7 +42,7 @@ class Slot(BaseModel, frozen=True):
         return [at for at, side in enumerate(self.least) if side != self.most[at]]
 
     @staticmethod
-    def of(source: Source, tensor: Tensor) -> "Slot":
+    def of(source: TensorSource, tensor: Tensor) -> "Slot":
         shape, strides, dtype = _form(tensor)
         return Slot(source=source, shape=shape, strides=strides, dtype=dtype)
 

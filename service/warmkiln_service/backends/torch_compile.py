@@ -18,8 +18,8 @@ from torch import Tensor
 from warmkiln.errors import quoted, suggestion
 from warmkiln_service.backends.base import (
     Availability,
-    Blueprint,
-    Manner,
+    BackendCapabilities,
+    BuildSpec,
     Options,
     Runner,
     refuse_quantization,
@@ -43,7 +43,7 @@ class TorchCompileOptions(Options, frozen=True):
 
 
 @dataclass(frozen=True)
-class Plan:
+class TorchCompilePlan:
     folder: Path
     interface: Interface
     device: torch.device
@@ -81,7 +81,7 @@ class Plan:
 class TorchCompileBackend:
     name = "torch-compile"
     options_class = TorchCompileOptions
-    manner = Manner(starts_cold=True, traces_in_server=True)
+    capabilities = BackendCapabilities(starts_cold=True, traces_in_server=True)
 
     def __init__(self, device: torch.device, options: TorchCompileOptions) -> None:
         self.options = options
@@ -114,13 +114,13 @@ class TorchCompileBackend:
             or "own",
         }
 
-    def build(self, blueprint: Blueprint, folder: Path, scratch: Path) -> None:
+    def build(self, build_spec: BuildSpec, folder: Path, scratch: Path) -> None:
         from warmkiln_service.backends.exporting import rewritten, traced
 
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(scratch / "inductor")
         if self._device.type != "cpu":
             torch.accelerator.set_device_index(self._device)
-        exported = rewritten(traced(blueprint), blueprint, Tuner(), self._device)
+        exported = rewritten(traced(build_spec), build_spec, Tuner(), self._device)
         program = exported.program()
         program.example_inputs = None
         torch.export.save(program, folder / _PROGRAM_FILE)
@@ -131,10 +131,10 @@ class TorchCompileBackend:
         if caches := torch.compiler.save_cache_artifacts():
             (folder / _CACHES_FILE).write_bytes(caches[0])
 
-    def load(self, folder: Path) -> Plan:
-        return Plan(folder, Interface.read(folder), self._device, self.options)
+    def load(self, folder: Path) -> TorchCompilePlan:
+        return TorchCompilePlan(folder, Interface.read(folder), self._device, self.options)
 
-    def bind(self, plan: Plan, weights: Weights) -> Runner:
+    def bind(self, plan: TorchCompilePlan, weights: Weights) -> Runner:
         return BoundPlan(with_weights(plan.run, plan.interface, weights), plan.interface, weights)
 
     def _zeros(self, slot: Slot) -> Tensor:

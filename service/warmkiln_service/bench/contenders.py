@@ -59,7 +59,7 @@ class Peer:
     def _run(self, trial: Trial, first_start: bool) -> Any:
         folder = self.scratch / f"{self.runtime.module}-{self.precision}"
         folder.mkdir(exist_ok=True)
-        order = {
+        task = {
             "module": self.runtime.module,
             "precision": self.precision,
             "folder": str(folder),
@@ -69,7 +69,7 @@ class Peer:
         started = time.monotonic()
         peer = subprocess.run(
             [sys.executable, "-P", "-m", peers.__name__],
-            input=json.dumps(order),
+            input=json.dumps(task),
             capture_output=True,
             text=True,
             check=False,

@@ -13,8 +13,8 @@ from warmkiln_service.pipeline.loading import Loader
 
 
 def diffusers_pipeline(source: str, data_dir: Path, dtype: torch.dtype = torch.float32) -> Any:
-    with open_snapshots(data_dir) as snapshots:
-        loader = Loader(snapshots, torch.device("cpu"))
+    with open_snapshots(data_dir) as weight_store:
+        loader = Loader(weight_store, torch.device("cpu"))
         found, layout = loader.locate(source), loader.layout(ModelSettings(source=source))
     family = layout.family
     if family not in (STABLE_DIFFUSION, STABLE_DIFFUSION_XL) or not found.path.is_dir():

@@ -44,8 +44,8 @@ def main(argv: Sequence[str]) -> None:
         first = replica("first")
         _say("\n1. The first picture does not wait for a compiler.")
         eager_seconds = _draw(first, out / "1-eager.png")
-        if obstacle := _obstacle(first):
-            _say(f"\nThe rest of the demo needs engines, and cannot build them: {obstacle}.")
+        if unavailable := _unavailable_reason(first):
+            _say(f"\nThe rest of the demo needs engines, and cannot build them: {unavailable}.")
         else:
             _say("\n2. Its engines build in the background.")
             _await_engines(first)
@@ -76,7 +76,7 @@ def _draw(kiln: Client, path: Path) -> float:
     return seconds
 
 
-def _obstacle(kiln: Client) -> str:
+def _unavailable_reason(kiln: Client) -> str:
     compilers = [each for each in kiln.server_info().backends if each.name != "eager"]
     return "" if any(each.can_build for each in compilers) else compilers[0].reason
 

@@ -38,8 +38,10 @@ def main(argv: Sequence[str]) -> None:
         return
     packages = ("warmkiln", "torch", "diffusers", "transformers", "grpcio")
     print(", ".join(f"{name} {version(name)}" for name in packages))
-    wider = ", and bf16 for transformers and all else that may overflow" if "bf16" in others else ""
-    print(f"precision auto means {usual} here{wider}")
+    batch_engines = (
+        ", and bf16 for transformers and all else that may overflow" if "bf16" in others else ""
+    )
+    print(f"precision auto means {usual} here{batch_engines}")
     print_machine(found.hardware, found.backends)
     for problem in found.problems:
         print(f"problem: {problem}")

@@ -39,8 +39,8 @@ def main(argv: Sequence[str]) -> None:
     add_ons |= dict.fromkeys(settings.controlnets.values(), ControlNetModel)
     wanted = [*((each.source, each) for each in models.values()), *add_ons.items()]
     failures = []
-    with open_snapshots(settings.data_dir) as snapshots:
-        loader = Loader(snapshots, torch.device("cpu"), hub_for(settings))
+    with open_snapshots(settings.data_dir) as weight_store:
+        loader = Loader(weight_store, torch.device("cpu"), hub_for(settings))
         for label, what in wanted:
             try:
                 if isinstance(what, type):
@@ -52,7 +52,7 @@ def main(argv: Sequence[str]) -> None:
                 for kind, source in parts:
                     source.fetched(with_weights=(is_module := issubclass(kind, torch.nn.Module)))
                     if is_module:
-                        pin_weights(source, snapshots)
+                        pin_weights(source, weight_store)
             except (WarmkilnError, OSError) as error:
                 failures.append(f"{label}: {error}")
             else:

@@ -16,8 +16,8 @@ from warmkiln_service.config.memory import DISK
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.assignment import precision_rules
 from warmkiln_service.engines.selection import select
-from warmkiln_service.memory.limits import Limits, free_memory, limits_for
-from warmkiln_service.memory.placed_modules import Berth, Berths
+from warmkiln_service.memory.limits import MemoryLimits, free_memory, limits_for
+from warmkiln_service.memory.placed_modules import PlacedModule, PlacedModules
 from warmkiln_service.models import folder, modules
 from warmkiln_service.models.casting import as_if_narrowed
 from warmkiln_service.models.parts import Part, config_in
@@ -31,7 +31,11 @@ from warmkiln_service.recipe import Precision
 from warmkiln_service.serving.hardware import MODERN_GPU, choose_device, fast_precisions
 from warmkiln_service.serving.repository import hub_for
 
-_STAYS = {"kept": "through a request", "cached": "until room is needed", "brief": "for its turn"}
+_LIFETIMES = {
+    "kept": "through a request",
+    "cached": "until room is needed",
+    "brief": "for its turn",
+}
 
 
 @dataclass(frozen=True)
@@ -42,26 +46,26 @@ class Row:
     file_bytes: int  # 0 if they are not here yet, or are inside a single file
     memory_bytes: int
     places: dict[str, int]  # while it runs. "ram" and "disk" stream.
-    stays: str
+    lifetimes: str
     eager_reason: str
 
 
-def forecast(settings: Settings) -> tuple[Limits, list[Row], list[str]]:
+def forecast(settings: Settings) -> tuple[MemoryLimits, list[Row], list[str]]:
     limits, rules = _machine(settings)
     rows, warnings = list[Row](), list[str]()
-    with open_snapshots(settings.data_dir) as snapshots:
-        loader = Loader(snapshots, CPU, hub_for(settings))
+    with open_snapshots(settings.data_dir) as weight_store:
+        loader = Loader(weight_store, CPU, hub_for(settings))
         for name in settings.models:
             try:
-                berths, files = _berths(name, settings, loader, rules[name], limits)
+                placed_modules, files = _placed_modules(name, settings, loader, rules[name], limits)
             except WarmkilnError as error:
                 raise FailedPreconditionError(f"model {name}: {error}") from error
-            rows += (_row(each, files[each.label.part]) for each in berths.own.values())
-            warnings += (f"model {name}: {each}" for each in berths.warnings())
+            rows += (_row(each, files[each.label.part]) for each in placed_modules.own.values())
+            warnings += (f"model {name}: {each}" for each in placed_modules.warnings())
     return limits, rows, warnings
 
 
-def _machine(settings: Settings) -> tuple[Limits, dict[str, PrecisionRule]]:
+def _machine(settings: Settings) -> tuple[MemoryLimits, dict[str, PrecisionRule]]:
     """A GPU whose budget is a size need not be here. It is then taken to have bf16."""
     named = settings.device if ":" in settings.device else f"{settings.device}:0"
     stated = {named: settings.memory_budget, **settings.max_memory}
@@ -78,9 +82,9 @@ def _machine(settings: Settings) -> tuple[Limits, dict[str, PrecisionRule]]:
     return limits_for(settings, str(device), free_memory(device)), rules
 
 
-def _berths(
-    name: str, settings: Settings, loader: Loader, rule: PrecisionRule, limits: Limits
-) -> tuple[Berths, dict[str, int]]:
+def _placed_modules(
+    name: str, settings: Settings, loader: Loader, rule: PrecisionRule, limits: MemoryLimits
+) -> tuple[PlacedModules, dict[str, int]]:
     own = settings.of_model(name)
     layout = loader.layout(own, converts=False)
     if layout.graphs:
@@ -96,7 +100,7 @@ def _berths(
     for part, storage in placing.storage_of(layout.family, parts, own).items():
         weights = parts[part].weights
         parts[part] = replace(parts[part], weights=weights and as_if_narrowed(weights, storage))
-    return placing.berths_for(name, layout.family, parts, rule, own, limits), files
+    return placing.place_modules(name, layout.family, parts, rule, own, limits), files
 
 
 def _empty_part(
@@ -108,16 +112,18 @@ def _empty_part(
     size = modules.size_on_disk(files)
     if modules.is_quantised(place):
         return Part(nn.Module(), "", None, size, precision_for(config_in(place))), size
-    outline = modules.empty_module(kind, place)
-    return Part(outline, "", Weights(outline, modules.mapped_sources(outline, files))), size
+    request_shape = modules.empty_module(kind, place)
+    return Part(
+        request_shape, "", Weights(request_shape, modules.mapped_sources(request_shape, files))
+    ), size
 
 
-def _row(berth: Berth, file_bytes: int) -> Row:
-    placement = berth.placement
-    places = Counter({placement.device: berth.part.fixed_size}) + placement.footprint
+def _row(placed: PlacedModule, file_bytes: int) -> Row:
+    placement = placed.placement
+    places = Counter({placement.device: placed.part.fixed_size}) + placement.footprint
     for block, place in placement.places.items():
         if place == DISK:
             places["ram" if block in placement.in_ram else DISK] += block.size - block.staying_size
-    label, stays = berth.label, _STAYS[placement.stay]
-    sizes, reason = (file_bytes, berth.size, dict(+places)), berth.obstacle_to_engines()
-    return Row(label.model, label.part, berth.precision, *sizes, stays, reason)
+    label, lifetimes = placed.label, _LIFETIMES[placement.lifetime]
+    sizes, reason = (file_bytes, placed.size, dict(+places)), placed.engine_unavailable_reason()
+    return Row(label.model, label.part, placed.precision, *sizes, lifetimes, reason)

@@ -89,38 +89,38 @@ def _entries(settings: Settings, given: argparse.Namespace) -> list[tuple[str, W
 async def _run(
     settings: Settings, given: argparse.Namespace, cache: CacheClient, warnings: list[str]
 ) -> list["Finding"]:
-    from warmkiln_service.commands.precompile_gate import Gate, needs_in
-    from warmkiln_service.engines.entries import Record
+    from warmkiln_service.commands.precompile_gate import PrecompileGate, specs_in
+    from warmkiln_service.engines.entries import EngineEntry
     from warmkiln_service.serving.replica import open_replica
 
     if task := asyncio.current_task():  # so that its leases are given back
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     async with open_replica(settings, Telemetry()) as replica:
-        edition = replica.editions.current
-        needs = await asyncio.to_thread(needs_in, edition, _entries(settings, given))
-        gate = Gate(edition, cache, given.pin, warnings)
+        snapshot = replica.snapshots.current
+        specs = await asyncio.to_thread(specs_in, snapshot, _entries(settings, given))
+        gate = PrecompileGate(snapshot, cache, given.pin, warnings)
         if not given.check:
             with output.progress_bar() as bar:
                 line = bar.add_task("", total=None)
 
                 def show(event: object) -> None:
-                    if isinstance(event, Record):
-                        bar.update(line, description=f"{event.need}: {event.state.name.lower()}")
+                    if isinstance(event, EngineEntry):
+                        bar.update(line, description=f"{event.spec}: {event.state.name.lower()}")
 
-                await gate.build(needs, show)
-        return [await gate.find(need) for need in needs]
+                await gate.build(specs, show)
+        return [await gate.find(spec) for spec in specs]
 
 
 def _described(finding: "Finding") -> dict[str, object]:
-    need = finding.need
+    spec = finding.spec
     return {
-        "model": need.model.name,
-        "component": need.call.component.name,
-        "shape": asdict(need.call.shape),
-        "profile": asdict(need.profile) if need.profile else None,
-        "backend": need.backend,
-        "precision": need.key["precision"],
-        "key": need.digest if need.has_engine else None,
+        "model": spec.model.name,
+        "component": spec.call.component.name,
+        "shape": asdict(spec.call.shape),
+        "profile": asdict(spec.profile) if spec.profile else None,
+        "backend": spec.backend,
+        "precision": spec.key["precision"],
+        "key": spec.digest if spec.has_engine else None,
         "state": finding.state,
         "reason": finding.reason,
         "mismatch": list(finding.mismatch),
@@ -129,7 +129,7 @@ def _described(finding: "Finding") -> dict[str, object]:
 
 
 def _complaint(lacking: Sequence["Finding"], only_checked: bool) -> str:
-    shown = [f"{each.need} ({each.reason.splitlines()[0]})" for each in lacking]
+    shown = [f"{each.spec} ({each.reason.splitlines()[0]})" for each in lacking]
     if (rest := len(shown) - _NAMED_IN_AN_ERROR) > 0:
         shown[_NAMED_IN_AN_ERROR:] = [f"{rest} more"]
     advice = "run this without --check" if only_checked else "mend that, and run this again"

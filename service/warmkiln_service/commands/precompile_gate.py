@@ -17,22 +17,25 @@ from warmkiln.errors import (
 )
 from warmkiln.manifests import Key, key_digest
 from warmkiln_service.config.warmup import Warmup
-from warmkiln_service.engines.backend_tuner import contest_of
-from warmkiln_service.engines.entries import Notice, Outcome, State, Use
-from warmkiln_service.engines.keys import Need, plan_key_of
+from warmkiln_service.engines.backend_tuner import tuning_spec
+from warmkiln_service.engines.entries import EngineOutcome, EngineState, EngineUse, Notice
+from warmkiln_service.engines.keys import EngineSpec, plan_key_of
 from warmkiln_service.rpc.checks import inside
-from warmkiln_service.rpc.warming import needs_of
+from warmkiln_service.rpc.warming import specs_of
 from warmkiln_service.serving.events import Event, Report
-from warmkiln_service.serving.snapshot import Edition
+from warmkiln_service.serving.snapshot import ServingSnapshot
 
 Standing = Literal["built", "rebound", "cached", "unchecked", "missing", "failed", "eager"]
-_STANDINGS: dict[Outcome, Standing] = {Outcome.BUILT: "built", Outcome.REBOUND: "rebound"}
+_STANDINGS: dict[EngineOutcome, Standing] = {
+    EngineOutcome.BUILT: "built",
+    EngineOutcome.REBOUND: "rebound",
+}
 _POLL_SECONDS = 0.5
 
 
 @dataclass
 class Finding:
-    need: Need
+    spec: EngineSpec
     state: Standing
     reason: str = ""
     mismatch: Sequence[str] = ()
@@ -43,103 +46,103 @@ class Finding:
         return self.state not in ("missing", "failed")
 
 
-def needs_in(edition: Edition, entries: Sequence[tuple[str, Warmup]]) -> list[Need]:
+def specs_in(snapshot: ServingSnapshot, entries: Sequence[tuple[str, Warmup]]) -> list[EngineSpec]:
     """Each entry comes with where it was given. All are read before the first build."""
-    if problems := edition.catalogue.problems(edition.settings.loras):
+    if problems := snapshot.repository.problems(snapshot.settings.loras):
         raise FailedPreconditionError("; ".join(problems))
-    needs: dict[str, Need] = {}
+    specs: dict[str, EngineSpec] = {}
     for origin, entry in entries:
         with inside(origin):
-            for need in needs_of(edition, entry.request(), lambda size: nullcontext()):
+            for spec in specs_of(snapshot, entry.request(), lambda size: nullcontext()):
                 # Models that share a part share its engine, but not always their reasons for none.
-                needs.setdefault(need.digest if need.has_engine else str(need), need)
-    if not any(need.has_engine for need in needs.values()):
-        reason = next(filter(None, map(edition.supply.eager_reason, needs.values())), "")
+                specs.setdefault(spec.digest if spec.has_engine else str(spec), spec)
+    if not any(spec.has_engine for spec in specs.values()):
+        reason = next(filter(None, map(snapshot.manager.eager_reason, specs.values())), "")
         raise FailedPreconditionError(
             f"no engine would be used, as {reason or 'no component is selected'}: "
             "change the settings, or leave this step out"
         )
-    return list(needs.values())
+    return list(specs.values())
 
 
-class Gate:
+class PrecompileGate:
     def __init__(
-        self, edition: Edition, cache: CacheClient, pins: bool, warnings: list[str]
+        self, snapshot: ServingSnapshot, cache: CacheClient, pins: bool, warnings: list[str]
     ) -> None:
-        assert edition.supply.engines, "`needs_in` has found a need for one"
+        assert snapshot.manager.engines, "`specs_in` has found that an engine is needed"
         self._warnings = warnings
-        self._supply, self._engines = edition.supply, edition.supply.engines
-        self._settings = edition.settings
+        self._manager, self._engines = snapshot.manager, snapshot.manager.engines
+        self._settings = snapshot.settings
         self._cache, self._pins = cache, pins
         self._made: dict[str, Standing] = {}
         self._failures: dict[str, str] = {}
 
-    async def build(self, needs: Sequence[Need], report: Report) -> None:
+    async def build(self, specs: Sequence[EngineSpec], report: Report) -> None:
         """A failure does not stop the rest, unless it is the cache's."""
 
         def hear(event: Event) -> None:
             if isinstance(event, Notice) and event.text not in self._warnings:
                 self._warnings.append(event.text)
-            elif isinstance(event, Use) and event.outcome in _STANDINGS:
-                self._made[event.need.digest] = _STANDINGS[event.outcome]
+            elif isinstance(event, EngineUse) and event.outcome in _STANDINGS:
+                self._made[event.spec.digest] = _STANDINGS[event.outcome]
             report(event)
 
         # Few at a time, so that a long list stays under max_pending_builds.
         slots = asyncio.Semaphore(min(self._settings.max_builds, self._settings.max_pending_builds))
 
-        async def build_one(need: Need) -> None:
+        async def build_one(spec: EngineSpec) -> None:
             async with slots:
                 try:
-                    await self._supply.compile([need], hear)
+                    await self._manager.compile([spec], hear)
                 except WarmkilnError as error:
-                    self._failures[need.digest] = str(error)
-                await self._await_publishing(need)
-                await self.find(need)  # pins it, before later ones can evict it
+                    self._failures[spec.digest] = str(error)
+                await self._await_publishing(spec)
+                await self.find(spec)  # pins it, before later ones can evict it
 
-        tasks = [asyncio.create_task(build_one(need)) for need in needs if need.has_engine]
+        tasks = [asyncio.create_task(build_one(spec)) for spec in specs if spec.has_engine]
         try:
             await asyncio.gather(*tasks)
         finally:
             for task in tasks:
                 task.cancel()
 
-    async def find(self, asked: Need) -> Finding:
+    async def find(self, asked: EngineSpec) -> Finding:
         """Raises if the cache does not answer."""
         if not asked.has_engine:
-            return Finding(asked, "eager", self._supply.eager_reason(asked))
+            return Finding(asked, "eager", self._manager.eager_reason(asked))
         if failure := self._failures.get(asked.digest):
             return Finding(asked, "failed", failure)
-        need, keys = asked, list[Key]()
-        if asked.rivals:
-            keys.append(contest_of(asked.entrants).plan_key)
+        spec, keys = asked, list[Key]()
+        if asked.alternatives:
+            keys.append(tuning_spec(asked.candidates).plan_key)
             verdict = await self._look_up(keys[0])
-            winner = await self._engines.contests.winner(asked.entrants, self._warnings)
+            winner = await self._engines.backend_tuner.winner(asked.candidates, self._warnings)
             if not (winner and isinstance(verdict, Hit)):
                 return Finding(asked, "missing", "the cache does not say which backend is fastest")
-            need = winner
+            spec = winner
         # A machine that can build and not run, as for a GPU that it lacks, can only give a plan.
-        obstacle = self._supply.eager_reason(need)
-        found = await self._look_up(need.plan_key if obstacle else need.key)
+        unavailable = self._manager.eager_reason(spec)
+        found = await self._look_up(spec.plan_key if unavailable else spec.key)
         if not isinstance(found, Hit):
-            return await self._missing(need, found)
-        state = "unchecked" if obstacle else self._made.get(need.digest, "cached")
-        finding = Finding(need, state, obstacle)
+            return await self._missing(spec, found)
+        state = "unchecked" if unavailable else self._made.get(spec.digest, "cached")
+        finding = Finding(spec, state, unavailable)
         if self._pins:
-            keys = [need.key, need.plan_key, *keys]
+            keys = [spec.key, spec.plan_key, *keys]
             finding.pinned = await asyncio.to_thread(lambda: list(self._pin(keys)))
         return finding
 
-    async def _missing(self, need: Need, found: Miss | UntrustedEntryError) -> Finding:
+    async def _missing(self, spec: EngineSpec, found: Miss | UntrustedEntryError) -> Finding:
         if isinstance(found, UntrustedEntryError):
-            return Finding(need, "missing", str(found))
+            return Finding(spec, "missing", str(found))
         reason = "the cache has no engine like it"
-        if (record := self._engines.registry.record(need)) and record.state is State.LOADED:
+        if (entry := self._engines.registry.entry(spec)) and entry.state is EngineState.LOADED:
             reason = "the cache did not take it, or has evicted it: check its max_size"
         elif found.build and found.build.failure:
             reason = f"its build failed on {found.build.holder!r}"
         elif found.mismatch:
             reason = f"the nearest differs in {', '.join(found.mismatch)}"
-        return Finding(need, "missing", reason, found.mismatch)
+        return Finding(spec, "missing", reason, found.mismatch)
 
     async def _look_up(self, key: Key) -> Hit | Miss | UntrustedEntryError:
         try:
@@ -161,11 +164,11 @@ class Gate:
                 self._cache.pin(digest)
                 yield digest
 
-    async def _await_publishing(self, need: Need) -> None:
+    async def _await_publishing(self, spec: EngineSpec) -> None:
         """A cache that only restarts should not cost a build."""
         deadline = time.monotonic() + self._settings.build_lease_seconds
         while time.monotonic() < deadline:
-            records = filter(None, map(self._engines.registry.record, need.entrants))
-            if all(record.published for record in records):
+            entries = filter(None, map(self._engines.registry.entry, spec.candidates))
+            if all(entry.published for entry in entries):
                 return
             await asyncio.sleep(_POLL_SECONDS)

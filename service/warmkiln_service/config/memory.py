@@ -87,7 +87,7 @@ def _names(meaning: str) -> Any:
     return Field(default_factory=tuple, description=f"{meaning}, with commas between")
 
 
-class Placing(BaseModel, frozen=True):
+class OffloadSettings(BaseModel, frozen=True):
     """A model has the server's, but for those that it sets."""
 
     offload: Mode = Field(default="none", description="none, model, sequential, group or balanced")
@@ -121,17 +121,19 @@ class Placing(BaseModel, frozen=True):
             return "device_map places every module: leave out offload and its two lists"
         return ""
 
-    def placing_for(self, own: "Placing") -> dict[str, Any]:
+    def offloading_for(self, own: "OffloadSettings") -> dict[str, Any]:
         """What `own` takes from these. Its choice of a way to place replaces the whole of ours."""
         given = set(own.model_fields_set)
         if "device_map" in given:
             given |= {"offload", "always_offload", "never_offload"}
         if given & {"offload", "always_offload", "never_offload"}:
             given.add("device_map")
-        return {name: getattr(self, name) for name in Placing.model_fields if name not in given}
+        return {
+            name: getattr(self, name) for name in OffloadSettings.model_fields if name not in given
+        }
 
 
-class Budgeting(BaseModel, frozen=True):
+class BudgetSettings(BaseModel, frozen=True):
     memory_budget: Amount | None = Field(
         default=None,
         description="the device's memory for weights, engines, calls and builds: a size, or a "

@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 from warmkiln.errors import InvalidArgumentError, quoted, suggestion
 from warmkiln_cache.hosting.settings import Count, problem_in
 from warmkiln_service.config.forms import Names
-from warmkiln_service.config.memory import Placing
+from warmkiln_service.config.memory import OffloadSettings
 from warmkiln_service.recipe import Precision
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
@@ -40,7 +40,7 @@ class RequestDefaults(BaseModel, frozen=True):
     guidance_rescale: float | None = Field(None, ge=0, le=1)
 
 
-class ModelSettings(Placing, frozen=True):
+class ModelSettings(OffloadSettings, frozen=True):
     source: str
     revision: str = ""
     variant: str = Field(default="", pattern=r"^\w*$")

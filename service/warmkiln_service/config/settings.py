@@ -19,7 +19,7 @@ from warmkiln_cache.settings import ConnectionSettings
 from warmkiln_service.config import models as model_settings
 from warmkiln_service.config.access import AccessSettings
 from warmkiln_service.config.forms import Names, as_table
-from warmkiln_service.config.memory import Budgeting, Placing
+from warmkiln_service.config.memory import BudgetSettings, OffloadSettings
 from warmkiln_service.config.models import NAME, Entry, ModelSettings
 from warmkiln_service.config.warmup import Warmups, with_paths_beside
 from warmkiln_service.recipe import Precision, Quantization
@@ -89,7 +89,12 @@ def _limit(default: int, meaning: str) -> int:
 
 
 class Settings(
-    Budgeting, Placing, AccessSettings, ConnectionSettings, settings.ServerSettings, frozen=True
+    BudgetSettings,
+    OffloadSettings,
+    AccessSettings,
+    ConnectionSettings,
+    settings.ServerSettings,
+    frozen=True,
 ):
     models: Annotated[dict[str, Entry], AfterValidator(_valid_models)] = Field(
         default={"demo": "demo"}
@@ -230,7 +235,7 @@ class Settings(
         return self.max_running_requests + self.max_queued_requests + self.max_other_calls
 
     def limits(self) -> dict[str, int]:
-        others = "threads", *Budgeting.model_fields, *Placing.model_fields
+        others = "threads", *BudgetSettings.model_fields, *OffloadSettings.model_fields
         return {name: value for name, value in self if type(value) is int and name not in others}
 
     def of_model(self, name: str) -> ModelSettings:
@@ -238,7 +243,7 @@ class Settings(
         own = model_settings.in_full(self.models[name])
         shared = "safety_checker", "partial_loras", "backend", "components"
         unset = (key for key in shared if getattr(own, key) in (None, ""))
-        inherited = {key: getattr(self, key) for key in unset} | self.placing_for(own)
+        inherited = {key: getattr(self, key) for key in unset} | self.offloading_for(own)
         if problem := (whole := own.model_copy(update=inherited)).contradiction():
             raise InvalidArgumentError(f"for the model {name}, {problem}")
         return whole

@@ -10,55 +10,57 @@ from typing import Any
 from warmkiln_service.backends.base import Backend, Runner
 from warmkiln_service.backends.interface import INTERFACE_FILE, Interface
 from warmkiln_service.engines.entries import Plan
-from warmkiln_service.engines.keys import Need
+from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.memory.eviction import Item
 from warmkiln_service.memory.limits import RAM
-from warmkiln_service.memory.placed_modules import Berth
-from warmkiln_service.memory.residency import POLL_SECONDS, Hold, Residency, Tenant
+from warmkiln_service.memory.placed_modules import PlacedModule
+from warmkiln_service.memory.residency import POLL_SECONDS, Allocation, Reservation, Residency
 from warmkiln_service.models.weights import Weights
 from warmkiln_service.recipe import Precision
 
 _COMPILER_BYTES = 1_500_000_000  # a build of Stable Diffusion's UNet peaks at 1.35 GB
 
 
-def engine_tenant(backend: Backend[Any], plan: Plan, berth: Berth) -> Tenant[Runner]:
-    """Loading it binds the berth's weights to the plan."""
-    weights = berth.weights
+def engine_allocation(
+    backend: Backend[Any], plan: Plan, placed: PlacedModule
+) -> Allocation[Runner]:
+    """Loading it binds the module's weights to the plan."""
+    weights = placed.weights
     assert weights, "a module that cannot move gets no engine"
-    items = frozenset(_items(plan, weights, berth.precision))
-    if backend.manner.copies_weights:
+    items = frozenset(_items(plan, weights, placed.precision))
+    if backend.capabilities.copies_weights:
         items = frozenset([Item(object(), str(weights.device), sum(each.size for each in items))])
-    label = replace(berth.label, kind="engine")
-    return Tenant(label, items, partial(_bind, backend, plan.loaded, berth))
+    label = replace(placed.label, kind="engine")
+    return Allocation(label, items, partial(_bind, backend, plan.loaded, placed))
 
 
-def build_hold(need: Need, backend: Backend[Any]) -> Hold:
-    berth, device = need.berth, need.model.device
-    in_fp32 = berth.size * 4 // need.bytes_a_value
-    has_weights = need.recipe.baked or (backend.manner.copies_weights and device.type != RAM)
+def build_reservation(spec: EngineSpec, backend: Backend[Any]) -> Reservation:
+    placed, device = spec.placed, spec.model.device
+    in_fp32 = placed.size * 4 // spec.bytes_a_value
+    has_weights = spec.recipe.baked or (backend.capabilities.copies_weights and device.type != RAM)
     items = [Item(object(), RAM, _COMPILER_BYTES + (2 * in_fp32 if has_weights else 0))]
     if device.type != RAM:  # kernels are timed there, on tensors of the real sizes
-        items.append(Item(object(), str(device), berth.size))
-    tenant = Tenant(replace(berth.label, kind="build"), frozenset(items), lambda: None)
-    return Hold({tenant: "kept"}, "build")
+        items.append(Item(object(), str(device), placed.size))
+    allocation = Allocation(replace(placed.label, kind="build"), frozenset(items), lambda: None)
+    return Reservation({allocation: "kept"}, "build")
 
 
 @asynccontextmanager
-async def holding(residency: Residency, hold: Hold) -> AsyncIterator[None]:
+async def reserving(residency: Residency, reservation: Reservation) -> AsyncIterator[None]:
     """Waits for room."""
     try:
-        while not await asyncio.to_thread(residency.take, hold):
+        while not await asyncio.to_thread(residency.take, reservation):
             await asyncio.sleep(POLL_SECONDS)
         yield
     finally:
-        residency.release(hold)
+        residency.release(reservation)
 
 
-def _bind(backend: Backend[Any], plan: object, berth: Berth) -> Runner:
-    assert berth.weights and berth.part.weights
-    engine = backend.bind(plan, berth.weights)
-    if backend.manner.copies_weights:
-        berth.part.weights.let_go()
+def _bind(backend: Backend[Any], plan: object, placed: PlacedModule) -> Runner:
+    assert placed.weights and placed.part.weights
+    engine = backend.bind(plan, placed.weights)
+    if backend.capabilities.copies_weights:
+        placed.part.weights.let_go()
     return engine
 
 

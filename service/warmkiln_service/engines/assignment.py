@@ -33,8 +33,8 @@ def assign(
             reasons[model] = f"the backend of {model} is set to eager" if by_choice else chosen
             continue
         backends[model] = _able(chosen, selection, model)
-        if obstacle := chosen[0].availability().cannot_load:
-            reasons[model] = obstacle
+        if unavailable := chosen[0].availability().cannot_load:
+            reasons[model] = unavailable
     if settings.quantize and not backends:
         reason = next(iter(reasons.values()))
         raise FailedPreconditionError(f"quantize needs engines, and {reason}: leave it out")

@@ -2,17 +2,17 @@
 
 from dataclasses import replace
 
-from warmkiln_service.engines.keys import Need
+from warmkiln_service.engines.keys import EngineSpec
 
 _SAME = "model_hash", "architecture", "component", "variant", "inputs", "precision"
 
 
-def batch_sizes(engine: Need, asked: Need) -> range:
+def batch_sizes(engine: EngineSpec, asked: EngineSpec) -> range:
     """Two builds round different layers to int8, so a quantised engine never stands in."""
     own, profile = asked.call.shape, engine.profile
     if (
         any(engine.key[name] != asked.key[name] for name in _SAME)
-        or all(engine.backend != each.backend for each in asked.entrants)
+        or all(engine.backend != each.backend for each in asked.candidates)
         or engine.recipe.quantization
         or asked.recipe.quantization
     ):

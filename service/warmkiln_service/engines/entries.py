@@ -11,11 +11,11 @@ from typing import Any
 from warmkiln_service.backends.base import Runner
 from warmkiln_service.backends.choices import Choices
 from warmkiln_service.engines import scratch
-from warmkiln_service.engines.keys import Need
-from warmkiln_service.memory.residency import Tenant
+from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.memory.residency import Allocation
 
 
-class State(Enum):
+class EngineState(Enum):
     FETCHING = auto()
     QUEUED = auto()
     WAITING = auto()
@@ -27,7 +27,7 @@ class State(Enum):
     CACHED = auto()
 
 
-class Outcome(Enum):
+class EngineOutcome(Enum):
     LOADED = auto()
     FETCHED = auto()
     REBOUND = auto()
@@ -53,24 +53,24 @@ class Plan:
 @dataclass(frozen=True)
 class Engine:
     plan: Plan
-    bound: Tenant[Runner]
+    bound: Allocation[Runner]
     relative_error: float
 
 
 @dataclass(frozen=True)
-class Use:
+class EngineUse:
     """How one call gets a component run."""
 
-    need: Need
-    outcome: Outcome
-    engine: Tenant[Runner] | None = None
+    spec: EngineSpec
+    outcome: EngineOutcome
+    engine: Allocation[Runner] | None = None
     mismatch: tuple[str, ...] = ()
     reason: str = ""  # why it is eager
     bind_seconds: float = 0
     warnings: tuple[str, ...] = ()
     plan: Plan | None = None
     loras: tuple[str, ...] = ()
-    shared: tuple[tuple[str, int, int], ...] = ()  # a wider engine's key and size, and its calls
+    shared: tuple[tuple[str, int, int], ...] = ()  # a batch engine's key and size, and its calls
 
     @property
     def rewrites(self) -> Mapping[str, int]:
@@ -78,18 +78,18 @@ class Use:
 
 
 @dataclass(frozen=True)
-class Missing:
+class EngineMiss:
     """The engine needs a build."""
 
-    need: Need
+    spec: EngineSpec
     mismatch: tuple[str, ...]
     warnings: tuple[str, ...] = ()
 
 
 @dataclass
-class Record:
-    need: Need
-    state: State
+class EngineEntry:
+    spec: EngineSpec
+    state: EngineState
     since: float = field(default_factory=time.monotonic)
     mismatch: tuple[str, ...] = ()
     engine: Engine | None = None
@@ -101,15 +101,19 @@ class Record:
     is_awaited: bool = False  # a caller has waited for its build
     fleet_remembers: bool = False  # the failure is in a cache that outlasts this replica
 
-    def enter(self, state: State) -> None:
+    def enter(self, state: EngineState) -> None:
         self.state, self.since = state, time.monotonic()
 
     def use(
-        self, engine: Engine, outcome: Outcome, seconds: float = 0, warnings: Sequence[str] = ()
-    ) -> Use:
-        mismatch = () if outcome is Outcome.LOADED else self.mismatch
-        return Use(
-            self.need, outcome, engine.bound, mismatch, "", seconds, tuple(warnings), engine.plan
+        self,
+        engine: Engine,
+        outcome: EngineOutcome,
+        seconds: float = 0,
+        warnings: Sequence[str] = (),
+    ) -> EngineUse:
+        mismatch = () if outcome is EngineOutcome.LOADED else self.mismatch
+        return EngineUse(
+            self.spec, outcome, engine.bound, mismatch, "", seconds, tuple(warnings), engine.plan
         )
 
     @property
@@ -121,7 +125,7 @@ class Record:
         if not self.failure:
             return ""
         wait = self.retry_at - time.monotonic()
-        reset = f"`warmkiln cache remove {self.need.plan_digest[:12]}`"
+        reset = f"`warmkiln cache remove {self.spec.plan_digest[:12]}`"
         sooner = reset if self.fleet_remembers else "a restart"
         when = f"in {wait:.0f} s, or after {sooner}" if wait > 0 else "when it is next needed"
         return f"{self.failure}\nIt is tried again {when}."
@@ -134,4 +138,4 @@ class Notice:
     text: str
 
 
-EngineReport = Callable[[Record | Use | Notice], None]  # called on the event loop
+EngineReport = Callable[[EngineEntry | EngineUse | Notice], None]  # called on the event loop

@@ -15,8 +15,8 @@ import transformers
 import warmkiln_service
 from warmkiln.manifests import Key, key_digest
 from warmkiln_service.backends import EAGER
-from warmkiln_service.backends.base import Span
-from warmkiln_service.memory.placed_modules import Berth
+from warmkiln_service.backends.base import ShapeRange
+from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.models.architecture import architecture_of
 from warmkiln_service.models.parts import digest_config
 from warmkiln_service.models.precision import DTYPES
@@ -44,21 +44,21 @@ _PLAN_SOURCES = (
 
 
 @dataclass(frozen=True)
-class Need:
+class EngineSpec:
     """One engine that a request needs."""
 
     call: Call
     recipe: Recipe
     plan_key: Key
     profile: Profile | None = None  # then `call` is at its best shape
-    span: Span | None = None
+    shape_range: ShapeRange | None = None
     shared: tuple[tuple[Key, tuple[str, ...]], ...] = ()  # files that are also cached by themselves
-    rivals: tuple["Need", ...] = ()  # the same work on other backends, for `fastest`
+    alternatives: tuple["EngineSpec", ...] = ()  # the same work on other backends, for `fastest`
     eager_reason: str = ""  # why its placement allows no engine
 
     @property
-    def entrants(self) -> tuple["Need", ...]:
-        return self, *self.rivals
+    def candidates(self) -> tuple["EngineSpec", ...]:
+        return self, *self.alternatives
 
     @property
     def model(self) -> Model:
@@ -81,8 +81,8 @@ class Need:
         return DTYPES[self.recipe.precision].itemsize
 
     @property
-    def berth(self) -> Berth:
-        return self.call.berth_at(self.recipe.precision)
+    def placed(self) -> PlacedModule:
+        return self.call.placed_at(self.recipe.precision)
 
     @cached_property
     def working_bytes(self) -> int:
@@ -126,7 +126,7 @@ def environment_fields(backend: str, fingerprint: Mapping[str, str]) -> Key:
     }
 
 
-def need_for(call: Call, recipe: Recipe, environment: Key) -> Need:
+def spec_for(call: Call, recipe: Recipe, environment: Key) -> EngineSpec:
     component, shape = call.component, call.shape
     module = call.part.value
     config = {
@@ -161,17 +161,19 @@ def need_for(call: Call, recipe: Recipe, environment: Key) -> Need:
         fields["weights_hash"] = call.part.hash
     if component.stage == "text":
         fields["transformers_version"] = transformers.__version__
-    return Need(call, recipe, {**fields, **environment})
+    return EngineSpec(call, recipe, {**fields, **environment})
 
 
-def over_profile(need: Need, profile: Profile, span: Span) -> Need:
+def over_profile(spec: EngineSpec, profile: Profile, shape_range: ShapeRange) -> EngineSpec:
     shapes = profile.min, profile.opt, profile.max
     ranges = {
         name.removesuffix("_size"): ":".join(str(getattr(each, name)) for each in shapes)
         for name in SIZES
         if getattr(profile.min, name) != getattr(profile.max, name)
     }
-    return replace(need, plan_key={**need.plan_key, **ranges}, profile=profile, span=span)
+    return replace(
+        spec, plan_key={**spec.plan_key, **ranges}, profile=profile, shape_range=shape_range
+    )
 
 
 def _code_digest() -> str:

@@ -6,27 +6,27 @@ from dataclasses import replace
 from typing import Any
 
 from warmkiln_service.backends import EAGER
-from warmkiln_service.backends.base import Backend, Shared, Span
+from warmkiln_service.backends.base import Backend, ShapeRange, Shared
 from warmkiln_service.engines.keys import (
     SCHEMA_VERSION,
-    Need,
+    EngineSpec,
     environment_fields,
-    need_for,
     over_profile,
+    spec_for,
 )
 from warmkiln_service.engines.selection import Selection
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.calls import Call
-from warmkiln_service.pipeline.job import Outline
+from warmkiln_service.pipeline.job import RequestShape
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.shape import Profile
-from warmkiln_service.pipeline.shape_trace import rehearse
+from warmkiln_service.pipeline.shape_trace import trace_shapes
 from warmkiln_service.recipe import Recipe
 
 _REMEMBERED_SHAPES = 1024
 
 
-class Needs:
+class EnginePlanner:
     def __init__(self, selection: Selection, backends: Mapping[str, Sequence[Backend[Any]]]):
         """`backends` is by model: none, one, or several for `fastest` to choose from."""
         self._selection = selection
@@ -35,72 +35,90 @@ class Needs:
         fingerprints: dict[str, Mapping[str, str]] = {EAGER: {}}
         for backend in in_use.values():
             fingerprints[backend.name] = backend.fingerprint()
-            fingerprints |= {each.name: each.fields for each in backend.manner.shared}
+            fingerprints |= {each.name: each.fields for each in backend.capabilities.shared}
         self._environments = {n: environment_fields(n, each) for n, each in fingerprints.items()}
-        self.of = functools.lru_cache(_REMEMBERED_SHAPES)(self._rehearse)
+        self.of = functools.lru_cache(_REMEMBERED_SHAPES)(self._trace)
 
-    def selected(self, needs: Iterable[Need]) -> list[Need]:
-        chosen = (n for n in needs if self._selection.compiles(n.model, n.call.component))
-        return list({need.digest: need for need in chosen}.values())
+    def selected(self, specs: Iterable[EngineSpec]) -> list[EngineSpec]:
+        chosen = (n for n in specs if self._selection.compiles(n.model, n.call.component))
+        return list({spec.digest: spec for spec in chosen}.values())
 
-    def to_compile(self, outline: Outline, with_encoder: bool) -> list[Need]:
-        needs = list(self.of(outline))
-        if with_encoder and outline.task == "text" and "image" in outline.model.traits.tasks:
-            from_image = self.of(replace(outline, task="image"))
-            needs += (need for need in from_image if need.call.component.name == "vae_encoder")
-        return self.selected(needs)
+    def to_compile(self, request_shape: RequestShape, with_encoder: bool) -> list[EngineSpec]:
+        specs = list(self.of(request_shape))
+        if (
+            with_encoder
+            and request_shape.task == "text"
+            and "image" in request_shape.model.traits.tasks
+        ):
+            from_image = self.of(replace(request_shape, task="image"))
+            specs += (spec for spec in from_image if spec.call.component.name == "vae_encoder")
+        return self.selected(specs)
 
-    def to_cover(self, outline: Outline, profile: Profile, with_encoder: bool) -> list[Need]:
+    def to_cover(
+        self, request_shape: RequestShape, profile: Profile, with_encoder: bool
+    ) -> list[EngineSpec]:
         """A component that is the same all through the profile gets an exact engine."""
-        general = profile.general(outline.model.traits.size_multiple)
+        general = profile.general(request_shape.model.traits.size_multiple)
         shapes = profile.min, profile.opt, profile.max, general
-        rehearsed = (self.to_compile(replace(outline, shape=s), with_encoder) for s in shapes)
-        needs = []
-        for least, best, most, traced in zip(*rehearsed, strict=True):
+        traces = (self.to_compile(replace(request_shape, shape=s), with_encoder) for s in shapes)
+        specs = []
+        for least, best, most, traced in zip(*traces, strict=True):
             own = Profile(least.call.shape, best.call.shape, most.call.shape)
-            span = Span(least.call.signature, most.call.signature, traced.call.signature)
-            needs.append(best if span.least == span.most else self._need(best.call, own, span))
-        return needs
+            shape_range = ShapeRange(
+                least.call.signature, most.call.signature, traced.call.signature
+            )
+            specs.append(
+                best
+                if shape_range.least == shape_range.most
+                else self._spec(best.call, own, shape_range)
+            )
+        return specs
 
-    def like(self, earlier: Need, model: Model, part: Part) -> Need | None:
+    def like(self, earlier: EngineSpec, model: Model, part: Part) -> EngineSpec | None:
         """The same engine for other weights, if they have the same architecture and need one."""
         if model.family is not earlier.model.family:
             return None
         call = replace(earlier.call, model=model, part=part)
-        need = self._need(call, earlier.profile, earlier.span)
-        is_alike = need.key["architecture"] == earlier.key["architecture"]
-        return need if is_alike and need.has_engine else None
+        spec = self._spec(call, earlier.profile, earlier.shape_range)
+        is_alike = spec.key["architecture"] == earlier.key["architecture"]
+        return spec if is_alike and spec.has_engine else None
 
-    def _rehearse(self, outline: Outline) -> tuple[Need, ...]:
+    def _trace(self, request_shape: RequestShape) -> tuple[EngineSpec, ...]:
         """Every component that a request runs, selected for an engine or not."""
-        return tuple(map(self._need, rehearse(outline)))
+        return tuple(map(self._spec, trace_shapes(request_shape)))
 
-    def _need(self, call: Call, profile: Profile | None = None, span: Span | None = None) -> Need:
+    def _spec(
+        self, call: Call, profile: Profile | None = None, shape_range: ShapeRange | None = None
+    ) -> EngineSpec:
         if runtime := call.model.family.runtime:
-            need = need_for(call, Recipe(target="other"), self._environments[EAGER])
+            spec = spec_for(call, Recipe(target="other"), self._environments[EAGER])
             (precision, *_) = (each.precision for each in call.part.value.graphs.values())
             own = {"backend": runtime, "precision": precision}
-            return replace(need, plan_key={**need.plan_key, **own})
+            return replace(spec, plan_key={**spec.plan_key, **own})
         backends = self._backends.get(call.model.name)
         if not backends or not self._selection.compiles(call.model, call.component):
-            return need_for(call, self._selection.recipe(call), self._environments[EAGER])
-        first, *rivals = (self._on(each, call, profile, span) for each in backends)
-        if reason := first.berth.obstacle_to_engines():
-            need = need_for(call, self._selection.recipe(call), self._environments[EAGER])
-            return replace(need, eager_reason=reason)
-        return replace(first, rivals=tuple(rivals))
+            return spec_for(call, self._selection.recipe(call), self._environments[EAGER])
+        first, *alternatives = (self._on(each, call, profile, shape_range) for each in backends)
+        if reason := first.placed.engine_unavailable_reason():
+            spec = spec_for(call, self._selection.recipe(call), self._environments[EAGER])
+            return replace(spec, eager_reason=reason)
+        return replace(first, alternatives=tuple(alternatives))
 
     def _on(
-        self, backend: Backend[Any], call: Call, profile: Profile | None, span: Span | None
-    ) -> Need:
-        asked = replace(self._selection.recipe(call, backend), for_profile=bool(span))
+        self,
+        backend: Backend[Any],
+        call: Call,
+        profile: Profile | None,
+        shape_range: ShapeRange | None,
+    ) -> EngineSpec:
+        asked = replace(self._selection.recipe(call, backend), for_profile=bool(shape_range))
         recipe = backend.adapt(asked, call.component.name)
 
-        def keyed(name: str, is_graph: bool = False) -> Need:
-            need = need_for(
+        def keyed(name: str, is_graph: bool = False) -> EngineSpec:
+            spec = spec_for(
                 call, recipe.of_graph() if is_graph else recipe, self._environments[name]
             )
-            return over_profile(need, profile, span) if profile and span else need
+            return over_profile(spec, profile, shape_range) if profile and shape_range else spec
 
         def key_of(shared: Shared) -> Mapping[str, str]:
             if shared.is_graph:
@@ -108,5 +126,5 @@ class Needs:
             common = {"schema_version": str(SCHEMA_VERSION), "component": "all"}
             return {**common, "backend": shared.name, **shared.fields}
 
-        shared = tuple((key_of(each), each.files) for each in backend.manner.shared)
+        shared = tuple((key_of(each), each.files) for each in backend.capabilities.shared)
         return replace(keyed(backend.name), shared=shared)

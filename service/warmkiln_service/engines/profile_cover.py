@@ -8,8 +8,8 @@ from cachetools import LRUCache
 
 from warmkiln.errors import WarmkilnError
 from warmkiln_service.engines import profiles
-from warmkiln_service.engines.entries import Missing, Use
-from warmkiln_service.engines.keys import Need
+from warmkiln_service.engines.entries import EngineMiss, EngineUse
+from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.registry import Registry
 from warmkiln_service.error_text import headline
 
@@ -26,14 +26,14 @@ class ProfileCover:
 
     def serve(
         self,
-        asked: Need,
-        passes: Sequence[Need],
-        missing: Missing,
+        asked: EngineSpec,
+        passes: Sequence[EngineSpec],
+        missing: EngineMiss,
         build: Callable[[], object] | None,
-    ) -> Use | None:
+    ) -> EngineUse | None:
         """None if no loaded profile covers it. `build` starts the exact engine's build."""
-        kinds = set(map(_kind, asked.entrants))
-        loaded = (each.need for each in self._registry.records() if each.engine)
+        kinds = set(map(_kind, asked.candidates))
+        loaded = (each.spec for each in self._registry.entries() if each.engine)
         nearest = profiles.nearest((each for each in loaded if _kind(each) in kinds), asked, passes)
         if not (use := nearest and self._registry.loaded(nearest)):
             return None
@@ -46,6 +46,6 @@ class ProfileCover:
         return replace(use, mismatch=missing.mismatch)
 
 
-def _kind(need: Need) -> tuple[str, ...]:
+def _kind(spec: EngineSpec) -> tuple[str, ...]:
     """Two models may share a component's weights, and differ in these."""
-    return tuple(need.key[name] for name in ("backend", "precision", "quantization"))
+    return tuple(spec.key[name] for name in ("backend", "precision", "quantization"))

@@ -3,27 +3,31 @@
 import math
 from collections.abc import Iterable, Sequence
 
-from warmkiln_service.engines.keys import Need
+from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.pipeline.shape import SIZES, Shape
 
 
-def covers(engine: Need, asked: Need) -> bool:
+def covers(engine: EngineSpec, asked: EngineSpec) -> bool:
     """Whether a profile's engine can do the work of an exact one, on whichever backend."""
-    span, profile, call = engine.span, engine.profile, asked.call
-    if not span or not profile or not _is_same_work(engine, asked):
+    shape_range, profile, call = engine.shape_range, engine.profile, asked.call
+    if not shape_range or not profile or not _is_same_work(engine, asked):
         return False
     return profile.covers(call.shape) and all(
         least <= side <= most
         for name, size in call.signature.items()
-        for least, side, most in zip(span.least[name], size, span.most[name], strict=True)
+        for least, side, most in zip(
+            shape_range.least[name], size, shape_range.most[name], strict=True
+        )
     )
 
 
-def nearest(engines: Iterable[Need], asked: Need, passes: Sequence[Need]) -> Need | None:
+def nearest(
+    engines: Iterable[EngineSpec], asked: EngineSpec, passes: Sequence[EngineSpec]
+) -> EngineSpec | None:
     """`passes` are all of the request's needs. The order of `engines` makes no difference."""
     alike = [each for each in passes if _is_same_work(each, asked)]
 
-    def rank(engine: Need) -> tuple[bool, float, float, str]:
+    def rank(engine: EngineSpec) -> tuple[bool, float, float, str]:
         assert engine.profile
         serves_all = all(covers(engine, each) for each in alike)
         served = alike if serves_all else [asked]
@@ -34,9 +38,9 @@ def nearest(engines: Iterable[Need], asked: Need, passes: Sequence[Need]) -> Nee
     return min((each for each in engines if covers(each, asked)), key=rank, default=None)
 
 
-def _is_same_work(first: Need, second: Need) -> bool:
-    def work(need: Need) -> object:
-        return need.call.part.hash, *(need.key[name] for name in ("component", "variant", "inputs"))
+def _is_same_work(first: EngineSpec, second: EngineSpec) -> bool:
+    def work(spec: EngineSpec) -> object:
+        return spec.call.part.hash, *(spec.key[name] for name in ("component", "variant", "inputs"))
 
     return work(first) == work(second)
 

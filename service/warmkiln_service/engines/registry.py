@@ -22,16 +22,23 @@ from warmkiln.errors import (
 from warmkiln.manifests import nearest_mismatch
 from warmkiln.transport import MAX_RETRY_SECONDS
 from warmkiln_service.backends.base import Runner
-from warmkiln_service.engines.allocations import engine_tenant
-from warmkiln_service.engines.build.budget import AllowanceSpentError
-from warmkiln_service.engines.build.queue import Foreman
+from warmkiln_service.engines.allocations import engine_allocation
+from warmkiln_service.engines.build.budget import BuildBudgetSpentError
+from warmkiln_service.engines.build.queue import BuildQueue
 from warmkiln_service.engines.cache.leases import FailedElsewhereError, NobodyBuildsError
-from warmkiln_service.engines.entries import Missing, Outcome, Plan, Record, State, Use
-from warmkiln_service.engines.keys import Need
-from warmkiln_service.engines.loader import Workshop
+from warmkiln_service.engines.entries import (
+    EngineEntry,
+    EngineMiss,
+    EngineOutcome,
+    EngineState,
+    EngineUse,
+    Plan,
+)
+from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.engines.loader import EngineLoader
 from warmkiln_service.error_text import headline
-from warmkiln_service.memory.placed_modules import Berth
-from warmkiln_service.memory.residency import NoRoomError, Tenant
+from warmkiln_service.memory.placed_modules import PlacedModule
+from warmkiln_service.memory.residency import Allocation, NoRoomError
 
 log = logging.getLogger(__name__)
 
@@ -47,91 +54,93 @@ class EngineLimits:
 
 
 class Registry:
-    def __init__(self, workshop: Workshop, foreman: Foreman, limits: EngineLimits) -> None:
-        self.builds = foreman.builds
-        self._workshop = workshop
-        self._foreman = foreman
+    def __init__(self, loader: EngineLoader, queue: BuildQueue, limits: EngineLimits) -> None:
+        self.builds = queue.builds
+        self._loader = loader
+        self._queue = queue
         self._limits = limits
-        self._records: OrderedDict[str, Record] = OrderedDict()  # least recently used first
-        self._lookups: dict[str, asyncio.Task[Use | Missing]] = {}
-        self._builds: dict[str, asyncio.Task[Use]] = {}
+        self._entries: OrderedDict[str, EngineEntry] = OrderedDict()  # least recently used first
+        self._lookups: dict[str, asyncio.Task[EngineUse | EngineMiss]] = {}
+        self._builds: dict[str, asyncio.Task[EngineUse]] = {}
         self._plan_turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._republishing = asyncio.create_task(self._republish())
 
-    def records(self) -> list[Record]:
+    def entries(self) -> list[EngineEntry]:
         """Any thread may call it."""
-        return [record for record in list(self._records.values()) if record.state != State.MISSING]
+        return [
+            entry for entry in list(self._entries.values()) if entry.state != EngineState.MISSING
+        ]
 
-    def record(self, need: Need) -> Record | None:
-        return self._records.get(need.digest)
+    def entry(self, spec: EngineSpec) -> EngineEntry | None:
+        return self._entries.get(spec.digest)
 
-    async def inspect(self, need: Need, warnings: list[str]) -> Record:
+    async def inspect(self, spec: EngineSpec, warnings: list[str]) -> EngineEntry:
         """Where an engine stands. Changes nothing."""
-        record = self.record(need)
-        if record is None or record.state == State.MISSING:
-            record = Record(need, State.FETCHING)
-            await self._workshop.inspect(record, warnings)
-        return record
+        entry = self.entry(spec)
+        if entry is None or entry.state == EngineState.MISSING:
+            entry = EngineEntry(spec, EngineState.FETCHING)
+            await self._loader.inspect(entry, warnings)
+        return entry
 
-    def loaded(self, need: Need) -> Use | None:
-        record = self.record(need)
-        if record is None or record.engine is None:
+    def loaded(self, spec: EngineSpec) -> EngineUse | None:
+        entry = self.entry(spec)
+        if entry is None or entry.engine is None:
             return None
-        return self._touch(need).use(record.engine, Outcome.LOADED)
+        return self._touch(spec).use(entry.engine, EngineOutcome.LOADED)
 
-    async def find(self, need: Need) -> Use | Missing:
+    async def find(self, spec: EngineSpec) -> EngineUse | EngineMiss:
         """The engine, if it can be had without a build."""
-        if use := self.loaded(need):
+        if use := self.loaded(spec):
             return use
-        record = self._touch(need)
-        if need.digest in self._builds:
-            return Missing(need, record.mismatch)
-        if need.digest not in self._lookups:
-            self._start(self._lookups, need.digest, self._look_up(record))
-        return await asyncio.shield(self._lookups[need.digest])
+        entry = self._touch(spec)
+        if spec.digest in self._builds:
+            return EngineMiss(spec, entry.mismatch)
+        if spec.digest not in self._lookups:
+            self._start(self._lookups, spec.digest, self._look_up(entry))
+        return await asyncio.shield(self._lookups[spec.digest])
 
     def start_build(
-        self, missing: Missing, on_a_miss: bool = False, *, waits: bool = False
-    ) -> asyncio.Future[Use]:
+        self, missing: EngineMiss, on_a_miss: bool = False, *, waits: bool = False
+    ) -> asyncio.Future[EngineUse]:
         """Start or join the build, which goes on if the result is cancelled."""
-        need = missing.need
-        if need.digest not in self._builds:
-            record = self._touch(need)
-            record.on_a_miss, record.is_awaited = on_a_miss, False
-            if not record.engine:
-                self._check_can_build(record)
-                record.mismatch = missing.mismatch
-            self._start(self._builds, need.digest, self._build(record))
+        spec = missing.spec
+        if spec.digest not in self._builds:
+            entry = self._touch(spec)
+            entry.on_a_miss, entry.is_awaited = on_a_miss, False
+            if not entry.engine:
+                self._check_can_build(entry)
+                entry.mismatch = missing.mismatch
+            self._start(self._builds, spec.digest, self._build(entry))
         elif not on_a_miss:
-            self._touch(need).on_a_miss = False
-        self._touch(need).is_awaited |= waits or not on_a_miss
-        return join(self._builds[need.digest])
+            self._touch(spec).on_a_miss = False
+        self._touch(spec).is_awaited |= waits or not on_a_miss
+        return join(self._builds[spec.digest])
 
-    def rebind(self, need: Need, plan: Plan, berth: Berth) -> Tenant[Runner]:
+    def rebind(self, spec: EngineSpec, plan: Plan, placed: PlacedModule) -> Allocation[Runner]:
         """A loaded plan with other weights. Any thread may call it."""
-        return engine_tenant(self._workshop.backends[need.backend], plan, berth)
+        return engine_allocation(self._loader.backends[spec.backend], plan, placed)
 
-    def unload(self, need: Need) -> None:
+    def unload(self, spec: EngineSpec) -> None:
         """A request that is using the engine keeps it to its end."""
-        if (record := self.record(need)) and record.engine and record.published:
-            del self._records[need.digest]
+        if (entry := self.entry(spec)) and entry.engine and entry.published:
+            del self._entries[spec.digest]
 
-    def copies_weights(self, need: Need) -> bool:
-        return self._workshop.backends[need.backend].manner.copies_weights
+    def copies_weights(self, spec: EngineSpec) -> bool:
+        return self._loader.backends[spec.backend].capabilities.copies_weights
 
-    def hand_over(self, heir: Callable[[Need], Need | None]) -> None:
-        """An engine passes to the need that `heir` gives for its own, or else it is unloaded."""
-        for digest, record in list(self._records.items()):
+    def hand_over(self, successor: Callable[[EngineSpec], EngineSpec | None]) -> None:
+        """An engine passes to the spec that `successor` gives, or else it is unloaded."""
+        for digest, entry in list(self._entries.items()):
             if digest in self._lookups or digest in self._builds:
                 continue
-            if need := heir(record.need):
-                record.need = need
+            if spec := successor(entry.spec):
+                entry.spec = spec
             else:
-                del self._records[digest]
+                del self._entries[digest]
 
-    def has_no_prospect(self, need: Need) -> bool:
-        record = self.record(need)
-        return bool((record and record.failed_recently) or self._obstacle(need))
+    def has_no_prospect(self, spec: EngineSpec) -> bool:
+        entry = self.entry(spec)
+        return bool((entry and entry.failed_recently) or self._unavailable_reason(spec))
 
     def check_room(self, pending: int) -> None:
         if pending >= self._limits.max_pending_builds:
@@ -146,101 +155,106 @@ class Registry:
             task.cancel()
         await asyncio.wait(tasks)
 
-    def _obstacle(self, need: Need) -> str:
-        backend = self._workshop.backends[need.backend]
+    def _unavailable_reason(self, spec: EngineSpec) -> str:
+        backend = self._loader.backends[spec.backend]
         return backend.availability().cannot_build if self.builds else ""
 
-    def _check_can_build(self, record: Record) -> None:
-        if record.failed_recently:
-            raise BuildFailedError(record.error)
-        if obstacle := self._obstacle(record.need):
-            raise FailedPreconditionError(obstacle)
+    def _check_can_build(self, entry: EngineEntry) -> None:
+        if entry.failed_recently:
+            raise BuildFailedError(entry.error)
+        if unavailable := self._unavailable_reason(entry.spec):
+            raise FailedPreconditionError(unavailable)
         self.check_room(len(self._builds))
-        if record.on_a_miss:
-            self._foreman.allowance.check()
+        if entry.on_a_miss:
+            self._queue.budget.check()
 
-    async def _look_up(self, record: Record) -> Use | Missing:
+    async def _look_up(self, entry: EngineEntry) -> EngineUse | EngineMiss:
         warnings: list[str] = []
         # The cache's answer replaces this, but the cache may be away.
-        record.mismatch = self._nearest_loaded(record.need)
-        if record.state != State.FAILED:
-            record.enter(State.FETCHING)
+        entry.mismatch = self._nearest_loaded(entry.spec)
+        if entry.state != EngineState.FAILED:
+            entry.enter(EngineState.FETCHING)
         try:
-            if use := await self._workshop.without_building(record, warnings):
+            if use := await self._loader.without_building(entry, warnings):
                 return use
         except Exception as error:  # noqa: BLE001 - kept, logged and reported to each caller
-            record.fleet_remembers = False
-            self._remember_failure(record, error)
-        if record.state != State.FAILED:
-            record.enter(State.FAILED if record.failure else State.MISSING)
-        return Missing(record.need, record.mismatch, tuple(warnings))
+            entry.fleet_remembers = False
+            self._remember_failure(entry, error)
+        if entry.state != EngineState.FAILED:
+            entry.enter(EngineState.FAILED if entry.failure else EngineState.MISSING)
+        return EngineMiss(entry.spec, entry.mismatch, tuple(warnings))
 
-    async def _build(self, record: Record) -> Use:
-        need, warnings = record.need, list[str]()
-        if lookup := self._lookups.get(need.digest):  # another caller's, which may yet succeed
+    async def _build(self, entry: EngineEntry) -> EngineUse:
+        spec, warnings = entry.spec, list[str]()
+        if lookup := self._lookups.get(spec.digest):  # another caller's, which may yet succeed
             await asyncio.wait([lookup])
-        if record.engine:
-            return record.use(record.engine, Outcome.LOADED)
-        if record.failed_recently:
-            raise BuildFailedError(record.error)
-        record.enter(State.QUEUED)
-        turn = self._plan_turns.setdefault(need.plan_digest, asyncio.Lock())
+        if entry.engine:
+            return entry.use(entry.engine, EngineOutcome.LOADED)
+        if entry.failed_recently:
+            raise BuildFailedError(entry.error)
+        entry.enter(EngineState.QUEUED)
+        turn = self._plan_turns.setdefault(spec.plan_digest, asyncio.Lock())
         async with turn:  # another model of this replica's may be building the plan
             try:
-                record.fleet_remembers = False
-                return await self._foreman.obtain(record, self._next_wait(record), warnings)
-            except (NobodyBuildsError, AllowanceSpentError):
-                record.enter(State.MISSING)
+                entry.fleet_remembers = False
+                return await self._queue.obtain(entry, self._next_wait(entry), warnings)
+            except (NobodyBuildsError, BuildBudgetSpentError):
+                entry.enter(EngineState.MISSING)
                 raise
             except Exception as error:
-                self._remember_failure(record, error)
-                raise BuildFailedError(record.error) from error
+                self._remember_failure(entry, error)
+                raise BuildFailedError(entry.error) from error
 
-    def _next_wait(self, record: Record) -> int:
+    def _next_wait(self, entry: EngineEntry) -> int:
         """Each failure doubles it, so a doomed build is not repeated in a loop."""
-        return min(self._limits.build_retry_seconds << min(record.failures, 20), MAX_RETRY_SECONDS)
+        return min(self._limits.build_retry_seconds << min(entry.failures, 20), MAX_RETRY_SECONDS)
 
-    def _remember_failure(self, record: Record, error: Exception) -> None:
+    def _remember_failure(self, entry: EngineEntry, error: Exception) -> None:
         if isinstance(error, BuildFailedError):
-            record.failure = str(error)
+            entry.failure = str(error)
             log.warning("%s", headline(error))
         elif isinstance(error, NoRoomError):
-            record.failure = (
-                f"{record.need} has no engine, because {error}: raise memory_budget, or build it "
+            entry.failure = (
+                f"{entry.spec} has no engine, because {error}: raise memory_budget, or build it "
                 "on another replica"
             )
-            log.warning("%s", record.failure)
+            log.warning("%s", entry.failure)
         else:
-            log.error("could not prepare %s", record.need, exc_info=error)
+            log.error("could not prepare %s", entry.spec, exc_info=error)
             code = errno.errorcode.get(error.errno or 0) if isinstance(error, OSError) else None
             cause = code or type(error).__name__
-            record.failure = f"{record.need} could not be prepared ({cause}): see the server's log"
+            entry.failure = f"{entry.spec} could not be prepared ({cause}): see the server's log"
         if isinstance(error, FailedElsewhereError):
-            record.retry_at = time.monotonic() + (error.retry_after or 0)
-            record.fleet_remembers = self._foreman.cache_is_shared
+            entry.retry_at = time.monotonic() + (error.retry_after or 0)
+            entry.fleet_remembers = self._queue.cache_is_shared
         else:
-            record.retry_at = time.monotonic() + self._next_wait(record)
-        record.failures += 1
-        record.enter(State.FAILED)
+            entry.retry_at = time.monotonic() + self._next_wait(entry)
+        entry.failures += 1
+        entry.enter(EngineState.FAILED)
 
-    def _nearest_loaded(self, need: Need) -> tuple[str, ...]:
-        loaded = (record.need.key for record in reversed(self._records.values()) if record.engine)
-        peers = (key for key in loaded if key["component"] == need.key["component"])
-        return tuple(nearest_mismatch(need.key, peers))
+    def _nearest_loaded(self, spec: EngineSpec) -> tuple[str, ...]:
+        loaded = (entry.spec.key for entry in reversed(self._entries.values()) if entry.engine)
+        peers = (key for key in loaded if key["component"] == spec.key["component"])
+        return tuple(nearest_mismatch(spec.key, peers))
 
-    def _touch(self, need: Need) -> Record:
-        if need.digest not in self._records:
-            self._records[need.digest] = Record(need, State.MISSING)
-        self._records.move_to_end(need.digest)
-        return self._records[need.digest]
+    def _touch(self, spec: EngineSpec) -> EngineEntry:
+        if spec.digest not in self._entries:
+            self._entries[spec.digest] = EngineEntry(spec, EngineState.MISSING)
+        self._entries.move_to_end(spec.digest)
+        return self._entries[spec.digest]
 
     def _trim(self) -> None:
         """Each state has its own allowance, so that misses never push out a loaded engine."""
-        for state in (State.LOADED, State.FAILED, State.MISSING, State.CACHED):
-            held = [digest for digest, record in self._records.items() if record.state == state]
+        for state in (
+            EngineState.LOADED,
+            EngineState.FAILED,
+            EngineState.MISSING,
+            EngineState.CACHED,
+        ):
+            held = [digest for digest, entry in self._entries.items() if entry.state == state]
             for digest in held[: -self._limits.max_engines]:
                 if digest not in self._lookups and digest not in self._builds:
-                    del self._records[digest]
+                    del self._entries[digest]
 
     def _start(
         self, table: dict[str, asyncio.Task[T]], digest: str, work: Coroutine[Any, Any, T]
@@ -259,7 +273,7 @@ class Registry:
         while True:
             await asyncio.sleep(_REPUBLISH_SECONDS)
             try:
-                await self._workshop.publish_late(list(self._records.values()))
+                await self._loader.publish_late(list(self._entries.values()))
             except (WarmkilnError, OSError) as error:
                 log.warning("could not publish earlier builds, and will try again: %s", error)
 

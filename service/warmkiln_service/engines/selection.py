@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from warmkiln.errors import FailedPreconditionError, InvalidArgumentError, quoted, suggestion
-from warmkiln_service.backends.base import Backend, Manner
+from warmkiln_service.backends.base import Backend, BackendCapabilities
 from warmkiln_service.config.models import ModelSettings
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.pipeline.calls import Call
@@ -48,9 +48,14 @@ class Selection:
 
     def precisions(self, model: str, backends: Sequence[Backend[Any]] = ()) -> PrecisionRule:
         """On the first of these backends."""
-        own, manner = self.models[model], backends[0].manner if backends else Manner()
+        own, capabilities = (
+            self.models[model],
+            backends[0].capabilities if backends else BackendCapabilities(),
+        )
         asked = {"default": self.settings.precision, **own.precision}
-        able = manner.fast_elsewhere or tuple(p for p in self.fast if p in manner.precisions)
+        able = capabilities.fast_elsewhere or tuple(
+            p for p in self.fast if p in capabilities.precisions
+        )
         return PrecisionRule(asked, self.fast, able, own.components or ())
 
     def recipe(self, call: Call, backend: Backend[Any] | None = None) -> Recipe:
@@ -67,12 +72,12 @@ class Selection:
             self.settings.disable_rewrites,
             self.settings.quantize.get(name),
             self.settings.quantize_layers,
-            lean=model.berths.is_tight,
+            lean=model.placed_modules.is_tight,
         )
 
     def check(self, model: str, backend: Backend[Any]) -> None:
         """That the backend can do what the settings ask of this model."""
-        known = backend.manner.precisions
+        known = backend.capabilities.precisions
         for asked in {self.settings.precision, *self.models[model].precision.values()}:
             if asked not in ("auto", *known):
                 raise FailedPreconditionError(

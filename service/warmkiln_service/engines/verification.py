@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from warmkiln.errors import BuildFailedError
 from warmkiln_service.backends.base import Runner, Signature, Tensors
-from warmkiln_service.engines.keys import Need
+from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.recipe import Precision
 from warmkiln_service.rewrites.int8 import RoundedToInt8
 
@@ -21,49 +21,49 @@ _TF32_DROPPED_BITS = 13
 EagerModule = Callable[[Precision], AbstractContextManager[nn.Module]]
 
 
-def verify(need: Need, eager: EagerModule, engine: Runner, is_quantized: bool) -> float:
-    """The engine's relative error. Runs modules, so call it on the executor."""
-    return max(_verify(need, eager, engine, is_quantized, each) for each in _examples(need))
+def verify(spec: EngineSpec, eager: EagerModule, engine: Runner, is_quantized: bool) -> float:
+    """The engine's relative error. Runs modules, so call it on the device thread."""
+    return max(_verify(spec, eager, engine, is_quantized, each) for each in _examples(spec))
 
 
-def _examples(need: Need) -> Iterator[Tensors]:
-    bounds = [need.span.least, need.span.most] if need.span else []
-    return (example_inputs(need, signature) for signature in (need.call.signature, *bounds))
+def _examples(spec: EngineSpec) -> Iterator[Tensors]:
+    bounds = [spec.shape_range.least, spec.shape_range.most] if spec.shape_range else []
+    return (example_inputs(spec, signature) for signature in (spec.call.signature, *bounds))
 
 
 def _verify(
-    need: Need, eager: EagerModule, engine: Runner, is_quantized: bool, inputs: Tensors
+    spec: EngineSpec, eager: EagerModule, engine: Runner, is_quantized: bool, inputs: Tensors
 ) -> float:
     def in_eager(precision: Precision, rounding: AbstractContextManager[Any]) -> Tensors:
         with eager(precision) as module, rounding:
-            return need.call.component.run_eager(module, precision, inputs)
+            return spec.call.component.run_eager(module, precision, inputs)
 
-    expected = in_eager("fp32", true_fp32(need.model.device))
+    expected = in_eager("fp32", true_fp32(spec.model.device))
     if not all(each.isfinite().all() for each in expected.values()):
-        raise BuildFailedError(f"{need} gives NaN or infinity in eager: check the model's weights")
+        raise BuildFailedError(f"{spec} gives NaN or infinity in eager: check the model's weights")
     actual = engine(inputs)
     if any(
         name not in actual or actual[name].shape != each.shape for name, each in expected.items()
     ):
-        raise BuildFailedError(f"the engine for {need} gives a result of the wrong shape")
+        raise BuildFailedError(f"the engine for {spec} gives a result of the wrong shape")
     error, allowed = _error(actual, expected), TOLERANCE
     # A narrower engine may have twice the error that eager PyTorch has with the same rounding.
-    if error > allowed and (rounding := _rounding_of(need, is_quantized)):
-        allowed = 2 * _error(in_eager(need.recipe.precision, rounding), expected)
+    if error > allowed and (rounding := _rounding_of(spec, is_quantized)):
+        allowed = 2 * _error(in_eager(spec.recipe.precision, rounding), expected)
     if not error <= allowed:  # NaN fails too
         raise BuildFailedError(
-            f"the engine for {need} differs from eager PyTorch by {error:.1e}, "
+            f"the engine for {spec} differs from eager PyTorch by {error:.1e}, "
             f"and {allowed:.1e} is allowed, so it is not used"
         )
     return error
 
 
-def _rounding_of(need: Need, is_quantized: bool) -> AbstractContextManager[Any] | None:
-    if is_quantized and need.recipe.quantization:
-        return RoundedToInt8(need.recipe.quantization)
-    if need.recipe.precision != "fp32":
+def _rounding_of(spec: EngineSpec, is_quantized: bool) -> AbstractContextManager[Any] | None:
+    if is_quantized and spec.recipe.quantization:
+        return RoundedToInt8(spec.recipe.quantization)
+    if spec.recipe.precision != "fp32":
         return nullcontext()
-    return RoundedToTf32() if need.model.device.type == "cuda" else None
+    return RoundedToTf32() if spec.model.device.type == "cuda" else None
 
 
 class RoundedToTf32(TorchFunctionMode):
@@ -79,15 +79,15 @@ class RoundedToTf32(TorchFunctionMode):
         return function(*given, **keywords or {})
 
 
-def warm(need: Need, engine: Runner) -> None:
-    """Make an engine's slow first call. Call it on the executor."""
-    for inputs in _examples(need):
+def warm(spec: EngineSpec, engine: Runner) -> None:
+    """Make an engine's slow first call. Call it on the device thread."""
+    for inputs in _examples(spec):
         engine(inputs)
 
 
 @contextmanager
 def true_fp32(device: torch.device) -> Iterator[None]:
-    """PyTorch rounds a CUDA convolution's operands to TF32. Only the executor convolves."""
+    """PyTorch rounds a CUDA convolution's operands to TF32. Only the device thread convolves."""
     if device.type != "cuda":
         yield
         return
@@ -99,8 +99,8 @@ def true_fp32(device: torch.device) -> Iterator[None]:
         convolutions.fp32_precision = usual
 
 
-def example_inputs(need: Need, signature: Signature | None = None) -> Tensors:
-    generator, config = torch.Generator().manual_seed(0), need.module.config
+def example_inputs(spec: EngineSpec, signature: Signature | None = None) -> Tensors:
+    generator, config = torch.Generator().manual_seed(0), spec.module.config
 
     def example(name: str, size: tuple[int, ...]) -> Tensor:
         if name == "input_ids":
@@ -115,18 +115,18 @@ def example_inputs(need: Need, signature: Signature | None = None) -> Tensors:
             return torch.full(size, float(config.num_hidden_layers))
         if name in ("img_ids", "txt_ids", "guidance"):
             return torch.randint(8, size, generator=generator).float()
-        if name == "timestep_ratio" or (name == "timestep" and "img_ids" in need.call.signature):
+        if name == "timestep_ratio" or (name == "timestep" and "img_ids" in spec.call.signature):
             return torch.rand(size, generator=generator)
         if name in ("timestep", "time_ids"):
             return torch.rand(size, generator=generator) * 999
         return torch.randn(size, generator=generator)
 
     inputs = {
-        name: example(name, size) for name, size in (signature or need.call.signature).items()
+        name: example(name, size) for name, size in (signature or spec.call.signature).items()
     }
-    for name in need.call.component.repeated if need.call.shape.guided else ():
+    for name in spec.call.component.repeated if spec.call.shape.guided else ():
         inputs[name] = torch.cat([inputs[name].chunk(2)[0]] * 2)
-    return {name: tensor.to(need.model.device) for name, tensor in inputs.items()}
+    return {name: tensor.to(spec.model.device) for name, tensor in inputs.items()}
 
 
 def _error(actual: Tensors, expected: Tensors) -> float:

@@ -23,7 +23,7 @@ _ALWAYS = {
 }
 
 
-class Doorkeeper:
+class OriginMiddleware:
     def __init__(self, app: ASGIApp, hosts: Collection[str], max_bytes: int) -> None:
         self._app, self._max_bytes = app, max_bytes
         self._hosts = {"localhost", *(host.lower() for host in hosts)}
@@ -71,10 +71,10 @@ class Doorkeeper:
             return f"this server is not known as {quoted(name)}: add that name to --http-hosts"
         if site := headers.get("sec-fetch-site"):
             is_a_link = method == "GET" and headers.get("sec-fetch-dest") == "document"
-            is_foreign = site not in ("same-origin", "none") and not is_a_link
+            is_cross_site = site not in ("same-origin", "none") and not is_a_link
         else:  # browsers send that only to https and loopback
-            is_foreign = headers.get("origin") not in (None, f"http://{host}", f"https://{host}")
-        return "another site's page may not use this server" if is_foreign else ""
+            is_cross_site = headers.get("origin") not in (None, f"http://{host}", f"https://{host}")
+        return "another site's page may not use this server" if is_cross_site else ""
 
 
 def _is_an_address(name: str) -> bool:

@@ -20,7 +20,7 @@ from warmkiln.errors import InvalidArgumentError, NotFoundError, WarmkilnError, 
 from warmkiln.transport import REQUEST_ID_HEADER
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_service.gateway.failures import BlockedError, described
-from warmkiln_service.gateway.requests import Order
+from warmkiln_service.gateway.requests import ImageRequest
 from warmkiln_service.gateway.upstream import Upstream, streamed, while_connected
 
 _OPENAIS_MODELS = re.compile(r"(dall-e|gpt-image|chatgpt-image)-.*")
@@ -58,7 +58,7 @@ class OpenAiApi:
             given = None
         if not isinstance(given, dict):
             raise InvalidArgumentError('send a JSON object, such as {"prompt": "a red circle"}')
-        return await self._draw(caller, Order.read(given), "image_generation")
+        return await self._draw(caller, ImageRequest.read(given), "image_generation")
 
     async def _edit(self, caller: Request) -> Response:
         async with caller.form(max_files=17, max_fields=64) as form:
@@ -71,25 +71,33 @@ class OpenAiApi:
                 "send multipart/form-data with one file as `image`, and at most one as `mask`",
                 field="image",
             )
-        order = Order.read({name: value for name, value in parts if isinstance(value, str)})
-        return await self._draw(caller, order, "image_edit", images[0], next(iter(masks), None))
+        image_request = ImageRequest.read(
+            {name: value for name, value in parts if isinstance(value, str)}
+        )
+        return await self._draw(
+            caller, image_request, "image_edit", images[0], next(iter(masks), None)
+        )
 
     async def _draw(
         self,
         caller: Request,
-        order: Order,
+        image_request: ImageRequest,
         kind: str,
         image: bytes | None = None,
         mask: bytes | None = None,
     ) -> Response:
-        sent, warnings = order.request(image, mask), order.warnings()
+        sent, warnings = image_request.request(image, mask), image_request.warnings()
         # Many tools have one of these names built in.
-        if _OPENAIS_MODELS.fullmatch(order.model) and order.model not in await self._models(caller):
+        if _OPENAIS_MODELS.fullmatch(
+            image_request.model
+        ) and image_request.model not in await self._models(caller):
             sent.request.model = ""
-            warnings.append(f"the default model ran, as none is named {quoted(order.model)}")
+            warnings.append(
+                f"the default model ran, as none is named {quoted(image_request.model)}"
+            )
         events = self._upstream.replies("GenerateStream", sent, caller)
-        if order.stream:
-            lines = _server_events(events, order, kind, warnings)
+        if image_request.stream:
+            lines = _server_events(events, image_request, kind, warnings)
             return await streamed(lines, _failed, "text/event-stream")
 
         async def respond() -> Response:
@@ -97,7 +105,7 @@ class OpenAiApi:
             async with aclosing(events):
                 async for event in events:
                     reply.take(event)
-            images, shared = _results(reply, order, warnings)
+            images, shared = _results(reply, image_request, warnings)
             headers = {REQUEST_ID_HEADER: shared["warmkiln"]["request_id"]}
             body = {"created": int(time.time()), "data": images, **shared}
             return await asyncio.to_thread(JSONResponse, body, headers=headers)
@@ -106,7 +114,7 @@ class OpenAiApi:
 
 
 def _results(
-    reply: Reply, order: Order, warnings: list[str]
+    reply: Reply, image_request: ImageRequest, warnings: list[str]
 ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """Each image, and what is said of them all."""
     done, files = reply.finished()
@@ -121,7 +129,7 @@ def _results(
     for image, file in passed:
         text = base64.b64encode(file).decode()
         # No replica keeps an image, as the next request may reach another.
-        is_url = order.response_format == "url" and not order.stream
+        is_url = image_request.response_format == "url" and not image_request.stream
         held = {"url": f"data:{image.mime_type};base64,{text}"} if is_url else {"b64_json": text}
         images.append(held | {"seed": image.seed})
     account = MessageToDict(done, preserving_proto_field_name=True)
@@ -136,7 +144,7 @@ def _facts(image: pb.Image) -> dict[str, Any]:
 
 async def _server_events(
     events: AsyncGenerator[pb.GenerateStreamResponse, None],
-    order: Order,
+    image_request: ImageRequest,
     kind: str,
     warnings: list[str],
 ) -> AsyncGenerator[str, None]:
@@ -145,8 +153,12 @@ async def _server_events(
         async for event in events:
             reply.take(event)
             steps = event.step.total or steps
-            due = (shown + 1) / (order.partial_images + 1) * steps
-            if event.preview.images and shown < order.partial_images and event.preview.step >= due:
+            due = (shown + 1) / (image_request.partial_images + 1) * steps
+            if (
+                event.preview.images
+                and shown < image_request.partial_images
+                and event.preview.step >= due
+            ):
                 image = event.preview.images[0]
                 held = {"b64_json": base64.b64encode(image.data).decode()}
                 fields = _facts(image) | held | {"partial_image_index": shown}
@@ -154,7 +166,7 @@ async def _server_events(
                 shown += 1
             elif event.WhichOneof("event") in ("queued", "compiling", "heartbeat"):
                 yield ": waiting\n\n"
-    images, shared = _results(reply, order, warnings)
+    images, shared = _results(reply, image_request, warnings)
     for each in images:
         yield _server_event(f"{kind}.completed", each | shared)
 

@@ -47,7 +47,7 @@ class Extras(BaseModel):
     )
 
 
-class Order(Extras):
+class ImageRequest(Extras):
     prompt: str
     model: str = ""
     n: int = Field(default=1, ge=1)
@@ -66,7 +66,7 @@ class Order(Extras):
     output_compression: int | None = None
 
     @classmethod
-    def read(cls, given: Mapping[str, Any]) -> "Order":
+    def read(cls, given: Mapping[str, Any]) -> "ImageRequest":
         for name in given:
             if name not in cls.model_fields:
                 hint = suggestion(name, cls.model_fields)

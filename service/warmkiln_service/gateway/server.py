@@ -22,7 +22,7 @@ from warmkiln_service.config.settings import Settings
 from warmkiln_service.gateway import failures
 from warmkiln_service.gateway.connections import TimedConnection
 from warmkiln_service.gateway.console import console_routes
-from warmkiln_service.gateway.middleware import Doorkeeper
+from warmkiln_service.gateway.middleware import OriginMiddleware
 from warmkiln_service.gateway.openai_api import OpenAiApi
 from warmkiln_service.gateway.upstream import Upstream
 
@@ -70,7 +70,7 @@ async def gateway(channel: grpc.aio.Channel, settings: Settings) -> AsyncIterato
         await serving
 
 
-def application(upstream: Upstream, settings: Settings) -> Doorkeeper:
+def application(upstream: Upstream, settings: Settings) -> OriginMiddleware:
     routes = [*OpenAiApi(upstream).routes, *console_routes(upstream)]
     handlers = {
         WarmkilnError: failures.for_our_error,
@@ -78,7 +78,7 @@ def application(upstream: Upstream, settings: Settings) -> Doorkeeper:
         ClientDisconnect: failures.for_a_caller_who_left,
     }
     routed = Starlette(routes=routes, exception_handlers=handlers)
-    return Doorkeeper(routed, settings.http_hosts, settings.max_request_size)
+    return OriginMiddleware(routed, settings.http_hosts, settings.max_request_size)
 
 
 def _rotating_tls(settings: Settings) -> ssl.SSLContext:

@@ -1,4 +1,4 @@
-"""C++ kernels for fp32 on a CPU. Each has a plain PyTorch twin, which defines what it computes."""
+"""C++ kernels for fp32 on a CPU. Each has a reference in PyTorch, which defines its result."""
 
 import torch
 

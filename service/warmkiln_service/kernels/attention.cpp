@@ -1,4 +1,4 @@
-// Attention that never holds more than a block of its scores. attention.py holds the PyTorch twin.
+// Attention that never holds more than a block of its scores. attention.py holds the PyTorch reference.
 //
 // Each vector lane is one query. So the softmax needs no sums across lanes, and a head of any size
 // fills the vectors: SD 1.5's 40 would otherwise waste part of each.

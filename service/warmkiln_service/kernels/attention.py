@@ -18,7 +18,7 @@ def block_attention(
     size: int,
     scale: float,
 ) -> Tensor:
-    """The twin of attention.cpp. A start is a first channel, so one tensor can hold all three."""
+    """The reference of attention.cpp. A start is a first channel, so one tensor holds all."""
     q, k, v = (
         tensor.narrow(2, start, heads * size).unflatten(2, (heads, size)).transpose(1, 2)
         for tensor, start in ((queries, query_start), (keys, key_start), (values, value_start))

@@ -1,5 +1,5 @@
 // Group norm on channels-last tensors, with the time embedding added before it and SiLU after, in
-// two passes over memory. group_norm.py holds the PyTorch twin.
+// two passes over memory. group_norm.py holds the PyTorch reference.
 
 #include <cmath>
 

@@ -17,7 +17,7 @@ def fused_group_norm(
     epsilon: float,
     activated: bool,
 ) -> Tensor:
-    """The twin of group_norm.cpp. `shift` is [batch, channels], and is added first."""
+    """The reference of group_norm.cpp. `shift` is [batch, channels], and is added first."""
     picture = pixels.flatten(1, -2).mT
     if shift is not None:
         picture = picture + shift[:, :, None]

@@ -1,5 +1,5 @@
 // Linear layers, with the layer norm before and the bias, gate or residual after. linear.py holds
-// the PyTorch twin.
+// the PyTorch reference.
 //
 // A library packs the weights on every call, or needs a packed copy of them. Here the tokens are
 // packed, and the weights are read row by row as they are stored, straight from their mapped file.

@@ -21,7 +21,7 @@ def fused_linear(
     gated: bool,
     depth: int,
 ) -> Tensor:
-    """The twin of linear.cpp, where `depth` is how many input channels are packed at a time."""
+    """The reference of linear.cpp. `depth` input channels are packed at a time."""
     if gain is not None:
         tokens = F.layer_norm(tokens, gain.shape, gain, offset, epsilon)
     weights = torch.cat([each for each in (weight, second, third) if each is not None])

@@ -1,4 +1,4 @@
-// Winograd convolution on NHWC fp32 tensors. winograd.py holds its PyTorch twin.
+// Winograd convolution on NHWC fp32 tensors. winograd.py holds its PyTorch reference.
 //
 // A thread takes a strip of tiles and transforms it once. Then, for a few panels of output channels
 // at a time, it multiplies and transforms back. Weights are transformed as they stream through:

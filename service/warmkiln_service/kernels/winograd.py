@@ -12,7 +12,7 @@ from warmkiln_service.kernels.winograd_forms import FORMS, PANEL
 def winograd_conv(
     pixels: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None, form: int
 ) -> Tensor:
-    """The twin of winograd.cpp. Pictures are NHWC, and `weight` is `in_panels`."""
+    """The reference of winograd.cpp. Pictures are NHWC, and `weight` is `in_panels`."""
     chosen = FORMS[form]
     into, widen, back = map(pixels.new_tensor, (chosen.input, chosen.weight, chosen.output))
     side, stride = into.shape[1], len(back) // chosen.scale

@@ -1,6 +1,6 @@
 """Winograd's minimal filters: a tile of output is  Aᵀ [(G w Gᵀ) ⊙ (Bᵀ d B)] A.
 
-These tables are the one source for the PyTorch twin and the C++ kernel.
+These tables are the one source for the PyTorch reference and the C++ kernel.
 """
 
 from dataclasses import dataclass

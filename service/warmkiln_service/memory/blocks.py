@@ -47,7 +47,7 @@ class Cuts:
 
 
 def blocks_of(weights: Weights, precision: Precision, cuts: Cuts) -> tuple[Block, ...]:
-    return tuple(_tie(list(_Cutter(weights, precision, cuts).cut("", weights.outline))))
+    return tuple(_tie(list(_Cutter(weights, precision, cuts).cut("", weights.meta_module))))
 
 
 def inside(path: str, name: str) -> str:
@@ -58,7 +58,7 @@ class _Cutter:
     def __init__(self, weights: Weights, precision: Precision, cuts: Cuts) -> None:
         self._weights, self._precision, self._cuts = weights, precision, cuts
         self._size_of = partial(weights.size_of, precision=precision)
-        self._names = {id(each): name for name, each in named_tensors(weights.outline).items()}
+        self._names = {id(each): name for name, each in named_tensors(weights.meta_module).items()}
         self._preloaded = {*cuts.preloaded, *_PRELOADED}
 
     def cut(self, path: str, module: nn.Module) -> Iterator[Block]:

@@ -6,10 +6,10 @@ from warmkiln.errors import FailedPreconditionError, quoted, suggestion
 from warmkiln_service.config.memory import DISK
 from warmkiln_service.memory.blocks import Block, inside
 from warmkiln_service.memory.filling import fill
-from warmkiln_service.memory.limits import Limits
+from warmkiln_service.memory.limits import MemoryLimits
 
 
-def by_strategy(blocks: Sequence[Block], strategy: str, limits: Limits) -> dict[Block, str]:
+def by_strategy(blocks: Sequence[Block], strategy: str, limits: MemoryLimits) -> dict[Block, str]:
     """The computing device is filled only to its high watermark, as calls need the rest."""
     rooms = {name: limits.budgets[name] for name in limits.gpus} | {limits.device: limits.high}
     sharing = [] if strategy == "sequential" else list(rooms)
@@ -23,7 +23,7 @@ def by_strategy(blocks: Sequence[Block], strategy: str, limits: Limits) -> dict[
 
 
 def as_written(
-    parts: Mapping[Block, str], asked: Mapping[str, str], limits: Limits
+    parts: Mapping[Block, str], asked: Mapping[str, str], limits: MemoryLimits
 ) -> dict[Block, str]:
     """`parts` has each block's part. The longest name that covers a module counts."""
     paths = {block: [inside(part, path) for path in block.paths] for block, part in parts.items()}
@@ -43,7 +43,7 @@ def as_written(
     return places
 
 
-def _check_entries(asked: Mapping[str, str], paths: Collection[str], limits: Limits) -> None:
+def _check_entries(asked: Mapping[str, str], paths: Collection[str], limits: MemoryLimits) -> None:
     known = {outer for path in paths for outer in _outwards(path)}
     for name, device in asked.items():
         if name not in known:

@@ -8,24 +8,22 @@ from warmkiln_service.memory.blocks import Block
 from warmkiln_service.memory.placement import window_of
 
 # Devices in the order tried. One may come again, with more room.
-Shelves = Sequence[tuple[str, int]]
+Bins = Sequence[tuple[str, int]]
 
 
-def fill(blocks: Sequence[Block], main: str, shelves: Shelves) -> dict[Block, str]:
-    """Each goes to the first shelf with room. Those that are left stream through `main`."""
-    places = _first_fit(blocks, main, shelves, window_of((b for b in blocks if b.is_narrow), False))
+def fill(blocks: Sequence[Block], main: str, bins: Bins) -> dict[Block, str]:
+    """Each goes to the first device with room. Those that are left stream through `main`."""
+    places = _first_fit(blocks, main, bins, window_of((b for b in blocks if b.is_narrow), False))
     if DISK in places.values():
-        places = _first_fit(blocks, main, shelves, window_of(blocks, prefetch=True))
+        places = _first_fit(blocks, main, bins, window_of(blocks, prefetch=True))
     return places
 
 
-def _first_fit(
-    blocks: Sequence[Block], main: str, shelves: Shelves, spare: int
-) -> dict[Block, str]:
+def _first_fit(blocks: Sequence[Block], main: str, bins: Bins, spare: int) -> dict[Block, str]:
     used, places = Counter({main: spare + sum(block.staying_size for block in blocks)}), {}
     for block in blocks:
         places[block] = DISK if block.movable else main
-        for device, room in () if block.is_anchored else shelves:
+        for device, room in () if block.is_anchored else bins:
             size = block.size - (block.staying_size if device == main else 0)
             if used[device] + size <= room:
                 used[device] += size

@@ -10,7 +10,7 @@ import torch
 from warmkiln.cli.output import size_text
 from warmkiln.errors import InvalidArgumentError
 from warmkiln_service import cgroups
-from warmkiln_service.config.memory import Budgeting
+from warmkiln_service.config.memory import BudgetSettings
 
 RAM = "cpu"
 _USUAL_SHARE = 0.9
@@ -18,7 +18,7 @@ _USUAL_LOW = 0.2
 
 
 @dataclass(frozen=True)
-class Limits:
+class MemoryLimits:
     """In bytes."""
 
     device: str  # the one that computes
@@ -35,7 +35,7 @@ class Limits:
         return [name for name in self.budgets if name != RAM]
 
 
-def limits_for(settings: Budgeting, device: str, free: Mapping[str, int]) -> Limits:
+def limits_for(settings: BudgetSettings, device: str, free: Mapping[str, int]) -> MemoryLimits:
     """`free` is what each device has to give."""
     asked = dict(settings.max_memory)
     if settings.memory_budget is not None:
@@ -62,7 +62,7 @@ def limits_for(settings: Budgeting, device: str, free: Mapping[str, int]) -> Lim
             f"{size_text(budget)}: each must be at most the next",
             field="high_watermark",
         )
-    return Limits(device, budgets, low, high)
+    return MemoryLimits(device, budgets, low, high)
 
 
 def free_memory(device: torch.device) -> dict[str, int]:

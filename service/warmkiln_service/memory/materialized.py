@@ -1,6 +1,6 @@
-"""A module that can run: a copy of the empty outline, with weights where a placement puts them.
+"""A module that can run: a copy of the meta module, with weights where a placement puts them.
 
-The outline is never changed, so dropping a twin is all that it takes to unload it. The hooks of
+The meta module is never changed, so dropping the copy unloads it. The hooks of
 accelerate and diffusers replace `forward` and copy what they load, so they do not serve here.
 """
 
@@ -19,26 +19,26 @@ from torch import Tensor, nn
 from warmkiln_service.config.memory import DISK
 from warmkiln_service.memory.blocks import Block
 from warmkiln_service.memory.placement import Placement
-from warmkiln_service.memory.streamer import Feed
+from warmkiln_service.memory.streamer import WeightStreamer
 from warmkiln_service.models.precision import named_tensors
 from warmkiln_service.models.weights import Weights
 from warmkiln_service.recipe import Precision
 
 
 @dataclass(frozen=True)
-class Twin:
+class MaterializedModule:
     module: nn.Module
-    feed: Feed | None = None
-    narrow: tuple[Tensor, ...] = ()  # held, so that the feed finds them
+    streamer: WeightStreamer | None = None
+    narrow: tuple[Tensor, ...] = ()  # held, so that the streamer finds them
 
 
 def whole(weights: Weights, precision: Precision = "fp32") -> nn.Module:
-    return _filled(weights.outline, {n: weights.stored(n, precision) for n in weights.sources})
+    return _filled(weights.meta_module, {n: weights.stored(n, precision) for n in weights.sources})
 
 
-def twin_of(
+def materialize(
     weights: Weights, precision: Precision, placement: Placement, non_blocking: bool
-) -> Twin:
+) -> MaterializedModule:
     main, passing, dtypes = weights.device, set(placement.passing), weights.dtypes(precision)
     devices = {b: main if at == DISK else torch.device(at) for b, at in placement.places.items()}
     tensors, narrow = dict[str, Tensor](), list[Tensor]()
@@ -52,21 +52,23 @@ def twin_of(
                 tensors[name] = absent.expand(weights.sources[name].shape)
             if placement.places[block] != DISK:
                 narrow += (weights.compact(name, precision, device) for name in block.movable)
-    module, feed = _filled(weights.outline, tensors), None
+    module, streamer = _filled(weights.meta_module, tensors), None
     if passing:
         in_order = {block: devices[block] for block in placement.passing}
-        feed = Feed(weights, precision, in_order, placement.prefetch, non_blocking)
+        streamer = WeightStreamer(weights, precision, in_order, placement.prefetch, non_blocking)
         for block in in_order:
-            _feed_layers(module, block, feed, tensors)
+            _stream_layers(module, block, streamer, tensors)
     for block, device in devices.items():
         for path in block.paths if device != main else ():
             _run_elsewhere(module.get_submodule(path), device, main)
-    return Twin(module, feed, tuple(narrow))
+    return MaterializedModule(module, streamer, tuple(narrow))
 
 
-def _feed_layers(module: nn.Module, block: Block, feed: Feed, absent: Mapping[str, Tensor]) -> None:
+def _stream_layers(
+    module: nn.Module, block: Block, streamer: WeightStreamer, absent: Mapping[str, Tensor]
+) -> None:
     def put_in(names: Mapping[str, str], layer: nn.Module, inputs: object) -> None:
-        _install(layer, names, feed.tensors_of(block))
+        _install(layer, names, streamer.tensors_of(block))
 
     def take_out(
         names: Mapping[str, str], layer: nn.Module, inputs: object, output: object
@@ -95,17 +97,19 @@ def _run_elsewhere(module: nn.Module, device: torch.device, main: torch.device) 
     module.register_forward_hook(lambda _, inputs, output: send_to_device(output, main))
 
 
-def _filled(outline: nn.Module, tensors: Mapping[str, Tensor]) -> nn.Module:
+def _filled(meta_module: nn.Module, tensors: Mapping[str, Tensor]) -> nn.Module:
     """deepcopy would take a third of a second for a UNet."""
-    given: dict[int, Any] = {id(each): tensors[n] for n, each in named_tensors(outline).items()}
-    twins = {original: copy.copy(original) for original in outline.modules()}
-    for original, twin in twins.items():
+    given: dict[int, Any] = {id(each): tensors[n] for n, each in named_tensors(meta_module).items()}
+    copies = {original: copy.copy(original) for original in meta_module.modules()}
+    for original, materialized in copies.items():
         for name, held in vars(original).items():
             if type(held) in (dict, OrderedDict, set):  # its children, tensors and hooks
-                vars(twin)[name] = held.copy()
-        for table in (twin._parameters, twin._buffers):
+                vars(materialized)[name] = held.copy()
+        for table in (materialized._parameters, materialized._buffers):
             table.update(
                 {name: given[id(each)] for name, each in table.items() if each is not None}
             )
-        twin._modules.update({n: twins[m] for n, m in original._modules.items() if m is not None})
-    return twins[outline]
+        materialized._modules.update(
+            {n: copies[m] for n, m in original._modules.items() if m is not None}
+        )
+    return copies[meta_module]

@@ -1,4 +1,4 @@
-"""Each module of a model with its placement, and the tenants that it can be in memory as."""
+"""Each module of a model with its placement, and the allocations that it can be in memory as."""
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from warmkiln.cli.output import size_text
-from warmkiln_service.config.memory import DISK, Placing
+from warmkiln_service.config.memory import DISK, OffloadSettings
 from warmkiln_service.memory import policy
 from warmkiln_service.memory.blocks import Cuts, blocks_of
 from warmkiln_service.memory.eviction import Item
-from warmkiln_service.memory.limits import RAM, Limits
-from warmkiln_service.memory.materialized import Twin, twin_of
+from warmkiln_service.memory.limits import RAM, MemoryLimits
+from warmkiln_service.memory.materialized import MaterializedModule, materialize
 from warmkiln_service.memory.placement import Placement
 from warmkiln_service.memory.policy import Piece
-from warmkiln_service.memory.residency import Label, Tenant
+from warmkiln_service.memory.residency import Allocation, Label
 from warmkiln_service.models.parts import Part
 from warmkiln_service.models.weights import CPU, Weights
 from warmkiln_service.recipe import Precision
@@ -32,7 +32,7 @@ class Role(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Berth:
+class PlacedModule:
     label: Label
     part: Part
     precision: Precision
@@ -42,125 +42,146 @@ class Berth:
     non_blocking: bool = False
 
     @cached_property
-    def eager(self) -> Tenant[Twin]:
-        return self._tenant(self.placement)
+    def eager(self) -> Allocation[MaterializedModule]:
+        return self._allocation(self.placement)
 
     @cached_property
-    def sparing(self) -> Tenant[Twin]:
-        return self._tenant(self.least) if self.weights else self.eager
+    def low_memory(self) -> Allocation[MaterializedModule]:
+        return self._allocation(self.least) if self.weights else self.eager
 
     @cached_property
-    def in_ram(self) -> Tenant[list[Tensor]] | None:
+    def in_ram(self) -> Allocation[list[Tensor]] | None:
         """The copy that a GPU loads from."""
         weights, precision, pinned = self.part.weights, self.precision, self.non_blocking
         names = [name for block in self.placement.in_ram for name in block.movable]
         if not (weights and names):
             return None
         sizes = {name: weights.compact_size_of(name, precision) for name in names}
-        claims = frozenset(Item((weights, name), RAM, size) for name, size in sizes.items())
+        items = frozenset(Item((weights, name), RAM, size) for name, size in sizes.items())
         label = replace(self.label, kind="copy", loras=())
-        return Tenant(
-            label, claims, lambda: [weights.compact(n, precision, CPU, pinned) for n in names]
+        return Allocation(
+            label, items, lambda: [weights.compact(n, precision, CPU, pinned) for n in names]
         )
 
     @property
     def size(self) -> int:
         return self.part.fixed_size or sum(block.size for block in self.placement.places)
 
-    def with_weights(self, weights: Weights, loras: tuple[str, ...]) -> "Berth":
+    def with_weights(self, weights: Weights, loras: tuple[str, ...]) -> "PlacedModule":
         return replace(self, label=replace(self.label, loras=loras), weights=weights)
 
-    def obstacle_to_engines(self) -> str:
+    def engine_unavailable_reason(self) -> str:
         if not self.weights:
             return "its checkpoint is quantised"
         if self.weights.narrow:
             return "its weights are stored narrow, and widened one layer at a time"
         return "" if self.size <= self.placement.room else self.placement.why_not_whole
 
-    def _tenant(self, placement: Placement) -> Tenant[Twin]:
+    def _allocation(self, placement: Placement) -> Allocation[MaterializedModule]:
         if not self.weights:
             item = Item(self.part, placement.device, self.part.fixed_size)
-            return Tenant(self.label, frozenset([item]), partial(Twin, self.part.value))
-        load = partial(twin_of, self.weights, self.precision, placement, self.non_blocking)
-        return Tenant(self.label, frozenset(_items(self.weights, self.precision, placement)), load)
+            return Allocation(
+                self.label, frozenset([item]), partial(MaterializedModule, self.part.value)
+            )
+        load = partial(materialize, self.weights, self.precision, placement, self.non_blocking)
+        return Allocation(
+            self.label, frozenset(_items(self.weights, self.precision, placement)), load
+        )
 
 
-class Berths:
+class PlacedModules:
     def __init__(
-        self, model: str, parts: Mapping[Part, Role], wishes: Placing, limits: Limits
+        self,
+        model: str,
+        parts: Mapping[Part, Role],
+        offloading: OffloadSettings,
+        limits: MemoryLimits,
     ) -> None:
-        """The first of `parts` have the first claim on room."""
-        self._model, self._wishes, self._limits = model, wishes, limits
-        self.own = self._place(parts, wishes)
-        self._all = {(part, berth.precision): berth for part, berth in self.own.items()}
+        """The first of `parts` get room first."""
+        self._model, self._offloading, self._limits = model, offloading, limits
+        self.own = self._place(parts, offloading)
+        self._all = {(part, placed.precision): placed for part, placed in self.own.items()}
         self.is_tight = sum(each.size for each in self.own.values()) > limits.high
 
-    def of(self, part: Part, role: Role) -> Berth:
+    def of(self, part: Part, role: Role) -> PlacedModule:
         """An add-on, or a part at another precision, is placed by itself when first asked for."""
         if (key := (part, role.precision)) not in self._all:
             unmapped = (
-                {"device_map": None, "offload": "balanced"} if self._wishes.device_map else {}
+                {"device_map": None, "offload": "balanced"} if self._offloading.device_map else {}
             )
-            placed = self._place({part: role}, self._wishes.model_copy(update=unmapped))
+            placed = self._place({part: role}, self._offloading.model_copy(update=unmapped))
             self._all.setdefault(key, placed[part])
         return self._all[key]
 
-    def leave(self, staying: Collection[Part]) -> list[Tenant[Any]]:
-        """Forgets every other part, and gives the tenants that they may be in memory as."""
+    def leave(self, staying: Collection[Part]) -> list[Allocation[Any]]:
+        """Forgets every other part, and gives the allocations that they may be in memory as."""
         gone = [self._all.pop(key) for key in list(self._all) if key[0] not in staying]
-        return [each for one in gone for each in (one.eager, one.sparing, one.in_ram) if each]
+        return [each for one in gone for each in (one.eager, one.low_memory, one.in_ram) if each]
 
     def warnings(self) -> Iterator[str]:
-        berths, wishes, limits = self.own.values(), self._wishes, self._limits
-        sizes = [(each.placement.stay, each.placement.footprint[limits.device]) for each in berths]
-        kept = sum(size for stay, size in sizes if stay == "kept")
-        needed = kept + max((size for stay, size in sizes if stay != "kept"), default=0)
+        placed_modules, offloading, limits = self.own.values(), self._offloading, self._limits
+        sizes = [
+            (each.placement.lifetime, each.placement.footprint[limits.device])
+            for each in placed_modules
+        ]
+        kept = sum(size for lifetime, size in sizes if lifetime == "kept")
+        needed = kept + max((size for lifetime, size in sizes if lifetime != "kept"), default=0)
         if needed > limits.budget:
             yield (
-                f"with offload {wishes.offload} its weights take {size_text(needed)}, which "
+                f"with offload {offloading.offload} its weights take {size_text(needed)}, which "
                 f"will not fit in the budget of {size_text(limits.budget)}: use offload balanced"
             )
-        for each in berths:
-            if not each.weights and (wishes.offload != "none" or wishes.device_map):
+        for each in placed_modules:
+            if not each.weights and (offloading.offload != "none" or offloading.device_map):
                 yield f"its {each.label.part} is ONNX or quantised, so it is never offloaded"
-        classes = {type(m).__name__ for each in berths for m in each.part.value.modules()}
-        for name in sorted({*wishes.no_split_classes, *wishes.preload_classes} - classes):
+        classes = {type(m).__name__ for each in placed_modules for m in each.part.value.modules()}
+        for name in sorted({*offloading.no_split_classes, *offloading.preload_classes} - classes):
             yield f"it has no module of the class {name!r}: check the spelling"
 
-    def _place(self, parts: Mapping[Part, Role], wishes: Placing) -> dict[Part, Berth]:
-        limits, berths = self._limits, {}
+    def _place(
+        self, parts: Mapping[Part, Role], offloading: OffloadSettings
+    ) -> dict[Part, PlacedModule]:
+        limits, placed_modules = self._limits, {}
         movable = {part: part.weights for part in parts if part.weights}
         least = {
-            part: policy.sparing(_piece(parts[part], each, _in_layers(wishes)), limits)
+            part: policy.low_memory(_piece(parts[part], each, _in_layers(offloading)), limits)
             for part, each in movable.items()
         }
-        pieces = [_piece(parts[p], w, self._cuts(parts[p], w, wishes)) for p, w in movable.items()]
+        pieces = [
+            _piece(parts[p], w, self._cuts(parts[p], w, offloading)) for p, w in movable.items()
+        ]
         placed = dict(
-            zip(movable, policy.place(pieces, wishes, limits) if pieces else (), strict=True)
+            zip(movable, policy.place(pieces, offloading, limits) if pieces else (), strict=True)
         )
         fixed = Placement(limits.device, {}, "kept")
-        pinned = wishes.non_blocking and limits.device != RAM
+        pinned = offloading.non_blocking and limits.device != RAM
         for part, ((name, *_), precision) in parts.items():
             placements = placed.get(part, fixed), least.get(part, fixed)
             label = Label(self._model, name, "weights")
-            berths[part] = Berth(label, part, precision, part.weights, *placements, pinned)
-        return berths
+            placed_modules[part] = PlacedModule(
+                label, part, precision, part.weights, *placements, pinned
+            )
+        return placed_modules
 
-    def _cuts(self, role: Role, weights: Weights, wishes: Placing) -> Cuts:
-        most = min(wishes.group_size, self._limits.high // _BLOCKS_UNDER_THE_WATERMARK)
-        by_layer = wishes.offload == "sequential" or (weights.narrow and wishes.offload != "group")
-        named = wishes.device_map if isinstance(wishes.device_map, dict) else ()
+    def _cuts(self, role: Role, weights: Weights, offloading: OffloadSettings) -> Cuts:
+        most = min(offloading.group_size, self._limits.high // _BLOCKS_UNDER_THE_WATERMARK)
+        by_layer = offloading.offload == "sequential" or (
+            weights.narrow and offloading.offload != "group"
+        )
+        named = offloading.device_map if isinstance(offloading.device_map, dict) else ()
         paths = (each.partition(".") for each in named)
         apart = [path for part, _, path in paths if part == role.names[0]]
-        return replace(_in_layers(wishes), most_bytes=0 if by_layer else most, apart=apart)
+        return replace(_in_layers(offloading), most_bytes=0 if by_layer else most, apart=apart)
 
 
 def _piece(role: Role, weights: Weights, cuts: Cuts) -> Piece:
     return Piece(role.names, blocks_of(weights, role.precision, cuts))
 
 
-def _in_layers(wishes: Placing) -> Cuts:
-    return Cuts(0, wishes.no_split_classes, wishes.preload_classes, wishes.offload_buffers)
+def _in_layers(offloading: OffloadSettings) -> Cuts:
+    return Cuts(
+        0, offloading.no_split_classes, offloading.preload_classes, offloading.offload_buffers
+    )
 
 
 def _items(weights: Weights, precision: Precision, placement: Placement) -> Iterator[Item]:

@@ -10,14 +10,14 @@ from warmkiln_service.config.memory import DISK
 from warmkiln_service.memory.blocks import Block
 
 # "kept": for the whole of a request. "cached": until room is needed. "brief": for its turn.
-Stay = Literal["kept", "cached", "brief"]
+Lifetime = Literal["kept", "cached", "brief"]
 
 
 @dataclass(frozen=True, eq=False)
 class Placement:
     device: str  # the one that computes, and that blocks stream to
     places: Mapping[Block, str]  # a device, or DISK for a block that streams
-    stay: Stay
+    lifetime: Lifetime
     prefetch: bool = False
     room: int = 0  # the most that it may take as a whole, on an engine
     why_not_whole: str = ""  # if it takes more

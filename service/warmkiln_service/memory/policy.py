@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 from warmkiln.cli.output import size_text
 from warmkiln.errors import FailedPreconditionError
-from warmkiln_service.config.memory import DISK, Mode, Placing
+from warmkiln_service.config.memory import DISK, Mode, OffloadSettings
 from warmkiln_service.memory import device_maps
 from warmkiln_service.memory.blocks import Block, inside
 from warmkiln_service.memory.filling import fill, fill_ram
-from warmkiln_service.memory.limits import RAM, Limits
-from warmkiln_service.memory.placement import Placement, Stay
+from warmkiln_service.memory.limits import RAM, MemoryLimits
+from warmkiln_service.memory.placement import Lifetime, Placement
 
 
 @dataclass(frozen=True)
@@ -26,44 +26,50 @@ class Piece:
         return sum(block.size for block in self.blocks)
 
 
-def place(pieces: Sequence[Piece], wishes: Placing, limits: Limits) -> list[Placement]:
-    """The first pieces have the first claim on room."""
-    if wishes.device_map:
-        return _mapped(pieces, wishes.device_map, limits)
-    modes = [_mode_of(piece, wishes) for piece in pieces]
+def place(
+    pieces: Sequence[Piece], offloading: OffloadSettings, limits: MemoryLimits
+) -> list[Placement]:
+    """The first pieces get room first."""
+    if offloading.device_map:
+        return _mapped(pieces, offloading.device_map, limits)
+    modes = [_mode_of(piece, offloading) for piece in pieces]
     kept = sum(piece.size for piece, mode in zip(pieces, modes, strict=True) if mode == "none")
     placed = []
     for piece, mode in zip(pieces, modes, strict=True):
         each = _by_mode(piece, mode, limits, kept)
-        is_brief = not {*piece.names}.isdisjoint(wishes.always_offload)
-        placed.append(_fitted(piece, replace(each, stay="brief") if is_brief else each, limits))
+        is_brief = not {*piece.names}.isdisjoint(offloading.always_offload)
+        placed.append(_fitted(piece, replace(each, lifetime="brief") if is_brief else each, limits))
     all_fit = sum(piece.size for piece in pieces) <= limits.high
-    leaving = (p for p in placed if p.stay == "brief" or (p.stay == "cached" and not all_fit))
-    # Those that stream are read at every step, so they have the first claim on RAM.
+    leaving = (
+        p for p in placed if p.lifetime == "brief" or (p.lifetime == "cached" and not all_fit)
+    )
+    # Those that stream are read at every step, so they get RAM first.
     waiting = [block for each in placed for block, where in each.places.items() if where == DISK]
     waiting += [block for each in leaving for block, where in each.places.items() if where != DISK]
     return _with_ram(placed, waiting, limits)
 
 
-def sparing(piece: Piece, limits: Limits) -> Placement:
+def low_memory(piece: Piece, limits: MemoryLimits) -> Placement:
     """The least memory that it can run in."""
-    return _fitted(piece, replace(_by_mode(piece, "sequential", limits, 0), stay="brief"), limits)
+    return _fitted(
+        piece, replace(_by_mode(piece, "sequential", limits, 0), lifetime="brief"), limits
+    )
 
 
-def _mode_of(piece: Piece, wishes: Placing) -> Mode:
-    if not {*piece.names}.isdisjoint(wishes.never_offload):
+def _mode_of(piece: Piece, offloading: OffloadSettings) -> Mode:
+    if not {*piece.names}.isdisjoint(offloading.never_offload):
         return "none"
-    if wishes.offload == "none" and not {*piece.names}.isdisjoint(wishes.always_offload):
+    if offloading.offload == "none" and not {*piece.names}.isdisjoint(offloading.always_offload):
         return "model"
-    return wishes.offload
+    return offloading.offload
 
 
-def _by_mode(piece: Piece, mode: Mode, limits: Limits, kept: int) -> Placement:
+def _by_mode(piece: Piece, mode: Mode, limits: MemoryLimits, kept: int) -> Placement:
     device = limits.device
     if mode in ("none", "model"):
-        stay: Stay = "kept" if mode == "none" else "brief"
+        lifetime: Lifetime = "kept" if mode == "none" else "brief"
         places, reason = dict.fromkeys(piece.blocks, device), "it is larger than the memory budget"
-        return Placement(device, places, stay, False, limits.budget, reason)
+        return Placement(device, places, lifetime, False, limits.budget, reason)
     if mode == "balanced":
         room = max(0, limits.high - kept)
         places = fill(piece.blocks, device, [(device, room)])
@@ -73,7 +79,7 @@ def _by_mode(piece: Piece, mode: Mode, limits: Limits, kept: int) -> Placement:
     return Placement(device, fill(piece.blocks, device, []), "cached", mode == "group", 0, reason)
 
 
-def _fitted(piece: Piece, placement: Placement, limits: Limits) -> Placement:
+def _fitted(piece: Piece, placement: Placement, limits: MemoryLimits) -> Placement:
     """Gives up prefetching if that is what it takes."""
     if DISK not in placement.places.values():
         return placement
@@ -89,7 +95,7 @@ def _fitted(piece: Piece, placement: Placement, limits: Limits) -> Placement:
 
 
 def _mapped(
-    pieces: Sequence[Piece], asked: str | Mapping[str, str], limits: Limits
+    pieces: Sequence[Piece], asked: str | Mapping[str, str], limits: MemoryLimits
 ) -> list[Placement]:
     parts = {block: piece.names[0] for piece in pieces for block in piece.blocks}
     if isinstance(asked, str):
@@ -119,7 +125,9 @@ def _mapped(
     return _with_ram(placed, streamed if isinstance(asked, str) else in_ram, limits)
 
 
-def _with_ram(placed: list[Placement], waiting: Sequence[Block], limits: Limits) -> list[Placement]:
+def _with_ram(
+    placed: list[Placement], waiting: Sequence[Block], limits: MemoryLimits
+) -> list[Placement]:
     if limits.device == RAM:
         return placed
     in_ram = fill_ram(waiting, limits.budgets[RAM])

@@ -12,8 +12,14 @@ from torch import nn
 
 from warmkiln.errors import ResourceExhaustedError
 from warmkiln_service.memory.limits import RAM
-from warmkiln_service.memory.placed_modules import Berth
-from warmkiln_service.memory.residency import POLL_SECONDS, Hold, NoRoomError, Residency, Tenant
+from warmkiln_service.memory.placed_modules import PlacedModule
+from warmkiln_service.memory.residency import (
+    POLL_SECONDS,
+    Allocation,
+    NoRoomError,
+    Reservation,
+    Residency,
+)
 
 T = TypeVar("T")
 Move = Literal["model_load", "bind", "offload"]
@@ -26,7 +32,7 @@ _OUT_OF_MEMORY = re.compile(
 _REMEDY = "ask for a smaller image or batch, or raise the server's memory_budget"
 
 
-class Guest:
+class RequestMemory:
     def __init__(
         self,
         residency: Residency,
@@ -34,18 +40,25 @@ class Guest:
         warn: Callable[[str], None] = lambda text: None,
     ) -> None:
         self._residency, self._spent, self._warn = residency, spent, warn
-        self._hold = Hold({}, "request")
-        self._brief: set[Tenant[Any]] = set()
-        self._sparing: set[Hashable] = set()
+        self._reservation = Reservation({}, "request")
+        self._brief: set[Allocation[Any]] = set()
+        self._low_memory: set[Hashable] = set()
 
     def arrive(
-        self, tenants: Mapping[Tenant[Any], Berth], working: int, check: Callable[[], None]
+        self,
+        allocations: Mapping[Allocation[Any], PlacedModule],
+        working: int,
+        check: Callable[[], None],
     ) -> None:
         """Waits until what is never offloaded has room, to the request's end. `check` may raise."""
-        kept = [tenant for tenant, berth in tenants.items() if berth.placement.stay == "kept"]
-        self._hold = Hold(dict.fromkeys(kept, "kept"), "request", working)
+        kept = [
+            allocation
+            for allocation, placed in allocations.items()
+            if placed.placement.lifetime == "kept"
+        ]
+        self._reservation = Reservation(dict.fromkeys(kept, "kept"), "request", working)
         try:
-            while kept and not self._residency.take(self._hold):
+            while kept and not self._residency.take(self._reservation):
                 check()
                 time.sleep(POLL_SECONDS)
         except NoRoomError:
@@ -58,60 +71,75 @@ class Guest:
         return bool(self._brief)
 
     def leave(self) -> None:
-        self._residency.release(self._hold)
+        self._residency.release(self._reservation)
         self._residency.dismiss(self._brief)
 
     @contextmanager
-    def using(self, berth: Berth, tenant: Tenant[T], working: int) -> Iterator[T]:
-        started, was_loaded = time.perf_counter(), tenant.is_loaded
-        stay = "brief" if berth.weights and tenant is berth.sparing else berth.placement.stay
-        if stay == "brief":
-            self._brief.add(tenant)
-        with self._residency.holding(Hold({tenant: stay}, "call", working)):
-            if berth.in_ram and not berth.in_ram.is_loaded:
-                self._keep_in_ram(berth.in_ram)
-            tenant.value()
+    def using(self, placed: PlacedModule, allocation: Allocation[T], working: int) -> Iterator[T]:
+        started, was_loaded = time.perf_counter(), allocation.is_loaded
+        lifetime = (
+            "brief"
+            if placed.weights and allocation is placed.low_memory
+            else placed.placement.lifetime
+        )
+        if lifetime == "brief":
+            self._brief.add(allocation)
+        with self._residency.reserving(Reservation({allocation: lifetime}, "call", working)):
+            if placed.in_ram and not placed.in_ram.is_loaded:
+                self._keep_in_ram(placed.in_ram)
+            allocation.value()
             if not was_loaded:
-                first: Move = "bind" if berth.label.loras else "model_load"
-                self._spent(time.perf_counter() - started, first if stay == "kept" else "offload")
-            yield tenant.value()
+                first: Move = "bind" if placed.label.loras else "model_load"
+                self._spent(
+                    time.perf_counter() - started, first if lifetime == "kept" else "offload"
+                )
+            yield allocation.value()
 
     @contextmanager
-    def eager(self, berth: Berth, working: int, sparing: bool = False) -> Iterator[nn.Module]:
-        tenant, placement = (
-            (berth.sparing, berth.least) if sparing else (berth.eager, berth.placement)
+    def eager(
+        self, placed: PlacedModule, working: int, low_memory: bool = False
+    ) -> Iterator[nn.Module]:
+        allocation, placement = (
+            (placed.low_memory, placed.least) if low_memory else (placed.eager, placed.placement)
         )
-        with self.using(berth, tenant, working + placement.window) as twin:
+        with self.using(placed, allocation, working + placement.window) as materialized:
             try:
-                yield twin.module
+                yield materialized.module
             finally:
-                if twin.feed:
-                    self._spent(twin.feed.end_call(), "offload")
+                if materialized.streamer:
+                    self._spent(materialized.streamer.end_call(), "offload")
 
-    def with_modules(self, berths: Sequence[Berth], working: int, work: Callable[..., T]) -> T:
-        def attempt(sparing: bool) -> T:
+    def with_modules(
+        self, placed_modules: Sequence[PlacedModule], working: int, work: Callable[..., T]
+    ) -> T:
+        def attempt(low_memory: bool) -> T:
             with ExitStack() as stack:
-                return work(*(stack.enter_context(self.eager(b, working, sparing)) for b in berths))
+                return work(
+                    *(
+                        stack.enter_context(self.eager(b, working, low_memory))
+                        for b in placed_modules
+                    )
+                )
 
-        subject = f"the {berths[0].label.part} of {berths[0].label.model}"
-        return self.retrying(tuple(berths), subject, "layer by layer", attempt)
+        subject = f"the {placed_modules[0].label.part} of {placed_modules[0].label.model}"
+        return self.retrying(tuple(placed_modules), subject, "layer by layer", attempt)
 
     def retrying(self, key: Hashable, subject: str, how: str, attempt: Callable[[bool], T]) -> T:
         """`attempt` is told whether to spare memory. Once it had to, it does for the same `key`."""
         while True:
-            is_sparing = key in self._sparing
+            is_low_memory = key in self._low_memory
             try:
-                return attempt(is_sparing)
+                return attempt(is_low_memory)
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
                 cause = str(error) if isinstance(error, NoRoomError) else "an allocation failed"
             self._free()  # only now, as the error's traceback held the call's tensors
-            if is_sparing:
+            if is_low_memory:
                 raise ResourceExhaustedError(
                     f"{subject} ran out of memory, even {how} ({cause}): {_REMEDY}"
                 )
-            self._sparing.add(key)
+            self._low_memory.add(key)
             self._warn(f"{subject} ran out of memory ({cause}), so it ran again, {how}")
 
     def serving(self, work: Callable[[], T]) -> T:
@@ -124,13 +152,13 @@ class Guest:
         self._free()
         raise ResourceExhaustedError(f"the request ran out of memory: {_REMEDY}")
 
-    def _keep_in_ram(self, copy: Tenant[Any]) -> None:
+    def _keep_in_ram(self, copy: Allocation[Any]) -> None:
         """With no room, it is read from its file, as all that is over the cap is."""
-        with suppress(NoRoomError), self._residency.holding(Hold({copy: "kept"}, "call")):
+        with suppress(NoRoomError), self._residency.reserving(Reservation({copy: "kept"}, "call")):
             copy.value()
 
     def _free(self) -> None:
-        self._residency.release(self._hold)
+        self._residency.release(self._reservation)
         self._residency.dismiss()
         gc.collect()
         if self._residency.limits.device != RAM:

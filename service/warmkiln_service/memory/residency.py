@@ -13,9 +13,9 @@ from weakref import WeakKeyDictionary
 from warmkiln.cli.output import size_text
 from warmkiln.errors import ResourceExhaustedError
 from warmkiln_cache.hosting.allocator import return_freed_memory
-from warmkiln_service.memory.eviction import Claims, Occupant, to_evict, usage
-from warmkiln_service.memory.limits import Limits
-from warmkiln_service.memory.placement import Stay
+from warmkiln_service.memory.eviction import Items, Occupant, to_evict, usage
+from warmkiln_service.memory.limits import MemoryLimits
+from warmkiln_service.memory.placement import Lifetime
 
 log = logging.getLogger(__name__)
 
@@ -41,11 +41,11 @@ class Label:
         return f"the {self.kind} of the {self.part} of {self.model}{loras}"
 
 
-class Tenant(Generic[T]):
+class Allocation(Generic[T]):
     """Something that can be loaded. It goes for good when its owner drops it."""
 
-    def __init__(self, label: Label, claims: Claims, load: Callable[[], T]) -> None:
-        self.label, self.claims = label, claims
+    def __init__(self, label: Label, items: Items, load: Callable[[], T]) -> None:
+        self.label, self.items = label, items
         self._load = load
         self._loaded: list[T] = []
         self._lock = threading.Lock()
@@ -55,11 +55,11 @@ class Tenant(Generic[T]):
         return bool(self._loaded)
 
     def value(self) -> T:
-        """Call it only while the tenant is held."""
+        """Call it only while the allocation is held."""
         with self._lock:
             if not self._loaded:
                 self._loaded.append(self._load())
-                log.debug("moved in %s (%s)", self.label, _sizes(usage([self.claims])))
+                log.debug("moved in %s (%s)", self.label, _sizes(usage([self.items])))
             return self._loaded[0]
 
     def unload(self) -> list[T]:
@@ -68,8 +68,8 @@ class Tenant(Generic[T]):
 
 
 @dataclass(eq=False)
-class Hold:
-    stays: Mapping[Tenant[Any], Stay]
+class Reservation:
+    lifetimes: Mapping[Allocation[Any], Lifetime]
     purpose: Purpose
     working: int = 0  # bytes that its calls need on the computing device
     is_over: bool = False
@@ -77,7 +77,7 @@ class Hold:
 
 @dataclass
 class _Entry:
-    stay: Stay
+    lifetime: Lifetime
     used_at: int
 
 
@@ -90,59 +90,61 @@ class Resident:
 
 @dataclass
 class Residency:
-    limits: Limits
+    limits: MemoryLimits
     wait_for_device: Callable[[], None] = lambda: None
-    _entries: WeakKeyDictionary[Tenant[Any], _Entry] = field(default_factory=WeakKeyDictionary)
-    _holds: set[Hold] = field(default_factory=set)
-    _queue: list[Hold] = field(default_factory=list)
-    _at_most: int = 0  # on the computing device. Tenants that were dropped may still count.
+    _entries: WeakKeyDictionary[Allocation[Any], _Entry] = field(default_factory=WeakKeyDictionary)
+    _reservations: set[Reservation] = field(default_factory=set)
+    _queue: list[Reservation] = field(default_factory=list)
+    _at_most: int = 0  # on the computing device. Allocations that were dropped may still count.
     _clock: Iterator[int] = field(default_factory=itertools.count)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     @contextmanager
-    def holding(self, hold: Hold) -> Iterator[None]:
+    def reserving(self, reservation: Reservation) -> Iterator[None]:
         """For a purpose that never waits."""
-        self.take(hold)
+        self.take(reservation)
         try:
             yield
         finally:
-            self.release(hold)
+            self.release(reservation)
 
-    def take(self, hold: Hold) -> bool:
+    def take(self, reservation: Reservation) -> bool:
         """Makes room, and loads nothing. False means: ask again soon, or release it."""
         with self._lock:
-            leaving = None if hold.is_over else self._leaving_for(hold)
+            leaving = None if reservation.is_over else self._leaving_for(reservation)
             if leaving is None:
                 return False
-            is_change = leaving or any(each not in self._entries for each in hold.stays)
-            is_close = self._at_most + hold.working > self.limits.budget
+            is_change = leaving or any(each not in self._entries for each in reservation.lifetimes)
+            is_close = self._at_most + reservation.working > self.limits.budget
             gone = self._remove(leaving)
-            self._holds.add(hold)
-            for tenant, stay in hold.stays.items():
-                self._entries[tenant] = _Entry(stay, next(self._clock))
+            self._reservations.add(reservation)
+            for allocation, lifetime in reservation.lifetimes.items():
+                self._entries[allocation] = _Entry(lifetime, next(self._clock))
             if is_change or is_close:
                 self._at_most = self._usage()[self.limits.device]
         self._free(gone)
         return True
 
-    def release(self, hold: Hold) -> None:
+    def release(self, reservation: Reservation) -> None:
         with self._lock:
-            hold.is_over = True
-            self._holds.discard(hold)
-            self._leave_queue(hold)
-            self._remove(self._idle(each for each in hold.stays if not each.is_loaded))
+            reservation.is_over = True
+            self._reservations.discard(reservation)
+            self._leave_queue(reservation)
+            self._remove(self._idle(each for each in reservation.lifetimes if not each.is_loaded))
 
-    def dismiss(self, tenants: Iterable[Tenant[Any]] | None = None) -> None:
+    def dismiss(self, allocations: Iterable[Allocation[Any]] | None = None) -> None:
         """These, or all, unless they are held."""
         with self._lock:
-            gone = self._remove(self._idle(list(self._entries) if tenants is None else tenants))
+            gone = self._remove(
+                self._idle(list(self._entries) if allocations is None else allocations)
+            )
         self._free(gone)
 
     def residents(self) -> tuple[list[Resident], Counter[str]]:
         """Each by itself, and the total, in which shared tensors count once."""
         with self._lock:
             held = self._held()
-            each = [Resident(t.label, usage([t.claims]), t in held) for t in self._entries]
+            each = [Resident(t.label, usage([t.items]), t in held) for t in self._entries]
             return each, self._usage()
 
     def free_bytes(self) -> int:
@@ -150,74 +152,87 @@ class Residency:
         with self._lock:
             return self.limits.budget - self._usage()[self.limits.device]
 
-    def _leaving_for(self, hold: Hold) -> list[Tenant[Any]] | None:
-        if hold.purpose in ("call", "fixed"):
-            if (leaving := self._room(hold, self._holds, hold.working)) is None:
-                raise self._no_room(hold)
+    def _leaving_for(self, reservation: Reservation) -> list[Allocation[Any]] | None:
+        if reservation.purpose in ("call", "fixed"):
+            if (
+                leaving := self._room(reservation, self._reservations, reservation.working)
+            ) is None:
+                raise self._no_room(reservation)
             return leaving
-        if hold not in self._queue:
-            self._queue.append(hold)
-        if self._queue[0] is not hold:
+        if reservation not in self._queue:
+            self._queue.append(reservation)
+        if self._queue[0] is not reservation:
             return None
-        working = max(each.working for each in (hold, *self._holds))
-        if (leaving := self._room(hold, self._holds, working)) is not None:
-            self._leave_queue(hold)
+        working = max(each.working for each in (reservation, *self._reservations))
+        if (leaving := self._room(reservation, self._reservations, working)) is not None:
+            self._leave_queue(reservation)
             return leaving
-        if self._room(hold, self._for("fixed", "build"), hold.working) is not None:
+        if self._room(reservation, self._for("fixed", "build"), reservation.working) is not None:
             return None
-        self._leave_queue(hold)  # nobody may wait behind one that waits for a build
-        if hold.purpose == "request" or self._room(hold, self._for("fixed"), hold.working) is None:
-            raise self._no_room(hold)
+        self._leave_queue(reservation)  # nobody may wait behind one that waits for a build
+        if (
+            reservation.purpose == "request"
+            or self._room(reservation, self._for("fixed"), reservation.working) is None
+        ):
+            raise self._no_room(reservation)
         return None
 
-    def _room(self, hold: Hold, holds: Collection[Hold], working: int) -> list[Tenant[Any]] | None:
-        held = {tenant for each in (hold, *holds) for tenant in each.stays}
+    def _room(
+        self, reservation: Reservation, reservations: Collection[Reservation], working: int
+    ) -> list[Allocation[Any]] | None:
+        held = {
+            allocation for each in (reservation, *reservations) for allocation in each.lifetimes
+        }
         entries = dict(self._entries)
-        has_had_its_turn = (t for t, each in entries.items() if each.stay == "brief")
-        brief = [t for t in has_had_its_turn if t not in held and hold.purpose == "call"]
-        new = [tenant for tenant in hold.stays if tenant not in entries]
+        has_had_its_turn = (t for t, each in entries.items() if each.lifetime == "brief")
+        brief = [t for t in has_had_its_turn if t not in held and reservation.purpose == "call"]
+        new = [allocation for allocation in reservation.lifetimes if allocation not in entries]
         if not new and self._at_most + working <= self.limits.budget:
             return brief
-        others = sorted(entries.keys() - {*brief, *hold.stays}, key=lambda t: entries[t].used_at)
+        others = sorted(
+            entries.keys() - {*brief, *reservation.lifetimes}, key=lambda t: entries[t].used_at
+        )
         leaving = to_evict(
-            [Occupant(each.claims, entries[each].stay, each in held) for each in others],
-            frozenset().union(*(each.claims for each in hold.stays)),
+            [Occupant(each.items, entries[each].lifetime, each in held) for each in others],
+            frozenset().union(*(each.items for each in reservation.lifetimes)),
             self.limits,
             working,
-            watermarks=any(hold.stays[each] == "cached" for each in new),
+            watermarks=any(reservation.lifetimes[each] == "cached" for each in new),
         )
         return None if leaving is None else brief + [others[at] for at in leaving]
 
-    def _no_room(self, hold: Hold) -> NoRoomError:
-        needed = usage(each.claims for each in hold.stays)
-        needed[self.limits.device] += hold.working
+    def _no_room(self, reservation: Reservation) -> NoRoomError:
+        needed = usage(each.items for each in reservation.lifetimes)
+        needed[self.limits.device] += reservation.working
         budgets = {device: self.limits.budgets[device] for device in needed}
         is_alone = any(needed[device] > budgets[device] for device in needed)
-        subject = next((str(each.label) for each in hold.stays), "a call")
+        subject = next((str(each.label) for each in reservation.lifetimes), "a call")
         return NoRoomError(
             f"it takes {_sizes(needed)} for {subject}, and the memory budget is {_sizes(budgets)}"
             + ("" if is_alone else ", with the rest in use")
         )
 
-    def _for(self, *purposes: Purpose) -> list[Hold]:
-        return [each for each in self._holds if each.purpose in purposes]
+    def _for(self, *purposes: Purpose) -> list[Reservation]:
+        return [each for each in self._reservations if each.purpose in purposes]
 
-    def _held(self) -> set[Tenant[Any]]:
-        return {tenant for hold in self._holds for tenant in hold.stays}
+    def _held(self) -> set[Allocation[Any]]:
+        return {
+            allocation for reservation in self._reservations for allocation in reservation.lifetimes
+        }
 
-    def _idle(self, tenants: Iterable[Tenant[Any]]) -> list[Tenant[Any]]:
+    def _idle(self, allocations: Iterable[Allocation[Any]]) -> list[Allocation[Any]]:
         held = self._held()
-        return [each for each in set(tenants) if each in self._entries and each not in held]
+        return [each for each in set(allocations) if each in self._entries and each not in held]
 
     def _usage(self) -> Counter[str]:
-        return usage(each.claims for each in self._entries)
+        return usage(each.items for each in self._entries)
 
-    def _leave_queue(self, hold: Hold) -> None:
-        self._queue = [each for each in self._queue if each is not hold]
+    def _leave_queue(self, reservation: Reservation) -> None:
+        self._queue = [each for each in self._queue if each is not reservation]
 
-    def _remove(self, tenants: Iterable[Tenant[Any]]) -> list[object]:
+    def _remove(self, allocations: Iterable[Allocation[Any]]) -> list[object]:
         gone: list[object] = []
-        for each in tenants:
+        for each in allocations:
             del self._entries[each]
             if each.is_loaded:
                 log.debug("moved out %s", each.label)

@@ -16,7 +16,7 @@ from warmkiln_service.recipe import Precision
 log = logging.getLogger(__name__)
 
 
-class Feed:
+class WeightStreamer:
     def __init__(
         self,
         weights: Weights,

@@ -28,9 +28,9 @@ _OWN_PATTERNS = "_keep_in_fp32_modules", "_skip_layerwise_casting_patterns"
 
 def as_if_narrowed(weights: Weights, storage: Storage) -> Weights:
     """For sizes alone."""
-    names = _narrow_names(weights.outline) & weights.sources.keys()
+    names = _narrow_names(weights.meta_module) & weights.sources.keys()
     narrow = {name: replace(weights.sources[name], dtype=_TYPES[storage]) for name in names}
-    return Weights(weights.outline, {**weights.sources, **narrow}, weights.device, names)
+    return Weights(weights.meta_module, {**weights.sources, **narrow}, weights.device, names)
 
 
 def narrowed(weights: Weights, storage: Storage, offload_dir: Path) -> Weights:
@@ -42,7 +42,7 @@ def narrowed(weights: Weights, storage: Storage, offload_dir: Path) -> Weights:
                 yield name, source.read().to(dtype)
 
     sources = {**weights.sources, **offload(rounded(), offload_dir)}
-    return Weights(weights.outline, sources, weights.device, names)
+    return Weights(weights.meta_module, sources, weights.device, names)
 
 
 def _narrow_names(module: nn.Module) -> frozenset[str]:

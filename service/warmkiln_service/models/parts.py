@@ -19,7 +19,7 @@ from warmkiln_service.models import folder, modules
 from warmkiln_service.models.accounting import UnaccountedError
 from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.models.sources import Source
-from warmkiln_service.models.weight_store import Snapshots
+from warmkiln_service.models.weight_store import WeightStore
 from warmkiln_service.models.weights import Weights
 from warmkiln_service.recipe import Precision
 
@@ -31,7 +31,9 @@ _PROVENANCE = ("_name_or_path", "name_or_path", "_diffusers_version", "transform
 class Part:
     value: Any  # a module, tokenizer, scheduler or image processor
     hash: str  # of its contents: never a name, path or date
-    weights: Weights | None = None  # then `value` is an outline: it has no tensors, and never runs
+    weights: Weights | None = (
+        None  # then `value` is a meta module: it has no tensors, and never runs
+    )
     fixed_size: int = 0  # of a module that its library has loaded, and that cannot move
     fixed_precision: Precision = "fp32"  # of such a module
     has_guessed_config: bool = False  # it came in a file with no config beside it
@@ -40,7 +42,7 @@ class Part:
 def load_part(
     source: Source,
     kind: Any,
-    snapshots: Snapshots,
+    weight_store: WeightStore,
     device: torch.device,
     offload_dir: Path,
     precision_for: Callable[[Any], Precision],
@@ -59,7 +61,9 @@ def load_part(
     with tempfile.TemporaryDirectory(prefix="warmkiln-") as scratch:
         staged = Path(scratch)
         digests = {file: _stage_text(origin / file, staged / file) for file in texts}
-        for file, (pinned, digest) in (pin_weights(source, snapshots) if is_module else {}).items():
+        for file, (pinned, digest) in (
+            pin_weights(source, weight_store) if is_module else {}
+        ).items():
             digests[file] = digest
             (staged / file).symlink_to(pinned)
         try:
@@ -78,9 +82,9 @@ def load_part(
             raise folder.damaged(origin, f"did not load ({cause})") from error
 
 
-def pin_weights(source: Source, snapshots: Snapshots) -> dict[str, tuple[Path, str]]:
+def pin_weights(source: Source, weight_store: WeightStore) -> dict[str, tuple[Path, str]]:
     files = folder.weight_files(source.path, source.variant)
-    return {name: snapshots.pin(path, copy=source.mutable) for name, path in files.items()}
+    return {name: weight_store.pin(path, copy=source.mutable) for name, path in files.items()}
 
 
 def config_in(place: Path) -> SimpleNamespace:
@@ -105,10 +109,12 @@ def _stage_text(origin: Path, staged: Path) -> str:
 def _open_module(
     kind: Any, staged: Path, origin: Path, digest: str, device: torch.device, offload_dir: Path
 ) -> Part:
-    outline = modules.empty_module(kind, staged)
-    weights = Weights(outline, modules.find_sources(outline, staged, origin, offload_dir), device)
+    meta_module = modules.empty_module(kind, staged)
+    weights = Weights(
+        meta_module, modules.find_sources(meta_module, staged, origin, offload_dir), device
+    )
     # Pipelines read these few themselves, such as a prior's mean.
-    for name, _ in list(outline.named_parameters(recurse=False)):
+    for name, _ in list(meta_module.named_parameters(recurse=False)):
         tensor = weights.read(name, "fp32", device)
-        setattr(outline, name, nn.Parameter(tensor, requires_grad=False))
-    return Part(outline, digest, weights)
+        setattr(meta_module, name, nn.Parameter(tensor, requires_grad=False))
+    return Part(meta_module, digest, weights)

@@ -22,7 +22,7 @@ from warmkiln_service.models.fp8_scales import with_scales_applied
 from warmkiln_service.models.mapped import Stored
 from warmkiln_service.models.parts import digest_config
 from warmkiln_service.models.sources import Source
-from warmkiln_service.models.weight_store import Snapshots
+from warmkiln_service.models.weight_store import WeightStore
 
 log = logging.getLogger(__name__)
 
@@ -61,9 +61,9 @@ _OTHER_SIDE = {"down": "up", "up": "down", "A": "B", "B": "A"}
 
 
 class SingleFile:
-    def __init__(self, path: Path, snapshots: Snapshots) -> None:
+    def __init__(self, path: Path, weight_store: WeightStore) -> None:
         self.path = path
-        self._snapshots = snapshots
+        self._weight_store = weight_store
         self._contents = tensor_files.read(path)
         self._used: set[str] = set()
         tensor_files.refuse_lora(path, self._contents.tensors)
@@ -118,9 +118,9 @@ class SingleFile:
         settings = folder.read_json(config.fetched(with_weights=False) / "config.json")
         if kind.__name__ == "ControlNetModel" and self._yaml_says("global_average_pooling", "true"):
             settings["global_pool_conditions"] = True
-        digest = self._snapshots.pin(self.path, copy=False)[1]
+        digest = self._weight_store.pin(self.path, copy=False)[1]
         recipe = {"config": digest_config(settings), "by": diffusers.__version__}
-        done = self._snapshots.conversions(digest) / key_digest(recipe | {"kind": kind.__name__})
+        done = self._weight_store.conversions(digest) / key_digest(recipe | {"kind": kind.__name__})
         if (used := self._recorded_use(done)) is None:
             log.info("converting the %s of %s, once", kind.__name__, self.path)
             partial = done.with_suffix(".partial")
@@ -129,7 +129,7 @@ class SingleFile:
             partial.mkdir(parents=True)
             (partial / "config.json").write_text(json.dumps(settings))
             used = self._convert(kind, partial)
-            if self._snapshots.pin(self.path, copy=False)[1] != digest:
+            if self._weight_store.pin(self.path, copy=False)[1] != digest:
                 raise FailedPreconditionError(
                     f"{self.path} changed while it was being read: wait until it is written"
                 )
@@ -188,7 +188,7 @@ class SingleFile:
 
     def _digests(self, done: Path) -> dict[str, str]:
         files = (each for each in done.iterdir() if each.name != _RECORD_FILE)
-        return {each.name: self._snapshots.pin(each, copy=False)[1] for each in files}
+        return {each.name: self._weight_store.pin(each, copy=False)[1] for each in files}
 
     def _yaml_says(self, key: str, value: str) -> bool:
         yaml = self.path.with_suffix(".yaml")

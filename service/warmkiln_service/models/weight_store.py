@@ -15,7 +15,7 @@ from pathlib import Path
 
 from warmkiln.cli.output import progress_bar
 from warmkiln.errors import FailedPreconditionError
-from warmkiln_cache.disk_table import Index
+from warmkiln_cache.disk_table import DiskTable
 from warmkiln_cache.files import FolderLock, StagedFile, claim_folder
 from warmkiln_cache.hosting.watched import identity_of
 
@@ -26,8 +26,8 @@ _READ_BYTES = 8 << 20
 _LOGGED_BYTES = 256 << 20
 
 
-class Snapshots:
-    def __init__(self, folder: Path, memory: Index) -> None:
+class WeightStore:
+    def __init__(self, folder: Path, memory: DiskTable) -> None:
         self.folder = folder
         self._copies = folder / "files"
         self._converted = folder / "converted"
@@ -103,14 +103,14 @@ class Snapshots:
 
 
 @contextmanager
-def open_snapshots(data_dir: Path) -> Iterator[Snapshots]:
+def open_snapshots(data_dir: Path) -> Iterator[WeightStore]:
     """One process at a time, so that none removes a copy that another is about to load."""
     folder = data_dir / "weights"
     claim_folder(folder, "warmkiln-weights", FORMAT_VERSION)
     with closing(FolderLock(folder)) as lock:
         lock.acquire(wait=True)
         (folder / "files").mkdir(exist_ok=True)
-        with closing(Index(folder / "index")) as memory:
-            snapshots = Snapshots(folder, memory)
-            yield snapshots
-            snapshots.remove_unused()
+        with closing(DiskTable(folder / "index")) as memory:
+            weight_store = WeightStore(folder, memory)
+            yield weight_store
+            weight_store.remove_unused()

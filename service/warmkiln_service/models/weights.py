@@ -20,17 +20,17 @@ CPU = torch.device("cpu")
 class Weights:
     def __init__(
         self,
-        outline: nn.Module,
+        meta_module: nn.Module,
         sources: Mapping[str, Stored] | None = None,
         device: torch.device = CPU,
         narrow: frozenset[str] = frozenset(),
     ) -> None:
-        """`sources` are for an outline with no tensors. `narrow` ones are widened only to run."""
-        self.outline = outline
-        self.sources = sources or {n: Stored.of(t) for n, t in named_tensors(outline).items()}
+        """`sources` are for a meta module. `narrow` ones are widened only to run."""
+        self.meta_module = meta_module
+        self.sources = sources or {n: Stored.of(t) for n, t in named_tensors(meta_module).items()}
         self.device = device
         self.narrow = narrow
-        self.dtypes = functools.cache(functools.partial(working_dtypes, outline))
+        self.dtypes = functools.cache(functools.partial(working_dtypes, meta_module))
         self._held: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
 
     def owner(self, name: str) -> "Weights":
@@ -116,7 +116,7 @@ class ChangedWeights(Weights):
     """Some tensors are worked out from the base's. The rest, and their layouts, are its own."""
 
     def __init__(self, base: Weights, changes: Mapping[str, Callable[[Tensor], Tensor]]) -> None:
-        super().__init__(base.outline, base.sources, base.device, base.narrow)
+        super().__init__(base.meta_module, base.sources, base.device, base.narrow)
         self.dtypes = base.dtypes
         self._base = base
         self._changes = changes

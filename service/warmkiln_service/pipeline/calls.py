@@ -10,12 +10,12 @@ from diffusers import MultiControlNetModel
 from torch import Tensor, nn
 
 from warmkiln_service.backends.base import MEMO, Signature, Tensors
-from warmkiln_service.memory.placed_modules import Berth
+from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import deep_cache
 from warmkiln_service.pipeline.components import Component, priors, unets
 from warmkiln_service.pipeline.model import Model
-from warmkiln_service.pipeline.proxies import stand_in
+from warmkiln_service.pipeline.proxies import proxy_module
 from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.recipe import Precision
 
@@ -28,18 +28,18 @@ class Call:
     part: Part
     shape: Shape
     model: Model = field(compare=False)
-    signature: Signature = field(default_factory=dict, compare=False)  # a rehearsal fills it in
+    signature: Signature = field(default_factory=dict, compare=False)  # a shape trace fills it in
 
-    def berth_at(self, precision: Precision) -> Berth:
-        return self.model.berth_of(self.part, self.component, precision)
+    def placed_at(self, precision: Precision) -> PlacedModule:
+        return self.model.placed_module(self.part, self.component, precision)
 
 
 Compute = Callable[[Call, Tensors], Tensors]
 
 
 @dataclass(frozen=True)
-class Cast:
-    """The stand-ins for one pass. They hold all that lasts between steps: requests share none."""
+class ProxySet:
+    """The proxy modules for one pass. They hold the state between steps, for one request."""
 
     model: Model
     parts: Mapping[str, Part]
@@ -51,7 +51,7 @@ class Cast:
         shape = component.own_shape(replace(self.shape, **changes))
         return Call(component, part or self.parts[component.part], shape, self.model)
 
-    def stand_ins(self, controlnets: Sequence[Part], interval: int) -> dict[str, nn.Module]:
+    def modules(self, controlnets: Sequence[Part], interval: int) -> dict[str, nn.Module]:
         methods: defaultdict[str, dict[str, Callable[..., object]]] = defaultdict(dict)
         for each in self.model.family.components:
             if each is unets.UNET_DENOISER:
@@ -59,31 +59,33 @@ class Cast:
             elif each.part in self.parts:
                 methods[each.part].setdefault(each.method, _Plain(self, each))
         device = self.model.device
-        made = {n: stand_in(self.parts[n].value, device, **each) for n, each in methods.items()}
+        made = {n: proxy_module(self.parts[n].value, device, **each) for n, each in methods.items()}
         if "vae" in made and self.vae_config:
             vars(made["vae"])["_internal_dict"] = self.vae_config
         if controlnets:
-            nets = [stand_in(n.value, device, forward=_ControlNet(self, n)) for n in controlnets]
-            made["controlnet"] = stand_in(MultiControlNetModel(nets), device)
+            nets = [
+                proxy_module(n.value, device, forward=_ControlNet(self, n)) for n in controlnets
+            ]
+            made["controlnet"] = proxy_module(MultiControlNetModel(nets), device)
         return made
 
 
 class _Plain:
-    def __init__(self, cast: Cast, component: Component) -> None:
-        self._cast = cast
+    def __init__(self, proxies: ProxySet, component: Component) -> None:
+        self._proxies = proxies
         self._component = component
         self._last: tuple[Tensors, Tensors] | None = None
 
     def __call__(self, *arguments: object, **keywords: object) -> object:
         component, inputs = self._component, self._component.gather(*arguments, **keywords)
-        call = self._cast.call(component)
+        call = self._proxies.call(component)
         # Kandinsky doubles these rows for a negative prompt, which must not need another engine.
         if component.stage == "text" or component.name == "vae_encoder":
             rows = 1
         elif component is priors.KANDINSKY_PRIOR:
             rows = 2 * call.shape.batch_size
         else:
-            return component.reply(self._cast.compute(call, inputs))
+            return component.reply(self._proxies.compute(call, inputs))
         split = zip(*(tensor.split(rows) for tensor in inputs.values()), strict=True)
         results = [self._once(call, dict(zip(inputs, piece, strict=True))) for piece in split]
         return component.reply({name: torch.cat([r[name] for r in results]) for name in results[0]})
@@ -91,34 +93,34 @@ class _Plain:
     def _once(self, call: Call, inputs: Tensors) -> Tensors:
         """Every image of a batch starts from the same picture."""
         if call.component.stage == "denoise":  # comparing would wait for the device at each step
-            return self._cast.compute(call, inputs)
+            return self._proxies.compute(call, inputs)
         if not self._last or not all(map(torch.equal, self._last[0].values(), inputs.values())):
-            self._last = inputs, self._cast.compute(call, inputs)
+            self._last = inputs, self._proxies.compute(call, inputs)
         return self._last[1]
 
 
 class _Stepper:
     """Passes an engine's memos back to it, for as long as the prompt is the same."""
 
-    def __init__(self, cast: Cast) -> None:
-        self._cast = cast
+    def __init__(self, proxies: ProxySet) -> None:
+        self._proxies = proxies
         self._memos: dict[str, Tensor] = {}
-        self._lasting: Tensors = {}
+        self._invariant_inputs: Tensors = {}
 
     def _step(self, call: Call, inputs: Tensors) -> Tensors:
-        if any(inputs[name] is not tensor for name, tensor in self._lasting.items()):
+        if any(inputs[name] is not tensor for name, tensor in self._invariant_inputs.items()):
             self._memos = {}
-        self._lasting = {name: inputs[name] for name in call.component.lasting}
-        outputs = self._cast.compute(call, {**inputs, **self._memos})
+        self._invariant_inputs = {name: inputs[name] for name in call.component.invariant_inputs}
+        outputs = self._proxies.compute(call, {**inputs, **self._memos})
         self._memos |= {name: each for name, each in outputs.items() if name.startswith(MEMO)}
         return outputs
 
 
 class _UNet(_Stepper):
-    def __init__(self, cast: Cast, controlled: bool, interval: int) -> None:
-        super().__init__(cast)
+    def __init__(self, proxies: ProxySet, controlled: bool, interval: int) -> None:
+        super().__init__(proxies)
         self._full, self._shallow = (
-            cast.call(unets.UNET_STEPS[controlled, shallow]) for shallow in (False, True)
+            proxies.call(unets.UNET_STEPS[controlled, shallow]) for shallow in (False, True)
         )
         self._interval = interval
         self._count = 0
@@ -137,8 +139,8 @@ class _UNet(_Stepper):
 
 
 class _ControlNet(_Stepper):
-    def __init__(self, cast: Cast, part: Part) -> None:
-        super().__init__(cast)
+    def __init__(self, proxies: ProxySet, part: Part) -> None:
+        super().__init__(proxies)
         self._part = part
 
     def __call__(
@@ -151,8 +153,8 @@ class _ControlNet(_Stepper):
         scales = torch.logspace(ramp, 0, len(sizes), device=sample.device) * conditioning_scale
         if config.conditioning_channels == 1:  # its picture was made grey
             others["controlnet_cond"] = others["controlnet_cond"][:, :1]
-        guided = len(sample) > self._cast.shape.batch_size
-        call = self._cast.call(unets.CONTROLNET, self._part, guided=guided)
+        guided = len(sample) > self._proxies.shape.batch_size
+        call = self._proxies.call(unets.CONTROLNET, self._part, guided=guided)
         outputs = self._step(call, unets.CONTROLNET.gather(sample, scales=scales, **others))
         *skips, middle = (
             each if each.shape == size else each.expand(size).clone()  # one UNet engine for all

@@ -2,7 +2,7 @@
 
 A full step also returns what enters the UNet's last layer. A shallow step takes those features,
 and runs only the first convolution and that layer. Both run diffusers' own `forward`, on a copy of
-the module's outline that shares its layers, so the module itself is never changed.
+the meta module that shares its layers, so the module itself is never changed.
 """
 
 import copy
@@ -41,8 +41,8 @@ def full_step(unet: Any, arguments: dict[str, Any]) -> Tensors:
         return output
 
     layers[-2] = _Layer(tap)
-    outline = _with(unet, up_blocks=[*earlier, _with(last, **{kind: layers})])
-    noise = outline(**arguments, return_dict=False)[0]
+    meta_module = _with(unet, up_blocks=[*earlier, _with(last, **{kind: layers})])
+    noise = meta_module(**arguments, return_dict=False)[0]
     return {"output": noise, FEATURES: features[0].permute(0, 2, 3, 1)}
 
 
@@ -53,8 +53,8 @@ def shallow_step(unet: Any, arguments: dict[str, Any]) -> Tensors:
     last = unet.up_blocks[-1]
     kept = {kind: [layers[-1]] for kind, layers in last.named_children()}
     middle = _Layer(lambda *given: features)
-    outline = _with(unet, down_blocks=[], mid_block=middle, up_blocks=[_with(last, **kept)])
-    return {"output": outline(**arguments, return_dict=False)[0]}
+    meta_module = _with(unet, down_blocks=[], mid_block=middle, up_blocks=[_with(last, **kept)])
+    return {"output": meta_module(**arguments, return_dict=False)[0]}
 
 
 class _Layer(nn.Module):
@@ -64,6 +64,6 @@ class _Layer(nn.Module):
 
 
 def _with(module: nn.Module, **children: Any) -> Any:
-    outline = copy.copy(module)
-    outline.__dict__["_modules"] = module._modules | children
-    return outline
+    meta_module = copy.copy(module)
+    meta_module.__dict__["_modules"] = module._modules | children
+    return meta_module

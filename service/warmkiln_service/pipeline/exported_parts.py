@@ -16,7 +16,7 @@ from warmkiln_service.backends.base import Runner
 from warmkiln_service.models import folder
 from warmkiln_service.models.architecture import without_weights
 from warmkiln_service.models.parts import Part, digest_config
-from warmkiln_service.models.weight_store import Snapshots
+from warmkiln_service.models.weight_store import WeightStore
 
 OpenGraph = Callable[[Path], Runner]
 
@@ -44,13 +44,13 @@ def is_exported(path: Path) -> bool:
 
 
 def load_exported(
-    path: Path, name: str, kind: Any, is_sd1: bool, snapshots: Snapshots, open_graph: OpenGraph
+    path: Path, name: str, kind: Any, is_sd1: bool, weight_store: WeightStore, open_graph: OpenGraph
 ) -> Part:
     places = {half: path / (name + half) for half in _HALVES.get(name, ("",))}
     places = {half: each for half, each in places.items() if half != "_encoder" or each.is_dir()}
     graphs, digests = {}, {}
     for half, place in places.items():
-        graphs[half], digests[place.name] = _open(place, snapshots, open_graph)
+        graphs[half], digests[place.name] = _open(place, weight_store, open_graph)
     file = next(iter(places.values())) / "config.json"
     if file.exists() or not is_sd1 or name not in _USUAL_CONFIGS:
         config = folder.read_json(file)
@@ -66,7 +66,7 @@ def load_exported(
     return Part(module, key_digest(digests | {"config": digest_config(config)}), fixed_size=size)
 
 
-def _open(place: Path, snapshots: Snapshots, open_graph: OpenGraph) -> tuple[Any, str]:
+def _open(place: Path, weight_store: WeightStore, open_graph: OpenGraph) -> tuple[Any, str]:
     """From copies that nobody changes, because the runtime maps its files."""
     if not (place / _GRAPH_FILE).is_file():
         raise folder.damaged(place / _GRAPH_FILE, "is missing")
@@ -74,10 +74,10 @@ def _open(place: Path, snapshots: Snapshots, open_graph: OpenGraph) -> tuple[Any
     files = [each for each in files if not each.name.startswith(".")]
     if len(files) > _MOST_FILES:
         raise FailedPreconditionError(f"{place} has over {_MOST_FILES} files: join its weights")
-    with tempfile.TemporaryDirectory(dir=snapshots.folder) as staged:
+    with tempfile.TemporaryDirectory(dir=weight_store.folder) as staged:
         digests = {}
         for each in files:
-            pinned, digests[each.name] = snapshots.pin(each, copy=True)
+            pinned, digests[each.name] = weight_store.pin(each, copy=True)
             os.link(pinned, Path(staged, each.name))  # it refuses a symbolic link out of the folder
         try:
             return open_graph(Path(staged, _GRAPH_FILE)), key_digest(digests)

@@ -45,8 +45,8 @@ def draw(
     on_step: Callable[[int], None],
     warn: Callable[[str], None],
 ) -> Any:
-    """The pipeline's output. It runs modules, so call it on the executor."""
-    model, shape, kind = job.model, job.outline.shape, job.model.family.pipeline
+    """The pipeline's output. It runs modules, so call it on the device thread."""
+    model, shape, kind = job.model, job.request_shape.shape, job.model.family.pipeline
     taken, argument = arguments_of(kind), model.traits.guidance_argument
 
     def at_step_end(pipeline: object, step: int, timestep: object, tensors: Tensors) -> Tensors:

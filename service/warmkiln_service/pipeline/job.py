@@ -14,7 +14,7 @@ from warmkiln_service.pipeline.shape import Shape
 
 
 @dataclass(frozen=True)
-class Outline:
+class RequestShape:
     """All that decides which engines a request needs."""
 
     model: Model
@@ -49,7 +49,7 @@ class Pass:
 
 @dataclass(frozen=True)
 class Job:
-    outline: Outline
+    request_shape: RequestShape
     passes: tuple[Pass, ...]
     guidance_scale: float
     prompt: str = ""
@@ -68,8 +68,8 @@ class Job:
 
     @property
     def model(self) -> Model:
-        return self.outline.model
+        return self.request_shape.model
 
     @property
     def seeds(self) -> range:
-        return range(self.seed, self.seed + self.outline.shape.batch_size)
+        return range(self.seed, self.seed + self.request_shape.shape.batch_size)

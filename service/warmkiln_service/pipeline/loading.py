@@ -15,16 +15,16 @@ from warmkiln.errors import FailedPreconditionError, quoted
 from warmkiln.manifests import key_digest
 from warmkiln_service.backends.onnxruntime import OnnxRuntimeBackend
 from warmkiln_service.backends.onnxruntime.providers import OnnxRuntimeOptions
-from warmkiln_service.config.memory import Budgeting, Storage
+from warmkiln_service.config.memory import BudgetSettings, Storage
 from warmkiln_service.config.models import ModelSettings
-from warmkiln_service.memory.limits import Limits, free_memory, limits_for
+from warmkiln_service.memory.limits import MemoryLimits, free_memory, limits_for
 from warmkiln_service.models import folder, sources
 from warmkiln_service.models.casting import narrowed
 from warmkiln_service.models.hub import HUB_ID, Hub
 from warmkiln_service.models.parts import Part, load_part
 from warmkiln_service.models.single_file import SingleFile
 from warmkiln_service.models.sources import Source
-from warmkiln_service.models.weight_store import Snapshots
+from warmkiln_service.models.weight_store import WeightStore
 from warmkiln_service.pipeline import placing, schedulers
 from warmkiln_service.pipeline.components.autoencoders import LATENT_SCALING
 from warmkiln_service.pipeline.exported_parts import is_exported, load_exported
@@ -65,15 +65,15 @@ class Layout:
 
 @dataclass(frozen=True)
 class Loader:
-    snapshots: Snapshots
+    weight_store: WeightStore
     device: torch.device
     hub: Hub = field(default_factory=Hub)
     onnx_options: OnnxRuntimeOptions = field(default_factory=OnnxRuntimeOptions)
-    limits: Limits | None = None  # by default, what the device has
+    limits: MemoryLimits | None = None  # by default, what the device has
     offload_dir: Path | None = None
 
     def locate(self, source: str, revision: str = "", variant: str = "") -> Source:
-        return sources.locate(source, self.snapshots.folder, self.hub, revision, variant)
+        return sources.locate(source, self.weight_store.folder, self.hub, revision, variant)
 
     def model(
         self,
@@ -93,7 +93,7 @@ class Loader:
         open_graph = OnnxRuntimeBackend(self.device, self.onnx_options).open_graph
         for part, (kind, path) in layout.graphs.items():
             parts[part] = load_exported(
-                path, part, kind, family is ONNX_SD, self.snapshots, open_graph
+                path, part, kind, family is ONNX_SD, self.weight_store, open_graph
             )
         scaling = {}
         if vae:
@@ -112,10 +112,14 @@ class Loader:
         check_parts(family, parts)
         for part, storage in placing.storage_of(family, parts, settings).items():
             parts[part] = self._narrowed(part, parts[part], storage)
-        limits = self.limits or limits_for(Budgeting(), str(self.device), free_memory(self.device))
-        berths = placing.berths_for(name, family, parts, rule, settings, limits)
+        limits = self.limits or limits_for(
+            BudgetSettings(), str(self.device), free_memory(self.device)
+        )
+        placed_modules = placing.place_modules(name, family, parts, rule, settings, limits)
         stated = settings.distilled, scaling
-        model = Model(name, family, parts, self.device, layout.options, berths, rule, *stated)
+        model = Model(
+            name, family, parts, self.device, layout.options, placed_modules, rule, *stated
+        )
         if settings.source == "demo":
             model.defaults = replace(model.defaults, guidance_scale=_DEMO_GUIDANCE)
         model.defaults = replace(model.defaults, **settings.defaults.model_dump(exclude_none=True))
@@ -127,7 +131,7 @@ class Loader:
         found = self.locate(settings.source, settings.revision, settings.variant)
         file = None
         if found.path.is_file():
-            file = SingleFile(found.path, self.snapshots)
+            file = SingleFile(found.path, self.weight_store)
             found = file.config(self.locate, settings.config)
         index = dict(found.index())
         if is_exported(found.path):
@@ -184,7 +188,7 @@ class Loader:
     def find_add_on(self, source: str, kind: Any) -> Source:
         found = self.locate(source)
         if found.path.is_file():
-            file = SingleFile(found.path, self.snapshots)
+            file = SingleFile(found.path, self.weight_store)
             config = file.config(self.locate, "", _USUAL_CONFIGS.get(kind.__name__, ""))
             converted = file.converted(kind, _innermost(config, kind))
             file.check_add_on_is_used()
@@ -200,7 +204,7 @@ class Loader:
         return found
 
     def _part(self, source: Source, kind: Any, precision: Callable[[Any], Precision]) -> Part:
-        return load_part(source, kind, self.snapshots, self.device, self._offload_dir, precision)
+        return load_part(source, kind, self.weight_store, self.device, self._offload_dir, precision)
 
     def _narrowed(self, name: str, part: Part, storage: Storage) -> Part:
         if not part.weights:
@@ -210,7 +214,7 @@ class Loader:
 
     @property
     def _offload_dir(self) -> Path:
-        return self.offload_dir or self.snapshots.folder
+        return self.offload_dir or self.weight_store.folder
 
     def _with_prior(
         self, found: Source, index: Mapping[str, Any], settings: ModelSettings

@@ -11,7 +11,7 @@ import torch
 from diffusers.configuration_utils import FrozenDict
 
 from warmkiln.manifests import key_digest
-from warmkiln_service.memory.placed_modules import Berth, Berths, Role
+from warmkiln_service.memory.placed_modules import PlacedModule, PlacedModules, Role
 from warmkiln_service.models.lora.matching import Layers
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import placing, schedulers
@@ -35,7 +35,7 @@ class Model:
         held: Mapping[str, Part],
         device: torch.device,
         options: Mapping[str, Any],
-        berths: Berths,
+        placed_modules: PlacedModules,
         precisions: PrecisionRule,
         distilled: bool | None = None,
         latent_scaling: Mapping[str, Any] | None = None,
@@ -49,7 +49,7 @@ class Model:
         self.device = device
         self.held = held
         self.options = options
-        self.berths = berths
+        self.placed_modules = placed_modules
         self._precisions = precisions
         self.part_hashes = {name: part.hash for name, part in held.items()}
         self._latent_scaling = latent_scaling or {}
@@ -105,19 +105,21 @@ class Model:
         return Layers(self.name, self.lora_parts)
 
     @functools.cached_property
-    def uncompiled_berths(self) -> list[Berth]:
+    def uncompiled_modules(self) -> list[PlacedModule]:
         """Of the modules that are no component, such as the safety checker."""
         components = {each.part for each in self.family.components}
-        return [each for each in self.berths.own.values() if each.label.part not in components]
+        return [
+            each for each in self.placed_modules.own.values() if each.label.part not in components
+        ]
 
     def precision_of(self, part: Part, component: Component) -> Precision:
         return placing.precision_of(part, self.family, component.name, self._precisions)
 
-    def berth_of(
+    def placed_module(
         self, part: Part, component: Component, precision: Precision | None = None
-    ) -> Berth:
+    ) -> PlacedModule:
         chosen = precision or self.precision_of(part, component)
-        return self.berths.of(part, Role((component.part, component.name), chosen))
+        return self.placed_modules.of(part, Role((component.part, component.name), chosen))
 
     def pipeline_class(self, task: Task, controlled: bool = False) -> Any:
         return (self.family.controlled if controlled else self.family.pipelines)[task]

@@ -1,4 +1,4 @@
-"""A job as calls of diffusers' own pipelines. A run and a rehearsal differ only in their crew."""
+"""A job as calls of diffusers' own pipelines. A run and a shape trace differ only in hooks."""
 
 import functools
 import inspect
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from warmkiln_service.backends.base import Tensors
 from warmkiln_service.pipeline import schedulers
-from warmkiln_service.pipeline.calls import Cast, Compute
+from warmkiln_service.pipeline.calls import Compute, ProxySet
 from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.families.base import Task
 from warmkiln_service.pipeline.job import Job, Pass
@@ -38,9 +38,9 @@ class Progress:
 
 
 @dataclass(frozen=True)
-class Crew:
+class Hooks:
     compute: Compute
-    on_step: Callable[[Progress], None] | None = None  # None in a rehearsal, which has no pixels
+    on_step: Callable[[Progress], None] | None = None  # None in a shape trace, which has no pixels
     safety_checker: Any = None
 
 
@@ -53,40 +53,45 @@ def generators(job: Job) -> list[torch.Generator]:
     return [torch.Generator("cpu").manual_seed(seed) for seed in job.seeds]
 
 
-def perform(job: Job, crew: Crew) -> list[Picture]:
+def perform(job: Job, hooks: Hooks) -> list[Picture]:
     with without_waiting(job.model.device):
-        return _pictures(job, crew, _last_output(job, crew))
+        return _pictures(job, hooks, _last_output(job, hooks))
 
 
-def _pictures(job: Job, crew: Crew, output: Any) -> list[Picture]:
-    if not crew.on_step:  # a rehearsal's tensors are empty
+def _pictures(job: Job, hooks: Hooks, output: Any) -> list[Picture]:
+    if not hooks.on_step:  # a shape trace's tensors are empty
         return [Picture(np.zeros((1, 1, 3), np.uint8))] * len(job.seeds)
     return pictures_in(output)
 
 
-def _last_output(job: Job, crew: Crew) -> Any:
-    outline, first = job.outline, job.passes[0]
-    scene = _Scene(job, crew, job.model, outline.shape, generators(job))
-    conditions = job.model.family.conditions(scene)
+def _last_output(job: Job, hooks: Hooks) -> Any:
+    request_shape, first = job.request_shape, job.passes[0]
+    context = _PassContext(job, hooks, job.model, request_shape.shape, generators(job))
+    conditions = job.model.family.conditions(context)
     name: PassName = "base"
-    task, images = outline.task, [first.image] * len(job.seeds)
-    if outline.hires:
-        small = scene.draw(name, task, first, image=images, is_last=False, **conditions)
+    task, images = request_shape.task, [first.image] * len(job.seeds)
+    if request_shape.hires:
+        small = context.draw(name, task, first, image=images, is_last=False, **conditions)
         images = [
-            Image.fromarray(each.pixels).resize(outline.hires, Image.Resampling.LANCZOS)
-            for each in _pictures(job, crew, small)
+            Image.fromarray(each.pixels).resize(request_shape.hires, Image.Resampling.LANCZOS)
+            for each in _pictures(job, hooks, small)
         ]
-        scene = replace(scene, shape=outline.shapes[-1], noise=generators(job))
+        context = replace(context, shape=request_shape.shapes[-1], noise=generators(job))
         name, task = "hires", "inpaint" if first.mask else "image"
     last = job.passes[-1]
-    if not outline.refiner:
-        return scene.draw(name, task, last, image=images, **conditions)
+    if not request_shape.refiner:
+        return context.draw(name, task, last, image=images, **conditions)
     handed: dict[str, Any] = {"denoising_end": job.refiner_start, "output_type": "latent"}
-    latents = scene.draw(name, task, last, image=images, **conditions, **handed).images
-    scene = replace(scene, model=outline.refiner, shape=replace(scene.shape, deep_cache=False))
-    taken = {"denoising_start": job.refiner_start, **outline.refiner.family.conditions(scene)}
+    latents = context.draw(name, task, last, image=images, **conditions, **handed).images
+    context = replace(
+        context, model=request_shape.refiner, shape=replace(context.shape, deep_cache=False)
+    )
+    taken = {
+        "denoising_start": job.refiner_start,
+        **request_shape.refiner.family.conditions(context),
+    }
     finish = Pass(last.steps, mask=last.mask, kept=last.kept)
-    return scene.draw(
+    return context.draw(
         "refiner", "inpaint" if last.mask else "image", finish, image=latents, **taken
     )
 
@@ -103,30 +108,30 @@ def _rescaling(unet: Callable[..., Any], scale: float, share: float) -> Callable
 
 
 @dataclass(frozen=True)
-class _Scene:
+class _PassContext:
     """One model at one size."""
 
     job: Job
-    crew: Crew
+    hooks: Hooks
     model: Model
     shape: Shape
     noise: list[torch.Generator]
 
     @functools.cached_property
-    def _cast(self) -> Cast:
+    def _proxies(self) -> ProxySet:
         # A refiner works on the base model's latents, so that model's VAE decodes them.
-        vae = self.job.outline.vae or self.job.model.held.get("vae")
+        vae = self.job.request_shape.vae or self.job.model.held.get("vae")
         parts = {**self.model.held, **({"vae": vae} if vae else {})}
         config = vae and self.job.model.vae_config(vae)
-        return Cast(self.model, parts, self.shape, self.crew.compute, config)
+        return ProxySet(self.model, parts, self.shape, self.hooks.compute, config)
 
     def draw(
         self, name: PassName, task: Task, each: Pass, is_last: bool = True, **given: Any
     ) -> Any:
         job, shape = self.job, self.shape
-        controlnets = job.outline.controlnets if each.controls else ()
+        controlnets = job.request_shape.controlnets if each.controls else ()
         kind = self.model.pipeline_class(task, bool(controlnets))
-        parts = self._cast.stand_ins(
+        parts = self._proxies.modules(
             controlnets, job.deep_cache_interval if shape.deep_cache else 1
         )
         if each.kept and each.mask:
@@ -135,7 +140,7 @@ class _Scene:
         if job.guidance_rescale and shape.guided:
             unet = vars(parts["unet"])
             unet["forward"] = _rescaling(unet["forward"], job.guidance_scale, job.guidance_rescale)
-        checker = {"safety_checker": self.crew.safety_checker if is_last else None}
+        checker = {"safety_checker": self.hooks.safety_checker if is_last else None}
         pipeline = self.model.pipeline_with(
             kind, job.scheduler, parts | checker, job.timestep_spacing
         )
@@ -168,8 +173,8 @@ class _Scene:
         prompts = self.model.prompts
 
         def encode(component: Component, inputs: Tensors) -> Tensors:
-            call = self._cast.call(component, prompt_tokens=inputs["input_ids"].shape[1])
-            return self.crew.compute(call, inputs)
+            call = self._proxies.call(component, prompt_tokens=inputs["input_ids"].shape[1])
+            return self.hooks.compute(call, inputs)
 
         # As in diffusers, the negative prompt skips no layer.
         text, skip = (
@@ -205,7 +210,7 @@ class _Scene:
         }
 
     def run_prior(self, **arguments: Any) -> Any:
-        parts = self._cast.stand_ins((), 1) | self.model.prompts.tokenizers
+        parts = self._proxies.modules((), 1) | self.model.prompts.tokenizers
         pipeline = self.model.pipeline_with(self.model.family.prior, schedulers.DEFAULT, parts)
         steps, report = self.job.prior_steps, self._reporter("prior")
         return pipeline(**arguments, num_inference_steps=steps, callback_on_step_end=report)
@@ -213,8 +218,8 @@ class _Scene:
     def _reporter(self, name: PassName) -> Callable[..., Tensors] | None:
         def report(pipeline: Any, index: int, timestep: object, tensors: Tensors) -> Tensors:
             latents = None if name == "prior" else tensors["latents"]
-            if self.crew.on_step:
-                self.crew.on_step(
+            if self.hooks.on_step:
+                self.hooks.on_step(
                     Progress(name, index + 1, pipeline.num_timesteps, self.shape, latents)
                 )
             return tensors

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from torch import nn
 
 from warmkiln.errors import FailedPreconditionError, quoted, suggestion
-from warmkiln_service.config.memory import Placing, Storage
-from warmkiln_service.memory.limits import Limits
-from warmkiln_service.memory.placed_modules import Berths, Role
+from warmkiln_service.config.memory import OffloadSettings, Storage
+from warmkiln_service.memory.limits import MemoryLimits
+from warmkiln_service.memory.placed_modules import PlacedModules, Role
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.families import FAMILIES
 from warmkiln_service.pipeline.families.base import Family
@@ -15,29 +15,29 @@ from warmkiln_service.pipeline.precisions import PrecisionRule
 from warmkiln_service.recipe import Precision
 
 
-def berths_for(
+def place_modules(
     model: str,
     family: Family,
     parts: Mapping[str, Part],
     rule: PrecisionRule,
-    wishes: Placing,
-    limits: Limits,
-) -> Berths:
+    offloading: OffloadSettings,
+    limits: MemoryLimits,
+) -> PlacedModules:
     names = _names(family, parts)
     for setting in ("always_offload", "never_offload", "storage"):
-        _check_names(setting, wishes, names)
+        _check_names(setting, offloading, names)
     # Its pipeline runs whole, so its components cannot take turns.
-    if family.eager_reason and wishes.offload == "model":
-        wishes = wishes.model_copy(update={"offload": "group"})
-    elif family.eager_reason and wishes.offload == "balanced":
-        wishes = wishes.model_copy(update={"device_map": "sequential"})
+    if family.eager_reason and offloading.offload == "model":
+        offloading = offloading.model_copy(update={"offload": "group"})
+    elif family.eager_reason and offloading.offload == "balanced":
+        offloading = offloading.model_copy(update={"device_map": "sequential"})
     roles = {
         parts[part]: Role(
             each, precision_of(parts[part], family, family.main_component(part), rule)
         )
         for part, each in names.items()
     }
-    return Berths(model, roles, wishes, limits)
+    return PlacedModules(model, roles, offloading, limits)
 
 
 def precision_of(part: Part, family: Family, component: str, rule: PrecisionRule) -> Precision:
@@ -46,10 +46,12 @@ def precision_of(part: Part, family: Family, component: str, rule: PrecisionRule
     return rule.of(family, component, getattr(part.value, "config", None))
 
 
-def storage_of(family: Family, parts: Mapping[str, Part], wishes: Placing) -> dict[str, Storage]:
+def storage_of(
+    family: Family, parts: Mapping[str, Part], offloading: OffloadSettings
+) -> dict[str, Storage]:
     """By part."""
     named = ((part, name) for part, names in _names(family, parts).items() for name in names)
-    return {part: wishes.storage[name] for part, name in named if name in wishes.storage}
+    return {part: offloading.storage[name] for part, name in named if name in offloading.storage}
 
 
 def _names(family: Family, parts: Mapping[str, Part]) -> dict[str, tuple[str, ...]]:
@@ -62,12 +64,14 @@ def _names(family: Family, parts: Mapping[str, Part]) -> dict[str, tuple[str, ..
     }
 
 
-def _check_names(setting: str, wishes: Placing, own: Mapping[str, tuple[str, ...]]) -> None:
+def _check_names(
+    setting: str, offloading: OffloadSettings, own: Mapping[str, tuple[str, ...]]
+) -> None:
     """The server's settings are for all its models, so any family's names will do."""
     components = (each for family in FAMILIES.values() for each in family.components)
     known = {*own, "safety_checker", *(n for each in components for n in (each.name, each.part))}
     known -= {"controlnet"} if setting == "storage" else set()
-    for name in getattr(wishes, setting):
+    for name in getattr(offloading, setting):
         if name not in known:
             advice = suggestion(name, sorted(known))
             raise FailedPreconditionError(f"{setting} has {quoted(name)}; {advice}", field=setting)

@@ -29,7 +29,7 @@ class Previewer:
         return _scaling(config) in self._palettes.get(vae, ())
 
     def learn(self, vae: Part, config: Any, module: Any) -> None:
-        """Encodes a small colour chart, so call it on the executor."""
+        """Encodes a small colour chart, so call it on the device thread."""
         side, seeded = _CHART_SQUARES, torch.Generator().manual_seed(0)
         colours = torch.rand(1, 3, side, side, generator=seeded)
         # The eye sees a tint in white most readily, so that has many of the squares.

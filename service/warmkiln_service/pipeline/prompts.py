@@ -18,7 +18,7 @@ _REMEMBERED_PROMPTS = 64
 
 
 @dataclass(frozen=True)
-class Reader:
+class PromptEncoder:
     """A tokenizer and its encoder."""
 
     tokenizer: str
@@ -44,7 +44,7 @@ class SharedTokenizer:
 
 
 class _Bound:
-    def __init__(self, reader: Reader, parts: Mapping[str, Any]) -> None:
+    def __init__(self, reader: PromptEncoder, parts: Mapping[str, Any]) -> None:
         self.reader = reader
         self.tokenizer = tokenizer = SharedTokenizer(parts[reader.tokenizer])
         self.config = parts[reader.component.part].config
@@ -66,7 +66,9 @@ class _Bound:
 
 
 class PromptReader:
-    def __init__(self, readers: Sequence[Reader], parts: Mapping[str, Any], fixed: int) -> None:
+    def __init__(
+        self, readers: Sequence[PromptEncoder], parts: Mapping[str, Any], fixed: int
+    ) -> None:
         """`fixed` is the prompt's padded length, for a denoiser that takes only one, or else 0."""
         self._bound = [_Bound(each, parts) for each in readers if each.component.part in parts]
         self.tokenizers = {each.reader.tokenizer: each.tokenizer for each in self._bound}

@@ -1,4 +1,4 @@
-"""Stand-ins: what a pipeline gets in place of each heavy module."""
+"""Proxy modules: what a pipeline gets in place of each heavy module."""
 
 import functools
 import inspect
@@ -16,7 +16,7 @@ _CALLED = "forward", "encode", "decode"
 _EXACT = re.compile(r"timestep|rotary|freqs|ids$|^images$")
 
 
-class _StandIn(nn.Module):
+class _Proxy(nn.Module):
     """Has its module's class and config but no layers, so nothing done to it reaches them."""
 
     def __init__(self, original: nn.Module, device: torch.device) -> None:
@@ -44,11 +44,11 @@ class _StandIn(nn.Module):
 
 
 @functools.cache
-def _class_for(kind: type) -> type[_StandIn]:
-    return type(kind.__name__, (_StandIn, kind), {"__module__": kind.__module__})
+def _class_for(kind: type) -> type[_Proxy]:
+    return type(kind.__name__, (_Proxy, kind), {"__module__": kind.__module__})
 
 
-def stand_in(
+def proxy_module(
     module: nn.Module, device: torch.device, **methods: Callable[..., object]
 ) -> nn.Module:
     """Looks like `module`, and has these in place of its methods."""
@@ -63,7 +63,7 @@ def as_if_fp32(module: nn.Module, device: torch.device, dtype: torch.dtype) -> n
     if dtype == torch.float32:
         return module
     methods = {n: _narrowing(getattr(module, n), dtype) for n in _CALLED if hasattr(module, n)}
-    double = stand_in(module, device, **methods)
+    double = proxy_module(module, device, **methods)
     double._modules = module._modules  # some pipelines look through the layers
     return double
 

@@ -1,4 +1,4 @@
-"""Which engines a request needs. The real pipelines are run on stand-ins that compute nothing.
+"""Which engines a request needs. The real pipelines are run on proxy modules that compute nothing.
 
 Shapes have this one source, so Compile and Generate cannot disagree.
 """
@@ -10,17 +10,17 @@ from PIL import Image
 from warmkiln_service.backends.base import Tensors
 from warmkiln_service.pipeline import passes, schedulers
 from warmkiln_service.pipeline.calls import Call
-from warmkiln_service.pipeline.job import Job, Outline, Pass
+from warmkiln_service.pipeline.job import Job, Pass, RequestShape
 from warmkiln_service.pipeline.shape import Shape
 
 _PRIOR_STEPS = 2  # the fewest that Kandinsky's can do
 
 
-def rehearse(outline: Outline) -> list[Call]:
-    model, calls = outline.model, dict[Call, Call]()
+def trace_shapes(request_shape: RequestShape) -> list[Call]:
+    model, calls = request_shape.model, dict[Call, Call]()
     if model.family.eager_reason:
         whole = model.family.denoiser
-        shape = replace(outline.shape, prompt_tokens=0)
+        shape = replace(request_shape.shape, prompt_tokens=0)
         return [Call(whole, model.held[whole.part], shape, model)]
 
     def record(call: Call, inputs: Tensors) -> Tensors:
@@ -29,31 +29,31 @@ def rehearse(outline: Outline) -> list[Call]:
         outputs = call.component.blank(call.part.value.config, inputs)
         return {k: v.to(model.device) if v.is_cpu else v for k, v in outputs.items()}
 
-    passes.perform(_shortest_job(outline), passes.Crew(record))
+    passes.perform(_shortest_job(request_shape), passes.Hooks(record))
     return list(calls.values())
 
 
-def _shortest_job(outline: Outline) -> Job:
-    """It has every kind of step that the outline calls for."""
-    interval = 2 if outline.shape.deep_cache else 1
+def _shortest_job(request_shape: RequestShape) -> Job:
+    """It has every kind of step that the request shape calls for."""
+    interval = 2 if request_shape.shape.deep_cache else 1
 
     def shortest_pass(shape: Shape) -> Pass:
         blank = Image.new("RGB", (shape.width, shape.height))
         return Pass(
-            steps=interval * (2 if outline.refiner else 1),
-            image=blank if outline.task != "text" else None,
-            mask=blank if outline.task == "inpaint" else None,
-            controls=(blank,) * len(outline.controlnets),
+            steps=interval * (2 if request_shape.refiner else 1),
+            image=blank if request_shape.task != "text" else None,
+            mask=blank if request_shape.task == "inpaint" else None,
+            controls=(blank,) * len(request_shape.controlnets),
         )
 
     return Job(
-        outline,
-        tuple(map(shortest_pass, outline.shapes)),
-        guidance_scale=2.0 if outline.shape.guided else 1.0,
-        negative_prompt="a" if outline.has_negative else "",
-        scheduler="euler" if "euler" in outline.model.schedulers else schedulers.DEFAULT,
+        request_shape,
+        tuple(map(shortest_pass, request_shape.shapes)),
+        guidance_scale=2.0 if request_shape.shape.guided else 1.0,
+        negative_prompt="a" if request_shape.has_negative else "",
+        scheduler="euler" if "euler" in request_shape.model.schedulers else schedulers.DEFAULT,
         deep_cache_interval=interval,
         prior_steps=_PRIOR_STEPS,
-        control_scales=(1.0,) * len(outline.controlnets),
+        control_scales=(1.0,) * len(request_shape.controlnets),
         refiner_start=0.6,
     )

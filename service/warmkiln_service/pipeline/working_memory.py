@@ -35,7 +35,7 @@ def working_bytes(call: Call, bytes_a_value: int, tile: int = 0) -> int:
 
 def whole_pipeline_bytes(model: Model, shape: Shape) -> int:
     """Its VAE needs the most."""
-    width = max(DTYPES[each.precision].itemsize for each in model.berths.own.values())
+    width = max(DTYPES[each.precision].itemsize for each in model.placed_modules.own.values())
     return shape.width * shape.height * _USUAL_VAE_CHANNELS * _VAE_TENSORS * width
 
 

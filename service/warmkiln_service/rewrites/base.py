@@ -19,7 +19,7 @@ class Context:
     recipe: Recipe
     tuner: Tuner
     repeated: tuple[str, ...] = ()  # inputs whose second half of rows repeats the first
-    lasting: tuple[str, ...] = ()  # inputs that stay the same through a request
+    invariant_inputs: tuple[str, ...] = ()  # inputs that stay the same through a request
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     conv_1x1_as_mm: bool = True
 

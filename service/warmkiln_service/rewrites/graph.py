@@ -20,7 +20,7 @@ Sides = dict[int, Any] | None  # those of a tensor that may vary
 
 
 @dataclass(frozen=True)
-class Source:
+class TensorSource:
     """Where an argument of the graph comes from."""
 
     kind: Literal["weight", "input", "projection"]
@@ -31,7 +31,9 @@ class Source:
 
 
 class Graph:
-    def __init__(self, nodes: fx.Graph, sources: Sequence[Source], outputs: Sequence[str]) -> None:
+    def __init__(
+        self, nodes: fx.Graph, sources: Sequence[TensorSource], outputs: Sequence[str]
+    ) -> None:
         self.nodes = nodes
         self.outputs = tuple(outputs)
         self.sources = dict(zip(nodes.find_nodes(op="placeholder"), sources, strict=True))
@@ -53,7 +55,7 @@ class Graph:
         node.meta["val"] = target(*fx.map_arg(arguments, value), **fx.map_arg(keywords, value))
         return node
 
-    def argument(self, source: Source, example: Tensor) -> Node:
+    def argument(self, source: TensorSource, example: Tensor) -> Node:
         with self.nodes.inserting_after(next(reversed(self.sources))):
             node = self.nodes.placeholder(f"added_{len(self.sources)}")
         node.meta["val"], self.sources[node] = example, source
@@ -65,14 +67,14 @@ class Graph:
     def stacked(self, weights: Sequence[Node]) -> Node:
         first, *rest = (self.sources[each].name for each in weights)
         joined = torch.cat([value(each) for each in weights])
-        return self.argument(Source("weight", first, stacked=tuple(rest)), joined)
+        return self.argument(TensorSource("weight", first, stacked=tuple(rest)), joined)
 
     def is_stored_weight(self, node: object) -> bool:
         source = self.sources.get(node) if isinstance(node, Node) else None
-        return source is not None and source == Source("weight", source.name)
+        return source is not None and source == TensorSource("weight", source.name)
 
     def inputs(self, names: Sequence[str]) -> list[Node]:
-        wanted = [Source("input", name) for name in names]
+        wanted = [TensorSource("input", name) for name in names]
         return [node for node, source in self.sources.items() if source in wanted]
 
     def replace(self, old: Node, new: Node) -> None:
@@ -181,8 +183,8 @@ def trace(
         examples = fakes([*weights.values(), *inputs.values()])
         free = [(*[None] * len(weights), *map(sides.get, inputs))] if sides else None
         program = torch.export.export(Weightless(), examples, dynamic_shapes=free, strict=False)
-    sources = [Source("weight", name) for name in weights]
-    return Graph(program.graph, sources + [Source("input", name) for name in inputs], outputs)
+    sources = [TensorSource("weight", name) for name in weights]
+    return Graph(program.graph, sources + [TensorSource("input", name) for name in inputs], outputs)
 
 
 def _example_of(traced: object) -> object:

@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from torch.fx import Node
 
 from warmkiln_service.rewrites.base import Context, Rewrite
-from warmkiln_service.rewrites.graph import Graph, Source, arguments, aten, value
+from warmkiln_service.rewrites.graph import Graph, TensorSource, arguments, aten, value
 
 
 def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
-    lasting = graph.inputs(context.lasting)
+    invariant_inputs = graph.inputs(context.invariant_inputs)
     for node in graph.calls(aten.linear.default):
         tokens, weight, bias = arguments(node).values()
-        if tokens in lasting and bias is None and graph.is_stored_weight(weight):
+        if tokens in invariant_inputs and bias is None and graph.is_stored_weight(weight):
             name, projected = graph.sources[weight].name, graph.sources[tokens].name
-            yield node, graph.argument(Source("projection", name, "", projected), value(node))
+            yield node, graph.argument(TensorSource("projection", name, "", projected), value(node))
 
 
 PROMPT_PROJECTIONS = Rewrite("prompt_projections", _find, targets=("cpu", "gpu", "onnx", "other"))

@@ -15,7 +15,7 @@ from warmkiln_service.config.settings import Settings
 from warmkiln_service.serving.admission import Admission
 
 
-class Front(InferenceServiceServicer):
+class AuthServicer(InferenceServiceServicer):
     def __init__(self, settings: Settings) -> None:
         self.servicer: Any = None  # set once the models are loaded
         self.closed_because = "loading its models"

@@ -47,17 +47,17 @@ def _guidance(request: pb.GenerateRequest, job: Job) -> str:
 def _under_guidance(job: Job, is_taken: bool) -> str:
     if not (is_taken and job.model.traits.doubles_rows):
         return _lacks(job)
-    return "" if job.outline.shape.guided else "guidance is off"
+    return "" if job.request_shape.shape.guided else "guidance is off"
 
 
 def _strength(request: pb.GenerateRequest, job: Job) -> str:
-    kind = job.model.pipeline_class(job.outline.task)
-    is_used = job.outline.task != "text" and "strength" in arguments_of(kind)
+    kind = job.model.pipeline_class(job.request_shape.task)
+    is_used = job.request_shape.task != "text" and "strength" in arguments_of(kind)
     return "" if is_used else "no image is being changed"
 
 
 def _with_a_mask(request: pb.GenerateRequest, job: Job) -> str:
-    return "" if job.outline.task == "inpaint" else "there is no mask"
+    return "" if job.request_shape.task == "inpaint" else "there is no mask"
 
 
 def _mask_blur(request: pb.GenerateRequest, job: Job) -> str:

@@ -23,7 +23,7 @@ _MOST_DARK_SHARE = 0.05  # of what a mask of white strokes shows: their smoothed
 _READINGS: dict[int, int] = {number: number for number in pb.MaskReading.values()}
 
 
-class Flat(NamedTuple):
+class FlatImage(NamedTuple):
     field: str
     pixels: Image.Image  # in RGB, and perhaps reduced
     size: tuple[int, ...]  # before that
@@ -54,26 +54,26 @@ class InputImages:
         return bool(self._request.mask_image or (from_holes and self.mask))
 
     @cached_property
-    def image(self) -> Flat:
+    def image(self) -> FlatImage:
         decoded = self._decoded["init_image"]
-        return Flat(decoded.field, decoded.flattened("white", is_photo=True), decoded.size)
+        return FlatImage(decoded.field, decoded.flattened("white", is_photo=True), decoded.size)
 
     @cached_property
-    def mask(self) -> Flat | None:
+    def mask(self) -> FlatImage | None:
         """White is repainted."""
         given = self._decoded.get("mask_image")
         source = given or self._decoded["init_image"]
         holes = source.holes
         if holes and self._reading == pb.MASK_READING_TRANSPARENT:
-            return Flat(source.field, holes.convert("RGB"), source.size)
+            return FlatImage(source.field, holes.convert("RGB"), source.size)
         if not given:
             return None
         if holes and self._reading == pb.MASK_READING_UNSPECIFIED:
             _check_has_one_reading(given, holes)
-        return Flat(given.field, given.flattened("black"), given.size)
+        return FlatImage(given.field, given.flattened("black"), given.size)
 
     @cached_property
-    def controls(self) -> list[Flat]:
+    def controls(self) -> list[FlatImage]:
         count = len(self._request.controls)
         return [_control(self._decoded[f"controls[{at}].image"]) for at in range(count)]
 
@@ -112,7 +112,7 @@ def _check_has_one_reading(mask: images.Decoded, holes: Image.Image) -> None:
         )
 
 
-def _control(decoded: images.Decoded) -> Flat:
+def _control(decoded: images.Decoded) -> FlatImage:
     flat = decoded.flattened("black")
     if decoded.holes and not flat.getbbox() and decoded.pixels.getchannel("A").getbbox():
         raise InvalidArgumentError(
@@ -120,4 +120,4 @@ def _control(decoded: images.Decoded) -> Flat:
             "send white lines on black",
             field=decoded.field,
         )
-    return Flat(decoded.field, flat, decoded.size)
+    return FlatImage(decoded.field, flat, decoded.size)

@@ -23,16 +23,16 @@ _NUMBER = re.compile(rf"{NUMBER}(?:e[+-]?[0-9]+)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Wish:
+class LoraRequest:
     name: str
     scale: float
     text_encoder_scale: float
     field: str  # where it was asked for
 
 
-def take_tags(prompt: str) -> tuple[str, list[Wish]]:
+def take_tags(prompt: str) -> tuple[str, list[LoraRequest]]:
     """The prompt without its tags, and what they ask for."""
-    wishes = []
+    requested = []
     for tag in _TAG.finditer(prompt):
         name, *scales = (piece.strip() for piece in tag[1].split(":"))
         if not (tag[2] and name and len(scales) <= 2 and all(map(_NUMBER.fullmatch, scales))):
@@ -42,10 +42,10 @@ def take_tags(prompt: str) -> tuple[str, list[Wish]]:
                 field="prompt",
             )
         numbers = [float(each) for each in scales] or [1.0]
-        wishes.append(Wish(name, numbers[-1], numbers[0], "prompt"))
-    rest = " ".join(_TAG.sub(" ", prompt).split()) if wishes else prompt
+        requested.append(LoraRequest(name, numbers[-1], numbers[0], "prompt"))
+    rest = " ".join(_TAG.sub(" ", prompt).split()) if requested else prompt
     refuse_tags("prompt", rest)
-    return rest, wishes
+    return rest, requested
 
 
 def refuse_tags(field: str, text: str) -> None:
@@ -58,50 +58,50 @@ def refuse_tags(field: str, text: str) -> None:
         )
 
 
-def from_field(loras: Iterable[pb.Lora]) -> list[Wish]:
-    wishes = []
+def from_field(loras: Iterable[pb.Lora]) -> list[LoraRequest]:
+    requested = []
     for index, lora in enumerate(loras):
         scale = lora.scale if lora.HasField("scale") else 1.0
         for_text = lora.text_encoder_scale if lora.HasField("text_encoder_scale") else scale
-        wishes.append(Wish(lora.name, scale, for_text, f"loras[{index}]"))
-    return wishes
+        requested.append(LoraRequest(lora.name, scale, for_text, f"loras[{index}]"))
+    return requested
 
 
 def patches_for(
     model: Model,
-    wishes: Sequence[Wish],
+    requested: Sequence[LoraRequest],
     library: LoraLibrary,
     is_partial: bool,
     warnings: list[str],
 ) -> Mapping[Part, tuple[Patch, ...]]:
     patches: defaultdict[Part, tuple[Patch, ...]] = defaultdict(tuple)
-    for index, wish in enumerate(wishes):
-        with inside(wish.field):
-            check_range("scale", wish.scale, -MAX_SCALE, MAX_SCALE)
-            check_range("text_encoder_scale", wish.text_encoder_scale, -MAX_SCALE, MAX_SCALE)
+    for index, asked in enumerate(requested):
+        with inside(asked.field):
+            check_range("scale", asked.scale, -MAX_SCALE, MAX_SCALE)
+            check_range("text_encoder_scale", asked.text_encoder_scale, -MAX_SCALE, MAX_SCALE)
             if not model.family.takes_loras:
                 raise FailedPreconditionError(
                     f"LoRAs do not work with a {model.family.name} model: leave them out"
                 )
-            file = library.get(wish.name)
-            match = model.layers.match(wish.name, file)
-            warnings += _left_out(model, wish, match, is_partial)
-        library.fitted(wish.name, model.name)
-        if any(earlier.name == wish.name for earlier in wishes[:index]):
-            warnings.append(f"the LoRA {quoted(wish.name)} is named twice, and is applied twice")
-        if library.is_outdated(wish.name):
+            file = library.get(asked.name)
+            match = model.layers.match(asked.name, file)
+            warnings += _left_out(model, asked, match, is_partial)
+        library.fitted(asked.name, model.name)
+        if any(earlier.name == asked.name for earlier in requested[:index]):
+            warnings.append(f"the LoRA {quoted(asked.name)} is named twice, and is applied twice")
+        if library.is_outdated(asked.name):
             warnings.append(
-                f"the file of the LoRA {quoted(wish.name)} has changed, and the version before it "
+                f"the file of the LoRA {quoted(asked.name)} has changed, and the version before it "
                 "ran: a reload picks the change up"
             )
         for role, changes in match.changes.items():
-            if scale := wish.scale if role == "denoiser" else wish.text_encoder_scale:
-                patches[model.lora_parts[role]] += (Patch(file.digest, scale, wish.name, changes),)
+            if scale := asked.scale if role == "denoiser" else asked.text_encoder_scale:
+                patches[model.lora_parts[role]] += (Patch(file.digest, scale, asked.name, changes),)
     return dict(patches)
 
 
-def _left_out(model: Model, wish: Wish, match: Match, is_partial: bool) -> Iterator[str]:
-    subject = f"the LoRA {quoted(wish.name)}"
+def _left_out(model: Model, asked: LoraRequest, match: Match, is_partial: bool) -> Iterator[str]:
+    subject = f"the LoRA {quoted(asked.name)}"
     if match.unmatched:
         problem = (
             f"{match.fitted} of the {match.fitted + len(match.unmatched)} layers of {subject} fit "
@@ -117,5 +117,5 @@ def _left_out(model: Model, wish: Wish, match: Match, is_partial: bool) -> Itera
             f"{len(match.for_absent_parts)} layers of {subject} are for a text encoder that "
             f"{model.name} was loaded without, and were left out ({listed(match.for_absent_parts)})"
         )
-    if wish.text_encoder_scale not in (0, wish.scale) and match.changes.keys() == {"denoiser"}:
+    if asked.text_encoder_scale not in (0, asked.scale) and match.changes.keys() == {"denoiser"}:
         yield f"text_encoder_scale had no effect, because {subject} changes no text encoder"

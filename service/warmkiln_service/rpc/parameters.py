@@ -5,25 +5,27 @@ from typing import Any
 
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_service.pipeline.job import Job
-from warmkiln_service.rpc.loras import Wish
+from warmkiln_service.rpc.loras import LoraRequest
 
 
-def parameters_of(request: pb.GenerateRequest, job: Job, loras: Sequence[Wish]) -> dict[str, Any]:
+def parameters_of(
+    request: pb.GenerateRequest, job: Job, loras: Sequence[LoraRequest]
+) -> dict[str, Any]:
     """In GenerateRequest's own names, less the seed and the input images."""
-    outline, first, last = job.outline, job.passes[0], job.passes[-1]
+    request_shape, first, last = job.request_shape, job.passes[0], job.passes[-1]
     always = {
         "model": job.model.name,
         "model_hash": job.model.hash,
         "prompt": job.prompt,
-        "width": outline.shape.width,
-        "height": outline.shape.height,
+        "width": request_shape.shape.width,
+        "height": request_shape.shape.height,
         "steps": first.steps,
         "guidance_scale": job.guidance_scale,
         "scheduler": job.scheduler,
     }
     always |= {"keep_unmasked": bool(last.kept)} if first.mask else {}
     controls = zip(request.controls, job.control_scales, strict=True)
-    size: dict[str, float] = dict(zip(("width", "height"), outline.hires or (), strict=False))
+    size: dict[str, float] = dict(zip(("width", "height"), request_shape.hires or (), strict=False))
     if_used = {
         "negative_prompt": job.negative_prompt,
         "clip_skip": job.clip_skip,
@@ -31,7 +33,7 @@ def parameters_of(request: pb.GenerateRequest, job: Job, loras: Sequence[Wish]) 
         "deep_cache_interval": job.deep_cache_interval > 1 and job.deep_cache_interval,
         "vae": request.vae,
         "timestep_spacing": job.timestep_spacing,
-        "guidance_rescale": outline.shape.guided and job.guidance_rescale,
+        "guidance_rescale": request_shape.shape.guided and job.guidance_rescale,
         "mask_blur": last.kept and job.mask_blur,
         "mask_reading": first.mask
         and request.mask_reading
@@ -45,6 +47,7 @@ def parameters_of(request: pb.GenerateRequest, job: Job, loras: Sequence[Wish]) 
         ],
         "controls": [{"name": each.name, "scale": scale} for each, scale in controls],
         "hires": size and {**size, "steps": last.steps, "strength": last.strength},
-        "refiner": outline.refiner and {"model": outline.refiner.name, "start": job.refiner_start},
+        "refiner": request_shape.refiner
+        and {"model": request_shape.refiner.name, "start": job.refiner_start},
     }
     return always | {name: value for name, value in if_used.items() if value}

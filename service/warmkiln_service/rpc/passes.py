@@ -18,9 +18,9 @@ from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.pipeline.unmasked import WHITE_FROM
 from warmkiln_service.rpc import images, shapes, steps
 from warmkiln_service.rpc.checks import check_count, check_range, inside
-from warmkiln_service.rpc.input_images import Flat, InputImages
+from warmkiln_service.rpc.input_images import FlatImage, InputImages
 from warmkiln_service.rpc.shapes import Size
-from warmkiln_service.serving.repository import Catalogue
+from warmkiln_service.serving.repository import ModelRepository
 
 MAX_CONTROL_SCALE = 10
 USUAL_REFINER_START = 0.8
@@ -33,7 +33,7 @@ class PassReader:
 
     request: pb.GenerateRequest
     model: Model
-    catalogue: Catalogue
+    repository: ModelRepository
     limits: Settings
     images: InputImages
     warnings: list[str]
@@ -75,7 +75,7 @@ class PassReader:
         nets, scales = [], []
         for index, control in enumerate(self.request.controls):
             with inside(f"controls[{index}]"):
-                nets.append(self.catalogue.controlnets.get(control.name, "name"))
+                nets.append(self.repository.controlnets.get(control.name, "name"))
                 check_controlnet(self.model, control.name, nets[-1])
                 self._check_guidance_reaches_the_unet()
                 scales.append(control.scale if control.HasField("scale") else 1.0)
@@ -127,7 +127,7 @@ class PassReader:
         given, base = self.request.refiner, self.model
         task = self._last_task
         with inside("refiner"):
-            refiner = self.catalogue.models.get(given.model, "model")
+            refiner = self.repository.models.get(given.model, "model")
             if "denoising_end" not in arguments_of(base.pipeline_class(task)):
                 raise FailedPreconditionError(
                     f"{base.name} is not SDXL, so it cannot have a refiner: leave it unset"
@@ -158,7 +158,7 @@ class PassReader:
     def with_pictures(self, each: Pass, shape: Shape, is_first: bool, is_last: bool) -> Pass:
         size, given, request = (shape.width, shape.height), self.images, self.request
 
-        def sized(picture: Flat) -> Image.Image:
+        def sized(picture: FlatImage) -> Image.Image:
             if is_first and images.is_stretched(picture.size, size):
                 self.warnings.append(
                     "{} is {}x{}, and was stretched to {}x{}".format(

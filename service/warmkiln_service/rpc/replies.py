@@ -12,7 +12,7 @@ from warmkiln.v1 import engine_pb2
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_service.backends import EAGER
 from warmkiln_service.backends.base import Backend
-from warmkiln_service.engines.entries import Notice, Outcome, Record, Use
+from warmkiln_service.engines.entries import EngineEntry, EngineOutcome, EngineUse, Notice
 from warmkiln_service.engines.selection import Selection
 from warmkiln_service.memory.residency import Residency
 from warmkiln_service.pipeline.clock import Clock
@@ -21,7 +21,7 @@ from warmkiln_service.pipeline.model import Model
 from warmkiln_service.rewrites.tuning import Choice
 from warmkiln_service.serving import events, hardware
 from warmkiln_service.serving.encoding import EncodedImage
-from warmkiln_service.serving.repository import Catalogue
+from warmkiln_service.serving.repository import ModelRepository
 
 MAX_LISTED_LORAS = 10_000
 _Stream = pb.GenerateStreamResponse
@@ -33,46 +33,46 @@ def image(encoded: EncodedImage) -> pb.Image:
     return pb.Image(safety=_VERDICTS[fields.pop("blocked")], **fields)
 
 
-def engine_use(use: Use) -> engine_pb2.EngineUse:
-    need = use.need
+def engine_use(use: EngineUse) -> engine_pb2.EngineUse:
+    spec = use.spec
     return engine_pb2.EngineUse(
-        component=need.call.component.name,
-        key=need.digest,
-        key_fields=need.key,
-        shape=engine_pb2.Shape(**asdict(need.call.shape)),
-        backend=EAGER if use.outcome is Outcome.EAGER else need.key["backend"],
-        precision=need.key["precision"],
+        component=spec.call.component.name,
+        key=spec.digest,
+        key_fields=spec.key,
+        shape=engine_pb2.Shape(**asdict(spec.call.shape)),
+        backend=EAGER if use.outcome is EngineOutcome.EAGER else spec.key["backend"],
+        precision=spec.key["precision"],
         outcome=engine_pb2.EngineOutcome.Value(f"ENGINE_OUTCOME_{use.outcome.name}"),
         mismatch=use.mismatch,
         reason=use.reason,
         rewrites=use.rewrites,
-        model=need.model.name,
+        model=spec.model.name,
         loras=use.loras,
         shared=(engine_pb2.SharedCalls(key=k, batch_size=b, calls=c) for k, b, c in use.shared),
-        profile=engine_pb2.Profile(**asdict(need.profile)) if need.profile else None,
+        profile=engine_pb2.Profile(**asdict(spec.profile)) if spec.profile else None,
     )
 
 
-def engine_status(record: Record, contest: Choice | None = None) -> engine_pb2.EngineStatus:
-    need = record.need
+def engine_status(entry: EngineEntry, tuning: Choice | None = None) -> engine_pb2.EngineStatus:
+    spec = entry.spec
     status = engine_pb2.EngineStatus(
-        model=need.model.name,
-        component=need.call.component.name,
-        key=need.digest,
-        shape=engine_pb2.Shape(**asdict(need.call.shape)),
-        backend=need.key["backend"],
-        precision=need.key["precision"],
-        state=engine_pb2.EngineState.Value(f"ENGINE_STATE_{record.state.name}"),
-        state_seconds=time.monotonic() - record.since,
-        mismatch=record.mismatch,
-        error=record.error,
-        profile=engine_pb2.Profile(**asdict(need.profile)) if need.profile else None,
+        model=spec.model.name,
+        component=spec.call.component.name,
+        key=spec.digest,
+        shape=engine_pb2.Shape(**asdict(spec.call.shape)),
+        backend=spec.key["backend"],
+        precision=spec.key["precision"],
+        state=engine_pb2.EngineState.Value(f"ENGINE_STATE_{entry.state.name}"),
+        state_seconds=time.monotonic() - entry.since,
+        mismatch=entry.mismatch,
+        error=entry.error,
+        profile=engine_pb2.Profile(**asdict(spec.profile)) if spec.profile else None,
     )
-    if engine := record.engine:
+    if engine := entry.engine:
         status.plan_bytes = engine.plan.size
         status.build_seconds = engine.plan.build_seconds
         status.relative_error = engine.relative_error
-        among_backends = {"backend": contest} if contest else {}
+        among_backends = {"backend": tuning} if tuning else {}
         for sample, choice in (among_backends | engine.plan.choices.measured).items():
             status.choices.add(sample=sample, chosen=choice.chosen, seconds=choice.seconds)
     return status
@@ -92,7 +92,7 @@ def generate_event(event: events.Event) -> _Stream:
         case events.Preview(step, images, name):
             preview = _Stream.Preview(step=step, images=map(image, images), pass_name=name)
             return _Stream(preview=preview)
-        case Record():
+        case EngineEntry():
             return _Stream(compiling=engine_status(event))
         case events.Heartbeat():
             return _Stream(heartbeat=pb.Heartbeat())
@@ -110,9 +110,9 @@ def final_events(response: pb.GenerateResponse) -> Iterator[_Stream]:
 
 def compile_event(event: events.Event) -> pb.CompileResponse:
     match event:
-        case Record():
+        case EngineEntry():
             return pb.CompileResponse(progress=engine_status(event))
-        case Use():
+        case EngineUse():
             return pb.CompileResponse(engine=engine_use(event))
         case Notice(text):
             return pb.CompileResponse(warning=text)
@@ -123,7 +123,7 @@ def compile_event(event: events.Event) -> pb.CompileResponse:
 
 def reload_event(event: events.Event) -> pb.ReloadResponse:
     match event:
-        case Record():
+        case EngineEntry():
             return pb.ReloadResponse(progress=engine_status(event))
         case events.Change():
             fields: Any = asdict(event) | {"outcome": f"CHANGE_OUTCOME_{event.outcome.upper()}"}
@@ -135,21 +135,21 @@ def reload_event(event: events.Event) -> pb.ReloadResponse:
     raise TypeError(f"Reload has no message for {type(event).__name__}")
 
 
-def models(catalogue: Catalogue, selection: Selection) -> pb.ListModelsResponse:
-    loras = catalogue.loras.names()[:MAX_LISTED_LORAS]
+def models(repository: ModelRepository, selection: Selection) -> pb.ListModelsResponse:
+    loras = repository.loras.names()[:MAX_LISTED_LORAS]
     return pb.ListModelsResponse(
-        models=(_model(each, catalogue, selection) for each in catalogue.models.loaded.values()),
+        models=(_model(each, repository, selection) for each in repository.models.loaded.values()),
         loras=loras,
         failures=(
             pb.LoadFailure(kind=kind, name=name, error=error)
-            for kind, shelf in catalogue.shelves.items()
-            for name, error in shelf.failures.items()
+            for kind, named in repository.by_kind.items()
+            for name, error in named.failures.items()
         ),
     )
 
 
-def _model(loaded: Model, catalogue: Catalogue, selection: Selection) -> pb.Model:
-    family, vaes, nets = loaded.family, catalogue.vaes.loaded, catalogue.controlnets.loaded
+def _model(loaded: Model, repository: ModelRepository, selection: Selection) -> pb.Model:
+    family, vaes, nets = loaded.family, repository.vaes.loaded, repository.controlnets.loaded
     return pb.Model(
         name=loaded.name,
         model_hash=loaded.hash,

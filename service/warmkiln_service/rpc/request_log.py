@@ -19,7 +19,7 @@ def log_prompts(request: pb.GenerateRequest) -> None:
 
 
 def account_for(job: Job, result: Result, clock: Clock) -> None:
-    shape, uses = job.outline.shape, result.uses
+    shape, uses = job.request_shape.shape, result.uses
     facts: dict[str, str | float] = {
         "model": job.model.name,
         "model_hash": job.model.hash[:12],
@@ -27,7 +27,7 @@ def account_for(job: Job, result: Result, clock: Clock) -> None:
         "batch_size": shape.batch_size,
         "steps": job.passes[0].steps,
         "loras": ",".join(dict.fromkeys(p.name for each in job.patches.values() for p in each)),
-        "engines": ",".join(f"{use.need.call.component.name}:{use.outcome.name}" for use in uses),
+        "engines": ",".join(f"{use.spec.call.component.name}:{use.outcome.name}" for use in uses),
         "mismatch": ",".join(dict.fromkeys(name for use in uses for name in use.mismatch)),
         "shared_calls": sum(calls for use in uses for *_, calls in use.shared),
         "total_seconds": round(sum(clock.seconds.values()), 4),

@@ -18,14 +18,14 @@ from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_cache.hosting.telemetry import REQUEST_ID
 from warmkiln_service.config.models import MAX_GUIDANCE_SCALE, MAX_MASK_BLUR
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.engines.keys import Need
+from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.manager import MissPolicy
 from warmkiln_service.engines.selection import Selection
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import deep_cache
 from warmkiln_service.pipeline.families.base import Defaults
 from warmkiln_service.pipeline.fit import check_vae
-from warmkiln_service.pipeline.job import Job, Outline
+from warmkiln_service.pipeline.job import Job, RequestShape
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.shape import Profile
 from warmkiln_service.rpc import effects, loras
@@ -38,9 +38,9 @@ from warmkiln_service.rpc.shapes import read_shape
 from warmkiln_service.rpc.steps import check_scheduler, check_spacing
 from warmkiln_service.serving.decoding import Room
 from warmkiln_service.serving.encoding import Format
-from warmkiln_service.serving.generation import Order
-from warmkiln_service.serving.repository import Catalogue
-from warmkiln_service.serving.snapshot import Edition
+from warmkiln_service.serving.generation import ParsedRequest
+from warmkiln_service.serving.repository import ModelRepository
+from warmkiln_service.serving.snapshot import ServingSnapshot
 
 MAX_PROMPT_CHARACTERS = 32_768
 _FEWEST_PRIOR_STEPS = 2
@@ -68,12 +68,12 @@ _FORMATS: Mapping[int, Format] = {
 
 @dataclass(frozen=True)
 class RequestReader:
-    catalogue: Catalogue
+    repository: ModelRepository
     limits: Settings
     selection: Selection
     room: Room
 
-    def order(self, request: pb.GenerateRequest, preview_every: int = 0) -> Order:
+    def parsed(self, request: pb.GenerateRequest, preview_every: int = 0) -> ParsedRequest:
         model, warnings = self._model(request.model), list[str]()
         _check_hash(request.model_hash, model)
         check_range("preview_every", preview_every, 0, 2**31 - 1)
@@ -86,19 +86,24 @@ class RequestReader:
         _check_length("prompt", request.prompt)
         prompt, tagged = loras.take_tags(request.prompt)
         check_count("loras", len(request.loras) + len(tagged), self.limits.max_loras)
-        wishes, is_partial = [*loras.from_field(request.loras), *tagged], self._is_partial(model)
-        patches = loras.patches_for(model, wishes, self.catalogue.loras, is_partial, warnings)
+        requested_loras, is_partial = (
+            [*loras.from_field(request.loras), *tagged],
+            self._is_partial(model),
+        )
+        patches = loras.patches_for(
+            model, requested_loras, self.repository.loras, is_partial, warnings
+        )
         with closing(InputImages(request, self.limits, self.room)) as images:
-            reader = PassReader(request, model, self.catalogue, self.limits, images, warnings)
+            reader = PassReader(request, model, self.repository, self.limits, images, warnings)
             job = replace(
                 self._with_passes(self._job(request, prompt, reader), reader), patches=patches
             )
         warnings += effects.warnings_for(request, job)
         has_text = request.png_text if request.HasField("png_text") else self.limits.png_text
-        parameters = parameters_of(request, job, wishes) if has_text else None
-        return Order(job, policy, image_format, tuple(warnings), preview_every, parameters)
+        parameters = parameters_of(request, job, requested_loras) if has_text else None
+        return ParsedRequest(job, policy, image_format, tuple(warnings), preview_every, parameters)
 
-    def targets(self, request: pb.CompileRequest) -> list[tuple[Outline, Profile | None]]:
+    def targets(self, request: pb.CompileRequest) -> list[tuple[RequestShape, Profile | None]]:
         count = len(request.shapes) + len(request.requests) + len(request.profiles)
         if count > self.limits.max_compile_shapes:
             raise InvalidArgumentError(
@@ -108,22 +113,22 @@ class RequestReader:
             )
         if request.model:
             self._model(request.model)
-        targets: list[tuple[Outline, Profile | None]] = []
+        targets: list[tuple[RequestShape, Profile | None]] = []
         for index, given in enumerate(request.shapes if count else [engine_pb2.Shape()]):
             model = self._model(request.model)
             with inside(f"shapes[{index}]"):
                 shape = read_shape(model, given, self.limits)
-            targets.append((Outline(model, shape, model.traits.tasks[0]), None))
+            targets.append((RequestShape(model, shape, model.traits.tasks[0]), None))
         for index, ranged in enumerate(request.profiles):
             model = self._model(request.model)
             with inside(f"profiles[{index}]"):
                 profile = read_profile(model, ranged, self.limits)
-            targets.append((Outline(model, profile.opt, model.traits.tasks[0]), profile))
+            targets.append((RequestShape(model, profile.opt, model.traits.tasks[0]), profile))
         for index, example in enumerate(request.requests):
             named = pb.GenerateRequest(model=request.model)
             named.MergeFrom(example)
             with inside(f"requests[{index}]"):
-                targets.append((self.order(named).job.outline, None))
+                targets.append((self.parsed(named).job.request_shape, None))
         models = filter(None, (m for each, _ in targets for m in (each.model, each.refiner)))
         known = sorted({name for model in models for name in self.selection.components(model)})
         for name in request.components:
@@ -136,7 +141,7 @@ class RequestReader:
         return targets
 
     def _model(self, name: str) -> Model:
-        return self.catalogue.models.get(name or self.catalogue.default_model, "model")
+        return self.repository.models.get(name or self.repository.default_model, "model")
 
     def _is_partial(self, model: Model) -> bool:
         return bool(self.limits.of_model(model.name).partial_loras)
@@ -176,7 +181,7 @@ class RequestReader:
         prior_steps = request.prior_steps or min(model.defaults.prior_steps, limits.max_steps)
         bounds = (_FEWEST_PRIOR_STEPS, limits.max_steps) if model.family.prior else (0, 0)
         check_range("prior_steps", prior_steps, *bounds)
-        outline = Outline(
+        request_shape = RequestShape(
             model,
             shape,
             reader.task,
@@ -185,7 +190,7 @@ class RequestReader:
             has_negative=bool(negative and model.family.prior),
         )
         return Job(
-            outline,
+            request_shape,
             (reader.first(steps),),
             guidance,
             prompt,
@@ -202,22 +207,22 @@ class RequestReader:
         )
 
     def _with_passes(self, job: Job, reader: PassReader) -> Job:
-        outline, passes, start = job.outline, list(job.passes), 0.0
+        request_shape, passes, start = job.request_shape, list(job.passes), 0.0
         if reader.request.HasField("hires"):
-            first = outline.shape.width, outline.shape.height
+            first = request_shape.shape.width, request_shape.shape.height
             size, second = reader.hires(first, passes[0].steps, job.scheduler)
-            outline, passes = replace(outline, hires=size), [*passes, second]
+            request_shape, passes = replace(request_shape, hires=size), [*passes, second]
         if reader.request.HasField("refiner"):
             refiner, start = reader.refiner(passes[-1], job.scheduler, job.timestep_spacing)
-            outline = replace(outline, refiner=refiner)
+            request_shape = replace(request_shape, refiner=refiner)
         filled = (
             reader.with_pictures(each, shape, each is passes[0], each is passes[-1])
-            for each, shape in zip(passes, outline.shapes, strict=True)
+            for each, shape in zip(passes, request_shape.shapes, strict=True)
         )
-        return replace(job, outline=outline, passes=tuple(filled), refiner_start=start)
+        return replace(job, request_shape=request_shape, passes=tuple(filled), refiner_start=start)
 
     def _vae(self, model: Model, name: str) -> Part | None:
-        vae = self.catalogue.vaes.get(name, "vae") if name else None
+        vae = self.repository.vaes.get(name, "vae") if name else None
         if vae:
             check_vae(model.name, model.family, model.held, vae)
         return vae
@@ -234,15 +239,15 @@ class RequestReader:
             )
 
 
-def reader_for(edition: Edition, room: Room) -> RequestReader:
-    return RequestReader(edition.catalogue, edition.settings, edition.selection, room)
+def reader_for(snapshot: ServingSnapshot, room: Room) -> RequestReader:
+    return RequestReader(snapshot.repository, snapshot.settings, snapshot.selection, room)
 
 
-def read_order(
-    edition: Edition, request: pb.GenerateRequest, preview_every: int, room: Room
-) -> tuple[Order, Sequence[Need]]:
-    order = reader_for(edition, room).order(request, preview_every)
-    return order, edition.needs.of(order.job.outline)
+def parse_request(
+    snapshot: ServingSnapshot, request: pb.GenerateRequest, preview_every: int, room: Room
+) -> tuple[ParsedRequest, Sequence[EngineSpec]]:
+    parsed = reader_for(snapshot, room).parsed(request, preview_every)
+    return parsed, snapshot.specs.of(parsed.job.request_shape)
 
 
 def check_request_id(headers: Iterable[tuple[str, str]] | None) -> None:

@@ -13,7 +13,7 @@ from warmkiln.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_serve
 from warmkiln_cache.hosting.exporters import exporting
 from warmkiln_cache.hosting.server import Server
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.rpc.auth import Front
+from warmkiln_service.rpc.auth import AuthServicer
 from warmkiln_service.serving.admission import Admission
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 class Service:
     server: Server
     settings: Settings
-    front: Front
+    auth: AuthServicer
     requests: Admission
     reloader: "Reloader"
 
@@ -34,7 +34,7 @@ class Service:
         await self.server.set_ready(False)
         log.info("draining, with %d requests under way", self.requests.count)
         await asyncio.sleep(self.settings.drain_delay_seconds)  # for load balancers to notice
-        self.front.closed_because = "draining"
+        self.auth.closed_because = "draining"
         try:
             async with asyncio.timeout(self.settings.drain_seconds):
                 await self.requests.until_empty()
@@ -50,8 +50,8 @@ async def inference_service(
     on_imported: Callable[[], None] = lambda: None,
 ) -> AsyncIterator[Service]:
     """`reread` gives the settings for a reload."""
-    front = Front(settings)
-    add_InferenceServiceServicer_to_server(front, server.grpc)
+    auth = AuthServicer(settings)
+    add_InferenceServiceServicer_to_server(auth, server.grpc)
     async with AsyncExitStack() as stack:
         stack.enter_context(exporting(server, settings, "warmkiln"))
         if settings.http:
@@ -71,11 +71,11 @@ async def inference_service(
         reloader = Reloader(replica, warmer, reread or (lambda: settings))
         stack.push_async_callback(reloader.close)
         stack.push_async_callback(server.stop)  # while the replica can still finish what it has
-        front.servicer, front.closed_because = InferenceServicer(replica, reloader), "warming up"
+        auth.servicer, auth.closed_because = InferenceServicer(replica, reloader), "warming up"
         await warmer.before_traffic()
-        front.closed_because = ""
+        auth.closed_because = ""
         await server.set_ready(True)
-        yield Service(server, settings, front, replica.generator.admission, reloader)
+        yield Service(server, settings, auth, replica.generator.admission, reloader)
 
 
 async def _open_gateway(stack: AsyncExitStack, server: Server, settings: Settings) -> None:

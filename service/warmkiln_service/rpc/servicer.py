@@ -1,4 +1,4 @@
-"""InferenceService's RPCs, for the calls that `front` lets in."""
+"""InferenceService's RPCs, for the calls that `auth` lets in."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
@@ -13,7 +13,7 @@ from warmkiln.v1.inference_pb2_grpc import InferenceServiceServicer
 from warmkiln_service.pipeline.clock import Clock
 from warmkiln_service.rpc import replies
 from warmkiln_service.rpc.request_log import account_for, log_prompts
-from warmkiln_service.rpc.requests import MAX_PROMPT_CHARACTERS, check_request_id, read_order
+from warmkiln_service.rpc.requests import MAX_PROMPT_CHARACTERS, check_request_id, parse_request
 from warmkiln_service.rpc.warming import Warmer
 from warmkiln_service.serving.events import Event, Heartbeat, Queued, Report
 from warmkiln_service.serving.reloader import Reloader
@@ -24,7 +24,7 @@ Work = Callable[[Report], Coroutine[Any, Any, object]]
 
 class InferenceServicer(InferenceServiceServicer):
     def __init__(self, replica: Replica, reloader: Reloader) -> None:
-        self._replica, self._editions, self._reloader = replica, replica.editions, reloader
+        self._replica, self._snapshots, self._reloader = replica, replica.snapshots, reloader
 
     async def Generate(self, request: pb.GenerateRequest, context: Any) -> pb.GenerateResponse:
         return await self._generate(request, 0, context, lambda event: None)
@@ -48,8 +48,8 @@ class InferenceServicer(InferenceServiceServicer):
         self, request: pb.CompileRequest, context: Any
     ) -> AsyncIterator[pb.CompileResponse]:
         async def prepare(report: Report) -> None:
-            with self._editions.using() as edition:
-                await Warmer(self._replica).compile(edition, request, report)
+            with self._snapshots.using() as snapshot:
+                await Warmer(self._replica).compile(snapshot, request, report)
 
         async with aclosing(self._events_of(prepare)) as events:
             async for event in events:
@@ -65,33 +65,33 @@ class InferenceServicer(InferenceServiceServicer):
     async def ListModels(
         self, request: pb.ListModelsRequest, context: Any
     ) -> pb.ListModelsResponse:
-        edition = self._editions.current
-        return await asyncio.to_thread(replies.models, edition.catalogue, edition.selection)
+        snapshot = self._snapshots.current
+        return await asyncio.to_thread(replies.models, snapshot.repository, snapshot.selection)
 
     async def ListEngines(
         self, request: pb.ListEnginesRequest, context: Any
     ) -> pb.ListEnginesResponse:
-        if not (engines := self._editions.current.supply.engines):
+        if not (engines := self._snapshots.current.manager.engines):
             return pb.ListEnginesResponse()
         statuses = (
-            replies.engine_status(each, engines.contests.verdict_for(each.need))
-            for each in engines.registry.records()
+            replies.engine_status(each, engines.backend_tuner.verdict_for(each.spec))
+            for each in engines.registry.entries()
         )
         return pb.ListEnginesResponse(engines=statuses)
 
     async def GetServerInfo(
         self, request: pb.GetServerInfoRequest, context: Any
     ) -> pb.GetServerInfoResponse:
-        replica, edition = self._replica, self._editions.current
+        replica, snapshot = self._replica, self._snapshots.current
         memory, residents = await asyncio.to_thread(replies.memory, replica.runners.residency)
         return pb.GetServerInfoResponse(
             version=version("warmkiln"),
-            replica=edition.settings.replica,
+            replica=snapshot.settings.replica,
             hardware=replies.machine(replica.device, replica.threads),
-            limits=edition.settings.limits() | {"max_prompt_characters": MAX_PROMPT_CHARACTERS},
+            limits=snapshot.settings.limits() | {"max_prompt_characters": MAX_PROMPT_CHARACTERS},
             backends=await asyncio.to_thread(list, replies.backends(replica.backends)),
             backend=replica.backend,
-            precision=edition.precision,
+            precision=snapshot.precision,
             memory=memory,
             residents=residents,
         )
@@ -101,16 +101,16 @@ class InferenceServicer(InferenceServiceServicer):
     ) -> pb.GenerateResponse:
         generator, clock = self._replica.generator, Clock("queue")
         # Admission comes before the images are decoded, so that a refusal costs nothing.
-        with generator.admission.admit() as ahead, self._editions.using() as edition:
+        with generator.admission.admit() as ahead, self._snapshots.using() as snapshot:
             check_request_id(context.invocation_metadata())
             with span("read"):
-                read = partial(read_order, edition, request, preview_every)
-                order, needs = await self._replica.decoder.run(read)
-            if edition.settings.log_prompts:
+                read = partial(parse_request, snapshot, request, preview_every)
+                parsed, specs = await self._replica.decoder.run(read)
+            if snapshot.settings.log_prompts:
                 log_prompts(request)
             report(Queued(ahead))
-            result = await generator.generate(edition, order, needs, clock, report)
-        job = order.job
+            result = await generator.generate(snapshot, parsed, specs, clock, report)
+        job = parsed.job
         account_for(job, result, clock)
         self._replica.metrics.served(job.model.name, result, clock)
         return pb.GenerateResponse(
@@ -119,7 +119,7 @@ class InferenceServicer(InferenceServiceServicer):
             timings=replies.timings(clock),
             warnings=result.warnings,
             request_id=origin().request_id,
-            replica=edition.settings.replica,
+            replica=snapshot.settings.replica,
             model_hash=job.model.hash,
             lora_hashes={p.name: p.digest for each in job.patches.values() for p in each},
         )
@@ -128,7 +128,7 @@ class InferenceServicer(InferenceServiceServicer):
         """Run `work` at its own pace, so that a slow reader never holds up the device."""
         queue: asyncio.Queue[Event | None] = asyncio.Queue()
         silence, loop = (
-            self._editions.current.settings.heartbeat_seconds,
+            self._snapshots.current.settings.heartbeat_seconds,
             asyncio.get_running_loop(),
         )
         task = asyncio.create_task(work(queue.put_nowait))

@@ -13,7 +13,7 @@ from warmkiln_service.pipeline.calls import Call
 _ROWLESS = ("img_ids", "txt_ids")  # FLUX's positions, which follow from the shape
 
 
-class Wider(NamedTuple):
+class BatchEngine(NamedTuple):
     key: str
     run: Runner
 
@@ -21,11 +21,13 @@ class Wider(NamedTuple):
 class NamedRunner(NamedTuple):
     name: str  # the same only if the results are
     run: Runner
-    kin: Hashable = None  # the same only if the calls can share a batch
-    wider: Mapping[int, Wider] | None = None  # loaded engines for more images, by how many
+    batch_key: Hashable = None  # the same only if the calls can share a batch
+    batch_engines: Mapping[int, BatchEngine] | None = (
+        None  # loaded engines for more images, by how many
+    )
 
 
-class Step(NamedTuple):
+class DenoiserStep(NamedTuple):
     call: Call
     runner: NamedRunner
     inputs: Tensors
@@ -36,7 +38,7 @@ class Step(NamedTuple):
 
 
 @dataclass
-class Lasting:
+class StepInvariantInputs:
     """What stays the same from step to step, for as long as a batch has the same members."""
 
     size: int = 0
@@ -44,14 +46,16 @@ class Lasting:
     tensors: dict[str, Tensor] = field(default_factory=dict)
 
 
-def run_together(steps: Sequence[Step], size: int, run: Runner, kept: Lasting) -> list[Tensors]:
+def run_together(
+    steps: Sequence[DenoiserStep], size: int, run: Runner, kept: StepInvariantInputs
+) -> list[Tensors]:
     call = steps[0].call
-    halves, lasting = 2 if call.shape.guided else 1, call.component.lasting
-    sources = [each.inputs[name] for each in steps for name in lasting]
+    halves, invariant_inputs = 2 if call.shape.guided else 1, call.component.invariant_inputs
+    sources = [each.inputs[name] for each in steps for name in invariant_inputs]
     if (size, list(map(id, sources))) != (kept.size, list(map(id, kept.sources))):
         kept.size, kept.sources = size, sources
-        kept.tensors = {name: _joined(steps, name, size, halves) for name in lasting}
-    changing = (n for n in steps[0].inputs if n not in lasting and not n.startswith(MEMO))
+        kept.tensors = {name: _joined(steps, name, size, halves) for name in invariant_inputs}
+    changing = (n for n in steps[0].inputs if n not in invariant_inputs and not n.startswith(MEMO))
     inputs = {name: _joined(steps, name, size, halves) for name in changing}
     outputs = dict(run(inputs | kept.tensors))
     kept.tensors |= {name: outputs.pop(name) for name in list(outputs) if name.startswith(MEMO)}
@@ -63,7 +67,7 @@ def run_together(steps: Sequence[Step], size: int, run: Runner, kept: Lasting) -
     return [{n: each[at].flatten(0, 1) for n, each in pieces.items()} for at in range(len(steps))]
 
 
-def _joined(steps: Sequence[Step], name: str, size: int, halves: int) -> Tensor:
+def _joined(steps: Sequence[DenoiserStep], name: str, size: int, halves: int) -> Tensor:
     """Under guidance, all the negative rows come first: an engine relies on that."""
     if name in _ROWLESS:
         return steps[0].inputs[name]

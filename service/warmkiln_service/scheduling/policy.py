@@ -10,49 +10,49 @@ _TRUSTED_SECONDS, _TRUSTED_CALLS = 30, 200
 
 
 @dataclass(frozen=True)
-class Contender:
+class Candidate:
     """A request with a call waiting, or one that is between two steps and will soon have one."""
 
     request: int  # lower is older
     is_waiting: bool = True
     seconds_left: float = 0
     alone: float | None = None  # its call's seconds by itself. None means not timed.
-    kin: Hashable = None  # calls with the same one can share a batch
+    batch_key: Hashable = None  # calls with the same one can share a batch
     images: int = 1
     together: Mapping[int, float | None] = field(default_factory=dict)  # seconds, by batch size
-    # Between steps, or at a ControlNet: the kins that its next denoiser call may have.
+    # Between steps, or at a ControlNet: the batch keys that its next denoiser call may have.
     bound_for: frozenset[Hashable] = frozenset()
 
 
 @dataclass(frozen=True)
-class Turn:
+class ScheduledBatch:
     requests: tuple[int, ...]  # the first leads
     size: int = 0  # of the engine that they share, or zero for one call on its own
 
 
-def next_turn(contenders: Sequence[Contender], owed: float) -> Turn | None:
+def next_batch(candidates: Sequence[Candidate], owed: float) -> ScheduledBatch | None:
     """None means that a better turn is a moment away. At least one contender must be waiting.
 
     The device's time is split between the oldest request, so that none starves, and the one with
     least left, so that a short one is not stuck. `owed` says which is due: see `owed_after`.
     """
-    ranked = sorted(contenders, key=lambda each: (owed <= 0 and each.seconds_left, each.request))
+    ranked = sorted(candidates, key=lambda each: (owed <= 0 and each.seconds_left, each.request))
     waiting = [each for each in ranked if each.is_waiting]
     first, leader = ranked[0], waiting[0]
     if first.alone and (leader.alone or 0) > _MUCH_LONGER * first.alone:
         return None
-    cost, turn = _best(leader, waiting)
+    cost, batch = _best(leader, waiting)
     coming = {
-        each.request: replace(each, kin=leader.kin, alone=None)
+        each.request: replace(each, batch_key=leader.batch_key, alone=None)
         for each in ranked
-        if each.kin != leader.kin and leader.kin in each.bound_for
+        if each.batch_key != leader.batch_key and leader.batch_key in each.bound_for
     }
     later_cost, later = _best(leader, [coming.get(each.request, each) for each in ranked])
     if later_cost >= cost:
-        return turn
+        return batch
     # Let them catch up: requests whose steps have several calls would stay out of phase.
     behind = [n for n in later.requests if n in coming and coming[n].is_waiting]
-    return Turn((behind[0],)) if behind else None
+    return ScheduledBatch((behind[0],)) if behind else None
 
 
 def owed_after(owed: float, seconds: float, served_the_oldest: bool) -> float:
@@ -60,14 +60,20 @@ def owed_after(owed: float, seconds: float, served_the_oldest: bool) -> float:
     return max(owed - seconds, -seconds) if served_the_oldest else min(owed + seconds, seconds)
 
 
-def _best(leader: Contender, others: Sequence[Contender]) -> tuple[tuple[float, int], Turn]:
-    best = (_WORTHWHILE, -1), Turn((leader.request,))
-    if leader.kin is None or not leader.alone:
+def _best(
+    leader: Candidate, others: Sequence[Candidate]
+) -> tuple[tuple[float, int], ScheduledBatch]:
+    best = (_WORTHWHILE, -1), ScheduledBatch((leader.request,))
+    if leader.batch_key is None or not leader.alone:
         return best
     for size, seconds in sorted(leader.together.items()):
         members, images = [leader], leader.images
         for each in others:
-            if each is not leader and each.kin == leader.kin and images + each.images <= size:
+            if (
+                each is not leader
+                and each.batch_key == leader.batch_key
+                and images + each.images <= size
+            ):
                 members.append(each)
                 images += each.images
         if len(members) == 1 or (seconds is None and 2 * images <= size):
@@ -75,19 +81,19 @@ def _best(leader: Contender, others: Sequence[Contender]) -> tuple[tuple[float, 
         apart = sum(each.alone or leader.alone * each.images / leader.images for each in members)
         cost = (seconds or 0) / apart, -len(members)  # an untimed engine is tried, to time it
         if cost < best[0]:
-            best = cost, Turn(tuple(each.request for each in members), size)
+            best = cost, ScheduledBatch(tuple(each.request for each in members), size)
     return best
 
 
 @dataclass(frozen=True)
-class Pace:
+class LatencyEstimate:
     """How long one engine's call takes. Noise only adds time, so the least sample counts."""
 
     samples: tuple[float, ...] = ()
     at: float = 0
 
-    def after(self, seconds: float, now: float) -> "Pace":
-        return Pace((*self.samples, seconds)[-_KEPT_SAMPLES:], now)
+    def after(self, seconds: float, now: float) -> "LatencyEstimate":
+        return LatencyEstimate((*self.samples, seconds)[-_KEPT_SAMPLES:], now)
 
     def seconds(self, now: float) -> float | None:
         """None if it should be timed, or timed again: one bad moment must not bar an engine."""

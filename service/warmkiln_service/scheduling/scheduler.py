@@ -1,4 +1,4 @@
-"""Gives requests their turns on the device's thread, alone or in batches, as `turns` decides."""
+"""Gives requests their turns on the device's thread, alone or in batches, as `policy` decides."""
 
 import itertools
 import logging
@@ -17,42 +17,48 @@ from cachetools import LRUCache
 
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.clock import Clock, Stage
-from warmkiln_service.scheduling.batching import Lasting, Step, run_together
+from warmkiln_service.scheduling.batching import DenoiserStep, StepInvariantInputs, run_together
 from warmkiln_service.scheduling.device_thread import DeviceThread
-from warmkiln_service.scheduling.policy import Contender, Pace, Turn, next_turn, owed_after
+from warmkiln_service.scheduling.policy import (
+    Candidate,
+    LatencyEstimate,
+    ScheduledBatch,
+    next_batch,
+    owed_after,
+)
 from warmkiln_service.scheduling.run_ahead import InFlight, Launch, Marker
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_PATIENCE_SECONDS = 0.03  # for a request between steps, where it needs about a millisecond
+_GRACE_SECONDS = 0.03  # for a request between steps, where it needs about a millisecond
 _TIMED_ENGINES = 4096
-_UNTIMED = Pace()
+_UNTIMED = LatencyEstimate()
 
 
 @dataclass
-class _Ticket:
+class PendingCall:
     stage: Stage
     work: Callable[[], object]
     reply: SimpleQueue[tuple[Any] | BaseException] = field(default_factory=SimpleQueue)
-    step: Step | None = None
+    step: DenoiserStep | None = None
 
 
 @dataclass(eq=False)
-class Seat:
-    """A running request's place with the dispatcher."""
+class RequestState:
+    """A running request's state in the step scheduler."""
 
     clock: Clock
     steps_left: int = 0
     cancelled: threading.Event = field(default_factory=threading.Event)
     is_at_last_step: bool = False  # of a pass
     shared: Counter[tuple[Call, str, int]] = field(default_factory=Counter)  # engine key, size
-    ticket: _Ticket | None = None
-    last_step: Step | None = None
-    kins: frozenset[Hashable] = frozenset()  # of its steps so far: DeepCache alternates two
+    pending: PendingCall | None = None
+    last_step: DenoiserStep | None = None
+    batch_keys: frozenset[Hashable] = frozenset()  # of its steps so far: DeepCache alternates two
     step_seconds: float = 0
     expected_until: float = 0
-    lasting: Lasting = field(default_factory=Lasting)
+    invariant_inputs: StepInvariantInputs = field(default_factory=StepInvariantInputs)
     launches: list[tuple[Stage, Launch]] = field(default_factory=list)
 
     def finish(self) -> None:
@@ -64,167 +70,186 @@ class Seat:
         self.clock.count_device_time(worked)
 
 
-class Dispatcher:
-    def __init__(self, executor: DeviceThread, on_step: Callable[[int], None]) -> None:
+class StepScheduler:
+    def __init__(self, device_thread: DeviceThread, on_step: Callable[[int], None]) -> None:
         """`on_step` is told how many requests each denoiser call served."""
-        self._executor, self._on_step = executor, on_step
+        self._device_thread, self._on_step = device_thread, on_step
         self._changed = threading.Condition()
-        self._seats: dict[int, Seat] = {}  # the oldest first
+        self._states: dict[int, RequestState] = {}  # the oldest first
         self._numbers = itertools.count()
-        self._has_a_turn = False
+        self._is_posted = False
         # Only the device's thread uses the rest.
-        self._paces: LRUCache[Hashable, Pace] = LRUCache(_TIMED_ENGINES)
+        self._latencies: LRUCache[Hashable, LatencyEstimate] = LRUCache(_TIMED_ENGINES)
         self._owed = 0.0
         self._in_flight = InFlight()
 
     @contextmanager
-    def seated(self, seat: Seat) -> Iterator[None]:
+    def running(self, state: RequestState) -> Iterator[None]:
         with self._changed:
-            self._seats[number := next(self._numbers)] = seat
+            self._states[number := next(self._numbers)] = state
         try:
             yield
         finally:
             with self._changed:
-                del self._seats[number]
-                seat.last_step = None  # its runner refers to the seat
+                del self._states[number]
+                state.last_step = None  # its runner refers to the state
                 self._changed.notify()
-            seat.finish()
+            state.finish()
 
-    def call(self, seat: Seat, stage: Stage, work: Callable[[], T], step: Step | None = None) -> T:
+    def call(
+        self,
+        state: RequestState,
+        stage: Stage,
+        work: Callable[[], T],
+        step: DenoiserStep | None = None,
+    ) -> T:
         """Waits for the launch. A denoiser's `step` may be run in a batch, in place of `work`."""
-        ticket = _Ticket(stage, work, step=step)
-        seat.clock.enter("queue")
+        pending = PendingCall(stage, work, step=step)
+        state.clock.enter("queue")
         with self._changed:
-            seat.ticket = ticket
+            state.pending = pending
             if step:
-                seat.last_step, seat.kins = step, seat.kins | {step.runner.kin}
+                state.last_step, state.batch_keys = step, state.batch_keys | {step.runner.batch_key}
             self._changed.notify()
-            self._ask_for_a_turn()
-        outcome = ticket.reply.get()
-        seat.clock.enter(stage)
+            self._post_next_batch()
+        outcome = pending.reply.get()
+        state.clock.enter(stage)
         if isinstance(outcome, BaseException):
             raise outcome
         result: T = outcome[0]
         return result
 
-    def _ask_for_a_turn(self) -> None:
+    def _post_next_batch(self) -> None:
         """One at a time, so that a check of a new engine waits for no more than one."""
-        if not self._has_a_turn and any(each.ticket for each in self._seats.values()):
-            self._executor.post(self._take_turn)
-            self._has_a_turn = True
+        if not self._is_posted and any(each.pending for each in self._states.values()):
+            self._device_thread.post(self._run_next_batch)
+            self._is_posted = True
 
-    def _take_turn(self) -> None:
+    def _run_next_batch(self) -> None:
         self._in_flight.make_room()
         with self._changed:
-            turn, oldest = self._choose(), next(iter(self._seats), None)
+            batch, oldest = self._choose(), next(iter(self._states), None)
             # In one order, so that what was joined for a batch's last step can be kept.
-            seats = {number: self._seats[number] for number in sorted(turn.requests)}
-        if not (turn.size and self._together(seats, turn, oldest in seats)):
-            for number, seat in seats.items():
-                self._alone(number, seat, oldest in seats)
+            states = {number: self._states[number] for number in sorted(batch.requests)}
+        if not (batch.size and self._together(states, batch, oldest in states)):
+            for number, state in states.items():
+                self._alone(number, state, oldest in states)
         with self._changed:
-            self._has_a_turn = False
-            self._ask_for_a_turn()
+            self._is_posted = False
+            self._post_next_batch()
 
-    def _choose(self) -> Turn:
+    def _choose(self) -> ScheduledBatch:
         while True:
-            now, contenders = time.perf_counter(), []
-            for number, seat in self._seats.items():
-                if seat.cancelled.is_set():
-                    self._answer(seat, CancelledError())
-                elif seat.ticket or now < seat.expected_until:
-                    contenders.append(self._contender(number, seat, now))
-            if not any(each.is_waiting for each in contenders):
-                return Turn(())
-            if turn := next_turn(contenders, self._owed):
-                return turn
-            away = (self._seats[each.request] for each in contenders if not each.is_waiting)
+            now, candidates = time.perf_counter(), []
+            for number, state in self._states.items():
+                if state.cancelled.is_set():
+                    self._answer(state, CancelledError())
+                elif state.pending or now < state.expected_until:
+                    candidates.append(self._candidate(number, state, now))
+            if not any(each.is_waiting for each in candidates):
+                return ScheduledBatch(())
+            if batch := next_batch(candidates, self._owed):
+                return batch
+            away = (self._states[each.request] for each in candidates if not each.is_waiting)
             self._changed.wait(min(each.expected_until for each in away) - now)
 
-    def _contender(self, number: int, seat: Seat, now: float) -> Contender:
-        ticket, step = seat.ticket, seat.last_step
-        is_waiting, left = ticket is not None, seat.steps_left * seat.step_seconds
-        if step is None or len(self._seats) == 1 or (ticket and ticket.stage != "denoise"):
-            return Contender(number, is_waiting, left)
-        if ticket and not ticket.step:
-            return Contender(number, is_waiting, left, images=step.images, bound_for=seat.kins)
+    def _candidate(self, number: int, state: RequestState, now: float) -> Candidate:
+        pending, step = state.pending, state.last_step
+        is_waiting, left = pending is not None, state.steps_left * state.step_seconds
+        if step is None or len(self._states) == 1 or (pending and pending.stage != "denoise"):
+            return Candidate(number, is_waiting, left)
+        if pending and not pending.step:
+            return Candidate(
+                number, is_waiting, left, images=step.images, bound_for=state.batch_keys
+            )
 
         def seconds(size: int) -> float | None:
-            return self._paces.get(_pace_key(step, size), _UNTIMED).seconds(now)
+            return self._latencies.get(_latency_key(step, size), _UNTIMED).seconds(now)
 
-        together = {size: seconds(size) for size in step.runner.wider or ()}
-        bound_for = frozenset() if ticket else seat.kins
-        return Contender(
-            number, is_waiting, left, seconds(0), step.runner.kin, step.images, together, bound_for
+        together = {size: seconds(size) for size in step.runner.batch_engines or ()}
+        bound_for = frozenset() if pending else state.batch_keys
+        return Candidate(
+            number,
+            is_waiting,
+            left,
+            seconds(0),
+            step.runner.batch_key,
+            step.images,
+            together,
+            bound_for,
         )
 
-    def _alone(self, number: int, seat: Seat, is_oldest: bool) -> None:
-        ticket = seat.ticket
-        assert ticket
-        seat.clock.enter(ticket.stage)
+    def _alone(self, number: int, state: RequestState, is_oldest: bool) -> None:
+        pending = state.pending
+        assert pending
+        state.clock.enter(pending.stage)
         try:
-            result, launch = self._launch(ticket.work)
+            result, launch = self._launch(pending.work)
         except BaseException as error:  # noqa: BLE001 - the request's thread raises it
-            self._answer(seat, error)
+            self._answer(state, error)
             return
-        pace = ticket.step and _pace_key(ticket.step, 0)
-        self._in_flight.add(launch, partial(self._record, [number], pace, is_oldest))
-        if ticket.step:
+        latency = pending.step and _latency_key(pending.step, 0)
+        self._in_flight.add(launch, partial(self._record, [number], latency, is_oldest))
+        if pending.step:
             self._on_step(1)
-        seat.launches.append((ticket.stage, launch))
-        self._answer(seat, (result,))
+        state.launches.append((pending.stage, launch))
+        self._answer(state, (result,))
 
-    def _together(self, seats: Mapping[int, Seat], turn: Turn, has_oldest: bool) -> bool:
+    def _together(
+        self, states: Mapping[int, RequestState], batch: ScheduledBatch, has_oldest: bool
+    ) -> bool:
         """False if it failed. Then each call is made alone, so that only the one at fault fails."""
-        lead, size, members = seats[turn.requests[0]].last_step, turn.size, list(seats.values())
-        assert lead and lead.runner.wider
-        engine, pace = lead.runner.wider[size], _pace_key(lead, size)
+        lead, size, members = states[batch.requests[0]].last_step, batch.size, list(states.values())
+        assert lead and lead.runner.batch_engines
+        engine, latency = lead.runner.batch_engines[size], _latency_key(lead, size)
         steps = [each.last_step for each in members if each.last_step]
         for each in members:
             each.clock.enter("denoise")
         try:
-            work = partial(run_together, steps, size, engine.run, members[0].lasting)
+            work = partial(run_together, steps, size, engine.run, members[0].invariant_inputs)
             results, launch = self._launch(work)
         except Exception as error:  # noqa: BLE001 - a request that it is due to meets it again
             log.warning("a batch of %d failed, so its calls run one by one: %s", size, error)
             slow = 2 * size * max(each.step_seconds for each in members)
-            self._paces[pace] = Pace((slow, slow), time.perf_counter())
+            self._latencies[latency] = LatencyEstimate((slow, slow), time.perf_counter())
             for each in members:
                 each.clock.enter("queue")
             return False
-        self._in_flight.add(launch, partial(self._record, list(seats), pace, has_oldest))
+        self._in_flight.add(launch, partial(self._record, list(states), latency, has_oldest))
         self._on_step(len(members))
-        for seat, step, result in zip(members, steps, results, strict=True):
-            seat.shared[step.call, engine.key, size] += 1
-            seat.launches.append(("denoise", launch))
-            self._answer(seat, (result,))
+        for state, step, result in zip(members, steps, results, strict=True):
+            state.shared[step.call, engine.key, size] += 1
+            state.launches.append(("denoise", launch))
+            self._answer(state, (result,))
         return True
 
     def _launch(self, work: Callable[[], T]) -> tuple[T, Launch]:
-        start, result = Marker(self._executor.device), work()
-        return result, Launch(start, Marker(self._executor.device))
+        start, result = Marker(self._device_thread.device), work()
+        return result, Launch(start, Marker(self._device_thread.device))
 
     def _record(
-        self, requests: Sequence[int], pace: Hashable, served_the_oldest: bool, seconds: float
+        self, requests: Sequence[int], latency: Hashable, served_the_oldest: bool, seconds: float
     ) -> None:
-        """A call that the device has done. Only a denoiser's has a pace."""
+        """A call that the device has done. Only a denoiser's has a latency estimate."""
         self._owed = owed_after(self._owed, seconds, served_the_oldest)
-        if pace:
-            self._paces[pace] = self._paces.get(pace, _UNTIMED).after(seconds, time.perf_counter())
-            for seat in filter(None, map(self._seats.get, requests)):
-                seat.step_seconds = seconds / len(requests)
+        if latency:
+            self._latencies[latency] = self._latencies.get(latency, _UNTIMED).after(
+                seconds, time.perf_counter()
+            )
+            for state in filter(None, map(self._states.get, requests)):
+                state.step_seconds = seconds / len(requests)
 
-    def _answer(self, seat: Seat, outcome: tuple[Any] | BaseException) -> None:
-        if ticket := seat.ticket:
-            comes_back = ticket.stage == "denoise" and not (ticket.step and seat.is_at_last_step)
-            seat.expected_until = time.perf_counter() + _PATIENCE_SECONDS if comes_back else 0
-            seat.ticket = None
-            seat.clock.enter("queue")
-            ticket.reply.put(outcome)
+    def _answer(self, state: RequestState, outcome: tuple[Any] | BaseException) -> None:
+        if pending := state.pending:
+            comes_back = pending.stage == "denoise" and not (pending.step and state.is_at_last_step)
+            state.expected_until = time.perf_counter() + _GRACE_SECONDS if comes_back else 0
+            state.pending = None
+            state.clock.enter("queue")
+            pending.reply.put(outcome)
 
 
-def _pace_key(step: Step, size: int) -> Hashable:
+def _latency_key(step: DenoiserStep, size: int) -> Hashable:
     runner = step.runner
-    if size and runner.wider:
-        return runner.wider[size].key, runner.kin, size
-    return runner.name, runner.kin, step.images
+    if size and runner.batch_engines:
+        return runner.batch_engines[size].key, runner.batch_key, size
+    return runner.name, runner.batch_key, step.images

@@ -1,1 +1,1 @@
-"""The queue, the executor and the life of a request."""
+"""The queue, the device thread and the life of a request."""

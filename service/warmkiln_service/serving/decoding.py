@@ -12,7 +12,13 @@ from typing import TypeVar
 from warmkiln_cache.hosting.allocator import return_freed_memory
 from warmkiln_service.memory.eviction import Item
 from warmkiln_service.memory.limits import RAM
-from warmkiln_service.memory.residency import POLL_SECONDS, Hold, Label, Residency, Tenant
+from warmkiln_service.memory.residency import (
+    POLL_SECONDS,
+    Allocation,
+    Label,
+    Reservation,
+    Residency,
+)
 
 T = TypeVar("T")
 Room = Callable[[int], AbstractContextManager[None]]  # waits for that many bytes of RAM
@@ -41,14 +47,14 @@ class RequestDecoder:
         if size <= _UNCOUNTED_BYTES:
             yield
             return
-        claims = frozenset([Item(object(), RAM, size)])
-        tenant = Tenant(Label("a request", "images", "decoding"), claims, lambda: None)
-        hold = Hold({tenant: "kept"}, "check")
+        items = frozenset([Item(object(), RAM, size)])
+        allocation = Allocation(Label("a request", "images", "decoding"), items, lambda: None)
+        reservation = Reservation({allocation: "kept"}, "check")
         try:
-            while not self._residency.take(hold):
+            while not self._residency.take(reservation):
                 if has_left.wait(POLL_SECONDS):
                     raise CancelledError
             yield
         finally:
-            self._residency.release(hold)
+            self._residency.release(reservation)
             return_freed_memory()

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from warmkiln_service.engines.entries import Notice, Record, Use
+from warmkiln_service.engines.entries import EngineEntry, EngineUse, Notice
 from warmkiln_service.serving.encoding import EncodedImage
 
 
@@ -41,5 +41,5 @@ class Change:
     error: str = ""
 
 
-Event = Queued | Step | Preview | Notice | Record | Use | Heartbeat | Change
+Event = Queued | Step | Preview | Notice | EngineEntry | EngineUse | Heartbeat | Change
 Report = Callable[[Event], None]  # called on the event loop

@@ -10,25 +10,25 @@ from typing import Any
 
 from warmkiln.context import span
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.engines.entries import Notice, Use
-from warmkiln_service.engines.keys import Need
+from warmkiln_service.engines.entries import EngineUse, Notice
+from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.manager import MissPolicy
-from warmkiln_service.memory.request_memory import Guest
+from warmkiln_service.memory.request_memory import RequestMemory
 from warmkiln_service.pipeline.clock import Clock
 from warmkiln_service.pipeline.job import Job
 from warmkiln_service.pipeline.passes import Progress
 from warmkiln_service.pipeline.pictures import Picture
-from warmkiln_service.scheduling.scheduler import Seat
+from warmkiln_service.scheduling.scheduler import RequestState
 from warmkiln_service.serving.admission import Admission
 from warmkiln_service.serving.encoding import EncodedImage, Format, encode
 from warmkiln_service.serving.events import Event, Preview, Report, Step
-from warmkiln_service.serving.run import Facilities, Run
-from warmkiln_service.serving.runners import Runners, WiderUses
-from warmkiln_service.serving.snapshot import Edition
+from warmkiln_service.serving.run import Run, SharedResources
+from warmkiln_service.serving.runners import BatchEngineUses, Runners
+from warmkiln_service.serving.snapshot import ServingSnapshot
 
 
 @dataclass(frozen=True)
-class Order:
+class ParsedRequest:
     job: Job
     miss_policy: MissPolicy
     image_format: Format
@@ -40,19 +40,19 @@ class Order:
 @dataclass(frozen=True)
 class Result:
     images: list[EncodedImage]
-    uses: list[Use]
+    uses: list[EngineUse]
     warnings: list[str]
 
 
-class Generator:
-    def __init__(self, runners: Runners, facilities: Facilities, settings: Settings) -> None:
+class ImageGenerator:
+    def __init__(self, runners: Runners, shared: SharedResources, settings: Settings) -> None:
         most = settings.max_running_requests
         self.admission = Admission(
             most + settings.max_queued_requests, "the queue is full, with {} requests"
         )
         self.running = 0
         self._runners = runners
-        self._facilities = facilities
+        self._shared = shared
         self._batches = settings.batching
         # A pool's own queue would keep a cancelled request's images until its turn came.
         self._slots = asyncio.Semaphore(most)
@@ -64,10 +64,15 @@ class Generator:
         self._encoders.shutdown()
 
     async def generate(
-        self, edition: Edition, order: Order, needs: Sequence[Need], clock: Clock, report: Report
+        self,
+        snapshot: ServingSnapshot,
+        parsed: ParsedRequest,
+        specs: Sequence[EngineSpec],
+        clock: Clock,
+        report: Report,
     ) -> Result:
-        job, loop = order.job, asyncio.get_running_loop()
-        warnings = list(order.warnings)
+        job, loop = parsed.job, asyncio.get_running_loop()
+        warnings = list(parsed.warnings)
 
         def note(event: Event) -> None:
             if isinstance(event, Notice):
@@ -77,7 +82,7 @@ class Generator:
 
         def on_step(at: Progress) -> None:
             loop.call_soon_threadsafe(report, Step(at.step, at.total, at.pass_name))
-            is_due = order.preview_every and at.step % order.preview_every == 0
+            is_due = parsed.preview_every and at.step % parsed.preview_every == 0
             if is_due and (pictures := run.previews(at)):
                 images = [
                     encode(p, "jpeg", seed) for p, seed in zip(pictures, job.seeds, strict=True)
@@ -85,23 +90,23 @@ class Generator:
                 loop.call_soon_threadsafe(report, Preview(at.step, images, at.pass_name))
 
         clock.enter("engine_fetch")
-        selected = edition.needs.selected(needs)
+        selected = snapshot.specs.selected(specs)
         with span("engines"):
-            supplied = await edition.supply.for_request(selected, order.miss_policy, clock, note)
-        guest = Guest(self._runners.residency, clock.reassign, warnings.append)
-        run = Run(job, self._facilities, Seat(clock), guest, warnings.append)
+            supplied = await snapshot.manager.for_request(selected, parsed.miss_policy, clock, note)
+        memory = RequestMemory(self._runners.residency, clock.reassign, warnings.append)
+        run = Run(job, self._shared, RequestState(clock), memory, warnings.append)
 
-        def draw(wider: WiderUses) -> tuple[list[EncodedImage], list[Use]]:
+        def draw(batch_engines: BatchEngineUses) -> tuple[list[EncodedImage], list[EngineUse]]:
             try:
-                runners, told = self._runners.for_run(run, needs, supplied, wider)
-                pictures = guest.serving(lambda: run.pictures(runners, on_step))
+                runners, told = self._runners.for_run(run, specs, supplied, batch_engines)
+                pictures = memory.serving(lambda: run.pictures(runners, on_step))
             finally:
-                clock.enter("offload" if guest.has_to_move_out else "queue")
-                guest.leave()
+                clock.enter("offload" if memory.has_to_move_out else "queue")
+                memory.leave()
             clock.enter("image_encoding")
             # The device is already free for the next request.
             side_by_side = self._encoders.map if len(pictures) > 1 else map
-            images = list(side_by_side(partial(_encoded, order), pictures, job.seeds))
+            images = list(side_by_side(partial(_encoded, parsed), pictures, job.seeds))
             for index, each in enumerate(images):
                 if each.blocked:
                     warnings.append(f"image {index} is black: the model's safety checker caught it")
@@ -112,18 +117,18 @@ class Generator:
         with span("queue"):
             await self._slots.acquire()
         self.running += 1
-        wider = {
-            need.digest: edition.supply.wider(need, need.call.part in job.patches)
-            for need in selected
+        batch_engines = {
+            spec.digest: snapshot.manager.batch_engines(spec, spec.call.part in job.patches)
+            for spec in selected
             if self._batches
         }
-        drawing = loop.run_in_executor(self._threads, copy_context().run, draw, wider)
+        drawing = loop.run_in_executor(self._threads, copy_context().run, draw, batch_engines)
         drawing.add_done_callback(self._free_slot)
         try:
             with span("draw"):
                 images, uses = await asyncio.shield(drawing)
         finally:
-            run.seat.cancelled.set()  # if the caller has left, its next step does not run
+            run.state.cancelled.set()  # if the caller has left, its next step does not run
         clock.stop()
         self.admission.retry_after = max(0.1, clock.seconds["denoise"] + clock.seconds["decode"])
         return Result(images, uses, list(dict.fromkeys(warnings)))
@@ -135,6 +140,6 @@ class Generator:
             drawing.exception()  # if its caller has left, asyncio need not report it as lost
 
 
-def _encoded(order: Order, picture: Picture, seed: int) -> EncodedImage:
-    image = encode(picture.pixels, order.image_format, seed, order.parameters)
+def _encoded(parsed: ParsedRequest, picture: Picture, seed: int) -> EncodedImage:
+    image = encode(picture.pixels, parsed.image_format, seed, parsed.parameters)
     return replace(image, blocked=picture.caught)

@@ -9,8 +9,8 @@ from weakref import WeakKeyDictionary
 from warmkiln.errors import FailedPreconditionError
 from warmkiln_service.backends.base import Runner
 from warmkiln_service.engines.entries import Plan
-from warmkiln_service.memory.placed_modules import Berth
-from warmkiln_service.memory.residency import Residency, Tenant
+from warmkiln_service.memory.placed_modules import PlacedModule
+from warmkiln_service.memory.residency import Allocation, Residency
 from warmkiln_service.models.lora.merging import Patch, merge
 from warmkiln_service.models.parts import Part
 from warmkiln_service.models.weights import ChangedWeights
@@ -22,12 +22,14 @@ class MergedSet:
 
     weights: ChangedWeights
     size: int
-    berths: dict[Berth, Berth] = field(default_factory=dict)  # by the one with no LoRA
-    engines: WeakKeyDictionary[Plan, Tenant[Runner]] = field(default_factory=WeakKeyDictionary)
+    placed_modules: dict[PlacedModule, PlacedModule] = field(
+        default_factory=dict
+    )  # by the one with no LoRA
+    engines: WeakKeyDictionary[Plan, Allocation[Runner]] = field(default_factory=WeakKeyDictionary)
 
     @property
     def is_loaded(self) -> bool:
-        in_eager = any(berth.eager.is_loaded for berth in self.berths.values())
+        in_eager = any(placed.eager.is_loaded for placed in self.placed_modules.values())
         return in_eager or any(each.is_loaded for each in self.engines.values())
 
 
@@ -38,11 +40,13 @@ class MergedSets:
         self._residency, self._max_bytes = residency, max_bytes
         self._kept: OrderedDict[str, MergedSet] = OrderedDict()  # the least recently used first
 
-    def for_request(self, wanted: Iterable[tuple[Berth, Sequence[Patch]]]) -> dict[Part, MergedSet]:
+    def for_request(
+        self, wanted: Iterable[tuple[PlacedModule, Sequence[Patch]]]
+    ) -> dict[Part, MergedSet]:
         """A request's own sets are all kept, even if they are over the limit together."""
         with self.lock:
             count = len(self._kept)
-            own = {berth.part: self._get(berth, patches) for berth, patches in wanted}
+            own = {placed.part: self._get(placed, patches) for placed, patches in wanted}
             if len(self._kept) > count:
                 self._trim(own.values())
         return own
@@ -51,17 +55,17 @@ class MergedSets:
         """Forget what was merged into any other."""
         with self.lock:
             for key, merged in list(self._kept.items()):
-                if any(berth.part not in parts for berth in merged.berths):
+                if any(placed.part not in parts for placed in merged.placed_modules):
                     del self._kept[key]
 
-    def _get(self, berth: Berth, patches: Sequence[Patch]) -> MergedSet:
-        if not berth.weights:
+    def _get(self, placed: PlacedModule, patches: Sequence[Patch]) -> MergedSet:
+        if not placed.weights:
             raise FailedPreconditionError(
-                f"the {berth.label.part} of {berth.label.model} is quantised: it takes no LoRA"
+                f"the {placed.label.part} of {placed.label.model} is quantised: it takes no LoRA"
             )
-        if (key := berth.part.hash + name_of(patches)) not in self._kept:
-            weights = merge(berth.weights, patches)
-            self._kept[key] = MergedSet(weights, weights.added_size(berth.precision))
+        if (key := placed.part.hash + name_of(patches)) not in self._kept:
+            weights = merge(placed.weights, patches)
+            self._kept[key] = MergedSet(weights, weights.added_size(placed.precision))
         self._kept.move_to_end(key)
         return self._kept[key]
 

@@ -9,12 +9,12 @@ from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from warmkiln_cache.hosting.telemetry import SECONDS
-from warmkiln_service.engines.entries import State
-from warmkiln_service.engines.keys import Need
+from warmkiln_service.engines.entries import EngineState
+from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.memory.residency import Residency
 from warmkiln_service.pipeline.clock import Clock
-from warmkiln_service.serving.generation import Generator, Result
-from warmkiln_service.serving.snapshot_manager import Editions
+from warmkiln_service.serving.generation import ImageGenerator, Result
+from warmkiln_service.serving.snapshot_manager import SnapshotManager
 
 
 class Metrics:
@@ -45,24 +45,24 @@ class Metrics:
         for stage, seconds in clock.seconds.items():
             self._stages.labels(stage).observe(seconds)
         for use in result.uses:
-            need = use.need
-            self._uses.labels(model, need.call.component.name, use.outcome.name.lower()).inc()
+            spec = use.spec
+            self._uses.labels(model, spec.call.component.name, use.outcome.name.lower()).inc()
 
-    def built(self, need: Need, result: str, seconds: float) -> None:
-        self._builds.labels(need.call.component.name, need.backend, result).observe(seconds)
+    def built(self, spec: EngineSpec, result: str, seconds: float) -> None:
+        self._builds.labels(spec.call.component.name, spec.backend, result).observe(seconds)
 
 
 @dataclass(frozen=True, eq=False)
 class Gauges(Collector):
     """Read on the scrape's own thread."""
 
-    editions: Editions
-    generator: Generator
+    snapshots: SnapshotManager
+    generator: ImageGenerator
     residency: Residency
 
     def collect(self) -> Iterator[Metric]:
-        edition, admission, running = (
-            self.editions.current,
+        snapshot, admission, running = (
+            self.snapshots.current,
             self.generator.admission,
             self.generator.running,
         )
@@ -71,9 +71,13 @@ class Gauges(Collector):
         yield GaugeMetricFamily(
             "warmkiln_request_capacity", "The limit on those", admission.capacity
         )
-        engines = edition.supply.engines
-        tally = Tally(each.state for each in engines.registry.records()) if engines else Tally()
-        counts = {each.name.lower(): tally[each] for each in State if each is not State.MISSING}
+        engines = snapshot.manager.engines
+        tally = Tally(each.state for each in engines.registry.entries()) if engines else Tally()
+        counts = {
+            each.name.lower(): tally[each]
+            for each in EngineState
+            if each is not EngineState.MISSING
+        }
         yield _gauge("engines", "Engines that this replica knows", "state", counts)
         if engines:
             is_up = engines.cache.is_up
@@ -85,7 +89,7 @@ class Gauges(Collector):
         models = GaugeMetricFamily(
             "warmkiln_model_info", "What is served", labels=["model", "hash"]
         )
-        for model in edition.models:
+        for model in snapshot.models:
             models.add_metric([model.name, model.hash], 1)
         yield models
 

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from warmkiln.errors import FailedPreconditionError, WarmkilnError, quoted
 from warmkiln_cache.hosting.logs import fields
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.engines.entries import Notice, Record
+from warmkiln_service.engines.entries import EngineEntry, Notice
 from warmkiln_service.engines.registry import join
 from warmkiln_service.error_text import without_folders
 from warmkiln_service.serving.events import Event, Report
 from warmkiln_service.serving.replica import Replica
-from warmkiln_service.serving.rollout import Prover, Rollout
+from warmkiln_service.serving.rollout import ReloadValidator, Rollout
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 @dataclass
 class Reloader:
     replica: Replica
-    prover: Prover
+    validator: ReloadValidator
     reread: Callable[[], Settings]
     _turn: asyncio.Lock = field(default_factory=asyncio.Lock)
     _next: tuple[asyncio.Task[None], list[Report]] | None = None
@@ -53,13 +53,15 @@ class Reloader:
         def report(event: Event) -> None:
             if isinstance(event, Notice):
                 log.warning("reload: %s", event.text)
-            if isinstance(event, Notice | Record):
+            if isinstance(event, Notice | EngineEntry):
                 for each in listeners:
                     each(event)
 
         async with self._turn:
             self._next = None
-            rollout = Rollout(self.replica.editions, self.replica.press, self.prover, report)
+            rollout = Rollout(
+                self.replica.snapshots, self.replica.snapshot_factory, self.validator, report
+            )
             try:
                 changes = await rollout.run(await asyncio.to_thread(self.reread))
             except (WarmkilnError, OSError) as error:

@@ -21,7 +21,7 @@ from warmkiln_service.backends.onnxruntime import OnnxRuntimeBackend
 from warmkiln_service.backends.onnxruntime.providers import OnnxRuntimeOptions
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.error_text import without_folders
-from warmkiln_service.memory.limits import Limits
+from warmkiln_service.memory.limits import MemoryLimits
 from warmkiln_service.models.hub import Hub
 from warmkiln_service.models.lora.library import LoraLibrary
 from warmkiln_service.models.parts import Part
@@ -36,7 +36,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class Shelf(Generic[T]):
+class NamedEntries(Generic[T]):
     kind: str
     loaded: dict[str, T] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)  # for callers, so with no paths
@@ -67,21 +67,21 @@ class Shelf(Generic[T]):
 
 
 @dataclass
-class Catalogue:
+class ModelRepository:
     default_model: str
     loras: LoraLibrary
-    models: Shelf[Model] = field(default_factory=lambda: Shelf("model"))
-    vaes: Shelf[Part] = field(default_factory=lambda: Shelf("VAE"))
-    controlnets: Shelf[Part] = field(default_factory=lambda: Shelf("ControlNet"))
+    models: NamedEntries[Model] = field(default_factory=lambda: NamedEntries("model"))
+    vaes: NamedEntries[Part] = field(default_factory=lambda: NamedEntries("VAE"))
+    controlnets: NamedEntries[Part] = field(default_factory=lambda: NamedEntries("ControlNet"))
 
     @property
-    def shelves(self) -> dict[str, Shelf[Any]]:
+    def by_kind(self) -> dict[str, NamedEntries[Any]]:
         """By their kinds' names in the API."""
         return {"model": self.models, "vae": self.vaes, "controlnet": self.controlnets}
 
     def problems(self, named_loras: Iterable[str]) -> list[str]:
         """For the operator."""
-        found = [each for shelf in self.shelves.values() for each in shelf.problems]
+        found = [each for named in self.by_kind.values() for each in named.problems]
         return [*found, *filter(None, map(self.loras.problem_with, named_loras))]
 
     @property
@@ -93,44 +93,46 @@ def hub_for(settings: Settings) -> Hub:
     return Hub(settings.read_hub_token(), settings.offline)
 
 
-def load_catalogue(
+def load_repository(
     settings: Settings,
     precisions: Mapping[str, PrecisionRule],
     device: torch.device,
-    limits: Limits,
+    limits: MemoryLimits,
     copies: Path,
-) -> Catalogue:
+) -> ModelRepository:
     """`copies` is a private folder. What did not load is in the log."""
     loras = LoraLibrary(settings.loras, settings.lora_dir, copies)
-    catalogue = Catalogue(next(iter(settings.models)), loras)
-    with open_snapshots(settings.data_dir) as snapshots:
+    repository = ModelRepository(next(iter(settings.models)), loras)
+    with open_snapshots(settings.data_dir) as weight_store:
         for_onnx = settings.backend_options.get(OnnxRuntimeBackend.name, {})
         options = OnnxRuntimeOptions.model_validate(for_onnx)
-        loader = Loader(snapshots, device, hub_for(settings), options, limits, settings.offload_dir)
+        loader = Loader(
+            weight_store, device, hub_for(settings), options, limits, settings.offload_dir
+        )
 
         def model(name: str) -> Model:
             chosen, vae = settings.of_model(name), None
             if chosen.vae in settings.vaes:
-                vae = catalogue.vaes.get(chosen.vae, "vae")
+                vae = repository.vaes.get(chosen.vae, "vae")
             elif chosen.vae:
                 vae = loader.add_on(chosen.vae, AutoencoderKL)
             return loader.model(name, chosen, vae, precisions[name])
 
-        for shelf, sources, kind in (
-            (catalogue.vaes, settings.vaes, AutoencoderKL),
-            (catalogue.controlnets, settings.controlnets, ControlNetModel),
+        for named, sources, kind in (
+            (repository.vaes, settings.vaes, AutoencoderKL),
+            (repository.controlnets, settings.controlnets, ControlNetModel),
         ):
             for name, source in sources.items():
-                shelf.add(name, partial(loader.add_on, source, kind))
+                named.add(name, partial(loader.add_on, source, kind))
         for name in settings.models:
-            catalogue.models.add(name, partial(model, name))
-    if catalogue.models.loaded:  # or else the caller's error says it
-        for problem in catalogue.problems(settings.loras):
+            repository.models.add(name, partial(model, name))
+    if repository.models.loaded:  # or else the caller's error says it
+        for problem in repository.problems(settings.loras):
             log.error("%s", problem)
-    return catalogue
+    return repository
 
 
 def announce(model: Model) -> None:
     log.info("loaded the model %s (%s)", model.name, model.hash[:12])
-    for warning in filter(None, [model.family.eager_reason, *model.berths.warnings()]):
+    for warning in filter(None, [model.family.eager_reason, *model.placed_modules.warnings()]):
         log.warning("model %s: %s", model.name, warning)

@@ -1,4 +1,4 @@
-"""One reload: what is new or changed is loaded and proved beside the old, and then names switch."""
+"""One reload: new versions are loaded and validated beside the old, and then the names switch."""
 
 import asyncio
 import logging
@@ -10,49 +10,56 @@ from typing import Protocol
 from warmkiln.errors import NotFoundError, WarmkilnError
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.entries import Notice
-from warmkiln_service.engines.keys import Need
+from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.error_text import headline, without_folders
 from warmkiln_service.serving.events import Change, Report
-from warmkiln_service.serving.repository import Catalogue, announce
-from warmkiln_service.serving.snapshot import Edition
-from warmkiln_service.serving.snapshot_manager import Editions
+from warmkiln_service.serving.repository import ModelRepository, announce
+from warmkiln_service.serving.snapshot import ServingSnapshot
+from warmkiln_service.serving.snapshot_manager import SnapshotManager
 
 log = logging.getLogger(__name__)
 
 RELOADED = "models", "loras", "lora_dir", "vaes", "controlnets", "warmup"
 
 
-class Prover(Protocol):
+class ReloadValidator(Protocol):
     """Each method raises if what it is given does not work."""
 
-    async def warm_up(self, edition: Edition, index: int, report: Report) -> list[Need]: ...
+    async def warm_up(
+        self, snapshot: ServingSnapshot, index: int, report: Report
+    ) -> list[EngineSpec]: ...
 
-    async def prove(
-        self, edition: Edition, kind: str, name: str, needs: Sequence[Need], report: Report
+    async def validate(
+        self,
+        snapshot: ServingSnapshot,
+        kind: str,
+        name: str,
+        specs: Sequence[EngineSpec],
+        report: Report,
     ) -> None: ...
 
-    async def prove_lora(self, edition: Edition, name: str, model: str) -> None: ...
+    async def validate_lora(self, snapshot: ServingSnapshot, name: str, model: str) -> None: ...
 
 
 @dataclass(frozen=True)
-class Press:
-    """How this replica makes an edition. Both block."""
+class SnapshotFactory:
+    """How this replica makes a snapshot. Both block."""
 
-    load: Callable[[Settings], Catalogue]
-    bind: Callable[[Settings, Catalogue], Edition]
+    load: Callable[[Settings], ModelRepository]
+    bind: Callable[[Settings, ModelRepository], ServingSnapshot]
 
 
 @dataclass
 class Rollout:
-    editions: Editions
-    press: Press
-    prover: Prover
+    snapshots: SnapshotManager
+    snapshot_factory: SnapshotFactory
+    validator: ReloadValidator
     report: Report
     _changes: dict[tuple[str, str], Change] = field(default_factory=dict)
 
     async def run(self, read: Settings) -> list[Change]:
         with ExitStack() as in_use:
-            old = in_use.enter_context(self.editions.using())
+            old = in_use.enter_context(self.snapshots.using())
             if "models" in old.settings.model_fields_set - read.model_fields_set:
                 raise NotFoundError("the config names no model: was it being written?")
             for key, value in read:
@@ -62,40 +69,42 @@ class Rollout:
             taken = {key: getattr(read, key) for key in RELOADED} | {"models": dict(read.models)}
             settings = old.settings.model_copy(update=taken)
             settings.model_fields_set.difference_update({*RELOADED} - read.model_fields_set)
-            catalogue = await asyncio.to_thread(self.press.load, settings)
+            repository = await asyncio.to_thread(self.snapshot_factory.load, settings)
 
-            async def draft() -> Edition:
-                edition = await asyncio.to_thread(self.press.bind, settings, catalogue)
-                return in_use.enter_context(self.editions.using(edition))
+            async def draft() -> ServingSnapshot:
+                snapshot = await asyncio.to_thread(self.snapshot_factory.bind, settings, repository)
+                return in_use.enter_context(self.snapshots.using(snapshot))
 
-            self._compare(old, settings, catalogue)
+            self._compare(old, settings, repository)
             new = await draft()
             for change in list(self._changes.values()):
-                if change.outcome in ("added", "updated") and not await self._prove(
+                if change.outcome in ("added", "updated") and not await self._validate(
                     old, new, change
                 ):
                     new = await draft()
-            served = catalogue.models.loaded
-            if catalogue.default_model not in served and old.catalogue.default_model in served:
-                catalogue.default_model = old.catalogue.default_model
+            served = repository.models.loaded
+            if repository.default_model not in served and old.repository.default_model in served:
+                repository.default_model = old.repository.default_model
             await self._renew_loras(old, new)
             for index in range(len(settings.warmup)):
-                if error := await _error_of(self.prover.warm_up(new, index, self.report)):
+                if error := await _error_of(self.validator.warm_up(new, index, self.report)):
                     self._note(Change("warmup", str(index), "failed", error=error))
             if not new.models:
                 raise NotFoundError(f"no model would be left: {self._errors()}")
-            self.editions.current = new
+            self.snapshots.current = new
         return list(self._changes.values())
 
-    def _compare(self, old: Edition, settings: Settings, catalogue: Catalogue) -> None:
+    def _compare(
+        self, old: ServingSnapshot, settings: Settings, repository: ModelRepository
+    ) -> None:
         """What is as it was stays the same object, with all that it has in memory."""
         for kind in ("vae", "controlnet", "model"):
-            before, shelf = old.catalogue.shelves[kind], catalogue.shelves[kind]
+            before, named = old.repository.by_kind[kind], repository.by_kind[kind]
             names = getattr(settings, f"{kind}s")
             for name in names:
-                was, now = before.loaded.get(name), shelf.loaded.get(name)
+                was, now = before.loaded.get(name), named.loaded.get(name)
                 if not now:
-                    self._keep_old(old, settings, catalogue, kind, name, shelf.failures[name])
+                    self._keep_old(old, settings, repository, kind, name, named.failures[name])
                 elif not was:
                     self._note(Change(kind, name, "added", now.hash))
                 elif was.hash != now.hash or (
@@ -103,49 +112,57 @@ class Rollout:
                 ):
                     self._note(Change(kind, name, "updated", now.hash))
                 else:
-                    shelf.loaded[name] = was
+                    named.loaded[name] = was
                     self._note(Change(kind, name, "unchanged", was.hash))
-            shelf.loaded = {name: shelf.loaded[name] for name in names if name in shelf.loaded}
+            named.loaded = {name: named.loaded[name] for name in names if name in named.loaded}
             for name in sorted(before.loaded.keys() - names):
                 self._note(Change(kind, name, "removed"))
 
-    async def _prove(self, old: Edition, new: Edition, change: Change) -> bool:
+    async def _validate(self, old: ServingSnapshot, new: ServingSnapshot, change: Change) -> bool:
         kind, name = change.kind, change.name
 
-        async def prove() -> None:
+        async def validate() -> None:
             if kind == "model":
-                self.editions.make_room(new.catalogue.models.loaded[name])
-            await self.prover.prove(new, kind, name, new.engines_like(old, kind, name), self.report)
+                self.snapshots.make_room(new.repository.models.loaded[name])
+            await self.validator.validate(
+                new, kind, name, new.engines_like(old, kind, name), self.report
+            )
 
-        if error := await _error_of(prove()):
-            self._keep_old(old, new.settings, new.catalogue, kind, name, error)
+        if error := await _error_of(validate()):
+            self._keep_old(old, new.settings, new.repository, kind, name, error)
         elif kind == "model":
-            announce(new.catalogue.models.loaded[name])
+            announce(new.repository.models.loaded[name])
         return not error
 
     def _keep_old(
-        self, old: Edition, settings: Settings, new: Catalogue, kind: str, name: str, error: str
+        self,
+        old: ServingSnapshot,
+        settings: Settings,
+        new: ModelRepository,
+        kind: str,
+        name: str,
+        error: str,
     ) -> None:
-        shelf = new.shelves[kind]
-        if was := old.catalogue.shelves[kind].loaded.get(name):
-            shelf.loaded[name] = was
-            shelf.failures.pop(name, None)
+        named = new.by_kind[kind]
+        if was := old.repository.by_kind[kind].loaded.get(name):
+            named.loaded[name] = was
+            named.failures.pop(name, None)
             if kind == "model":
                 settings.models[name] = old.settings.models[name]
         else:
-            shelf.loaded.pop(name, None)
-            shelf.failures[name] = error
+            named.loaded.pop(name, None)
+            named.failures[name] = error
         self._note(Change(kind, name, "failed", was.hash if was else "", error))
 
-    async def _renew_loras(self, old: Edition, new: Edition) -> None:
-        before, library = old.catalogue.loras, new.catalogue.loras
+    async def _renew_loras(self, old: ServingSnapshot, new: ServingSnapshot) -> None:
+        before, library = old.repository.loras, new.repository.loras
         offered = await asyncio.to_thread(library.names)
         for name, (digest, models) in before.in_use().items():
             if name not in offered:
                 self._note(Change("lora", name, "removed"))
             elif await asyncio.to_thread(library.inherit, name, before, only_if_unchanged=True):
                 self._note(Change("lora", name, "unchanged", digest))
-            elif error := await _error_of(self._prove_lora(new, name, models)):
+            elif error := await _error_of(self._validate_lora(new, name, models)):
                 library.inherit(name, before)
                 self._note(Change("lora", name, "failed", digest, error))
             else:
@@ -161,13 +178,13 @@ class Rollout:
             elif name not in old.settings.loras:
                 self._note(Change("lora", name, "added"))
 
-    async def _prove_lora(self, new: Edition, name: str, models: Sequence[str]) -> None:
+    async def _validate_lora(self, new: ServingSnapshot, name: str, models: Sequence[str]) -> None:
         """It may have been replaced together with a model, so to fit one of them is enough."""
-        await asyncio.to_thread(new.catalogue.loras.get, name)
-        served, errors = [each for each in models if each in new.catalogue.models.loaded], []
+        await asyncio.to_thread(new.repository.loras.get, name)
+        served, errors = [each for each in models if each in new.repository.models.loaded], []
         for model in served:
             try:
-                await self.prover.prove_lora(new, name, model)
+                await self.validator.validate_lora(new, name, model)
             except WarmkilnError as error:
                 errors.append(error)
         if served and len(errors) == len(served):

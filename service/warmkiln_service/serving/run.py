@@ -1,4 +1,4 @@
-"""One request's run of diffusers' own pipelines, with the heavy calls sent to the executor."""
+"""One request's run of diffusers' own pipelines, with the heavy calls sent to the device thread."""
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 from torch import nn
 
 from warmkiln_service.backends.base import Tensors
-from warmkiln_service.memory.placed_modules import Berth
-from warmkiln_service.memory.request_memory import Guest
+from warmkiln_service.memory.placed_modules import PlacedModule
+from warmkiln_service.memory.request_memory import RequestMemory
 from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.pipeline import generic_run, passes
 from warmkiln_service.pipeline.calls import Call
@@ -20,21 +20,21 @@ from warmkiln_service.pipeline.job import Job
 from warmkiln_service.pipeline.passes import Progress
 from warmkiln_service.pipeline.pictures import Picture, Pixels, pictures_in
 from warmkiln_service.pipeline.previews import Previewer
-from warmkiln_service.pipeline.proxies import as_if_fp32, stand_in
+from warmkiln_service.pipeline.proxies import as_if_fp32, proxy_module
 from warmkiln_service.pipeline.transfers import upload
 from warmkiln_service.pipeline.working_memory import whole_pipeline_bytes
-from warmkiln_service.scheduling.batching import NamedRunner, Step
+from warmkiln_service.scheduling.batching import DenoiserStep, NamedRunner
 from warmkiln_service.scheduling.run_ahead import FiniteChecks
-from warmkiln_service.scheduling.scheduler import Dispatcher, Seat
+from warmkiln_service.scheduling.scheduler import RequestState, StepScheduler
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Facilities:
+class SharedResources:
     """What all requests share."""
 
-    dispatcher: Dispatcher
+    step_scheduler: StepScheduler
     embeddings: EmbeddingCache
     previewer: Previewer
 
@@ -42,24 +42,24 @@ class Facilities:
 @dataclass(frozen=True)
 class Run:
     job: Job
-    facilities: Facilities
-    seat: Seat
-    guest: Guest
+    shared: SharedResources
+    state: RequestState
+    memory: RequestMemory
     warn: Callable[[str], None]
     _checks: FiniteChecks = field(default_factory=FiniteChecks)
 
     def pictures(
         self, runners: Mapping[Call, NamedRunner], on_step: Callable[[Progress], None]
     ) -> list[Picture]:
-        job, seat = self.job, self.seat
-        seat.steps_left = job.prior_steps + sum(round(p.steps * p.strength) for p in job.passes)
+        job, state = self.job, self.state
+        state.steps_left = job.prior_steps + sum(round(p.steps * p.strength) for p in job.passes)
 
         def count(at: Progress) -> None:
-            seat.steps_left = max(seat.steps_left - 1, at.total - at.step)
-            seat.is_at_last_step = at.step == at.total - 1
+            state.steps_left = max(state.steps_left - 1, at.total - at.step)
+            state.is_at_last_step = at.step == at.total - 1
             on_step(at)
 
-        with self.facilities.dispatcher.seated(seat):
+        with self.shared.step_scheduler.running(state):
             return self._pictures(runners, count)
 
     def _pictures(
@@ -70,51 +70,51 @@ class Run:
             outputs = (self._whole(at, on_step) for at in range(len(self.job.seeds)))
             return [picture for each in outputs for picture in pictures_in(each)]
         checker = model.held.get("safety_checker")
-        crew = passes.Crew(
+        hooks = passes.Hooks(
             lambda call, inputs: self._compute(call, runners[call], inputs),
             on_step,
-            checker and self._on_executor(model.berths.own[checker]),
+            checker and self._on_device_thread(model.placed_modules.own[checker]),
         )
-        self.seat.clock.enter("text")
-        return passes.perform(self.job, crew)
+        self.state.clock.enter("text")
+        return passes.perform(self.job, hooks)
 
     def previews(self, progress: Progress) -> list[Pixels]:
         if progress.latents is None:
             return []
-        model, previewer = self.job.model, self.facilities.previewer
-        vae = self.job.outline.vae or model.held[model.family.decoder.part]
+        model, previewer = self.job.model, self.shared.previewer
+        vae = self.job.request_shape.vae or model.held[model.family.decoder.part]
         config = model.vae_config(vae)
         if not previewer.knows(vae, config):
-            berth = model.berth_of(vae, model.family.decoder)
-            self._with_modules("denoise", [berth], partial(previewer.learn, vae, config))
+            placed = model.placed_module(vae, model.family.decoder)
+            self._with_modules("denoise", [placed], partial(previewer.learn, vae, config))
         return previewer.preview(vae, config, progress.latents, progress.shape)
 
-    def submit(self, stage: Stage, work: Callable[[], T], step: Step | None = None) -> T:
-        return self.facilities.dispatcher.call(self.seat, stage, work, step)
+    def submit(self, stage: Stage, work: Callable[[], T], step: DenoiserStep | None = None) -> T:
+        return self.shared.step_scheduler.call(self.state, stage, work, step)
 
     def _compute(self, call: Call, runner: NamedRunner, inputs: Tensors) -> Tensors:
         model, component = call.model, call.component
 
         def launch() -> Tensors:
             uploaded = {name: upload(each, model.device) for name, each in inputs.items()}
-            step = Step(call, runner, uploaded) if runner.kin else None
+            step = DenoiserStep(call, runner, uploaded) if runner.batch_key else None
             return self.submit(component.stage, partial(runner.run, uploaded), step)
 
         if component.stage == "text":
-            outputs = self.facilities.embeddings.get(runner.name, inputs, launch)
+            outputs = self.shared.embeddings.get(runner.name, inputs, launch)
         else:
             outputs = launch()
         self._checks.add(outputs["output"], f"the {component.name} of {model.name}")
         if component.name == "vae_decoder":  # all that follows needs the pixels
-            self.seat.clock.enter("queue")
+            self.state.clock.enter("queue")
             self._checks.finish()
-            self.seat.clock.enter(component.stage)
+            self.state.clock.enter(component.stage)
         return outputs
 
     def _whole(self, index: int, on_step: Callable[[Progress], None]) -> Any:
         """One image of a pipeline whose calls we do not know. It keeps the device to its end."""
-        job, model, shape = self.job, self.job.model, self.job.outline.shape
-        steps, berths = job.passes[0].steps, list(model.berths.own.values())
+        job, model, shape = self.job, self.job.model, self.job.request_shape.shape
+        steps, placed_modules = job.passes[0].steps, list(model.placed_modules.own.values())
 
         def report(step: int) -> None:
             self.stop_if_cancelled()
@@ -123,29 +123,35 @@ class Run:
 
         def draw(*modules: nn.Module) -> Any:
             named = {
-                berth.label.part: as_if_fp32(module, model.device, DTYPES[berth.precision])
-                for berth, module in zip(berths, modules, strict=True)
+                placed.label.part: as_if_fp32(module, model.device, DTYPES[placed.precision])
+                for placed, module in zip(placed_modules, modules, strict=True)
             }
             return generic_run.draw(job, named, passes.generators(job)[index], report, self.warn)
 
-        return self._with_modules("denoise", berths, draw, whole_pipeline_bytes(model, shape))
+        return self._with_modules(
+            "denoise", placed_modules, draw, whole_pipeline_bytes(model, shape)
+        )
 
-    def _on_executor(self, berth: Berth) -> nn.Module:
-        device, dtype = self.job.model.device, DTYPES[berth.precision]
+    def _on_device_thread(self, placed: PlacedModule) -> nn.Module:
+        device, dtype = self.job.model.device, DTYPES[placed.precision]
 
         def call(*arguments: object, **keywords: object) -> object:
             def work(module: nn.Module) -> object:
                 return as_if_fp32(module, device, dtype)(*arguments, **keywords)
 
-            return self._with_modules("decode", [berth], work)
+            return self._with_modules("decode", [placed], work)
 
-        return stand_in(berth.part.value, device, forward=call)
+        return proxy_module(placed.part.value, device, forward=call)
 
     def _with_modules(
-        self, stage: Stage, berths: Sequence[Berth], work: Callable[..., T], working: int = 0
+        self,
+        stage: Stage,
+        placed_modules: Sequence[PlacedModule],
+        work: Callable[..., T],
+        working: int = 0,
     ) -> T:
-        return self.submit(stage, partial(self.guest.with_modules, berths, working, work))
+        return self.submit(stage, partial(self.memory.with_modules, placed_modules, working, work))
 
     def stop_if_cancelled(self) -> None:
-        if self.seat.cancelled.is_set():
+        if self.state.cancelled.is_set():
             raise CancelledError

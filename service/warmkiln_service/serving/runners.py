@@ -8,56 +8,60 @@ from typing import Any
 
 from warmkiln.manifests import key_digest
 from warmkiln_service.backends.base import BakedInError, Runner, Tensors
-from warmkiln_service.engines.entries import Outcome, Plan, Use
-from warmkiln_service.engines.keys import Need
-from warmkiln_service.memory.placed_modules import Berth
-from warmkiln_service.memory.request_memory import Guest
-from warmkiln_service.memory.residency import Hold, NoRoomError, Residency, Tenant
+from warmkiln_service.engines.entries import EngineOutcome, EngineUse, Plan
+from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.memory.placed_modules import PlacedModule
+from warmkiln_service.memory.request_memory import RequestMemory
+from warmkiln_service.memory.residency import Allocation, NoRoomError, Reservation, Residency
 from warmkiln_service.models.lora.merging import Patch
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.working_memory import in_tiles, tile_for, working_bytes
-from warmkiln_service.scheduling.batching import NamedRunner, Wider
+from warmkiln_service.scheduling.batching import BatchEngine, NamedRunner
 from warmkiln_service.serving.merged_sets import MergedSet, MergedSets, name_of
 from warmkiln_service.serving.run import Run
 
-WiderUses = Mapping[str, Mapping[int, Use]]  # by a need's digest, and then by batch size
-Rebind = Callable[[Need, Plan, Berth], Tenant[Runner]]
+BatchEngineUses = Mapping[
+    str, Mapping[int, EngineUse]
+]  # by a need's digest, and then by batch size
+Rebind = Callable[[EngineSpec, Plan, PlacedModule], Allocation[Runner]]
 
 
 class _Caller:
     """Makes one of a request's calls, and keeps `use` true to what ran."""
 
-    def __init__(self, guest: Guest, need: Need, use: Use, berth: Berth) -> None:
-        self.use, self.berth, self.working = use, berth, need.working_bytes
-        self._guest, self._need, self._tile = guest, need, tile_for(need.call)
-        self._subject = f"the {need.call.component.name} of {need.model.name}"
+    def __init__(
+        self, memory: RequestMemory, spec: EngineSpec, use: EngineUse, placed: PlacedModule
+    ) -> None:
+        self.use, self.placed, self.working = use, placed, spec.working_bytes
+        self._memory, self._spec, self._tile = memory, spec, tile_for(spec.call)
+        self._subject = f"the {spec.call.component.name} of {spec.model.name}"
         self._how = "layer by layer" + (" and in tiles, which may show seams" if self._tile else "")
 
     @property
-    def tenant(self) -> Tenant[Any]:
-        return self.use.engine or self.berth.eager
+    def allocation(self) -> Allocation[Any]:
+        return self.use.engine or self.placed.eager
 
     def __call__(self, inputs: Tensors) -> Tensors:
         attempt = partial(self._attempt, inputs)
-        return self._guest.retrying(self._need.digest, self._subject, self._how, attempt)
+        return self._memory.retrying(self._spec.digest, self._subject, self._how, attempt)
 
-    def _attempt(self, inputs: Tensors, sparing: bool) -> Tensors:
-        if sparing and self.berth.weights:
+    def _attempt(self, inputs: Tensors, low_memory: bool) -> Tensors:
+        if low_memory and self.placed.weights:
             self._go_eager(f"it ran out of memory, so it ran {self._how}")
         if self.use.engine:
             try:
-                with self._guest.using(self.berth, self.use.engine, self.working) as engine:
+                with self._memory.using(self.placed, self.use.engine, self.working) as engine:
                     return engine(inputs)
             except BakedInError as error:
                 self._go_eager(f"it has a LoRA, and {error}")
-        need, tile = self._need, self._tile if sparing else 0
-        working = working_bytes(need.call, need.bytes_a_value, tile) if tile else self.working
-        with self._guest.eager(self.berth, working, sparing) as module:
+        spec, tile = self._spec, self._tile if low_memory else 0
+        working = working_bytes(spec.call, spec.bytes_a_value, tile) if tile else self.working
+        with self._memory.eager(self.placed, working, low_memory) as module:
             used = in_tiles(module, tile) if tile else module
-            return need.call.component.run_eager(used, self.berth.precision, inputs)
+            return spec.call.component.run_eager(used, self.placed.precision, inputs)
 
     def _go_eager(self, reason: str) -> None:
-        self.use = Use(self._need, Outcome.EAGER, reason=reason, loras=self.use.loras)
+        self.use = EngineUse(self._spec, EngineOutcome.EAGER, reason=reason, loras=self.use.loras)
 
 
 class Runners:
@@ -67,83 +71,100 @@ class Runners:
         self._rebind = rebind
 
     def for_run(
-        self, run: Run, needs: Sequence[Need], uses: Mapping[str, Use], wider: WiderUses
-    ) -> tuple[dict[Call, NamedRunner], Callable[[], list[Use]]]:
+        self,
+        run: Run,
+        specs: Sequence[EngineSpec],
+        uses: Mapping[str, EngineUse],
+        batch_engines: BatchEngineUses,
+    ) -> tuple[dict[Call, NamedRunner], Callable[[], list[EngineUse]]]:
         """The second says what ran. Call it on the request's thread: it may wait for memory."""
         runners, callers = {}, dict[Call, _Caller]()
-        patches = {need.call: run.job.patches.get(need.call.part, ()) for need in needs}
-        sets = self.merged.for_request((n.berth, patches[n.call]) for n in needs if patches[n.call])
-        for need in needs:
+        patches = {spec.call: run.job.patches.get(spec.call.part, ()) for spec in specs}
+        sets = self.merged.for_request(
+            (n.placed, patches[n.call]) for n in specs if patches[n.call]
+        )
+        for spec in specs:
             use, merged = (
-                uses.get(need.digest) or Use(need, Outcome.EAGER),
-                sets.get(need.call.part),
+                uses.get(spec.digest) or EngineUse(spec, EngineOutcome.EAGER),
+                sets.get(spec.call.part),
             )
-            name = use.need.digest if use.plan else f"eager {need.digest}"
-            name += name_of(patches[need.call])
-            callers[need.call] = _Caller(run.guest, need, *self._patched(run, need, use, merged))
+            name = use.spec.digest if use.plan else f"eager {spec.digest}"
+            name += name_of(patches[spec.call])
+            callers[spec.call] = _Caller(run.memory, spec, *self._patched(run, spec, use, merged))
             engines = {
-                size: Wider(
-                    each.need.digest, partial(self._run_wider, run, need, each, size, merged)
+                size: BatchEngine(
+                    each.spec.digest, partial(self._run_batch, run, spec, each, size, merged)
                 )
-                for size, each in wider.get(need.digest, {}).items()
+                for size, each in batch_engines.get(spec.digest, {}).items()
             }
-            kin = _kin_of(need, patches[need.call])
-            runners[need.call] = NamedRunner(name, callers[need.call], kin, engines)
-        tenants = {each.tenant: each.berth for each in callers.values()}
-        tenants |= {each.eager: each for each in run.job.model.uncompiled_berths}
-        working = max(each.working + each.berth.placement.window for each in callers.values())
-        run.guest.arrive(tenants, working, run.stop_if_cancelled)
+            batch_key = _batch_key_of(spec, patches[spec.call])
+            runners[spec.call] = NamedRunner(name, callers[spec.call], batch_key, engines)
+        allocations = {each.allocation: each.placed for each in callers.values()}
+        allocations |= {each.eager: each for each in run.job.model.uncompiled_modules}
+        working = max(each.working + each.placed.placement.window for each in callers.values())
+        run.memory.arrive(allocations, working, run.stop_if_cancelled)
 
-        def told() -> list[Use]:
+        def told() -> list[EngineUse]:
             # Two models can share a need, and only the first has the LoRAs.
-            ran = {need.digest: callers[need.call].use for need in reversed(needs)}
-            digests = {need.call: need.digest for need in needs}
-            for (call, key, size), count in run.seat.shared.items():
+            ran = {spec.digest: callers[spec.call].use for spec in reversed(specs)}
+            digests = {spec.call: spec.digest for spec in specs}
+            for (call, key, size), count in run.state.shared.items():
                 use = ran[digests[call]]
                 ran[digests[call]] = replace(use, shared=(*use.shared, (key, size, count)))
             return [ran[digest] for digest in uses]
 
         return runners, told
 
-    def load_eager_parts(self, engines: Sequence[Need]) -> None:
+    def load_eager_parts(self, engines: Sequence[EngineSpec]) -> None:
         """Those of the same models that are never offloaded, so that no request has to."""
-        compiled = {need.call.part for need in engines if need.has_engine}
-        for model in dict.fromkeys(need.model for need in engines):
-            for berth in model.berths.own.values():
-                if berth.part not in compiled and berth.placement.stay == "kept":
-                    hold = Hold({berth.eager: "kept"}, "call")
-                    with suppress(NoRoomError), self.residency.holding(hold):  # a request will warn
-                        berth.eager.value()
+        compiled = {spec.call.part for spec in engines if spec.has_engine}
+        for model in dict.fromkeys(spec.model for spec in engines):
+            for placed in model.placed_modules.own.values():
+                if placed.part not in compiled and placed.placement.lifetime == "kept":
+                    reservation = Reservation({placed.eager: "kept"}, "call")
+                    with (
+                        suppress(NoRoomError),
+                        self.residency.reserving(reservation),
+                    ):  # a request will warn
+                        placed.eager.value()
 
-    def _run_wider(
-        self, run: Run, need: Need, use: Use, size: int, merged: MergedSet | None, inputs: Tensors
+    def _run_batch(
+        self,
+        run: Run,
+        spec: EngineSpec,
+        use: EngineUse,
+        size: int,
+        merged: MergedSet | None,
+        inputs: Tensors,
     ) -> Tensors:
-        use, berth = self._patched(run, need, use, merged)
-        working = need.working_bytes * size // need.call.shape.batch_size
+        use, placed = self._patched(run, spec, use, merged)
+        working = spec.working_bytes * size // spec.call.shape.batch_size
         assert use.engine, "only loaded engines are offered"
-        with run.guest.using(berth, use.engine, working) as engine:
+        with run.memory.using(placed, use.engine, working) as engine:
             return engine(inputs)
 
     def _patched(
-        self, run: Run, need: Need, use: Use, merged: MergedSet | None
-    ) -> tuple[Use, Berth]:
+        self, run: Run, spec: EngineSpec, use: EngineUse, merged: MergedSet | None
+    ) -> tuple[EngineUse, PlacedModule]:
         if not merged:
-            return use, need.berth
-        use = replace(use, loras=tuple(patch.name for patch in run.job.patches[need.call.part]))
+            return use, spec.placed
+        use = replace(use, loras=tuple(patch.name for patch in run.job.patches[spec.call.part]))
         with self.merged.lock:
-            if need.berth not in merged.berths:
-                merged.berths[need.berth] = need.berth.with_weights(merged.weights, use.loras)
-            berth, plan = merged.berths[need.berth], use.plan
+            if spec.placed not in merged.placed_modules:
+                merged.placed_modules[spec.placed] = spec.placed.with_weights(
+                    merged.weights, use.loras
+                )
+            placed, plan = merged.placed_modules[spec.placed], use.plan
             if plan is None:
-                return use, berth
+                return use, placed
             if plan not in merged.engines:
-                merged.engines[plan] = self._rebind(use.need, plan, berth)
-                if use.outcome is Outcome.LOADED:
-                    use = replace(use, outcome=Outcome.REBOUND)
-            return replace(use, engine=merged.engines[plan]), berth
+                merged.engines[plan] = self._rebind(use.spec, plan, placed)
+                if use.outcome is EngineOutcome.LOADED:
+                    use = replace(use, outcome=EngineOutcome.REBOUND)
+            return replace(use, engine=merged.engines[plan]), placed
 
 
-def _kin_of(need: Need, patches: Sequence[Patch]) -> str | None:
-    if need.call.component.name != "denoiser":
+def _batch_key_of(spec: EngineSpec, patches: Sequence[Patch]) -> str | None:
+    if spec.call.component.name != "denoiser":
         return None
-    return key_digest({**need.key, "batch": "", "loras": name_of(patches)})
+    return key_digest({**spec.key, "batch": "", "loras": name_of(patches)})

@@ -11,7 +11,7 @@ import pytest
 import torch
 from torch import nn
 
-from warmkiln_service.backends.base import Blueprint
+from warmkiln_service.backends.base import BuildSpec
 from warmkiln_service.backends.choices import Choices
 from warmkiln_service.backends.inductor import InductorBackend
 from warmkiln_service.models.random_weights import randomised
@@ -35,13 +35,13 @@ def folder(tmp_path_factory):
     folder, scratch = tmp_path_factory.mktemp("plan"), tmp_path_factory.mktemp("scratch")
     with torch.device("meta"):
         module = network().requires_grad_(False)
-    blueprint = Blueprint(
+    build_spec = BuildSpec(
         module, lambda module, inputs: {"output": module(inputs["x"])}, {"x": SIZE}
     )
     with pytest.MonkeyPatch.context() as patch:
         for name in ("LIBRARY_PATH", "TORCHINDUCTOR_CACHE_DIR"):  # a build sets these
             patch.setenv(name, "")
-        BACKEND.build(blueprint, folder, scratch)
+        BACKEND.build(build_spec, folder, scratch)
     return folder
 
 
@@ -105,7 +105,7 @@ def test_engines_share_laid_out_weights_and_leave_nothing_behind(folder, picture
     engines = [BACKEND.bind(BACKEND.load(copy), weights) for copy in copies]
     output = weakref.ref(engines[-1]({"x": picture})["output"])
     shared = [weakref.ref(tensor) for key, tensor in weights._held.items() if key[1] != CPU]
-    assert len(shared) == len(weights.outline.state_dict())
+    assert len(shared) == len(weights.meta_module.state_dict())
     assert str(tmp_path) in Path("/proc/self/maps").read_text()
     del engines
     gc.collect()

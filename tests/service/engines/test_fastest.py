@@ -33,22 +33,22 @@ class Paced(FakeCompiler):
 
 
 @pytest.fixture
-def rivals(monkeypatch):
+def alternatives(monkeypatch):
     both = {"hare": Paced("hare", slow_at="denoiser"), "fox": Paced("fox", slow_at="vae_decoder")}
 
-    class Builder:
-        async def build(self, need, destination):
-            await both[need.backend].build(need, destination)
+    class BuildLauncher:
+        async def build(self, spec, destination):
+            await both[spec.backend].build(spec, destination)
 
     for each in both.values():
         each.may_finish.set()
     monkeypatch.setattr(assignment, "choose_backend", lambda name, offered: list(both.values()))
-    monkeypatch.setattr(assembly, "Builder", lambda *settings: Builder())
+    monkeypatch.setattr(assembly, "BuildLauncher", lambda *settings: BuildLauncher())
     return both
 
 
 @pytest.fixture
-def replica(rivals, tmp_path):
+def replica(alternatives, tmp_path):
     with ExitStack() as stack:
         cache = stack.enter_context(cache_server(tmp_path / "cache"))
 
@@ -66,20 +66,22 @@ def backends(kiln, miss_policy="fail"):
     return [use.backend for use in result.engines]
 
 
-def test_each_component_gets_its_fastest_and_one_replica_measures_for_the_fleet(replica, rivals):
+def test_each_component_gets_its_fastest_and_one_replica_measures_for_the_fleet(
+    replica, alternatives
+):
     first = replica("first")
     assert [use.backend for use in first.compile([(32, 32)])] == backends(first) == ["fox", "hare"]
     (choice,), _ = (each.choices for each in first.list_engines())  # the losers are unloaded
     assert (choice.sample, choice.chosen) == ("backend", "fox")
     assert choice.seconds["hare"] > choice.seconds["fox"]
-    before = [(each.calls, len(each.builds)) for each in rivals.values()]
+    before = [(each.calls, len(each.builds)) for each in alternatives.values()]
     uses = replica("second", build="never").compile([(32, 32)])
     assert ([use.backend for use in uses], outcomes(uses)) == (["fox", "hare"], ["FETCHED"] * 2)
-    assert [(each.calls, len(each.builds)) for each in rivals.values()] == before
+    assert [(each.calls, len(each.builds)) for each in alternatives.values()] == before
 
 
 @pytest.mark.slow
-def test_precompile_holds_the_contest_and_check_needs_its_verdict(
+def test_precompile_compares_backends_and_check_needs_its_verdict(
     replica, tmp_path, capsys, monkeypatch
 ):
     monkeypatch.setattr(precompile, "prepare_process", lambda settings: None)
@@ -96,18 +98,18 @@ def test_precompile_holds_the_contest_and_check_needs_its_verdict(
     assert backends(replica("new", build="never")) == ["fox", "hare"]
 
 
-def test_the_first_engine_that_is_ready_serves_until_the_contest_ends(replica, rivals):
+def test_the_first_engine_that_is_ready_serves_until_backends_are_compared(replica, alternatives):
     kiln = replica("only", components="denoiser")
-    rivals["fox"].may_finish.clear()
+    alternatives["fox"].may_finish.clear()
     assert backends(kiln, "wait") == ["hare"]
     eventually(lambda: sorted(states(kiln.list_engines())) == ["BUILDING", "LOADED"])
     assert backends(kiln) == ["hare"]
-    rivals["fox"].may_finish.set()
+    alternatives["fox"].may_finish.set()
     eventually(lambda: backends(kiln) == ["fox"])
 
 
-def test_a_backend_that_fails_its_check_cannot_win(replica, rivals):
-    rivals["fox"].error = 0.1
+def test_a_backend_that_fails_its_check_cannot_win(replica, alternatives):
+    alternatives["fox"].error = 0.1
     kiln = replica("only", components="denoiser")
     assert [use.backend for use in kiln.compile([(32, 32)])] == ["hare"]
     assert {each.backend: states([each]) for each in kiln.list_engines()}["fox"] == ["FAILED"]

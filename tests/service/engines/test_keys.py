@@ -7,10 +7,10 @@ from tests.support.servers import cache_server
 from warmkiln import CacheClient
 from warmkiln.cache_client import Hit, Miss
 from warmkiln.manifests import check_key, nearest_mismatch
-from warmkiln_service.engines.keys import environment_fields, need_for
-from warmkiln_service.pipeline.job import Outline
+from warmkiln_service.engines.keys import environment_fields, spec_for
+from warmkiln_service.pipeline.job import RequestShape
 from warmkiln_service.pipeline.shape import Shape
-from warmkiln_service.pipeline.shape_trace import rehearse
+from warmkiln_service.pipeline.shape_trace import trace_shapes
 from warmkiln_service.recipe import Recipe
 from warmkiln_service.rewrites import EXACT
 
@@ -33,16 +33,16 @@ def demo(tmp_path_factory):
     return load("demo", tmp_path_factory.mktemp("data"))
 
 
-def needs(model, shape=None, recipe=None):
-    _, *calls = rehearse(Outline(model, shape or Shape(128, 128, 1, True, 77)))
-    return [need_for(call, recipe or Recipe(), ENVIRONMENT) for call in calls]
+def specs(model, shape=None, recipe=None):
+    _, *calls = trace_shapes(RequestShape(model, shape or Shape(128, 128, 1, True, 77)))
+    return [spec_for(call, recipe or Recipe(), ENVIRONMENT) for call in calls]
 
 
 @settings(max_examples=40)
 @given(shapes, shapes)
 def test_keys_differ_in_exactly_the_fields_that_the_shapes_do(demo, first, second):
     changed = {field for name, field in FIELDS.items() if vars(first)[name] != vars(second)[name]}
-    for ours, theirs in zip(needs(demo, first), needs(demo, second), strict=True):
+    for ours, theirs in zip(specs(demo, first), specs(demo, second), strict=True):
         check_key(ours.key)
         ignored = {"variant", "prompt_tokens"} if ours.key["component"] == "vae_decoder" else set()
         assert set(nearest_mismatch(ours.key, [theirs.key])) == changed - ignored
@@ -53,7 +53,7 @@ def test_keys_differ_in_exactly_the_fields_that_the_shapes_do(demo, first, secon
 def crowded_cache(demo, tmp_path_factory):
     """A real cache that holds real keys, many of them one or two fields apart."""
     variety = [Shape(w, h, b, True, 77) for w in (56, 112) for h in (56, 112) for b in (1, 2)]
-    keys = [dict(need.key) for shape in variety for need in needs(demo, shape)]
+    keys = [dict(spec.key) for shape in variety for spec in specs(demo, shape)]
     with cache_server(tmp_path_factory.mktemp("cache")) as address, CacheClient(address) as cache:
         for key in keys:
             cache.publish(key, [])
@@ -86,19 +86,22 @@ def test_changing_any_one_field_is_a_miss_that_names_it(crowded_cache, data, tex
     ],
 )
 def test_each_choice_of_the_operators_is_in_the_key(demo, recipe, fields):
-    assert nearest_mismatch(needs(demo, recipe=recipe)[0].key, [needs(demo)[0].key]) == fields
+    assert nearest_mismatch(specs(demo, recipe=recipe)[0].key, [specs(demo)[0].key]) == fields
 
 
 def test_deep_cache_adds_one_engine_and_every_shape_shares_the_text_encoders(demo):
-    full, shallow, decoder = needs(demo, Shape(128, 128, 1, True, 77, deep_cache=True))
-    assert [full.key, decoder.key] == [need.key for need in needs(demo)]
+    full, shallow, decoder = specs(demo, Shape(128, 128, 1, True, 77, deep_cache=True))
+    assert [full.key, decoder.key] == [spec.key for spec in specs(demo)]
     assert nearest_mismatch(shallow.key, [full.key]) == ["inputs", "variant"]
     others = Shape(64, 64, 1, True, 77), Shape(96, 8, 2, False, 154)
-    assert rehearse(Outline(demo, others[0]))[0] == rehearse(Outline(demo, others[1]))[0]
+    assert (
+        trace_shapes(RequestShape(demo, others[0]))[0]
+        == trace_shapes(RequestShape(demo, others[1]))[0]
+    )
 
 
-def test_a_rehearsal_finds_the_real_tensor_shapes(demo):
-    denoiser, decoder = (need.call.signature for need in needs(demo, Shape(104, 136, 3, True, 154)))
+def test_a_shape_trace_finds_the_real_tensor_shapes(demo):
+    denoiser, decoder = (spec.call.signature for spec in specs(demo, Shape(104, 136, 3, True, 154)))
     assert denoiser == {
         "sample": (6, 4, 17, 13),
         "timestep": (6,),
@@ -111,8 +114,8 @@ def test_a_fine_tune_shares_plans_but_another_architecture_does_not(demo, demo_c
     fine_tune(demo_copy)
     edit_json(demo_copy / "vae/config.json", scaling_factor=0.5, sample_size=256, extra="note")
     edit_json(demo_copy / "unet/config.json", sample_size=24, _diffusers_version="0.20.0")
-    for ours, theirs in zip(needs(demo), needs(load(demo_copy, tmp_path)), strict=True):
+    for ours, theirs in zip(specs(demo), specs(load(demo_copy, tmp_path)), strict=True):
         assert nearest_mismatch(ours.key, [theirs.key]) == ["model_hash"]
     edit_json(demo_copy / "unet/config.json", norm_eps=1e-3)
-    other = needs(load(demo_copy, tmp_path))[0]
-    assert nearest_mismatch(needs(demo)[0].plan_key, [other.plan_key]) == ["architecture"]
+    other = specs(load(demo_copy, tmp_path))[0]
+    assert nearest_mismatch(specs(demo)[0].plan_key, [other.plan_key]) == ["architecture"]

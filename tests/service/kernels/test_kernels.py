@@ -1,4 +1,4 @@
-"""Each C++ kernel equals its PyTorch twin, at every vector width and with any number of threads."""
+"""Each C++ kernel equals its PyTorch reference, at any vector width and thread count."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -49,7 +49,7 @@ def native(request, libraries):
     return libraries[request.param]
 
 
-def assert_twins(native, count, kernel, *arguments, tolerance=2e-5):
+def assert_equals_reference(native, count, kernel, *arguments, tolerance=2e-5):
     usual = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
@@ -68,7 +68,7 @@ def convolution(case):
 
 @settings(max_examples=50)
 @given(convolutions)
-def test_the_winograd_twin_is_exactly_a_convolution(case):
+def test_the_winograd_reference_is_exactly_a_convolution(case):
     pixels, weight, bias, residual = (tensor.double() for tensor in convolution(case))
     picture = F.interpolate(pixels.permute(0, 3, 1, 2), scale_factor=FORMS[case[-1]].scale)
     expected = F.conv2d(picture, weight, bias, padding=1).permute(0, 2, 3, 1) + residual
@@ -84,7 +84,7 @@ def test_an_upsampled_tile_needs_one_point_fewer():
 def test_winograd(native, case, adds, count):
     pixels, weight, bias, residual = convolution(case)
     arguments = pixels, in_panels(weight), bias, residual if adds else None, case[-1]
-    assert_twins(native, count, WINOGRAD, *arguments)
+    assert_equals_reference(native, count, WINOGRAD, *arguments)
 
 
 @given(
@@ -107,7 +107,7 @@ def test_linear(native, tokens, inputs, outputs, kind, extras, depth, count):
         *[normed and (inputs,)] * 2,
         adds and (1, tokens, outputs * layers),
     )
-    assert_twins(native, count, LINEAR, *tensors, 1e-5, gated, depth)
+    assert_equals_reference(native, count, LINEAR, *tensors, 1e-5, gated, depth)
 
 
 @given(
@@ -122,7 +122,7 @@ def test_attention(native, sizes, heads, size, start, sharpness, count):
     (batch, queries, keys), width = sizes, heads * size
     own, shared = randoms((batch, queries, start + width), (batch, keys, start + 2 * width))
     arguments = own, shared, shared, start, start, start + width, heads, size
-    assert_twins(native, count, ATTENTION, *arguments, sharpness * size**-0.5)
+    assert_equals_reference(native, count, ATTENTION, *arguments, sharpness * size**-0.5)
 
 
 @given(
@@ -135,7 +135,7 @@ def test_attention(native, sizes, heads, size, start, sharpness, count):
 def test_group_norm(native, sides, grouping, shifted, activated, count):
     channels, groups = grouping
     tensors = randoms((*sides, channels), *[(channels,)] * 2, shifted and (sides[0], channels))
-    assert_twins(native, count, GROUP_NORM, *tensors, groups, 1e-5, activated)
+    assert_equals_reference(native, count, GROUP_NORM, *tensors, groups, 1e-5, activated)
 
 
 def test_a_large_mean_costs_group_norm_no_precision(native):

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from warmkiln.errors import FailedPreconditionError, InvalidArgumentError
-from warmkiln_service.config.memory import Budgeting, Placing
+from warmkiln_service.config.memory import BudgetSettings, OffloadSettings
 from warmkiln_service.memory.blocks import Block
 from warmkiln_service.memory.eviction import Item, Occupant, to_evict, usage
-from warmkiln_service.memory.limits import Limits, cgroup_memory, limits_for
+from warmkiln_service.memory.limits import MemoryLimits, cgroup_memory, limits_for
 from warmkiln_service.memory.policy import Piece, place
 
 STRATEGIES = "auto", "balanced", "balanced_low_0", "sequential"
@@ -28,7 +28,7 @@ def even(name, count, size=10):
 
 def on_gpus(*budgets, ram=1000):
     named = {f"cuda:{at}": budget for at, budget in enumerate(budgets)}
-    return Limits("cuda:0", named | {"cpu": ram}, budgets[0] // 5, budgets[0] * 7 // 10)
+    return MemoryLimits("cuda:0", named | {"cpu": ram}, budgets[0] // 5, budgets[0] * 7 // 10)
 
 
 @st.composite
@@ -47,12 +47,12 @@ def machines(draw):
     budgets["cpu"] = draw(st.integers(50, 2000))
     device = next(iter(budgets))
     high = draw(st.integers(0, budgets[device]))
-    return Limits(device, budgets, draw(st.integers(0, high)), high)
+    return MemoryLimits(device, budgets, draw(st.integers(0, high)), high)
 
 
-def placed_or_refused(pieces, wishes, limits):
+def placed_or_refused(pieces, offloading, limits):
     try:
-        placements = place(pieces, wishes, limits)
+        placements = place(pieces, offloading, limits)
     except FailedPreconditionError:
         # Only if streaming all of it might not fit either.
         blocks = [each for piece in pieces for each in piece.blocks]
@@ -69,7 +69,7 @@ def placed_or_refused(pieces, wishes, limits):
 
 @given(models(), machines(), st.sampled_from(STRATEGIES))
 def test_a_device_map_places_each_block_once_within_every_budget(pieces, limits, strategy):
-    placements = placed_or_refused(pieces, Placing(device_map=strategy), limits)
+    placements = placed_or_refused(pieces, OffloadSettings(device_map=strategy), limits)
     used = sum((each.footprint for each in placements), Counter())
     used[limits.device] += max((each.window for each in placements), default=0)
     assert all(size <= limits.budgets[device] for device, size in used.items())
@@ -77,7 +77,7 @@ def test_a_device_map_places_each_block_once_within_every_budget(pieces, limits,
 
 @given(models(), machines(), st.sampled_from(["balanced", "group", "sequential"]))
 def test_an_offloaded_component_runs_within_the_budget(pieces, limits, mode):
-    for each in placed_or_refused(pieces, Placing(offload=mode), limits):
+    for each in placed_or_refused(pieces, OffloadSettings(offload=mode), limits):
         assert each.footprint.keys() == {limits.device}
         assert each.footprint[limits.device] + each.window <= limits.budget
         if {*each.places.values()} != {"disk"}:
@@ -98,16 +98,18 @@ def test_an_offloaded_component_runs_within_the_budget(pieces, limits, mode):
 )
 def test_each_strategy_spreads_in_its_own_way(strategy, blocks, expected):
     limits = on_gpus(500, 500, 500, ram=100)
-    (placement,) = place([even("unet", blocks)], Placing(device_map=strategy), limits)
+    (placement,) = place([even("unet", blocks)], OffloadSettings(device_map=strategy), limits)
     assert Counter(placement.places.values()) == expected
     assert len(placement.in_ram) == min(10, expected.get("disk", 0))
 
 
 def test_balanced_fills_the_high_watermark_and_then_ram_and_then_the_disk():
     pieces = [even("unet", 20), even("vae", 2), even("text_encoder", 1)]
-    wishes = Placing(offload="balanced", never_offload="vae", always_offload="text_encoder")
-    unet, vae, text = place(pieces, wishes, on_gpus(100, ram=50))
-    assert [each.stay for each in (unet, vae, text)] == ["cached", "kept", "brief"]
+    offloading = OffloadSettings(
+        offload="balanced", never_offload="vae", always_offload="text_encoder"
+    )
+    unet, vae, text = place(pieces, offloading, on_gpus(100, ram=50))
+    assert [each.lifetime for each in (unet, vae, text)] == ["cached", "kept", "brief"]
     assert Counter(unet.places.values()) == {"cuda:0": 3, "disk": 17}  # 70, less 20 and a window
     assert (unet.prefetch, vae.in_ram, text.in_ram) == (True, frozenset(), frozenset())
     assert [unet.places[each] for each in unet.in_ram] == ["disk"] * 5
@@ -116,7 +118,7 @@ def test_balanced_fills_the_high_watermark_and_then_ram_and_then_the_disk():
 def test_a_written_map_is_followed_by_its_longest_names():
     written = {"unet": {"layers": {"0": "disk", "1": "cpu", "2": 1}}, "": "cuda"}
     unet, vae = place(
-        [even("unet", 4), even("vae", 1)], Placing(device_map=written), on_gpus(99, 99)
+        [even("unet", 4), even("vae", 1)], OffloadSettings(device_map=written), on_gpus(99, 99)
     )
     assert list(unet.places.values()) == ["disk", "disk", "cuda:1", "cuda:0"]
     assert [each.paths for each in unet.in_ram] == [("layers.1",)]
@@ -138,7 +140,7 @@ def test_a_bad_map_is_refused(written, message):
     tied = Block(("table", "head"), {}, {"table.weight": 10}, 10, 10)
     piece = Piece(("unet",), (*even("unet", 3).blocks, tied))
     with pytest.raises(FailedPreconditionError, match=message):
-        place([piece], Placing(device_map=written), on_gpus(100, 20))
+        place([piece], OffloadSettings(device_map=written), on_gpus(100, 20))
 
 
 ITEMS = st.frozensets(
@@ -157,7 +159,7 @@ def test_room_is_made_whenever_it_can_be_and_never_from_what_is_held(
     limits = on_gpus(budget, ram=200)
 
     def fits(staying):
-        used = usage([coming, *(each.claims for each in staying)])
+        used = usage([coming, *(each.items for each in staying)])
         return used["cuda:0"] + working <= budget and used["cpu"] <= 200
 
     leaving = to_evict(occupants, coming, limits, working, watermarks)
@@ -173,8 +175,10 @@ def test_room_is_made_whenever_it_can_be_and_never_from_what_is_held(
     [(20, True, []), (21, True, [0, 2, 3]), (50, False, []), (51, False, [0])],
 )
 def test_past_the_high_watermark_others_leave_down_to_the_low_one(size, watermarks, leaving):
-    stays = "cached", "kept", "cached", "cached", "cached"
-    five = [Occupant(frozenset([Item(at, "cuda:0", 10)]), s, False) for at, s in enumerate(stays)]
+    lifetimes = "cached", "kept", "cached", "cached", "cached"
+    five = [
+        Occupant(frozenset([Item(at, "cuda:0", 10)]), s, False) for at, s in enumerate(lifetimes)
+    ]
     coming = frozenset([Item("new", "cuda:0", size)])
     assert to_evict(five, coming, on_gpus(100), 0, watermarks) == leaving
 
@@ -183,13 +187,13 @@ FREE = {"cpu": 100_000, "cuda:0": 10_000, "cuda:1": 10_000, "cuda:2": 10_000}
 
 
 def test_budgets_are_fractions_or_sizes():
-    usual = limits_for(Budgeting(), "cuda:1", FREE)
+    usual = limits_for(BudgetSettings(), "cuda:1", FREE)
     assert list(usual.budgets.items()) == [
         *(("cuda:1", 9000), ("cuda:0", 9000), ("cuda:2", 9000), ("cpu", 90_000))
     ]
     assert (usual.low, usual.high) == (1800, 6300)
     asked = {"memory_budget": "50%", "max_memory": "2=8kB,cpu=1", "high_watermark": "4kB"}
-    assert limits_for(Budgeting(**asked, low_watermark=0), "cuda:1", FREE) == Limits(
+    assert limits_for(BudgetSettings(**asked, low_watermark=0), "cuda:1", FREE) == MemoryLimits(
         "cuda:1", {"cuda:1": 5000, "cuda:2": 8000, "cpu": 100_000}, 0, 4000
     )
 
@@ -205,7 +209,7 @@ def test_budgets_are_fractions_or_sizes():
 )
 def test_budgets_that_cannot_hold_are_refused(asked, message):
     with pytest.raises(InvalidArgumentError, match=message):
-        limits_for(Budgeting(**asked), "cuda:0", FREE)
+        limits_for(BudgetSettings(**asked), "cuda:0", FREE)
 
 
 @pytest.mark.parametrize(

@@ -3,24 +3,24 @@
 import pytest
 
 from warmkiln_service.memory.eviction import Item
-from warmkiln_service.memory.limits import Limits
-from warmkiln_service.memory.residency import Hold, Label, NoRoomError, Residency, Tenant
+from warmkiln_service.memory.limits import MemoryLimits
+from warmkiln_service.memory.residency import Allocation, Label, NoRoomError, Reservation, Residency
 
 
 @pytest.fixture
 def ledger():
-    return Residency(Limits("cpu", {"cpu": 100}, 20, 70))
+    return Residency(MemoryLimits("cpu", {"cpu": 100}, 20, 70))
 
 
-def tenant(name, size):
-    return Tenant(Label("model", name, "weights"), frozenset([Item(name, "cpu", size)]), object)
+def allocation(name, size):
+    return Allocation(Label("model", name, "weights"), frozenset([Item(name, "cpu", size)]), object)
 
 
-def held(ledger, one, purpose="request", stay="kept", working=0):
-    hold = Hold({one: stay}, purpose, working)
-    assert ledger.take(hold)
+def held(ledger, one, purpose="request", lifetime="kept", working=0):
+    reservation = Reservation({one: lifetime}, purpose, working)
+    assert ledger.take(reservation)
     one.value()
-    return hold
+    return reservation
 
 
 def names(ledger):
@@ -28,7 +28,7 @@ def names(ledger):
 
 
 def test_the_least_recently_used_leaves_and_is_loaded_anew(ledger):
-    a, b, c = (tenant(name, 40) for name in "abc")
+    a, b, c = (allocation(name, 40) for name in "abc")
     for each in (a, b, a, c):
         ledger.release(held(ledger, each))
     assert (names(ledger), b.is_loaded) == (["a", "c"], False)
@@ -37,9 +37,9 @@ def test_the_least_recently_used_leaves_and_is_loaded_anew(ledger):
 
 
 def test_a_request_waits_for_another_and_later_ones_wait_behind_it(ledger):
-    a, b = tenant("a", 60), tenant("b", 30)
+    a, b = allocation("a", 60), allocation("b", 30)
     first = held(ledger, a, working=20)
-    second, third = Hold({b: "kept"}, "request"), Hold({a: "kept"}, "request")
+    second, third = Reservation({b: "kept"}, "request"), Reservation({a: "kept"}, "request")
     assert [ledger.take(second), ledger.take(third)] == [False, False]
     ledger.release(held(ledger, a, "call"))  # the running request goes on meanwhile
     ledger.release(first)
@@ -47,11 +47,14 @@ def test_a_request_waits_for_another_and_later_ones_wait_behind_it(ledger):
 
 
 def test_a_check_waits_for_a_build_and_a_request_does_not(ledger):
-    large, small = tenant("large", 50), tenant("small", 10)
-    build, check = held(ledger, tenant("build", 60), "build"), Hold({large: "kept"}, "check")
+    large, small = allocation("large", 50), allocation("small", 10)
+    build, check = (
+        held(ledger, allocation("build", 60), "build"),
+        Reservation({large: "kept"}, "check"),
+    )
     assert not ledger.take(check)
     with pytest.raises(NoRoomError, match="with the rest in use"):
-        ledger.take(Hold({large: "kept"}, "request"))
+        ledger.take(Reservation({large: "kept"}, "request"))
     held(ledger, small)
     ledger.release(build)
     assert ledger.take(check)
@@ -59,13 +62,13 @@ def test_a_check_waits_for_a_build_and_a_request_does_not(ledger):
 
 @pytest.mark.parametrize("purpose", ["call", "request", "check", "build"])
 def test_what_could_never_fit_is_refused_and_evicts_nothing(ledger, purpose):
-    ledger.release(held(ledger, other := tenant("other", 10)))
+    ledger.release(held(ledger, other := allocation("other", 10)))
     with pytest.raises(NoRoomError, match="for the weights of the large of model"):
-        ledger.take(Hold({tenant("large", 90): "kept"}, purpose, working=11))
+        ledger.take(Reservation({allocation("large", 90): "kept"}, purpose, working=11))
     assert other.is_loaded
-    assert ledger.take(Hold({other: "kept"}, "request"))
+    assert ledger.take(Reservation({other: "kept"}, "request"))
 
 
-def test_a_hold_that_was_given_up_is_never_taken(ledger):
-    ledger.release(hold := Hold({tenant("a", 10): "kept"}, "check"))
-    assert (ledger.take(hold), names(ledger)) == (False, [])
+def test_a_reservation_that_was_given_up_is_never_taken(ledger):
+    ledger.release(reservation := Reservation({allocation("a", 10): "kept"}, "check"))
+    assert (ledger.take(reservation), names(ledger)) == (False, [])

@@ -17,7 +17,7 @@ from warmkiln_service.config.settings import Settings
 from warmkiln_service.memory.blocks import Cuts, blocks_of
 from warmkiln_service.memory.materialized import whole
 from warmkiln_service.models.sources import DEMO_FOLDER
-from warmkiln_service.models.weight_store import Snapshots
+from warmkiln_service.models.weight_store import WeightStore
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def plan(tmp_path, capsys, monkeypatch):
     def run(*flags):
         usual = "--device=cpu", "--precision=fp32"
         with monkeypatch.context() as patch:
-            patch.delattr(Snapshots, "pin")  # it must not read any weights
+            patch.delattr(WeightStore, "pin")  # it must not read any weights
             assert main(["plan", f"--data-dir={tmp_path}", "--json", *usual, *flags]) == 0
         return {each["part"]: each for each in json.loads(capsys.readouterr().out)["parts"]}
 

@@ -46,8 +46,8 @@ def with_stranger(zoo, kind, place, name_for):
         }
 
     def add_on(source, module):
-        with open_snapshots(place) as snapshots:
-            Loader(snapshots, torch.device("cpu")).add_on(str(source), module)
+        with open_snapshots(place) as weight_store:
+            Loader(weight_store, torch.device("cpu")).add_on(str(source), module)
 
     names, (form, _, detail) = [], kind.partition(" ")
     if form in ("safetensors", "ckpt"):

@@ -99,7 +99,7 @@ def test_fetch_with_a_token_lets_a_server_start_offline(zoo, tuned, tmp_path, mo
         assert "hf_secret" not in done.stdout + done.stderr
         downloads.clear()
         with inference_server(tmp_path, backend="eager", offline=True, **settings) as address:
-            catalogue = Client(address).catalogue()
-    assert (downloads, list(catalogue.failures)) == ([], [])
-    assert catalogue.models[0].model_hash == load(tuned, tmp_path).hash
-    assert (catalogue.models[1].vaes, catalogue.models[1].controlnets) == (["sharp"], ["edges"])
+            repository = Client(address).catalogue()
+    assert (downloads, list(repository.failures)) == ([], [])
+    assert repository.models[0].model_hash == load(tuned, tmp_path).hash
+    assert (repository.models[1].vaes, repository.models[1].controlnets) == (["sharp"], ["edges"])

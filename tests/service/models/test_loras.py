@@ -134,9 +134,11 @@ def test_a_tag_is_the_field_and_leaves_the_prompt(keeper, tag, scale, for_text):
     st.lists(st.floats(-100, 100), max_size=2),
 )
 def test_any_tag_parses_back(name, scales):
-    prompt, (wish,) = take_tags(f"a <lora:{':'.join([name, *map(repr, scales)])}>, b")
-    assert (prompt, wish.name) == ("a , b", name.strip())
-    assert [wish.text_encoder_scale, wish.scale] == [(scales or [1])[at] for at in (0, -1)]
+    prompt, (requested,) = take_tags(f"a <lora:{':'.join([name, *map(repr, scales)])}>, b")
+    assert (prompt, requested.name) == ("a , b", name.strip())
+    assert [requested.text_encoder_scale, requested.scale] == [
+        (scales or [1])[at] for at in (0, -1)
+    ]
 
 
 @given(st.lists(st.sampled_from(["<lora:", "<", ">", ":", "x", "1", "nan", "-", ".", " ", "\n"])))
@@ -261,14 +263,16 @@ def merges_on_sdxl(zoo, compiler, tmp_path, monkeypatch):
     changed = tuple(f".{each}.weight" for each in (*loras.ATTENTION, *loras.TEXT))
 
     @functools.cache
-    def scale(outline, is_changed):
-        is_changed &= parameters[type(outline).__name__][0] > 0
-        alike = (p for n, p in outline.named_parameters() if n.endswith(changed) == is_changed)
-        return parameters[type(outline).__name__][not is_changed] / sum(p.numel() for p in alike)
+    def scale(meta_module, is_changed):
+        is_changed &= parameters[type(meta_module).__name__][0] > 0
+        alike = (p for n, p in meta_module.named_parameters() if n.endswith(changed) == is_changed)
+        return parameters[type(meta_module).__name__][not is_changed] / sum(
+            p.numel() for p in alike
+        )
 
     def enlarged(weights, name, precision):
         return int(
-            size_of(weights, name, precision) * scale(weights.outline, name.endswith(changed))
+            size_of(weights, name, precision) * scale(weights.meta_module, name.endswith(changed))
         )
 
     monkeypatch.setattr(Weights, "size_of", enlarged)

@@ -21,8 +21,8 @@ from tests.support.checkpoints import (
 )
 from warmkiln import WarmkilnError
 from warmkiln_service.memory.materialized import whole
-from warmkiln_service.models.weight_store import Snapshots
-from warmkiln_service.pipeline.proxies import stand_in
+from warmkiln_service.models.weight_store import WeightStore
+from warmkiln_service.pipeline.proxies import proxy_module
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +72,7 @@ def test_an_overwritten_checkpoint_is_a_new_model_and_leaves_the_loaded_one_alon
 
 def test_a_restart_does_not_read_the_weights_again(tmp_path, monkeypatch):
     first = load("demo", tmp_path)
-    monkeypatch.delattr(Snapshots, "_read")
+    monkeypatch.delattr(WeightStore, "_read")
     assert load("demo", tmp_path).hash == first.hash
 
 
@@ -154,9 +154,9 @@ def test_the_hash_that_callers_pin_and_caches_hold_never_changes(demo):
     assert demo.hash == "db02d29558abc3e1b5ba447e7225632436ebb9ca08874ec6c44a12b4e8abe56a"
 
 
-def test_a_stand_in_looks_like_its_module_and_cannot_recast_it(demo):
+def test_a_proxy_module_looks_like_its_module_and_cannot_recast_it(demo):
     vae = module_of(demo, "vae")
-    double = stand_in(vae, vae.device, decode=lambda latents: "intercepted")
+    double = proxy_module(vae, vae.device, decode=lambda latents: "intercepted")
     assert isinstance(double, type(vae))
     assert double.config is vae.config
     assert double.to(torch.float16).decode(None) == "intercepted"

@@ -15,15 +15,15 @@ from tests.support.pictures import psnr
 from tests.support.servers import inference_server
 from tests.support.zoo import Zoo
 from warmkiln import Client
-from warmkiln_service.engines.keys import need_for
+from warmkiln_service.engines.keys import spec_for
 from warmkiln_service.engines.verification import RoundedToTf32, example_inputs
 from warmkiln_service.memory.materialized import whole
 from warmkiln_service.models.precision import DTYPES, named_tensors
 from warmkiln_service.models.sources import DEMO_FOLDER
-from warmkiln_service.pipeline.job import Outline
+from warmkiln_service.pipeline.job import RequestShape
 from warmkiln_service.pipeline.precisions import PrecisionRule
 from warmkiln_service.pipeline.shape import Shape
-from warmkiln_service.pipeline.shape_trace import rehearse
+from warmkiln_service.pipeline.shape_trace import trace_shapes
 from warmkiln_service.recipe import Recipe
 from warmkiln_service.serving.hardware import MODERN_GPU
 
@@ -53,7 +53,7 @@ def one_of(zoo, name):
 def test_auto_follows_the_model(zoo, tmp_path, name, fast, asked, expected):
     settings = zoo.settings()["models"][name]
     model = load(data_dir=tmp_path, precisions=PrecisionRule(asked, fast), **settings)
-    chosen = {each.label.part: each.precision for each in model.berths.own.values()}
+    chosen = {each.label.part: each.precision for each in model.placed_modules.own.values()}
     assert expected.items() <= chosen.items()
 
 
@@ -105,11 +105,11 @@ def test_a_model_at_its_files_precision_takes_what_they_do(zoo, tmp_path, name, 
 def test_an_engine_adds_only_the_tensors_that_it_lays_out(tmp_path, target):
     """The demo's files are fp16, so that at bf16 each tensor is a copy and not its file's pages."""
     model = load("demo", tmp_path)
-    _, call, _ = rehearse(Outline(model, Shape(64, 64, 1, True, 77)))
-    weights, inputs = call.part.weights, example_inputs(need_for(call, Recipe(), {}))
+    _, call, _ = trace_shapes(RequestShape(model, Shape(64, 64, 1, True, 77)))
+    weights, inputs = call.part.weights, example_inputs(spec_for(call, Recipe(), {}))
     eager, recipe = whole(weights, "bf16"), Recipe("bf16", target=target)
     narrow = {n: t if n == "timestep" else t.bfloat16() for n, t in inputs.items()}
-    facts = {"weights": weights, "lasting": call.component.lasting}
+    facts = {"weights": weights, "invariant_inputs": call.component.invariant_inputs}
     Rewritten(eager, call.component.run, narrow, recipe, **facts)  # it imports and caches
     before = tensor_bytes()
     graph = Rewritten(eager, call.component.run, narrow, recipe, **facts)

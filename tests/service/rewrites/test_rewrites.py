@@ -11,12 +11,12 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests.support.checkpoints import load, write_tiny_sdxl
 from tests.support.graphs import FixedTuner, Rewritten, error
 from warmkiln_service.backends.base import MEMO
-from warmkiln_service.engines.keys import need_for
+from warmkiln_service.engines.keys import spec_for
 from warmkiln_service.engines.verification import example_inputs
 from warmkiln_service.memory.materialized import whole
-from warmkiln_service.pipeline.job import Outline
+from warmkiln_service.pipeline.job import RequestShape
 from warmkiln_service.pipeline.shape import Shape
-from warmkiln_service.pipeline.shape_trace import rehearse
+from warmkiln_service.pipeline.shape_trace import trace_shapes
 from warmkiln_service.recipe import Recipe
 from warmkiln_service.rewrites import EXACT
 from warmkiln_service.rewrites.gpu.group_norm import group_norm
@@ -34,9 +34,9 @@ def models(tmp_path_factory):
 
 def checked(model, call, recipe=None, tuner=None):
     """The call's rewritten graph, once it has matched eager PyTorch, and the inputs."""
-    need = need_for(call, Recipe(), {})
-    inputs, repeated = example_inputs(need), call.component.repeated if call.shape.guided else ()
-    facts = {"repeated": repeated, "lasting": call.component.lasting}
+    spec = spec_for(call, Recipe(), {})
+    inputs, repeated = example_inputs(spec), call.component.repeated if call.shape.guided else ()
+    facts = {"repeated": repeated, "invariant_inputs": call.component.invariant_inputs}
     module = whole(call.part.weights)
     graph = Rewritten(module, call.component.run, inputs, recipe, tuner, **facts)
     actual = graph.engine(inputs)
@@ -48,7 +48,7 @@ def checked(model, call, recipe=None, tuner=None):
 def step(model, shape=SHAPE, variant=""):
     return next(
         call
-        for call in rehearse(Outline(model, shape))
+        for call in trace_shapes(RequestShape(model, shape))
         if (call.component.name, call.component.variant) == ("denoiser", variant)
     )
 
@@ -56,7 +56,7 @@ def step(model, shape=SHAPE, variant=""):
 @pytest.mark.parametrize("name", ["demo", pytest.param("sdxl", marks=pytest.mark.slow)])
 def test_every_component_keeps_its_result_and_a_denoiser_uses_every_rewrite(models, name):
     model = models[name]
-    calls = rehearse(Outline(model, SHAPE, "image"))
+    calls = trace_shapes(RequestShape(model, SHAPE, "image"))
     unsteered = {c for c in model.family.components if "control" not in c.name + c.variant}
     assert {call.component for call in calls} == unsteered
     places = {call.component: checked(model, call)[0].places for call in calls}
@@ -73,7 +73,7 @@ def test_each_rewrite_can_be_switched_off(models, name):
 
 @pytest.mark.parametrize("name", ["demo", pytest.param("sdxl", marks=pytest.mark.slow)])
 def test_the_rewrites_for_a_gpu_keep_every_result(models, name):
-    calls, recipe = rehearse(Outline(models[name], SHAPE, "image")), Recipe(target="gpu")
+    calls, recipe = trace_shapes(RequestShape(models[name], SHAPE, "image")), Recipe(target="gpu")
     places = {call.component: checked(models[name], call, recipe)[0].places for call in calls}
     assert places[step(models[name]).component].keys() == {
         *("guidance_prefix", "prompt_projections", "upsampler"),

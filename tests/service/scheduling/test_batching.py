@@ -18,7 +18,7 @@ PROMPTS = "a red circle", "a blue square", "a green triangle"
 
 @pytest.fixture
 def replica(compiler, zoo, tmp_path, monkeypatch):
-    monkeypatch.setattr(scheduler, "_PATIENCE_SECONDS", 1)  # a busy machine is slow between steps
+    monkeypatch.setattr(scheduler, "_GRACE_SECONDS", 1)  # a busy machine is slow between steps
 
     @contextmanager
     def start(model="sd", **changes):
@@ -119,7 +119,9 @@ def test_one_requests_fault_fails_no_other(replica, compiler, monkeypatch, caplo
         return run
 
     monkeypatch.setattr(compiler, "bind", poisoned)
-    monkeypatch.setattr(scheduler.Pace, "seconds", lambda pace, now: 1.0)  # always worth it
+    monkeypatch.setattr(
+        scheduler.LatencyEstimate, "seconds", lambda latency, now: 1.0
+    )  # always worth it
     requests = [request_for("sd", steps=steps, scheduler="ddim") for steps in (25, 20)]
     with replica() as kiln:
         kiln.compile([(64, 64)], [1, 2])

@@ -16,7 +16,7 @@ from warmkiln import (
     ResourceExhaustedError,
     UnavailableError,
 )
-from warmkiln_service.engines.build.budget import Allowance
+from warmkiln_service.engines.build.budget import BuildBudget
 
 
 def test_it_is_alive_during_the_warm_up_and_ready_only_after_it(compiler, tmp_path):
@@ -109,15 +109,15 @@ def test_a_sweep_of_sizes_stops_building_and_compile_does_not(compiler, tmp_path
         assert outcomes(kiln.compile([(40, 128)])) == ["BUILT"] * 2
 
 
-def test_the_allowance_returns_as_builds_leave_the_hour():
+def test_the_build_budget_returns_as_builds_leave_the_hour():
     now = 0
-    allowance = Allowance(100, lambda: now)
-    allowance.spend(60)
+    budget = BuildBudget(100, lambda: now)
+    budget.spend(60)
     now = 1000
-    allowance.check()
-    allowance.spend(60)
+    budget.check()
+    budget.spend(60)
     with pytest.raises(ResourceExhaustedError) as caught:
-        allowance.check()
+        budget.check()
     assert caught.value.retry_after == 2600
     now = 3600
-    allowance.check()
+    budget.check()

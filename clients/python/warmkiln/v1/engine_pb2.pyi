@@ -302,7 +302,7 @@ class EngineUse(_message.Message):
 
     @_builtins.property
     def shared(self) -> _containers.RepeatedCompositeFieldContainer[Global___SharedCalls]:
-        """Calls of this component that a wider engine made instead, together with other requests' calls."""
+        """Calls of this component that an engine for a larger batch made instead, together with other requests' calls."""
 
     def __init__(
         self,
@@ -391,7 +391,7 @@ class Choice(_message.Message):
     SECONDS_FIELD_NUMBER: _builtins.int
     sample: _builtins.str
     """The work that was timed, such as "linear 512 tokens, 320 to 320", or "backend" for the
-    contest that `fastest` held.
+    comparison that `fastest` made.
     """
     chosen: _builtins.str
     """The candidate that the plan uses."""

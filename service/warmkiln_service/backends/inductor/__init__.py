@@ -11,8 +11,8 @@ import torch
 
 from warmkiln_service.backends.base import (
     Availability,
-    Blueprint,
-    Manner,
+    BackendCapabilities,
+    BuildSpec,
     Runner,
     refuse_quantization,
 )
@@ -20,7 +20,7 @@ from warmkiln_service.backends.binding import BoundPlan, with_weights
 from warmkiln_service.backends.inductor import gpu_toolchain, toolchain
 from warmkiln_service.backends.inductor.cuda_graphs import Recorder, Replayed
 from warmkiln_service.backends.inductor.options import InductorOptions
-from warmkiln_service.backends.inductor.runtime import LIBRARY_FILE, Library
+from warmkiln_service.backends.inductor.runtime import LIBRARY_FILE, PlanLibrary
 from warmkiln_service.backends.interface import Interface
 from warmkiln_service.models.weights import Weights
 from warmkiln_service.recipe import Recipe
@@ -28,8 +28,8 @@ from warmkiln_service.rewrites.int8 import METHODS
 
 
 @dataclass(frozen=True)
-class Plan:
-    library: Library
+class InductorPlan:
+    library: PlanLibrary
     interface: Interface
 
 
@@ -40,7 +40,7 @@ class InductorBackend:
     def __init__(self, device: torch.device, options: InductorOptions | None = None) -> None:
         self.options = options or InductorOptions()
         self._on_gpu = device.type != "cpu"
-        self.manner = Manner(starts_cold=self._on_gpu)
+        self.capabilities = BackendCapabilities(starts_cold=self._on_gpu)
         self._device = device
         self._recorder = Recorder(device)
 
@@ -54,7 +54,7 @@ class InductorBackend:
                 "or set CXX to its path"
             )
         return Availability(
-            gpu_toolchain.obstacle_to_building(self._device) if self._on_gpu else ""
+            gpu_toolchain.build_unavailable_reason(self._device) if self._on_gpu else ""
         )
 
     def adapt(self, recipe: Recipe, component: str) -> Recipe:
@@ -69,16 +69,16 @@ class InductorBackend:
             "backend_options": self.options.for_key(leave_out={"cuda_graphs"}),
         }
 
-    def build(self, blueprint: Blueprint, folder: Path, scratch: Path) -> None:
+    def build(self, build_spec: BuildSpec, folder: Path, scratch: Path) -> None:
         from warmkiln_service.backends.inductor.compiler import compile_plan
 
-        compile_plan(blueprint, self._device, self.options, folder, scratch)
+        compile_plan(build_spec, self._device, self.options, folder, scratch)
 
-    def load(self, folder: Path) -> Plan:
+    def load(self, folder: Path) -> InductorPlan:
         interface = Interface.read(folder)
-        return Plan(Library(folder / LIBRARY_FILE, self._device), interface)
+        return InductorPlan(PlanLibrary(folder / LIBRARY_FILE, self._device), interface)
 
-    def bind(self, plan: Plan, weights: Weights) -> Runner:
+    def bind(self, plan: InductorPlan, weights: Weights) -> Runner:
         interface = plan.interface
         run = partial(plan.library.run, output_count=len(interface.outputs))
         launch = with_weights(run, interface, weights)

@@ -12,7 +12,7 @@ import torch
 import torch._inductor
 import torch.utils.cpp_extension
 
-from warmkiln_service.backends.base import Blueprint
+from warmkiln_service.backends.base import BuildSpec
 from warmkiln_service.backends.exporting import rewritten, traced
 from warmkiln_service.backends.inductor import gpu_toolchain, toolchain
 from warmkiln_service.backends.inductor.native import NativeKernels, declaration
@@ -25,7 +25,7 @@ _MOST_TRITON_WORKERS = 8
 
 
 def compile_plan(
-    blueprint: Blueprint,
+    build_spec: BuildSpec,
     device: torch.device,
     options: InductorOptions,
     folder: Path,
@@ -40,17 +40,19 @@ def compile_plan(
     if device.type == "cpu":
         with ThreadPoolExecutor(1) as meanwhile:
             kernels = meanwhile.submit(toolchain.compile_kernels, scratch)
-            graph = traced(blueprint)
+            graph = traced(build_spec)
         tuner, own = Tuner(NativeKernels(kernels.result())), _cpu_settings()
     else:
         _prepare_gpu(device, scratch)
-        graph, tuner, own = traced(blueprint), GpuTuner(device), _gpu_settings()
+        graph, tuner, own = traced(build_spec), GpuTuner(device), _gpu_settings()
 
     print("timing candidates", flush=True)
-    exported = rewritten(graph, blueprint, tuner, device, options.conv_1x1_as_mm)
+    exported = rewritten(graph, build_spec, tuner, device, options.conv_1x1_as_mm)
 
     print("compiling the graph", flush=True)
-    module = exported.program().module(check_guards=False) if blueprint.span else exported.module
+    module = (
+        exported.program().module(check_guards=False) if build_spec.shape_range else exported.module
+    )
     with torch.no_grad():
         settings = _settings(options) | own
         library = torch._inductor.aot_compile(module, exported.examples, options=settings)

@@ -42,7 +42,7 @@ def cuda_home() -> Path | None:
     return next((each for each in places if all((each / h).exists() for h in _HEADERS)), None)
 
 
-def obstacle_to_building(device: torch.device) -> str:
+def build_unavailable_reason(device: torch.device) -> str:
     if find_spec("triton") is None:
         return "Triton, which writes a GPU's kernels, is missing: install torch with its own Triton"
     if torch.version.cuda and device.type == "cuda" and cuda_home() is None:

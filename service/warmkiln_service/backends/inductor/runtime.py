@@ -16,7 +16,7 @@ from torch import Tensor
 LIBRARY_FILE = "plan.so"
 
 
-class Library:
+class PlanLibrary:
     def __init__(self, path: Path, device: torch.device) -> None:
         self._code = ctypes.CDLL(str(path))
         self._device = device

@@ -6,7 +6,7 @@ Its weights are inputs, each under its own name, so it holds none and no optimis
 from collections import Counter
 from pathlib import Path
 
-from warmkiln_service.backends.base import Blueprint, Shared, Tensors
+from warmkiln_service.backends.base import BuildSpec, Shared, Tensors
 from warmkiln_service.backends.binding import weight_for
 from warmkiln_service.backends.choices import CHOICES_FILE
 from warmkiln_service.backends.interface import INTERFACE_FILE, Interface, Slot
@@ -22,14 +22,14 @@ def shared_graph() -> Shared:
     return Shared("onnx", versions, (GRAPH_FILE, INTERFACE_FILE, CHOICES_FILE), is_graph=True)
 
 
-def obtain_graph(blueprint: Blueprint, folder: Path) -> Interface:
+def obtain_graph(build_spec: BuildSpec, folder: Path) -> Interface:
     """The graph is in `folder` already if the cache had it."""
     if (folder / GRAPH_FILE).exists():
         print("using the ONNX graph from the cache", flush=True)
     else:
         from warmkiln_service.backends.onnx.export import export
 
-        export(blueprint, folder)
+        export(build_spec, folder)
     return Interface.read(folder)
 
 

@@ -7,7 +7,7 @@ import onnx
 import torch
 from onnx import TensorProto
 
-from warmkiln_service.backends.base import Blueprint
+from warmkiln_service.backends.base import BuildSpec
 from warmkiln_service.backends.exporting import rewritten, traced
 from warmkiln_service.backends.interface import Interface
 from warmkiln_service.backends.onnx import GRAPH_FILE, named_slots, output_names, weight_slots
@@ -18,10 +18,10 @@ _OPSET = 23  # the first with an attention operator
 _ALIGNMENT = 4096
 
 
-def export(blueprint: Blueprint, folder: Path) -> None:
+def export(build_spec: BuildSpec, folder: Path) -> None:
     print("exporting to ONNX", flush=True)
-    blueprint = replace(blueprint, recipe=blueprint.recipe.of_graph())
-    exported = rewritten(traced(blueprint), blueprint, Tuner(), torch.device("cpu"))
+    build_spec = replace(build_spec, recipe=build_spec.recipe.of_graph())
+    exported = rewritten(traced(build_spec), build_spec, Tuner(), torch.device("cpu"))
     program = torch.onnx.export(
         exported.program(),
         output_names=output_names(exported.interface),

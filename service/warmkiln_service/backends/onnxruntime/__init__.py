@@ -10,9 +10,9 @@ from warmkiln.errors import FailedPreconditionError
 from warmkiln_service.backends import onnx as graph
 from warmkiln_service.backends.base import (
     Availability,
+    BackendCapabilities,
     BakedInError,
-    Blueprint,
-    Manner,
+    BuildSpec,
     Runner,
     refuse_quantization,
 )
@@ -29,7 +29,7 @@ _MODEL_FILE = "model.onnx"
 
 
 @dataclass(frozen=True)
-class Plan:
+class OnnxRuntimePlan:
     model: Path
     interface: Interface
 
@@ -43,7 +43,7 @@ class OnnxRuntimeBackend:
         self._device = device
         self._provider = providers.provider_for(device, options)
         on_cpu = self._provider is providers.CPU
-        self.manner = Manner(
+        self.capabilities = BackendCapabilities(
             precisions=("fp32", "fp16"),
             fast_elsewhere=("fp32",) if on_cpu else ("fp16", "fp32"),
             starts_cold=not on_cpu,
@@ -52,8 +52,8 @@ class OnnxRuntimeBackend:
         )
 
     def availability(self) -> Availability:
-        if obstacle := providers.obstacle(self._provider, self._device):
-            return Availability.neither(obstacle)
+        if unavailable := providers.unavailable(self._provider, self._device):
+            return Availability.neither(unavailable)
         without_olive = missing("olive", "olive") if self.options.olive else ""
         return Availability(missing("onnx", *graph.EXPORTER) or without_olive)
 
@@ -78,32 +78,32 @@ class OnnxRuntimeBackend:
             **({"olive_version": version_of("olive-ai")} if self.options.olive else {}),
         }
 
-    def build(self, blueprint: Blueprint, folder: Path, scratch: Path) -> None:
+    def build(self, build_spec: BuildSpec, folder: Path, scratch: Path) -> None:
         from warmkiln_service.backends.onnx.export import with_external_weights
 
-        interface = graph.obtain_graph(blueprint, folder)
+        interface = graph.obtain_graph(build_spec, folder)
         model = with_external_weights(folder, interface)
         if self.options.olive:
             from warmkiln_service.backends.onnxruntime.olive import optimise
 
-            optimise(model, interface, blueprint, self._provider, folder / _MODEL_FILE, scratch)
+            optimise(model, interface, build_spec, self._provider, folder / _MODEL_FILE, scratch)
         else:
             (folder / _MODEL_FILE).write_bytes(model.SerializeToString())
 
     def open_graph(self, file: Path) -> Runner:
         """One with its own weights, from a pipeline that is ONNX already."""
-        if obstacle := self.availability().cannot_load:
-            raise FailedPreconditionError(f"it is an ONNX pipeline, and {obstacle}")
-        from warmkiln_service.backends.onnxruntime.external_graph import ForeignGraph
+        if unavailable := self.availability().cannot_load:
+            raise FailedPreconditionError(f"it is an ONNX pipeline, and {unavailable}")
+        from warmkiln_service.backends.onnxruntime.external_graph import ExternalGraph
         from warmkiln_service.backends.onnxruntime.session import Session
 
         options = self.options.model_copy(update={"allow_cpu_nodes": True})
-        return ForeignGraph(Session(file, {}, self._provider, options, self._device))
+        return ExternalGraph(Session(file, {}, self._provider, options, self._device))
 
-    def load(self, folder: Path) -> Plan:
-        return Plan(folder / _MODEL_FILE, Interface.read(folder))
+    def load(self, folder: Path) -> OnnxRuntimePlan:
+        return OnnxRuntimePlan(folder / _MODEL_FILE, Interface.read(folder))
 
-    def bind(self, plan: Plan, weights: Weights) -> Runner:
+    def bind(self, plan: OnnxRuntimePlan, weights: Weights) -> Runner:
         from warmkiln_service.backends.onnxruntime.session import Session
 
         options = self.options

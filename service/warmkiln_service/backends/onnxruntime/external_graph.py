@@ -10,7 +10,7 @@ from warmkiln_service.backends.onnxruntime.session import Session
 _TYPES = {"float": "float32", "double": "float64"}
 
 
-class ForeignGraph:
+class ExternalGraph:
     def __init__(self, session: Session) -> None:
         self._session = session
         self.sizes = {each.name: each.shape for each in session.inputs}

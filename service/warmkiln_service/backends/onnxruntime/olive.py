@@ -9,7 +9,7 @@ from olive.model import ONNXModelHandler
 from olive.passes.olive_pass import create_pass_from_dict
 from olive.passes.onnx.transformer_optimization import OrtTransformersOptimization
 
-from warmkiln_service.backends.base import Blueprint
+from warmkiln_service.backends.base import BuildSpec
 from warmkiln_service.backends.binding import weight_for
 from warmkiln_service.backends.interface import Interface
 from warmkiln_service.backends.onnx import weight_slots
@@ -31,12 +31,12 @@ _GPU_FUSIONS = (
 def optimise(
     model: onnx.ModelProto,
     interface: Interface,
-    blueprint: Blueprint,
+    build_spec: BuildSpec,
     provider: Provider,
     destination: Path,
     scratch: Path,
 ) -> None:
-    weights, slots = blueprint.real_weights(), weight_slots(interface)
+    weights, slots = build_spec.real_weights(), weight_slots(interface)
     with (scratch / DATA_FILE).open("wb") as file:
         for name, offset in external_places(model).items():
             file.seek(offset)
@@ -47,7 +47,7 @@ def optimise(
         "model_type": "unet",
         "opt_level": 0,  # the runtime's own optimisations depend on the machine that loads it
         "optimization_options": dict.fromkeys(_GPU_FUSIONS, on_gpu),
-        "float16": blueprint.recipe.precision == "fp16",
+        "float16": build_spec.recipe.precision == "fp16",
         "keep_io_types": True,
         "save_as_external_data": True,
     }

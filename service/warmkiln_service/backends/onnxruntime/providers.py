@@ -65,7 +65,7 @@ def provider_chain(
     return [first, (provider.second, defaults(provider.second))] if provider.second else [first]
 
 
-def obstacle(provider: Provider, device: torch.device) -> str:
+def unavailable(provider: Provider, device: torch.device) -> str:
     if missing("onnxruntime", "onnxruntime"):
         return f"onnxruntime is not installed: pip install {provider.package}"
     installed = [name for name in _PACKAGES if version_of(name)]

@@ -14,8 +14,8 @@ from warmkiln.errors import BuildFailedError
 from warmkiln_service.backends import onnx as graph
 from warmkiln_service.backends.base import (
     Availability,
-    Blueprint,
-    Manner,
+    BackendCapabilities,
+    BuildSpec,
     Options,
     Runner,
     refuse_quantization,
@@ -44,7 +44,7 @@ class _Setup(BaseModel, frozen=True):
 
 
 @dataclass(frozen=True)
-class Plan:
+class OpenVinoPlan:
     folder: Path
     interface: Interface
     setup: _Setup
@@ -63,7 +63,7 @@ class OpenVinoBackend:
             "GPU": ("fp16", "fp32"),
             "NPU": ("fp16",),
         }
-        self.manner = Manner(
+        self.capabilities = BackendCapabilities(
             precisions=precisions[self._kind],
             starts_cold=self._kind != "CPU",
             copies_weights=True,
@@ -78,8 +78,8 @@ class OpenVinoBackend:
         return openvino.Core()
 
     def availability(self) -> Availability:
-        if obstacle := missing("openvino", "openvino"):
-            return Availability.neither(obstacle)
+        if unavailable := missing("openvino", "openvino"):
+            return Availability.neither(unavailable)
         if self._device.type != "cpu":
             return Availability.neither(
                 "OpenVINO takes its tensors from the CPU: use --device cpu, and openvino.device"
@@ -104,29 +104,29 @@ class OpenVinoBackend:
             hardware = self._core.get_property(self.options.device, "FULL_DEVICE_NAME")
         return {"hardware": f"{self._kind} {hardware}", "openvino_version": version_of("openvino")}
 
-    def build(self, blueprint: Blueprint, folder: Path, scratch: Path) -> None:
+    def build(self, build_spec: BuildSpec, folder: Path, scratch: Path) -> None:
         import openvino
 
         from warmkiln_service.backends.openvino import models
 
-        interface, recipe = graph.obtain_graph(blueprint, folder), blueprint.recipe
+        interface, recipe = graph.obtain_graph(build_spec, folder), build_spec.recipe
         converted = models.convert(self._core, folder / graph.GRAPH_FILE, interface)
         openvino.save_model(converted, folder / _MODEL_FILE, compress_to_fp16=False)
         setup = _Setup(precision=recipe.precision, quantization=recipe.quantization)
         (folder / _SETUP_FILE).write_text(setup.model_dump_json())
         if recipe.baked:
-            model, _held = self._with_weights(self.load(folder), blueprint.real_weights())
+            model, _held = self._with_weights(self.load(folder), build_spec.real_weights())
             if method := recipe.quantization:
                 layers = {method.partition("_")[0]: models.count_compressed(model, method)}
                 Choices.add_rewrites(folder, layers)
             with (folder / _BLOB_FILE).open("wb") as file:
                 file.write(self._compile(model, setup).export_model().getbuffer())
 
-    def load(self, folder: Path) -> Plan:
+    def load(self, folder: Path) -> OpenVinoPlan:
         setup = _Setup.model_validate_json((folder / _SETUP_FILE).read_bytes())
-        return Plan(folder, Interface.read(folder), setup)
+        return OpenVinoPlan(folder, Interface.read(folder), setup)
 
-    def bind(self, plan: Plan, weights: Weights) -> Runner:
+    def bind(self, plan: OpenVinoPlan, weights: Weights) -> Runner:
         blob, held = plan.folder / _BLOB_FILE, object()
         if blob.exists() and not isinstance(weights, ChangedWeights):
             settings = self._settings(plan.setup)
@@ -136,7 +136,7 @@ class OpenVinoBackend:
             compiled = self._compile(model, plan.setup)
         return BoundPlan(_Request(compiled, held), plan.interface, weights)
 
-    def _with_weights(self, plan: Plan, weights: Weights) -> tuple[Any, object]:
+    def _with_weights(self, plan: OpenVinoPlan, weights: Weights) -> tuple[Any, object]:
         """The model, and the tensors that must last as long as what is compiled from it."""
         from warmkiln_service.backends.openvino import models
 

@@ -12,19 +12,19 @@ import torch
 from warmkiln_service.backends import onnx as graph
 from warmkiln_service.backends.base import (
     Availability,
-    Blueprint,
-    Manner,
+    BackendCapabilities,
+    BuildSpec,
     Runner,
     Shared,
     refuse_quantization,
 )
 from warmkiln_service.backends.binding import BoundPlan, with_weights
 from warmkiln_service.backends.packages import is_installed, missing
-from warmkiln_service.backends.tensorrt.engine import Engine
+from warmkiln_service.backends.tensorrt.engine import TensorRtEngine
 from warmkiln_service.backends.tensorrt.library import (
     TIMINGS_FILE,
-    Library,
     Package,
+    TensorRtLibrary,
     TensorRtOptions,
 )
 from warmkiln_service.models.weights import Weights
@@ -33,14 +33,14 @@ from warmkiln_service.recipe import Recipe
 _EXTRAS = {"tensorrt": "tensorrt", "tensorrt_rtx": "tensorrt-rtx"}
 
 
-class Plan:
+class TensorRtPlan:
     """An engine holds weights, so it lasts only as long as something is bound to it."""
 
-    def __init__(self, deserialize: Callable[[], Engine]) -> None:
+    def __init__(self, deserialize: Callable[[], TensorRtEngine]) -> None:
         self._deserialize = deserialize
-        self._engine: Callable[[], Engine | None] = lambda: None
+        self._engine: Callable[[], TensorRtEngine | None] = lambda: None
 
-    def engine(self) -> Engine:
+    def engine(self) -> TensorRtEngine:
         engine = self._engine() or self._deserialize()
         self._engine = weakref.ref(engine)
         return engine
@@ -58,15 +58,15 @@ class TensorRtBackend:
         self._package: Package = options.package or ("tensorrt_rtx" if has_only_rtx else "tensorrt")
 
     @cached_property
-    def _library(self) -> Library:
-        return Library(self._package)
+    def _library(self) -> TensorRtLibrary:
+        return TensorRtLibrary(self._package)
 
     @cached_property
-    def manner(self) -> Manner:
+    def capabilities(self) -> BackendCapabilities:
         shared = [graph.shared_graph()]
         if not self._library.is_rtx:
             shared.append(Shared("tensorrt-timings", self._machine(), (TIMINGS_FILE,)))
-        return Manner(
+        return BackendCapabilities(
             starts_cold=True,
             copies_weights=self.options.weights == "refit",
             shared=tuple(shared),
@@ -74,8 +74,8 @@ class TensorRtBackend:
         )
 
     def availability(self) -> Availability:
-        if obstacle := missing(_EXTRAS[self._package], self._package):
-            return Availability.neither(obstacle)
+        if unavailable := missing(_EXTRAS[self._package], self._package):
+            return Availability.neither(unavailable)
         try:
             is_rtx = self._library.is_rtx
         except (ImportError, OSError) as error:
@@ -96,20 +96,20 @@ class TensorRtBackend:
     def fingerprint(self) -> Mapping[str, str]:
         return {**self._machine(), "backend_options": self.options.for_key(leave_out={"package"})}
 
-    def build(self, blueprint: Blueprint, folder: Path, scratch: Path) -> None:
+    def build(self, build_spec: BuildSpec, folder: Path, scratch: Path) -> None:
         from warmkiln_service.backends.tensorrt.builder import EngineBuilder
 
-        interface = graph.obtain_graph(blueprint, folder)
+        interface = graph.obtain_graph(build_spec, folder)
         if self._on_gpu:
             torch.cuda.set_device(self._device)
         builder = EngineBuilder(self._library, self.options)
         builder.parse(folder, interface)
         builder.write(folder, interface)
 
-    def load(self, folder: Path) -> Plan:
-        return Plan(partial(Engine, self._library, folder, self._device))
+    def load(self, folder: Path) -> TensorRtPlan:
+        return TensorRtPlan(partial(TensorRtEngine, self._library, folder, self._device))
 
-    def bind(self, plan: Plan, weights: Weights) -> Runner:
+    def bind(self, plan: TensorRtPlan, weights: Weights) -> Runner:
         engine = plan.engine()
         interface = engine.interface
         if self.options.weights == "refit":

@@ -1,4 +1,4 @@
-"""A deserialized engine, which holds one model's weights at a time. Only the executor runs it."""
+"""A deserialized engine, which holds one model's weights at a time, on the device thread."""
 
 import weakref
 from collections.abc import Sequence
@@ -11,15 +11,15 @@ from torch import Tensor
 from warmkiln_service.backends.binding import weight_for
 from warmkiln_service.backends.interface import Interface
 from warmkiln_service.backends.onnx import output_names, weight_slots
-from warmkiln_service.backends.tensorrt.library import ENGINE_FILE, Library
+from warmkiln_service.backends.tensorrt.library import ENGINE_FILE, TensorRtLibrary
 from warmkiln_service.models.weights import Weights
 
 _TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BF16", "int64": "INT64"}
 _ALIGNMENT = 256  # of every address that TensorRT is given
 
 
-class Engine:
-    def __init__(self, library: Library, folder: Path, device: torch.device) -> None:
+class TensorRtEngine:
+    def __init__(self, library: TensorRtLibrary, folder: Path, device: torch.device) -> None:
         self.interface = Interface.read(folder)
         self._library, self._device, self._must = library, device, library.must
         self._slots = weight_slots(self.interface)
@@ -67,7 +67,7 @@ class Engine:
         refitter, held = api.Refitter(self._engine, self._library.logger), []
         owners = {name: weights.owner(slot.source.name) for name, slot in self._slots.items()}
 
-        def supply(name: str) -> None:
+        def refit(name: str) -> None:
             slot = self._must(f"be given {name}", self._slots.get(name))
             held.append(tensor := weight_for(slot, weights))
             kind = getattr(api.DataType, _TYPES[slot.dtype])
@@ -79,9 +79,9 @@ class Engine:
         before, self._owners, self._fitted = self._owners, {}, None
         for name in refitter.get_all_weights():
             if name not in before or before[name]() is not owners[name]:
-                supply(name)
+                refit(name)
         for name in refitter.get_missing_weights():  # those that were folded in with the others
-            supply(name)
+            refit(name)
         self._in_order("refit", refitter.refit_cuda_engine_async)
         self._stream.synchronize()
         self._owners = {name: weakref.ref(owner) for name, owner in owners.items()}

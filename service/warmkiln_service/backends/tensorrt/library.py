@@ -24,7 +24,7 @@ class TensorRtOptions(Options, frozen=True):
     optimization_level: int = Field(default=3, ge=0, le=5)
 
 
-class Library:
+class TensorRtLibrary:
     def __init__(self, package: Package) -> None:
         self.api: Any = importlib.import_module(package)
         self.is_rtx = package == "tensorrt_rtx"

@@ -1,4 +1,4 @@
-"""One peer's turn, in a process of its own. It reads an order, and writes its result."""
+"""One peer's turn, in a process of its own. It reads its task, and writes its result."""
 
 import base64
 import importlib
@@ -44,12 +44,12 @@ def _take_turn(runtime: Any, setup: Setup, first_start: bool) -> dict[str, Any]:
 
 
 def _main() -> None:
-    order = json.load(sys.stdin)
-    setup = Setup(Trial(**order["trial"]), order["precision"], Path(order["folder"]))
+    task = json.load(sys.stdin)
+    setup = Setup(Trial(**task["trial"]), task["precision"], Path(task["folder"]))
     keep_freed_memory()
     torch.set_num_threads(setup.trial.threads)
-    runtime = importlib.import_module(f"{__package__}.{order['module']}")
-    print("\n" + json.dumps(_take_turn(runtime, setup, order["first_start"])))
+    runtime = importlib.import_module(f"{__package__}.{task['module']}")
+    print("\n" + json.dumps(_take_turn(runtime, setup, task["first_start"])))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.components.autoencoders import VAE_DECODER
 from warmkiln_service.pipeline.components.unets import UNET_DENOISER
-from warmkiln_service.pipeline.proxies import stand_in
+from warmkiln_service.pipeline.proxies import proxy_module
 from warmkiln_service.serving.hardware import fast_precisions
 
 
@@ -71,7 +71,7 @@ def replace_modules(pipeline: Any, convert: Converter) -> None:
             converted = converted or convert(Flat(component, module, list(inputs)), tensors)
             return (torch.tensor(converted([tensor.numpy() for tensor in tensors])),)
 
-        return stand_in(module, torch.device("cpu"), **{component.method: call})
+        return proxy_module(module, torch.device("cpu"), **{component.method: call})
 
     for component in (UNET_DENOISER, VAE_DECODER):
         setattr(pipeline, component.part, replacement(component))

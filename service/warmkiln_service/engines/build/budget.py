@@ -9,11 +9,11 @@ from warmkiln.errors import ResourceExhaustedError
 _HOUR = 3600
 
 
-class AllowanceSpentError(ResourceExhaustedError):
+class BuildBudgetSpentError(ResourceExhaustedError):
     """The engine is still missing, and has not failed."""
 
 
-class Allowance:
+class BuildBudget:
     def __init__(self, seconds_an_hour: float, now: Callable[[], float] = time.monotonic) -> None:
         self._limit, self._now = seconds_an_hour, now
         self._builds = deque[tuple[float, float]]()  # when each ended, and its seconds
@@ -27,7 +27,7 @@ class Allowance:
             self._builds.popleft()
         for ended, seconds in reversed(self._builds):
             if (spent := spent + seconds) >= self._limit:
-                raise AllowanceSpentError(
+                raise BuildBudgetSpentError(
                     f"misses have had {self._limit:g} s of builds in the last hour, the "
                     "miss_build_seconds_per_hour: call Compile, or try again later",
                     retry_after=ended + _HOUR - now,

@@ -17,7 +17,7 @@ from typing import Any
 from warmkiln.errors import BuildFailedError
 from warmkiln_service.backends.base import Backend
 from warmkiln_service.engines.build import worker
-from warmkiln_service.engines.keys import Need
+from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.scratch import Scratch
 from warmkiln_service.models.architecture import architecture_of
 
@@ -31,38 +31,38 @@ _CONTROLS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
 
 
 @dataclass(frozen=True)
-class Builder:
+class BuildLauncher:
     backends: Mapping[str, Backend[Any]]
     scratch: Scratch
     timeout_seconds: float
 
-    async def build(self, need: Need, destination: Path) -> None:
+    async def build(self, spec: EngineSpec, destination: Path) -> None:
         """Add the plan's files to those in `destination`, or raise BuildFailedError."""
-        order = {
-            "backend": need.backend,
-            "options": self.backends[need.backend].options.model_dump(),
-            "device": str(need.model.device),
-            "family": need.model.family.name,
-            "component": need.call.component.name,
-            "variant": need.call.component.variant,
-            "guided": need.call.shape.guided,
-            "recipe": asdict(need.recipe),
-            "config": architecture_of(need.module),
-            "signature": need.call.signature,
-            "span": need.span and asdict(need.span),
+        description = {
+            "backend": spec.backend,
+            "options": self.backends[spec.backend].options.model_dump(),
+            "device": str(spec.model.device),
+            "family": spec.model.family.name,
+            "component": spec.call.component.name,
+            "variant": spec.call.component.variant,
+            "guided": spec.call.shape.guided,
+            "recipe": asdict(spec.recipe),
+            "config": architecture_of(spec.module),
+            "signature": spec.call.signature,
+            "span": spec.shape_range and asdict(spec.shape_range),
         }
         async with self.scratch.temporary_folder() as folder:
-            (folder / worker.ORDER_FILE).write_text(json.dumps(order))
+            (folder / worker.SPEC_FILE).write_text(json.dumps(description))
             destination.replace(folder / worker.PLAN_FOLDER)
-            if need.recipe.baked:
-                weights = need.call.part.weights
+            if spec.recipe.baked:
+                weights = spec.call.part.weights
                 assert weights, "a module that cannot move gets no engine"
                 await asyncio.to_thread(weights.save, folder / worker.WEIGHTS_FILE)
             if problem := await self._run(folder):
                 ending = _ending(folder / "log")
-                log.error("the log of the build of %s ends:\n%s", need, ending)
+                log.error("the log of the build of %s ends:\n%s", spec, ending)
                 tail = public_tail(ending, self.scratch.folder)
-                raise BuildFailedError(f"the build of {need} {problem}\nIts log ends:\n{tail}")
+                raise BuildFailedError(f"the build of {spec} {problem}\nIts log ends:\n{tail}")
             (folder / worker.PLAN_FOLDER).replace(destination)
 
     async def _run(self, folder: Path) -> str:

@@ -9,11 +9,11 @@ from typing import Literal
 from warmkiln.context import span
 from warmkiln.errors import BuildFailedError
 from warmkiln.v1.cache_pb2 import Lease
-from warmkiln_service.engines.build.budget import Allowance
-from warmkiln_service.engines.cache.leases import Claims, Published
-from warmkiln_service.engines.entries import Record, State, Use
-from warmkiln_service.engines.keys import Need
-from warmkiln_service.engines.loader import Workshop
+from warmkiln_service.engines.build.budget import BuildBudget
+from warmkiln_service.engines.cache.leases import BuildLeases, Published
+from warmkiln_service.engines.entries import EngineEntry, EngineState, EngineUse
+from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.engines.loader import EngineLoader
 
 
 class _Slot:
@@ -34,59 +34,61 @@ class _Slot:
             self._slots.release()
 
 
-class Foreman:
+class BuildQueue:
     def __init__(
         self,
-        workshop: Workshop,
-        claims: Claims,
+        loader: EngineLoader,
+        leases: BuildLeases,
         max_builds: int,
         cache_is_shared: bool,
-        allowance: Allowance,
-        on_build: Callable[[Need, str, float], None],
+        budget: BuildBudget,
+        on_build: Callable[[EngineSpec, str, float], None],
     ) -> None:
         """`on_build` is told how each build ended, and its seconds."""
-        self.allowance, self._on_build = allowance, on_build
-        self.builds = claims.builds
+        self.budget, self._on_build = budget, on_build
+        self.builds = leases.builds
         self.cache_is_shared = cache_is_shared
-        self._workshop = workshop
-        self._claims = claims
+        self._loader = loader
+        self._leases = leases
         self._slots = asyncio.Semaphore(max_builds)
 
-    async def obtain(self, record: Record, retry_seconds: int, warnings: list[str]) -> Use:
+    async def obtain(
+        self, entry: EngineEntry, retry_seconds: int, warnings: list[str]
+    ) -> EngineUse:
         """If the build fails here, the fleet is told to leave it for `retry_seconds`."""
         unwanted = ""
         while True:
             with closing(_Slot(self._slots)) as slot:
                 if self.builds:
                     slot.take()  # before the lookup, so that builds start in the order asked for
-                if use := await self._workshop.without_building(record, warnings, again=True):
+                if use := await self._loader.without_building(entry, warnings, again=True):
                     return use
-                claim = await self._claim(record, unwanted, slot, warnings)
-                if not isinstance(claim, Published):
-                    return await self._build(record, claim, slot, retry_seconds, warnings)
-                unwanted = claim.digest  # if we come round again, it was of no use
+                grant = await self._acquire(entry, unwanted, slot, warnings)
+                if not isinstance(grant, Published):
+                    return await self._build(entry, grant, slot, retry_seconds, warnings)
+                unwanted = grant.digest  # if we come round again, it was of no use
 
-    async def _claim(
-        self, record: Record, unwanted: str, slot: _Slot, warnings: list[str]
+    async def _acquire(
+        self, entry: EngineEntry, unwanted: str, slot: _Slot, warnings: list[str]
     ) -> Lease | Published | None:
         def on_waiting() -> None:
             slot.close()
-            if record.state is not State.WAITING:
-                record.enter(State.WAITING)
+            if entry.state is not EngineState.WAITING:
+                entry.enter(EngineState.WAITING)
 
         if not self.builds:
             on_waiting()
-            return await self._claims.await_another(record.need, unwanted, warnings)
+            return await self._leases.await_another(entry.spec, unwanted, warnings)
         # The slot comes first, or one replica would hold the leases on all that it has queued.
-        if not slot.take().done() and (published := await self._queue(record, unwanted, slot)):
+        if not slot.take().done() and (published := await self._queue(entry, unwanted, slot)):
             return published
-        return await self._claims.claim(
-            record.need, unwanted, lambda: record.is_awaited, on_waiting, warnings
+        return await self._leases.acquire(
+            entry.spec, unwanted, lambda: entry.is_awaited, on_waiting, warnings
         )
 
-    async def _queue(self, record: Record, unwanted: str, slot: _Slot) -> Published | None:
+    async def _queue(self, entry: EngineEntry, unwanted: str, slot: _Slot) -> Published | None:
         """Wait for a slot, unless another replica publishes the plan first."""
-        watching = asyncio.create_task(self._claims.until_published(record.need, unwanted))
+        watching = asyncio.create_task(self._leases.until_published(entry.spec, unwanted))
         try:
             await asyncio.wait([slot.take(), watching], return_when=asyncio.FIRST_COMPLETED)
             return watching.result() if watching.done() else None
@@ -95,40 +97,40 @@ class Foreman:
 
     async def _build(
         self,
-        record: Record,
+        entry: EngineEntry,
         lease: Lease | None,
         slot: _Slot,
         retry_seconds: int,
         warnings: list[str],
-    ) -> Use:
-        async with self._claims.holding(lease):
-            if record.state is State.WAITING:
-                record.enter(State.QUEUED)
+    ) -> EngineUse:
+        async with self._leases.holding(lease):
+            if entry.state is EngineState.WAITING:
+                entry.enter(EngineState.QUEUED)
             await slot.take()
-            if record.on_a_miss:
-                self.allowance.check()  # the builds ahead of it may have spent the rest
+            if entry.on_a_miss:
+                self.budget.check()  # the builds ahead of it may have spent the rest
             try:
-                with self._counted(record):
-                    return await self._workshop.build(record, lease, warnings)
+                with self._counted(entry):
+                    return await self._loader.build(entry, lease, warnings)
             except BuildFailedError as error:
                 # A failed check may be the fault of these weights, and must not stop other models.
-                checked = record.state is State.CHECKING
-                if lease and await self._claims.report_failure(
+                checked = entry.state is EngineState.CHECKING
+                if lease and await self._leases.report_failure(
                     lease, str(error), retry_seconds, only_these_weights=checked
                 ):
-                    record.fleet_remembers = self.cache_is_shared
+                    entry.fleet_remembers = self.cache_is_shared
                 raise
 
     @contextmanager
-    def _counted(self, record: Record) -> Iterator[None]:
+    def _counted(self, entry: EngineEntry) -> Iterator[None]:
         started, result = time.monotonic(), "failed"
         try:
             with span("build") as current:
-                current.set_attributes({"engine": str(record.need), "key": record.need.digest})
+                current.set_attributes({"engine": str(entry.spec), "key": entry.spec.digest})
                 yield
             result = "built"
         finally:
             seconds = time.monotonic() - started
-            self._on_build(record.need, result, seconds)
-            if record.on_a_miss:
-                self.allowance.spend(seconds)
+            self._on_build(entry.spec, result, seconds)
+            if entry.on_a_miss:
+                self.budget.spend(seconds)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from warmkiln_service.quiet import quiet_libraries
 
-ORDER_FILE = "order.json"
+SPEC_FILE = "order.json"
 PLAN_FOLDER = "plan"
 WEIGHTS_FILE = "weights.safetensors"
 _NICENESS = 10
@@ -38,33 +38,36 @@ def _build(folder: Path) -> None:
     import torch
 
     from warmkiln_service.backends import open_backends
-    from warmkiln_service.backends.base import Blueprint, Signature, Span
+    from warmkiln_service.backends.base import BuildSpec, ShapeRange, Signature
     from warmkiln_service.models.architecture import without_weights
     from warmkiln_service.pipeline import components
     from warmkiln_service.pipeline.families import FAMILIES
     from warmkiln_service.recipe import Recipe
 
-    order = json.loads((folder / ORDER_FILE).read_bytes())
+    description = json.loads((folder / SPEC_FILE).read_bytes())
 
     def sizes(listed: dict[str, list[int]]) -> Signature:
         return {name: tuple(size) for name, size in listed.items()}
 
-    family = FAMILIES[order["family"]]
-    component = family.component(order["component"], order["variant"])
-    blueprint = Blueprint(
-        without_weights(component.kind, order["config"]),
+    family = FAMILIES[description["family"]]
+    component = family.component(description["component"], description["variant"])
+    build_spec = BuildSpec(
+        without_weights(component.kind, description["config"]),
         component.run,
-        sizes(order["signature"]),
-        Recipe(**order["recipe"]),
+        sizes(description["signature"]),
+        Recipe(**description["recipe"]),
         exact=components.EXACT_INPUTS,
-        repeated=component.repeated if order["guided"] else (),
-        lasting=component.lasting,
-        span=order["span"] and Span(**{name: sizes(each) for name, each in order["span"].items()}),
-        weights_file=folder / WEIGHTS_FILE if order["recipe"]["baked"] else None,
+        repeated=component.repeated if description["guided"] else (),
+        invariant_inputs=component.invariant_inputs,
+        shape_range=description["span"]
+        and ShapeRange(**{name: sizes(each) for name, each in description["span"].items()}),
+        weights_file=folder / WEIGHTS_FILE if description["recipe"]["baked"] else None,
     )
-    name = order["backend"]
-    backend = open_backends(torch.device(order["device"]), {name: order["options"]})[name]
-    backend.build(blueprint, folder / PLAN_FOLDER, folder)
+    name = description["backend"]
+    backend = open_backends(torch.device(description["device"]), {name: description["options"]})[
+        name
+    ]
+    backend.build(build_spec, folder / PLAN_FOLDER, folder)
 
 
 if __name__ == "__main__":

@@ -19,10 +19,10 @@ from warmkiln.errors import (
 )
 from warmkiln.manifests import Key
 from warmkiln.v1.cache_pb2 import Lease
-from warmkiln_service.engines.cache.connection import CacheLink, is_outage
+from warmkiln_service.engines.cache.connection import CacheConnection, is_outage
 from warmkiln_service.engines.cache.local_copy import LocalCopy
 from warmkiln_service.engines.entries import Engine, Plan
-from warmkiln_service.engines.keys import Need, plan_key_of
+from warmkiln_service.engines.keys import EngineSpec, plan_key_of
 from warmkiln_service.engines.scratch import Scratch
 
 log = logging.getLogger(__name__)
@@ -32,12 +32,12 @@ _FIRST_REST_SECONDS, _LONGEST_REST_SECONDS = 2, 300
 _DISCARDED = "a cached plan was damaged or did not load, and was discarded"
 
 
-class SharedCache:
+class EngineCache:
     """Each method adds to `warnings` what the caller should hear."""
 
     def __init__(
         self,
-        link: CacheLink,
+        connection: CacheConnection,
         copy: LocalCopy | None,
         scratch: Scratch,
         holder: str,
@@ -46,7 +46,7 @@ class SharedCache:
     ) -> None:
         """`check_owner` raises UntrustedEntryError if a stranger could be answering."""
         self._check_owner = check_owner
-        self._link = link
+        self._connection = connection
         self._copy = copy
         self._scratch = scratch
         self._holder = holder
@@ -58,12 +58,12 @@ class SharedCache:
 
     @property
     def is_up(self) -> bool:
-        return self._link.is_up
+        return self._connection.is_up
 
     @property
     def takes_entries(self) -> bool:
         """Whether it is worth offering again what it has not yet taken."""
-        return self._link.is_up and time.monotonic() >= self._resting_until
+        return self._connection.is_up and time.monotonic() >= self._resting_until
 
     async def lookup(
         self, key: Key, warnings: list[str], *, peek: bool = False, follow_up: bool = False
@@ -84,9 +84,9 @@ class SharedCache:
             return found
 
         found = None
-        with self._link.excused(warnings):
+        with self._connection.excused(warnings):
             try:
-                found = await self._link.call(ask)
+                found = await self._connection.call(ask)
             except UntrustedEntryError as error:
                 log.warning("ignoring %s: %s", manifests.key_digest(key)[:12], error)
                 if (warning := f"{error}, so it was not used") not in warnings:
@@ -99,13 +99,15 @@ class SharedCache:
     async def download(self, hit: Hit, plan: Plan, warnings: list[str]) -> bool:
         if self._copy and await self._copy.download(hit, plan.folder, warnings):
             return True
-        with self._link.excused(warnings):
+        with self._connection.excused(warnings):
             try:
-                await self._link.call(lambda cache: cache.download(hit, plan.folder))
+                await self._connection.call(lambda cache: cache.download(hit, plan.folder))
             except (DataLossError, NotFoundError) as error:
                 log.warning("a cached plan did not read back: %s", error)
                 warnings.append(_DISCARDED)
-                await self._link.call(lambda cache: cache.invalidate(hit, only_if_damaged=True))
+                await self._connection.call(
+                    lambda cache: cache.invalidate(hit, only_if_damaged=True)
+                )
                 return False
             if self._copy:
                 await self._copy.keep([hit], plan.files(), False, warnings)
@@ -120,24 +122,24 @@ class SharedCache:
         if self._copy:
             await self._copy.discard(hit, warnings)
         if self._writes:
-            with self._link.excused(warnings):
-                await self._link.call(lambda cache: cache.invalidate(hit))
+            with self._connection.excused(warnings):
+                await self._connection.call(lambda cache: cache.invalidate(hit))
 
     async def publish(
-        self, need: Need, made: Engine | Plan, lease: Lease | None, warnings: list[str]
+        self, spec: EngineSpec, made: Engine | Plan, lease: Lease | None, warnings: list[str]
     ) -> bool:
         """False if the caller has to try again later. A bare plan has not been checked."""
         if not self._writes:
             return True
         files = (made if isinstance(made, Plan) else made.plan).files()
-        hits = await asyncio.to_thread(self._seal, need, made)
+        hits = await asyncio.to_thread(self._seal, spec, made)
         return await self._offer(hits, files, lease, warnings)
 
     async def publish_facts(
         self, key: Key, facts: Mapping[str, str], lease: Lease | None, warnings: list[str]
     ) -> None:
         if self._writes:
-            hit = self._link.client.seal(manifests.new_manifest(key, [], facts))
+            hit = self._connection.client.seal(manifests.new_manifest(key, [], facts))
             await self._offer([hit], [], lease, warnings)
 
     async def _offer(
@@ -162,7 +164,7 @@ class SharedCache:
 
     async def _forward(self, copy: LocalCopy, key: Key) -> bool:
         async with self._scratch.temporary_folder() as folder:
-            if not self._link.is_up:
+            if not self._connection.is_up:
                 return False
             hit = await copy.find(key, [])
             readable = hit and await copy.download(hit, folder, [])
@@ -171,7 +173,7 @@ class SharedCache:
         await copy.settle(key)
         return True
 
-    def _seal(self, need: Need, made: Engine | Plan) -> list[Hit]:
+    def _seal(self, spec: EngineSpec, made: Engine | Plan) -> list[Hit]:
         """The engine's entry names the plan's blobs too: they are exactly what was checked.
 
         It goes first, because the plan's entry wakes replicas that then look for both.
@@ -181,13 +183,13 @@ class SharedCache:
         facts = {"build_seconds": f"{plan.build_seconds:.1f}"}
         entries = [
             manifests.new_manifest(key, [each for each in blobs if each.name in names])
-            for key, names in need.shared
+            for key, names in spec.shared
         ]
         if isinstance(made, Engine):
             checked = facts | {"relative_error": f"{made.relative_error:.3e}"}
-            entries.append(manifests.new_manifest(need.key, blobs, checked))
-        entries.append(manifests.new_manifest(need.plan_key, blobs, facts))
-        return list(map(self._link.client.seal, entries))
+            entries.append(manifests.new_manifest(spec.key, blobs, checked))
+        entries.append(manifests.new_manifest(spec.plan_key, blobs, facts))
+        return list(map(self._connection.client.seal, entries))
 
     async def _send(
         self, hits: Sequence[Hit], files: Sequence[Path], lease: Lease | None, warnings: list[str]
@@ -203,13 +205,13 @@ class SharedCache:
             return True
 
         try:
-            sent = await self._link.call(send, insist=lease is not None)
+            sent = await self._connection.call(send, insist=lease is not None)
         except AbortedError:
             log.warning("the cache refused a build, because its lease had ended")
             warnings.append("the cache refused this replica's build, because its lease had ended")
             return False
         except WarmkilnError as error:
-            self._link.warn(error, warnings)
+            self._connection.warn(error, warnings)
             if not is_outage(error):  # it is full, or we may not write: that takes an operator
                 rest = _FIRST_REST_SECONDS * 2 ** min(self._refusals, 20)
                 self._resting_until = time.monotonic() + min(rest, _LONGEST_REST_SECONDS)

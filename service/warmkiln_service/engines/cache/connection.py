@@ -31,7 +31,7 @@ def is_outage(error: WarmkilnError) -> bool:
     return error.code in _OUTAGES
 
 
-class CacheLink:
+class CacheConnection:
     def __init__(self, clients: Watched[CacheClient], name: str, consequence: str) -> None:
         """`name` and `consequence` word the warning that callers get."""
         self.client, self._clients = clients.current(), clients

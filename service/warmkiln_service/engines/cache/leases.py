@@ -22,8 +22,8 @@ from warmkiln.errors import (
 )
 from warmkiln.transport import HEARTBEAT_SECONDS, MAX_FAILURE_CHARACTERS
 from warmkiln.v1.cache_pb2 import AcquireBuildResponse, Lease
-from warmkiln_service.engines.cache.connection import CacheLink, is_outage
-from warmkiln_service.engines.keys import Need
+from warmkiln_service.engines.cache.connection import CacheConnection, is_outage
+from warmkiln_service.engines.keys import EngineSpec
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class NobodyBuildsError(FailedPreconditionError):
 
 
 @dataclass(frozen=True)
-class Terms:
+class LeaseSettings:
     holder: str
     builds: bool
     lease_seconds: int
@@ -51,22 +51,22 @@ class Terms:
     max_waits: int
 
 
-class Claims:
+class BuildLeases:
     """`unwanted` is the digest of a manifest that this replica could not use."""
 
-    def __init__(self, link: CacheLink, terms: Terms) -> None:
+    def __init__(self, connection: CacheConnection, terms: LeaseSettings) -> None:
         self.builds = terms.builds
-        self._link = link
+        self._connection = connection
         self._terms = terms
         # One for each wait or lease, so that no renewal queues behind a download.
-        self._threads = ThreadPoolExecutor(2 * terms.max_waits, "cache-claims")
+        self._threads = ThreadPoolExecutor(2 * terms.max_waits, "cache-leases")
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    async def claim(
+    async def acquire(
         self,
-        need: Need,
+        spec: EngineSpec,
         unwanted: str,
         is_awaited: Callable[[], bool],
         on_waiting: Callable[[], None],
@@ -75,13 +75,13 @@ class Claims:
         """None if the cache cannot settle it, and this replica should build for itself."""
         # If the cache only restarts, replicas should not all build what it may have, or soon get.
         another_builds, heard_at = False, time.monotonic()
-        async with aclosing(self._events(need, unwanted, watch_only=False)) as events:
+        async with aclosing(self._events(spec, unwanted, watch_only=False)) as events:
             async for event in events:
                 if isinstance(event, WarmkilnError):
                     can_wait = another_builds or not is_awaited()
                     is_brief = time.monotonic() - heard_at < self._terms.lease_seconds
                     if not (can_wait and is_brief and is_outage(event)):
-                        self._link.warn(event, warnings)
+                        self._connection.warn(event, warnings)
                         break
                 elif event.HasField("lease"):
                     return event.lease
@@ -92,33 +92,35 @@ class Claims:
                 on_waiting()
         return None
 
-    async def await_another(self, need: Need, unwanted: str, warnings: list[str]) -> Published:
+    async def await_another(
+        self, spec: EngineSpec, unwanted: str, warnings: list[str]
+    ) -> Published:
         """Waits for as long as someone is building, and `wait_seconds` for someone to start."""
-        patience, loop = self._terms.wait_seconds, asyncio.get_running_loop()
+        wait_seconds, loop = self._terms.wait_seconds, asyncio.get_running_loop()
         try:
-            async with asyncio.timeout(patience) as limit:
+            async with asyncio.timeout(wait_seconds) as limit:
 
                 def hear(event: AcquireBuildResponse | WarmkilnError) -> None:
                     if isinstance(event, WarmkilnError):
-                        self._link.warn(event, warnings)
+                        self._connection.warn(event, warnings)
                     elif event.HasField("waiting"):
-                        limit.reschedule(loop.time() + HEARTBEAT_SECONDS + patience)
+                        limit.reschedule(loop.time() + HEARTBEAT_SECONDS + wait_seconds)
 
-                return await self.until_published(need, unwanted, hear)
+                return await self.until_published(spec, unwanted, hear)
         except TimeoutError:
             raise NobodyBuildsError(
-                f"this replica never builds, and no other started on {need} within {patience} s"
+                f"this replica never builds, and no other started on {spec} within {wait_seconds} s"
                 f"{''.join(f' ({warning})' for warning in warnings[:1])}: "
                 "call Compile on a replica that builds, with the same settings and hardware"
             ) from None
 
     async def until_published(
         self,
-        need: Need,
+        spec: EngineSpec,
         unwanted: str,
         hear: Callable[[AcquireBuildResponse | WarmkilnError], None] = lambda event: None,
     ) -> Published:
-        async with aclosing(self._events(need, unwanted, watch_only=True)) as events:
+        async with aclosing(self._events(spec, unwanted, watch_only=True)) as events:
             while True:
                 hear(event := await anext(events))
                 if not isinstance(event, WarmkilnError) and (published := _ending(event)):
@@ -134,14 +136,14 @@ class Claims:
             yield
         finally:
             renewing.cancel()
-            await self._insist(partial(self._link.client.release_build, lease))
+            await self._insist(partial(self._connection.client.release_build, lease))
 
     async def report_failure(
         self, lease: Lease, failure: str, retry_seconds: int, only_these_weights: bool
     ) -> bool:
         """Ends the lease. Says whether the cache heard."""
         return await self._insist(
-            lambda: self._link.client.release_build(
+            lambda: self._connection.client.release_build(
                 lease,
                 failure[:MAX_FAILURE_CHARACTERS],
                 retry_seconds=retry_seconds,
@@ -153,7 +155,7 @@ class Claims:
         while True:
             await asyncio.sleep(self._terms.lease_seconds / 4)
             try:
-                await self._insist(partial(self._link.client.renew_build, lease))
+                await self._insist(partial(self._connection.client.renew_build, lease))
             except AbortedError:
                 log.warning("the lease on %s has ended; building on", lease.key_digest[:12])
                 return
@@ -161,31 +163,31 @@ class Claims:
     async def _insist(self, call: Callable[[], None]) -> bool:
         """Even during an outage: one that is over by now should not cost a lease."""
         try:
-            with self._link.in_use(insist=True):
+            with self._connection.in_use(insist=True):
                 await asyncio.wrap_future(self._threads.submit(copy_context().run, call))
         except AbortedError:
             raise
         except WarmkilnError as error:
-            self._link.warn(error, [])
+            self._connection.warn(error, [])
             return False
         return True
 
     async def _events(
-        self, need: Need, unwanted: str, watch_only: bool
+        self, spec: EngineSpec, unwanted: str, watch_only: bool
     ) -> AsyncGenerator[AcquireBuildResponse | WarmkilnError, None]:
         """Without end: after an error it connects again."""
         acquire = partial(
             CacheClient.acquire_build,
-            key=need.plan_key,
+            key=spec.plan_key,
             holder=self._terms.holder,
             lease_seconds=self._terms.lease_seconds,
             unwanted_digest=unwanted,
-            purpose=need.digest,
+            purpose=spec.digest,
             watch_only=watch_only,
         )
         while True:
             try:
-                with self._link.in_use(), closing(acquire(self._link.client)) as stream:
+                with self._connection.in_use(), closing(acquire(self._connection.client)) as stream:
                     while True:
                         yield await self._next(stream)
             except WarmkilnError as error:
@@ -193,7 +195,7 @@ class Claims:
                 await asyncio.sleep(_RECONNECT_SECONDS if is_outage(error) else HEARTBEAT_SECONDS)
 
     async def _next(self, stream: BuildEvents) -> AcquireBuildResponse:
-        seconds = self._link.client.timeout + HEARTBEAT_SECONDS
+        seconds = self._connection.client.timeout + HEARTBEAT_SECONDS
         waiting = asyncio.wrap_future(self._threads.submit(lambda: next(stream, None)))
         try:
             async with asyncio.timeout(seconds):

@@ -11,7 +11,7 @@ from warmkiln import CacheClient
 from warmkiln.cache_client import Hit
 from warmkiln.errors import DataLossError, NotFoundError, UntrustedEntryError
 from warmkiln.manifests import Key, key_digest
-from warmkiln_service.engines.cache.connection import CacheLink
+from warmkiln_service.engines.cache.connection import CacheConnection
 
 log = logging.getLogger(__name__)
 
@@ -19,8 +19,8 @@ log = logging.getLogger(__name__)
 class LocalCopy:
     """Each method adds to `warnings` what the caller should hear."""
 
-    def __init__(self, link: CacheLink) -> None:
-        self._link = link
+    def __init__(self, connection: CacheConnection) -> None:
+        self._connection = connection
 
     async def find(self, key: Key, warnings: list[str], *, owed_only: bool = False) -> Hit | None:
         def find(copy: CacheClient) -> Hit | None:
@@ -33,16 +33,16 @@ class LocalCopy:
                 return None
             return found if isinstance(found, Hit) else None
 
-        with self._link.excused(warnings):
-            return await self._link.call(find)
+        with self._connection.excused(warnings):
+            return await self._connection.call(find)
         return None
 
     async def download(self, hit: Hit, folder: Path, warnings: list[str]) -> bool:
         if await self.find(hit.manifest.key.fields, warnings) != hit:
             return False
-        with self._link.excused(warnings):
+        with self._connection.excused(warnings):
             try:
-                await self._link.call(lambda copy: copy.download(hit, folder))
+                await self._connection.call(lambda copy: copy.download(hit, folder))
                 return True
             except (DataLossError, NotFoundError) as error:
                 log.warning("discarding a local copy: %s", error)
@@ -57,20 +57,20 @@ class LocalCopy:
                 copy.store(hit, files)
                 copy.pin(key_digest(hit.manifest.key.fields), owed)
 
-        with self._link.excused(warnings):
-            await self._link.call(keep)
+        with self._connection.excused(warnings):
+            await self._connection.call(keep)
             return True
         return False
 
     async def discard(self, hit: Hit, warnings: list[str]) -> None:
-        with self._link.excused(warnings):
-            await self._link.call(lambda copy: copy.invalidate(hit))
+        with self._connection.excused(warnings):
+            await self._connection.call(lambda copy: copy.invalidate(hit))
 
     async def owed(self) -> list[Key]:
-        entries = await self._link.call(lambda copy: list(copy.entries(pinned_only=True)))
+        entries = await self._connection.call(lambda copy: list(copy.entries(pinned_only=True)))
         keys = [dict(entry.manifest.key.fields) for entry in entries]
         return sorted(keys, key=len, reverse=True)  # engines before their plans, as when built
 
     async def settle(self, key: Key) -> None:
-        with self._link.excused([]):
-            await self._link.call(lambda copy: copy.pin(key_digest(key), False))
+        with self._connection.excused([]):
+            await self._connection.call(lambda copy: copy.pin(key_digest(key), False))

@@ -5,16 +5,16 @@ from contextlib import AsyncExitStack, closing, suppress
 from functools import partial
 
 from warmkiln.errors import FailedPreconditionError, UntrustedEntryError
-from warmkiln_cache.eviction import Limits
+from warmkiln_cache.eviction import CacheLimits
 from warmkiln_cache.hosting.accounts import server_is_trusted, trusted_uids
 from warmkiln_cache.hosting.addresses import is_loopback, split_address
 from warmkiln_cache.hosting.telemetry import Telemetry
 from warmkiln_cache.hosting.watched import Watched
 from warmkiln_cache.server import CACHE_FOLDER, embedded_cache
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.engines.cache.client import SharedCache
-from warmkiln_service.engines.cache.connection import CacheLink
-from warmkiln_service.engines.cache.leases import Claims, Terms
+from warmkiln_service.engines.cache.client import EngineCache
+from warmkiln_service.engines.cache.connection import CacheConnection
+from warmkiln_service.engines.cache.leases import BuildLeases, LeaseSettings
 from warmkiln_service.engines.cache.local_copy import LocalCopy
 from warmkiln_service.engines.scratch import Scratch
 
@@ -24,18 +24,18 @@ _COPY_FOLDER = "plans"
 
 async def open_caches(
     settings: Settings, scratch: Scratch, telemetry: Telemetry, stack: AsyncExitStack
-) -> tuple[SharedCache, Claims]:
+) -> tuple[EngineCache, BuildLeases]:
     async def embedded(folder: str) -> str:
         # Leases and failures from an earlier run would only make a lone replica wait for itself.
-        limits = Limits(settings.local_cache_size)
+        limits = CacheLimits(settings.local_cache_size)
         opening = embedded_cache(settings.data_dir, limits, folder, True, telemetry)
         return await stack.enter_async_context(opening)
 
-    def link(address: str, name: str, consequence: str) -> CacheLink:
+    def connection(address: str, name: str, consequence: str) -> CacheConnection:
         local = address != settings.cache
         connect = partial(settings.connect, address, settings.cache_timeout_seconds, local=local)
         clients = Watched(() if local else settings.rotating_files, connect)
-        return stack.enter_context(closing(CacheLink(clients, name, consequence)))
+        return stack.enter_context(closing(CacheConnection(clients, name, consequence)))
 
     check_owner = partial(_check_owner, settings, trusted_uids(settings.cache_account))
     builds = settings.build != "never"
@@ -44,15 +44,19 @@ async def open_caches(
         if builds
         else "this replica has only its own copy of plans until the cache is back"
     )
-    main = link(settings.cache or await embedded(CACHE_FOLDER), "the cache service", without_it)
+    main = connection(
+        settings.cache or await embedded(CACHE_FOLDER), "the cache service", without_it
+    )
     copy = None
     if settings.cache and settings.local_copy:
         address = await embedded(_COPY_FOLDER)
-        copy = LocalCopy(link(address, "the local copy of plans", "a restart will need the cache"))
+        copy = LocalCopy(
+            connection(address, "the local copy of plans", "a restart will need the cache")
+        )
     holder = f"{settings.replica[:240]}/{uuid.uuid4().hex[:6]}"  # replicas may share a name
     waits = settings.build_lease_seconds, settings.build_wait_seconds, settings.max_pending_builds
-    claims = stack.enter_context(closing(Claims(main, Terms(holder, builds, *waits))))
-    return SharedCache(main, copy, scratch, holder, builds, check_owner), claims
+    leases = stack.enter_context(closing(BuildLeases(main, LeaseSettings(holder, builds, *waits))))
+    return EngineCache(main, copy, scratch, holder, builds, check_owner), leases
 
 
 def _check_owner(settings: Settings, uids: frozenset[int]) -> None:

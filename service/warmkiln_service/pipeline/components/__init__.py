@@ -1,4 +1,4 @@
-"""The modules that engines can stand in for, and how their calls become named fp32 tensors."""
+"""The modules that can run on engines, and how their calls become named fp32 tensors."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -46,7 +46,7 @@ class Component:
     inert_config: tuple[str, ...] = ()  # settings with no effect on the engine
     variant: str = ""  # tells apart two ways to run one module
     repeated: tuple[str, ...] = ()  # under guidance, the second half of these inputs is the first
-    lasting: tuple[str, ...] = ()  # inputs that are the same at every step
+    invariant_inputs: tuple[str, ...] = ()  # inputs that are the same at every step
 
     def run_eager(self, module: Any, precision: Precision, inputs: Tensors) -> Tensors:
         """As an engine does, it takes and gives fp32, and computes at the module's precision."""

@@ -102,7 +102,7 @@ UNET_DENOISER = Component(
     blank=_blank_noise,
     inert_config=("sample_size",),
     repeated=("sample", "timestep"),
-    lasting=("encoder_hidden_states",),
+    invariant_inputs=("encoder_hidden_states",),
 )
 UNET_SHALLOW_STEP = replace(
     UNET_DENOISER,
@@ -132,5 +132,5 @@ KANDINSKY_DENOISER = replace(
     UNET_DENOISER,
     run=lambda unet, inputs: {"output": unet(**_arguments(inputs), return_dict=False)[0]},
     own_shape=lambda shape: replace(shape, prompt_tokens=0),
-    lasting=(),
+    invariant_inputs=(),
 )

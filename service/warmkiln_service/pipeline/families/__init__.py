@@ -6,7 +6,7 @@ from typing import Any
 
 from warmkiln_service.pipeline.families.base import Family
 from warmkiln_service.pipeline.families.flow import FLUX, SD3
-from warmkiln_service.pipeline.families.generic import foreign_family
+from warmkiln_service.pipeline.families.generic import generic_family
 from warmkiln_service.pipeline.families.stable_diffusion import (
     STABLE_DIFFUSION,
     STABLE_DIFFUSION_XL,
@@ -29,4 +29,4 @@ COMPONENT_NAMES = tuple(
 def family_of(index: Mapping[str, Any], place: object) -> Family:
     """`index` is a model_index.json, and `place` is for messages."""
     known = (each for each in FAMILIES.values() if index.get("_class_name") in each.classes)
-    return next(known, None) or foreign_family(index, place)
+    return next(known, None) or generic_family(index, place)

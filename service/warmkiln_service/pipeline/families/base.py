@@ -8,7 +8,7 @@ from torch import Tensor
 
 from warmkiln_service.pipeline import schedulers
 from warmkiln_service.pipeline.components import Component
-from warmkiln_service.pipeline.prompts import Encoded, Reader
+from warmkiln_service.pipeline.prompts import Encoded, PromptEncoder
 
 Task = Literal["text", "image", "inpaint"]
 PRIOR = "prior_"  # starts the name of each of a prior's parts
@@ -49,7 +49,7 @@ class Traits:
         return self.guidance in ("batch", "distilled")
 
 
-class Scene(Protocol):
+class PassContext(Protocol):
     """What a family may ask of a request."""
 
     def encoded(self, *, negative: bool = False) -> Encoded | None:
@@ -75,9 +75,11 @@ class Family:
     denoiser: Component
     decoder: Component
     traits: Callable[[Mapping[str, Any], Mapping[str, Any]], Traits]  # of its parts and options
-    conditions: Callable[[Scene], Mapping[str, Any]]  # the pipeline's arguments for the prompts
+    conditions: Callable[
+        [PassContext], Mapping[str, Any]
+    ]  # the pipeline's arguments for the prompts
     other_parts: Mapping[str, Any]  # the classes of those that never get engines
-    readers: tuple[Reader, ...] = ()
+    readers: tuple[PromptEncoder, ...] = ()
     more: tuple[Component, ...] = ()
     controlled: Mapping[Task, Any] = field(default_factory=dict)  # pipelines with ControlNets
     prior: Any = None  # its pipeline
@@ -90,7 +92,7 @@ class Family:
     signed_pipelines: tuple[Any, ...] = ()  # their tensors go from -1 to 1, and not from 0
     needs_range: bool = False  # it was trained in bf16, and may overflow fp16
     misfit: Callable[[Mapping[str, Any]], str] = lambda parts: ""  # why parts cannot work together
-    eager_reason: str = ""  # if it is set, the pipeline runs whole, with no stand-ins
+    eager_reason: str = ""  # if it is set, the pipeline runs whole, with no proxy modules
     runtime: str = ""  # if it is set, the files are that runtime's graphs, and nothing is built
 
     @property
@@ -118,13 +120,15 @@ class Family:
         )
 
 
-def with_negative(scene: Scene, embed: Callable[[Encoded], Mapping[str, Tensor]]) -> dict[str, Any]:
+def with_negative(
+    context: PassContext, embed: Callable[[Encoded], Mapping[str, Tensor]]
+) -> dict[str, Any]:
     """A pipeline's arguments for both prompts."""
-    tensors = dict(embed(scene.encoded() or {}))
-    if scene.zeroes_the_negative():
+    tensors = dict(embed(context.encoded() or {}))
+    if context.zeroes_the_negative():
         tensors |= {
             f"negative_{name}": each.new_zeros(each.shape) for name, each in tensors.items()
         }
-    elif negative := scene.encoded(negative=True):
+    elif negative := context.encoded(negative=True):
         tensors |= {f"negative_{name}": each for name, each in embed(negative).items()}
-    return scene.for_each_image(tensors)
+    return context.for_each_image(tensors)

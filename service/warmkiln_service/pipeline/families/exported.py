@@ -16,7 +16,7 @@ from warmkiln_service.pipeline.families.stable_diffusion import (
     STABLE_DIFFUSION,
     STABLE_DIFFUSION_XL,
 )
-from warmkiln_service.pipeline.prompts import Reader
+from warmkiln_service.pipeline.prompts import PromptEncoder
 
 _NO_VARIANCE = -30.0  # the lowest logarithm of one that diffusers takes
 
@@ -52,7 +52,7 @@ def _whole(module: Any, inputs: Tensors) -> Tensors:
     return _first(module.graphs[""](inputs))
 
 
-def _from_graphs(family: Family, readers: tuple[Reader, ...]) -> Family:
+def _from_graphs(family: Family, readers: tuple[PromptEncoder, ...]) -> Family:
     return replace(
         family,
         name=f"{family.name}-onnx",
@@ -67,7 +67,7 @@ def _from_graphs(family: Family, readers: tuple[Reader, ...]) -> Family:
 
 
 ONNX_SD = _from_graphs(
-    STABLE_DIFFUSION, (Reader("tokenizer", replace(encoders.CLIP_TEXT, run=_whole)),)
+    STABLE_DIFFUSION, (PromptEncoder("tokenizer", replace(encoders.CLIP_TEXT, run=_whole)),)
 )
 ONNX_SDXL = _from_graphs(
     STABLE_DIFFUSION_XL,

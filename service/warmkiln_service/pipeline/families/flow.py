@@ -10,8 +10,14 @@ from torch import Tensor
 from transformers import CLIPTokenizer, T5Tokenizer
 
 from warmkiln_service.pipeline.components import autoencoders, encoders, transformers
-from warmkiln_service.pipeline.families.base import Defaults, Family, Scene, Traits, with_negative
-from warmkiln_service.pipeline.prompts import Encoded, Reader
+from warmkiln_service.pipeline.families.base import (
+    Defaults,
+    Family,
+    PassContext,
+    Traits,
+    with_negative,
+)
+from warmkiln_service.pipeline.prompts import Encoded, PromptEncoder
 
 _SD3_T5_TOKENS, _FLUX_T5_TOKENS, _SCHNELL_T5_TOKENS = 256, 512, 256
 _FLUX_LATENT_SIDE, _FLUX_PATCH = 128, 2
@@ -32,8 +38,8 @@ def _sd3_traits(parts: Mapping[str, Any], options: Mapping[str, Any]) -> Traits:
     )
 
 
-def _sd3_conditions(scene: Scene) -> Mapping[str, Any]:
-    width = scene.config("transformer").joint_attention_dim
+def _sd3_conditions(context: PassContext) -> Mapping[str, Any]:
+    width = context.config("transformer").joint_attention_dim
 
     def embed(encoded: Encoded) -> dict[str, Tensor]:
         clips = encoded["text_encoder"], encoded["text_encoder_2"]
@@ -43,7 +49,7 @@ def _sd3_conditions(scene: Scene) -> Mapping[str, Any]:
         pooled = torch.cat([each["pooled"] for each in clips], -1)
         return {"prompt_embeds": tokens, "pooled_prompt_embeds": pooled}
 
-    return with_negative(scene, embed)
+    return with_negative(context, embed)
 
 
 def _flux_traits(parts: Mapping[str, Any], options: Mapping[str, Any]) -> Traits:
@@ -83,9 +89,9 @@ SD3 = Family(
         "inpaint": diffusers.StableDiffusion3InpaintPipeline,
     },
     readers=(
-        Reader("tokenizer", encoders.SD3_TEXT, layer=1),
-        Reader("tokenizer_2", encoders.SDXL_TEXT_2, layer=1),
-        Reader("tokenizer_3", encoders.SD3_T5, _SD3_T5_TOKENS),
+        PromptEncoder("tokenizer", encoders.SD3_TEXT, layer=1),
+        PromptEncoder("tokenizer_2", encoders.SDXL_TEXT_2, layer=1),
+        PromptEncoder("tokenizer_3", encoders.SD3_T5, _SD3_T5_TOKENS),
     ),
     denoiser=transformers.SD3_DENOISER,
     decoder=autoencoders.VAE_DECODER,
@@ -110,8 +116,8 @@ FLUX = Family(
         "inpaint": diffusers.FluxInpaintPipeline,
     },
     readers=(
-        Reader("tokenizer", encoders.FLUX_TEXT),
-        Reader("tokenizer_2", encoders.FLUX_T5, _FLUX_T5_TOKENS),
+        PromptEncoder("tokenizer", encoders.FLUX_TEXT),
+        PromptEncoder("tokenizer_2", encoders.FLUX_T5, _FLUX_T5_TOKENS),
     ),
     denoiser=transformers.FLUX_DENOISER,
     decoder=autoencoders.VAE_DECODER,
@@ -119,6 +125,6 @@ FLUX = Family(
     other_parts={"tokenizer": CLIPTokenizer, "tokenizer_2": T5Tokenizer},
     traits=_flux_traits,
     misfit=lambda parts: _misfit(_FLUX_PATCH**2, parts),
-    conditions=lambda scene: with_negative(scene, _flux_embed),
+    conditions=lambda context: with_negative(context, _flux_embed),
     needs_range=True,
 )

@@ -19,7 +19,7 @@ _USUAL_SIDE, _USUAL_SCALE = 512, 8
 _PICTURES_IN = ("image", "control_image", "mask_image", "video")
 
 
-def foreign_family(index: Mapping[str, Any], place: object) -> Family:
+def generic_family(index: Mapping[str, Any], place: object) -> Family:
     name = str(index.get("_class_name"))
     pipeline = getattr(diffusers, name, None) if name.endswith("Pipeline") else None
     if not isinstance(pipeline, type):
@@ -77,7 +77,7 @@ def foreign_family(index: Mapping[str, Any], place: object) -> Family:
         denoiser=whole,
         decoder=whole,
         traits=traits,
-        conditions=lambda scene: {},
+        conditions=lambda context: {},
         other_parts=kinds,
         checkpoint_options=tuple(
             key for key, value in index.items() if key in wanted and not isinstance(value, list)

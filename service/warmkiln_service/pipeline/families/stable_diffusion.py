@@ -15,7 +15,7 @@ from transformers import CLIPImageProcessorPil, CLIPTokenizer
 from warmkiln_service.pipeline import schedulers
 from warmkiln_service.pipeline.components import autoencoders, encoders, unets
 from warmkiln_service.pipeline.families.base import Defaults, Family, Task, Traits, with_negative
-from warmkiln_service.pipeline.prompts import Encoded, Reader
+from warmkiln_service.pipeline.prompts import Encoded, PromptEncoder
 
 _PIPELINE_SIZE_MULTIPLE = 8  # diffusers insists on it, whatever the VAE
 _FEW_STEPS, _LCM_GUIDANCE = 4, 8.5
@@ -89,7 +89,7 @@ STABLE_DIFFUSION = Family(
         "image": diffusers.StableDiffusionControlNetImg2ImgPipeline,
         "inpaint": diffusers.StableDiffusionControlNetInpaintPipeline,
     },
-    readers=(Reader("tokenizer", encoders.CLIP_TEXT, layer=0),),
+    readers=(PromptEncoder("tokenizer", encoders.CLIP_TEXT, layer=0),),
     denoiser=unets.UNET_DENOISER,
     decoder=autoencoders.VAE_DECODER,
     more=(*unets.UNET_STEPS.values(), unets.CONTROLNET, autoencoders.VAE_ENCODER),
@@ -101,7 +101,7 @@ STABLE_DIFFUSION = Family(
     optional=(SAFETY_PARTS,),
     traits=partial(_traits, 7.5),
     misfit=_misfit,
-    conditions=lambda scene: with_negative(scene, _embed),
+    conditions=lambda context: with_negative(context, _embed),
     schedulers=schedulers.NAMES,
     rescales_guidance=True,
     fixed_options={"requires_safety_checker": False},
@@ -125,13 +125,13 @@ STABLE_DIFFUSION_XL = replace(
         "inpaint": diffusers.StableDiffusionXLControlNetInpaintPipeline,
     },
     readers=(
-        Reader("tokenizer", encoders.SDXL_TEXT, layer=1),
-        Reader("tokenizer_2", encoders.SDXL_TEXT_2, layer=1),
+        PromptEncoder("tokenizer", encoders.SDXL_TEXT, layer=1),
+        PromptEncoder("tokenizer_2", encoders.SDXL_TEXT_2, layer=1),
     ),
     other_parts={"tokenizer": CLIPTokenizer, "tokenizer_2": CLIPTokenizer},
     optional=(("text_encoder", "tokenizer"),),  # the refiner has only the second
     traits=partial(_traits, 5.0),
-    conditions=lambda scene: with_negative(scene, _embed_xl),
+    conditions=lambda context: with_negative(context, _embed_xl),
     fixed_options={"add_watermarker": False},
     checkpoint_options=("force_zeros_for_empty_prompt", "requires_aesthetics_score"),
 )

@@ -8,8 +8,14 @@ from torch import Tensor
 from transformers import CLIPImageProcessorPil, CLIPTokenizer
 
 from warmkiln_service.pipeline.components import autoencoders, encoders, priors, unets
-from warmkiln_service.pipeline.families.base import Defaults, Family, Scene, Traits, with_negative
-from warmkiln_service.pipeline.prompts import Encoded, Reader
+from warmkiln_service.pipeline.families.base import (
+    Defaults,
+    Family,
+    PassContext,
+    Traits,
+    with_negative,
+)
+from warmkiln_service.pipeline.prompts import Encoded, PromptEncoder
 
 _CASCADE_SIZE_MULTIPLE = 128  # at other sizes, its two stages round to another one
 
@@ -25,9 +31,9 @@ def _kandinsky_traits(parts: Mapping[str, Any], options: Mapping[str, Any]) -> T
     )
 
 
-def _kandinsky_conditions(scene: Scene) -> Mapping[str, Any]:
-    given = scene.prior_arguments()
-    result = scene.run_prior(
+def _kandinsky_conditions(context: PassContext) -> Mapping[str, Any]:
+    given = context.prior_arguments()
+    result = context.run_prior(
         prompt=given["prompt"],
         negative_prompt=given["negative_prompt"] or None,
         num_images_per_prompt=len(given["generator"]),
@@ -48,10 +54,10 @@ def _cascade_embed(encoded: Encoded) -> dict[str, Tensor]:
     return {"prompt_embeds": text["output"], "prompt_embeds_pooled": text["pooled"].unsqueeze(1)}
 
 
-def _cascade_conditions(scene: Scene) -> Mapping[str, Any]:
-    given, embeds = scene.prior_arguments(), with_negative(scene, _cascade_embed)
+def _cascade_conditions(context: PassContext) -> Mapping[str, Any]:
+    given, embeds = context.prior_arguments(), with_negative(context, _cascade_embed)
     names = "width", "height", "guidance_scale", "images", "generator"
-    result = scene.run_prior(**embeds, **{name: given[name] for name in names})
+    result = context.run_prior(**embeds, **{name: given[name] for name in names})
     return {**embeds, "image_embeddings": result.image_embeddings, "guidance_scale": 0.0}
 
 
@@ -63,7 +69,7 @@ KANDINSKY = Family(
         "image": diffusers.KandinskyV22Img2ImgPipeline,
     },
     prior=diffusers.KandinskyV22PriorPipeline,
-    readers=(Reader("prior_tokenizer", encoders.KANDINSKY_TEXT),),
+    readers=(PromptEncoder("prior_tokenizer", encoders.KANDINSKY_TEXT),),
     denoiser=unets.KANDINSKY_DENOISER,
     decoder=autoencoders.MOVQ_DECODER,
     more=(priors.KANDINSKY_PRIOR, encoders.IMAGE_ENCODER, autoencoders.MOVQ_ENCODER),
@@ -79,7 +85,7 @@ STABLE_CASCADE = Family(
     # An image is a prompt to the prior, so the decoder is the same.
     pipelines=dict.fromkeys(("text", "image"), diffusers.StableCascadeDecoderPipeline),
     prior=diffusers.StableCascadePriorPipeline,
-    readers=(Reader("prior_tokenizer", encoders.CASCADE_TEXT, layer=0, masked=True),),
+    readers=(PromptEncoder("prior_tokenizer", encoders.CASCADE_TEXT, layer=0, masked=True),),
     denoiser=priors.CASCADE_DENOISER,
     decoder=autoencoders.VQGAN_DECODER,
     more=(priors.CASCADE_PRIOR, encoders.IMAGE_ENCODER),

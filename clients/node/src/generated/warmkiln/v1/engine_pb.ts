@@ -207,7 +207,7 @@ export type EngineUse = Message<"warmkiln.v1.EngineUse"> & {
   profile?: Profile | undefined;
 
   /**
-   * Calls of this component that a wider engine made instead, together with other requests' calls.
+   * Calls of this component that an engine for a larger batch made instead, together with other requests' calls.
    *
    * @generated from field: repeated warmkiln.v1.SharedCalls shared = 14;
    */
@@ -264,7 +264,7 @@ export const SharedCallsSchema: GenMessage<SharedCalls> = /*@__PURE__*/
 export type Choice = Message<"warmkiln.v1.Choice"> & {
   /**
    * The work that was timed, such as "linear 512 tokens, 320 to 320", or "backend" for the
-   * contest that `fastest` held.
+   * comparison that `fastest` made.
    *
    * @generated from field: string sample = 1;
    */
