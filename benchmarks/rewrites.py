@@ -25,7 +25,6 @@ async def measure(given: argparse.Namespace) -> None:
     from warmkiln_service.config.models import ModelSettings
     from warmkiln_service.engines.build.launcher import BuildLauncher
     from warmkiln_service.engines.keys import environment_fields, spec_for
-    from warmkiln_service.engines.scratch import Scratch
     from warmkiln_service.engines.verification import example_inputs
     from warmkiln_service.models.weight_store import open_snapshots
     from warmkiln_service.pipeline.job import RequestShape
@@ -34,6 +33,7 @@ async def measure(given: argparse.Namespace) -> None:
     from warmkiln_service.pipeline.shape_trace import trace_shapes
     from warmkiln_service.recipe import Recipe
     from warmkiln_service.rewrites import EXACT
+    from warmkiln_service.scratch import Scratch
 
     device = torch.device("cpu")
     with open_snapshots(given.data_dir) as weight_store:

@@ -7,10 +7,9 @@ from dataclasses import dataclass, field
 from warmkiln.errors import BuildFailedError
 from warmkiln_service.backends import EAGER, choose_backend
 from warmkiln_service.backends.base import Availability, BackendCapabilities
-from warmkiln_service.engines import assignment
+from warmkiln_service.engines import assignment, setup
 from warmkiln_service.memory.materialized import whole
 from warmkiln_service.pipeline.families import FAMILIES
-from warmkiln_service.serving import replica
 
 
 @dataclass(eq=False)
@@ -31,7 +30,7 @@ class FakeCompiler:
 
     def install(self, monkeypatch):
         monkeypatch.setattr(assignment, "choose_backend", self.choose)
-        monkeypatch.setattr(replica, "BuildLauncher", lambda *settings: self)
+        monkeypatch.setattr(setup, "BuildLauncher", lambda *settings: self)
 
     def choose(self, name, backends):
         return choose_backend(name, backends) if name == EAGER else [self]

@@ -38,10 +38,8 @@ def main(argv: Sequence[str]) -> None:
         return
     packages = ("warmkiln", "torch", "diffusers", "transformers", "grpcio")
     print(", ".join(f"{name} {version(name)}" for name in packages))
-    batch_engines = (
-        ", and bf16 for transformers and all else that may overflow" if "bf16" in others else ""
-    )
-    print(f"precision auto means {usual} here{batch_engines}")
+    also = ", and bf16 for transformers and all else that may overflow" if "bf16" in others else ""
+    print(f"precision auto means {usual} here{also}")
     print_machine(found.hardware, found.backends)
     for problem in found.problems:
         print(f"problem: {problem}")

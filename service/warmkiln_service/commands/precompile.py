@@ -98,7 +98,7 @@ async def _run(
     async with open_replica(settings, Telemetry()) as replica:
         snapshot = replica.snapshots.current
         specs = await asyncio.to_thread(specs_in, snapshot, _entries(settings, given))
-        gate = PrecompileGate(snapshot, cache, given.pin, warnings)
+        gate = PrecompileGate(replica.engines, settings, cache, given.pin, warnings)
         if not given.check:
             with output.progress_bar() as bar:
                 line = bar.add_task("", total=None)

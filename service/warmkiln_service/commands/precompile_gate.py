@@ -16,10 +16,11 @@ from warmkiln.errors import (
     WarmkilnError,
 )
 from warmkiln.manifests import Key, key_digest
+from warmkiln_service.config.settings import Settings
 from warmkiln_service.config.warmup import Warmup
-from warmkiln_service.engines.backend_tuner import tuning_spec
 from warmkiln_service.engines.entries import EngineOutcome, EngineState, EngineUse, Notice
 from warmkiln_service.engines.keys import EngineSpec, plan_key_of
+from warmkiln_service.engines.manager import EngineManager
 from warmkiln_service.rpc.checks import inside
 from warmkiln_service.rpc.warming import specs_of
 from warmkiln_service.serving.events import Event, Report
@@ -57,7 +58,7 @@ def specs_in(snapshot: ServingSnapshot, entries: Sequence[tuple[str, Warmup]]) -
                 # Models that share a part share its engine, but not always their reasons for none.
                 specs.setdefault(spec.digest if spec.has_engine else str(spec), spec)
     if not any(spec.has_engine for spec in specs.values()):
-        reason = next(filter(None, map(snapshot.manager.eager_reason, specs.values())), "")
+        reason = next((each.eager_reason for each in specs.values() if each.eager_reason), "")
         raise FailedPreconditionError(
             f"no engine would be used, as {reason or 'no component is selected'}: "
             "change the settings, or leave this step out"
@@ -67,12 +68,15 @@ def specs_in(snapshot: ServingSnapshot, entries: Sequence[tuple[str, Warmup]]) -
 
 class PrecompileGate:
     def __init__(
-        self, snapshot: ServingSnapshot, cache: CacheClient, pins: bool, warnings: list[str]
+        self,
+        engines: EngineManager,
+        settings: Settings,
+        cache: CacheClient,
+        pins: bool,
+        warnings: list[str],
     ) -> None:
-        assert snapshot.manager.engines, "`specs_in` has found that an engine is needed"
         self._warnings = warnings
-        self._manager, self._engines = snapshot.manager, snapshot.manager.engines
-        self._settings = snapshot.settings
+        self._engines, self._settings = engines, settings
         self._cache, self._pins = cache, pins
         self._made: dict[str, Standing] = {}
         self._failures: dict[str, str] = {}
@@ -81,9 +85,8 @@ class PrecompileGate:
         """A failure does not stop the rest, unless it is the cache's."""
 
         def hear(event: Event) -> None:
-            if isinstance(event, Notice) and event.text not in self._warnings:
-                self._warnings.append(event.text)
-            elif isinstance(event, EngineUse) and event.outcome in _STANDINGS:
+            self._keep_warning(event)
+            if isinstance(event, EngineUse) and event.outcome in _STANDINGS:
                 self._made[event.spec.digest] = _STANDINGS[event.outcome]
             report(event)
 
@@ -93,7 +96,7 @@ class PrecompileGate:
         async def build_one(spec: EngineSpec) -> None:
             async with slots:
                 try:
-                    await self._manager.compile([spec], hear)
+                    await self._engines.compile([spec], hear)
                 except WarmkilnError as error:
                     self._failures[spec.digest] = str(error)
                 await self._await_publishing(spec)
@@ -109,19 +112,19 @@ class PrecompileGate:
     async def find(self, asked: EngineSpec) -> Finding:
         """Raises if the cache does not answer."""
         if not asked.has_engine:
-            return Finding(asked, "eager", self._manager.eager_reason(asked))
+            return Finding(asked, "eager", asked.eager_reason)
         if failure := self._failures.get(asked.digest):
             return Finding(asked, "failed", failure)
         spec, keys = asked, list[Key]()
         if asked.alternatives:
-            keys.append(tuning_spec(asked.candidates).plan_key)
+            keys.append(self._engines.comparison_key(asked))
             verdict = await self._look_up(keys[0])
-            winner = await self._engines.backend_tuner.winner(asked.candidates, self._warnings)
+            winner = await self._engines.fastest(asked, self._keep_warning)
             if not (winner and isinstance(verdict, Hit)):
                 return Finding(asked, "missing", "the cache does not say which backend is fastest")
             spec = winner
         # A machine that can build and not run, as for a GPU that it lacks, can only give a plan.
-        unavailable = self._manager.eager_reason(spec)
+        unavailable = spec.eager_reason
         found = await self._look_up(spec.plan_key if unavailable else spec.key)
         if not isinstance(found, Hit):
             return await self._missing(spec, found)
@@ -132,11 +135,15 @@ class PrecompileGate:
             finding.pinned = await asyncio.to_thread(lambda: list(self._pin(keys)))
         return finding
 
+    def _keep_warning(self, event: Event) -> None:
+        if isinstance(event, Notice) and event.text not in self._warnings:
+            self._warnings.append(event.text)
+
     async def _missing(self, spec: EngineSpec, found: Miss | UntrustedEntryError) -> Finding:
         if isinstance(found, UntrustedEntryError):
             return Finding(spec, "missing", str(found))
         reason = "the cache has no engine like it"
-        if (entry := self._engines.registry.entry(spec)) and entry.state is EngineState.LOADED:
+        if self._engines.entry(spec).state is EngineState.LOADED:
             reason = "the cache did not take it, or has evicted it: check its max_size"
         elif found.build and found.build.failure:
             reason = f"its build failed on {found.build.holder!r}"
@@ -168,7 +175,6 @@ class PrecompileGate:
         """A cache that only restarts should not cost a build."""
         deadline = time.monotonic() + self._settings.build_lease_seconds
         while time.monotonic() < deadline:
-            entries = filter(None, map(self._engines.registry.entry, spec.candidates))
-            if all(entry.published for entry in entries):
+            if all(self._engines.entry(each).published for each in spec.candidates):
                 return
             await asyncio.sleep(_POLL_SECONDS)

@@ -14,17 +14,21 @@ from warmkiln.manifests import key_digest, number_in
 from warmkiln_service.backends import FASTEST
 from warmkiln_service.backends.base import MEMO, Runner
 from warmkiln_service.engines.allocations import reserving
+from warmkiln_service.engines.build.queue import BuildQueue
 from warmkiln_service.engines.cache.client import EngineCache
 from warmkiln_service.engines.cache.leases import BuildLeases, Published
 from warmkiln_service.engines.entries import EngineMiss, EngineUse
 from warmkiln_service.engines.keys import EngineSpec
-from warmkiln_service.engines.registry import Registry, join
+from warmkiln_service.engines.registry import EngineRegistry
+from warmkiln_service.engines.resolver import EngineResolver
 from warmkiln_service.engines.verification import example_inputs
+from warmkiln_service.engines.warnings import collect_warnings
 from warmkiln_service.error_text import headline
 from warmkiln_service.memory.residency import Reservation, Residency
 from warmkiln_service.rewrites.tuning import Choice
 from warmkiln_service.scheduling.device_thread import DeviceThread
 from warmkiln_service.scheduling.run_ahead import Marker
+from warmkiln_service.tasks import join
 
 log = logging.getLogger(__name__)
 
@@ -36,28 +40,30 @@ _SHOWN_FIELDS = "component", "variant", "width", "height", "batch", "schema_vers
 class BackendTuner:
     def __init__(
         self,
-        registry: Registry,
+        registry: EngineRegistry,
+        resolver: EngineResolver,
+        queue: BuildQueue,
         cache: EngineCache,
         leases: BuildLeases,
         device_thread: DeviceThread,
         residency: Residency,
     ) -> None:
         self._residency = residency
-        self._registry = registry
+        self._registry, self._resolver, self._queue = registry, resolver, queue
         self._cache = cache
         self._leases = leases
         self._device_thread = device_thread
         self._verdicts: LRUCache[str, Choice] = LRUCache(_REMEMBERED)
         self._won: LRUCache[str, Choice] = LRUCache(_REMEMBERED)
         self._running: dict[str, asyncio.Task[EngineUse]] = {}
-        self._turn = asyncio.Lock()  # or else one comparison's builds would slow another's timings
+        self._lock = asyncio.Lock()  # one comparison's builds would slow another's timings
 
-    async def winner(self, candidates: Candidates, warnings: list[str]) -> EngineSpec | None:
+    async def winner(self, candidates: Candidates) -> EngineSpec | None:
         if len(candidates) == 1:
             return candidates[0]
         tuning = tuning_spec(candidates)
         if tuning.plan_digest not in self._verdicts:
-            found = await self._cache.lookup(tuning.plan_key, warnings, follow_up=True)
+            found = await self._cache.lookup(tuning.plan_key, follow_up=True)
             if not isinstance(found, Hit):
                 return None
             seconds = {each.backend: number_in(found.manifest, each.backend) for each in candidates}
@@ -75,9 +81,8 @@ class BackendTuner:
 
     def leader(self, candidates: Candidates) -> EngineSpec:
         """The one to serve from until there is a winner: it is ready, or will be first."""
-        registry = self._registry
-        ready = (each for each in candidates if registry.loaded(each))
-        hopeful = (each for each in candidates if not registry.has_no_prospect(each))
+        ready = (each for each in candidates if self._registry.use(each))
+        hopeful = (each for each in candidates if self._resolver.can_build(each))
         return next(ready, None) or next(hopeful, candidates[0])
 
     def tune(self, candidates: Candidates, on_a_miss: bool = False) -> asyncio.Future[EngineUse]:
@@ -89,9 +94,13 @@ class BackendTuner:
             if not task.cancelled() and (error := task.exception()):
                 log.warning("no backend was chosen for %s: %s", candidates[0], headline(error))
 
+        async def run() -> EngineUse:
+            with collect_warnings():  # it may outlive the call that started it
+                return await self._tune(candidates, on_a_miss)
+
         if digest not in self._running:
-            self._registry.check_room(len(self._running))
-            self._running[digest] = asyncio.create_task(self._tune(candidates, on_a_miss))
+            self._queue.check_room(len(self._running))
+            self._running[digest] = asyncio.create_task(run())
             self._running[digest].add_done_callback(ended)
         return join(self._running[digest])
 
@@ -101,15 +110,15 @@ class BackendTuner:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _tune(self, candidates: Candidates, on_a_miss: bool) -> EngineUse:
-        tuning, warnings, unwanted = tuning_spec(candidates), list[str](), ""
+        tuning, unwanted = tuning_spec(candidates), ""
         made: dict[str, EngineUse] = {}
-        while not (winner := await self.winner(candidates, warnings)):
+        while not (winner := await self.winner(candidates)):
             if not self._leases.builds:
-                unwanted = (await self._leases.await_another(tuning, unwanted, warnings)).digest
+                unwanted = (await self._leases.await_another(tuning, unwanted)).digest
                 continue
-            async with self._turn:
+            async with self._lock:
                 grant = await self._leases.acquire(
-                    tuning, unwanted, lambda: not on_a_miss, lambda: None, warnings
+                    tuning, unwanted, lambda: not on_a_miss, lambda: None
                 )
                 if isinstance(grant, Published):
                     unwanted = grant.digest  # if we come round again, it was of no use
@@ -118,7 +127,7 @@ class BackendTuner:
                     made = await self._build_all(candidates, on_a_miss)
                     verdict = self._verdicts[tuning.plan_digest] = await self._compare(made)
                     figures = {name: f"{each:.6g}" for name, each in verdict.seconds.items()}
-                    await self._cache.publish_facts(tuning.plan_key, figures, grant, warnings)
+                    await self._cache.publish_facts(tuning.plan_key, figures, grant)
         use = made.get(winner.backend) or await self._engine(winner, on_a_miss)
         for each in candidates:
             if each is not winner:
@@ -138,9 +147,9 @@ class BackendTuner:
         return made
 
     async def _engine(self, spec: EngineSpec, on_a_miss: bool) -> EngineUse:
-        found = await self._registry.find(spec)
+        found = await self._resolver.find(spec)
         if isinstance(found, EngineMiss):
-            return await self._registry.start_build(found, on_a_miss)
+            return await self._resolver.start_build(found, on_a_miss)
         return found
 
     async def _compare(self, made: dict[str, EngineUse]) -> Choice:
@@ -158,8 +167,8 @@ class BackendTuner:
 
     async def _time(self, use: EngineUse, inputs: dict[str, torch.Tensor]) -> float:
         assert use.engine, "every candidate can run here"
-        tune = Reservation({use.engine: "kept"}, "check", use.spec.working_bytes)
-        async with reserving(self._residency, tune):
+        reservation = Reservation({use.engine: "kept"}, "check", use.spec.working_bytes)
+        async with reserving(self._residency, reservation):
             run = await asyncio.to_thread(use.engine.value)
             timing = partial(_seconds, run, inputs, use.spec.model.device)
             return await asyncio.wrap_future(self._device_thread.submit(timing))

@@ -1,24 +1,62 @@
-"""Which loaded engines can run a denoiser's call together with other requests' calls."""
+"""Whether a loaded engine can do another's work: as a profile, or for a batch of requests."""
 
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from warmkiln_service.engines.keys import EngineSpec
-
-_SAME = "model_hash", "architecture", "component", "variant", "inputs", "precision"
+from warmkiln_service.pipeline.shape import SIZES, Shape
 
 
 def batch_sizes(engine: EngineSpec, asked: EngineSpec) -> range:
-    """Two builds round different layers to int8, so a quantised engine never stands in."""
-    own, profile = asked.call.shape, engine.profile
-    if (
-        any(engine.key[name] != asked.key[name] for name in _SAME)
-        or all(engine.backend != each.backend for each in asked.candidates)
-        or engine.recipe.quantization
-        or asked.recipe.quantization
-    ):
-        return range(0)
+    """Those at which `engine` can do the work of `asked`. Empty if it cannot at any."""
+    profile = engine.profile
     least, most = (profile.min, profile.max) if profile else (engine.call.shape,) * 2
-    widest = replace(own, batch_size=most.batch_size)
-    if not (profile.covers(widest) if profile else widest == most):
+    largest = replace(asked.call.shape, batch_size=most.batch_size)
+    has_the_shape = profile.covers(largest) if profile else largest == most
+    if not (has_the_shape and _is_same_work(engine, asked)):
         return range(0)
-    return range(max(least.batch_size, own.batch_size + 1), most.batch_size + 1)
+    return range(least.batch_size, most.batch_size + 1)
+
+
+def larger_batch_sizes(engine: EngineSpec, asked: EngineSpec) -> list[int]:
+    """Two builds round different layers to int8, so quantised calls never share a batch."""
+    sizes = () if asked.recipe.quantization else batch_sizes(engine, asked)
+    return [each for each in sizes if each > asked.call.shape.batch_size]
+
+
+def nearest_profile(
+    engines: Iterable[EngineSpec], asked: EngineSpec, passes: Sequence[EngineSpec]
+) -> EngineSpec | None:
+    """`passes` are all of the request's specs. The order of `engines` makes no difference."""
+    alike = [each for each in passes if _is_same_work(each, asked)]
+
+    def rank(engine: EngineSpec) -> tuple[bool, float, float, str]:
+        assert engine.profile
+        serves_all = all(_covers(engine, each) for each in alike)
+        served = alike if serves_all else [asked]
+        distance = sum(_distance(engine.profile.opt, each.call.shape) for each in served)
+        breadth = _distance(engine.profile.min, engine.profile.max)
+        return not serves_all, round(distance, 9), round(breadth, 9), engine.digest
+
+    return min((each for each in engines if _covers(each, asked)), key=rank, default=None)
+
+
+def _is_same_work(engine: EngineSpec, asked: EngineSpec) -> bool:
+    return any(engine.work == each.work for each in asked.candidates)
+
+
+def _covers(engine: EngineSpec, asked: EngineSpec) -> bool:
+    if not (sides := engine.shape_range):
+        return False
+    return asked.call.shape.batch_size in batch_sizes(engine, asked) and all(
+        least <= side <= most
+        for name, size in asked.call.signature.items()
+        for least, side, most in zip(sides.least[name], size, sides.most[name], strict=True)
+    )
+
+
+def _distance(first: Shape, second: Shape) -> float:
+    """Twice as wide is as far as half as wide, or as twice the batch."""
+    pairs = ((getattr(first, name), getattr(second, name)) for name in SIZES)
+    return sum(abs(math.log(one / other)) for one, other in pairs if one and other)

@@ -2,15 +2,15 @@
 
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
+from warmkiln_service import scratch
 from warmkiln_service.backends.base import Runner
 from warmkiln_service.backends.choices import Choices
-from warmkiln_service.engines import scratch
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.memory.residency import Allocation
 
@@ -55,11 +55,12 @@ class Engine:
     plan: Plan
     bound: Allocation[Runner]
     relative_error: float
+    bind_seconds: float
 
 
 @dataclass(frozen=True)
 class EngineUse:
-    """How one call gets a component run."""
+    """What runs one component for one call, and where it came from."""
 
     spec: EngineSpec
     outcome: EngineOutcome
@@ -86,8 +87,10 @@ class EngineMiss:
     warnings: tuple[str, ...] = ()
 
 
-@dataclass
+@dataclass(frozen=True)
 class EngineEntry:
+    """What the registry knew of one engine at one moment."""
+
     spec: EngineSpec
     state: EngineState
     since: float = field(default_factory=time.monotonic)
@@ -97,24 +100,7 @@ class EngineEntry:
     failure: str = ""
     failures: int = 0
     retry_at: float = 0
-    on_a_miss: bool = False  # only Generate has asked for its build
-    is_awaited: bool = False  # a caller has waited for its build
     fleet_remembers: bool = False  # the failure is in a cache that outlasts this replica
-
-    def enter(self, state: EngineState) -> None:
-        self.state, self.since = state, time.monotonic()
-
-    def use(
-        self,
-        engine: Engine,
-        outcome: EngineOutcome,
-        seconds: float = 0,
-        warnings: Sequence[str] = (),
-    ) -> EngineUse:
-        mismatch = () if outcome is EngineOutcome.LOADED else self.mismatch
-        return EngineUse(
-            self.spec, outcome, engine.bound, mismatch, "", seconds, tuple(warnings), engine.plan
-        )
 
     @property
     def failed_recently(self) -> bool:

@@ -1,7 +1,7 @@
 """What names a plan and an engine. A new setting belongs here unless it cannot change the plan."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.metadata import version
@@ -41,11 +41,15 @@ _PLAN_SOURCES = (
     "models/precision.py",
     "engines/build/worker.py",
 )
+_WORK_FIELDS = (
+    *("model_hash", "architecture", "component", "variant", "inputs"),
+    *("backend", "precision", "quantization"),
+)
 
 
 @dataclass(frozen=True)
 class EngineSpec:
-    """One engine that a request needs."""
+    """One engine that a request needs: a component of a model, at a shape, on a backend."""
 
     call: Call
     recipe: Recipe
@@ -54,7 +58,7 @@ class EngineSpec:
     shape_range: ShapeRange | None = None
     shared: tuple[tuple[Key, tuple[str, ...]], ...] = ()  # files that are also cached by themselves
     alternatives: tuple["EngineSpec", ...] = ()  # the same work on other backends, for `fastest`
-    eager_reason: str = ""  # why its placement allows no engine
+    eager_reason: str = ""  # why requests do not run it on an engine
 
     @property
     def candidates(self) -> tuple["EngineSpec", ...]:
@@ -92,6 +96,16 @@ class EngineSpec:
     def key(self) -> Key:
         # The component's own hash: fine-tunes that share a VAE share its engine.
         return {**self.plan_key, "model_hash": self.call.part.hash}
+
+    @cached_property
+    def work(self) -> tuple[str, ...]:
+        """The same for two engines that compute the same thing, at whatever shapes."""
+        return tuple(self.key[name] for name in _WORK_FIELDS)
+
+    @property
+    def batch_key(self) -> Hashable:
+        """The same for two calls that can run as one batch."""
+        return self.work, replace(self.call.shape, batch_size=0)
 
     @cached_property
     def digest(self) -> str:

@@ -1,19 +1,26 @@
-"""Gets a call its engines, and decides what a miss means under each policy."""
+"""The way in to a replica's engines for all layers above. It applies the miss policy."""
 
 import asyncio
+import logging
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from warmkiln.errors import EngineMissError, WarmkilnError
-from warmkiln_service.backends.base import Runner
-from warmkiln_service.engines.backend_tuner import BackendTuner
+from cachetools import LRUCache
+
+from warmkiln.errors import EngineMissError, FailedPreconditionError, WarmkilnError
+from warmkiln.manifests import Key
+from warmkiln_service.backends.base import Backend, Runner
+from warmkiln_service.engines import coverage
+from warmkiln_service.engines.allocations import engine_allocation
+from warmkiln_service.engines.assignment import assign
+from warmkiln_service.engines.backend_tuner import BackendTuner, tuning_spec
 from warmkiln_service.engines.cache.client import EngineCache
-from warmkiln_service.engines.coverage import batch_sizes
 from warmkiln_service.engines.entries import (
+    EngineEntry,
     EngineMiss,
     EngineOutcome,
     EngineReport,
@@ -23,16 +30,23 @@ from warmkiln_service.engines.entries import (
     Plan,
 )
 from warmkiln_service.engines.keys import EngineSpec
-from warmkiln_service.engines.profile_cover import ProfileCover
-from warmkiln_service.engines.registry import Registry
+from warmkiln_service.engines.planner import EnginePlanner
+from warmkiln_service.engines.registry import EngineRegistry
+from warmkiln_service.engines.resolver import EngineResolver
+from warmkiln_service.engines.selection import Selection
+from warmkiln_service.engines.warnings import collect_warnings, warn
 from warmkiln_service.error_text import headline
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.memory.residency import Allocation
 from warmkiln_service.pipeline.clock import Clock
+from warmkiln_service.pipeline.model import Model
+from warmkiln_service.rewrites.tuning import Choice
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T", bound=EngineUse | EngineMiss)
-_WATCH_SECONDS = 0.1
-_HEARTBEAT_SECONDS = 5
+_WATCH_SECONDS, _HEARTBEAT_SECONDS = 0.1, 5
+_COUNTED_SHAPES = 4096
 
 
 class MissPolicy(Enum):
@@ -43,217 +57,260 @@ class MissPolicy(Enum):
 
 
 @dataclass(frozen=True)
-class Engines:
-    registry: Registry
-    backend_tuner: BackendTuner
-    cover: ProfileCover
+class EngineSources:
+    """A replica whose models all run eager opens no cache, and has none of these."""
+
+    resolver: EngineResolver
+    tuner: BackendTuner
     cache: EngineCache
+    builds: bool
 
 
 class EngineManager:
-    def __init__(self, engines: Engines | None, eager_reasons: Mapping[str, str]) -> None:
-        """`eager_reasons` is by model. With no engines, every model has one."""
-        self.engines = engines
-        self._eager_reasons = eager_reasons
+    def __init__(
+        self,
+        registry: EngineRegistry,
+        backends: dict[str, Backend[Any]],
+        sources: EngineSources | None,
+        exact_after_requests: int,
+    ) -> None:
+        """`backends` are those in use, by name. The loader has the same table."""
+        self._registry, self._backends, self._opened = registry, backends, sources
+        self._exact_after_requests = exact_after_requests
+        self._requests_on_a_profile: LRUCache[str, int] = LRUCache(_COUNTED_SHAPES)
 
-    def rebind(self, spec: EngineSpec, plan: Plan, placed: PlacedModule) -> Allocation[Runner]:
-        assert self.engines, "a plan comes from a registry"
-        return self.engines.registry.rebind(spec, plan, placed)
+    def planner(
+        self, selection: Selection, offered: Mapping[str, Backend[Any]], models: Iterable[Model]
+    ) -> EnginePlanner:
+        """For the models of a start or a reload. It blocks."""
+        backends, reasons = assign(selection.settings, selection, offered)
+        if backends and not self._opened:
+            first = next(iter(backends))
+            raise FailedPreconditionError(
+                f"{first} needs engines, and this replica started with none: restart it"
+            )
+        self._backends |= {each.name: each for several in backends.values() for each in several}
+        for model in models:
+            if model.family.eager_reason or model.family.runtime:
+                reasons[model.name] = model.family.eager_reason or "its files are ONNX graphs"
+                backends.pop(model.name, None)
+        return EnginePlanner(selection, backends, reasons)
 
     async def for_request(
         self, specs: Sequence[EngineSpec], policy: MissPolicy, clock: Clock, report: EngineReport
     ) -> dict[str, EngineUse]:
-        """By the digest of each need, whose work an engine of another key may do."""
-        reasons = ((spec, self.eager_reason(spec)) for spec in specs)
-        uses = {spec.digest: _eager(spec, reason) for spec, reason in reasons if reason}
-        if not (engines := self.engines):
-            return uses
-        registry, missing = engines.registry, {}
+        """By the digest of each spec, whose work an engine of another key may do."""
         may_build = policy in (MissPolicy.EAGER, MissPolicy.WAIT)
-        for spec in (spec for spec in specs if spec.digest not in uses):
-            found = await _ready_for(engines, spec, specs, may_build, report)
-            if isinstance(found, EngineMiss):
-                missing[spec.digest] = found
-            else:
-                uses[spec.digest] = found
-        clock.reassign(_bind_seconds(uses.values()), "bind")
-        if missing and policy is MissPolicy.FAIL:
-            raise _miss_error(registry, list(missing.values()))
-        if policy is MissPolicy.EAGER:
-            uses |= {digest: _build_behind(registry, each) for digest, each in missing.items()}
-        elif policy is MissPolicy.TRIAL:
-            uses |= {digest: _eager(each.spec, "a trial") for digest, each in missing.items()}
-        elif missing:
-            clock.enter("compile_wait")
-            builds = [
-                (d, each.spec, registry.start_build(each, on_a_miss=True, waits=True))
-                for d, each in missing.items()
-            ]
-            built = {d: await _watch(registry, [spec], work, report) for d, spec, work in builds}
-            clock.reassign(_bind_seconds(built.values()), "bind")
-            uses |= built
+        with _reporting_warnings(report):
+            found = {s.digest: await self._ready_for(s, specs, may_build, report) for s in specs}
+            uses = {digest: each for digest, each in found.items() if isinstance(each, EngineUse)}
+            clock.reassign(sum(each.bind_seconds for each in uses.values()), "bind")
+            misses = {digest: e for digest, e in found.items() if isinstance(e, EngineMiss)}
+            if misses:
+                uses |= await self._apply_policy(misses, policy, clock, report)
         return {spec.digest: uses[spec.digest] for spec in specs}
 
-    def batch_engines(self, spec: EngineSpec, has_loras: bool) -> dict[int, EngineUse]:
-        """The loaded engines on which a denoiser's calls can share a batch, by its size."""
-        is_denoiser = spec.call.component.name == "denoiser"
-        if not (self.engines and is_denoiser and spec.has_engine):
-            return {}
-        if (
-            spec.placed.placement.lifetime == "brief"
-        ):  # each change of engine would move the weights
-            return {}
-        registry, found = self.engines.registry, dict[int, EngineUse]()
-        # An exact engine comes last, to take a profile's place.
-        for entry in sorted(registry.entries(), key=lambda each: not each.spec.profile):
-            sizes = batch_sizes(entry.spec, spec)
-            # Such a backend would compile again for each LoRA set and size, while all wait.
-            if not sizes or (has_loras and registry.copies_weights(entry.spec)):
-                continue
-            if use := registry.loaded(entry.spec):
-                found |= dict.fromkeys(sizes, use)
-        return found
-
     async def compile(self, specs: Sequence[EngineSpec], report: EngineReport) -> None:
-        """Report each engine as it gets ready. The first failure is raised after the rest."""
-        for spec in specs:
-            if not spec.has_engine:
-                report(_eager(spec, self.eager_reason(spec)))
-        if not (engines := self.engines):
-            return
-        registry, builds, failures = engines.registry, [], []
-        for asked in (spec for spec in specs if spec.has_engine):
-            winner = await _winner(engines, asked, report)
-            found = winner and await _find(registry, winner, report)
-            try:
-                if isinstance(found, EngineUse):
-                    report(found)
-                else:
-                    work = (
-                        registry.start_build(found)
-                        if found
-                        else engines.backend_tuner.tune(asked.candidates)
-                    )
-                    builds.append((asked, work))
-            except WarmkilnError as error:
-                failures.append((asked, error))
-        for asked, build in builds:
-            try:
-                report(await _watch(registry, asked.candidates, build, report))
-            except WarmkilnError as error:
-                failures.append((asked, error))
+        """Reports each engine as it gets ready. The first failure is raised after the rest."""
+        for spec in (each for each in specs if not each.has_engine):
+            report(_eager(spec, spec.eager_reason))
+        builds, failures = [], []
+        with _reporting_warnings(report):
+            for asked in (each for each in specs if each.has_engine):
+                winner = await self._sources.tuner.winner(asked.candidates)
+                found = winner and await self._find(winner, report)
+                try:
+                    if isinstance(found, EngineUse):
+                        report(found)
+                    elif found:
+                        builds.append((asked, self._sources.resolver.start_build(found)))
+                    else:
+                        builds.append((asked, self._sources.tuner.tune(asked.candidates)))
+                except WarmkilnError as error:
+                    failures.append((asked, error))
+            for asked, build in builds:
+                try:
+                    report(await self._watch(asked.candidates, build, report))
+                except WarmkilnError as error:
+                    failures.append((asked, error))
         for spec in (each for asked, _ in failures for each in asked.candidates):
-            if (entry := registry.entry(spec)) and entry.state is EngineState.FAILED:
-                report(replace(entry))
+            if (entry := self.entry(spec)).state is EngineState.FAILED:
+                report(entry)
         if failures:
             raise failures[0][1]
 
     async def dry_run(self, specs: Sequence[EngineSpec], report: EngineReport) -> None:
-        eager = (self.eager_reason(n) for n in specs if not n.has_engine)
-        for reason in dict.fromkeys(eager):
-            report(Notice(f"no engine is needed: {reason}"))
-        if not (engines := self.engines):
-            return
-        for asked in (spec for spec in specs if spec.has_engine):
-            winner, warnings = await _winner(engines, asked, report), list[str]()
-            for spec in [winner] if winner else asked.candidates:
-                report(replace(await engines.registry.inspect(spec, warnings)))
-            for warning in warnings:
-                report(Notice(warning))
+        with _reporting_warnings(report):
+            for spec in (each for each in specs if not each.has_engine):
+                warn(f"no engine is needed: {spec.eager_reason}")
+            for asked in (each for each in specs if each.has_engine):
+                winner = await self._sources.tuner.winner(asked.candidates)
+                for spec in [winner] if winner else asked.candidates:
+                    report(await self._sources.resolver.inspect(spec))
 
-    def eager_reason(self, spec: EngineSpec) -> str:
-        return spec.eager_reason or self._eager_reasons.get(spec.model.name, "")
+    def batch_engines(self, spec: EngineSpec, has_loras: bool) -> dict[int, EngineUse]:
+        """The loaded engines on which a denoiser's calls can share a batch, by its size."""
+        if spec.call.component.name != "denoiser" or not spec.has_engine:
+            return {}
+        if spec.placed.placement.lifetime == "brief":  # each change of engine would move weights
+            return {}
+        found = dict[int, EngineUse]()
+        # An exact engine comes last, to take a profile's place.
+        for engine in sorted(self.loaded(), key=lambda each: not each.profile):
+            # Such a backend would compile again for each LoRA set and size, while all wait.
+            if has_loras and self._backends[engine.backend].capabilities.copies_weights:
+                continue
+            sizes = coverage.larger_batch_sizes(engine, spec)
+            if sizes and (use := self._registry.use(engine)):
+                found |= dict.fromkeys(sizes, use)
+        return found
 
+    def rebind(self, spec: EngineSpec, plan: Plan, placed: PlacedModule) -> Allocation[Runner]:
+        """A loaded plan with other weights, such as a LoRA's. Any thread may call it."""
+        return engine_allocation(self._backends[spec.backend], plan, placed)
 
-async def _ready_for(
-    engines: Engines,
-    asked: EngineSpec,
-    passes: Sequence[EngineSpec],
-    may_build: bool,
-    report: EngineReport,
-) -> EngineUse | EngineMiss:
-    """The exact engine if it needs no build, or else a profile's."""
-    registry, winner = engines.registry, await _winner(engines, asked, report)
-    spec = winner or engines.backend_tuner.leader(asked.candidates)
-    found = registry.loaded(spec) or await _find(registry, spec, report)
-    if isinstance(found, EngineMiss):
-        build = partial(registry.start_build, found, on_a_miss=True) if may_build else None
-        if use := engines.cover.serve(asked, passes, found, build):
-            return use
-    if may_build and not winner:
+    def hand_over(self, successor: Callable[[EngineSpec], EngineSpec | None]) -> None:
+        """After a reload, each engine passes to the spec that `successor` gives, or is unloaded."""
+        self._registry.hand_over(successor, self._opened.resolver.busy if self._opened else ())
+
+    def entries(self) -> list[EngineEntry]:
+        """Any thread may call it."""
+        return self._registry.entries()
+
+    def entry(self, spec: EngineSpec) -> EngineEntry:
+        return self._registry.entry(spec)
+
+    def loaded(self) -> list[EngineSpec]:
+        return [each.spec for each in self.entries() if each.engine]
+
+    @property
+    def cache_is_up(self) -> bool | None:
+        """None if this replica uses no cache."""
+        return self._opened.cache.is_up if self._opened else None
+
+    async def fastest(self, spec: EngineSpec, report: EngineReport) -> EngineSpec | None:
+        """Of its candidates. None if the fleet has not compared them yet."""
+        with _reporting_warnings(report):
+            return await self._sources.tuner.winner(spec.candidates)
+
+    def comparison_key(self, spec: EngineSpec) -> Key:
+        """Under which the cache holds the timings of its candidates."""
+        return tuning_spec(spec.candidates).plan_key
+
+    def comparison_won_by(self, spec: EngineSpec) -> Choice | None:
+        return self._sources.tuner.verdict_for(spec)
+
+    @property
+    def _sources(self) -> EngineSources:
+        assert self._opened, "`planner` gives no spec an engine without them"
+        return self._opened
+
+    async def _ready_for(
+        self, asked: EngineSpec, passes: Sequence[EngineSpec], may_build: bool, report: EngineReport
+    ) -> EngineUse | EngineMiss:
+        """The exact engine if it needs no build, or else a profile's."""
+        if asked.eager_reason:
+            return _eager(asked, asked.eager_reason)
+        tuner = self._sources.tuner
+        winner = await tuner.winner(asked.candidates)
+        spec = winner or tuner.leader(asked.candidates)
+        found = self._registry.use(spec) or await self._find(spec, report)
+        if isinstance(found, EngineMiss) and (use := self._profile_for(asked, passes)):
+            self._count_on_a_profile(asked, found, may_build)
+            return replace(use, mismatch=found.mismatch)
+        if may_build and not winner:
+            try:
+                tuner.tune(asked.candidates, on_a_miss=True)
+            except WarmkilnError as error:
+                warn(f"the backends are not being compared yet: {error}")
+        return found
+
+    def _profile_for(self, asked: EngineSpec, passes: Sequence[EngineSpec]) -> EngineUse | None:
+        nearest = coverage.nearest_profile(self.loaded(), asked, passes)
+        return self._registry.use(nearest) if nearest else None
+
+    def _count_on_a_profile(self, asked: EngineSpec, miss: EngineMiss, may_build: bool) -> None:
+        """A shape that keeps coming gets its exact engine, which is faster."""
+        counts = self._requests_on_a_profile
+        counts[asked.digest] = counts.get(asked.digest, 0) + 1
+        if may_build and counts[asked.digest] >= self._exact_after_requests:
+            try:
+                self._sources.resolver.start_build(miss, on_a_miss=True)
+            except WarmkilnError as error:
+                log.info("%s stays on a profile: %s", asked, headline(error))
+
+    async def _apply_policy(
+        self,
+        misses: Mapping[str, EngineMiss],
+        policy: MissPolicy,
+        clock: Clock,
+        report: EngineReport,
+    ) -> dict[str, EngineUse]:
+        if policy is MissPolicy.FAIL:
+            raise self._miss_error(list(misses.values()))
+        if policy is MissPolicy.TRIAL:
+            return {digest: _eager(each.spec, "a trial") for digest, each in misses.items()}
+        if policy is MissPolicy.EAGER:
+            return {digest: self._build_in_background(each) for digest, each in misses.items()}
+        clock.enter("compile_wait")
+        start = self._sources.resolver.start_build
+        builds = {d: start(each, on_a_miss=True, waits=True) for d, each in misses.items()}
+        built = {d: await self._watch([misses[d].spec], work, report) for d, work in builds.items()}
+        clock.reassign(sum(each.bind_seconds for each in built.values()), "bind")
+        return built
+
+    def _build_in_background(self, miss: EngineMiss) -> EngineUse:
         try:
-            engines.backend_tuner.tune(asked.candidates, on_a_miss=True)
+            self._sources.resolver.start_build(miss, on_a_miss=True)
         except WarmkilnError as error:
-            report(Notice(f"the backends are not being compared yet: {error}"))
-    return found
+            return _eager(miss.spec, headline(error), miss.mismatch)
+        reason = "its engine is being built in the background"
+        if not self._sources.builds:
+            reason = "this replica never builds, and loads the engine once another has published it"
+        return _eager(miss.spec, reason, miss.mismatch)
+
+    async def _find(self, spec: EngineSpec, report: EngineReport) -> EngineUse | EngineMiss:
+        lookup = asyncio.ensure_future(self._sources.resolver.find(spec))
+        return await self._watch([spec], lookup, report)
+
+    async def _watch(
+        self, specs: Sequence[EngineSpec], work: asyncio.Future[T], report: EngineReport
+    ) -> T:
+        """Waits for `work`, and reports the latest state when it changes and now and then."""
+        state, reported_at = None, 0.0
+        try:
+            while not (await asyncio.wait([work], timeout=_WATCH_SECONDS))[0]:
+                known = (e for e in map(self.entry, specs) if e.state is not EngineState.MISSING)
+                entry, now = max(known, key=lambda each: each.since, default=None), time.monotonic()
+                if entry and (entry.state is not state or now - reported_at > _HEARTBEAT_SECONDS):
+                    state, reported_at = entry.state, now
+                    report(entry)
+        finally:
+            work.cancel()  # only this caller's wait: the work itself is shielded
+        for warning in work.result().warnings:
+            warn(warning)
+        return work.result()
+
+    def _miss_error(self, misses: Sequence[EngineMiss]) -> EngineMissError:
+        def describe(miss: EngineMiss) -> str:
+            notes = [f"the nearest differs in {', '.join(miss.mismatch)}"] if miss.mismatch else []
+            if (state := self.entry(miss.spec).state) is not EngineState.MISSING:
+                notes.append(f"its build is in the state {state.name}")
+            notes += miss.warnings[:1]
+            return f"{miss.spec} ({'; '.join(notes)})" if notes else str(miss.spec)
+
+        return EngineMissError(
+            f"no engine is ready for {' or '.join(map(describe, misses))}. "
+            "Call Compile first, or use another miss_policy",
+            mismatch=sorted({name for each in misses for name in each.mismatch}),
+        )
 
 
-async def _winner(engines: Engines, asked: EngineSpec, report: EngineReport) -> EngineSpec | None:
-    warnings: list[str] = []
-    winner = await engines.backend_tuner.winner(asked.candidates, warnings)
-    for warning in warnings:
-        report(Notice(warning))
-    return winner
-
-
-async def _find(
-    registry: Registry, spec: EngineSpec, report: EngineReport
-) -> EngineUse | EngineMiss:
-    return await _watch(registry, [spec], asyncio.ensure_future(registry.find(spec)), report)
-
-
-async def _watch(
-    registry: Registry, specs: Sequence[EngineSpec], work: asyncio.Future[T], report: EngineReport
-) -> T:
-    """Wait for `work`, and report the latest state when it changes and now and then."""
-    state, reported_at = None, 0.0
-    try:
-        while not (await asyncio.wait([work], timeout=_WATCH_SECONDS))[0]:
-            entries = filter(None, map(registry.entry, specs))
-            entry, now = max(entries, key=lambda each: each.since, default=None), time.monotonic()
-            if entry and (entry.state is not state or now - reported_at > _HEARTBEAT_SECONDS):
-                state, reported_at = entry.state, now
-                report(replace(entry))
-    finally:
-        work.cancel()  # only this caller's wait: the registry shields the work itself
-    result = work.result()
-    for warning in result.warnings:
-        report(Notice(warning))
-    return result
-
-
-def _build_behind(registry: Registry, missing: EngineMiss) -> EngineUse:
-    try:
-        registry.start_build(missing, on_a_miss=True)
-    except WarmkilnError as error:
-        return _eager(missing.spec, headline(error), missing.mismatch)
-    reason = "its engine is being built in the background"
-    if not registry.builds:
-        reason = "this replica never builds, and loads the engine once another has published it"
-    return _eager(missing.spec, reason, missing.mismatch)
+def _reporting_warnings(report: EngineReport) -> AbstractContextManager[None]:
+    return collect_warnings(lambda text: report(Notice(text)))
 
 
 def _eager(spec: EngineSpec, reason: str, mismatch: tuple[str, ...] = ()) -> EngineUse:
     if spec.model.family.runtime:  # its modules call their graphs
         return EngineUse(spec, EngineOutcome.LOADED)
     return EngineUse(spec, EngineOutcome.EAGER, None, mismatch, reason)
-
-
-def _bind_seconds(results: Iterable[EngineUse | EngineMiss]) -> float:
-    return sum(each.bind_seconds for each in results if isinstance(each, EngineUse))
-
-
-def _miss_error(registry: Registry, missing: Sequence[EngineMiss]) -> EngineMissError:
-    def describe(each: EngineMiss) -> str:
-        notes = [f"the nearest differs in {', '.join(each.mismatch)}"] if each.mismatch else []
-        entry = registry.entry(each.spec)
-        if entry and entry.state is not EngineState.MISSING:
-            notes.append(f"its build is in the state {entry.state.name}")
-        notes += each.warnings[:1]
-        return f"{each.spec} ({'; '.join(notes)})" if notes else str(each.spec)
-
-    return EngineMissError(
-        f"no engine is ready for {' or '.join(map(describe, missing))}. "
-        "Call Compile first, or use another miss_policy",
-        mismatch=sorted({name for each in missing for name in each.mismatch}),
-    )

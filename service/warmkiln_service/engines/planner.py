@@ -27,8 +27,14 @@ _REMEMBERED_SHAPES = 1024
 
 
 class EnginePlanner:
-    def __init__(self, selection: Selection, backends: Mapping[str, Sequence[Backend[Any]]]):
-        """`backends` is by model: none, one, or several for `fastest` to choose from."""
+    def __init__(
+        self,
+        selection: Selection,
+        backends: Mapping[str, Sequence[Backend[Any]]],
+        eager_reasons: Mapping[str, str],
+    ) -> None:
+        """Both are by model. One has no backend, one, or several for `fastest` to choose from."""
+        self._eager_reasons = eager_reasons
         self._selection = selection
         self._backends = backends
         in_use = {each.name: each for several in backends.values() for each in several}
@@ -90,19 +96,21 @@ class EnginePlanner:
     def _spec(
         self, call: Call, profile: Profile | None = None, shape_range: ShapeRange | None = None
     ) -> EngineSpec:
+        eager_reason = self._eager_reasons.get(call.model.name, "")
         if runtime := call.model.family.runtime:
             spec = spec_for(call, Recipe(target="other"), self._environments[EAGER])
             (precision, *_) = (each.precision for each in call.part.value.graphs.values())
             own = {"backend": runtime, "precision": precision}
-            return replace(spec, plan_key={**spec.plan_key, **own})
+            return replace(spec, plan_key={**spec.plan_key, **own}, eager_reason=eager_reason)
         backends = self._backends.get(call.model.name)
-        if not backends or not self._selection.compiles(call.model, call.component):
-            return spec_for(call, self._selection.recipe(call), self._environments[EAGER])
-        first, *alternatives = (self._on(each, call, profile, shape_range) for each in backends)
-        if reason := first.placed.engine_unavailable_reason():
-            spec = spec_for(call, self._selection.recipe(call), self._environments[EAGER])
-            return replace(spec, eager_reason=reason)
-        return replace(first, alternatives=tuple(alternatives))
+        if backends and self._selection.compiles(call.model, call.component):
+            # With a reason, a backend here can build the plan and cannot run it.
+            specs = (self._on(each, call, profile, shape_range) for each in backends)
+            first, *others = (replace(each, eager_reason=eager_reason) for each in specs)
+            if not (eager_reason := first.placed.engine_unavailable_reason()):
+                return replace(first, alternatives=tuple(others))
+        spec = spec_for(call, self._selection.recipe(call), self._environments[EAGER])
+        return replace(spec, eager_reason=eager_reason)
 
     def _on(
         self,

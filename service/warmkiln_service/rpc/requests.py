@@ -247,7 +247,7 @@ def parse_request(
     snapshot: ServingSnapshot, request: pb.GenerateRequest, preview_every: int, room: Room
 ) -> tuple[ParsedRequest, Sequence[EngineSpec]]:
     parsed = reader_for(snapshot, room).parsed(request, preview_every)
-    return parsed, snapshot.specs.of(parsed.job.request_shape)
+    return parsed, snapshot.planner.of(parsed.job.request_shape)
 
 
 def check_request_id(headers: Iterable[tuple[str, str]] | None) -> None:

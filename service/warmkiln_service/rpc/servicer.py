@@ -71,11 +71,10 @@ class InferenceServicer(InferenceServiceServicer):
     async def ListEngines(
         self, request: pb.ListEnginesRequest, context: Any
     ) -> pb.ListEnginesResponse:
-        if not (engines := self._snapshots.current.manager.engines):
-            return pb.ListEnginesResponse()
+        engines = self._replica.engines
         statuses = (
-            replies.engine_status(each, engines.backend_tuner.verdict_for(each.spec))
-            for each in engines.registry.entries()
+            replies.engine_status(each, engines.comparison_won_by(each.spec))
+            for each in engines.entries()
         )
         return pb.ListEnginesResponse(engines=statuses)
 

@@ -39,7 +39,7 @@ class Warmer:
     ) -> list[EngineSpec]:
         specs = await self.replica.decoder.run(partial(specs_of, snapshot, request))
         if request.dry_run:
-            await snapshot.manager.dry_run(specs, report)
+            await self.replica.engines.dry_run(specs, report)
         else:
             await self._load(snapshot, specs, report)
         return specs
@@ -87,7 +87,7 @@ class Warmer:
     async def _load(
         self, snapshot: ServingSnapshot, specs: Sequence[EngineSpec], report: Report
     ) -> None:
-        await snapshot.manager.compile(specs, report)
+        await self.replica.engines.compile(specs, report)
         await asyncio.to_thread(self.replica.runners.load_eager_parts, specs)
 
     async def _try(self, snapshot: ServingSnapshot, model: Model, **fields: object) -> None:
@@ -111,7 +111,7 @@ class Warmer:
             )
 
         try:
-            await draw(steps=steps, **_cheapest_shape(snapshot, model))
+            await draw(steps=steps, **_cheapest_shape(self.replica.engines.loaded(), model))
         except InvalidArgumentError:  # some pipelines take only their own size
             await draw(width=model.defaults.width, height=model.defaults.height)
 
@@ -123,20 +123,17 @@ def specs_of(snapshot: ServingSnapshot, request: pb.CompileRequest, room: Room) 
             request_shape.model
         )
         if profile:
-            specs += snapshot.specs.to_cover(request_shape, profile, encodes)
+            specs += snapshot.planner.to_cover(request_shape, profile, encodes)
         else:
-            specs += snapshot.specs.to_compile(request_shape, encodes)
+            specs += snapshot.planner.to_compile(request_shape, encodes)
     chosen = (spec for spec in specs if not wanted or spec.call.component.name in wanted)
     return list({spec.digest: spec for spec in chosen}.values())
 
 
-def _cheapest_shape(snapshot: ServingSnapshot, model: Model) -> dict[str, Any]:
+def _cheapest_shape(loaded: Sequence[EngineSpec], model: Model) -> dict[str, Any]:
     """One with an engine if there is any, so that eager PyTorch's weights are not loaded too."""
-    engines, denoiser = snapshot.manager.engines, model.held[model.family.denoiser.part]
-    entries = engines.registry.entries() if engines else []
-    shapes = [
-        r.spec.call.shape for r in entries if r.engine and r.spec.call.part.hash == denoiser.hash
-    ]
+    denoiser = model.held[model.family.denoiser.part]
+    shapes = [each.call.shape for each in loaded if each.call.part.hash == denoiser.hash]
     if shape := min(shapes, key=lambda s: s.width * s.height * s.batch_size, default=None):
         sizes = {"width": shape.width, "height": shape.height, "batch_size": shape.batch_size}
         return sizes | {"guidance_scale": 2 if shape.guided else 1}

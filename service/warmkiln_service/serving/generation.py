@@ -12,7 +12,7 @@ from warmkiln.context import span
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.entries import EngineUse, Notice
 from warmkiln_service.engines.keys import EngineSpec
-from warmkiln_service.engines.manager import MissPolicy
+from warmkiln_service.engines.manager import EngineManager, MissPolicy
 from warmkiln_service.memory.request_memory import RequestMemory
 from warmkiln_service.pipeline.clock import Clock
 from warmkiln_service.pipeline.job import Job
@@ -45,13 +45,15 @@ class Result:
 
 
 class ImageGenerator:
-    def __init__(self, runners: Runners, shared: SharedResources, settings: Settings) -> None:
+    def __init__(
+        self, engines: EngineManager, runners: Runners, shared: SharedResources, settings: Settings
+    ) -> None:
         most = settings.max_running_requests
         self.admission = Admission(
             most + settings.max_queued_requests, "the queue is full, with {} requests"
         )
         self.running = 0
-        self._runners = runners
+        self._engines, self._runners = engines, runners
         self._shared = shared
         self._batches = settings.batching
         # A pool's own queue would keep a cancelled request's images until its turn came.
@@ -90,9 +92,9 @@ class ImageGenerator:
                 loop.call_soon_threadsafe(report, Preview(at.step, images, at.pass_name))
 
         clock.enter("engine_fetch")
-        selected = snapshot.specs.selected(specs)
+        selected = snapshot.planner.selected(specs)
         with span("engines"):
-            supplied = await snapshot.manager.for_request(selected, parsed.miss_policy, clock, note)
+            supplied = await self._engines.for_request(selected, parsed.miss_policy, clock, note)
         memory = RequestMemory(self._runners.residency, clock.reassign, warnings.append)
         run = Run(job, self._shared, RequestState(clock), memory, warnings.append)
 
@@ -118,7 +120,7 @@ class ImageGenerator:
             await self._slots.acquire()
         self.running += 1
         batch_engines = {
-            spec.digest: snapshot.manager.batch_engines(spec, spec.call.part in job.patches)
+            spec.digest: self._engines.batch_engines(spec, spec.call.part in job.patches)
             for spec in selected
             if self._batches
         }

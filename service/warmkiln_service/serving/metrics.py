@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 from warmkiln_cache.hosting.telemetry import SECONDS
 from warmkiln_service.engines.entries import EngineState
 from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.engines.manager import EngineManager
 from warmkiln_service.memory.residency import Residency
 from warmkiln_service.pipeline.clock import Clock
 from warmkiln_service.serving.generation import ImageGenerator, Result
@@ -57,6 +58,7 @@ class Gauges(Collector):
     """Read on the scrape's own thread."""
 
     snapshots: SnapshotManager
+    engines: EngineManager
     generator: ImageGenerator
     residency: Residency
 
@@ -71,16 +73,14 @@ class Gauges(Collector):
         yield GaugeMetricFamily(
             "warmkiln_request_capacity", "The limit on those", admission.capacity
         )
-        engines = snapshot.manager.engines
-        tally = Tally(each.state for each in engines.registry.entries()) if engines else Tally()
+        tally = Tally(each.state for each in self.engines.entries())
         counts = {
             each.name.lower(): tally[each]
             for each in EngineState
             if each is not EngineState.MISSING
         }
         yield _gauge("engines", "Engines that this replica knows", "state", counts)
-        if engines:
-            is_up = engines.cache.is_up
+        if (is_up := self.engines.cache_is_up) is not None:
             yield GaugeMetricFamily("warmkiln_cache_up", "0 during an outage of the cache", is_up)
         budgets, used = self.residency.limits.budgets, self.residency.residents()[1]
         yield _gauge("memory_budget_bytes", "What the replica may use", "device", budgets)

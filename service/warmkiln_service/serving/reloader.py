@@ -9,11 +9,11 @@ from warmkiln.errors import FailedPreconditionError, WarmkilnError, quoted
 from warmkiln_cache.hosting.logs import fields
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.entries import EngineEntry, Notice
-from warmkiln_service.engines.registry import join
 from warmkiln_service.error_text import without_folders
 from warmkiln_service.serving.events import Event, Report
 from warmkiln_service.serving.replica import Replica
 from warmkiln_service.serving.rollout import ReloadValidator, Rollout
+from warmkiln_service.tasks import join
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ class Reloader:
     replica: Replica
     validator: ReloadValidator
     reread: Callable[[], Settings]
-    _turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    _lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     _next: tuple[asyncio.Task[None], list[Report]] | None = None
     _tasks: set[asyncio.Task[None]] = field(default_factory=set)
 
@@ -57,10 +57,11 @@ class Reloader:
                 for each in listeners:
                     each(event)
 
-        async with self._turn:
+        async with self._lock:
             self._next = None
+            replica = self.replica
             rollout = Rollout(
-                self.replica.snapshots, self.replica.snapshot_factory, self.validator, report
+                replica.engines, replica.snapshots, replica.snapshot_factory, self.validator, report
             )
             try:
                 changes = await rollout.run(await asyncio.to_thread(self.reread))

@@ -11,6 +11,7 @@ from warmkiln.errors import NotFoundError, WarmkilnError
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.entries import Notice
 from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.engines.manager import EngineManager
 from warmkiln_service.error_text import headline, without_folders
 from warmkiln_service.serving.events import Change, Report
 from warmkiln_service.serving.repository import ModelRepository, announce
@@ -51,6 +52,7 @@ class SnapshotFactory:
 
 @dataclass
 class Rollout:
+    engines: EngineManager
     snapshots: SnapshotManager
     snapshot_factory: SnapshotFactory
     validator: ReloadValidator
@@ -124,9 +126,8 @@ class Rollout:
         async def validate() -> None:
             if kind == "model":
                 self.snapshots.make_room(new.repository.models.loaded[name])
-            await self.validator.validate(
-                new, kind, name, new.engines_like(old, kind, name), self.report
-            )
+            specs = new.engines_like(old, kind, name, self.engines.loaded())
+            await self.validator.validate(new, kind, name, specs, self.report)
 
         if error := await _error_of(validate()):
             self._keep_old(old, new.settings, new.repository, kind, name, error)

@@ -1,15 +1,15 @@
 """What runs each of a request's calls: an engine or eager PyTorch, with its LoRAs merged in."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from warmkiln.manifests import key_digest
-from warmkiln_service.backends.base import BakedInError, Runner, Tensors
-from warmkiln_service.engines.entries import EngineOutcome, EngineUse, Plan
+from warmkiln_service.backends.base import BakedInError, Tensors
+from warmkiln_service.engines.entries import EngineOutcome, EngineUse
 from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.engines.manager import EngineManager
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.memory.request_memory import RequestMemory
 from warmkiln_service.memory.residency import Allocation, NoRoomError, Reservation, Residency
@@ -23,7 +23,6 @@ from warmkiln_service.serving.run import Run
 BatchEngineUses = Mapping[
     str, Mapping[int, EngineUse]
 ]  # by a need's digest, and then by batch size
-Rebind = Callable[[EngineSpec, Plan, PlacedModule], Allocation[Runner]]
 
 
 class _Caller:
@@ -65,10 +64,10 @@ class _Caller:
 
 
 class Runners:
-    def __init__(self, residency: Residency, rebind: Rebind, max_bytes: int | None) -> None:
+    def __init__(self, residency: Residency, engines: EngineManager, max_bytes: int | None) -> None:
         self.residency = residency
         self.merged = MergedSets(residency, max_bytes)
-        self._rebind = rebind
+        self._engines = engines
 
     def for_run(
         self,
@@ -158,13 +157,13 @@ class Runners:
             if plan is None:
                 return use, placed
             if plan not in merged.engines:
-                merged.engines[plan] = self._rebind(use.spec, plan, placed)
+                merged.engines[plan] = self._engines.rebind(use.spec, plan, placed)
                 if use.outcome is EngineOutcome.LOADED:
                     use = replace(use, outcome=EngineOutcome.REBOUND)
             return replace(use, engine=merged.engines[plan]), placed
 
 
-def _batch_key_of(spec: EngineSpec, patches: Sequence[Patch]) -> str | None:
+def _batch_key_of(spec: EngineSpec, patches: Sequence[Patch]) -> Hashable:
     if spec.call.component.name != "denoiser":
         return None
-    return key_digest({**spec.key, "batch": "", "loras": name_of(patches)})
+    return spec.batch_key, name_of(patches)

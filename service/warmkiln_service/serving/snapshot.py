@@ -1,11 +1,10 @@
 """All that a reload replaces. A call takes the current snapshot once, and keeps it to its end."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.keys import EngineSpec
-from warmkiln_service.engines.manager import EngineManager
 from warmkiln_service.engines.planner import EnginePlanner
 from warmkiln_service.engines.selection import Selection
 from warmkiln_service.models.parts import Part
@@ -19,8 +18,7 @@ class ServingSnapshot:
     settings: Settings
     repository: ModelRepository
     selection: Selection
-    specs: EnginePlanner
-    manager: EngineManager
+    planner: EnginePlanner
 
     @property
     def models(self) -> list[Model]:
@@ -47,18 +45,20 @@ class ServingSnapshot:
             return replace(spec, call=replace(spec.call, model=model, part=part), alternatives=())
         return None
 
-    def engines_like(self, earlier: "ServingSnapshot", kind: str, name: str) -> list[EngineSpec]:
+    def engines_like(
+        self, earlier: "ServingSnapshot", kind: str, name: str, loaded: Iterable[EngineSpec]
+    ) -> list[EngineSpec]:
         """For a name's new version: the engines that its earlier one has loaded."""
         old, new = (each.repository.by_kind[kind].loaded.get(name) for each in (earlier, self))
-        if not (old and new and (engines := self.manager.engines)):
+        if not (old and new):
             return []
         # By the hash of an earlier part: the part that takes its place.
         successors = {old.hash: new}
         if kind == "model":
             successors = {part.hash: new.held[n] for n, part in old.held.items() if n in new.held}
         specs = []
-        for spec in (each.spec for each in engines.registry.entries() if each.engine):
+        for spec in loaded:
             model = new if kind == "model" else self.repository.models.loaded.get(spec.model.name)
             if model and (part := successors.get(spec.call.part.hash)):
-                specs.append(self.specs.like(spec, model, part))
+                specs.append(self.planner.like(spec, model, part))
         return list({spec.digest: spec for spec in specs if spec}.values())

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 from warmkiln_cache.hosting.allocator import return_freed_memory
 from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.engines.manager import EngineManager
 from warmkiln_service.memory.residency import Reservation
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.serving.runners import Runners
@@ -20,8 +21,8 @@ log = logging.getLogger(__name__)
 class SnapshotManager:
     """All of this runs on the event loop."""
 
-    def __init__(self, first: ServingSnapshot, runners: Runners) -> None:
-        self.current, self._runners = first, runners
+    def __init__(self, first: ServingSnapshot, engines: EngineManager, runners: Runners) -> None:
+        self.current, self._engines, self._runners = first, engines, runners
         self._users = Counter[ServingSnapshot]()
         self._reservations: dict[Model, Reservation] = {}
         self._tidying: asyncio.Task[None] | None = None
@@ -70,8 +71,7 @@ class SnapshotManager:
         def successor(spec: EngineSpec) -> EngineSpec | None:
             return next(filter(None, (each.successor_to(spec) for each in live)), None)
 
-        if engines := self.current.manager.engines:
-            engines.registry.hand_over(successor)
+        self._engines.hand_over(successor)
         pairs, leaving = {pair for each in live for pair in each.parts()}, []
         for model in list(self._reservations):
             staying = {part for owner, part in pairs if owner is model}

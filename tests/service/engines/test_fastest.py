@@ -12,8 +12,7 @@ from tests.support.pictures import outcomes, states
 from tests.support.servers import cache_server, eventually, inference_server
 from warmkiln import Client, cli
 from warmkiln_service.commands import precompile
-from warmkiln_service.engines import assignment
-from warmkiln_service.serving import replica as assembly
+from warmkiln_service.engines import assignment, setup
 
 
 @dataclass(eq=False)
@@ -43,7 +42,7 @@ def alternatives(monkeypatch):
     for each in both.values():
         each.may_finish.set()
     monkeypatch.setattr(assignment, "choose_backend", lambda name, offered: list(both.values()))
-    monkeypatch.setattr(assembly, "BuildLauncher", lambda *settings: BuildLauncher())
+    monkeypatch.setattr(setup, "BuildLauncher", lambda *settings: BuildLauncher())
     return both
 
 

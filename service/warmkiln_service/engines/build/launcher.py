@@ -18,8 +18,8 @@ from warmkiln.errors import BuildFailedError
 from warmkiln_service.backends.base import Backend
 from warmkiln_service.engines.build import worker
 from warmkiln_service.engines.keys import EngineSpec
-from warmkiln_service.engines.scratch import Scratch
 from warmkiln_service.models.architecture import architecture_of
+from warmkiln_service.scratch import Scratch
 
 log = logging.getLogger(__name__)
 

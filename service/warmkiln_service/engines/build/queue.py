@@ -1,23 +1,33 @@
-"""Sees that a missing engine gets built once: here when a slot is free, or by another replica."""
+"""Decides when a build may run: it needs one of this replica's slots, and the fleet's lease."""
 
 import asyncio
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager
+from dataclasses import dataclass
 from typing import Literal
 
 from warmkiln.context import span
-from warmkiln.errors import BuildFailedError
+from warmkiln.errors import BuildFailedError, ResourceExhaustedError
 from warmkiln.v1.cache_pb2 import Lease
+from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.build.budget import BuildBudget
-from warmkiln_service.engines.cache.leases import BuildLeases, Published
-from warmkiln_service.engines.entries import EngineEntry, EngineState, EngineUse
+from warmkiln_service.engines.cache.leases import BuildLeases, FleetFailureError, Published
 from warmkiln_service.engines.keys import EngineSpec
-from warmkiln_service.engines.loader import EngineLoader
+
+OnBuild = Callable[[EngineSpec, str, float], None]  # told how each build ended, and its seconds
 
 
-class _Slot:
-    """One engine's hold on a build slot, which it gives up while another replica builds."""
+@dataclass
+class Build:
+    spec: EngineSpec
+    on_a_miss: bool  # only Generate has asked for it
+    is_awaited: bool = False  # a caller has waited for it
+    is_compiled: bool = False
+
+
+class BuildSlot:
+    """A build's place in the queue, which it gives up while another replica builds."""
 
     def __init__(self, slots: asyncio.Semaphore) -> None:
         self._slots = slots
@@ -35,102 +45,87 @@ class _Slot:
 
 
 class BuildQueue:
-    def __init__(
-        self,
-        loader: EngineLoader,
-        leases: BuildLeases,
-        max_builds: int,
-        cache_is_shared: bool,
-        budget: BuildBudget,
-        on_build: Callable[[EngineSpec, str, float], None],
-    ) -> None:
-        """`on_build` is told how each build ended, and its seconds."""
-        self.budget, self._on_build = budget, on_build
+    def __init__(self, leases: BuildLeases, settings: Settings, on_build: OnBuild) -> None:
         self.builds = leases.builds
-        self.cache_is_shared = cache_is_shared
-        self._loader = loader
-        self._leases = leases
-        self._slots = asyncio.Semaphore(max_builds)
+        self._leases, self._on_build = leases, on_build
+        self._budget = BuildBudget(settings.miss_build_seconds_per_hour)
+        self._slots = asyncio.Semaphore(settings.max_builds)
+        self._max_pending = settings.max_pending_builds
 
-    async def obtain(
-        self, entry: EngineEntry, retry_seconds: int, warnings: list[str]
-    ) -> EngineUse:
-        """If the build fails here, the fleet is told to leave it for `retry_seconds`."""
-        unwanted = ""
-        while True:
-            with closing(_Slot(self._slots)) as slot:
-                if self.builds:
-                    slot.take()  # before the lookup, so that builds start in the order asked for
-                if use := await self._loader.without_building(entry, warnings, again=True):
-                    return use
-                grant = await self._acquire(entry, unwanted, slot, warnings)
-                if not isinstance(grant, Published):
-                    return await self._build(entry, grant, slot, retry_seconds, warnings)
-                unwanted = grant.digest  # if we come round again, it was of no use
+    def check_room(self, pending: int) -> None:
+        if pending >= self._max_pending:
+            raise ResourceExhaustedError(
+                f"{pending} builds are pending, the max_pending_builds: try again later",
+                retry_after=60,
+            )
 
-    async def _acquire(
-        self, entry: EngineEntry, unwanted: str, slot: _Slot, warnings: list[str]
+    def check_budget(self, build: Build) -> None:
+        if build.on_a_miss:
+            self._budget.check()
+
+    @contextmanager
+    def join(self) -> Iterator[BuildSlot]:
+        """It does not wait. Builds start in the order in which they joined."""
+        with closing(BuildSlot(self._slots)) as slot:
+            if self.builds:
+                slot.take()
+            yield slot
+
+    async def acquire_lease(
+        self, build: Build, slot: BuildSlot, unwanted: str, on_waiting: Callable[[], None]
     ) -> Lease | Published | None:
-        def on_waiting() -> None:
+        """None if the cache is away. `on_waiting` is called while another replica has the lease."""
+
+        def wait() -> None:
             slot.close()
-            if entry.state is not EngineState.WAITING:
-                entry.enter(EngineState.WAITING)
+            on_waiting()
 
         if not self.builds:
-            on_waiting()
-            return await self._leases.await_another(entry.spec, unwanted, warnings)
+            wait()
+            return await self._leases.await_another(build.spec, unwanted)
         # The slot comes first, or one replica would hold the leases on all that it has queued.
-        if not slot.take().done() and (published := await self._queue(entry, unwanted, slot)):
+        if not slot.take().done() and (published := await self._queue(build, slot, unwanted)):
             return published
-        return await self._leases.acquire(
-            entry.spec, unwanted, lambda: entry.is_awaited, on_waiting, warnings
-        )
+        return await self._leases.acquire(build.spec, unwanted, lambda: build.is_awaited, wait)
 
-    async def _queue(self, entry: EngineEntry, unwanted: str, slot: _Slot) -> Published | None:
-        """Wait for a slot, unless another replica publishes the plan first."""
-        watching = asyncio.create_task(self._leases.until_published(entry.spec, unwanted))
+    @asynccontextmanager
+    async def running(
+        self, build: Build, slot: BuildSlot, lease: Lease | None, retry_seconds: int
+    ) -> AsyncIterator[None]:
+        """Holds the slot and the lease. After a failure, the fleet waits for `retry_seconds`."""
+        async with self._leases.holding(lease):
+            await slot.take()
+            self.check_budget(build)  # the builds ahead of it may have spent the rest
+            try:
+                with self._counted(build):
+                    yield
+            except BuildFailedError as error:
+                # A failed check may be the fault of these weights, and must not stop other models.
+                if lease and await self._leases.report_failure(
+                    lease, str(error), retry_seconds, only_these_weights=build.is_compiled
+                ):
+                    raise FleetFailureError(str(error), retry_after=retry_seconds) from error
+                raise
+
+    async def _queue(self, build: Build, slot: BuildSlot, unwanted: str) -> Published | None:
+        """Waits for a slot, unless another replica publishes the plan first."""
+        watching = asyncio.create_task(self._leases.until_published(build.spec, unwanted))
         try:
             await asyncio.wait([slot.take(), watching], return_when=asyncio.FIRST_COMPLETED)
             return watching.result() if watching.done() else None
         finally:
             watching.cancel()
 
-    async def _build(
-        self,
-        entry: EngineEntry,
-        lease: Lease | None,
-        slot: _Slot,
-        retry_seconds: int,
-        warnings: list[str],
-    ) -> EngineUse:
-        async with self._leases.holding(lease):
-            if entry.state is EngineState.WAITING:
-                entry.enter(EngineState.QUEUED)
-            await slot.take()
-            if entry.on_a_miss:
-                self.budget.check()  # the builds ahead of it may have spent the rest
-            try:
-                with self._counted(entry):
-                    return await self._loader.build(entry, lease, warnings)
-            except BuildFailedError as error:
-                # A failed check may be the fault of these weights, and must not stop other models.
-                checked = entry.state is EngineState.CHECKING
-                if lease and await self._leases.report_failure(
-                    lease, str(error), retry_seconds, only_these_weights=checked
-                ):
-                    entry.fleet_remembers = self.cache_is_shared
-                raise
-
     @contextmanager
-    def _counted(self, entry: EngineEntry) -> Iterator[None]:
+    def _counted(self, build: Build) -> Iterator[None]:
         started, result = time.monotonic(), "failed"
         try:
             with span("build") as current:
-                current.set_attributes({"engine": str(entry.spec), "key": entry.spec.digest})
+                current.set_attributes({"engine": str(build.spec), "key": build.spec.digest})
                 yield
             result = "built"
         finally:
             seconds = time.monotonic() - started
-            self._on_build(entry.spec, result, seconds)
-            if entry.on_a_miss:
-                self.budget.spend(seconds)
+            self._on_build(build.spec, result, seconds)
+            if build.on_a_miss:
+                self._budget.spend(seconds)

@@ -23,7 +23,8 @@ from warmkiln_service.engines.cache.connection import CacheConnection, is_outage
 from warmkiln_service.engines.cache.local_copy import LocalCopy
 from warmkiln_service.engines.entries import Engine, Plan
 from warmkiln_service.engines.keys import EngineSpec, plan_key_of
-from warmkiln_service.engines.scratch import Scratch
+from warmkiln_service.engines.warnings import warn
+from warmkiln_service.scratch import Scratch
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +34,6 @@ _DISCARDED = "a cached plan was damaged or did not load, and was discarded"
 
 
 class EngineCache:
-    """Each method adds to `warnings` what the caller should hear."""
-
     def __init__(
         self,
         connection: CacheConnection,
@@ -66,7 +65,7 @@ class EngineCache:
         return self._connection.is_up and time.monotonic() >= self._resting_until
 
     async def lookup(
-        self, key: Key, warnings: list[str], *, peek: bool = False, follow_up: bool = False
+        self, key: Key, *, peek: bool = False, follow_up: bool = False
     ) -> Hit | Miss | None:
         """None if the cache gave no answer that can be used, and the local copy has none."""
 
@@ -84,69 +83,62 @@ class EngineCache:
             return found
 
         found = None
-        with self._connection.excused(warnings):
+        with self._connection.excused():
             try:
                 found = await self._connection.call(ask)
             except UntrustedEntryError as error:
                 log.warning("ignoring %s: %s", manifests.key_digest(key)[:12], error)
-                if (warning := f"{error}, so it was not used") not in warnings:
-                    warnings.append(warning)
+                warn(f"{error}, so it was not used")
         if self._copy and not isinstance(found, Hit):
             # When the cache answers it has the last word, so that removing an entry there works.
-            found = await self._copy.find(key, warnings, owed_only=found is not None) or found
+            found = await self._copy.find(key, owed_only=found is not None) or found
         return None if isinstance(found, Hit) and found.digest in self._rejected else found
 
-    async def download(self, hit: Hit, plan: Plan, warnings: list[str]) -> bool:
-        if self._copy and await self._copy.download(hit, plan.folder, warnings):
+    async def download(self, hit: Hit, plan: Plan) -> bool:
+        if self._copy and await self._copy.download(hit, plan.folder):
             return True
-        with self._connection.excused(warnings):
+        with self._connection.excused():
             try:
                 await self._connection.call(lambda cache: cache.download(hit, plan.folder))
             except (DataLossError, NotFoundError) as error:
                 log.warning("a cached plan did not read back: %s", error)
-                warnings.append(_DISCARDED)
+                warn(_DISCARDED)
                 await self._connection.call(
                     lambda cache: cache.invalidate(hit, only_if_damaged=True)
                 )
                 return False
             if self._copy:
-                await self._copy.keep([hit], plan.files(), False, warnings)
+                await self._copy.keep([hit], plan.files(), False)
             return True
         return False
 
-    async def discard(self, hit: Hit, why: str, warnings: list[str]) -> None:
+    async def discard(self, hit: Hit, why: str) -> None:
         """For an entry that is whole, and does not load."""
         log.warning("discarding a cached plan: %s", why)
-        warnings.append(_DISCARDED)
+        warn(_DISCARDED)
         self._rejected[hit.digest] = None
         if self._copy:
-            await self._copy.discard(hit, warnings)
+            await self._copy.discard(hit)
         if self._writes:
-            with self._connection.excused(warnings):
+            with self._connection.excused():
                 await self._connection.call(lambda cache: cache.invalidate(hit))
 
-    async def publish(
-        self, spec: EngineSpec, made: Engine | Plan, lease: Lease | None, warnings: list[str]
-    ) -> bool:
+    async def publish(self, spec: EngineSpec, made: Engine | Plan, lease: Lease | None) -> bool:
         """False if the caller has to try again later. A bare plan has not been checked."""
         if not self._writes:
             return True
         files = (made if isinstance(made, Plan) else made.plan).files()
         hits = await asyncio.to_thread(self._seal, spec, made)
-        return await self._offer(hits, files, lease, warnings)
+        return await self._offer(hits, files, lease)
 
-    async def publish_facts(
-        self, key: Key, facts: Mapping[str, str], lease: Lease | None, warnings: list[str]
-    ) -> None:
+    async def publish_facts(self, key: Key, facts: Mapping[str, str], lease: Lease | None) -> None:
         if self._writes:
             hit = self._connection.client.seal(manifests.new_manifest(key, [], facts))
-            await self._offer([hit], [], lease, warnings)
+            await self._offer([hit], [], lease)
 
-    async def _offer(
-        self, hits: Sequence[Hit], files: Sequence[Path], lease: Lease | None, warnings: list[str]
-    ) -> bool:
-        sent = await self._send(hits, files, lease, warnings)
-        if self._copy and await self._copy.keep(hits, files, not sent, warnings):
+    async def _offer(self, hits: Sequence[Hit], files: Sequence[Path], lease: Lease | None) -> bool:
+        sent = await self._send(hits, files, lease)
+        if self._copy and await self._copy.keep(hits, files, not sent):
             self._may_owe |= not sent
             return True
         return sent
@@ -166,9 +158,9 @@ class EngineCache:
         async with self._scratch.temporary_folder() as folder:
             if not self._connection.is_up:
                 return False
-            hit = await copy.find(key, [])
-            readable = hit and await copy.download(hit, folder, [])
-            if hit and readable and not await self._send([hit], list(folder.iterdir()), None, []):
+            hit = await copy.find(key)
+            readable = hit and await copy.download(hit, folder)
+            if hit and readable and not await self._send([hit], list(folder.iterdir()), None):
                 return False
         await copy.settle(key)
         return True
@@ -191,9 +183,7 @@ class EngineCache:
         entries.append(manifests.new_manifest(spec.plan_key, blobs, facts))
         return list(map(self._connection.client.seal, entries))
 
-    async def _send(
-        self, hits: Sequence[Hit], files: Sequence[Path], lease: Lease | None, warnings: list[str]
-    ) -> bool:
+    async def _send(self, hits: Sequence[Hit], files: Sequence[Path], lease: Lease | None) -> bool:
         def send(cache: CacheClient) -> bool:
             for hit in hits:
                 found = Miss(()) if lease else _peek(cache, hit.manifest.key.fields)
@@ -208,10 +198,10 @@ class EngineCache:
             sent = await self._connection.call(send, insist=lease is not None)
         except AbortedError:
             log.warning("the cache refused a build, because its lease had ended")
-            warnings.append("the cache refused this replica's build, because its lease had ended")
+            warn("the cache refused this replica's build, because its lease had ended")
             return False
         except WarmkilnError as error:
-            self._connection.warn(error, warnings)
+            self._connection.warn(error)
             if not is_outage(error):  # it is full, or we may not write: that takes an operator
                 rest = _FIRST_REST_SECONDS * 2 ** min(self._refusals, 20)
                 self._resting_until = time.monotonic() + min(rest, _LONGEST_REST_SECONDS)

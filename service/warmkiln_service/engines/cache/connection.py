@@ -14,6 +14,7 @@ import grpc
 from warmkiln import CacheClient
 from warmkiln.errors import WarmkilnError
 from warmkiln_cache.hosting.watched import Watched
+from warmkiln_service.engines.warnings import warn
 
 log = logging.getLogger(__name__)
 
@@ -74,21 +75,20 @@ class CacheConnection:
             raise
 
     @contextmanager
-    def excused(self, warnings: list[str]) -> Iterator[None]:
+    def excused(self) -> Iterator[None]:
         """Whatever the cache does wrong inside becomes a warning."""
         try:
             yield
         except WarmkilnError as error:
-            self.warn(error, warnings)
+            self.warn(error)
 
-    def warn(self, error: WarmkilnError, warnings: list[str]) -> None:
+    def warn(self, error: WarmkilnError) -> None:
         if is_outage(error):
             warning = f"{self._name} failed ({error.code.name}): {self._consequence}"
         else:
             warning = f"{self._name} failed ({error.code.name}): {error}"
             log.warning("%s", warning)
-        if warning not in warnings:
-            warnings.append(warning)
+        warn(warning)
 
     def _check_up(self, insist: bool) -> None:
         if (outage := self._outage) and not insist:

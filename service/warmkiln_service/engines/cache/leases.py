@@ -24,6 +24,7 @@ from warmkiln.transport import HEARTBEAT_SECONDS, MAX_FAILURE_CHARACTERS
 from warmkiln.v1.cache_pb2 import AcquireBuildResponse, Lease
 from warmkiln_service.engines.cache.connection import CacheConnection, is_outage
 from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.engines.warnings import collect_warnings, collected_warnings
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +35,8 @@ class Published(NamedTuple):
     digest: str  # of the plan's manifest
 
 
-class FailedElsewhereError(BuildFailedError):
-    """The cache remembers that this build failed, for `retry_after` more seconds."""
+class FleetFailureError(BuildFailedError):
+    """This build failed on some replica, and the cache remembers that for `retry_after` s."""
 
 
 class NobodyBuildsError(FailedPreconditionError):
@@ -70,7 +71,6 @@ class BuildLeases:
         unwanted: str,
         is_awaited: Callable[[], bool],
         on_waiting: Callable[[], None],
-        warnings: list[str],
     ) -> Lease | Published | None:
         """None if the cache cannot settle it, and this replica should build for itself."""
         # If the cache only restarts, replicas should not all build what it may have, or soon get.
@@ -81,7 +81,7 @@ class BuildLeases:
                     can_wait = another_builds or not is_awaited()
                     is_brief = time.monotonic() - heard_at < self._terms.lease_seconds
                     if not (can_wait and is_brief and is_outage(event)):
-                        self._connection.warn(event, warnings)
+                        self._connection.warn(event)
                         break
                 elif event.HasField("lease"):
                     return event.lease
@@ -92,9 +92,7 @@ class BuildLeases:
                 on_waiting()
         return None
 
-    async def await_another(
-        self, spec: EngineSpec, unwanted: str, warnings: list[str]
-    ) -> Published:
+    async def await_another(self, spec: EngineSpec, unwanted: str) -> Published:
         """Waits for as long as someone is building, and `wait_seconds` for someone to start."""
         wait_seconds, loop = self._terms.wait_seconds, asyncio.get_running_loop()
         try:
@@ -102,7 +100,7 @@ class BuildLeases:
 
                 def hear(event: AcquireBuildResponse | WarmkilnError) -> None:
                     if isinstance(event, WarmkilnError):
-                        self._connection.warn(event, warnings)
+                        self._connection.warn(event)
                     elif event.HasField("waiting"):
                         limit.reschedule(loop.time() + HEARTBEAT_SECONDS + wait_seconds)
 
@@ -110,7 +108,7 @@ class BuildLeases:
         except TimeoutError:
             raise NobodyBuildsError(
                 f"this replica never builds, and no other started on {spec} within {wait_seconds} s"
-                f"{''.join(f' ({warning})' for warning in warnings[:1])}: "
+                f"{''.join(f' ({warning})' for warning in collected_warnings()[:1])}: "
                 "call Compile on a replica that builds, with the same settings and hardware"
             ) from None
 
@@ -168,7 +166,8 @@ class BuildLeases:
         except AbortedError:
             raise
         except WarmkilnError as error:
-            self._connection.warn(error, [])
+            with collect_warnings():  # it is logged, and is of no concern to a caller
+                self._connection.warn(error)
             return False
         return True
 
@@ -211,5 +210,5 @@ def _ending(event: AcquireBuildResponse) -> Published | None:
     if event.HasField("failed"):
         told = f"on {event.failed.holder}, {event.failed.failure}"  # any writer's text
         plain = "".join(each for each in told if each.isprintable() or each == "\n")
-        raise FailedElsewhereError(plain, retry_after=event.failed.remaining_seconds)
+        raise FleetFailureError(plain, retry_after=event.failed.remaining_seconds)
     return Published(event.published) if event.published else None

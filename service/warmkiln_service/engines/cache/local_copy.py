@@ -17,12 +17,10 @@ log = logging.getLogger(__name__)
 
 
 class LocalCopy:
-    """Each method adds to `warnings` what the caller should hear."""
-
     def __init__(self, connection: CacheConnection) -> None:
         self._connection = connection
 
-    async def find(self, key: Key, warnings: list[str], *, owed_only: bool = False) -> Hit | None:
+    async def find(self, key: Key, *, owed_only: bool = False) -> Hit | None:
         def find(copy: CacheClient) -> Hit | None:
             if owed_only and not any(copy.entries(key_digest(key), pinned_only=True)):
                 return None
@@ -33,37 +31,35 @@ class LocalCopy:
                 return None
             return found if isinstance(found, Hit) else None
 
-        with self._connection.excused(warnings):
+        with self._connection.excused():
             return await self._connection.call(find)
         return None
 
-    async def download(self, hit: Hit, folder: Path, warnings: list[str]) -> bool:
-        if await self.find(hit.manifest.key.fields, warnings) != hit:
+    async def download(self, hit: Hit, folder: Path) -> bool:
+        if await self.find(hit.manifest.key.fields) != hit:
             return False
-        with self._connection.excused(warnings):
+        with self._connection.excused():
             try:
                 await self._connection.call(lambda copy: copy.download(hit, folder))
                 return True
             except (DataLossError, NotFoundError) as error:
                 log.warning("discarding a local copy: %s", error)
-                await self.discard(hit, warnings)
+                await self.discard(hit)
         return False
 
-    async def keep(
-        self, hits: Sequence[Hit], files: Sequence[Path], owed: bool, warnings: list[str]
-    ) -> bool:
+    async def keep(self, hits: Sequence[Hit], files: Sequence[Path], owed: bool) -> bool:
         def keep(copy: CacheClient) -> None:
             for hit in hits:
                 copy.store(hit, files)
                 copy.pin(key_digest(hit.manifest.key.fields), owed)
 
-        with self._connection.excused(warnings):
+        with self._connection.excused():
             await self._connection.call(keep)
             return True
         return False
 
-    async def discard(self, hit: Hit, warnings: list[str]) -> None:
-        with self._connection.excused(warnings):
+    async def discard(self, hit: Hit) -> None:
+        with self._connection.excused():
             await self._connection.call(lambda copy: copy.invalidate(hit))
 
     async def owed(self) -> list[Key]:
@@ -72,5 +68,5 @@ class LocalCopy:
         return sorted(keys, key=len, reverse=True)  # engines before their plans, as when built
 
     async def settle(self, key: Key) -> None:
-        with self._connection.excused([]):
+        with self._connection.excused():
             await self._connection.call(lambda copy: copy.pin(key_digest(key), False))

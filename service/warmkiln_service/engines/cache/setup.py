@@ -16,7 +16,7 @@ from warmkiln_service.engines.cache.client import EngineCache
 from warmkiln_service.engines.cache.connection import CacheConnection
 from warmkiln_service.engines.cache.leases import BuildLeases, LeaseSettings
 from warmkiln_service.engines.cache.local_copy import LocalCopy
-from warmkiln_service.engines.scratch import Scratch
+from warmkiln_service.scratch import Scratch
 
 # Not `cache`: a cache service may be using that, in the same data directory.
 _COPY_FOLDER = "plans"
