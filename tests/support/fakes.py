@@ -4,11 +4,11 @@ import asyncio
 import threading
 from dataclasses import dataclass, field
 
+from tests.support.modules import whole
 from warmkiln.errors import BuildFailedError
 from warmkiln_service.backends import EAGER, choose_backend
 from warmkiln_service.backends.base import Availability, BackendCapabilities
 from warmkiln_service.engines import assignment, setup
-from warmkiln_service.memory.materialized import whole
 from warmkiln_service.pipeline.families import FAMILIES
 
 

@@ -142,6 +142,7 @@ EXAMPLES = {
         *(b"512x768", b"1.5GiB", b"70%", b"ink:0.5:1", b"photo:512x512@1+2+4,768x512"),
         json.dumps([{"sizes": ["8x8"], "guided": True, "requests": [_EXAMPLE]}]).encode(),
         b'{"profiles": {"min": {"width": 8}}, "components": "denoiser", "batch_sizes": 2}',
+        rb'{"requests": {"hires": {"\udcff": 1}, "miss_policy": "\udcff", "vae": "\udcff"}}',
     ],
     tensor_headers: [b"F" + _FILE, _FILE[8:-20].rstrip()],
     gateway_bodies: [

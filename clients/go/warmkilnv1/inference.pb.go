@@ -1019,11 +1019,12 @@ type Timings struct {
 
 	// From the request's arrival until its images were encoded.
 	TotalSeconds float64 `protobuf:"fixed64,1,opt,name=total_seconds,json=totalSeconds,proto3" json:"total_seconds,omitempty"`
-	// Checking the request, handing it between threads, and waiting for a turn on the device.
+	// Checking the request, decoding its images, working out which engines it needs, and waiting for
+	// a thread and for the device.
 	QueueSeconds float64 `protobuf:"fixed64,2,opt,name=queue_seconds,json=queueSeconds,proto3" json:"queue_seconds,omitempty"`
 	// Loading the model. Zero for a model that is in memory.
 	ModelLoadSeconds float64 `protobuf:"fixed64,3,opt,name=model_load_seconds,json=modelLoadSeconds,proto3" json:"model_load_seconds,omitempty"`
-	// Working out which engines are needed, looking them up, and downloading their plans.
+	// Looking its engines up, and downloading their plans.
 	EngineFetchSeconds float64 `protobuf:"fixed64,4,opt,name=engine_fetch_seconds,json=engineFetchSeconds,proto3" json:"engine_fetch_seconds,omitempty"`
 	// Waiting for builds.
 	CompileWaitSeconds float64 `protobuf:"fixed64,5,opt,name=compile_wait_seconds,json=compileWaitSeconds,proto3" json:"compile_wait_seconds,omitempty"`

@@ -1,6 +1,7 @@
 """Small text files, as people save them."""
 
-import codecs
+import io
+import json
 from pathlib import Path
 
 from warmkiln.errors import InvalidArgumentError
@@ -9,9 +10,8 @@ MAX_TEXT_FILE_BYTES = 1 << 20
 
 
 def decode_text(data: bytes) -> str:
-    """Windows editors add a byte order mark, and PowerShell writes UTF-16."""
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    """Windows editors add a byte order mark and CRLF, and PowerShell writes UTF-16."""
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
 
 
 def read_text(path: Path, flag: str) -> str:
@@ -21,9 +21,9 @@ def read_text(path: Path, flag: str) -> str:
             data = file.read(MAX_TEXT_FILE_BYTES + 1)
         if len(data) > MAX_TEXT_FILE_BYTES:
             raise InvalidArgumentError(f"{path} is over 1 MiB: check {flag}")
-        return decode_text(data).replace("\r\n", "\n").replace("\r", "\n")
+        return decode_text(data)
     except OSError as error:
         raise InvalidArgumentError(f"cannot read {path}: {error.strerror}; check {flag}") from None
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise InvalidArgumentError(f"{path}, line {line}, is not UTF-8: save it as that") from None

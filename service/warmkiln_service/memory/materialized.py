@@ -32,10 +32,6 @@ class MaterializedModule:
     narrow: tuple[Tensor, ...] = ()  # held, so that the streamer finds them
 
 
-def whole(weights: Weights, precision: Precision = "fp32") -> nn.Module:
-    return _filled(weights.meta_module, {n: weights.stored(n, precision) for n in weights.sources})
-
-
 def materialize(
     weights: Weights, precision: Precision, placement: Placement, non_blocking: bool
 ) -> MaterializedModule:

@@ -43,19 +43,16 @@ class RequestMemory:
         self._reservation = Reservation({}, "request")
         self._brief: set[Allocation[Any]] = set()
         self._low_memory: set[Hashable] = set()
+        self._failures: dict[Hashable, str] = {}
 
-    def arrive(
+    def reserve(
         self,
         allocations: Mapping[Allocation[Any], PlacedModule],
         working: int,
         check: Callable[[], None],
     ) -> None:
         """Waits until what is never offloaded has room, to the request's end. `check` may raise."""
-        kept = [
-            allocation
-            for allocation, placed in allocations.items()
-            if placed.placement.lifetime == "kept"
-        ]
+        kept = [each for each, placed in allocations.items() if placed.placement.lifetime == "kept"]
         self._reservation = Reservation(dict.fromkeys(kept, "kept"), "request", working)
         try:
             while kept and not self._residency.take(self._reservation):
@@ -70,18 +67,15 @@ class RequestMemory:
     def has_to_move_out(self) -> bool:
         return bool(self._brief)
 
-    def leave(self) -> None:
+    def release(self) -> None:
         self._residency.release(self._reservation)
         self._residency.dismiss(self._brief)
 
     @contextmanager
     def using(self, placed: PlacedModule, allocation: Allocation[T], working: int) -> Iterator[T]:
         started, was_loaded = time.perf_counter(), allocation.is_loaded
-        lifetime = (
-            "brief"
-            if placed.weights and allocation is placed.low_memory
-            else placed.placement.lifetime
-        )
+        is_low_memory = placed.weights and allocation is placed.low_memory
+        lifetime = "brief" if is_low_memory else placed.placement.lifetime
         if lifetime == "brief":
             self._brief.add(allocation)
         with self._residency.reserving(Reservation({allocation: lifetime}, "call", working)):
@@ -112,38 +106,37 @@ class RequestMemory:
     def with_modules(
         self, placed_modules: Sequence[PlacedModule], working: int, work: Callable[..., T]
     ) -> T:
-        def attempt(low_memory: bool) -> T:
-            with ExitStack() as stack:
-                return work(
-                    *(
-                        stack.enter_context(self.eager(b, working, low_memory))
-                        for b in placed_modules
-                    )
-                )
-
-        subject = f"the {placed_modules[0].label.part} of {placed_modules[0].label.model}"
-        return self.retrying(tuple(placed_modules), subject, "layer by layer", attempt)
-
-    def retrying(self, key: Hashable, subject: str, how: str, attempt: Callable[[bool], T]) -> T:
-        """`attempt` is told whether to spare memory. Once it had to, it does for the same `key`."""
+        label = placed_modules[0].label
+        key, subject = tuple(placed_modules), f"the {label.part} of {label.model}"
         while True:
-            is_low_memory = key in self._low_memory
-            try:
-                return attempt(is_low_memory)
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-                cause = str(error) if isinstance(error, NoRoomError) else "an allocation failed"
+            with self.attempt(key, subject, "layer by layer") as low_memory, ExitStack() as stack:
+                eager = (self.eager(each, working, low_memory) for each in placed_modules)
+                return work(*map(stack.enter_context, eager))
+
+    @contextmanager
+    def attempt(self, key: Hashable, subject: str, how: str) -> Iterator[bool]:
+        """Use it in a loop: it swallows a lack of memory, and the next attempt frees some.
+
+        It gives whether to run in low-memory mode, which lasts for every call with the same `key`.
+        """
+        if cause := self._failures.pop(key, ""):
             self._free()  # only now, as the error's traceback held the call's tensors
-            if is_low_memory:
+            if key in self._low_memory:
                 raise ResourceExhaustedError(
                     f"{subject} ran out of memory, even {how} ({cause}): {_REMEDY}"
                 )
             self._low_memory.add(key)
             self._warn(f"{subject} ran out of memory ({cause}), so it ran again, {how}")
+        try:
+            yield key in self._low_memory
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            is_budget = isinstance(error, NoRoomError)
+            self._failures[key] = str(error) if is_budget else "an allocation failed"
 
-    def serving(self, work: Callable[[], T]) -> T:
-        """Between components, as in a scheduler, nothing is held that a retry could spare."""
+    def guarded(self, work: Callable[[], T]) -> T:
+        """Refuses a request that runs out of memory between components, where no retry can help."""
         try:
             return work()
         except Exception as error:

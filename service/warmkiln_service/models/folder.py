@@ -38,7 +38,7 @@ def read_text(path: Path) -> str:
     try:
         if path.stat().st_size > MAX_TEXT_BYTES:
             raise damaged(path, f"is over {MAX_TEXT_BYTES >> 20} MiB")
-        return decode_text(path.read_bytes()).replace("\r\n", "\n")
+        return decode_text(path.read_bytes())
     except FileNotFoundError:
         raise damaged(path, "is missing") from None
     except UnicodeDecodeError:

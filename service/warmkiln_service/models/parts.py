@@ -31,9 +31,7 @@ _PROVENANCE = ("_name_or_path", "name_or_path", "_diffusers_version", "transform
 class Part:
     value: Any  # a module, tokenizer, scheduler or image processor
     hash: str  # of its contents: never a name, path or date
-    weights: Weights | None = (
-        None  # then `value` is a meta module: it has no tensors, and never runs
-    )
+    weights: Weights | None = None  # then `value` is a meta module, which never runs
     fixed_size: int = 0  # of a module that its library has loaded, and that cannot move
     fixed_precision: Precision = "fp32"  # of such a module
     has_guessed_config: bool = False  # it came in a file with no config beside it

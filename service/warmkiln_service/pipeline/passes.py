@@ -66,7 +66,7 @@ def _pictures(job: Job, hooks: Hooks, output: Any) -> list[Picture]:
 
 def _last_output(job: Job, hooks: Hooks) -> Any:
     request_shape, first = job.request_shape, job.passes[0]
-    context = _PassContext(job, hooks, job.model, request_shape.shape, generators(job))
+    context = _PassRunner(job, hooks, job.model, request_shape.shape, generators(job))
     conditions = job.model.family.conditions(context)
     name: PassName = "base"
     task, images = request_shape.task, [first.image] * len(job.seeds)
@@ -108,7 +108,7 @@ def _rescaling(unet: Callable[..., Any], scale: float, share: float) -> Callable
 
 
 @dataclass(frozen=True)
-class _PassContext:
+class _PassRunner:
     """One model at one size."""
 
     job: Job

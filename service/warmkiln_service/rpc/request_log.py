@@ -6,8 +6,6 @@ from opentelemetry.trace import get_current_span
 
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_cache.hosting.logs import fields
-from warmkiln_service.pipeline.clock import Clock
-from warmkiln_service.pipeline.job import Job
 from warmkiln_service.serving.generation import Result
 
 log = logging.getLogger(__name__)
@@ -18,7 +16,8 @@ def log_prompts(request: pb.GenerateRequest) -> None:
     log.info("prompt", extra=texts)
 
 
-def account_for(job: Job, result: Result, clock: Clock) -> None:
+def log_served(result: Result) -> None:
+    job, clock = result.job, result.clock
     shape, uses = job.request_shape.shape, result.uses
     facts: dict[str, str | float] = {
         "model": job.model.name,

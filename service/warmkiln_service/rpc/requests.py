@@ -1,7 +1,7 @@
 """Request messages, checked and turned into plain values. Each error names a field and a fix."""
 
 import secrets
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,7 +18,6 @@ from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_cache.hosting.telemetry import REQUEST_ID
 from warmkiln_service.config.models import MAX_GUIDANCE_SCALE, MAX_MASK_BLUR
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.manager import MissPolicy
 from warmkiln_service.engines.selection import Selection
 from warmkiln_service.models.parts import Part
@@ -245,9 +244,9 @@ def reader_for(snapshot: ServingSnapshot, room: Room) -> RequestReader:
 
 def parse_request(
     snapshot: ServingSnapshot, request: pb.GenerateRequest, preview_every: int, room: Room
-) -> tuple[ParsedRequest, Sequence[EngineSpec]]:
+) -> ParsedRequest:
     parsed = reader_for(snapshot, room).parsed(request, preview_every)
-    return parsed, snapshot.planner.of(parsed.job.request_shape)
+    return replace(parsed, specs=snapshot.planner.of(parsed.job.request_shape))
 
 
 def check_request_id(headers: Iterable[tuple[str, str]] | None) -> None:

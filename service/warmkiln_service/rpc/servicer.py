@@ -3,21 +3,22 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
 from contextlib import aclosing
-from functools import partial
 from importlib.metadata import version
 from typing import Any
 
-from warmkiln.context import origin, span
+from warmkiln.context import origin
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln.v1.inference_pb2_grpc import InferenceServiceServicer
-from warmkiln_service.pipeline.clock import Clock
 from warmkiln_service.rpc import replies
-from warmkiln_service.rpc.request_log import account_for, log_prompts
+from warmkiln_service.rpc.request_log import log_prompts, log_served
 from warmkiln_service.rpc.requests import MAX_PROMPT_CHARACTERS, check_request_id, parse_request
 from warmkiln_service.rpc.warming import Warmer
-from warmkiln_service.serving.events import Event, Heartbeat, Queued, Report
+from warmkiln_service.serving.decoding import Room
+from warmkiln_service.serving.events import Event, Heartbeat, Report
+from warmkiln_service.serving.generation import ParsedRequest
 from warmkiln_service.serving.reloader import Reloader
 from warmkiln_service.serving.replica import Replica
+from warmkiln_service.serving.snapshot import ServingSnapshot
 
 Work = Callable[[Report], Coroutine[Any, Any, object]]
 
@@ -98,27 +99,26 @@ class InferenceServicer(InferenceServiceServicer):
     async def _generate(
         self, request: pb.GenerateRequest, preview_every: int, context: Any, report: Report
     ) -> pb.GenerateResponse:
-        generator, clock = self._replica.generator, Clock("queue")
-        # Admission comes before the images are decoded, so that a refusal costs nothing.
-        with generator.admission.admit() as ahead, self._snapshots.using() as snapshot:
-            check_request_id(context.invocation_metadata())
-            with span("read"):
-                read = partial(parse_request, snapshot, request, preview_every)
-                parsed, specs = await self._replica.decoder.run(read)
+        headers = context.invocation_metadata()
+
+        def parse(snapshot: ServingSnapshot, room: Room) -> ParsedRequest:
+            check_request_id(headers)
+            parsed = parse_request(snapshot, request, preview_every, room)
             if snapshot.settings.log_prompts:
                 log_prompts(request)
-            report(Queued(ahead))
-            result = await generator.generate(snapshot, parsed, specs, clock, report)
-        job = parsed.job
-        account_for(job, result, clock)
-        self._replica.metrics.served(job.model.name, result, clock)
+            return parsed
+
+        result = await self._replica.generator.generate(parse, report)
+        job = result.job
+        log_served(result)
+        self._replica.metrics.served(result)
         return pb.GenerateResponse(
             images=map(replies.image, result.images),
             engines=map(replies.engine_use, result.uses),
-            timings=replies.timings(clock),
+            timings=replies.timings(result.clock),
             warnings=result.warnings,
             request_id=origin().request_id,
-            replica=snapshot.settings.replica,
+            replica=self._snapshots.current.settings.replica,
             model_hash=job.model.hash,
             lora_hashes={p.name: p.digest for each in job.patches.values() for p in each},
         )

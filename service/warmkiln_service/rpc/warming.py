@@ -15,13 +15,13 @@ from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_service.engines.entries import Notice
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.manager import MissPolicy
-from warmkiln_service.pipeline.clock import Clock
 from warmkiln_service.pipeline.fit import check_controlnet, check_vae, passes
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.rpc.checks import inside
 from warmkiln_service.rpc.requests import parse_request, reader_for
 from warmkiln_service.serving.decoding import Room
 from warmkiln_service.serving.events import Event, Report
+from warmkiln_service.serving.generation import ParsedRequest
 from warmkiln_service.serving.replica import Replica
 from warmkiln_service.serving.snapshot import ServingSnapshot
 
@@ -102,13 +102,12 @@ class Warmer:
 
         async def draw(**more: object) -> None:
             request = message(pb.GenerateRequest, fields | more)
-            parsed, specs = await self.replica.decoder.run(
-                partial(parse_request, snapshot, request, 0)
-            )
-            parsed = replace(parsed, miss_policy=MissPolicy.TRIAL)
-            await self.replica.generator.generate(
-                snapshot, parsed, specs, Clock("queue"), lambda event: None
-            )
+
+            def parse(snapshot: ServingSnapshot, room: Room) -> ParsedRequest:
+                parsed = parse_request(snapshot, request, 0, room)
+                return replace(parsed, miss_policy=MissPolicy.TRIAL)
+
+            await self.replica.generator.generate(parse, lambda event: None, trial_of=snapshot)
 
         try:
             await draw(steps=steps, **_cheapest_shape(self.replica.engines.loaded(), model))

@@ -22,9 +22,7 @@ class NamedRunner(NamedTuple):
     name: str  # the same only if the results are
     run: Runner
     batch_key: Hashable = None  # the same only if the calls can share a batch
-    batch_engines: Mapping[int, BatchEngine] | None = (
-        None  # loaded engines for more images, by how many
-    )
+    batch_engines: Mapping[int, BatchEngine] | None = None  # loaded ones, by batch size
 
 
 class DenoiserStep(NamedTuple):

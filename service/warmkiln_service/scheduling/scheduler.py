@@ -92,7 +92,7 @@ class StepScheduler:
         finally:
             with self._changed:
                 del self._states[number]
-                state.last_step = None  # its runner refers to the state
+                state.last_step = None  # it holds the step's tensors
                 self._changed.notify()
             state.finish()
 

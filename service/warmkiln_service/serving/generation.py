@@ -1,15 +1,15 @@
-"""A request's life: it gets its engines, waits for a thread, runs, and is encoded."""
+"""A request's life: it is admitted and parsed, gets its engines and a thread, and is drawn."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from warmkiln.context import span
-from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.entries import EngineUse, Notice
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.manager import EngineManager, MissPolicy
@@ -20,11 +20,14 @@ from warmkiln_service.pipeline.passes import Progress
 from warmkiln_service.pipeline.pictures import Picture
 from warmkiln_service.scheduling.scheduler import RequestState
 from warmkiln_service.serving.admission import Admission
+from warmkiln_service.serving.decoding import RequestDecoder, Room
 from warmkiln_service.serving.encoding import EncodedImage, Format, encode
-from warmkiln_service.serving.events import Event, Preview, Report, Step
+from warmkiln_service.serving.events import Event, Preview, Queued, Report, Step
 from warmkiln_service.serving.run import Run, SharedResources
-from warmkiln_service.serving.runners import BatchEngineUses, Runners
+from warmkiln_service.serving.runners import RequestEngines, Runners, what_ran
 from warmkiln_service.serving.snapshot import ServingSnapshot
+from warmkiln_service.serving.snapshot_manager import SnapshotManager
+from warmkiln_service.tasks import mark_retrieved
 
 
 @dataclass(frozen=True)
@@ -35,26 +38,38 @@ class ParsedRequest:
     warnings: tuple[str, ...]
     preview_every: int = 0
     parameters: Mapping[str, Any] | None = None  # to write into each PNG
+    specs: Sequence[EngineSpec] = ()  # of every component that it runs
+
+
+Parse = Callable[[ServingSnapshot, Room], ParsedRequest]
 
 
 @dataclass(frozen=True)
 class Result:
+    job: Job
     images: list[EncodedImage]
     uses: list[EngineUse]
     warnings: list[str]
+    clock: Clock
 
 
 class ImageGenerator:
     def __init__(
-        self, engines: EngineManager, runners: Runners, shared: SharedResources, settings: Settings
+        self,
+        snapshots: SnapshotManager,
+        decoder: RequestDecoder,
+        engines: EngineManager,
+        runners: Runners,
+        shared: SharedResources,
     ) -> None:
+        settings = snapshots.current.settings
         most = settings.max_running_requests
         self.admission = Admission(
             most + settings.max_queued_requests, "the queue is full, with {} requests"
         )
         self.running = 0
-        self._engines, self._runners = engines, runners
-        self._shared = shared
+        self._snapshots, self._decoder = snapshots, decoder
+        self._engines, self._runners, self._shared = engines, runners, shared
         self._batches = settings.batching
         # A pool's own queue would keep a cancelled request's images until its turn came.
         self._slots = asyncio.Semaphore(most)
@@ -66,82 +81,112 @@ class ImageGenerator:
         self._encoders.shutdown()
 
     async def generate(
-        self,
-        snapshot: ServingSnapshot,
-        parsed: ParsedRequest,
-        specs: Sequence[EngineSpec],
-        clock: Clock,
-        report: Report,
+        self, parse: Parse, report: Report, trial_of: ServingSnapshot | None = None
     ) -> Result:
-        job, loop = parsed.job, asyncio.get_running_loop()
-        warnings = list(parsed.warnings)
+        """A request's life. A reload's trial names its snapshot, and is never refused."""
+        clock = Clock("queue")
+        # Admission comes before the images are decoded, so that a refusal costs nothing.
+        admission = nullcontext(0) if trial_of else self.admission.admit()
+        with admission as ahead, self._snapshots.using(trial_of) as snapshot:
+            with span("read"):
+                request = await self._decoder.run(partial(parse, snapshot))
+            report(Queued(ahead))
+            warnings = list(request.warnings)
+            run = self._new_run(request.job, clock, warnings.append)
+            with span("engines"):
+                uses = await self._get_engines(snapshot, request, run, report)
+            with span("queue"):
+                await self._slots.acquire()
+            with span("draw"):
+                images, ran = await self._draw_in_slot(request, uses, run, report)
+        clock.stop()
+        self.admission.retry_after = max(0.1, clock.seconds["denoise"] + clock.seconds["decode"])
+        return Result(request.job, images, ran, list(dict.fromkeys(warnings)), clock)
 
+    def _new_run(self, job: Job, clock: Clock, warn: Callable[[str], None]) -> Run:
+        memory = RequestMemory(self._runners.residency, clock.reassign, warn)
+        return Run(job, self._shared, RequestState(clock), memory, warn)
+
+    async def _get_engines(
+        self, snapshot: ServingSnapshot, request: ParsedRequest, run: Run, report: Report
+    ) -> dict[str, EngineUse]:
         def note(event: Event) -> None:
             if isinstance(event, Notice):
-                warnings.append(event.text)
+                run.warn(event.text)
             else:
                 report(event)
 
-        def on_step(at: Progress) -> None:
-            loop.call_soon_threadsafe(report, Step(at.step, at.total, at.pass_name))
-            is_due = parsed.preview_every and at.step % parsed.preview_every == 0
-            if is_due and (pictures := run.previews(at)):
-                images = [
-                    encode(p, "jpeg", seed) for p, seed in zip(pictures, job.seeds, strict=True)
-                ]
-                loop.call_soon_threadsafe(report, Preview(at.step, images, at.pass_name))
-
+        clock, selected = run.state.clock, snapshot.planner.selected(request.specs)
         clock.enter("engine_fetch")
-        selected = snapshot.planner.selected(specs)
-        with span("engines"):
-            supplied = await self._engines.for_request(selected, parsed.miss_policy, clock, note)
-        memory = RequestMemory(self._runners.residency, clock.reassign, warnings.append)
-        run = Run(job, self._shared, RequestState(clock), memory, warnings.append)
-
-        def draw(batch_engines: BatchEngineUses) -> tuple[list[EncodedImage], list[EngineUse]]:
-            try:
-                runners, told = self._runners.for_run(run, specs, supplied, batch_engines)
-                pictures = memory.serving(lambda: run.pictures(runners, on_step))
-            finally:
-                clock.enter("offload" if memory.has_to_move_out else "queue")
-                memory.leave()
-            clock.enter("image_encoding")
-            # The device is already free for the next request.
-            side_by_side = self._encoders.map if len(pictures) > 1 else map
-            images = list(side_by_side(partial(_encoded, parsed), pictures, job.seeds))
-            for index, each in enumerate(images):
-                if each.blocked:
-                    warnings.append(f"image {index} is black: the model's safety checker caught it")
-            clock.enter("queue")
-            return images, told()
-
+        uses = await self._engines.for_request(selected, request.miss_policy, clock, note)
         clock.enter("queue")
-        with span("queue"):
-            await self._slots.acquire()
+        return uses
+
+    async def _draw_in_slot(
+        self, request: ParsedRequest, uses: Mapping[str, EngineUse], run: Run, report: Report
+    ) -> tuple[list[EncodedImage], list[EngineUse]]:
+        """The slot is freed when the request's thread ends, which may be after its caller left."""
         self.running += 1
+        loop, patches = asyncio.get_running_loop(), request.job.patches
+        selected = {spec.digest: spec for spec in request.specs if spec.digest in uses}
         batch_engines = {
-            spec.digest: self._engines.batch_engines(spec, spec.call.part in job.patches)
-            for spec in selected
+            digest: self._engines.batch_engines(spec, spec.call.part in patches)
+            for digest, spec in selected.items()
             if self._batches
         }
-        drawing = loop.run_in_executor(self._threads, copy_context().run, draw, batch_engines)
+        engines = RequestEngines(request.specs, uses, batch_engines)
+
+        def on_step(at: Progress) -> None:
+            for event in _step_events(request, run, at):
+                loop.call_soon_threadsafe(report, event)
+
+        work = partial(self._draw, request, engines, run, on_step)
+        drawing = loop.run_in_executor(self._threads, copy_context().run, work)
         drawing.add_done_callback(self._free_slot)
         try:
-            with span("draw"):
-                images, uses = await asyncio.shield(drawing)
+            return await asyncio.shield(drawing)
         finally:
             run.state.cancelled.set()  # if the caller has left, its next step does not run
-        clock.stop()
-        self.admission.retry_after = max(0.1, clock.seconds["denoise"] + clock.seconds["decode"])
-        return Result(images, uses, list(dict.fromkeys(warnings)))
+
+    def _draw(
+        self,
+        request: ParsedRequest,
+        engines: RequestEngines,
+        run: Run,
+        on_step: Callable[[Progress], None],
+    ) -> tuple[list[EncodedImage], list[EngineUse]]:
+        """On the request's own thread."""
+        clock, memory = run.state.clock, run.memory
+        try:
+            runners = self._runners.for_run(run, engines)
+            named = {call: each.named for call, each in runners.items()}
+            pictures = memory.guarded(partial(run.pictures, named, on_step))
+        finally:
+            clock.enter("offload" if memory.has_to_move_out else "queue")
+            memory.release()
+        clock.enter("image_encoding")  # the device is already free for the next request
+        side_by_side = self._encoders.map if len(pictures) > 1 else map
+        images = list(side_by_side(partial(_encoded, request), pictures, request.job.seeds))
+        for index, each in enumerate(images):
+            if each.blocked:
+                run.warn(f"image {index} is black: the model's safety checker caught it")
+        clock.enter("queue")
+        return images, what_ran(run, engines, runners)
 
     def _free_slot(self, drawing: asyncio.Future[Any]) -> None:
         self.running -= 1
         self._slots.release()
-        if not drawing.cancelled():
-            drawing.exception()  # if its caller has left, asyncio need not report it as lost
+        mark_retrieved(drawing)
 
 
-def _encoded(parsed: ParsedRequest, picture: Picture, seed: int) -> EncodedImage:
-    image = encode(picture.pixels, parsed.image_format, seed, parsed.parameters)
+def _step_events(request: ParsedRequest, run: Run, at: Progress) -> Iterator[Event]:
+    yield Step(at.step, at.total, at.pass_name)
+    is_due = request.preview_every and at.step % request.preview_every == 0
+    if is_due and (pictures := run.previews(at)):
+        seeded = zip(pictures, request.job.seeds, strict=True)
+        yield Preview(at.step, [encode(each, "jpeg", seed) for each, seed in seeded], at.pass_name)
+
+
+def _encoded(request: ParsedRequest, picture: Picture, seed: int) -> EncodedImage:
+    image = encode(picture.pixels, request.image_format, seed, request.parameters)
     return replace(image, blocked=picture.caught)

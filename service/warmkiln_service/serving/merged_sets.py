@@ -4,7 +4,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from warmkiln.errors import FailedPreconditionError
 from warmkiln_service.backends.base import Runner
@@ -22,9 +22,9 @@ class MergedSet:
 
     weights: ChangedWeights
     size: int
-    placed_modules: dict[PlacedModule, PlacedModule] = field(
-        default_factory=dict
-    )  # by the one with no LoRA
+    # By the one with no LoRA.
+    placed_modules: dict[PlacedModule, PlacedModule] = field(default_factory=dict)
+    used_plans: WeakSet[Plan] = field(default_factory=WeakSet)
     engines: WeakKeyDictionary[Plan, Allocation[Runner]] = field(default_factory=WeakKeyDictionary)
 
     @property
@@ -50,6 +50,20 @@ class MergedSets:
             if len(self._kept) > count:
                 self._trim(own.values())
         return own
+
+    def placed(self, merged: MergedSet, own: PlacedModule, loras: tuple[str, ...]) -> PlacedModule:
+        with self.lock:
+            if own not in merged.placed_modules:
+                merged.placed_modules[own] = own.with_weights(merged.weights, loras)
+            return merged.placed_modules[own]
+
+    def is_first_use(self, merged: MergedSet, plan: Plan | None) -> bool:
+        """Whether this request is the one that binds the plan to these weights."""
+        with self.lock:
+            if plan is None or plan in merged.used_plans:
+                return False
+            merged.used_plans.add(plan)
+            return not merged.engines[plan].is_loaded  # a batch may have bound it
 
     def keep_only(self, parts: Collection[Part]) -> None:
         """Forget what was merged into any other."""

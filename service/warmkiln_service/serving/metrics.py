@@ -13,7 +13,6 @@ from warmkiln_service.engines.entries import EngineState
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.manager import EngineManager
 from warmkiln_service.memory.residency import Residency
-from warmkiln_service.pipeline.clock import Clock
 from warmkiln_service.serving.generation import ImageGenerator, Result
 from warmkiln_service.serving.snapshot_manager import SnapshotManager
 
@@ -41,9 +40,10 @@ class Metrics:
         for result in ("ok", "failed"):  # a series that starts at 1 shows no increase
             self.reloads.labels(result)
 
-    def served(self, model: str, result: Result, clock: Clock) -> None:
+    def served(self, result: Result) -> None:
+        model = result.job.model.name
         self._images.labels(model).inc(len(result.images))
-        for stage, seconds in clock.seconds.items():
+        for stage, seconds in result.clock.seconds.items():
             self._stages.labels(stage).observe(seconds)
         for use in result.uses:
             spec = use.spec

@@ -97,12 +97,11 @@ async def open_replica(settings: Settings, telemetry: Telemetry) -> AsyncIterato
         stack.push_async_callback(snapshots.close)
         step_scheduler = StepScheduler(device_thread, metrics.sharers.observe)
         embeddings = EmbeddingCache(settings.max_cached_prompts)
-        generator = ImageGenerator(
-            engines, runners, SharedResources(step_scheduler, embeddings, Previewer()), settings
-        )
+        shared = SharedResources(step_scheduler, embeddings, Previewer())
+        decoder = RequestDecoder(residency, settings.max_open_calls)
+        generator = ImageGenerator(snapshots, decoder, engines, runners, shared)
         stack.push_async_callback(asyncio.to_thread, generator.close)
         stack.enter_context(telemetry.collecting(Gauges(snapshots, engines, generator, residency)))
-        decoder = RequestDecoder(residency, settings.max_open_calls)
         stack.push_async_callback(asyncio.to_thread, decoder.close)
         name = usual_backend(settings, offered)
         del repository, first, model  # or else no reload could free them

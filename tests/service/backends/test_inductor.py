@@ -2,7 +2,8 @@
 
 import gc
 import shutil
-import time
+import sys
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.support.servers import eventually
 from warmkiln_service.backends.base import BuildSpec
 from warmkiln_service.backends.choices import Choices
 from warmkiln_service.backends.inductor import InductorBackend
@@ -84,19 +86,33 @@ def test_what_the_plan_would_misread_is_refused(folder, picture):
         BACKEND.bind(plan, Weights(misshapen))
 
 
-def test_python_goes_on_while_a_plan_runs(folder, picture):
+def test_python_goes_on_while_a_plan_runs(folder, picture, monkeypatch):
     """Holding the GIL would stop the server's event loop for a whole step."""
-    engine = BACKEND.bind(BACKEND.load(folder), Weights(with_weights(1)))
-    usual = torch.get_num_threads()
-    # On one thread the plan runs long enough on any machine.
-    with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=[1]) as thread:
-        running, turns = thread.submit(engine, {"x": picture}), 0
-        while not running.done():
-            time.sleep(0.001)
-            turns += 1
-    torch.set_num_threads(usual)
-    assert running.result()["output"].isfinite().all()
-    assert turns > 15
+    plan, is_inside, was_seen = BACKEND.load(folder), [False], threading.Event()
+    engine, call = BACKEND.bind(plan, Weights(with_weights(1))), plan.library._run
+
+    def watched(*arguments):
+        is_inside[0] = True
+        status = call(*arguments)
+        is_inside[0] = False
+        return status
+
+    def run_until_seen():
+        while not was_seen.is_set():
+            output = engine({"x": picture})["output"]
+        return output
+
+    monkeypatch.setattr(plan.library, "_run", watched)
+    usual = sys.getswitchinterval()
+    sys.setswitchinterval(1000)  # so this thread runs only where the other gives up the GIL
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(run_until_seen)
+        try:
+            eventually(lambda: is_inside[0])
+        finally:
+            was_seen.set()
+            sys.setswitchinterval(usual)
+    assert running.result().isfinite().all()
 
 
 def test_engines_share_laid_out_weights_and_leave_nothing_behind(folder, picture, tmp_path):

@@ -9,13 +9,13 @@ from diffusers import TorchAoConfig, UNet2DConditionModel
 from safetensors.torch import load_file, save_file
 
 from tests.support.checkpoints import WEIGHTS, edit_json, load, write_tiny_sd2
+from tests.support.modules import whole
 from tests.support.pictures import EQUAL_DB, diffusers_pipeline, oracle, psnr
 from tests.support.servers import inference_server
 from warmkiln import Client
 from warmkiln.cli import main
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.memory.blocks import Cuts, blocks_of
-from warmkiln_service.memory.materialized import whole
 from warmkiln_service.models.sources import DEMO_FOLDER
 from warmkiln_service.models.weight_store import WeightStore
 

@@ -19,8 +19,8 @@ from tests.support.checkpoints import (
     load,
     write_tiny_sd2,
 )
+from tests.support.modules import whole
 from warmkiln import WarmkilnError
-from warmkiln_service.memory.materialized import whole
 from warmkiln_service.models.weight_store import WeightStore
 from warmkiln_service.pipeline.proxies import proxy_module
 

@@ -11,13 +11,13 @@ from torch.overrides import TorchFunctionMode
 from tests.support.cases import CASES, lora, request_for
 from tests.support.checkpoints import add_safety_checker, edit_json, edit_weights, load
 from tests.support.graphs import Rewritten
+from tests.support.modules import whole
 from tests.support.pictures import psnr
 from tests.support.servers import inference_server
 from tests.support.zoo import Zoo
 from warmkiln import Client
 from warmkiln_service.engines.keys import spec_for
 from warmkiln_service.engines.verification import RoundedToTf32, example_inputs
-from warmkiln_service.memory.materialized import whole
 from warmkiln_service.models.precision import DTYPES, named_tensors
 from warmkiln_service.models.sources import DEMO_FOLDER
 from warmkiln_service.pipeline.job import RequestShape

@@ -10,10 +10,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support.checkpoints import load, write_tiny_sdxl
 from tests.support.graphs import FixedTuner, Rewritten, error
+from tests.support.modules import whole
 from warmkiln_service.backends.base import MEMO
 from warmkiln_service.engines.keys import spec_for
 from warmkiln_service.engines.verification import example_inputs
-from warmkiln_service.memory.materialized import whole
 from warmkiln_service.pipeline.job import RequestShape
 from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.pipeline.shape_trace import trace_shapes

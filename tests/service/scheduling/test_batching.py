@@ -119,9 +119,8 @@ def test_one_requests_fault_fails_no_other(replica, compiler, monkeypatch, caplo
         return run
 
     monkeypatch.setattr(compiler, "bind", poisoned)
-    monkeypatch.setattr(
-        scheduler.LatencyEstimate, "seconds", lambda latency, now: 1.0
-    )  # always worth it
+    # A batch is then always worth it.
+    monkeypatch.setattr(scheduler.LatencyEstimate, "seconds", lambda latency, now: 1.0)
     requests = [request_for("sd", steps=steps, scheduler="ddim") for steps in (25, 20)]
     with replica() as kiln:
         kiln.compile([(64, 64)], [1, 2])
@@ -134,9 +133,42 @@ def test_one_requests_fault_fails_no_other(replica, compiler, monkeypatch, caplo
     assert psnr(good.result().images[0], alone.images[0]) >= EQUAL_DB + 10
 
 
-def test_a_short_request_overtakes_long_ones_and_a_deadline_stops_one_within_a_step(
-    replica, compiler, monkeypatch
-):
+def test_a_short_request_overtakes_long_ones(replica, compiler, monkeypatch):
+    bind, running = compiler.bind, scheduler.StepScheduler.running
+    steps, states, steps_at_the_end = [], [], {}
+
+    @contextmanager
+    def watched(self, state):
+        with running(self, state):
+            states.append(state)
+            yield
+            steps_at_the_end[states.index(state)] = len(steps)
+
+    def short_one_is_waiting_or_done():
+        return len(states) == 4 and (states[3].pending or 3 in steps_at_the_end)
+
+    def counted(plan, weights):
+        def run(inputs):
+            if len(steps) > 10:  # the long ones get no step that the short one did not ask for too
+                eventually(short_one_is_waiting_or_done)
+            steps.append(1)
+            return engine(inputs)
+
+        engine = bind(plan, weights)
+        return run
+
+    monkeypatch.setattr(compiler, "bind", counted)
+    monkeypatch.setattr(scheduler.StepScheduler, "running", watched)
+    with replica() as kiln, ThreadPoolExecutor(3) as callers:
+        kiln.compile([(64, 64)])
+        longs = [callers.submit(kiln.generate, **request_for("sd", steps=60)) for _ in "abc"]
+        eventually(lambda: len(steps) > 10 and len(states) == 3)
+        kiln.generate(**request_for("sd", steps=2))
+        assert all(each.result().images for each in longs)
+    assert steps_at_the_end[3] < 60  # so none of the others can have ended
+
+
+def test_a_deadline_stops_a_request_within_a_step(replica, compiler, monkeypatch):
     bind, steps, gate = compiler.bind, [], threading.Semaphore(10**6)
 
     def counted(plan, weights):
@@ -144,14 +176,8 @@ def test_a_short_request_overtakes_long_ones_and_a_deadline_stops_one_within_a_s
         return lambda inputs: gate.acquire() and (steps.append(1) or engine(inputs))
 
     monkeypatch.setattr(compiler, "bind", counted)
-    with replica() as kiln, ThreadPoolExecutor(3) as callers:
+    with replica() as kiln:
         kiln.compile([(64, 64)])
-        longs = [callers.submit(kiln.generate, **request_for("sd", steps=60)) for _ in "abc"]
-        eventually(lambda: len(steps) > 10)
-        kiln.generate(**request_for("sd", steps=2))
-        assert not any(each.done() for each in longs)
-        assert all(each.result().images for each in longs)
-
         gate = threading.Semaphore(3)
         steps.clear()
         with pytest.raises(DeadlineExceededError):

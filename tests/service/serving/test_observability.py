@@ -20,7 +20,9 @@ from tests.support.servers import (
     metric,
     page,
 )
-from warmkiln import Client, FailedPreconditionError, WarmkilnError
+from warmkiln import Client, DeadlineExceededError, FailedPreconditionError, WarmkilnError
+from warmkiln.v1.inference_pb2 import GenerateRequest
+from warmkiln.v1.inference_pb2_grpc import InferenceServiceStub
 from warmkiln_cache.hosting.logs import JsonFormatter, TextFormatter
 from warmkiln_cache.settings import CacheSettings
 from warmkiln_service.config.settings import Settings
@@ -102,10 +104,14 @@ def test_metrics_count_what_happened_and_are_those_of_the_manual_and_the_dashboa
             kiln.generate("", miss_policy="fail")
         kiln.reload()
         compiler.may_finish.clear()
-        with ThreadPoolExecutor(1) as caller:
-            caller.submit(kiln.generate, "", miss_policy="wait", timeout=2)
-            eventually(lambda: metric(ours, "warmkiln_requests", state="queued") == 1, 10)
-            eventually(lambda: metric(its, "warmkiln_cache_builds", state="running") == 1, 10)
+        with grpc.insecure_channel(address) as channel:
+            request = GenerateRequest(miss_policy="MISS_POLICY_WAIT")
+            waiting = InferenceServiceStub(channel).Generate.future(request)
+            eventually(lambda: metric(ours, "warmkiln_requests", state="queued") == 1)
+            eventually(lambda: metric(its, "warmkiln_cache_builds", state="running") == 1)
+            waiting.cancel()
+        with pytest.raises(DeadlineExceededError):
+            kiln.generate("", miss_policy="wait", timeout=2)
         eventually(lambda: not metric(ours, "warmkiln_calls_open"))
 
         def calls(code):

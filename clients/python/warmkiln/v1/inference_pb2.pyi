@@ -566,11 +566,13 @@ class Timings(_message.Message):
     total_seconds: _builtins.float
     """From the request's arrival until its images were encoded."""
     queue_seconds: _builtins.float
-    """Checking the request, handing it between threads, and waiting for a turn on the device."""
+    """Checking the request, decoding its images, working out which engines it needs, and waiting for
+    a thread and for the device.
+    """
     model_load_seconds: _builtins.float
     """Loading the model. Zero for a model that is in memory."""
     engine_fetch_seconds: _builtins.float
-    """Working out which engines are needed, looking them up, and downloading their plans."""
+    """Looking its engines up, and downloading their plans."""
     compile_wait_seconds: _builtins.float
     """Waiting for builds."""
     bind_seconds: _builtins.float

@@ -37,7 +37,7 @@ class OpenVinoOptions(Options, frozen=True):
     cache_blob: bool | None = None  # by default, for the devices that are slow to compile for
 
 
-class _Setup(BaseModel, frozen=True):
+class _CompileSetup(BaseModel, frozen=True):
     format_version: Literal[1] = 1
     precision: Precision
     quantization: Quantization | None
@@ -47,7 +47,7 @@ class _Setup(BaseModel, frozen=True):
 class OpenVinoPlan:
     folder: Path
     interface: Interface
-    setup: _Setup
+    setup: _CompileSetup
 
 
 class OpenVinoBackend:
@@ -112,7 +112,7 @@ class OpenVinoBackend:
         interface, recipe = graph.obtain_graph(build_spec, folder), build_spec.recipe
         converted = models.convert(self._core, folder / graph.GRAPH_FILE, interface)
         openvino.save_model(converted, folder / _MODEL_FILE, compress_to_fp16=False)
-        setup = _Setup(precision=recipe.precision, quantization=recipe.quantization)
+        setup = _CompileSetup(precision=recipe.precision, quantization=recipe.quantization)
         (folder / _SETUP_FILE).write_text(setup.model_dump_json())
         if recipe.baked:
             model, _held = self._with_weights(self.load(folder), build_spec.real_weights())
@@ -123,7 +123,7 @@ class OpenVinoBackend:
                 file.write(self._compile(model, setup).export_model().getbuffer())
 
     def load(self, folder: Path) -> OpenVinoPlan:
-        setup = _Setup.model_validate_json((folder / _SETUP_FILE).read_bytes())
+        setup = _CompileSetup.model_validate_json((folder / _SETUP_FILE).read_bytes())
         return OpenVinoPlan(folder, Interface.read(folder), setup)
 
     def bind(self, plan: OpenVinoPlan, weights: Weights) -> Runner:
@@ -146,7 +146,7 @@ class OpenVinoBackend:
         method = plan.setup.quantization
         return models.compressed(model, method) if method else model, tensors
 
-    def _settings(self, setup: _Setup) -> dict[str, object]:
+    def _settings(self, setup: _CompileSetup) -> dict[str, object]:
         # Left alone it would pick bf16 where it can, and quantise activations for int8 weights.
         settings: dict[str, object] = {"PERFORMANCE_HINT": "LATENCY"}
         if self._kind != "NPU":
@@ -156,7 +156,7 @@ class OpenVinoBackend:
             settings["INFERENCE_NUM_THREADS"] = torch.get_num_threads()
         return settings
 
-    def _compile(self, model: Any, setup: _Setup) -> Any:
+    def _compile(self, model: Any, setup: _CompileSetup) -> Any:
         compiled = self._core.compile_model(model, self.options.device, self._settings(setup))
         used = compiled.get_property("INFERENCE_PRECISION_HINT").to_string()
         if used != _TYPES[setup.precision]:

@@ -75,9 +75,7 @@ class Family:
     denoiser: Component
     decoder: Component
     traits: Callable[[Mapping[str, Any], Mapping[str, Any]], Traits]  # of its parts and options
-    conditions: Callable[
-        [PassContext], Mapping[str, Any]
-    ]  # the pipeline's arguments for the prompts
+    conditions: Callable[[PassContext], Mapping[str, Any]]  # the prompts, as its arguments
     other_parts: Mapping[str, Any]  # the classes of those that never get engines
     readers: tuple[PromptEncoder, ...] = ()
     more: tuple[Component, ...] = ()

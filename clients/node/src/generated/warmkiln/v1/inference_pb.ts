@@ -477,7 +477,8 @@ export type Timings = Message<"warmkiln.v1.Timings"> & {
   totalSeconds: number;
 
   /**
-   * Checking the request, handing it between threads, and waiting for a turn on the device.
+   * Checking the request, decoding its images, working out which engines it needs, and waiting for
+   * a thread and for the device.
    *
    * @generated from field: double queue_seconds = 2;
    */
@@ -491,7 +492,7 @@ export type Timings = Message<"warmkiln.v1.Timings"> & {
   modelLoadSeconds: number;
 
   /**
-   * Working out which engines are needed, looking them up, and downloading their plans.
+   * Looking its engines up, and downloading their plans.
    *
    * @generated from field: double engine_fetch_seconds = 4;
    */
