@@ -139,7 +139,7 @@ _FILE = safetensors.torch.save({"a.weight": torch.ones(2, 2), "b": torch.ones(()
 EXAMPLES = {
     prompt_tags: [b"a <lora:ink:0.8> b <LORA: oil :1e-1:-.5>, <lyco:x> <lora:y>"],
     sizes_and_warm_ups: [
-        *(b"512x768", b"1.5GiB", b"70%", b"ink:0.5:1", b"photo:512x512@1+2+4,768x512"),
+        *(b"\x1e0", b"512x768", b"1.5GiB", b"70%", b"ink:0.5:1", b"photo:512x512@1+2+4,768x512"),
         json.dumps([{"sizes": ["8x8"], "guided": True, "requests": [_EXAMPLE]}]).encode(),
         b'{"profiles": {"min": {"width": 8}}, "components": "denoiser", "batch_sizes": 2}',
         rb'{"requests": {"hires": {"\udcff": 1}, "miss_policy": "\udcff", "vae": "\udcff"}}',

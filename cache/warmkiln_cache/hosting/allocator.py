@@ -8,7 +8,8 @@ import ctypes
 import os
 import platform
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _TOP_PAD = -1, -3, -2  # glibc's names for mallopt's settings
+# glibc's names for mallopt's settings.
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -2, -3, -8
 
 
 def ask_for_huge_pages() -> None:
@@ -23,11 +24,18 @@ def return_freed_memory() -> None:
 
 
 def keep_freed_memory() -> None:
+    _set(_MMAP_THRESHOLD, 32 << 20)  # the most that glibc allows
+    _set(_TRIM_THRESHOLD, 256 << 20)
+    _set(_TOP_PAD, 64 << 20)  # keeps an emptied heap mapped
+
+
+def use_one_heap() -> None:
+    """Call it before any thread starts. The top of a thread's own heap cannot be given back."""
+    _set(_ARENA_MAX, 1)
+
+
+def _set(setting: int, value: int) -> None:
     """An operator's own settings win."""
     tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
-    if tuned or platform.libc_ver()[0] != "glibc":
-        return
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(_MMAP_THRESHOLD, 32 << 20)  # the most that a thread's heap can hold
-    mallopt(_TRIM_THRESHOLD, 256 << 20)
-    mallopt(_TOP_PAD, 64 << 20)  # keeps a thread's emptied heaps mapped
+    if not tuned and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(setting, value)

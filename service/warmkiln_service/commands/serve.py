@@ -9,7 +9,7 @@ from functools import partial
 
 from warmkiln.cli.arguments import Parser
 from warmkiln.transport import INFERENCE_SERVICE
-from warmkiln_cache.hosting.allocator import ask_for_huge_pages, keep_freed_memory
+from warmkiln_cache.hosting.allocator import ask_for_huge_pages, keep_freed_memory, use_one_heap
 from warmkiln_cache.hosting.logs import start_logging
 from warmkiln_cache.hosting.server import Server, stop_signal
 from warmkiln_cache.hosting.telemetry import Telemetry
@@ -20,6 +20,7 @@ from warmkiln_service.rpc.wire import check_request
 
 
 def main(argv: Sequence[str]) -> None:
+    use_one_heap()
     read = settings_reader(argv)
     settings = read()
     prepare_process(settings)

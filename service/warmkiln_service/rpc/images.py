@@ -21,6 +21,7 @@ _ON_ITS_SIDE = 5, 6, 7, 8  # EXIF's orientations
 _OPAQUE_MODES = {"L": "L", "1": "L", "CMYK": "CMYK"}  # a colour profile is for one of these, or RGB
 # Pillow holds four bytes a pixel, and a decoder or a conversion has up to three more such copies.
 _PEAK_BYTES_A_PIXEL, _COEFFICIENT_BYTES = 16, 8
+_COPIES_OF_A_FILE = 4  # gRPC's, protobuf's, ours and the decoder's
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class InputImage:
     field: str
     file: Image.Image
     size: tuple[int, int]  # as it is stored, which may be on its side
+    file_bytes: int
 
     def reduce_to(self, least_side: int) -> None:
         """A JPEG can be decoded at a half, a quarter or an eighth of its size."""
@@ -39,7 +41,8 @@ class InputImage:
     def peak_bytes(self) -> int:
         """Of decoding it. A progressive JPEG keeps all its coefficients at any size."""
         coefficients = math.prod(self.size) * _COEFFICIENT_BYTES * ("progressive" in self.file.info)
-        return coefficients + math.prod(self.file.size) * _PEAK_BYTES_A_PIXEL
+        pixels = math.prod(self.file.size) * _PEAK_BYTES_A_PIXEL
+        return coefficients + pixels + self.file_bytes * _COPIES_OF_A_FILE
 
     def decoded(self, least_side: int) -> "Decoded":
         """Upright, in 8 bits, and reduced as far as leaves both sides that long."""
@@ -113,7 +116,7 @@ def open_image(field: str, data: bytes, limits: Settings) -> InputImage:
         ) from None
     except Exception as error:
         raise _damaged(field, error) from error
-    return InputImage(field, image, image.size)
+    return InputImage(field, image, image.size, len(data))
 
 
 def resized(image: Image.Image, size: tuple[int, int]) -> Image.Image:

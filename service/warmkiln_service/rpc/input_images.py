@@ -2,7 +2,6 @@
 
 import math
 from contextlib import ExitStack
-from functools import cached_property
 from typing import NamedTuple
 
 from PIL import Image
@@ -13,6 +12,7 @@ from warmkiln_service.config.settings import Settings
 from warmkiln_service.pipeline.unmasked import WHITE_FROM
 from warmkiln_service.rpc import images
 from warmkiln_service.rpc.checks import choice
+from warmkiln_service.rpc.lazy import lazy_property
 from warmkiln_service.serving.decoding import Room
 
 # A picture is reduced to no less than this many times the size that it is then resized to.
@@ -53,12 +53,12 @@ class InputImages:
         from_holes = self._request.init_image and self._reading == pb.MASK_READING_TRANSPARENT
         return bool(self._request.mask_image or (from_holes and self.mask))
 
-    @cached_property
+    @lazy_property
     def image(self) -> FlatImage:
         decoded = self._decoded["init_image"]
         return FlatImage(decoded.field, decoded.flattened("white", is_photo=True), decoded.size)
 
-    @cached_property
+    @lazy_property
     def mask(self) -> FlatImage | None:
         """White is repainted."""
         given = self._decoded.get("mask_image")
@@ -72,12 +72,12 @@ class InputImages:
             _check_has_one_reading(given, holes)
         return FlatImage(given.field, given.flattened("black"), given.size)
 
-    @cached_property
+    @lazy_property
     def controls(self) -> list[FlatImage]:
         count = len(self._request.controls)
         return [_control(self._decoded[f"controls[{at}].image"]) for at in range(count)]
 
-    @cached_property
+    @lazy_property
     def _opened(self) -> dict[str, images.InputImage]:
         request = self._request
         given = {"init_image": request.init_image, "mask_image": request.mask_image}
@@ -87,7 +87,7 @@ class InputImages:
             field: images.open_image(field, data, self._limits) for field, data in files.items()
         }
 
-    @cached_property
+    @lazy_property
     def _decoded(self) -> dict[str, images.Decoded]:
         """One is decoded at a time, and all are kept at their reduced size."""
         opened, side = self._opened.values(), self._least_side

@@ -1,7 +1,6 @@
 """A request's task and its passes: the input images, ControlNets, hires and the refiner."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from PIL import Image
 
@@ -19,6 +18,7 @@ from warmkiln_service.pipeline.unmasked import WHITE_FROM
 from warmkiln_service.rpc import images, shapes, steps
 from warmkiln_service.rpc.checks import check_count, check_range, inside
 from warmkiln_service.rpc.input_images import FlatImage, InputImages
+from warmkiln_service.rpc.lazy import lazy_property
 from warmkiln_service.rpc.shapes import Size
 from warmkiln_service.serving.repository import ModelRepository
 
@@ -38,7 +38,7 @@ class PassReader:
     images: InputImages
     warnings: list[str]
 
-    @cached_property
+    @lazy_property
     def task(self) -> Task:
         request, model = self.request, self.model
         if request.mask_image and not request.init_image:
@@ -59,7 +59,7 @@ class PassReader:
             fix = f"is a {model.family.name} model that takes no {field}: leave it unset"
         raise InvalidArgumentError(f"{model.name} {fix}", field=field)
 
-    @cached_property
+    @lazy_property
     def size(self) -> Size:
         """Zero for a side that is the model's."""
         given = self.request.width, self.request.height

@@ -1,18 +1,20 @@
 """A count of the calls under way, which refuses those over its limit. It runs on the event loop."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from warmkiln.errors import ResourceExhaustedError
 
 
 class Admission:
-    def __init__(self, capacity: int, refusal: str) -> None:
+    def __init__(
+        self, capacity: int, refusal: str, on_empty: Callable[[], None] = lambda: None
+    ) -> None:
         """`refusal` has {} for the count."""
         self.capacity, self.count = capacity, 0
         self.retry_after = 1.0
-        self._refusal = refusal
+        self._refusal, self._on_empty = refusal, on_empty
         self._empty = asyncio.Event()
 
     @contextmanager
@@ -28,6 +30,7 @@ class Admission:
             self.count -= 1
             if not self.count:
                 self._empty.set()
+                self._on_empty()
 
     async def until_empty(self) -> None:
         while self.count:

@@ -22,6 +22,7 @@ from warmkiln_service.memory.residency import (
 
 T = TypeVar("T")
 Room = Callable[[int], AbstractContextManager[None]]  # waits for that many bytes of RAM
+_LINGER_SECONDS = 1  # gRPC holds a request until it has sent the reply
 _UNCOUNTED_BYTES = 32 << 20  # or else a small image would wait behind the large ones
 
 
@@ -30,6 +31,7 @@ class RequestDecoder:
         """With a thread for every open call, one that waits for room holds up no other."""
         self._residency = residency
         self._threads = ThreadPoolExecutor(threads, "reader")
+        self._had_large_images = False
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
@@ -41,6 +43,12 @@ class RequestDecoder:
             return await asyncio.wrap_future(self._threads.submit(work))
         finally:
             has_left.set()
+
+    def on_idle(self) -> None:
+        """Large requests leave a large heap. Other ones' heap is kept, for the next to reuse."""
+        if self._had_large_images:
+            self._had_large_images = False
+            asyncio.get_running_loop().call_later(_LINGER_SECONDS, return_freed_memory)
 
     @contextmanager
     def _room(self, has_left: threading.Event, size: int) -> Iterator[None]:
@@ -57,4 +65,5 @@ class RequestDecoder:
             yield
         finally:
             self._residency.release(reservation)
+            self._had_large_images = True
             return_freed_memory()

@@ -65,7 +65,9 @@ class ImageGenerator:
         settings = snapshots.current.settings
         most = settings.max_running_requests
         self.admission = Admission(
-            most + settings.max_queued_requests, "the queue is full, with {} requests"
+            most + settings.max_queued_requests,
+            "the queue is full, with {} requests",
+            decoder.on_idle,
         )
         self.running = 0
         self._snapshots, self._decoder = snapshots, decoder

@@ -15,6 +15,7 @@ from warmkiln import Client, FailedPreconditionError, InvalidArgumentError, Warm
 from warmkiln.errors import typed_errors
 from warmkiln.transport import INFERENCE_SERVICE
 from warmkiln.v1 import inference_pb2 as pb
+from warmkiln_service.rpc.loras import take_tags
 
 MODELS = "sd", "lcm", "sdxl", "sd3", "flux", "schnell", "kandinsky", "cascade", "pixart", "qwen"
 LORAS = {"sd": "ink", "lcm": "ink", "sdxl": "xl-ink", "sd3": "sd3-ink"}
@@ -145,6 +146,13 @@ def test_a_tag_that_is_not_applied_is_refused(keeper, options):
     with pytest.raises(InvalidArgumentError, match="has the tag") as caught:
         keeper.generate(**request_for("sd", **options))
     assert [caught.value.field] == list(options)
+
+
+@pytest.mark.parametrize("tag", ["<lora:a:{}x>", "<lora:a:1:{}x>", "<lora:{}", "<lora:a:1.{}ex>"])
+def test_reading_a_tag_takes_linear_time(tag):
+    """A pattern that backtracks would take hours on this, and meet the test's timeout."""
+    with pytest.raises(InvalidArgumentError, match="has the tag"):
+        take_tags(tag.format("1" * 2_000_000))
 
 
 def test_the_first_digits_of_a_hash_are_enough(keeper):

@@ -2,6 +2,7 @@
 
 import io
 import struct
+import threading
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -207,3 +208,25 @@ def test_decoding_waits_for_room_in_the_budget_or_is_refused(tmp_path, monkeypat
         assert most == [1] * 4
         with pytest.raises(ResourceExhaustedError, match="the decoding of the images"):
             kiln.generate("a", init_image=too_large, **options)
+
+
+def test_a_small_image_does_not_wait_for_a_large_one(tmp_path, monkeypatch):
+    began, may_end, decode = threading.Event(), threading.Event(), InputImage.decoded
+
+    def held(image, side):
+        if image.size == (2000, 2000):
+            began.set()
+            may_end.wait()
+        return decode(image, side)
+
+    monkeypatch.setattr(InputImage, "decoded", held)
+    large, small = (saved(Image.new("RGBA", (side, side))) for side in (2000, 64))
+    server = inference_server(tmp_path, backend="eager")
+    with server as address, Client(address) as kiln, ThreadPoolExecutor(1) as caller:
+        first = caller.submit(kiln.generate, "a", init_image=large, width=64, height=64, steps=2)
+        try:
+            assert began.wait(60)
+            assert kiln.generate("a", init_image=small, steps=2, timeout=60).images
+        finally:
+            may_end.set()
+        assert first.result().images

@@ -55,7 +55,7 @@ def size(text: str) -> tuple[int, int]:
 
 def count(text: str) -> int:
     """In a request zero means the default, which is not what someone who types 0 asks for."""
-    if not re.fullmatch(r"\s*[0-9]{1,9}\s*", text) or int(text) == 0:
+    if not re.fullmatch(r"[0-9]{1,9}", text := text.strip()) or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{quoted(text)} is not a whole number of 1 or more")
     return int(text)
 

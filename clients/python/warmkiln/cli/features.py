@@ -87,6 +87,6 @@ def _control(text: str) -> Fields:
 
 
 def _hires(text: str) -> Fields:
-    if re.fullmatch(NUMBER, text.strip()) and float(text):
+    if re.fullmatch(NUMBER, text := text.strip()) and float(text):
         return {"scale": float(text)}
     return dict(zip(("width", "height"), arguments.size(text), strict=True))

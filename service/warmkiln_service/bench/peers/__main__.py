@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from warmkiln_cache.hosting.allocator import keep_freed_memory
+from warmkiln_cache.hosting.allocator import keep_freed_memory, use_one_heap
 from warmkiln_service.bench import memory
 from warmkiln_service.bench.peers import Setup
 from warmkiln_service.bench.peers.drawing import draw
@@ -46,6 +46,7 @@ def _take_turn(runtime: Any, setup: Setup, first_start: bool) -> dict[str, Any]:
 def _main() -> None:
     task = json.load(sys.stdin)
     setup = Setup(Trial(**task["trial"]), task["precision"], Path(task["folder"]))
+    use_one_heap()
     keep_freed_memory()
     torch.set_num_threads(setup.trial.threads)
     runtime = importlib.import_module(f"{__package__}.{task['module']}")
