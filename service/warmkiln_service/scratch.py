@@ -16,8 +16,8 @@ class Scratch:
     def __init__(self, data_dir: Path) -> None:
         root = data_dir / "scratch"
         claim_folder(root, "warmkiln-scratch", 1)
-        with closing(FolderLock(root)) as turn:
-            turn.acquire(wait=True)
+        with closing(FolderLock(root)) as lock:
+            lock.acquire(wait=True)
             for other in root.glob("process-*"):
                 _remove_if_abandoned(other)
             self.folder = Path(tempfile.mkdtemp(prefix="process-", dir=root))

@@ -19,7 +19,7 @@ class DeviceThread:
 
     def __init__(self, threads: int, device: torch.device = CPU) -> None:
         self.device = device
-        self._turns: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._closing, self._is_closed = threading.Lock(), False
         self._thread = threading.Thread(target=self._serve, name="device")
         self._thread.start()
@@ -28,7 +28,7 @@ class DeviceThread:
             self.call(partial(torch.accelerator.set_device_index, device))
 
     def call(self, work: Callable[[], T]) -> T:
-        """Wait for a turn, and for the result."""
+        """Waits for the tasks ahead of it, and for its result."""
         reply: SimpleQueue[tuple[T] | BaseException] = SimpleQueue()
         self.post(partial(_attempt, work, lambda result: reply.put((result,)), reply.put))
         outcome = reply.get()
@@ -40,30 +40,30 @@ class DeviceThread:
         """For a caller with no thread to wait on."""
         future: Future[T] = Future()
 
-        def turn() -> None:
+        def task() -> None:
             if future.set_running_or_notify_cancel():
                 _attempt(work, future.set_result, future.set_exception)
 
-        self.post(turn)
+        self.post(task)
         return future
 
     def close(self) -> None:
         with self._closing:
             self._is_closed = True
-            self._turns.put(None)
+            self._tasks.put(None)
         self._thread.join()
 
-    def post(self, turn: Callable[[], None]) -> None:
-        """`turn` must raise nothing."""
+    def post(self, task: Callable[[], None]) -> None:
+        """`task` must raise nothing."""
         with self._closing:
             if self._is_closed:
                 raise RuntimeError("the device's thread has ended")
-            self._turns.put(turn)
+            self._tasks.put(task)
 
     def _serve(self) -> None:
-        while turn := self._turns.get():
-            turn()
-            del turn  # or else the last engine to run could not be unloaded
+        while task := self._tasks.get():
+            task()
+            del task  # or else the last engine to run could not be unloaded
 
 
 def _attempt(

@@ -31,7 +31,7 @@ class ScheduledBatch:
 
 
 def next_batch(candidates: Sequence[Candidate], owed: float) -> ScheduledBatch | None:
-    """None means that a better turn is a moment away. At least one contender must be waiting.
+    """None means that a better batch is a moment away. At least one candidate must be waiting.
 
     The device's time is split between the oldest request, so that none starves, and the one with
     least left, so that a short one is not stuck. `owed` says which is due: see `owed_after`.
@@ -56,7 +56,7 @@ def next_batch(candidates: Sequence[Candidate], owed: float) -> ScheduledBatch |
 
 
 def owed_after(owed: float, seconds: float, served_the_oldest: bool) -> float:
-    """The device's seconds that the oldest request is behind by. Neither side saves up turns."""
+    """The device's seconds that the oldest request is behind by. Neither side saves up time."""
     return max(owed - seconds, -seconds) if served_the_oldest else min(owed + seconds, seconds)
 
 

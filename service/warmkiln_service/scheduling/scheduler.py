@@ -1,4 +1,4 @@
-"""Gives requests their turns on the device's thread, alone or in batches, as `policy` decides."""
+"""Runs requests' calls on the device thread, alone or in batches, as `policy` decides."""
 
 import itertools
 import logging
