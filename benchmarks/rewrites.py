@@ -26,7 +26,7 @@ async def measure(given: argparse.Namespace) -> None:
     from warmkiln_service.engines.build.launcher import BuildLauncher
     from warmkiln_service.engines.keys import environment_fields, spec_for
     from warmkiln_service.engines.verification import example_inputs
-    from warmkiln_service.models.weight_store import open_snapshots
+    from warmkiln_service.models.weight_store import open_weight_store
     from warmkiln_service.pipeline.job import RequestShape
     from warmkiln_service.pipeline.loading import Loader
     from warmkiln_service.pipeline.shape import Shape
@@ -36,7 +36,7 @@ async def measure(given: argparse.Namespace) -> None:
     from warmkiln_service.scratch import Scratch
 
     device = torch.device("cpu")
-    with open_snapshots(given.data_dir) as weight_store:
+    with open_weight_store(given.data_dir) as weight_store:
         model = Loader(weight_store, device).model("bench", ModelSettings(source=given.model))
     shape = Shape(model.defaults.width, model.defaults.height, 1, True, 77)
     call = next(

@@ -42,7 +42,7 @@ def test_reflection_lists_and_describes_the_service(service, version):
 def test_a_server_that_is_loading_says_so(tmp_path, monkeypatch):
     may_load, load, address = threading.Event(), replica.load_repository, free_address()
     monkeypatch.setattr(
-        replica, "load_catalogue", lambda *given: may_load.wait(60) and load(*given)
+        replica, "load_repository", lambda *given: may_load.wait(60) and load(*given)
     )
     server = inference_server(tmp_path, address, backend="eager")
     with ThreadPoolExecutor(1) as thread, grpc.insecure_channel(address) as channel:

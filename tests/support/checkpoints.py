@@ -25,14 +25,14 @@ from transformers import (
 from warmkiln_service.config.models import ModelSettings
 from warmkiln_service.models.random_weights import randomised
 from warmkiln_service.models.sources import DEMO_FOLDER
-from warmkiln_service.models.weight_store import open_snapshots
+from warmkiln_service.models.weight_store import open_weight_store
 from warmkiln_service.pipeline.loading import Loader
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 
 
 def load(source, data_dir, precisions=None, **settings):
-    with open_snapshots(data_dir) as weight_store:
+    with open_weight_store(data_dir) as weight_store:
         chosen = ModelSettings(source=str(source), **settings)
         return Loader(weight_store, torch.device("cpu")).model("test", chosen, None, precisions)
 

@@ -7,13 +7,13 @@ import torch
 
 from warmkiln.errors import FailedPreconditionError
 from warmkiln_service.config.models import ModelSettings
-from warmkiln_service.models.weight_store import open_snapshots
+from warmkiln_service.models.weight_store import open_weight_store
 from warmkiln_service.pipeline.families import STABLE_DIFFUSION, STABLE_DIFFUSION_XL
 from warmkiln_service.pipeline.loading import Loader
 
 
 def diffusers_pipeline(source: str, data_dir: Path, dtype: torch.dtype = torch.float32) -> Any:
-    with open_snapshots(data_dir) as weight_store:
+    with open_weight_store(data_dir) as weight_store:
         loader = Loader(weight_store, torch.device("cpu"))
         found, layout = loader.locate(source), loader.layout(ModelSettings(source=source))
     family = layout.family

@@ -29,7 +29,7 @@ def main(argv: Sequence[str]) -> None:
     from diffusers import AutoencoderKL, ControlNetModel
 
     from warmkiln_service.models.parts import pin_weights
-    from warmkiln_service.models.weight_store import open_snapshots
+    from warmkiln_service.models.weight_store import open_weight_store
     from warmkiln_service.pipeline.loading import Loader
     from warmkiln_service.serving.repository import hub_for
 
@@ -39,7 +39,7 @@ def main(argv: Sequence[str]) -> None:
     add_ons |= dict.fromkeys(settings.controlnets.values(), ControlNetModel)
     wanted = [*((each.source, each) for each in models.values()), *add_ons.items()]
     failures = []
-    with open_snapshots(settings.data_dir) as weight_store:
+    with open_weight_store(settings.data_dir) as weight_store:
         loader = Loader(weight_store, torch.device("cpu"), hub_for(settings))
         for label, what in wanted:
             try:

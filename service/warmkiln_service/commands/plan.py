@@ -57,7 +57,7 @@ def main(argv: Sequence[str]) -> None:
                 size_text(row.file_bytes) if row.file_bytes else "-",
                 size_text(row.memory_bytes),
                 ", ".join(f"{place} {size_text(size)}" for place, size in row.places.items()),
-                row.lifetimes,
+                row.stays,
                 row.eager_reason,
             )
             for row in rows

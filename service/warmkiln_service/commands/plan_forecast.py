@@ -22,7 +22,7 @@ from warmkiln_service.models import folder, modules
 from warmkiln_service.models.casting import as_if_narrowed
 from warmkiln_service.models.parts import Part, config_in
 from warmkiln_service.models.sources import Source
-from warmkiln_service.models.weight_store import open_snapshots
+from warmkiln_service.models.weight_store import open_weight_store
 from warmkiln_service.models.weights import CPU, Weights
 from warmkiln_service.pipeline import placing
 from warmkiln_service.pipeline.loading import Loader
@@ -46,14 +46,14 @@ class Row:
     file_bytes: int  # 0 if they are not here yet, or are inside a single file
     memory_bytes: int
     places: dict[str, int]  # while it runs. "ram" and "disk" stream.
-    lifetimes: str
+    stays: str
     eager_reason: str
 
 
 def forecast(settings: Settings) -> tuple[MemoryLimits, list[Row], list[str]]:
     limits, rules = _machine(settings)
     rows, warnings = list[Row](), list[str]()
-    with open_snapshots(settings.data_dir) as weight_store:
+    with open_weight_store(settings.data_dir) as weight_store:
         loader = Loader(weight_store, CPU, hub_for(settings))
         for name in settings.models:
             try:

@@ -240,23 +240,23 @@ class EngineResolver:
         return task
 
     async def _republish(self) -> None:
-        """Offers the cache what it has not yet taken."""
         while True:
             await asyncio.sleep(_REPUBLISH_SECONDS)
             try:
                 if self._cache.takes_entries:
-                    for entry in self._registry.entries():
-                        await self._publish_late(entry)
-                    await self._cache.publish_owed()
+                    await self._publish_late()
             except (WarmkilnError, OSError) as error:
                 log.warning("could not publish earlier builds, and will try again: %s", error)
 
-    async def _publish_late(self, entry: EngineEntry) -> None:
-        if entry.published or not entry.engine:
-            return
-        try:
-            if not await self._cache.publish(entry.spec, entry.engine, None):
-                return
-        except OSError:
-            log.exception("cannot read the plan for %s, so it stays here", entry.spec)
-        self._registry.set_published(entry.spec)
+    async def _publish_late(self) -> None:
+        """Offers the cache what it has not yet taken."""
+        for entry in self._registry.entries():
+            if entry.published or not entry.engine:
+                continue
+            try:
+                if not await self._cache.publish(entry.spec, entry.engine, None):
+                    continue
+            except OSError:
+                log.exception("cannot read the plan for %s, so it stays here", entry.spec)
+            self._registry.set_published(entry.spec)
+        await self._cache.publish_owed()

@@ -103,7 +103,7 @@ class WeightStore:
 
 
 @contextmanager
-def open_snapshots(data_dir: Path) -> Iterator[WeightStore]:
+def open_weight_store(data_dir: Path) -> Iterator[WeightStore]:
     """One process at a time, so that none removes a copy that another is about to load."""
     folder = data_dir / "weights"
     claim_folder(folder, "warmkiln-weights", FORMAT_VERSION)

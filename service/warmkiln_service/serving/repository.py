@@ -25,7 +25,7 @@ from warmkiln_service.memory.limits import MemoryLimits
 from warmkiln_service.models.hub import Hub
 from warmkiln_service.models.lora.library import LoraLibrary
 from warmkiln_service.models.parts import Part
-from warmkiln_service.models.weight_store import open_snapshots
+from warmkiln_service.models.weight_store import open_weight_store
 from warmkiln_service.pipeline.loading import Loader
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.precisions import PrecisionRule
@@ -103,7 +103,7 @@ def load_repository(
     """`copies` is a private folder. What did not load is in the log."""
     loras = LoraLibrary(settings.loras, settings.lora_dir, copies)
     repository = ModelRepository(next(iter(settings.models)), loras)
-    with open_snapshots(settings.data_dir) as weight_store:
+    with open_weight_store(settings.data_dir) as weight_store:
         for_onnx = settings.backend_options.get(OnnxRuntimeBackend.name, {})
         options = OnnxRuntimeOptions.model_validate(for_onnx)
         loader = Loader(

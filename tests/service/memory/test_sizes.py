@@ -64,6 +64,11 @@ def test_a_gpu_can_be_planned_for_without_one(plan):
     assert plan(*flags)["unet"]["places"].keys() == {"cuda:0", "cuda:1", "ram", "disk"}
 
 
+def test_the_json_of_a_plan_keeps_its_keys(plan):
+    sizes = {"file_bytes", "memory_bytes", "places"}
+    assert plan()["unet"].keys() == {"model", "part", "precision", "stays", "eager_reason", *sizes}
+
+
 def test_flux_at_bf16_takes_what_its_files_do(plan, zoo, tmp_path):
     """FLUX.1-dev's sizes, from its configs alone."""
     folder = shutil.copytree(zoo.home / "flux", tmp_path / "flux", ignore=only_weights)

@@ -18,7 +18,7 @@ from tests.support.servers import inference_server
 from tests.support.single_files import configs_alone, original_checkpoint, original_vae
 from tests.support.zoo import Zoo, photo, seeded
 from warmkiln import Client, FailedPreconditionError
-from warmkiln_service.models.weight_store import open_snapshots
+from warmkiln_service.models.weight_store import open_weight_store
 from warmkiln_service.pipeline.loading import Loader
 
 DENOISER = "model.diffusion_model."
@@ -46,7 +46,7 @@ def with_stranger(zoo, kind, place, name_for):
         }
 
     def add_on(source, module):
-        with open_snapshots(place) as weight_store:
+        with open_weight_store(place) as weight_store:
             Loader(weight_store, torch.device("cpu")).add_on(str(source), module)
 
     names, (form, _, detail) = [], kind.partition(" ")

@@ -21,7 +21,7 @@ from warmkiln_service.backends.tensorrt.library import (
 class EngineBuilder:
     def __init__(self, library: TensorRtLibrary, options: TensorRtOptions) -> None:
         self._library, self._options, api = library, options, library.api
-        self._builder = library.must("start", api.BuildLauncher(library.logger))
+        self._builder = library.must("start", api.Builder(library.logger))
         typed = 1 << int(api.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
         self.network = library.must("make a network", self._builder.create_network(typed))
         self._parser = api.OnnxParser(self.network, library.logger)
