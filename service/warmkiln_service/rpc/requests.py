@@ -269,7 +269,7 @@ def _check_hash(given: str, model: Model) -> None:
 
 def _why_no_previews(model: Model) -> str:
     if "safety_checker" in model.parts:
-        return f"the safety checker of {model.name} sees only the finished image"
+        return f"the safety checker of {model.name} checks no previews, so none is sent"
     if model.family.runtime:
         return f"{model.name} is an ONNX pipeline, which gives no previews"
     return f"{model.name} gives no previews" if model.family.eager_reason else ""

@@ -120,7 +120,7 @@ def test_engines_share_laid_out_weights_and_leave_nothing_behind(folder, picture
     copies = [shutil.copytree(folder, tmp_path / str(number)) for number in range(50)]
     engines = [BACKEND.bind(BACKEND.load(copy), weights) for copy in copies]
     output = weakref.ref(engines[-1]({"x": picture})["output"])
-    shared = [weakref.ref(tensor) for key, tensor in weights._held.items() if key[1] != CPU]
+    shared = [weakref.ref(tensor) for key, tensor in weights._held.items() if key[-1] != CPU]
     assert len(shared) == len(weights.meta_module.state_dict())
     assert str(tmp_path) in Path("/proc/self/maps").read_text()
     del engines
