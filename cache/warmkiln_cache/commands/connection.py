@@ -20,9 +20,8 @@ from warmkiln_cache.server import CACHE_FOLDER, embedded_cache
 from warmkiln_cache.settings import ConnectionSettings
 
 _TIMEOUT_SECONDS = 60
-_NO_LIMITS = CacheLimits(
-    sys.maxsize, sys.maxsize
-)  # the owner's are unknown, and nothing may be evicted
+# The owner's are unknown, and nothing may be evicted.
+_NO_LIMITS = CacheLimits(sys.maxsize, sys.maxsize)
 _KEYS = ("signing_key", "trusted_keys")
 
 

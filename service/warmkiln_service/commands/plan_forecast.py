@@ -112,10 +112,9 @@ def _empty_part(
     size = modules.size_on_disk(files)
     if modules.is_quantised(place):
         return Part(nn.Module(), "", None, size, precision_for(config_in(place))), size
-    request_shape = modules.empty_module(kind, place)
-    return Part(
-        request_shape, "", Weights(request_shape, modules.mapped_sources(request_shape, files))
-    ), size
+    meta_module = modules.empty_module(kind, place)
+    weights = Weights(meta_module, modules.mapped_sources(meta_module, files))
+    return Part(meta_module, "", weights), size
 
 
 def _row(placed: PlacedModule, file_bytes: int) -> Row:
@@ -124,6 +123,6 @@ def _row(placed: PlacedModule, file_bytes: int) -> Row:
     for block, place in placement.places.items():
         if place == DISK:
             places["ram" if block in placement.in_ram else DISK] += block.size - block.staying_size
-    label, lifetimes = placed.label, _LIFETIMES[placement.lifetime]
+    label, stays = placed.label, _LIFETIMES[placement.lifetime]
     sizes, reason = (file_bytes, placed.size, dict(+places)), placed.engine_unavailable_reason()
-    return Row(label.model, label.part, placed.precision, *sizes, lifetimes, reason)
+    return Row(label.model, label.part, placed.precision, *sizes, stays, reason)

@@ -1,7 +1,7 @@
 """Which backends each model gets."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from warmkiln.errors import FailedPreconditionError
@@ -39,6 +39,11 @@ def assign(
         reason = next(iter(reasons.values()))
         raise FailedPreconditionError(f"quantize needs engines, and {reason}: leave it out")
     return backends, reasons
+
+
+def backends_in_use(by_model: Mapping[str, Sequence[Backend[Any]]]) -> dict[str, Backend[Any]]:
+    """By name."""
+    return {each.name: each for several in by_model.values() for each in several}
 
 
 def precision_rules(

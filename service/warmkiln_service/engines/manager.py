@@ -16,7 +16,7 @@ from warmkiln.manifests import Key
 from warmkiln_service.backends.base import Backend, Runner
 from warmkiln_service.engines import coverage
 from warmkiln_service.engines.allocations import engine_allocation
-from warmkiln_service.engines.assignment import assign
+from warmkiln_service.engines.assignment import assign, backends_in_use
 from warmkiln_service.engines.backend_tuner import BackendTuner, tuning_spec
 from warmkiln_service.engines.cache.client import EngineCache
 from warmkiln_service.engines.entries import (
@@ -89,7 +89,7 @@ class EngineManager:
             raise FailedPreconditionError(
                 f"{first} needs engines, and this replica started with none: restart it"
             )
-        self._backends |= {each.name: each for several in backends.values() for each in several}
+        self._backends |= backends_in_use(backends)
         for model in models:
             if model.family.eager_reason or model.family.runtime:
                 reasons[model.name] = model.family.eager_reason or "its files are ONNX graphs"

@@ -7,6 +7,7 @@ from typing import Any
 
 from warmkiln_service.backends import EAGER
 from warmkiln_service.backends.base import Backend, ShapeRange, Shared
+from warmkiln_service.engines.assignment import backends_in_use
 from warmkiln_service.engines.keys import (
     SCHEMA_VERSION,
     EngineSpec,
@@ -37,9 +38,8 @@ class EnginePlanner:
         self._eager_reasons = eager_reasons
         self._selection = selection
         self._backends = backends
-        in_use = {each.name: each for several in backends.values() for each in several}
         fingerprints: dict[str, Mapping[str, str]] = {EAGER: {}}
-        for backend in in_use.values():
+        for backend in backends_in_use(backends).values():
             fingerprints[backend.name] = backend.fingerprint()
             fingerprints |= {each.name: each.fields for each in backend.capabilities.shared}
         self._environments = {n: environment_fields(n, each) for n, each in fingerprints.items()}

@@ -8,6 +8,7 @@ from typing import Any
 from warmkiln_cache.hosting.telemetry import Telemetry
 from warmkiln_service.backends.base import Backend
 from warmkiln_service.config.settings import Settings
+from warmkiln_service.engines.assignment import backends_in_use
 from warmkiln_service.engines.backend_tuner import BackendTuner
 from warmkiln_service.engines.build.launcher import BuildLauncher
 from warmkiln_service.engines.build.queue import BuildQueue, OnBuild
@@ -33,7 +34,7 @@ async def open_engine_manager(
     telemetry: Telemetry,
     on_build: OnBuild,
 ) -> AsyncIterator[EngineManager]:
-    backends = {each.name: each for several in by_model.values() for each in several}
+    backends = backends_in_use(by_model)
     registry, sources = EngineRegistry(settings), None
     for backend in backends.values():
         if settings.build != "never" and (reason := backend.availability().cannot_build):

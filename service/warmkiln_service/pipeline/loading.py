@@ -179,14 +179,15 @@ class Loader:
 
     def add_on(self, source: str, kind: Any) -> Part:
         """A VAE or a ControlNet."""
-        part = self._part(self.find_add_on(source, kind), kind, lambda config: "fp32")
-        path = self.locate(source).path
-        return replace(
-            part, has_guessed_config=path.is_file() and not path.with_suffix("").is_dir()
-        )
+        found = self.locate(source)
+        part = self._part(self._add_on_in(found, kind), kind, lambda config: "fp32")
+        is_bare = found.path.is_file() and not found.path.with_suffix("").is_dir()
+        return replace(part, has_guessed_config=is_bare)
 
     def find_add_on(self, source: str, kind: Any) -> Source:
-        found = self.locate(source)
+        return self._add_on_in(self.locate(source), kind)
+
+    def _add_on_in(self, found: Source, kind: Any) -> Source:
         if found.path.is_file():
             file = SingleFile(found.path, self.weight_store)
             config = file.config(self.locate, "", _USUAL_CONFIGS.get(kind.__name__, ""))

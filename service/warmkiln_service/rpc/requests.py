@@ -85,10 +85,8 @@ class RequestReader:
         _check_length("prompt", request.prompt)
         prompt, tagged = loras.take_tags(request.prompt)
         check_count("loras", len(request.loras) + len(tagged), self.limits.max_loras)
-        requested_loras, is_partial = (
-            [*loras.from_field(request.loras), *tagged],
-            self._is_partial(model),
-        )
+        requested_loras = [*loras.from_field(request.loras), *tagged]
+        is_partial = bool(self.selection.models[model.name].partial_loras)
         patches = loras.patches_for(
             model, requested_loras, self.repository.loras, is_partial, warnings
         )
@@ -141,9 +139,6 @@ class RequestReader:
 
     def _model(self, name: str) -> Model:
         return self.repository.models.get(name or self.repository.default_model, "model")
-
-    def _is_partial(self, model: Model) -> bool:
-        return bool(self.limits.of_model(model.name).partial_loras)
 
     def _job(self, request: pb.GenerateRequest, prompt: str, reader: PassReader) -> Job:
         """Its first pass, with no pictures yet."""

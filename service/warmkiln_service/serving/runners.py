@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from warmkiln_service.backends.base import Runner
 from warmkiln_service.engines.entries import EngineOutcome, EngineUse
@@ -23,7 +23,7 @@ class RequestEngines:
 
     specs: Sequence[EngineSpec]  # of every component, selected for an engine or not
     uses: Mapping[str, EngineUse]
-    batch_engines: Mapping[str, Mapping[int, EngineUse]] = field(default_factory=dict)
+    batch_engines: Mapping[str, Mapping[int, EngineUse]]
 
 
 @dataclass(frozen=True)

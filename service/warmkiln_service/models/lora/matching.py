@@ -79,7 +79,7 @@ class Layers:
         match.unmatched = accounting.unaccounted(unknown, (), _INERT)
         if not match.changes or ("denoiser" in roles and "denoiser" not in match.changes):
             stranger = [*match.for_absent_parts, *unknown][-1]
-            raise self._foreign(label, f"it changes {quoted(stranger, 120)}")
+            raise self._other_architecture(label, f"it changes {quoted(stranger, 120)}")
         return match
 
     def _changes(
@@ -105,10 +105,10 @@ class Layers:
             return {}
         has_more_rows = any(_has_more_rows(pieces, each) for each in targets[-1:])
         if has_more_rows or not all(each.fits(sizes[name]) for name, each in changes.items()):
-            raise self._foreign(label, f"{quoted(key, 120)} has another size")
+            raise self._other_architecture(label, f"{quoted(key, 120)} has another size")
         return changes
 
-    def _foreign(self, label: str, evidence: str) -> FailedPreconditionError:
+    def _other_architecture(self, label: str, evidence: str) -> FailedPreconditionError:
         return FailedPreconditionError(
             f"{label} is for another architecture than that of {self._model} ({evidence}): "
             "use it with a model of the family that it was trained on"
