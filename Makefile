@@ -54,6 +54,8 @@ test-gpu:
 bench-gpu:
 	$(PYTHON) -m warmkiln bench --device cuda --model random:sd15 --steps 20
 	$(PYTHON) -m warmkiln bench --device cuda --model random:sdxl --steps 30
+	$(PYTHON) -m warmkiln bench --device cuda --model random:klein --steps 4
+	$(PYTHON) -m warmkiln bench --device cuda --model random:flux --steps 28
 
 lint: install node
 	$(BIN)/ruff check .

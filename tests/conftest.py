@@ -81,6 +81,17 @@ def compiler(monkeypatch):
 
 
 @pytest.fixture
+def graph_compiler(monkeypatch):
+    """The same, with block plans."""
+    from tests.support.fakes import GraphCompiler
+
+    fake = GraphCompiler()
+    fake.may_finish.set()
+    fake.install(monkeypatch)
+    return fake
+
+
+@pytest.fixture
 def demo_copy(tmp_path):
     """A checkpoint folder that a test may change."""
     from warmkiln_service.models.sources import DEMO_FOLDER
@@ -108,6 +119,14 @@ def zoo(tmp_path_factory):
     from tests.support.zoo import Zoo
 
     return Zoo(tmp_path_factory.mktemp("zoo")).write()
+
+
+@pytest.fixture(scope="session")
+def transformer_zoo(tmp_path_factory):
+    """It writes each model when that is first asked for."""
+    from tests.support.transformer_zoo import TransformerZoo
+
+    return TransformerZoo(tmp_path_factory.mktemp("transformers"))
 
 
 @pytest.fixture(scope="session")

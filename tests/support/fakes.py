@@ -1,14 +1,26 @@
 """A backend that builds in no time, for testing the cache and queue logic around real ones."""
 
 import asyncio
+import json
+import tempfile
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from types import SimpleNamespace
+from typing import ClassVar
 
+import torch
+
+from tests.support.graphs import FixedTuner
 from tests.support.modules import whole
 from warmkiln.errors import BuildFailedError
 from warmkiln_service.backends import EAGER, choose_backend
 from warmkiln_service.backends.base import Availability, BackendCapabilities
+from warmkiln_service.backends.binding import BoundPlan, with_weights
+from warmkiln_service.backends.blocks import build_blocks
+from warmkiln_service.backends.exporting import rewritten, traced
 from warmkiln_service.engines import assignment, setup
+from warmkiln_service.models.architecture import architecture_of, without_weights
 from warmkiln_service.pipeline.families import FAMILIES
 
 
@@ -78,3 +90,50 @@ class FakeCompiler:
             return {name: output * (1 + self.error) for name, output in outputs.items()}
 
         return run
+
+
+@dataclass(eq=False)
+class GraphCompiler(FakeCompiler):
+    """It has block plans too: the real export and rewrites, whose graphs PyTorch then runs."""
+
+    capabilities: BackendCapabilities = field(
+        default_factory=lambda: BackendCapabilities(frees_sizes=True)
+    )
+    target: str = "cpu"
+    calls: int = 0  # of block plans
+    graphs: ClassVar = {}  # for all tests, as an export takes a second
+
+    def adapt(self, recipe, component):
+        return replace(recipe, target=self.target)
+
+    async def build(self, spec, destination):
+        await super().build(spec, destination)
+        if spec.blocks:
+            blocks = json.loads(json.dumps([each.for_worker() for each in spec.blocks.planned]))
+            module = without_weights(type(spec.module), architecture_of(spec.module))
+            with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
+                exporter = SimpleNamespace(build=self._export)
+                build_blocks(exporter, module, blocks, spec.recipe, destination, Path(scratch))
+
+    def _export(self, build_spec, folder, scratch):
+        if (name := f"{folder.name} {build_spec.recipe}") not in self.graphs:
+            graph = traced(build_spec)
+            self.graphs[name] = rewritten(graph, build_spec, FixedTuner(), torch.device("cpu"))
+        self.graphs[name].interface.write(folder)
+        self.graphs[name].choices.write(folder)
+        (folder / "graph").write_text(name)
+
+    def load(self, folder):
+        if (folder / "graph").exists():
+            return self.graphs[(folder / "graph").read_text()]
+        return super().load(folder)
+
+    def bind(self, plan, weights):
+        if isinstance(plan, bytes):
+            return super().bind(plan, weights)
+
+        def run(tensors):
+            self.calls += 1
+            return [each * (1 + self.error) for each in plan.module(*tensors)]
+
+        return BoundPlan(with_weights(run, plan.interface, weights), plan.interface, weights)

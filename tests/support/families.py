@@ -8,7 +8,6 @@ import torch
 import transformers
 from diffusers.models import StableCascadeUNet
 from diffusers.pipelines.stable_cascade.pipeline_stable_cascade import PaellaVQModel
-from tokenizers.pre_tokenizers import ByteLevel
 
 from tests.support.checkpoints import (
     WEIGHTS,
@@ -38,7 +37,7 @@ def _clip(kind=transformers.CLIPTextModelWithProjection):
     return {"tokenizer": tokenizer, "text_encoder": alive(kind, tiny_text(tokenizer, WIDTH))}
 
 
-def _t5():
+def t5():
     pieces = ["<pad>", "</s>", "<unk>", "▁", "▁a", "▁red", "▁blue", *string.ascii_lowercase]
     vocabulary = [(piece, -1.0) for piece in pieces]
     sizes = {"d_model": 2 * WIDTH, "d_kv": 16, "d_ff": 64, "num_layers": 1, "num_heads": 2}
@@ -62,7 +61,7 @@ def _vision():
     return alive(transformers.CLIPVisionModelWithProjection, config), processor
 
 
-def _flow_vae():
+def flow_vae():
     plain = {"use_quant_conv": False, "use_post_quant_conv": False}
     return alive(tiny_vae, latent_channels=16, shift_factor=0.06, scaling_factor=1.5, **plain)
 
@@ -103,7 +102,7 @@ def write_refiner(folder):
     )
 
 
-def write_sd3(folder):
+def sd3_pipeline():
     transformer = alive(
         diffusers.SD3Transformer2DModel,
         sample_size=8,
@@ -117,17 +116,17 @@ def write_sd3(folder):
         dual_attention_layers=(0,),
         qk_norm="rms_norm",
     )
-    diffusers.StableDiffusion3Pipeline(
+    return diffusers.StableDiffusion3Pipeline(
         transformer=transformer,
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
-        vae=_flow_vae(),
+        vae=flow_vae(),
         **_clip(),
         **_numbered(_clip(), 2),
-        **_numbered(_t5(), 3),
-    ).save_pretrained(folder)
+        **_numbered(t5(), 3),
+    )
 
 
-def write_flux(folder, is_dev=True):
+def flux_pipeline(is_dev=True):
     transformer = alive(
         diffusers.FluxTransformer2DModel,
         num_layers=1,
@@ -139,13 +138,21 @@ def write_flux(folder, is_dev=True):
         axes_dims_rope=(4, 6, 6),
         guidance_embeds=is_dev,
     )
-    diffusers.FluxPipeline(
+    return diffusers.FluxPipeline(
         transformer=transformer,
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=is_dev),
-        vae=_flow_vae(),
+        vae=flow_vae(),
         **_clip(transformers.CLIPTextModel),
-        **_numbered(_t5(), 2),
-    ).save_pretrained(folder)
+        **_numbered(t5(), 2),
+    )
+
+
+def write_sd3(folder):
+    sd3_pipeline().save_pretrained(folder)
+
+
+def write_flux(folder, is_dev=True):
+    flux_pipeline(is_dev).save_pretrained(folder)
 
 
 def write_kandinsky(folder):
@@ -236,36 +243,7 @@ def write_pixart(folder):
         caption_channels=2 * WIDTH,
     )
     diffusers.PixArtSigmaPipeline(
-        transformer=transformer, vae=alive(tiny_vae), scheduler=diffusers.DDIMScheduler(), **_t5()
-    ).save_pretrained(folder)
-
-
-def write_qwen(folder):
-    """It is not declared either, and it calls its guidance `true_cfg_scale`."""
-    letters = ["<|endoftext|>", *sorted(ByteLevel.alphabet())]
-    tokenizer = transformers.Qwen2Tokenizer({each: at for at, each in enumerate(letters)}, [])
-    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 2, 4]}
-    text = {"hidden_size": WIDTH, "intermediate_size": WIDTH, "vocab_size": len(letters)}
-    text |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
-    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
-    config = transformers.Qwen2_5_VLConfig(
-        text_config=text | {"rope_parameters": rope, "bos_token_id": 0, "eos_token_id": 0},
-        vision_config=vision | {"out_hidden_size": WIDTH},
-    )
-    transformer = alive(
-        diffusers.QwenImageTransformer2DModel,
-        num_layers=1,
-        attention_head_dim=16,
-        num_attention_heads=2,
-        joint_attention_dim=WIDTH,
-        axes_dims_rope=(4, 6, 6),
-    )
-    diffusers.QwenImagePipeline(
-        transformer=transformer,
-        vae=alive(diffusers.AutoencoderKLQwenImage, base_dim=4, num_res_blocks=1),
-        text_encoder=alive(transformers.Qwen2_5_VLForConditionalGeneration, config),
-        tokenizer=tokenizer,
-        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+        transformer=transformer, vae=alive(tiny_vae), scheduler=diffusers.DDIMScheduler(), **t5()
     ).save_pretrained(folder)
 
 
@@ -320,5 +298,4 @@ WRITERS = {
     "kandinsky": write_kandinsky,
     "cascade": write_cascade,
     "pixart": write_pixart,
-    "qwen": write_qwen,
 }

@@ -18,6 +18,7 @@ CALL = "a denoiser's call"
 _DENOISERS = (
     *("UNet2DConditionModel", "SD3Transformer2DModel", "FluxTransformer2DModel"),
     *("PriorTransformer", "StableCascadeUNet"),
+    *(f"{each}Transformer2DModel" for each in ("ZImage", "Flux2", "QwenImage", "Krea2")),
 )
 
 

@@ -4,13 +4,15 @@ import copy
 
 import torch
 
+from warmkiln_service.backends.base import BuildSpec
 from warmkiln_service.backends.binding import BoundPlan, with_weights
+from warmkiln_service.backends.exporting import traced
 from warmkiln_service.backends.interface import Interface, Slot
 from warmkiln_service.models.weights import Weights
 from warmkiln_service.recipe import Recipe
 from warmkiln_service.rewrites import rewrite
 from warmkiln_service.rewrites.base import Context
-from warmkiln_service.rewrites.graph import trace, value
+from warmkiln_service.rewrites.graph import value
 from warmkiln_service.rewrites.tuning import Tuner
 
 
@@ -39,8 +41,9 @@ def on_meta(module):
 class Rewritten:
     def __init__(self, module, run, inputs, recipe=None, tuner=None, weights=None, **facts):
         recipe = recipe or Recipe()
-        examples = {name: tensor.to("meta") for name, tensor in inputs.items()}
-        graph = trace(on_meta(module), run, examples, precision=recipe.precision)
+        signature = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
+        exact = tuple(name for name, tensor in inputs.items() if tensor.dtype == torch.float32)
+        graph = traced(BuildSpec(on_meta(module), run, signature, recipe, exact))
         self.places = rewrite(graph, Context(recipe, tuner or FixedTuner(), **facts))
         self.code = graph.finish(torch.device("cpu"))
         self.slots = [Slot.of(source, value(node)) for node, source in graph.sources.items()]

@@ -45,6 +45,7 @@ class GenerateOptions(TypedDict, total=False):
     loras: Sequence[str | Fields | inference_pb2.Lora] | None
     init_image: ImageInput | None
     mask_image: ImageInput | None
+    reference_images: Sequence[ImageInput] | None
     strength: float | None
     controls: Sequence[Fields | inference_pb2.Control] | None
     hires: float | Fields | inference_pb2.Hires | None

@@ -47,6 +47,9 @@ def _is_off(field: Any, given: object) -> bool:
 
 
 def _value(field: Any, given: Any, path: str) -> object:
+    if field.type == field.TYPE_BYTES and field.is_repeated:
+        pictures = given if isinstance(given, list | tuple) else [given]
+        return [_image_bytes(each, f"{path}[{at}]") for at, each in enumerate(pictures)]
     if field.type == field.TYPE_BYTES:
         return _image_bytes(given, path)
     if field.enum_type and isinstance(given, str):

@@ -35,6 +35,14 @@ class ShapeRange:
     most: Signature
     traced: Signature  # between them, and general: what it is exported at
 
+    @staticmethod
+    def from_json(listed: Mapping[str, Mapping[str, list[int]]]) -> "ShapeRange":
+        return ShapeRange(**{name: signature_from_json(each) for name, each in listed.items()})
+
+
+def signature_from_json(listed: Mapping[str, list[int]]) -> Signature:
+    return {name: tuple(size) for name, size in listed.items()}
+
 
 @dataclass(frozen=True)
 class BuildSpec:
@@ -49,6 +57,8 @@ class BuildSpec:
     invariant_inputs: tuple[str, ...] = ()  # inputs that stay the same through a request
     shape_range: ShapeRange | None = None  # with one, `signature` is the size to be fastest at
     weights_file: Path | None = None  # for a baked recipe
+    # A block's weights and inputs have these types, and its results keep their own.
+    dtypes: Mapping[str, torch.dtype] | None = None
 
     def real_weights(self) -> Weights:
         assert self.weights_file, "only a baked recipe's build is given weights"
@@ -76,6 +86,7 @@ class BackendCapabilities:
     starts_cold: bool = False  # an engine's first call is slow, so no request should make it
     traces_in_server: bool = False  # and holds up other requests
     copies_weights: bool = False
+    frees_sizes: bool = False  # it builds block plans, and VAE plans for any size
     shared: tuple[Shared, ...] = ()
 
 

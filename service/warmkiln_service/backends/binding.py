@@ -1,7 +1,7 @@
 """Gives a plan its arguments: one model's weights, and each call's inputs."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
 
 import torch
 import torch.nn.functional as F
@@ -65,10 +65,16 @@ def weight_for(slot: Slot, weights: Weights) -> Tensor:
     return slot.checked(weights.laid_out(names, slot.precision, layout, partial(_lay_out, slot)))
 
 
+def pieces_of(slot: Slot, weights: Weights) -> dict[str, Tensor]:
+    """The weights that a slot stacks, as views of it."""
+    names = slot.source.name, *slot.source.stacked
+    return dict(zip(names, weight_for(slot, weights).chunk(len(names)), strict=True))
+
+
 def _lay_out(slot: Slot, *pieces: Tensor) -> Tensor:
     stored = pieces[0] if len(pieces) == 1 else torch.cat([each.flatten() for each in pieces])
     if slot.source.layout:
-        return LAYOUTS[slot.source.layout](stored)
+        return reduce(lambda held, name: LAYOUTS[name](held), slot.source.layout.split("+"), stored)
     # A 1×1 convolution's weight is used as a matrix. That makes no copy.
     flattens = len(pieces) > 1 or len(slot.shape) == 2 != stored.ndim
     return (stored.reshape(slot.shape) if flattens else stored).contiguous()

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
-from warmkiln_service.backends.base import BuildSpec
+from warmkiln_service.backends.base import BuildSpec, Tensors
 from warmkiln_service.backends.choices import Choices
 from warmkiln_service.backends.interface import Interface, Slot
-from warmkiln_service.models.precision import DTYPES
+from warmkiln_service.models.precision import DTYPES, working_dtypes
 from warmkiln_service.rewrites import rewrite
 from warmkiln_service.rewrites.base import Context
 from warmkiln_service.rewrites.graph import Graph, TensorSource, fakes, free_sides, trace, value
@@ -32,8 +32,9 @@ class Exported:
 
 def traced(build_spec: BuildSpec) -> Graph:
     dtype, shape_range = DTYPES[build_spec.recipe.precision], build_spec.shape_range
+    dtypes = build_spec.dtypes or dict.fromkeys(build_spec.exact, torch.float32)
     inputs = {
-        name: torch.empty(size, device="meta", dtype=None if name in build_spec.exact else dtype)
+        name: torch.empty(size, device="meta", dtype=dtypes.get(name, dtype))
         for name, size in (shape_range.traced if shape_range else build_spec.signature).items()
     }
     sides = {
@@ -41,7 +42,14 @@ def traced(build_spec: BuildSpec) -> Graph:
         for name in inputs
         if shape_range
     }
-    return trace(build_spec.module, build_spec.run, inputs, sides, build_spec.recipe.precision)
+    if build_spec.dtypes:
+        return trace(build_spec.module, build_spec.run, inputs, sides, build_spec.dtypes)
+
+    def in_fp32(module: nn.Module, given: Tensors) -> Tensors:
+        return {name: each.float() for name, each in build_spec.run(module, given).items()}
+
+    of_weights = working_dtypes(build_spec.module, build_spec.recipe.precision)
+    return trace(build_spec.module, in_fp32, inputs, sides, of_weights)
 
 
 def rewritten(
@@ -64,11 +72,10 @@ def rewritten(
 
 def _slot(build_spec: BuildSpec, source: TensorSource, example: Tensor) -> Slot:
     slot, shape_range, name = Slot.of(source, example), build_spec.shape_range, source.name
-    if (
-        shape_range is None
-        or source.kind != "input"
-        or shape_range.least[name] == shape_range.most[name]
-    ):
+    if shape_range is None or source.kind != "input":
+        return slot
+    # A block's always have ranges, so that no CUDA graph is recorded for weights that may leave.
+    if shape_range.least[name] == shape_range.most[name] and not build_spec.dtypes:
         return slot
     sizes = {
         "least": shape_range.least[name],

@@ -8,7 +8,10 @@ import torch
 from warmkiln.errors import FailedPreconditionError
 from warmkiln_service.config.models import ModelSettings
 from warmkiln_service.models.weight_store import open_weight_store
-from warmkiln_service.pipeline.families import STABLE_DIFFUSION, STABLE_DIFFUSION_XL
+from warmkiln_service.pipeline.families.stable_diffusion import (
+    STABLE_DIFFUSION,
+    STABLE_DIFFUSION_XL,
+)
 from warmkiln_service.pipeline.loading import Loader
 
 
@@ -17,9 +20,13 @@ def diffusers_pipeline(source: str, data_dir: Path, dtype: torch.dtype = torch.f
         loader = Loader(weight_store, torch.device("cpu"))
         found, layout = loader.locate(source), loader.layout(ModelSettings(source=source))
     family = layout.family
-    if family not in (STABLE_DIFFUSION, STABLE_DIFFUSION_XL) or not found.path.is_dir():
+    is_known = family in (STABLE_DIFFUSION, STABLE_DIFFUSION_XL) or (
+        "text" in family.pipelines and getattr(family.denoiser.kind, "_repeated_blocks", None)
+    )
+    if not (is_known and found.path.is_dir()) or family.prior or family.is_generic:
         raise FailedPreconditionError(
-            f"the other runtimes are set up only for SD and SDXL folders, and {source} is not one"
+            "the other runtimes are set up only for folders of SD, SDXL and the declared families "
+            f"whose transformers list their repeated blocks, and {source} is not one"
         )
     for kind, part in layout.parts.values():
         part.fetched(with_weights=issubclass(kind, torch.nn.Module))

@@ -17,6 +17,7 @@ from warmkiln_service.bench.measures import matmul_gflops, psnr
 from warmkiln_service.bench.peers import RUNTIMES
 from warmkiln_service.bench.timing import used_device_bytes
 from warmkiln_service.bench.trial import Measurement, Trial
+from warmkiln_service.pipeline.families import FAMILIES
 from warmkiln_service.processes import ServerProcess
 
 DEEP_CACHE_INTERVAL = 3
@@ -47,7 +48,7 @@ class Benchmark:
             cache = self.cache or stack.enter_context(ServerProcess(command, scratch, log)).address
             servers = Servers(self.source, self.data_dir, cache, log, self.device)
             trial, hardware, precision = self._survey(servers)
-            field = self._field(servers, scratch, precision, trial.on_gpu)
+            field = self._field(servers, scratch, precision, trial)
             rows, absent, rates = self._race(trial, field)
         return {
             "format_version": 1,
@@ -66,20 +67,26 @@ class Benchmark:
         """With the precision that `auto` gives the denoiser."""
         self.announce(f"loading {self.source}", 1)
         with servers.replica() as (kiln, _):
-            defaults, server = kiln.list_models()[0].defaults, kiln.server_info()
+            model, server = kiln.list_models()[0], kiln.server_info()
+            defaults = model.defaults
             width, height = self.size or (defaults.width, defaults.height)
             # Have the server refuse a bad size or step count now, before minutes of building.
             example = GenerateRequest(width=width, height=height, steps=self.steps)
             kiln.compile_dry_run(requests=[example])
         hardware = {field.name: value for field, value in server.hardware.ListFields()}
         request = width, height, self.steps, defaults.guidance_scale, server.hardware.threads
-        trial = Trial(self.source, str(self.data_dir), *request, server.hardware.device)
+        is_transformer = model.family in FAMILIES and bool(FAMILIES[model.family].denoiser.blocks)
+        trial = Trial(
+            self.source, str(self.data_dir), *request, server.hardware.device, is_transformer
+        )
         return trial, hardware, server.precision
 
-    def _field(self, servers: Servers, scratch: Path, auto: str, on_gpu: bool) -> list[Contender]:
+    def _field(self, servers: Servers, scratch: Path, auto: str, trial: Trial) -> list[Contender]:
+        on_gpu = trial.on_gpu
         precisions = [auto] if on_gpu else ["fp32"]
         precisions += [auto] if auto not in (*precisions, *self.skip) else []
         runtimes = (each for each in RUNTIMES if each.has_gpu or not on_gpu)
+        runtimes = (each for each in runtimes if each.has_transformers or not trial.is_transformer)
         reference, *others = (each for each in runtimes if each.flag not in self.skip)
         field: list[Contender] = []
         for precision in precisions:
@@ -89,8 +96,10 @@ class Benchmark:
         ours = (Warmkiln(servers, precisions[0], backend=name) for name in self.backends)
         field += dict.fromkeys(ours)
         lossy = Warmkiln(servers, precisions[-1], DEEP_CACHE_INTERVAL)
-        optional = {"miss": Warmkiln(servers, precisions[-1], backend=EAGER), "deep-cache": lossy}
-        optional |= {} if on_gpu else {"int8": replace(lossy, quantization="int8_dynamic")}
+        optional = {"miss": Warmkiln(servers, precisions[-1], backend=EAGER)}
+        if not trial.is_transformer:
+            optional["deep-cache"] = lossy
+            optional |= {} if on_gpu else {"int8": replace(lossy, quantization="int8_dynamic")}
         return field + [each for flag, each in optional.items() if flag not in self.skip]
 
     def _race(

@@ -17,6 +17,7 @@ class Trial:
     guidance_scale: float
     threads: int
     device: str = "cpu"
+    is_transformer: bool = False
     prompt: str = ""
     seed: int = 0
 

@@ -11,7 +11,8 @@ from diffusers import AutoencoderKL
 from torch import nn
 
 from warmkiln.errors import FailedPreconditionError, WarmkilnError
-from warmkiln_service.backends import check_backend_name, open_backends
+from warmkiln_service.backends import FASTEST, check_backend_name, open_backends
+from warmkiln_service.backends.inductor import InductorBackend
 from warmkiln_service.config.memory import DISK
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.assignment import precision_rules
@@ -25,6 +26,7 @@ from warmkiln_service.models.sources import Source
 from warmkiln_service.models.weight_store import open_weight_store
 from warmkiln_service.models.weights import CPU, Weights
 from warmkiln_service.pipeline import placing
+from warmkiln_service.pipeline.families.base import Family
 from warmkiln_service.pipeline.loading import Loader
 from warmkiln_service.pipeline.precisions import PrecisionRule
 from warmkiln_service.recipe import Precision
@@ -57,10 +59,22 @@ def forecast(settings: Settings) -> tuple[MemoryLimits, list[Row], list[str]]:
         loader = Loader(weight_store, CPU, hub_for(settings))
         for name in settings.models:
             try:
-                placed_modules, files = _placed_modules(name, settings, loader, rules[name], limits)
+                family, placed_modules, files = _placed_modules(
+                    name, settings, loader, rules[name], limits
+                )
             except WarmkilnError as error:
                 raise FailedPreconditionError(f"model {name}: {error}") from error
-            rows += (_row(each, files[each.label.part]) for each in placed_modules.own.values())
+            streams = settings.of_model(name).backend in ("auto", FASTEST, InductorBackend.name)
+            rows += (
+                _row(
+                    each,
+                    files[each.label.part],
+                    streams
+                    and family.denoiser.part == each.label.part
+                    and bool(family.denoiser.blocks),
+                )
+                for each in placed_modules.own.values()
+            )
             warnings += (f"model {name}: {each}" for each in placed_modules.warnings())
     return limits, rows, warnings
 
@@ -84,7 +98,7 @@ def _machine(settings: Settings) -> tuple[MemoryLimits, dict[str, PrecisionRule]
 
 def _placed_modules(
     name: str, settings: Settings, loader: Loader, rule: PrecisionRule, limits: MemoryLimits
-) -> tuple[PlacedModules, dict[str, int]]:
+) -> tuple[Family, PlacedModules, dict[str, int]]:
     own = settings.of_model(name)
     layout = loader.layout(own, converts=False)
     if layout.graphs:
@@ -100,7 +114,8 @@ def _placed_modules(
     for part, storage in placing.storage_of(layout.family, parts, own).items():
         weights = parts[part].weights
         parts[part] = replace(parts[part], weights=weights and as_if_narrowed(weights, storage))
-    return placing.place_modules(name, layout.family, parts, rule, own, limits), files
+    placed_modules = placing.place_modules(name, layout.family, parts, rule, own, limits)
+    return layout.family, placed_modules, files
 
 
 def _empty_part(
@@ -117,12 +132,15 @@ def _empty_part(
     return Part(meta_module, "", weights), size
 
 
-def _row(placed: PlacedModule, file_bytes: int) -> Row:
+def _row(placed: PlacedModule, file_bytes: int, has_block_plans: bool) -> Row:
     placement = placed.placement
     places = Counter({placement.device: placed.part.fixed_size}) + placement.footprint
     for block, place in placement.places.items():
         if place == DISK:
             places["ram" if block in placement.in_ram else DISK] += block.size - block.staying_size
     label, stays = placed.label, _LIFETIMES[placement.lifetime]
-    sizes, reason = (file_bytes, placed.size, dict(+places)), placed.engine_unavailable_reason()
+    sizes, reason = (
+        (file_bytes, placed.size, dict(+places)),
+        placed.engine_unavailable_reason(has_block_plans),
+    )
     return Row(label.model, label.part, placed.precision, *sizes, stays, reason)

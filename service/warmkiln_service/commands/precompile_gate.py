@@ -131,7 +131,7 @@ class PrecompileGate:
         state = "unchecked" if unavailable else self._made.get(spec.digest, "cached")
         finding = Finding(spec, state, unavailable)
         if self._pins:
-            keys = [spec.key, spec.plan_key, *keys]
+            keys = [spec.key, *[spec.checked_key] * bool(spec.sizes), spec.plan_key, *keys]
             finding.pinned = await asyncio.to_thread(lambda: list(self._pin(keys)))
         return finding
 

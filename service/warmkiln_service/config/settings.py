@@ -30,7 +30,7 @@ MAX_THREADS = 1024
 MAX_ADD_ONS = 1024
 _NAMED_FLAGS = {
     "models": "a model to serve: a diffusers folder, a single file, a hub id such as "
-    "owner/name@revision, demo, random:sd15 or random:sdxl. The first is the default "
+    "owner/name@revision, demo, or an architecture such as random:sd15. The first is the default "
     "(default: demo)",
     "loras": "a LoRA file that requests can name",
     "vaes": "a VAE that requests can name: a folder, a single file or a hub id",

@@ -16,7 +16,7 @@ from warmkiln_service.config.forms import Names
 
 MAX_ENTRIES = 256
 _SHORT = re.compile(r"(?:([^:]+):)?([^:@]+)(?:@([0-9+]+))?")
-_IMAGES = "init_image", "mask_image", "image"
+_IMAGES = "init_image", "mask_image", "reference_images", "image"
 
 
 def _size(value: object) -> tuple[int, int]:
@@ -56,9 +56,15 @@ def with_paths_beside(file: Path, value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     return {
-        key: beside(file, each) if key in _IMAGES else with_paths_beside(file, each)
+        key: _paths(file, each) if key in _IMAGES else with_paths_beside(file, each)
         for key, each in value.items()
     }
+
+
+def _paths(file: Path, value: Any) -> Any:
+    return (
+        [beside(file, each) for each in value] if isinstance(value, list) else beside(file, value)
+    )
 
 
 def _entries(value: Any) -> list[Warmup]:

@@ -7,30 +7,40 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from warmkiln_service.backends.base import Backend, Runner
+from torch import nn
+
+from warmkiln_service.backends.base import Backend, Runner, Tensors
+from warmkiln_service.backends.blocks import BlockSpecs
 from warmkiln_service.backends.interface import INTERFACE_FILE, Interface
 from warmkiln_service.engines.entries import Plan
 from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.memory.block_engine import BlockEngine, BlockPlacement
 from warmkiln_service.memory.eviction import Item
 from warmkiln_service.memory.limits import RAM
-from warmkiln_service.memory.placed_modules import PlacedModule
+from warmkiln_service.memory.placed_modules import PlacedModule, items_of
 from warmkiln_service.memory.residency import POLL_SECONDS, Allocation, Reservation, Residency
-from warmkiln_service.models.weights import Weights
+from warmkiln_service.models.weights import InnerWeights, Weights
+from warmkiln_service.pipeline.components import Component
 from warmkiln_service.recipe import Precision
 
 _COMPILER_BYTES = 1_500_000_000  # a build of Stable Diffusion's UNet peaks at 1.35 GB
 
 
 def engine_allocation(
-    backend: Backend[Any], plan: Plan, placed: PlacedModule
+    spec: EngineSpec, backend: Backend[Any], plan: Plan, placed: PlacedModule
 ) -> Allocation[Runner]:
     """Loading it binds the module's weights to the plan."""
     weights = placed.weights
     assert weights, "a module that cannot move gets no engine"
-    items = frozenset(_items(plan, weights, placed.precision))
+    label = replace(placed.label, kind="engine")
+    if spec.blocks:
+        run = partial(_in_precision, spec.call.component, placed.precision)
+        bind = partial(BlockEngine, backend, spec.blocks, plan.loaded, placed, run)
+        return Allocation(label, frozenset(_block_items(spec.blocks, plan, placed)), bind)
+    interface = Interface.read(plan.folder) if (plan.folder / INTERFACE_FILE).exists() else None
+    items = frozenset(_items(interface, weights, placed.precision))
     if backend.capabilities.copies_weights:
         items = frozenset([Item(object(), str(weights.device), sum(each.size for each in items))])
-    label = replace(placed.label, kind="engine")
     return Allocation(label, items, partial(_bind, backend, plan.loaded, placed))
 
 
@@ -40,7 +50,7 @@ def build_reservation(spec: EngineSpec, backend: Backend[Any]) -> Reservation:
     has_weights = spec.recipe.baked or (backend.capabilities.copies_weights and device.type != RAM)
     items = [Item(object(), RAM, _COMPILER_BYTES + (2 * in_fp32 if has_weights else 0))]
     if device.type != RAM:  # kernels are timed there, on tensors of the real sizes
-        items.append(Item(object(), str(device), placed.size))
+        items.append(Item(object(), str(device), largest_block(spec) or placed.size))
     allocation = Allocation(replace(placed.label, kind="build"), frozenset(items), lambda: None)
     return Reservation({allocation: "kept"}, "build")
 
@@ -64,16 +74,51 @@ def _bind(backend: Backend[Any], plan: object, placed: PlacedModule) -> Runner:
     return engine
 
 
-def _items(plan: Plan, weights: Weights, precision: Precision) -> Iterator[Item]:
+def largest_block(spec: EngineSpec) -> int:
+    """Its bytes at fp32, or 0 for a plan that is not of blocks."""
+    blocks = (
+        (spec.module.get_submodule(each.paths[0]) for each in spec.blocks.planned)
+        if spec.blocks
+        else ()
+    )
+    return max(
+        (4 * sum(each.numel() for each in block.parameters()) for block in blocks), default=0
+    )
+
+
+def _in_precision(
+    component: Component, precision: Precision, module: nn.Module, inputs: Tensors
+) -> Tensors:
+    return component.run_eager(module, precision, inputs)
+
+
+def _block_items(specs: BlockSpecs, plan: Plan, placed: PlacedModule) -> Iterator[Item]:
+    weights, precision, placement = (
+        placed.weights,
+        placed.precision,
+        BlockPlacement.of(placed, specs),
+    )
+    assert weights
+    yield from items_of(weights, precision, placement.outer)
+    yield from items_of(weights, precision, placement.inner)
+    yield Item(object(), str(weights.device), placement.window)
+    for path in specs.by_path.keys() - placement.streamed.keys():
+        for each in specs.by_path[path]:
+            yield from _items(
+                plan.loaded[each.name].interface, InnerWeights(weights, path), precision
+            )
+
+
+def _items(interface: Interface | None, weights: Weights, precision: Precision) -> Iterator[Item]:
     device = str(weights.device)
 
     def as_it_is(name: str, precision: Precision) -> Item:
         return Item(weights.identity(name, precision), device, weights.size_of(name, precision))
 
-    if not (plan.folder / INTERFACE_FILE).exists():
+    if not interface:
         yield from (as_it_is(name, precision) for name in weights.sources)
         return
-    for slot in Interface.read(plan.folder).arguments:
+    for slot in interface.arguments:
         source = slot.source
         is_plain = not (source.layout or source.stacked)
         if source.projected or (source.kind == "weight" and is_plain):
@@ -81,5 +126,5 @@ def _items(plan: Plan, weights: Weights, precision: Precision) -> Iterator[Item]
         elif source.kind == "weight":
             names = source.name, *source.stacked
             yield Item(
-                (weights.owner_of(names), names, source.layout, slot.dtype), device, slot.size
+                (weights.layout_identity(names), source.layout, slot.dtype), device, slot.size
             )

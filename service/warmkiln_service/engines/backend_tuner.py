@@ -176,7 +176,7 @@ class BackendTuner:
 
 def tuning_spec(candidates: Candidates) -> EngineSpec:
     first = candidates[0]
-    key = {name: first.plan_key[name] for name in _SHOWN_FIELDS} | {"backend": FASTEST}
+    key = {name: first.key[name] for name in _SHOWN_FIELDS} | {"backend": FASTEST}
     key["candidates"] = key_digest({each.backend: each.plan_digest for each in candidates})
     return EngineSpec(first.call, first.recipe, key)
 

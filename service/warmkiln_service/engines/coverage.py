@@ -47,7 +47,7 @@ def _is_same_work(engine: EngineSpec, asked: EngineSpec) -> bool:
 
 
 def _covers(engine: EngineSpec, asked: EngineSpec) -> bool:
-    if not (sides := engine.shape_range):
+    if not (engine.profile and (sides := engine.shape_range)):
         return False
     return asked.call.shape.batch_size in batch_sizes(engine, asked) and all(
         least <= side <= most

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -16,6 +16,7 @@ import warmkiln_service
 from warmkiln.manifests import Key, key_digest
 from warmkiln_service.backends import EAGER
 from warmkiln_service.backends.base import ShapeRange
+from warmkiln_service.backends.blocks import BlockSpecs
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.models.architecture import architecture_of
 from warmkiln_service.models.parts import digest_config
@@ -34,6 +35,7 @@ _PLAN_SOURCES = (
     "kernels",
     "rewrites",
     "pipeline/components",
+    "pipeline/block_probe.py",
     "pipeline/deep_cache.py",
     "pipeline/shape.py",
     "recipe.py",
@@ -41,6 +43,7 @@ _PLAN_SOURCES = (
     "models/precision.py",
     "engines/build/worker.py",
 )
+_FREE_FIELDS, _ANY = ("width", "height", "batch", "prompt_tokens", "variant"), "any"
 _WORK_FIELDS = (
     *("model_hash", "architecture", "component", "variant", "inputs"),
     *("backend", "precision", "quantization"),
@@ -59,6 +62,12 @@ class EngineSpec:
     shared: tuple[tuple[Key, tuple[str, ...]], ...] = ()  # files that are also cached by themselves
     alternatives: tuple["EngineSpec", ...] = ()  # the same work on other backends, for `fastest`
     eager_reason: str = ""  # why requests do not run it on an engine
+    # If its plan serves any size: the fields that only the engine's key has values for.
+    sizes: Key = field(default_factory=dict)
+    blocks: BlockSpecs | None = None  # for a plan of blocks
+    exact: "EngineSpec | None" = (
+        None  # a faster plan for its shape alone, if the shape keeps coming
+    )
 
     @property
     def candidates(self) -> tuple["EngineSpec", ...]:
@@ -94,8 +103,17 @@ class EngineSpec:
 
     @cached_property
     def key(self) -> Key:
+        return {**self.checked_key, **self.sizes}
+
+    @cached_property
+    def checked_key(self) -> Key:
+        """Engines that differ only in their `sizes` are one binding, and are checked as one."""
         # The component's own hash: fine-tunes that share a VAE share its engine.
         return {**self.plan_key, "model_hash": self.call.part.hash}
+
+    @cached_property
+    def checked_digest(self) -> str:
+        return key_digest(self.checked_key)
 
     @cached_property
     def work(self) -> tuple[str, ...]:
@@ -125,7 +143,8 @@ class EngineSpec:
 
 def plan_key_of(key: Key) -> Key:
     """Of an engine's key, or of a plan's."""
-    return {name: value for name, value in key.items() if name != "model_hash"}
+    freed = dict.fromkeys(_FREE_FIELDS if "free_sizes" in key else (), _ANY)
+    return {name: value for name, value in key.items() if name != "model_hash"} | freed
 
 
 def environment_fields(backend: str, fingerprint: Mapping[str, str]) -> Key:
@@ -148,7 +167,9 @@ def spec_for(call: Call, recipe: Recipe, environment: Key) -> EngineSpec:
         for name, value in architecture_of(module).items()
         if name not in component.inert_config
     }
-    if shape.width:  # these turn a size in pixels into the sizes of tensors
+    if (
+        shape.width or component.name == "vae_encoder"
+    ):  # these turn a size in pixels into the sizes of tensors
         numbers = {k: v for k, v in call.model.options.items() if isinstance(v, float)}
         config |= {"latent_scale": call.model.latent_scale, **numbers}
     fields = {
@@ -188,6 +209,12 @@ def over_profile(spec: EngineSpec, profile: Profile, shape_range: ShapeRange) ->
     return replace(
         spec, plan_key={**spec.plan_key, **ranges}, profile=profile, shape_range=shape_range
     )
+
+
+def at_any_size(spec: EngineSpec, free: str, fields: Key) -> EngineSpec:
+    """`free` says which sides of its tensors are. `fields` are more for the plan's key."""
+    key = {**spec.plan_key, **fields, "free_sizes": free}
+    return replace(spec, plan_key=plan_key_of(key), sizes={n: key[n] for n in _FREE_FIELDS})
 
 
 def _code_digest() -> str:

@@ -14,8 +14,14 @@ from torch import nn
 from warmkiln.cache_client import Hit
 from warmkiln.manifests import Key, number_in
 from warmkiln_service.backends.base import Backend, Runner
+from warmkiln_service.backends.blocks import load_blocks
 from warmkiln_service.backends.choices import Choices
-from warmkiln_service.engines.allocations import build_reservation, engine_allocation, reserving
+from warmkiln_service.engines.allocations import (
+    build_reservation,
+    engine_allocation,
+    largest_block,
+    reserving,
+)
 from warmkiln_service.engines.cache.client import EngineCache
 from warmkiln_service.engines.entries import (
     Engine,
@@ -76,6 +82,11 @@ class EngineLoader:
         error = number_in(hit.manifest, "relative_error")
         return Engine(opened.plan, opened.engine, error, time.monotonic() - opened.started)
 
+    async def fetch_checked(self, spec: EngineSpec) -> Engine | None:
+        """For a plan that serves any size: the engine that was checked at another."""
+        found = await self._cache.lookup(spec.checked_key, follow_up=True)
+        return await self.fetch(spec, found) if isinstance(found, Hit) else None
+
     async def fetch_plan(self, spec: EngineSpec) -> OpenedPlan | None:
         found = await self._cache.lookup(spec.plan_key, follow_up=True)
         return await self._open_cached(spec, found) if isinstance(found, Hit) else None
@@ -105,10 +116,11 @@ class EngineLoader:
             if weights and copies_fp32 and weights.device.type == "cpu":
                 weights.widen_on_disk(self._offload_dir)
             if plan.loaded is None:
-                plan.loaded = backend.load(plan.folder)
+                blocks = spec.blocks and load_blocks(backend, spec.blocks, plan.folder)
+                plan.loaded = blocks or backend.load(plan.folder)
                 plan.choices = Choices.read(plan.folder)
                 plan.size = sum(file.stat().st_size for file in plan.files())
-            return engine_allocation(backend, plan, spec.placed)
+            return engine_allocation(spec, backend, plan, spec.placed)
 
         return OpenedPlan(plan, await asyncio.to_thread(load), started)
 
@@ -168,7 +180,7 @@ class EngineLoader:
         reservation = Reservation(
             {engine: placed.placement.lifetime, **lifetimes},
             "check",
-            working + reference.least.window,
+            working + (largest_block(spec) or reference.least.window),
         )
         try:
             async with reserving(self._residency, reservation):

@@ -90,11 +90,7 @@ class EngineManager:
                 f"{first} needs engines, and this replica started with none: restart it"
             )
         self._backends |= backends_in_use(backends)
-        for model in models:
-            if model.family.eager_reason or model.family.runtime:
-                reasons[model.name] = model.family.eager_reason or "its files are ONNX graphs"
-                backends.pop(model.name, None)
-        return EnginePlanner(selection, backends, reasons)
+        return EnginePlanner(selection, backends, reasons, models)
 
     async def for_request(
         self, specs: Sequence[EngineSpec], policy: MissPolicy, clock: Clock, report: EngineReport
@@ -167,7 +163,7 @@ class EngineManager:
 
     def rebind(self, spec: EngineSpec, plan: Plan, placed: PlacedModule) -> Allocation[Runner]:
         """A loaded plan with other weights, such as a LoRA's. Any thread may call it."""
-        return engine_allocation(self._backends[spec.backend], plan, placed)
+        return engine_allocation(spec, self._backends[spec.backend], plan, placed)
 
     def hand_over(self, successor: Callable[[EngineSpec], EngineSpec | None]) -> None:
         """After a reload, each engine passes to the spec that `successor` gives, or is unloaded."""
@@ -214,7 +210,11 @@ class EngineManager:
         tuner = self._sources.tuner
         winner = await tuner.winner(asked.candidates)
         spec = winner or tuner.leader(asked.candidates)
+        if spec.exact and (use := self._registry.use(spec.exact)):
+            return use
         found = self._registry.use(spec) or await self._find(spec, report)
+        if spec.exact and isinstance(found, EngineUse):
+            self._count_on_a_profile(spec.exact, EngineMiss(spec.exact, ()), may_build)
         if isinstance(found, EngineMiss) and (use := self._profile_for(asked, passes)):
             self._count_on_a_profile(asked, found, may_build)
             return replace(use, mismatch=found.mismatch)

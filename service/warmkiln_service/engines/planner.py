@@ -1,12 +1,15 @@
 """Which engines a request or a profile needs, on each backend that its model may use."""
 
 import functools
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from warmkiln_service.backends import EAGER
 from warmkiln_service.backends.base import Backend, ShapeRange, Shared
+from warmkiln_service.backends.blocks import BlockSpecs
+from warmkiln_service.engines import free_sizes
 from warmkiln_service.engines.assignment import backends_in_use
 from warmkiln_service.engines.keys import (
     SCHEMA_VERSION,
@@ -16,13 +19,18 @@ from warmkiln_service.engines.keys import (
     spec_for,
 )
 from warmkiln_service.engines.selection import Selection
+from warmkiln_service.memory.block_engine import unavailable_reason
 from warmkiln_service.models.parts import Part
+from warmkiln_service.pipeline.block_probe import NoBlockPlansError, find_blocks
 from warmkiln_service.pipeline.calls import Call
+from warmkiln_service.pipeline.families.base import Task
 from warmkiln_service.pipeline.job import RequestShape
 from warmkiln_service.pipeline.model import Model
-from warmkiln_service.pipeline.shape import Profile
+from warmkiln_service.pipeline.shape import Profile, Shape
 from warmkiln_service.pipeline.shape_trace import trace_shapes
 from warmkiln_service.recipe import Recipe
+
+log = logging.getLogger(__name__)
 
 _REMEMBERED_SHAPES = 1024
 
@@ -33,11 +41,15 @@ class EnginePlanner:
         selection: Selection,
         backends: Mapping[str, Sequence[Backend[Any]]],
         eager_reasons: Mapping[str, str],
+        models: Iterable[Model],
     ) -> None:
-        """Both are by model. One has no backend, one, or several for `fastest` to choose from."""
-        self._eager_reasons = eager_reasons
+        """The tables are by model. One has no backend, one, or several for `fastest`. It blocks."""
+        self._eager_reasons = dict(eager_reasons)
         self._selection = selection
-        self._backends = backends
+        self._backends = dict(backends)
+        self._blocks: dict[tuple[str, str], BlockSpecs | str] = {}  # or why there are none
+        for model in models:
+            self._prepare(model)
         fingerprints: dict[str, Mapping[str, str]] = {EAGER: {}}
         for backend in backends_in_use(backends).values():
             fingerprints[backend.name] = backend.fingerprint()
@@ -50,13 +62,14 @@ class EnginePlanner:
         return list({spec.digest: spec for spec in chosen}.values())
 
     def to_compile(self, request_shape: RequestShape, with_encoder: bool) -> list[EngineSpec]:
-        specs = list(self.of(request_shape))
+        specs, tasks = list(self.of(request_shape)), request_shape.model.traits.tasks
         if (
             with_encoder
             and request_shape.task == "text"
-            and "image" in request_shape.model.traits.tasks
+            and (task := next((each for each in ("image", "edit") if each in tasks), None))
         ):
-            from_image = self.of(replace(request_shape, task="image"))
+            other = replace(request_shape, task=cast(Task, task), references=int(task == "edit"))
+            from_image = self.of(other)
             specs += (spec for spec in from_image if spec.call.component.name == "vae_encoder")
         return self.selected(specs)
 
@@ -75,7 +88,7 @@ class EnginePlanner:
             )
             specs.append(
                 best
-                if shape_range.least == shape_range.most
+                if shape_range.least == shape_range.most or (best.sizes and not best.alternatives)
                 else self._spec(best.call, own, shape_range)
             )
         return specs
@@ -88,6 +101,30 @@ class EnginePlanner:
         spec = self._spec(call, earlier.profile, earlier.shape_range)
         is_alike = spec.key["architecture"] == earlier.key["architecture"]
         return spec if is_alike and spec.has_engine else None
+
+    def _prepare(self, model: Model) -> None:
+        """Keeps the backends that can serve its family, and finds its blocks."""
+        family, name, offered = model.family, model.name, self._backends.get(model.name, ())
+        able = [b for b in offered if b.capabilities.frees_sizes or not family.needs_free_sizes]
+        self._backends[name] = [] if family.eager_reason or family.runtime else able
+        if family.eager_reason or family.runtime:
+            self._eager_reasons[name] = family.eager_reason or "its files are ONNX graphs"
+            return
+        if offered and not able:
+            self._eager_reasons[name] = (
+                f"a {family.name} model needs block plans, which {offered[0].name} lacks, so it "
+                "runs in eager PyTorch: use the backend inductor"
+            )
+            log.warning("model %s: %s", name, self._eager_reasons[name])
+        part, shape = model.held[family.denoiser.part], Shape(0, 0, 1, None, 0)
+        wanted = family.denoiser.blocks and self._selection.compiles(model, family.denoiser)
+        for backend in (b for b in able if b.capabilities.frees_sizes and wanted and part.weights):
+            recipe = self._selection.recipe(Call(family.denoiser, part, shape, model), backend)
+            try:
+                self._blocks[name, backend.name] = find_blocks(model, recipe.precision)
+            except NoBlockPlansError as error:
+                self._blocks[name, backend.name] = str(error)
+                log.warning("model %s: its denoiser runs in eager PyTorch, as %s", name, error)
 
     def _trace(self, request_shape: RequestShape) -> tuple[EngineSpec, ...]:
         """Every component that a request runs, selected for an engine or not."""
@@ -106,11 +143,19 @@ class EnginePlanner:
         if backends and self._selection.compiles(call.model, call.component):
             # With a reason, a backend here can build the plan and cannot run it.
             specs = (self._on(each, call, profile, shape_range) for each in backends)
-            first, *others = (replace(each, eager_reason=eager_reason) for each in specs)
-            if not (eager_reason := first.placed.engine_unavailable_reason()):
-                return replace(first, alternatives=tuple(others))
+            reasons = [(replace(s, eager_reason=eager_reason), self._why_not(s)) for s in specs]
+            if able := [spec for spec, reason in reasons if not reason]:
+                return replace(able[0], alternatives=tuple(able[1:]))
+            eager_reason = reasons[0][1]
         spec = spec_for(call, self._selection.recipe(call), self._environments[EAGER])
         return replace(spec, eager_reason=eager_reason)
+
+    def _why_not(self, spec: EngineSpec) -> str:
+        if spec.blocks:
+            return unavailable_reason(spec.placed, spec.blocks)
+        found = self._blocks.get((spec.model.name, spec.backend))
+        is_untraced = isinstance(found, str) and spec.call.component.name == "denoiser"
+        return str(found) if is_untraced else spec.placed.engine_unavailable_reason()
 
     def _on(
         self,
@@ -119,7 +164,23 @@ class EnginePlanner:
         profile: Profile | None,
         shape_range: ShapeRange | None,
     ) -> EngineSpec:
-        asked = replace(self._selection.recipe(call, backend), for_profile=bool(shape_range))
+        blocks = self._blocks.get((call.model.name, backend.name))
+        if call.component.blocks and isinstance(blocks, BlockSpecs):
+            return free_sizes.of_blocks(self._keyed(backend, call, True), blocks)
+        is_free = backend.capabilities.frees_sizes and call.model.family.denoiser.blocks
+        if is_free and call.component.part == "vae":
+            return free_sizes.of_vae(*(self._keyed(backend, call, each) for each in (True, False)))
+        return self._keyed(backend, call, bool(shape_range), profile, shape_range)
+
+    def _keyed(
+        self,
+        backend: Backend[Any],
+        call: Call,
+        sizes_vary: bool,
+        profile: Profile | None = None,
+        shape_range: ShapeRange | None = None,
+    ) -> EngineSpec:
+        asked = replace(self._selection.recipe(call, backend), for_profile=sizes_vary)
         recipe = backend.adapt(asked, call.component.name)
 
         def keyed(name: str, is_graph: bool = False) -> EngineSpec:

@@ -4,6 +4,7 @@ All of this runs on the event loop and never waits, so it needs no locks.
 """
 
 import errno
+import itertools
 import logging
 import time
 from collections import OrderedDict
@@ -52,6 +53,10 @@ class EngineRegistry:
         """If an engine here has its plan, with any weights."""
         return self._plans.get(spec.plan_digest)
 
+    def at_another_size(self, spec: EngineSpec) -> Engine | None:
+        """A loaded engine that is this one, but for the sizes in its key."""
+        return next((each.engine for each in self._siblings(spec) if each.engine), None)
+
     def nearest_mismatch(self, spec: EngineSpec) -> tuple[str, ...]:
         loaded = (each.spec.key for each in reversed(self._entries.values()) if each.engine)
         peers = (key for key in loaded if key["component"] == spec.key["component"])
@@ -63,7 +68,11 @@ class EngineRegistry:
 
     def touch(self, spec: EngineSpec) -> EngineEntry:
         """Makes it the most recently used. Models that share an engine share the first's spec."""
-        self._entries[spec.digest] = entry = self.entry(spec)
+        entry = self.entry(spec)
+        if spec.digest not in self._entries:  # a new size is no reason to try a failed plan again
+            failed = (replace(each, spec=spec) for each in self._siblings(spec) if each.failure)
+            entry = next(failed, entry)
+        self._entries[spec.digest] = entry
         self._entries.move_to_end(spec.digest)
         return entry
 
@@ -97,14 +106,15 @@ class EngineRegistry:
 
     def fail(self, spec: EngineSpec, error: Exception) -> None:
         wait = error.retry_after if isinstance(error, FleetFailureError) else None
-        self._update(
-            spec,
-            failure=_logged(spec, error),
-            failures=self.entry(spec).failures + 1,
-            retry_at=time.monotonic() + (self.retry_seconds(spec) if wait is None else wait),
-            fleet_remembers=self._cache_is_shared and isinstance(error, FleetFailureError),
-        )
-        self.enter(spec, EngineState.FAILED)
+        failure = {
+            "failure": _logged(spec, error),
+            "failures": self.entry(spec).failures + 1,
+            "retry_at": time.monotonic() + (self.retry_seconds(spec) if wait is None else wait),
+            "fleet_remembers": self._cache_is_shared and isinstance(error, FleetFailureError),
+        }
+        for each in (spec, *(other.spec for other in self._siblings(spec) if not other.engine)):
+            self._update(each, **failure)
+            self.enter(each, EngineState.FAILED)
 
     def fleet_has_no_failure(self, spec: EngineSpec) -> None:
         """If it had one, an operator has cleared it, and the build may be tried at once."""
@@ -129,12 +139,20 @@ class EngineRegistry:
                 del self._entries[digest]
 
     def trim(self, busy: Container[str]) -> None:
-        """Each state has its own limit, so that misses never push out a loaded engine."""
-        for state in _SETTLED:
-            held = [digest for digest, each in self._entries.items() if each.state == state]
+        """Each kind has its own limit, so that misses and cheap sizes push out no built engine."""
+        for kind in itertools.product(_SETTLED, (False, True)):
+            held = [
+                d
+                for d, each in self._entries.items()
+                if (each.state, bool(each.spec.sizes)) == kind
+            ]
             for digest in held[: -self._max_engines]:
                 if digest not in busy:
                     del self._entries[digest]
+
+    def _siblings(self, spec: EngineSpec) -> list[EngineEntry]:
+        entries = self._entries.values() if spec.sizes else ()
+        return [each for each in entries if each.spec.checked_digest == spec.checked_digest]
 
     def _update(self, spec: EngineSpec, **changes: Any) -> None:
         self._entries[spec.digest] = replace(self.entry(spec), **changes)

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +13,12 @@ from torch.overrides import TorchFunctionMode
 
 from warmkiln.errors import BuildFailedError
 from warmkiln_service.backends.base import Runner, Signature, Tensors
+from warmkiln_service.backends.blocks import BlockSpec, run_block
+from warmkiln_service.engines.free_sizes import vae_examples
 from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.memory.block_engine import BlockEngine
+from warmkiln_service.memory.materialized import filled
+from warmkiln_service.models.weights import InnerWeights
 from warmkiln_service.recipe import Precision
 from warmkiln_service.rewrites.int8 import RoundedToInt8
 
@@ -21,27 +28,79 @@ _TF32_DROPPED_BITS = 13
 EagerModule = Callable[[Precision], AbstractContextManager[nn.Module]]
 
 
+@dataclass(frozen=True)
+class _Trial:
+    engine: Callable[[], Tensors]
+    eager: Callable[[Precision], Tensors]
+
+
 def verify(spec: EngineSpec, eager: EagerModule, engine: Runner, is_quantized: bool) -> float:
     """The engine's relative error. Runs modules, so call it on the device thread."""
-    return max(_verify(spec, eager, engine, is_quantized, each) for each in _examples(spec))
+    return max(_verify(spec, each, is_quantized) for each in _trials(spec, eager, engine))
+
+
+def _trials(spec: EngineSpec, eager: EagerModule, engine: Runner) -> Iterator[_Trial]:
+    def in_eager(inputs: Tensors, precision: Precision) -> Tensors:
+        with eager(precision) as module:
+            return spec.call.component.run_eager(module, precision, inputs)
+
+    if isinstance(engine, BlockEngine):
+        return _block_trials(spec, engine)
+    return (_Trial(partial(engine, each), partial(in_eager, each)) for each in _examples(spec))
 
 
 def _examples(spec: EngineSpec) -> Iterator[Tensors]:
     bounds = [spec.shape_range.least, spec.shape_range.most] if spec.shape_range else []
-    return (example_inputs(spec, signature) for signature in (spec.call.signature, *bounds))
+    signatures = vae_examples(spec.call) if spec.sizes else (spec.call.signature, *bounds)
+    return (example_inputs(spec, each) for each in signatures)
 
 
-def _verify(
-    spec: EngineSpec, eager: EagerModule, engine: Runner, is_quantized: bool, inputs: Tensors
-) -> float:
+def _block_trials(spec: EngineSpec, engine: BlockEngine) -> Iterator[_Trial]:
+    """Each plan runs at two sizes, with the weights of the first block that it serves."""
+    generator, device, weights = (
+        torch.Generator().manual_seed(0),
+        spec.model.device,
+        spec.placed.weights,
+    )
+    assert spec.blocks and weights
+
+    def like(example: Tensor) -> Tensor:
+        made = torch.randn(example.shape, generator=generator) if example.is_meta else example
+        return made.to(device, example.dtype)
+
+    def on_engine(block: BlockSpec, inputs: Tensors) -> Tensors:
+        try:
+            return _in_fp32(engine.blocks[block.paths[0]].run(block, inputs))
+        finally:
+            engine.end_call()
+
+    def in_eager(block: BlockSpec, inputs: Tensors, precision: Precision) -> Tensors:
+        own = InnerWeights(weights, block.paths[0])
+        module = filled(
+            own.meta_module, {name: own.stored(name, precision) for name in own.sources}
+        )
+        given = _in_fp32(inputs) if precision == "fp32" else inputs
+        return _in_fp32(run_block(block.arguments, module, given))
+
+    for block in spec.blocks.planned:
+        for example in block.examples:
+            inputs = {name: like(each) for name, each in example.items()}
+            yield _Trial(partial(on_engine, block, inputs), partial(in_eager, block, inputs))
+
+
+def _in_fp32(tensors: Tensors) -> Tensors:
+    return {n: each.float() if each.is_floating_point() else each for n, each in tensors.items()}
+
+
+def _verify(spec: EngineSpec, trial: _Trial, is_quantized: bool) -> float:
     def in_eager(precision: Precision, rounding: AbstractContextManager[Any]) -> Tensors:
-        with eager(precision) as module, rounding:
-            return spec.call.component.run_eager(module, precision, inputs)
+        with rounding:
+            return trial.eager(precision)
 
     expected = in_eager("fp32", true_fp32(spec.model.device))
     if not all(each.isfinite().all() for each in expected.values()):
         raise BuildFailedError(f"{spec} gives NaN or infinity in eager: check the model's weights")
-    actual = engine(inputs)
+    actual = trial.engine()
     if any(
         name not in actual or actual[name].shape != each.shape for name, each in expected.items()
     ):
@@ -81,6 +140,10 @@ class RoundedToTf32(TorchFunctionMode):
 
 def warm(spec: EngineSpec, engine: Runner) -> None:
     """Make an engine's slow first call. Call it on the device thread."""
+    if isinstance(engine, BlockEngine):
+        for trial in _block_trials(spec, engine):
+            trial.engine()
+        return
     for inputs in _examples(spec):
         engine(inputs)
 

@@ -25,6 +25,7 @@ _PARAMETERS = {
     "height": "size",
     "batch_size": "n",
     "init_image": "image",
+    "reference_images": "image",
     "mask_image": "mask",
 }
 

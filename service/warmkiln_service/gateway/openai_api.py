@@ -2,14 +2,16 @@
 
 import asyncio
 import base64
+import io
 import json
 import re
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any
 
 from google.protobuf.json_format import MessageToDict
+from PIL import Image
 from starlette.datastructures import UploadFile
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -66,17 +68,26 @@ class OpenAiApi:
             files = [(k, await v.read()) for k, v in parts if isinstance(v, UploadFile)]
         images = [data for name, data in files if name in ("image", "image[]")]
         masks = [data for name, data in files if name == "mask"]
-        if len(images) != 1 or len(files) != 1 + len(masks[:1]):
+        if not images or len(files) != len(images) + len(masks[:1]):
             raise InvalidArgumentError(
-                "send multipart/form-data with one file as `image`, and at most one as `mask`",
+                "send multipart/form-data with each picture as `image`, and at most one as `mask`",
                 field="image",
             )
         image_request = ImageRequest.read(
             {name: value for name, value in parts if isinstance(value, str)}
         )
-        return await self._draw(
-            caller, image_request, "image_edit", images[0], next(iter(masks), None)
-        )
+        # A mask is of the first picture. A strength asks for that one to be redrawn.
+        starts_from_it = masks or image_request.strength is not None or image_request.mask_reading
+        if not starts_from_it and (images[1:] or await self._edits(caller, image_request.model)):
+            return await self._draw(caller, image_request, "image_edit", None, None, images)
+        mask = next(iter(masks), None)
+        return await self._draw(caller, image_request, "image_edit", images[0], mask, images[1:])
+
+    async def _edits(self, caller: Request, name: str) -> bool:
+        """Whether the model that would run takes reference images."""
+        models = (await self._upstream.ask("ListModels", pb.ListModelsRequest(), caller)).models
+        named = [each for each in models if each.name == name] or models[:1]
+        return any(each.max_reference_images for each in named)
 
     async def _draw(
         self,
@@ -85,8 +96,9 @@ class OpenAiApi:
         kind: str,
         image: bytes | None = None,
         mask: bytes | None = None,
+        references: Sequence[bytes] = (),
     ) -> Response:
-        sent, warnings = image_request.request(image, mask), image_request.warnings()
+        sent, warnings = image_request.request(image, mask, references), image_request.warnings()
         # Many tools have one of these names built in.
         if _OPENAIS_MODELS.fullmatch(
             image_request.model
@@ -124,6 +136,9 @@ def _results(
         raise BlockedError("the model's safety checker caught every image: change the prompt")
     if caught := len(files) - len(passed):
         done.warnings.append(f"the safety checker caught {caught}, which are left out")
+    facts = _facts(*passed[0])
+    if image_request.background not in ("auto", facts["background"]):
+        done.warnings.append("background has no effect on this model: a jpeg is always opaque")
     done.warnings.extend(warnings)
     images = []
     for image, file in passed:
@@ -134,12 +149,14 @@ def _results(
         images.append(held | {"seed": image.seed})
     account = MessageToDict(done, preserving_proto_field_name=True)
     del account["images"]
-    return images, _facts(done.images[0]) | {"warmkiln": account}
+    return images, facts | {"warmkiln": account}
 
 
-def _facts(image: pb.Image) -> dict[str, Any]:
+def _facts(image: pb.Image, file: bytes) -> dict[str, Any]:
     kind = image.mime_type.removeprefix("image/")
-    return {"size": f"{image.width}x{image.height}", "output_format": kind, "background": "opaque"}
+    background = "transparent" if Image.open(io.BytesIO(file)).has_transparency_data else "opaque"
+    size = f"{image.width}x{image.height}"
+    return {"size": size, "output_format": kind, "background": background}
 
 
 async def _server_events(
@@ -161,7 +178,7 @@ async def _server_events(
             ):
                 image = event.preview.images[0]
                 held = {"b64_json": base64.b64encode(image.data).decode()}
-                fields = _facts(image) | held | {"partial_image_index": shown}
+                fields = _facts(image, image.data) | held | {"partial_image_index": shown}
                 yield _server_event(f"{kind}.partial_image", fields)
                 shown += 1
             elif event.WhichOneof("event") in ("queued", "compiling", "heartbeat"):

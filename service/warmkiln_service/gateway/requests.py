@@ -1,7 +1,7 @@
 """OpenAI's request for images, and what it means to the service."""
 
 import argparse
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, cast
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
@@ -85,7 +85,12 @@ class ImageRequest(Extras):
         )
         return [*(f"{name} has no effect here" for name in ignored), *unstreamed]
 
-    def request(self, image: bytes | None, mask: bytes | None) -> GenerateStreamRequest:
+    def request(
+        self,
+        image: bytes | None = None,
+        mask: bytes | None = None,
+        references: Sequence[bytes] = (),
+    ) -> GenerateStreamRequest:
         try:
             width, height = (0, 0) if self.size == "auto" else arguments.size(self.size)
         except argparse.ArgumentTypeError as error:
@@ -93,6 +98,7 @@ class ImageRequest(Extras):
         options = self.model_dump(include={"model", *Extras.model_fields})
         options |= {"width": width, "height": height, "batch_size": self.n}
         options |= {"image_format": self.output_format, "init_image": image, "mask_image": mask}
+        options["reference_images"] = references
         options["mask_reading"] = self.mask_reading or ("transparent" if image else None)
         previews = int(self.stream and self.partial_images > 0)
         return calls.generate_request(self.prompt, previews, cast(calls.GenerateOptions, options))

@@ -1,7 +1,7 @@
 """A module cut into blocks, each of which is placed and moved as one."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from torch import Tensor, nn
@@ -48,6 +48,20 @@ class Cuts:
 
 def blocks_of(weights: Weights, precision: Precision, cuts: Cuts) -> tuple[Block, ...]:
     return tuple(_tie(list(_Cutter(weights, precision, cuts).cut("", weights.meta_module))))
+
+
+def without(block: Block, names: Collection[str]) -> Block:
+    """Less these tensors, which are whole layers."""
+    staying, movable = (
+        {name: size for name, size in each.items() if name not in names}
+        for each in (block.staying, block.movable)
+    )
+    layers = {
+        path: own for path, own in block.layers.items() if set(own.values()) <= movable.keys()
+    }
+    return replace(
+        block, staying=staying, movable=movable, window=sum(movable.values()), layers=layers
+    )
 
 
 def inside(path: str, name: str) -> str:

@@ -41,14 +41,14 @@ def materialize(
     for block, device in devices.items():
         present = [*block.staying, *(() if block in passing else block.movable)]
         tensors |= {name: weights.stored(name, precision, device) for name in present}
-        if block in passing:
-            # It has the right shape and type, and spoils any result that it gets into.
-            for name in block.movable:
-                absent = torch.full((), math.nan, dtype=dtypes[name], device=device)
-                tensors[name] = absent.expand(weights.sources[name].shape)
-            if placement.places[block] != DISK:
-                narrow += (weights.compact(name, precision, device) for name in block.movable)
-    module, streamer = _filled(weights.meta_module, tensors), None
+        if block in passing and placement.places[block] != DISK:
+            narrow += (weights.compact(name, precision, device) for name in block.movable)
+    # One that is absent has the right shape and type, and spoils any result that it gets into.
+    homes = {name: device for block, device in devices.items() for name in block.movable}
+    for name in weights.sources.keys() - tensors.keys():
+        spoiled = torch.full((), math.nan, device=homes.get(name, main)).to(dtypes[name])
+        tensors[name] = spoiled.expand(weights.sources[name].shape)
+    module, streamer = filled(weights.meta_module, tensors), None
     if passing:
         in_order = {block: devices[block] for block in placement.passing}
         streamer = WeightStreamer(weights, precision, in_order, placement.prefetch, non_blocking)
@@ -93,7 +93,7 @@ def _run_elsewhere(module: nn.Module, device: torch.device, main: torch.device) 
     module.register_forward_hook(lambda _, inputs, output: send_to_device(output, main))
 
 
-def _filled(meta_module: nn.Module, tensors: Mapping[str, Tensor]) -> nn.Module:
+def filled(meta_module: nn.Module, tensors: Mapping[str, Tensor]) -> nn.Module:
     """deepcopy would take a third of a second for a UNet."""
     given: dict[int, Any] = {id(each): tensors[n] for n, each in named_tensors(meta_module).items()}
     copies = {original: copy.copy(original) for original in meta_module.modules()}

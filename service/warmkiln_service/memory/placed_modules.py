@@ -39,6 +39,7 @@ class PlacedModule:
     weights: Weights | None  # None for a module that its library loaded, which cannot move
     placement: Placement
     least: Placement  # for a check, and after running out of memory
+    budget: int  # of the device that computes
     non_blocking: bool = False
 
     @cached_property
@@ -70,11 +71,15 @@ class PlacedModule:
     def with_weights(self, weights: Weights, loras: tuple[str, ...]) -> "PlacedModule":
         return replace(self, label=replace(self.label, loras=loras), weights=weights)
 
-    def engine_unavailable_reason(self) -> str:
+    def engine_unavailable_reason(self, has_block_plans: bool = False) -> str:
         if not self.weights:
             return "its checkpoint is quantised"
         if self.weights.narrow:
             return "its weights are stored narrow, and widened one layer at a time"
+        if has_block_plans and {*self.placement.places.values()} - {self.placement.device} == {
+            DISK
+        }:
+            return ""
         return "" if self.size <= self.placement.room else self.placement.why_not_whole
 
     def _allocation(self, placement: Placement) -> Allocation[MaterializedModule]:
@@ -85,7 +90,7 @@ class PlacedModule:
             )
         load = partial(materialize, self.weights, self.precision, placement, self.non_blocking)
         return Allocation(
-            self.label, frozenset(_items(self.weights, self.precision, placement)), load
+            self.label, frozenset(items_of(self.weights, self.precision, placement)), load
         )
 
 
@@ -159,7 +164,7 @@ class PlacedModules:
             placements = placed.get(part, fixed), least.get(part, fixed)
             label = Label(self._model, name, "weights")
             placed_modules[part] = PlacedModule(
-                label, part, precision, part.weights, *placements, pinned
+                label, part, precision, part.weights, *placements, limits.budget, pinned
             )
         return placed_modules
 
@@ -184,7 +189,7 @@ def _in_layers(offloading: OffloadSettings) -> Cuts:
     )
 
 
-def _items(weights: Weights, precision: Precision, placement: Placement) -> Iterator[Item]:
+def items_of(weights: Weights, precision: Precision, placement: Placement) -> Iterator[Item]:
     for block, place in placement.places.items():
         device = placement.device if place == DISK else place
         for name, size in {**block.staying, **({} if place == DISK else block.movable)}.items():

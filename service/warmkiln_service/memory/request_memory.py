@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from warmkiln.errors import ResourceExhaustedError
+from warmkiln_service.memory.block_engine import CallReport
 from warmkiln_service.memory.limits import RAM
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.memory.residency import (
@@ -102,6 +103,15 @@ class RequestMemory:
             finally:
                 if materialized.streamer:
                     self._spent(materialized.streamer.end_call(), "offload")
+
+    def note(self, report: CallReport, subject: str) -> None:
+        """What a block engine's call met."""
+        self._spent(report.waited, "offload")
+        if report.unplanned:
+            self._warn(
+                f"{subject} called a {report.unplanned} in a way that none of its plans takes, "
+                "so that block ran in eager PyTorch"
+            )
 
     def with_modules(
         self, placed_modules: Sequence[PlacedModule], working: int, work: Callable[..., T]

@@ -1,9 +1,18 @@
 """A module as its config and back: all that a build knows of a model."""
 
+import functools
+import inspect
+import re
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+
+from warmkiln.manifests import key_digest
+from warmkiln_service.models.precision import named_tensors
+
+_PLAIN = bool, int, float, str, tuple, list
 
 
 def architecture_of(module: Any) -> dict[str, Any]:
@@ -12,6 +21,27 @@ def architecture_of(module: Any) -> dict[str, Any]:
         return {k: v for k, v in module.config.to_dict().items() if not k.startswith("_")}
     used = module._get_init_keys(type(module))
     return {name: value for name, value in module.config.items() if name in used}
+
+
+def layers_digest(block: nn.Module) -> str:
+    """Equal for two blocks that do the same work, if given the same weights and arguments."""
+    layers = dict(block.named_modules())
+    processors = {path: vars(each).get("processor") for path, each in layers.items()}
+    classes = {type(each) for each in (*layers.values(), *filter(None, processors.values()))}
+    files = tuple(sorted(set(map(inspect.getfile, classes))))
+    described = {name: str(tuple(each.shape)) for name, each in named_tensors(block).items()}
+    for path, layer in layers.items():
+        plain = ((name, each) for name, each in vars(layer).items() if isinstance(each, _PLAIN))
+        # Some blocks hold their own number, and never read it.
+        settings = sorted((n, repr(each)) for n, each in plain if path or _is_read(n, files))
+        described[f"{path}/"] = repr([type(layer), type(processors[path]), settings])
+    return key_digest(described)
+
+
+@functools.cache
+def _is_read(attribute: str, files: tuple[str, ...]) -> bool:
+    use = re.compile(rf"""[."']{attribute}\b(?! = )""")
+    return any(use.search(Path(file).read_text("utf-8")) for file in files)
 
 
 def without_weights(kind: Any, config: dict[str, Any]) -> nn.Module:

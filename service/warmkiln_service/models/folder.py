@@ -9,7 +9,7 @@ from warmkiln.errors import FailedPreconditionError
 from warmkiln.text_files import decode_text
 from warmkiln_service.models import tensor_files
 
-INDEX_FILE = "model_index.json"
+INDEX_FILE, MODULAR_INDEX_FILE = "model_index.json", "modular_model_index.json"
 MAX_TEXT_BYTES = 64 << 20
 # Beside its weights, these are all that is read from a part's folder.
 SMALL_FILES = (
@@ -26,6 +26,8 @@ SMALL_FILES = (
     "spiece.model",
     "tokenizer.model",
     "chat_template.jinja",
+    "chat_template.json",
+    "processor_config.json",
 )
 _WEIGHT_STEMS = ("diffusion_pytorch_model", "model", "pytorch_model")
 

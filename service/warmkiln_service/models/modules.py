@@ -9,6 +9,9 @@ from typing import Any
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from warmkiln_service.models import accounting, folder, tensor_files
 from warmkiln_service.models.fp8_scales import with_scales_applied
@@ -18,8 +21,8 @@ from warmkiln_service.models.precision import named_tensors
 log = logging.getLogger(__name__)
 
 _WRAPPERS = re.compile(r"\b(text|vision)_model\.")  # transformers 5 has fewer than its files do
-# Positions are always 0, 1, 2 and so on. The rest are the other half of a CLIP, and its heads.
-_INERT = r"position_ids$|^(vision_model\.|visual_projection\.|text_projection\.|logit_scale$)"
+# Positions are always 0, 1, 2 and so on. The rest are the other half of a CLIP, and heads.
+_INERT = r"position_ids$|^((vision_model|visual_projection|text_projection|lm_head)\.|logit_scale$)"
 
 
 def is_quantised(place: Path) -> bool:
@@ -107,7 +110,7 @@ def _mapped(files: Iterable[Path]) -> dict[str, Stored]:
 
 def _matched(module: nn.Module, found: Mapping[str, Stored]) -> tuple[dict[str, Stored], set[str]]:
     """With the names in `found` that were taken. Empty unless it has all that the module saves."""
-    unwrapped = {_WRAPPERS.sub("", name): name for name in found}
+    unwrapped = {_WRAPPERS.sub("", ours): name for name, ours in _renamed(module, found).items()}
     saved = _by_tensor(module.state_dict(keep_vars=True).items())
     sources, used = {}, set()
     for name, tensor in named_tensors(module).items():
@@ -124,6 +127,15 @@ def _matched(module: nn.Module, found: Mapping[str, Stored]) -> tuple[dict[str, 
             )
         sources[name] = source
     return sources, used
+
+
+def _renamed(module: Any, names: Iterable[str]) -> dict[str, str]:
+    """As transformers renames a file's tensors. Loading a language model whole takes much RAM."""
+    if not isinstance(module, PreTrainedModel):
+        return {name: name for name in names}
+    rules = [each for each in get_model_conversion_mapping(module) if type(each) is WeightRenaming]
+    start, own = module.base_model_prefix, module.state_dict()
+    return {name: rename_source_key(name, rules, [], start, own)[0] for name in names}
 
 
 def _by_tensor(named: Iterable[tuple[str, Tensor]]) -> dict[int, list[str]]:

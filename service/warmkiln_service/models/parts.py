@@ -20,11 +20,12 @@ from warmkiln_service.models.accounting import UnaccountedError
 from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.models.sources import Source
 from warmkiln_service.models.weight_store import WeightStore
-from warmkiln_service.models.weights import Weights
+from warmkiln_service.models.weights import CPU, Weights
 from warmkiln_service.recipe import Precision
 
 # These say how a file was saved, and not what the model is.
 _PROVENANCE = ("_name_or_path", "name_or_path", "_diffusers_version", "transformers_version")
+_STATISTICS = "running_mean", "running_var"
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,4 +116,7 @@ def _open_module(
     for name, _ in list(meta_module.named_parameters(recurse=False)):
         tensor = weights.read(name, "fp32", device)
         setattr(meta_module, name, nn.Parameter(tensor, requires_grad=False))
+    for name, buffer in list(meta_module.named_buffers()):  # and FLUX.2's mean of latents
+        if name.endswith(_STATISTICS):
+            buffer.copy_(weights.read(name, "fp32", CPU))
     return Part(meta_module, digest, weights)

@@ -18,6 +18,8 @@ from diffusers import (
 from torch import nn
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection, CLIPTokenizer
 
+from warmkiln_service.models.random_transformers import TRANSFORMERS, on_meta_device, write_pipeline
+
 log = logging.getLogger(__name__)
 
 
@@ -100,19 +102,22 @@ def _sdxl(tokenizer: Any, generator: torch.Generator) -> Any:
     )
 
 
-ARCHITECTURES = MappingProxyType({"random:sd15": _sd15, "random:sdxl": _sdxl})
+_UNETS = MappingProxyType({"random:sd15": _sd15, "random:sdxl": _sdxl})
+ARCHITECTURES = (*_UNETS, *TRANSFORMERS)
 
 
 def random_folder(source: str, store: Path, tokenizer: Path) -> Path:
     """Written once as an ordinary diffusers folder, so that it loads as a real checkpoint does."""
     folder = store / source.replace(":", "-")
     if not folder.exists():
-        log.info("writing %s to %s; this takes a minute, once", source, folder)
+        log.info("writing %s to %s; this takes minutes, once", source, folder)
         partial = folder.with_suffix(".partial")
         if partial.exists():
             shutil.rmtree(partial)
-        generator = torch.Generator().manual_seed(0)
-        pipeline = ARCHITECTURES[source](CLIPTokenizer.from_pretrained(tokenizer), generator)
-        pipeline.save_pretrained(partial, max_shard_size="4GB")
+        generator, clip = torch.Generator().manual_seed(0), CLIPTokenizer.from_pretrained(tokenizer)
+        if source in _UNETS:
+            _UNETS[source](clip, generator).save_pretrained(partial, max_shard_size="4GB")
+        else:
+            write_pipeline(on_meta_device(source, clip), partial, generator)
         partial.rename(folder)
     return folder

@@ -17,7 +17,7 @@ from warmkiln.errors import FailedPreconditionError, WarmkilnError
 from warmkiln.manifests import key_digest
 from warmkiln_service.error_text import gist
 from warmkiln_service.models import accounting, folder, tensor_files
-from warmkiln_service.models.conversion import convert
+from warmkiln_service.models.conversion import DENOISER_MARK, convert
 from warmkiln_service.models.fp8_scales import with_scales_applied
 from warmkiln_service.models.mapped import Stored
 from warmkiln_service.models.parts import digest_config
@@ -27,7 +27,7 @@ from warmkiln_service.models.weight_store import WeightStore
 log = logging.getLogger(__name__)
 
 _RECORD_FILE = "conversion.json"
-# A file that has a part has a tensor whose name starts so. Other parts are always expected.
+# A file that has a part has a tensor whose name starts so. A denoiser is always expected.
 _TEXT_MARKS = "cond_stage_model.", "conditioner.", "text_encoders.clip"
 _MARKS: Mapping[str, tuple[str, ...]] = {
     "AutoencoderKL": ("first_stage_model.", "vae.", "decoder."),
@@ -35,7 +35,6 @@ _MARKS: Mapping[str, tuple[str, ...]] = {
     "CLIPTextModelWithProjection": _TEXT_MARKS,
     "T5EncoderModel": ("text_encoders.t5xxl.",),
 }
-_DENOISER_MARK = "model.diffusion_model."
 _INERT = re.compile(
     "|".join(
         (
@@ -49,6 +48,7 @@ _INERT = re.compile(
             r"^text_encoders\.clip_l\..*text_projection",
             r"^cond_stage_model\.model\.transformer\.resblocks\.23\.",
             r"^text_encoders\.t5xxl\.transformer\.(shared|encoder\.embed_tokens)\.",  # one is taken
+            r"^(model\.diffusion_model\.)?norm_final\.weight$",  # Z-Image's makers never read it
             r"^lora_(unet|te\d?)_",  # left by a merge, and no tool applies them
         )
     )
@@ -97,7 +97,9 @@ class SingleFile:
             ) from error
 
     def has(self, kind: Any) -> bool:
-        marks = _MARKS.get(kind.__name__, ("",))
+        """A language model, or a VAE of a newer kind, is always downloaded by itself."""
+        is_apart = hasattr(kind, "config_class") or kind.__name__.startswith("Autoencoder")
+        marks = _MARKS.get(kind.__name__, () if is_apart else ("",))
         return any(name.startswith(marks) for name in self._tensors)
 
     def scheduler_settings(self) -> dict[str, object]:
@@ -147,7 +149,7 @@ class SingleFile:
 
     def check_add_on_is_used(self) -> None:
         """A whole checkpoint may stand for its VAE or its ControlNet."""
-        is_whole = any(name.startswith(_DENOISER_MARK) for name in self._tensors)
+        is_whole = any(name.startswith(DENOISER_MARK) for name in self._tensors)
         own = tuple({f"{name.partition('.')[0]}." for name in self._used}) if is_whole else ""
         self._refuse_unused((name for name in self._tensors if name.startswith(own)), self._used)
 
@@ -163,8 +165,7 @@ class SingleFile:
 
     def _convert(self, kind: Any, place: Path) -> list[str]:
         try:
-            module, used = convert(kind, self._tensors, place)
-            module.save_pretrained(place)
+            used = convert(kind, self._tensors, place)
         except OSError:
             raise
         except Exception as error:  # each converter fails in its own way

@@ -11,6 +11,7 @@ from warmkiln_service.models.random_weights import ARCHITECTURES, random_folder
 
 DEMO_FOLDER = Path(__file__).with_name("demo")
 MODEL_CARD = "README.md"
+ELSEWHERE = "parts elsewhere"  # a key that is added to a modular index
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,11 @@ class Source:
     variant: str = ""
     repository: Repository | None = None
     elsewhere: Mapping[str, "Source"] = field(default_factory=dict)  # parts that are not inside
+
+    @property
+    def place(self) -> object:
+        """For messages."""
+        return self.repository.name if self.repository else self.path
 
     def part(self, name: str) -> "Source":
         inside = Source(self.path / name, self.mutable, self.variant, self.repository)
@@ -35,13 +41,29 @@ class Source:
 
     def index(self) -> dict[str, object]:
         if not (self.path / folder.INDEX_FILE).exists():
+            if (self.path / folder.MODULAR_INDEX_FILE).exists():
+                return _as_classic(folder.read_json(self.path / folder.MODULAR_INDEX_FILE))
             for file in sorted(self.path.glob("*.safetensors")):
                 tensor_files.refuse_lora(self.path, tensor_files.check(file) or ())
             raise FailedPreconditionError(
-                f"{self.repository.name if self.repository else self.path} has no "
-                f"{folder.INDEX_FILE}: give the top folder of a diffusers model, or a single file"
+                f"{self.place} has no {folder.INDEX_FILE}: "
+                "give the top folder of a diffusers model, or a single file"
             )
         return folder.read_json(self.path / folder.INDEX_FILE)
+
+
+def _as_classic(index: Mapping[str, object]) -> dict[str, object]:
+    """A modular index has a third entry for each part, which says where it is."""
+    plain, elsewhere = dict(index), {}
+    for part, entry in index.items():
+        match entry:
+            case [library, name, dict(spec)]:
+                home = spec.get("pretrained_model_name_or_path") or spec.get("repo") or ""
+                plain[part] = [library, name] if name else home and spec.get("type_hint")
+                inner = str(spec.get("subfolder") or "")
+                if plain[part] and ".." not in inner and not inner.startswith("/"):
+                    elsewhere[part] = str(home), inner, str(spec.get("revision") or "")
+    return plain | {ELSEWHERE: elsewhere}
 
 
 def locate(source: str, store: Path, hub: Hub, revision: str = "", variant: str = "") -> Source:
@@ -55,7 +77,11 @@ def locate(source: str, store: Path, hub: Hub, revision: str = "", variant: str 
         found = Source(DEMO_FOLDER if source == "demo" else path, True, variant)
     elif on_hub and not on_hub["repository"].endswith(tensor_files.ENDINGS):
         name, inner = on_hub["repository"], on_hub["file"] or ""
-        wanted = [inner, f"{inner}/config.json"] if inner else [folder.INDEX_FILE, MODEL_CARD]
+        wanted = (
+            [inner, f"{inner}/config.json"]
+            if inner
+            else [folder.INDEX_FILE, folder.MODULAR_INDEX_FILE, MODEL_CARD]
+        )
         snapshot = hub.fetch(name, revision or on_hub["revision"], [*wanted, "config.json"])
         if not (snapshot / inner).exists():
             raise NotFoundError(f"{name} has no {quoted(inner, 300)}: check the name")

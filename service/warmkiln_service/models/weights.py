@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable, Mapping
+from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
@@ -30,7 +31,7 @@ class Weights:
         self.sources = sources or {n: Stored.of(t) for n, t in named_tensors(meta_module).items()}
         self.device = device
         self.narrow = narrow
-        self.dtypes = functools.cache(functools.partial(working_dtypes, meta_module))
+        self.dtypes = functools.cache(partial(working_dtypes, meta_module))
         self._held: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
 
     def owner(self, name: str) -> "Weights":
@@ -88,6 +89,10 @@ class Weights:
     def owner_of(self, names: Names) -> "Weights":
         return self if any(self.owner(each) is self for each in names) else self.owner(names[0])
 
+    def layout_identity(self, names: Names) -> Hashable:
+        """Equal wherever `laid_out` starts from the same tensors."""
+        return self.owner_of(names), names
+
     def save(self, file: Path) -> None:
         save_file({name: self.read(name, "fp32", CPU).clone() for name in self.sources}, file)
 
@@ -110,6 +115,47 @@ class Weights:
     def _shared(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
         found = self._held.get(key)
         return self._held.setdefault(key, make()) if found is None else found
+
+
+class InnerWeights(Weights):
+    """Those of one submodule, by their names in it. The whole module's own them."""
+
+    def __init__(self, outer: Weights, path: str) -> None:
+        inner, self._outer, self._start = outer.meta_module.get_submodule(path), outer, f"{path}."
+        sources = {name: outer.sources[self._start + name] for name in named_tensors(inner)}
+        super().__init__(inner, sources, outer.device)
+        self.outer_names = {self._start + name for name in sources}
+        self.dtypes = functools.cache(partial(_inner_dtypes, outer, self._start, tuple(sources)))
+
+    def holding(self, tensors: Mapping[str, Tensor]) -> Weights:
+        """The same module with these tensors, which nothing else shares."""
+        sources = {name: Stored.of(each) for name, each in tensors.items()}
+        held = Weights(self.meta_module, sources, self.device)
+        held.dtypes = self.dtypes
+        return held
+
+    def identity(self, name: str, precision: Precision) -> Hashable:
+        return self._outer.identity(self._start + name, precision)
+
+    def stored(self, name: str, precision: Precision, device: torch.device | None = None) -> Tensor:
+        return self._outer.stored(self._start + name, precision, device)
+
+    def laid_out(
+        self, names: Names, precision: Precision, layout: str, transform: Callable[..., Tensor]
+    ) -> Tensor:
+        return self._outer.laid_out(self._whole(names), precision, layout, transform)
+
+    def layout_identity(self, names: Names) -> Hashable:
+        return self._outer.layout_identity(self._whole(names))
+
+    def _whole(self, names: Names) -> Names:
+        return tuple(self._start + name for name in names)
+
+
+def _inner_dtypes(
+    outer: Weights, start: str, names: Names, precision: Precision
+) -> dict[str, torch.dtype]:
+    return {name: outer.dtypes(precision)[start + name] for name in names}
 
 
 class ChangedWeights(Weights):

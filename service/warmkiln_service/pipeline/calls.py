@@ -45,10 +45,14 @@ class ProxySet:
     parts: Mapping[str, Part]
     shape: Shape
     compute: Compute
+    device: torch.device
     vae_config: Any = None  # in place of the VAE's own
+    has_references: bool = False
 
     def call(self, component: Component, part: Part | None = None, **changes: Any) -> Call:
         shape = component.own_shape(replace(self.shape, **changes))
+        if self.has_references and component.name == "vae_encoder":  # they have their own sizes
+            shape = replace(shape, width=0, height=0)
         return Call(component, part or self.parts[component.part], shape, self.model)
 
     def modules(self, controlnets: Sequence[Part], interval: int) -> dict[str, nn.Module]:
@@ -58,7 +62,7 @@ class ProxySet:
                 methods[each.part][each.method] = _UNet(self, bool(controlnets), interval)
             elif each.part in self.parts:
                 methods[each.part].setdefault(each.method, _Plain(self, each))
-        device = self.model.device
+        device = self.device
         made = {n: proxy_module(self.parts[n].value, device, **each) for n, each in methods.items()}
         if "vae" in made and self.vae_config:
             vars(made["vae"])["_internal_dict"] = self.vae_config
@@ -84,10 +88,15 @@ class _Plain:
             rows = 1
         elif component is priors.KANDINSKY_PRIOR:
             rows = 2 * call.shape.batch_size
+        elif component.splits_guidance:
+            rows = call.shape.batch_size
         else:
             return component.reply(self._proxies.compute(call, inputs))
-        split = zip(*(tensor.split(rows) for tensor in inputs.values()), strict=True)
-        results = [self._once(call, dict(zip(inputs, piece, strict=True))) for piece in split]
+        starts = range(0, len(next(iter(inputs.values()))), rows)
+        pieces = (
+            {n: _stacked(each[at : at + rows]) for n, each in inputs.items()} for at in starts
+        )
+        results = [self._once(call, piece) for piece in pieces]
         return component.reply({name: torch.cat([r[name] for r in results]) for name in results[0]})
 
     def _once(self, call: Call, inputs: Tensors) -> Tensors:
@@ -97,6 +106,10 @@ class _Plain:
         if not self._last or not all(map(torch.equal, self._last[0].values(), inputs.values())):
             self._last = inputs, self._proxies.compute(call, inputs)
         return self._last[1]
+
+
+def _stacked(rows: Tensor | list[Tensor]) -> Tensor:
+    return torch.stack(rows) if isinstance(rows, list) else rows
 
 
 class _Stepper:

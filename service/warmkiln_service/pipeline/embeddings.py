@@ -2,27 +2,35 @@
 
 import threading
 from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 from cachetools import LRUCache
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from warmkiln_service.backends.base import Tensors
 
+T = TypeVar("T")
 _PIECE_BYTES = 512 << 10  # the widest CLIP's. T5's results count as several.
 
 
 class EmbeddingCache:
     def __init__(self, pieces: int) -> None:
-        def count(held: Tensors) -> int:
-            return min(pieces, -(-sum(each.nbytes for each in held.values()) // _PIECE_BYTES))
+        def count(held: object) -> int:
+            size = sum(each.nbytes for each in tree_leaves(held) if isinstance(each, Tensor))
+            return min(pieces, -(-size // _PIECE_BYTES))
 
-        self._held: LRUCache[Hashable, Tensors] = LRUCache(pieces, count)
+        self._held: LRUCache[Hashable, Any] = LRUCache(pieces, count)
         self._lock = threading.Lock()
 
     def get(self, encoder: str, inputs: Tensors, compute: Callable[[], Tensors]) -> Tensors:
         """`encoder` names the weights, and what runs them."""
         key = encoder, *(tensor.cpu().numpy().tobytes() for tensor in inputs.values())
+        return self.remembered(key, compute)
+
+    def remembered(self, key: Hashable, compute: Callable[[], T]) -> T:
         with self._lock:
-            found = self._held.get(key)
+            found: T | None = self._held.get(key)
         if found is None:
             found = compute()
             with self._lock:

@@ -59,7 +59,7 @@ def check_defaults(model: Model) -> None:
 
 
 def check_vae(name: str, family: Family, parts: Mapping[str, Part], vae: Part) -> None:
-    if family.decoder.part != "vae" or family.runtime:
+    if family.decoder.kind is not type(vae.value) or family.runtime:
         raise FailedPreconditionError(
             f"the VAE of a {family.name} model cannot be replaced: leave vae unset", field="vae"
         )

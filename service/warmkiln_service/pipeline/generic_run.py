@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import Generator, nn
@@ -10,9 +12,16 @@ from transformers import PreTrainedTokenizerBase
 from warmkiln.errors import InvalidArgumentError
 from warmkiln_service.backends.base import Tensors
 from warmkiln_service.error_text import gist
-from warmkiln_service.pipeline.families.generic import TRUE_CFG
-from warmkiln_service.pipeline.job import Job
-from warmkiln_service.pipeline.passes import arguments_of
+from warmkiln_service.models.parts import Part
+from warmkiln_service.models.precision import DTYPES
+from warmkiln_service.pipeline.calls import Call
+from warmkiln_service.pipeline.clock import Stage
+from warmkiln_service.pipeline.families.base import TRUE_CFG
+from warmkiln_service.pipeline.hooks import Hooks
+from warmkiln_service.pipeline.job import Job, RequestShape
+from warmkiln_service.pipeline.passes import arguments_of, generators
+from warmkiln_service.pipeline.proxies import as_if_fp32
+from warmkiln_service.pipeline.remote_modules import remote_module
 
 _WORD = re.compile(r"[a-z0-9]+")
 
@@ -38,6 +47,40 @@ class _WatchedTokenizer:
         return self._tokenizer(*arguments, **keywords)
 
 
+def denoiser_call(request_shape: RequestShape) -> Call:
+    model, denoiser = request_shape.model, request_shape.model.family.denoiser
+    shape = replace(request_shape.shape, prompt_tokens=0)
+    return Call(denoiser, model.held[denoiser.part], shape, model)
+
+
+def draw_stepwise(
+    job: Job, hooks: Hooks, index: int, on_step: Callable[[int], None], warn: Callable[[str], None]
+) -> Any:
+    """On the request's thread, with each call of a module sent to the device by itself."""
+    call = denoiser_call(job.request_shape)
+    stage: Stage = "text"
+
+    def send(part: Part, path: str, method: str, /, *arguments: Any, **keywords: Any) -> Any:
+        nonlocal stage
+        if part is call.part and (path, method) == ("", "forward"):
+            stage, inputs = "denoise", call.component.gather(*arguments, **keywords)
+            return call.component.reply(hooks.compute(call, inputs))
+
+        def work(module: nn.Module) -> Any:
+            inner = as_if_fp32(module.get_submodule(path), hooks.device, dtype) if path else module
+            return getattr(inner, method)(*arguments, **keywords)
+
+        dtype = DTYPES[job.model.placed_modules.own[part].precision if hooks.on_step else "fp32"]
+        is_last = stage == "denoise" and part is job.model.held.get("vae")
+        return hooks.with_module(part, "decode" if is_last else stage, work)
+
+    modules = {
+        placed.label.part: remote_module(part, hooks.device, partial(send, part))
+        for part, placed in job.model.placed_modules.own.items()
+    }
+    return draw(job, modules, generators(job)[index], on_step, warn)
+
+
 def draw(
     job: Job,
     modules: Mapping[str, nn.Module],
@@ -45,7 +88,7 @@ def draw(
     on_step: Callable[[int], None],
     warn: Callable[[str], None],
 ) -> Any:
-    """The pipeline's output. It runs modules, so call it on the device thread."""
+    """The pipeline's output. With real modules, call it on the device thread."""
     model, shape, kind = job.model, job.request_shape.shape, job.model.family.pipeline
     taken, argument = arguments_of(kind), model.traits.guidance_argument
 
@@ -68,8 +111,8 @@ def draw(
     given = {key: each for key, each in options.items() if key in taken and each is not None}
     pipeline = model.pipeline_with(kind, job.scheduler, modules, job.timestep_spacing)
     seen: list[tuple[str, int, int]] = []
-    for name, part in list(vars(pipeline).items()):
-        if isinstance(part, PreTrainedTokenizerBase):
+    for name, part in model.tokenizers.items():
+        if isinstance(model.parts[name], PreTrainedTokenizerBase):
             vars(pipeline)[name] = _WatchedTokenizer(part, seen, _most_tokens(kind, pipeline))
     try:
         output = pipeline(**given, generator=noise)

@@ -24,7 +24,14 @@ class RequestShape:
     vae: Part | None = None  # in place of the model's
     hires: tuple[int, int] | None = None  # the second pass's width and height
     refiner: Model | None = None
+    references: int = 0  # how many reference images
     has_negative: bool = False  # said only where it changes which components run
+
+    @staticmethod
+    def usual(model: Model, shape: Shape) -> "RequestShape":
+        """For the model's first task."""
+        task = model.traits.tasks[0]
+        return RequestShape(model, shape, task, references=int(task == "edit"))
 
     @property
     def shapes(self) -> list[Shape]:
@@ -64,6 +71,7 @@ class Job:
     timestep_spacing: str = ""
     guidance_rescale: float = 0.0
     mask_blur: int = 0
+    references: tuple[Image.Image, ...] = ()
     patches: Mapping[Part, tuple[Patch, ...]] = field(default_factory=dict)
 
     @property

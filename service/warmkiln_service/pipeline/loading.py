@@ -26,11 +26,13 @@ from warmkiln_service.models.single_file import SingleFile
 from warmkiln_service.models.sources import Source
 from warmkiln_service.models.weight_store import WeightStore
 from warmkiln_service.pipeline import placing, schedulers
+from warmkiln_service.pipeline.block_probe import why_not_stepwise
 from warmkiln_service.pipeline.components.autoencoders import LATENT_SCALING
 from warmkiln_service.pipeline.exported_parts import is_exported, load_exported
 from warmkiln_service.pipeline.families import family_of
 from warmkiln_service.pipeline.families.base import PRIOR, Family
 from warmkiln_service.pipeline.families.exported import ONNX_SD, ONNX_SDXL
+from warmkiln_service.pipeline.families.generic import classes_in, required, run_whole
 from warmkiln_service.pipeline.families.stable_diffusion import SAFETY_PARTS
 from warmkiln_service.pipeline.fit import check_defaults, check_parts, check_vae
 from warmkiln_service.pipeline.model import Model
@@ -115,11 +117,15 @@ class Loader:
         limits = self.limits or limits_for(
             BudgetSettings(), str(self.device), free_memory(self.device)
         )
-        placed_modules = placing.place_modules(name, family, parts, rule, settings, limits)
-        stated = settings.distilled, scaling
-        model = Model(
-            name, family, parts, self.device, layout.options, placed_modules, rule, *stated
-        )
+
+        def made(of: Family) -> Model:
+            placed_modules = placing.place_modules(name, of, parts, rule, settings, limits)
+            stated = rule, settings.distilled, scaling
+            return Model(name, of, parts, self.device, layout.options, placed_modules, *stated)
+
+        model = made(family)
+        if family.is_generic and not family.eager_reason and (cause := why_not_stepwise(model)):
+            model = made(run_whole(family, f" ({cause})"))
         if settings.source == "demo":
             model.defaults = replace(model.defaults, guidance_scale=_DEMO_GUIDANCE)
         model.defaults = replace(model.defaults, **settings.defaults.model_dump(exclude_none=True))
@@ -137,10 +143,13 @@ class Loader:
         if is_exported(found.path):
             family = ONNX_SDXL if _named(index, "text_encoder_2") else ONNX_SD
         else:
-            family = family_of(index, found.repository.name if found.repository else found.path)
+            family = family_of(index, found.place)
+        found = self._with_parts_elsewhere(found, index)
         if family.prior and PRIOR + "prior" not in index:
             found, index = self._with_prior(found, index, settings)
         kinds = family.parts
+        if family.chat:
+            kinds = _named_parts(index, family, found.place) | kinds
         for part in ("scheduler", PRIOR + "scheduler") if family.prior else ("scheduler",):
             kinds[part] = _scheduler_kind(found, index, part)
         absent = {
@@ -217,6 +226,15 @@ class Loader:
     def _offload_dir(self) -> Path:
         return self.offload_dir or self.weight_store.folder
 
+    def _with_parts_elsewhere(self, found: Source, index: Mapping[str, Any]) -> Source:
+        """A modular index may say that a part is in another repository."""
+        elsewhere = dict(found.elsewhere)
+        for part, (name, inner, revision) in index.get(sources.ELSEWHERE, {}).items():
+            is_own = found.repository and found.repository.name == name
+            if not (is_own or (found.path / part).is_dir()) and HUB_ID.fullmatch(name):
+                elsewhere[part] = self.locate(name, revision, found.variant).part(inner)
+        return replace(found, elsewhere=elsewhere)
+
     def _with_prior(
         self, found: Source, index: Mapping[str, Any], settings: ModelSettings
     ) -> tuple[Source, dict[str, Any]]:
@@ -231,6 +249,13 @@ class Loader:
         elsewhere = {PRIOR + name: prior.part(name) for name in entries}
         both = {**index, **{PRIOR + name: entry for name, entry in entries.items()}}
         return replace(found, elsewhere=elsewhere), both
+
+
+def _named_parts(index: Mapping[str, Any], family: Family, place: object) -> dict[str, Any]:
+    kinds = classes_in(index, family.pipeline, place)
+    for part in set(required(family.pipeline)) - {*kinds, *family.parts}:
+        raise FailedPreconditionError(f"{place} names no {part}: download or copy the model again")
+    return kinds
 
 
 def _scaling_for(vae: Part, replaced: Source | None) -> dict[str, Any]:

@@ -15,12 +15,13 @@ from warmkiln_service.memory.placed_modules import PlacedModule, PlacedModules, 
 from warmkiln_service.models.lora.matching import Layers
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import placing, schedulers
+from warmkiln_service.pipeline.chat_prompts import ChatPromptReader
 from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.components.autoencoders import LATENT_SCALING, pixels_per_latent
 from warmkiln_service.pipeline.families.base import PRIOR, Family, Task
 from warmkiln_service.pipeline.families.generic import required
 from warmkiln_service.pipeline.precisions import PrecisionRule
-from warmkiln_service.pipeline.prompts import PromptReader
+from warmkiln_service.pipeline.prompts import PromptReader, shared_tokenizers
 from warmkiln_service.recipe import Precision
 
 _REMEMBERED_SCHEDULES = 2048
@@ -66,16 +67,19 @@ class Model:
             replace(each, length=each.length and (self.traits.t5_tokens or each.length))
             for each in family.readers
         ]
-        self.prompts = PromptReader(readers, self.parts, self.traits.prompt_tokens)
+        self.tokenizers = shared_tokenizers(self.parts)
+        self.prompts: PromptReader | ChatPromptReader = (
+            ChatPromptReader(family.chat, self.tokenizers, self._template(family.pipeline))
+            if family.chat
+            else PromptReader(readers, self.parts | self.tokenizers, self.traits.prompt_tokens)
+        )
         self.timesteps = functools.lru_cache(_REMEMBERED_SCHEDULES)(self._timesteps)
 
     @functools.cached_property
     def latent_scale(self) -> int:
         """With a size in pixels, it gives the size of every tensor."""
         family = self.family
-        return (
-            0 if family.eager_reason else pixels_per_latent(self.parts[family.decoder.part].config)
-        )
+        return 0 if family.is_generic else pixels_per_latent(self.parts[family.decoder.part].config)
 
     @functools.cached_property
     def schedulers(self) -> tuple[str, ...]:
@@ -102,7 +106,7 @@ class Model:
 
     @functools.cached_property
     def layers(self) -> Layers:
-        return Layers(self.name, self.lora_parts)
+        return Layers(self.name, self.lora_parts, self.family.lora_names)
 
     @functools.cached_property
     def uncompiled_modules(self) -> list[PlacedModule]:
@@ -129,9 +133,8 @@ class Model:
     ) -> Any:
         """A diffusers pipeline for one request. A copy takes microseconds; a new one, 6 ms."""
         pipeline = copy.copy(self._template(kind))
-        own = {
-            name: part for name, part in self._for(kind, parts).items() if name in vars(pipeline)
-        }
+        given = self._for(kind, {**self.tokenizers, **parts})
+        own = {name: part for name, part in given.items() if name in vars(pipeline)}
         vars(pipeline).update(
             own, scheduler=schedulers.new_scheduler(scheduler, pipeline.scheduler, spacing)
         )

@@ -1,10 +1,10 @@
-"""A job as calls of diffusers' own pipelines. A run and a shape trace differ only in hooks."""
+"""A job as calls of diffusers' own pipelines."""
 
 import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,34 +14,19 @@ from torch import Tensor
 
 from warmkiln_service.backends.base import Tensors
 from warmkiln_service.pipeline import schedulers
-from warmkiln_service.pipeline.calls import Compute, ProxySet
+from warmkiln_service.pipeline.calls import ProxySet
+from warmkiln_service.pipeline.chat_prompts import encode_on_device
 from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.families.base import Task
+from warmkiln_service.pipeline.hooks import Hooks, PassName, Progress
 from warmkiln_service.pipeline.job import Job, Pass
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.pictures import Picture, pictures_in
-from warmkiln_service.pipeline.prompts import Encoded
+from warmkiln_service.pipeline.prompts import Encoded, PromptReader
+from warmkiln_service.pipeline.proxies import proxy_module
 from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.pipeline.transfers import without_waiting
 from warmkiln_service.pipeline.unmasked import keeping
-
-PassName = Literal["prior", "base", "hires", "refiner"]
-
-
-@dataclass(frozen=True)
-class Progress:
-    pass_name: PassName
-    step: int
-    total: int
-    shape: Shape
-    latents: Tensor | None  # None where they are not a picture yet
-
-
-@dataclass(frozen=True)
-class Hooks:
-    compute: Compute
-    on_step: Callable[[Progress], None] | None = None  # None in a shape trace, which has no pixels
-    safety_checker: Any = None
 
 
 @functools.cache
@@ -54,7 +39,7 @@ def generators(job: Job) -> list[torch.Generator]:
 
 
 def perform(job: Job, hooks: Hooks) -> list[Picture]:
-    with without_waiting(job.model.device):
+    with without_waiting(hooks.device):
         return _pictures(job, hooks, _last_output(job, hooks))
 
 
@@ -69,7 +54,7 @@ def _last_output(job: Job, hooks: Hooks) -> Any:
     context = _PassRunner(job, hooks, job.model, request_shape.shape, generators(job))
     conditions = job.model.family.conditions(context)
     name: PassName = "base"
-    task, images = request_shape.task, [first.image] * len(job.seeds)
+    task, images = request_shape.task, first.image and [first.image] * len(job.seeds)
     if request_shape.hires:
         small = context.draw(name, task, first, image=images, is_last=False, **conditions)
         images = [
@@ -123,7 +108,8 @@ class _PassRunner:
         vae = self.job.request_shape.vae or self.job.model.held.get("vae")
         parts = {**self.model.held, **({"vae": vae} if vae else {})}
         config = vae and self.job.model.vae_config(vae)
-        return ProxySet(self.model, parts, self.shape, self.hooks.compute, config)
+        how = self.hooks.compute, self.hooks.device, config, bool(self.job.references)
+        return ProxySet(self.model, parts, self.shape, *how)
 
     def draw(
         self, name: PassName, task: Task, each: Pass, is_last: bool = True, **given: Any
@@ -141,23 +127,28 @@ class _PassRunner:
             unet = vars(parts["unet"])
             unet["forward"] = _rescaling(unet["forward"], job.guidance_scale, job.guidance_rescale)
         checker = {"safety_checker": self.hooks.safety_checker if is_last else None}
-        pipeline = self.model.pipeline_with(
-            kind, job.scheduler, parts | checker, job.timestep_spacing
-        )
+        pipeline = self._pipeline(kind, parts | checker)
         # Kandinsky's image-to-image pipeline would swap the two, and the image has the size.
         sized = task != "image" or not self.model.family.prior
         options = {
             "width": shape.width if sized else None,
             "height": shape.height if sized else None,
             "num_inference_steps": each.steps,
-            "guidance_scale": job.guidance_scale,
+            self.model.traits.guidance_argument: job.guidance_scale,
             "strength": each.strength,
             "mask_image": each.mask,
             "generator": self.noise,
             "output_type": "pt",
             "callback_on_step_end": self._reporter(name),
+            **self.model.family.pass_arguments(task, shape),
             **given,
         }
+        if self.model.family.chat:  # it has one prompt, and one picture, for all the images
+            options["num_images_per_prompt"] = shape.batch_size
+        if job.references:
+            several = self.model.traits.references > 1 and task == "edit"
+            references = list(job.references) if several else job.references[0]
+            options["image" if task == "edit" else "image_reference"] = references
         if controlnets:
             options["image" if task == "text" else "control_image"] = list(each.controls)
             options["controlnet_conditioning_scale"] = list(job.control_scales)
@@ -167,10 +158,28 @@ class _PassRunner:
             output.images = (output.images * 0.5 + 0.5).clamp(0, 1)
         return output
 
+    def _pipeline(self, kind: Any, parts: Mapping[str, Any]) -> Any:
+        job, model, hooks = self.job, self.model, self.hooks
+        pipeline = model.pipeline_with(kind, job.scheduler, parts, job.timestep_spacing)
+        if model.family.chat:
+            encoder, own = model.held["text_encoder"], vars(pipeline)
+            own["text_encoder"] = proxy_module(encoder.value, hooks.device)
+            with_encoder = functools.partial(hooks.with_module, encoder, "text")
+            own["encode_prompt"] = encode_on_device(pipeline, with_encoder, hooks.remembered)
+        return pipeline
+
+    def texts(self) -> tuple[str, str | None]:
+        return self.job.prompt, self.job.negative_prompt if self.shape.guided else None
+
+    def encode_prompt(self, text: str) -> Any:
+        pipeline = self._pipeline(self.model.family.pipeline, {})
+        return pipeline.encode_prompt(prompt=text, device=self.hooks.device)
+
     def encoded(self, *, negative: bool = False) -> Encoded | None:
         if negative and not self.shape.guided:
             return None
         prompts = self.model.prompts
+        assert isinstance(prompts, PromptReader), "only a family with readers asks"
 
         def encode(component: Component, inputs: Tensors) -> Tensors:
             call = self._proxies.call(component, prompt_tokens=inputs["input_ids"].shape[1])
@@ -210,7 +219,7 @@ class _PassRunner:
         }
 
     def run_prior(self, **arguments: Any) -> Any:
-        parts = self._proxies.modules((), 1) | self.model.prompts.tokenizers
+        parts = self._proxies.modules((), 1)
         pipeline = self.model.pipeline_with(self.model.family.prior, schedulers.DEFAULT, parts)
         steps, report = self.job.prior_steps, self._reporter("prior")
         return pipeline(**arguments, num_inference_steps=steps, callback_on_step_end=report)

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Pixels = NDArray[np.uint8]  # rows, columns, and red, green and blue
+Pixels = NDArray[np.uint8]  # rows, columns, and red, green, blue and perhaps alpha
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Previews: each latent pixel's colour, by a linear map that is fitted once for each VAE."""
 
+import math
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,7 +11,11 @@ from PIL import Image
 from torch import Tensor
 
 from warmkiln_service.models.parts import Part
-from warmkiln_service.pipeline.components.autoencoders import LATENT_SCALING, pixels_per_latent
+from warmkiln_service.pipeline.components.autoencoders import (
+    LATENT_SCALING,
+    latent_channels,
+    pixels_per_latent,
+)
 from warmkiln_service.pipeline.pictures import Pixels
 from warmkiln_service.pipeline.shape import Shape
 
@@ -37,18 +42,19 @@ class Previewer:
         colours = colours.round().lerp(colours, 0.5).masked_fill(is_white, 1)
         colours = F.interpolate(colours, side * _LATENTS_A_SQUARE)
         chart = F.interpolate(colours, scale_factor=pixels_per_latent(vae.value.config))
-        given = _rows(
-            _latents_of(module, config, chart.to(module.device, module.dtype)).float().cpu()
-        )[0].flatten(0, 1)
+        opaque = F.pad(chart, (0, 0, 0, 0, 0, config.get("in_channels", 3) - 3), value=1)
+        latents = _latents_of(module, config, opaque.to(module.device, module.dtype))
+        given = _rows(latents.float().cpu())[0].flatten(0, 1)
         wanted = colours[0].flatten(1).T * 255
         normal = given.T @ given + _RIDGE * torch.eye(given.shape[1])
         palette = torch.linalg.solve(normal, given.T @ wanted)
         self._palettes.setdefault(vae, {})[_scaling(config)] = palette
 
     def preview(self, vae: Part, config: Any, latents: Tensor, shape: Shape) -> list[Pixels]:
-        if latents.ndim == 3:  # FLUX packs 2×2 latents into a token
-            rows = shape.height // pixels_per_latent(vae.value.config) // 2
-            latents = F.pixel_shuffle(latents.unflatten(1, (rows, -1)).permute(0, 3, 1, 2), 2)
+        if latents.ndim == 3:  # a token holds a square of latents
+            side = math.isqrt(latents.shape[-1] // latent_channels(config))
+            rows = shape.height // pixels_per_latent(config) // side
+            latents = F.pixel_shuffle(latents.unflatten(1, (rows, -1)).permute(0, 3, 1, 2), side)
         palette = self._palettes[vae][_scaling(config)]
         # Some schedulers keep early latents many times larger than the VAE's.
         colours = _rows((latents / latents.std().clamp(min=1)).cpu()) @ palette
@@ -70,13 +76,16 @@ def _latents_of(vae: Any, config: Any, pixels: Tensor) -> Tensor:
     """On the scale that the denoiser works in."""
     if "scale_factor" in config:  # Stable Cascade's
         return torch.as_tensor(vae.encode(pixels).latents / config.scale_factor)
-    encoded = vae.encode(pixels * 2 - 1)
+    takes_frames = "z_dim" in config
+    encoded = vae.encode((pixels.unsqueeze(2) if takes_frames else pixels) * 2 - 1)
     if "latents" in encoded:
         return torch.as_tensor(encoded.latents)
-    centred = encoded.latent_dist.mode() - (config.shift_factor or 0)
+    centred = encoded.latent_dist.mode().flatten(2, -2) - (config.get("shift_factor") or 0)
+    if "batch_norm_eps" in config:  # FLUX.2 has a mean for each latent of a token
+        return F.pixel_shuffle(vae.bn(F.pixel_unshuffle(centred, 2)), 2)
     if config.latents_mean and config.latents_std:
         mean, deviation = (
             centred.new_tensor(config[key]).view(-1, 1, 1) for key in LATENT_SCALING[2:]
         )
         centred = (centred - mean) / deviation
-    return torch.as_tensor(centred * config.scaling_factor)
+    return torch.as_tensor(centred * config.get("scaling_factor", 1))

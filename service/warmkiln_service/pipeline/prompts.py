@@ -1,6 +1,7 @@
 """Prompts of any length. CLIP reads 75 tokens at a time, so a longer one is encoded in pieces."""
 
 import functools
+import inspect
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from warmkiln_service.backends.base import Tensors
 from warmkiln_service.pipeline.components import Component
@@ -31,22 +33,34 @@ class PromptEncoder:
 class SharedTokenizer:
     """A tokenizer changes its own settings as it is called, so threads take turns."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, lock: "threading.Lock | None" = None) -> None:
+        """It may be a processor, which holds a tokenizer."""
         self._tokenizer = tokenizer
-        self._lock = threading.Lock()
+        self._lock = lock or threading.Lock()
 
     def __call__(self, *arguments: object, **keywords: object) -> Any:
-        with self._lock:
-            return self._tokenizer(*arguments, **keywords)
+        return self._locked(self._tokenizer, *arguments, **keywords)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._tokenizer, name)
+        found = getattr(self._tokenizer, name)
+        if isinstance(found, PreTrainedTokenizerBase):
+            return SharedTokenizer(found, self._lock)
+        return functools.partial(self._locked, found) if inspect.ismethod(found) else found
+
+    def _locked(self, work: Callable[..., Any], /, *arguments: object, **keywords: object) -> Any:
+        with self._lock:
+            return work(*arguments, **keywords)
+
+
+def shared_tokenizers(parts: Mapping[str, Any]) -> dict[str, SharedTokenizer]:
+    kinds = PreTrainedTokenizerBase, ProcessorMixin
+    return {name: SharedTokenizer(each) for name, each in parts.items() if isinstance(each, kinds)}
 
 
 class _Bound:
     def __init__(self, reader: PromptEncoder, parts: Mapping[str, Any]) -> None:
         self.reader = reader
-        self.tokenizer = tokenizer = SharedTokenizer(parts[reader.tokenizer])
+        self.tokenizer = tokenizer = parts[reader.tokenizer]
         self.config = parts[reader.component.part].config
         self.length: int = reader.length or min(
             tokenizer.model_max_length, self.config.max_position_embeddings
@@ -71,7 +85,6 @@ class PromptReader:
     ) -> None:
         """`fixed` is the prompt's padded length, for a denoiser that takes only one, or else 0."""
         self._bound = [_Bound(each, parts) for each in readers if each.component.part in parts]
-        self.tokenizers = {each.reader.tokenizer: each.tokenizer for each in self._bound}
         self.is_fixed = bool(fixed)
         self.piece_length = fixed or self._bound[0].length
         self.tokenize = functools.lru_cache(_REMEMBERED_PROMPTS)(self._tokenize)

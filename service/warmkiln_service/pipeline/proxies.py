@@ -5,6 +5,7 @@ import inspect
 import itertools
 import re
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any, Self
 
 import torch
@@ -16,7 +17,7 @@ _CALLED = "forward", "encode", "decode"
 _EXACT = re.compile(r"timestep|rotary|freqs|ids$|^images$")
 
 
-class _Proxy(nn.Module):
+class Proxy(nn.Module):
     """Has its module's class and config but no layers, so nothing done to it reaches them."""
 
     def __init__(self, original: nn.Module, device: torch.device) -> None:
@@ -42,18 +43,30 @@ class _Proxy(nn.Module):
     def to(self, *arguments: object, **keywords: object) -> Self:
         return self
 
+    def cache_context(self, *arguments: object, **keywords: object) -> nullcontext[None]:
+        """It tells diffusers' own step caches which branch runs, and a module here has none."""
+        return nullcontext()
+
+    def _reset_stateful_cache(self) -> None:
+        pass
+
 
 @functools.cache
-def _class_for(kind: type) -> type[_Proxy]:
-    return type(kind.__name__, (_Proxy, kind), {"__module__": kind.__module__})
+def _class_for(base: type, kind: type) -> type[Proxy]:
+    bases = (kind,) if issubclass(kind, base) else (base, kind)
+    return type(kind.__name__, bases, {"__module__": kind.__module__})
 
 
 def proxy_module(
-    module: nn.Module, device: torch.device, **methods: Callable[..., object]
+    module: nn.Module,
+    device: torch.device,
+    base: type = Proxy,
+    /,
+    **methods: Callable[..., object],
 ) -> nn.Module:
     """Looks like `module`, and has these in place of its methods."""
     kind: type = type(module)
-    double = _class_for(kind)(module, device)
+    double = _class_for(base, kind)(module, device)
     double.__dict__.update(methods)
     return double
 
@@ -73,18 +86,18 @@ def _narrowing(method: Callable[..., Any], dtype: torch.dtype) -> Callable[..., 
 
     def narrowed(name: str, given: object) -> Any:
         # A vector is a time or a scale for each row, which a model embeds in fp32.
-        return given if _EXACT.search(name) else _floats_as(dtype, given, fewest_sides=2)
+        return given if _EXACT.search(name) else floats_as(dtype, given, fewest_sides=2)
 
     @functools.wraps(method)
     def call(*arguments: object, **keywords: object) -> Any:
         given = map(narrowed, itertools.chain(names, itertools.repeat("")), arguments)
         result = method(*given, **{name: narrowed(name, each) for name, each in keywords.items()})
-        return _floats_as(torch.float32, result)
+        return floats_as(torch.float32, result)
 
     return call
 
 
-def _floats_as(dtype: torch.dtype, held: object, fewest_sides: int = 0) -> Any:
+def floats_as(dtype: torch.dtype, held: object, fewest_sides: int = 0) -> Any:
     def cast(each: torch.Tensor) -> torch.Tensor:
         return each.to(dtype) if each.is_floating_point() and each.ndim >= fewest_sides else each
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from warmkiln_service.backends.base import BakedInError, Runner, Tensors
+from warmkiln_service.memory.block_engine import BlockEngine
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.memory.request_memory import RequestMemory
 from warmkiln_service.memory.residency import Allocation
@@ -21,7 +22,10 @@ class EngineRunner:
 
     def __call__(self, inputs: Tensors) -> Tensors:
         with self.memory.using(self.placed, self.engine, self.working) as run:
-            return run(inputs)
+            outputs = run(inputs)
+            if isinstance(run, BlockEngine):
+                self.memory.note(run.report, f"the denoiser of {self.placed.label.model}")
+            return outputs
 
 
 class ComponentRunner:

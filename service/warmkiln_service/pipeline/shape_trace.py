@@ -3,57 +3,123 @@
 Shapes have this one source, so Compile and Generate cannot disagree.
 """
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
+from typing import Any
 
 from PIL import Image
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
+from warmkiln.errors import InvalidArgumentError
 from warmkiln_service.backends.base import Tensors
-from warmkiln_service.pipeline import passes, schedulers
-from warmkiln_service.pipeline.calls import Call
+from warmkiln_service.models.parts import Part
+from warmkiln_service.models.weights import CPU
+from warmkiln_service.pipeline import generic_run, passes, schedulers
+from warmkiln_service.pipeline.calls import Call, Compute
+from warmkiln_service.pipeline.clock import Stage
+from warmkiln_service.pipeline.dry_modules import SkippingArithmetic, dry_module
+from warmkiln_service.pipeline.hooks import Hooks
 from warmkiln_service.pipeline.job import Job, Pass, RequestShape
 from warmkiln_service.pipeline.shape import Shape
 
 _PRIOR_STEPS = 2  # the fewest that Kandinsky's can do
+_CACHING_STEPS = 2  # a first step may fill a cache that the others read
+
+
+class _DenoisedError(Exception):
+    """A generic pipeline has come to its VAE, and has shown all that a dry run is for."""
 
 
 def trace_shapes(request_shape: RequestShape) -> list[Call]:
     model, calls = request_shape.model, dict[Call, Call]()
-    if model.family.eager_reason:
-        whole = model.family.denoiser
-        shape = replace(request_shape.shape, prompt_tokens=0)
-        return [Call(whole, model.held[whole.part], shape, model)]
+    if model.family.is_generic:
+        return [generic_run.denoiser_call(request_shape)]
 
     def record(call: Call, inputs: Tensors) -> Tensors:
-        signature = {name: tuple(tensor.shape) for name, tensor in inputs.items()}
-        calls[call] = replace(call, signature=signature)
-        outputs = call.component.blank(call.part.value.config, inputs)
-        return {k: v.to(model.device) if v.is_cpu else v for k, v in outputs.items()}
+        tensors = ((name, each) for name, each in inputs.items() if isinstance(each, Tensor))
+        calls[call] = replace(call, signature={name: tuple(t.shape) for name, t in tensors})
+        outputs = _blank(call, inputs)
+        if call.component.name == "vae_decoder":
+            _check_size(call, outputs["output"])
+        return outputs
 
-    passes.perform(_shortest_job(request_shape), passes.Hooks(record))
+    _perform(_shortest_job(request_shape), record)
     return list(calls.values())
 
 
-def _shortest_job(request_shape: RequestShape) -> Job:
+def dry_run(request_shape: RequestShape, denoise: Compute, prompt: str) -> None:
+    """`denoise` gets the denoiser's calls."""
+
+    def compute(call: Call, inputs: Tensors) -> Tensors:
+        return (denoise if call.component.name == "denoiser" else _blank)(call, inputs)
+
+    with suppress(_DenoisedError):
+        _perform(replace(_shortest_job(request_shape, _CACHING_STEPS), prompt=prompt), compute)
+
+
+def _blank(call: Call, inputs: Tensors) -> Tensors:
+    return call.component.blank(call.part.value.config, inputs)
+
+
+def _perform(job: Job, compute: Compute) -> None:
+    family, dry = job.model.family, cache(partial(dry_module, precision="fp32"))
+    device = job.model.device if family.readers else CPU  # where dry text encoders run
+
+    def on_device(call: Call, inputs: Tensors) -> Tensors:
+        outputs: Tensors = compute(call, inputs)
+        return dict(tree_map_only(Tensor, lambda t: t.to(device) if t.is_cpu else t, outputs))
+
+    def with_module(part: Part, stage: Stage, work: Callable[[nn.Module], Any]) -> Any:
+        if stage == "decode":
+            raise _DenoisedError
+        with SkippingArithmetic():
+            return work(dry(part))
+
+    hooks = Hooks(on_device, device, with_module)
+    if family.is_generic:
+        generic_run.draw_stepwise(job, hooks, 0, lambda step: None, lambda warning: None)
+    else:
+        passes.perform(job, hooks)
+
+
+def _check_size(call: Call, pictures: Tensor) -> None:
+    """Some pipelines take no notice of the size that they are asked for."""
+    height, width = pictures.shape[-2:]
+    if (width, height) != (call.shape.width, call.shape.height):
+        raise InvalidArgumentError(
+            f"{call.model.name} cannot do that task at {call.shape.width}x{call.shape.height}; "
+            f"the nearest valid size is {width}x{height}",
+            field="width",
+        )
+
+
+def _shortest_job(request_shape: RequestShape, steps: int = 1) -> Job:
     """It has every kind of step that the request shape calls for."""
-    interval = 2 if request_shape.shape.deep_cache else 1
+    interval, model = 2 if request_shape.shape.deep_cache else 1, request_shape.model
+    has_an_image = request_shape.task in ("image", "inpaint")
 
     def shortest_pass(shape: Shape) -> Pass:
         blank = Image.new("RGB", (shape.width, shape.height))
         return Pass(
-            steps=interval * (2 if request_shape.refiner else 1),
-            image=blank if request_shape.task != "text" else None,
+            steps=steps * interval * (2 if request_shape.refiner else 1),
+            image=blank if has_an_image else None,
             mask=blank if request_shape.task == "inpaint" else None,
             controls=(blank,) * len(request_shape.controlnets),
         )
 
+    usual_size = model.traits.defaults.width, model.traits.defaults.height
     return Job(
         request_shape,
         tuple(map(shortest_pass, request_shape.shapes)),
-        guidance_scale=2.0 if request_shape.shape.guided else 1.0,
+        guidance_scale=model.traits.guided_above + bool(request_shape.shape.guided),
         negative_prompt="a" if request_shape.has_negative else "",
-        scheduler="euler" if "euler" in request_shape.model.schedulers else schedulers.DEFAULT,
+        scheduler="euler" if "euler" in model.schedulers else schedulers.DEFAULT,
         deep_cache_interval=interval,
         prior_steps=_PRIOR_STEPS,
         control_scales=(1.0,) * len(request_shape.controlnets),
         refiner_start=0.6,
+        references=tuple(Image.new("RGB", usual_size) for _ in range(request_shape.references)),
     )

@@ -28,8 +28,7 @@ def keeping(
             torch.from_numpy(np.array(each)).to(drawn.device)
             for each in (image, repainted_share(mask, blur))
         )
-        return DecoderOutput(
-            sample=torch.lerp(own.permute(2, 0, 1) / 127.5 - 1, drawn, share / 255)
-        )
+        kept = (own.permute(2, 0, 1) / 127.5 - 1).reshape(drawn.shape[1:])  # it may have frames
+        return DecoderOutput(sample=torch.lerp(kept, drawn, share / 255))
 
     return blended

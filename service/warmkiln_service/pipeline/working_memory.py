@@ -25,11 +25,13 @@ def working_bytes(call: Call, bytes_a_value: int, tile: int = 0) -> int:
         return whole_pipeline_bytes(call.model, shape)
     if call.component.name.startswith("vae_"):
         channels: int = config.get("block_out_channels", [_USUAL_VAE_CHANNELS])[0]
+        pixels = pixels or math.prod(call.signature["sample"][-2:])  # a reference image's
         return pixels * channels * _VAE_TENSORS * bytes_a_value
     size = next(iter(call.signature.values()))
     places = math.prod(size[:2])
-    if len(size) == 4:
-        places = size[0] * size[2] * size[3] // (getattr(config, "patch_size", 1) or 1) ** 2
+    if len(size) >= 4:
+        patch = getattr(config, "patch_size", 0) or getattr(config, "all_patch_size", [1])[0]
+        places = size[0] * size[-2] * size[-1] // patch**2
     return places * _width(config) * _OTHER_TENSORS * bytes_a_value
 
 
@@ -42,7 +44,7 @@ def whole_pipeline_bytes(model: Model, shape: Shape) -> int:
 def tile_for(call: Call) -> int:
     """A tile's side in pixels, or 0 for a module that cannot work in tiles."""
     vae = call.part.value
-    if not hasattr(vae, "tile_latent_min_size") or call.model.family.runtime:
+    if not hasattr(vae, "use_tiling") or call.model.family.runtime:
         return 0
     least, most = _TILE_SIDES
     step = _LATENTS_IN_A_TILE * pixels_per_latent(vae.config)
@@ -55,6 +57,9 @@ def in_tiles(vae: Any, tile: int) -> Any:
     tiled.use_tiling = tiled.use_slicing = True
     tiled.tile_sample_min_size = tile
     tiled.tile_latent_min_size = tile // pixels_per_latent(vae.config)
+    # A VAE that was made for video has these in their place.
+    tiled.tile_sample_min_height = tiled.tile_sample_min_width = tile
+    tiled.tile_sample_stride_height = tiled.tile_sample_stride_width = tile * 3 // 4
     return tiled
 
 
@@ -62,5 +67,7 @@ def _width(config: Any) -> int:
     if channels := getattr(config, "block_out_channels", None):
         return int(channels[0])
     return int(
-        getattr(config, "hidden_size", 0) or config.num_attention_heads * config.attention_head_dim
+        getattr(config, "hidden_size", 0)
+        or getattr(config, "dim", 0)
+        or config.num_attention_heads * config.attention_head_dim
     )

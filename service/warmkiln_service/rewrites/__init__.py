@@ -19,6 +19,7 @@ from warmkiln_service.rewrites.group_norm import GROUP_NORM
 from warmkiln_service.rewrites.guidance_prefix import GUIDANCE_PREFIX
 from warmkiln_service.rewrites.int8 import INT8
 from warmkiln_service.rewrites.linear import LINEAR
+from warmkiln_service.rewrites.one_frame import ONE_FRAME
 from warmkiln_service.rewrites.prompt_projections import PROMPT_PROJECTIONS
 from warmkiln_service.rewrites.tidy import tidy
 from warmkiln_service.rewrites.upsampler import UPSAMPLER
@@ -28,6 +29,7 @@ from warmkiln_service.rewrites.winograd import WINOGRAD
 REWRITES = (
     GUIDANCE_PREFIX,
     PROMPT_PROJECTIONS,
+    ONE_FRAME,
     INT8,
     UPSAMPLER,
     GPU_UPSAMPLER,

@@ -11,18 +11,22 @@ from warmkiln_service.rewrites.graph import Graph, arguments, aten, only_call, s
 from warmkiln_service.rewrites.tuning import PYTORCH, Candidates, Tuner, noise
 
 _SAMPLE_QUERIES, _SAMPLE_KEYS, _SAMPLE_HEADS = 1024, 1024, 2
+_TURN = [0, 2, 1, 3]
 
 
-def _before_split(heads: Node) -> Node | None:
-    """The [batch, tokens, channels] that was split into [batch, heads, tokens, size]."""
-    turned = only_call(heads, aten.transpose.int)
-    if not turned or (turned["dim0"], turned["dim1"]) != (1, 2) or len(shape(heads)) != 4:
+def _joined(graph: Graph, heads: Node) -> Node | None:
+    """[batch, heads, tokens, size] as [batch, tokens, channels], if it is stored in that order."""
+    turned, permuted = only_call(heads, aten.transpose.int), only_call(heads, aten.permute.default)
+    is_turned = turned and (turned["dim0"], turned["dim1"]) == (1, 2)
+    given = turned if is_turned else permuted if permuted and permuted["dims"] == _TURN else None
+    if not given or len(shape(heads)) != 4:
         return None
-    split = only_call(turned["self"], aten.reshape.default)
+    split = only_call(given["self"], aten.reshape.default)
     batch, count, tokens, size = shape(heads)
-    return (
-        split["self"] if split and shape(split["self"]) == (batch, tokens, count * size) else None
-    )
+    if split and shape(split["self"]) == (batch, tokens, count * size):
+        whole: Node = split["self"]
+        return whole
+    return graph.call(aten.flatten.using_ints, given["self"], 2)
 
 
 def _is_faster(tuner: Tuner, heads: int, queries: int, keys: int, size: int) -> bool:
@@ -45,18 +49,19 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
     for node in graph.calls(aten.scaled_dot_product_attention.default):
         given = arguments(node)
         query, key, value = given["query"], given["key"], given["value"]
-        whole = [_before_split(each) for each in (query, key, value)]
         masked = given["attn_mask"] is not None or given["is_causal"] or given["dropout_p"]
-        if masked or None in whole:
+        if masked or len(shape(query)) != 4:
             continue
         batch, heads, queries, size = shape(query)
         keys = shape(key)[2]
-        alike = shape(key) == shape(value) == (batch, heads, keys, size)
-        if alike and _is_faster(context.tuner, heads, queries, keys, size):
+        if not shape(key) == shape(value) == (batch, heads, keys, size):
+            continue
+        whole = [_joined(graph, each) for each in (query, key, value)]
+        if None not in whole and _is_faster(context.tuner, heads, queries, keys, size):
             scale = size**-0.5 if given["scale"] is None else given["scale"]
             joined = graph.call(kernels.ATTENTION, *whole, 0, 0, 0, heads, size, scale)
-            split = graph.call(aten.reshape.default, joined, [batch, queries, heads, size])
+            split = graph.call(aten.unflatten.int, joined, 2, [heads, size])
             yield node, graph.call(aten.transpose.int, split, 1, 2)
 
 
-ATTENTION = Rewrite("attention", _find, needs_fp32=True)
+ATTENTION = Rewrite("attention", _find, needs_fp32=True, for_profiles=True)

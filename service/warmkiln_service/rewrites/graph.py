@@ -11,11 +11,11 @@ from torch.export import Dim
 from torch.fx import Node
 from torch.utils._pytree import tree_map
 
-from warmkiln_service.models.precision import named_tensors, working_dtypes
-from warmkiln_service.recipe import Precision
+from warmkiln_service.models.precision import named_tensors
 
 aten = torch.ops.aten
 Tensors = Mapping[str, Tensor]
+LAST_FRAME = "last_frame"
 Sides = dict[int, Any] | None  # those of a tensor that may vary
 
 
@@ -25,7 +25,7 @@ class TensorSource:
 
     kind: Literal["weight", "input", "projection"]
     name: str
-    layout: str = ""  # for a weight that is not used as it is stored
+    layout: str = ""  # for a weight that is not used as it is stored; "+" joins two
     projected: str = ""  # for a projection: the input that the weight `name` is applied to
     stacked: tuple[str, ...] = ()  # further weights, whose rows follow those of `name`
 
@@ -62,7 +62,9 @@ class Graph:
         return node
 
     def laid_out(self, weight: Node, layout: str, transform: Callable[[Tensor], Tensor]) -> Node:
-        return self.argument(replace(self.sources[weight], layout=layout), transform(value(weight)))
+        source = self.sources[weight]
+        both = "+".join(filter(None, [source.layout, layout]))
+        return self.argument(replace(source, layout=both), transform(value(weight)))
 
     def stacked(self, weights: Sequence[Node]) -> Node:
         first, *rest = (self.sources[each].name for each in weights)
@@ -70,8 +72,11 @@ class Graph:
         return self.argument(TensorSource("weight", first, stacked=tuple(rest)), joined)
 
     def is_stored_weight(self, node: object) -> bool:
+        """Or one frame of it, which is laid out further as a 2D layer's weight is."""
         source = self.sources.get(node) if isinstance(node, Node) else None
-        return source is not None and source == TensorSource("weight", source.name)
+        return source is not None and source in (
+            TensorSource("weight", source.name, layout) for layout in ("", LAST_FRAME)
+        )
 
     def inputs(self, names: Sequence[str]) -> list[Node]:
         wanted = [TensorSource("input", name) for name in names]
@@ -125,7 +130,8 @@ def before_doubling(convolution: Node) -> Node | None:
     picture: Node = enlarged["input"]
     # A UNet upsamples to an odd size when its latent does not halve evenly.
     doubles = shape(convolution)[2:] == tuple(2 * side for side in shape(picture)[2:])
-    return picture if doubles else None
+    is_free = any(isinstance(side, Node) for side in enlarged["output_size"] or ())
+    return picture if doubles and not is_free else None
 
 
 def only_call(node: object, target: object) -> dict[str, Any] | None:
@@ -164,11 +170,11 @@ def trace(
     run: Callable[[Any, Tensors], Tensors],
     inputs: Tensors,
     sides: Mapping[str, Sides] | None = None,
-    precision: Precision = "fp32",
+    dtypes: Mapping[str, torch.dtype] | None = None,
 ) -> Graph:
-    """The module and the inputs are on the meta device."""
-    dtypes, outputs = working_dtypes(module, precision), list[str]()
-    weights = {name: each.to(dtypes[name]) for name, each in named_tensors(module).items()}
+    """The module and the inputs are on the meta device. `dtypes` are for its weights."""
+    held, outputs = named_tensors(module).items(), list[str]()
+    weights = {name: each.to(dtypes[name]) if dtypes else each for name, each in held}
 
     class Weightless(nn.Module):
         def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
@@ -177,14 +183,33 @@ def trace(
             with torch.nn.utils.stateless._reparametrize_module(module, bound, tie_weights=True):
                 results = run(module, dict(zip(inputs, tensors[len(weights) :], strict=True)))
             outputs[:] = results
-            return tuple(result.float() for result in results.values())
+            return tuple(results.values())
 
     with torch.no_grad():
         examples = fakes([*weights.values(), *inputs.values()])
         free = [(*[None] * len(weights), *map(sides.get, inputs))] if sides else None
         program = torch.export.export(Weightless(), examples, dynamic_shapes=free, strict=False)
+    _inline_plain_regions(program.graph_module)
     sources = [TensorSource("weight", name) for name in weights]
     return Graph(program.graph, sources + [TensorSource("input", name) for name in inputs], outputs)
+
+
+def _inline_plain_regions(module: fx.GraphModule) -> None:
+    """Export makes a graph of its own of code that turns autocast off. It is never on here."""
+    graph, wrapper = module.graph, torch.ops.higher_order.wrap_with_autocast
+    for node in graph.find_nodes(op="call_function", target=wrapper):
+        _, _, is_on, _, region, *given = node.args
+        if is_on:
+            raise NotImplementedError("it turns autocast on")
+        inner = getattr(module, region.target).graph
+        with graph.inserting_before(node):
+            known = dict(zip(inner.find_nodes(op="placeholder"), given, strict=True))
+            results: Any = graph.graph_copy(inner, known)
+        for user in list(node.users):
+            user.replace_all_uses_with(results[user.args[1]])
+            graph.erase_node(user)
+        graph.erase_node(node)
+        graph.erase_node(region)
 
 
 def _example_of(traced: object) -> object:

@@ -29,7 +29,7 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
             sizes = shape(added["self"]), shape(added["other"])
             if sizes == (shape(node), (batch, channels, *[1] * len(sides))):
                 picture = added["self"]
-                shift = graph.call(aten.reshape.default, added["other"], [batch, channels])
+                shift = graph.call(aten.flatten.using_ints, added["other"], 1)
         user, *others = node.users
         activated = user.target == aten.silu.default and not others
         pixels = to_channels_last(graph, picture)
@@ -39,4 +39,4 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
         yield user if activated else node, to_channels_first(graph, normed)
 
 
-GROUP_NORM = Rewrite("group_norm", _find, needs_fp32=True)
+GROUP_NORM = Rewrite("group_norm", _find, needs_fp32=True, for_profiles=True)

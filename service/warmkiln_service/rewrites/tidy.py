@@ -2,6 +2,7 @@
 
 from torch.fx import Node
 
+from warmkiln_service.rewrites.complex_numbers import without_complex_numbers
 from warmkiln_service.rewrites.graph import (
     Graph,
     arguments,
@@ -18,11 +19,14 @@ def tidy(graph: Graph, conv_1x1_as_mm: bool) -> None:
         for node in graph.nodes.find_nodes(op="call_function", target=check):
             graph.nodes.erase_node(node)
     graph.nodes.eliminate_dead_code()
+    without_complex_numbers(graph)
     for node in graph.calls():
         if _changes_nothing(node):
             graph.replace(node, node.all_input_nodes[0])
         elif node.target == aten.view.default:
             node.target = aten.reshape.default  # a view would fail once strides have changed
+        elif node.target == aten._upsample_nearest_exact2d.vec and node.args[2] == [2, 2]:
+            node.target = aten.upsample_nearest2d.vec  # they differ only at other scales
         elif conv_1x1_as_mm and (linear := _as_linear(graph, node)):
             graph.replace(node, linear)
 

@@ -23,4 +23,4 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
             yield node, faster
 
 
-UPSAMPLER = Rewrite("upsampler", _find, WINOGRAD.layouts, needs_fp32=True)
+UPSAMPLER = Rewrite("upsampler", _find, WINOGRAD.layouts, needs_fp32=True, for_profiles=True)

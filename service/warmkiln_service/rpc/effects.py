@@ -18,7 +18,7 @@ Reason = Callable[[pb.GenerateRequest, Job], str]  # empty if the field took eff
 
 def takes(model: Model, argument: str) -> bool:
     """Whether a generic pipeline has it. A declared family's are all known."""
-    return not model.family.eager_reason or argument in arguments_of(model.family.pipeline)
+    return not model.family.is_generic or argument in arguments_of(model.family.pipeline)
 
 
 def warnings_for(request: pb.GenerateRequest, job: Job) -> Iterator[str]:
@@ -39,13 +39,19 @@ def _lacks(job: Job) -> str:
     return f"{job.model.name} does not take one"
 
 
+def _steps(request: pb.GenerateRequest, job: Job) -> str:
+    if job.model.traits.fixed_steps and request.steps != job.passes[0].steps:
+        return f"the checkpoint of {job.model.name} fixes them at {job.passes[0].steps}"
+    return _as_argument("num_inference_steps")(request, job)
+
+
 def _guidance(request: pb.GenerateRequest, job: Job) -> str:
     is_unused = job.model.traits.guidance == "unused" and request.guidance_scale > 1
     return f"{job.model.name} does not use guidance" if is_unused else ""
 
 
 def _under_guidance(job: Job, is_taken: bool) -> str:
-    if not (is_taken and job.model.traits.doubles_rows):
+    if not (is_taken and job.model.traits.runs_negative):
         return _lacks(job)
     return "" if job.request_shape.shape.guided else "guidance is off"
 
@@ -82,12 +88,12 @@ REASONS: Mapping[str, Reason] = MappingProxyType(
                 *("model", "model_hash", "prompt", "width", "batch_size", "seed", "scheduler"),
                 *("miss_policy", "image_format", "deep_cache_interval", "loras", "init_image"),
                 *("mask_image", "controls", "hires", "refiner", "vae", "clip_skip", "prior_steps"),
-                "skip_defaults",
+                *("skip_defaults", "reference_images"),
             ),
             _used_or_refused,
         ),
         "height": _as_argument("height"),
-        "steps": _as_argument("num_inference_steps"),
+        "steps": _steps,
         "guidance_scale": _guidance,
         "negative_prompt": lambda _, job: _under_guidance(job, takes(job.model, "negative_prompt")),
         "guidance_rescale": lambda _, job: _under_guidance(job, job.model.family.rescales_guidance),

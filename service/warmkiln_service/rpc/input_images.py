@@ -13,6 +13,7 @@ from warmkiln_service.pipeline.unmasked import WHITE_FROM
 from warmkiln_service.rpc import images
 from warmkiln_service.rpc.checks import choice
 from warmkiln_service.rpc.lazy import lazy_property
+from warmkiln_service.rpc.references import FIELD, KEPT_SIDE, reference_from
 from warmkiln_service.serving.decoding import Room
 
 # A picture is reduced to no less than this many times the size that it is then resized to.
@@ -36,7 +37,8 @@ class InputImages:
         self._held = ExitStack()
         is_known = request.width > 0 < request.height and not request.HasField("hires")
         longest = max(request.width, request.height) if is_known else limits.max_side
-        self._least_side = _OVERSAMPLING * longest
+        # A model reads a reference image at its own size, whatever is drawn.
+        self._least_side = max(_OVERSAMPLING * longest, KEPT_SIDE * bool(request.reference_images))
 
     def close(self) -> None:
         for name in ("image", "mask", "controls", "_decoded", "_opened"):
@@ -77,12 +79,17 @@ class InputImages:
         count = len(self._request.controls)
         return [_control(self._decoded[f"controls[{at}].image"]) for at in range(count)]
 
+    def references(self, keeps_alpha: bool) -> tuple[Image.Image, ...]:
+        names = (f"{FIELD}[{at}]" for at in range(len(self._request.reference_images)))
+        return tuple(reference_from(self._decoded[name], keeps_alpha) for name in names)
+
     @lazy_property
     def _opened(self) -> dict[str, images.InputImage]:
         request = self._request
         given = {"init_image": request.init_image, "mask_image": request.mask_image}
         files = {field: data for field, data in given.items() if data}
         files |= {f"controls[{at}].image": each.image for at, each in enumerate(request.controls)}
+        files |= {f"{FIELD}[{at}]": each for at, each in enumerate(request.reference_images)}
         return {
             field: images.open_image(field, data, self._limits) for field, data in files.items()
         }

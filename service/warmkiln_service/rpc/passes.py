@@ -15,7 +15,7 @@ from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.passes import arguments_of
 from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.pipeline.unmasked import WHITE_FROM
-from warmkiln_service.rpc import images, shapes, steps
+from warmkiln_service.rpc import images, references, shapes, steps
 from warmkiln_service.rpc.checks import check_count, check_range, inside
 from warmkiln_service.rpc.input_images import FlatImage, InputImages
 from warmkiln_service.rpc.lazy import lazy_property
@@ -25,6 +25,7 @@ from warmkiln_service.serving.repository import ModelRepository
 MAX_CONTROL_SCALE = 10
 USUAL_REFINER_START = 0.8
 _USUAL_HIRES_STRENGTH = 0.5
+_RGBA = 4
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,18 @@ class PassReader:
             raise InvalidArgumentError(
                 "mask_image needs an init_image: send both", field="mask_image"
             )
-        task: Task = "image" if request.init_image else "text"
+        task: Task = (
+            "image" if request.init_image else "edit" if request.reference_images else "text"
+        )
+        references.check_references(request, model, "inpaint" if request.init_image else task)
         task = "inpaint" if self.images.has_mask else task
         if task in model.traits.tasks:
             return task
-        if model.traits.tasks == ("inpaint",):
+        if "edit" in model.traits.tasks:
+            field = "mask_image" if task == "inpaint" else references.FIELD
+            unset = {"text": "", "image": ", and not as init_image", "inpaint": ", with no mask"}
+            fix = f"edits from reference_images: send the picture there{unset[task]}"
+        elif model.traits.tasks == ("inpaint",):
             field = "mask_image" if request.init_image else "init_image"
             fix = "is an inpainting model: send init_image and mask_image"
         elif task == "text":
@@ -65,10 +73,23 @@ class PassReader:
         given = self.request.width, self.request.height
         if self.task == "text" or all(given):
             return given
+        # A model that only edits also inpaints at the size that it would edit at.
+        if self.task == "edit" or (
+            "text" not in self.model.traits.tasks and self.model.traits.references
+        ):
+            like = (self.references[0] if self.task == "edit" else self.images.image).size
+            if not any(given):
+                return references.size_like(self.model, like, self.limits)
+            return shapes.following(self.model, given, (like[0], like[1]), self.limits, [])
         if not any(given):  # its header is enough to refuse one that is too large
             shapes.following(self.model, given, self.images.stored_size, self.limits, [])
         width, height = self.images.image.size
         return shapes.following(self.model, given, (width, height), self.limits, self.warnings)
+
+    @lazy_property
+    def references(self) -> tuple[Image.Image, ...]:
+        vae = self.model.parts.get("vae") if self.request.reference_images else None
+        return self.images.references(bool(vae and vae.config.get("in_channels") == _RGBA))
 
     def controlnets(self) -> tuple[tuple[Part, ...], tuple[float, ...]]:
         check_count("controls", len(self.request.controls), self.limits.max_controls)
@@ -140,7 +161,7 @@ class PassReader:
                     "refiner: leave one of them out"
                 )
             ours, theirs = (
-                (each.family, each.latent_scale, each.traits.doubles_rows)
+                (each.family, each.latent_scale, each.traits.runs_negative)
                 for each in (base, refiner)
             )
             if (
@@ -172,7 +193,7 @@ class PassReader:
             self.warnings.append("mask_image has no white in it, so nothing was repainted")
         is_set, usual = request.HasField("keep_unmasked"), self.model.defaults.keep_unmasked
         keeps = bool(mask and is_last and (request.keep_unmasked if is_set else usual))
-        image = sized(given.image) if keeps or (is_first and self.task != "text") else None
+        image = sized(given.image) if keeps or (is_first and request.init_image) else None
         nets = zip(self.controlnets()[0], given.controls, strict=True)
         return replace(
             each,

@@ -159,6 +159,7 @@ def _model(loaded: Model, repository: ModelRepository, selection: Selection) -> 
         schedulers=loaded.schedulers,
         components=selection.components(loaded),
         tasks=loaded.traits.tasks,
+        max_reference_images=loaded.traits.references,
         takes_loras=family.takes_loras,
         vaes=(n for n, vae in vaes.items() if passes(check_vae, n, family, loaded.held, vae)),
         controlnets=(n for n, net in nets.items() if passes(check_controlnet, loaded, n, net)),

@@ -27,7 +27,7 @@ from warmkiln_service.pipeline.fit import check_vae
 from warmkiln_service.pipeline.job import Job, RequestShape
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.shape import Profile
-from warmkiln_service.rpc import effects, loras
+from warmkiln_service.rpc import effects, loras, references
 from warmkiln_service.rpc.checks import check_count, check_range, choice, inside
 from warmkiln_service.rpc.input_images import InputImages
 from warmkiln_service.rpc.parameters import parameters_of
@@ -115,12 +115,12 @@ class RequestReader:
             model = self._model(request.model)
             with inside(f"shapes[{index}]"):
                 shape = read_shape(model, given, self.limits)
-            targets.append((RequestShape(model, shape, model.traits.tasks[0]), None))
+            targets.append((RequestShape.usual(model, shape), None))
         for index, ranged in enumerate(request.profiles):
             model = self._model(request.model)
             with inside(f"profiles[{index}]"):
                 profile = read_profile(model, ranged, self.limits)
-            targets.append((RequestShape(model, profile.opt, model.traits.tasks[0]), profile))
+            targets.append((RequestShape.usual(model, profile.opt), profile))
         for index, example in enumerate(request.requests):
             named = pb.GenerateRequest(model=request.model)
             named.MergeFrom(example)
@@ -144,7 +144,7 @@ class RequestReader:
         """Its first pass, with no pictures yet."""
         model, limits, warnings = reader.model, self.limits, reader.warnings
         guidance = _guidance(request, model, warnings)
-        guided = guidance > 1 and model.traits.doubles_rows
+        guided = guidance > model.traits.guided_above and model.traits.runs_negative
         usual, is_read = _defaults_for(request, model), effects.takes(model, "negative_prompt")
         _check_length("negative_prompt", request.negative_prompt)
         loras.refuse_tags("negative_prompt", request.negative_prompt)
@@ -163,6 +163,7 @@ class RequestReader:
         check_range("seed", seed, 0, 2**64 - shape.batch_size)
         steps = request.steps or min(model.defaults.steps, limits.max_steps)
         check_range("steps", steps, 1, limits.max_steps)
+        steps = model.traits.defaults.steps if model.traits.fixed_steps else steps
         scheduler = request.scheduler or model.defaults.scheduler
         check_scheduler(model, scheduler, steps)
         check_spacing(spacing := request.timestep_spacing or usual.timestep_spacing)
@@ -181,6 +182,7 @@ class RequestReader:
             reader.task,
             controlnets,
             self._vae(model, request.vae),
+            references=len(request.reference_images),
             has_negative=bool(negative and model.family.prior),
         )
         return Job(
@@ -213,7 +215,8 @@ class RequestReader:
             reader.with_pictures(each, shape, each is passes[0], each is passes[-1])
             for each, shape in zip(passes, request_shape.shapes, strict=True)
         )
-        return replace(job, request_shape=request_shape, passes=tuple(filled), refiner_start=start)
+        job = replace(job, request_shape=request_shape, passes=tuple(filled), refiner_start=start)
+        return replace(job, references=reader.references)
 
     def _vae(self, model: Model, name: str) -> Part | None:
         vae = self.repository.vaes.get(name, "vae") if name else None
@@ -222,6 +225,7 @@ class RequestReader:
         return vae
 
     def _check_tokens(self, model: Model, field: str, text: str, warnings: list[str]) -> None:
+        references.check_prompt(model, field, text)
         prompts = model.prompts
         warnings += (f"{field} is too long for {model.name}: {cut}" for cut in prompts.cuts(text))
         if prompts.is_fixed:
@@ -267,7 +271,7 @@ def _why_no_previews(model: Model) -> str:
         return f"the safety checker of {model.name} checks no previews, so none is sent"
     if model.family.runtime:
         return f"{model.name} is an ONNX pipeline, which gives no previews"
-    return f"{model.name} gives no previews" if model.family.eager_reason else ""
+    return f"{model.name} gives no previews" if model.family.is_generic else ""
 
 
 def _defaults_for(request: pb.GenerateRequest, model: Model) -> Defaults:
@@ -284,7 +288,7 @@ def _guidance(request: pb.GenerateRequest, model: Model, warnings: list[str]) ->
     if not request.HasField("guidance_scale"):
         return model.defaults.guidance_scale
     check_range("guidance_scale", request.guidance_scale, -MAX_GUIDANCE_SCALE, MAX_GUIDANCE_SCALE)
-    if request.guidance_scale > 1 and model.traits.guidance == "distilled":
+    if request.guidance_scale > model.traits.guided_above and model.traits.guidance == "distilled":
         warnings.append(
             f"guidance_scale was applied, but {model.name} is distilled to run without guidance: "
             "it doubles the work and may spoil the image"

@@ -25,7 +25,11 @@ def read_shape(model: Model, given: engine_pb2.Shape, limits: Settings) -> Shape
     check_range("batch_size", batch_size, 1, limits.max_batch_size)
     most = piece if model.prompts.is_fixed else max(piece, limits.max_prompt_tokens)
     check_multiple("prompt_tokens", tokens, piece, most)
-    guided = given.guided if given.HasField("guided") else model.defaults.guidance_scale > 1
+    guided = (
+        given.guided
+        if given.HasField("guided")
+        else model.defaults.guidance_scale > model.traits.guided_above
+    )
     has_a_unet = model.family.denoiser is UNET_DENOISER
     if given.deep_cache and not (has_a_unet and deep_cache.suits(model.parts["unet"].config)):
         raise InvalidArgumentError(
@@ -33,7 +37,7 @@ def read_shape(model: Model, given: engine_pb2.Shape, limits: Settings) -> Shape
             "leave deep_cache_interval unset",
             field="deep_cache_interval",
         )
-    guided = guided and model.traits.doubles_rows
+    guided = guided and model.traits.runs_negative
     return Shape(width, height, batch_size, guided, tokens, given.deep_cache)
 
 

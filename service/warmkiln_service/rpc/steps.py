@@ -25,7 +25,7 @@ def check_scheduler(model: Model, name: str, steps: int) -> None:
             f"use one of {', '.join(model.schedulers)}",
             field="scheduler",
         )
-    if model.family.eager_reason or model.timesteps(name, steps):
+    if model.family.is_generic or model.timesteps(name, steps):
         return
     # A scheduler has a fewest or a most steps, and does not say which.
     others = sorted(range(1, steps + 10), key=lambda count: abs(count - steps))

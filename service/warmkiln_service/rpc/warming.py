@@ -94,7 +94,9 @@ class Warmer:
         """A short request, which fails if any component gives NaN. It starts no build."""
         steps = min(_TRIAL_STEPS, snapshot.settings.max_steps)
         fields |= {"model": model.name, "prompt": "a picture", "seed": 0}
-        if (task := model.traits.tasks[0]) != "text":
+        if (task := model.traits.tasks[0]) == "edit":
+            fields["reference_images"] = [_grey()]
+        elif task != "text":
             mask = _grey() if task == "inpaint" else None
             fields |= {"init_image": _grey(), "mask_image": mask, "strength": 1}
         if model.family.prior:
@@ -135,7 +137,7 @@ def _cheapest_shape(loaded: Sequence[EngineSpec], model: Model) -> dict[str, Any
     shapes = [each.call.shape for each in loaded if each.call.part.hash == denoiser.hash]
     if shape := min(shapes, key=lambda s: s.width * s.height * s.batch_size, default=None):
         sizes = {"width": shape.width, "height": shape.height, "batch_size": shape.batch_size}
-        return sizes | {"guidance_scale": 2 if shape.guided else 1}
+        return sizes | {"guidance_scale": model.traits.guided_above + bool(shape.guided)}
     side = _TRIAL_MULTIPLES * model.traits.size_multiple
     return {"width": min(side, model.defaults.width), "height": min(side, model.defaults.height)}
 

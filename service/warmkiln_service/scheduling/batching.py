@@ -10,7 +10,7 @@ from torch import Tensor
 from warmkiln_service.backends.base import MEMO, Runner, Tensors
 from warmkiln_service.pipeline.calls import Call
 
-_ROWLESS = ("img_ids", "txt_ids")  # FLUX's positions, which follow from the shape
+_ROWLESS = "img_ids", "txt_ids", "position_ids"  # they follow from the shape
 
 
 class BatchEngine(NamedTuple):
@@ -33,6 +33,27 @@ class DenoiserStep(NamedTuple):
     @property
     def images(self) -> int:
         return self.call.shape.batch_size
+
+
+def denoiser_step(call: Call, runner: NamedRunner, inputs: Tensors) -> DenoiserStep:
+    """Where the shape does not say all about the inputs, only like ones share a batch."""
+    if not call.component.is_plain and not call.model.family.is_generic:
+        forms = (
+            each.shape[1:] if _has_rows(n, each) else _rowless(each) for n, each in inputs.items()
+        )
+        runner = runner._replace(batch_key=(runner.batch_key, *inputs, *forms))
+    return DenoiserStep(call, runner, inputs)
+
+
+def _has_rows(name: str, given: object) -> bool:
+    return isinstance(given, Tensor) and name not in _ROWLESS
+
+
+def _rowless(given: object) -> Hashable:
+    """An object, such as a request's cache of keys, is like no other."""
+    if isinstance(given, Tensor):
+        return given.shape[-2:]
+    return repr(given) if isinstance(given, list | dict | str) else id(given)
 
 
 @dataclass
@@ -67,7 +88,7 @@ def run_together(
 
 def _joined(steps: Sequence[DenoiserStep], name: str, size: int, halves: int) -> Tensor:
     """Under guidance, all the negative rows come first: an engine relies on that."""
-    if name in _ROWLESS:
+    if not _has_rows(name, steps[0].inputs[name]):
         return steps[0].inputs[name]
     pieces = [each.inputs[name].unflatten(0, (halves, each.images)) for each in steps]
     padding = [pieces[0][:, :1]] * (size - sum(each.images for each in steps))

@@ -32,7 +32,12 @@ def encode(
     if image_format == "png":
         data = write_png(pixels, _text({**parameters, "seed": seed}) if parameters else None)
     else:
-        Image.fromarray(pixels).save(file := io.BytesIO(), image_format, quality=_QUALITY)
+        image = Image.fromarray(pixels)
+        if image.mode == "RGBA" and image_format == "jpeg":  # which has no transparency
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert(
+                "RGB"
+            )
+        image.save(file := io.BytesIO(), image_format, quality=_QUALITY)
         data = file.getvalue()
     height, width, _ = pixels.shape
     return EncodedImage(data, f"image/{image_format}", width, height, seed)

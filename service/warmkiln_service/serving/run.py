@@ -6,24 +6,26 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from warmkiln_service.backends.base import Tensors
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.memory.request_memory import RequestMemory
+from warmkiln_service.models.parts import Part
 from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.pipeline import generic_run, passes
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.clock import Stage
 from warmkiln_service.pipeline.embeddings import EmbeddingCache
+from warmkiln_service.pipeline.hooks import Hooks, Progress
 from warmkiln_service.pipeline.job import Job
-from warmkiln_service.pipeline.passes import Progress
 from warmkiln_service.pipeline.pictures import Picture, Pixels, pictures_in
 from warmkiln_service.pipeline.previews import Previewer
 from warmkiln_service.pipeline.proxies import as_if_fp32, proxy_module
 from warmkiln_service.pipeline.transfers import upload
 from warmkiln_service.pipeline.working_memory import whole_pipeline_bytes
-from warmkiln_service.scheduling.batching import DenoiserStep, NamedRunner
+from warmkiln_service.scheduling.batching import DenoiserStep, NamedRunner, denoiser_step
 from warmkiln_service.scheduling.run_ahead import FiniteChecks
 from warmkiln_service.scheduling.scheduler import RequestState, StepScheduler
 
@@ -65,18 +67,21 @@ class Run:
     def _pictures(
         self, runners: Mapping[Call, NamedRunner], on_step: Callable[[Progress], None]
     ) -> list[Picture]:
-        model = self.job.model
-        if model.family.eager_reason:
-            outputs = (self._whole(at, on_step) for at in range(len(self.job.seeds)))
-            return [picture for each in outputs for picture in pictures_in(each)]
+        job, model = self.job, self.job.model
         checker = model.held.get("safety_checker")
-        hooks = passes.Hooks(
+        hooks = Hooks(
             lambda call, inputs: self._compute(call, runners[call], inputs),
+            model.device,
+            self._with_module,
+            lambda key, encode: self.shared.embeddings.remembered((model.hash, key), encode),
             on_step,
-            checker and self._on_device_thread(model.placed_modules.own[checker]),
+            checker and self._safety_checker(checker),
         )
+        if model.family.is_generic:
+            outputs = (self._generic(at, hooks, on_step) for at in range(len(job.seeds)))
+            return [picture for each in outputs for picture in pictures_in(each)]
         self.state.clock.enter("text")
-        return passes.perform(self.job, hooks)
+        return passes.perform(job, hooks)
 
     def previews(self, progress: Progress) -> list[Pixels]:
         if progress.latents is None:
@@ -96,8 +101,11 @@ class Run:
         model, component = call.model, call.component
 
         def launch() -> Tensors:
-            uploaded = {name: upload(each, model.device) for name, each in inputs.items()}
-            step = DenoiserStep(call, runner, uploaded) if runner.batch_key else None
+            uploaded = {
+                name: upload(each, model.device) if isinstance(each, Tensor) else each
+                for name, each in inputs.items()
+            }
+            step = denoiser_step(call, runner, uploaded) if runner.batch_key else None
             return self.submit(component.stage, partial(runner.run, uploaded), step)
 
         if component.stage == "text":
@@ -111,8 +119,8 @@ class Run:
             self.state.clock.enter(component.stage)
         return outputs
 
-    def _whole(self, index: int, on_step: Callable[[Progress], None]) -> Any:
-        """One image of a pipeline whose calls we do not know. It keeps the device to its end."""
+    def _generic(self, index: int, hooks: Hooks, on_step: Callable[[Progress], None]) -> Any:
+        """One image. A pipeline that runs whole keeps the device to its end."""
         job, model, shape = self.job, self.job.model, self.job.request_shape.shape
         steps, placed_modules = job.passes[0].steps, list(model.placed_modules.own.values())
 
@@ -120,6 +128,9 @@ class Run:
             self.stop_if_cancelled()
             total = steps * shape.batch_size
             on_step(Progress("base", index * steps + min(step + 1, steps), total, shape, None))
+
+        if not model.family.eager_reason:
+            return generic_run.draw_stepwise(job, hooks, index, report, self.warn)
 
         def draw(*modules: nn.Module) -> Any:
             named = {
@@ -132,16 +143,23 @@ class Run:
             "denoise", placed_modules, draw, whole_pipeline_bytes(model, shape)
         )
 
-    def _on_device_thread(self, placed: PlacedModule) -> nn.Module:
-        device, dtype = self.job.model.device, DTYPES[placed.precision]
-
+    def _safety_checker(self, part: Part) -> nn.Module:
         def call(*arguments: object, **keywords: object) -> object:
-            def work(module: nn.Module) -> object:
-                return as_if_fp32(module, device, dtype)(*arguments, **keywords)
+            return self._with_module(part, "decode", lambda module: module(*arguments, **keywords))
 
-            return self._with_modules("decode", [placed], work)
+        return proxy_module(part.value, self.job.model.device, forward=call)
 
-        return proxy_module(placed.part.value, device, forward=call)
+    def _with_module(self, part: Part, stage: Stage, work: Callable[[nn.Module], T]) -> T:
+        model = self.job.model
+        placed = model.placed_modules.own[part]
+        is_a_vae = stage == "decode" and model.family.is_generic
+        working = whole_pipeline_bytes(model, self.job.request_shape.shape) if is_a_vae else 0
+
+        def on_device(module: nn.Module) -> T:
+            with torch.no_grad():
+                return work(as_if_fp32(module, model.device, DTYPES[placed.precision]))
+
+        return self._with_modules(stage, [placed], on_device, working)
 
     def _with_modules(
         self,

@@ -92,7 +92,11 @@ class Runners:
             batch_engines[size] = BatchEngine(each.spec.digest, runner)
         component = ComponentRunner(spec.call, run.memory, placed, use.engine, spec.working_bytes)
         is_denoiser = spec.call.component.name == "denoiser"
-        batch_key = (spec.batch_key, name_of(patches)) if is_denoiser else None
+        # Such calls have inputs that we do not know how to join.
+        is_apart = bool(run.job.references) or spec.model.family.is_generic
+        batch_key = (
+            (spec.batch_key, name_of(patches), is_apart and id(run)) if is_denoiser else None
+        )
         named = NamedRunner(name, component, batch_key, batch_engines)
         return CallRunner(spec, use, component, named)
 

@@ -60,7 +60,7 @@ def test_every_component_keeps_its_result_and_a_denoiser_uses_every_rewrite(mode
     unsteered = {c for c in model.family.components if "control" not in c.name + c.variant}
     assert {call.component for call in calls} == unsteered
     places = {call.component: checked(model, call)[0].places for call in calls}
-    assert set(places[step(model).component]) == set(EXACT) - {"few_pixels"}
+    assert set(places[step(model).component]) == set(EXACT) - {"few_pixels", "one_frame"}
 
 
 @pytest.mark.parametrize("name", EXACT)
@@ -194,3 +194,28 @@ def test_the_tuner_takes_the_fastest_by_a_margin_and_times_a_sample_once(monkeyp
     assert tuner.fastest("close", costing(a=1, b=0.99)) == "a"
     assert tuner.fastest("clear", costing(a=0)) == "b"
     assert tuner.choices["clear"].seconds == {"a": 2, "b": 1, "c": 4}
+
+
+@pytest.mark.parametrize("model", ["qwen-image", pytest.param("qwen-2.1", marks=pytest.mark.slow)])
+def test_a_video_vae_on_one_frame_has_only_2d_convolutions(transformer_zoo, model):
+    vae = transformer_zoo.pipeline(model).vae
+    inputs = {"x": torch.randn(2, vae.config.z_dim, 1, 3, 4)}
+
+    def decode(module, given):
+        return {"output": module.decode(given["x"]).sample}
+
+    graph = Rewritten(vae, decode, inputs)
+    assert error(graph.engine(inputs)["output"], decode(vae, inputs)["output"]) < 1e-4
+    assert "conv3d" not in graph.code.code
+
+
+def test_complex_numbers_become_pairs():
+    def turn(module, given):
+        pairs = torch.view_as_complex(module(given["x"]).unflatten(-1, (-1, 2)))
+        turned = pairs * torch.view_as_complex(given["angles"]).unsqueeze(1)
+        return {"output": torch.view_as_real(turned).flatten(-2)}
+
+    layer, inputs = nn.Linear(8, 8), {"x": torch.randn(5, 3, 8), "angles": torch.randn(5, 4, 2)}
+    graph = Rewritten(layer, turn, inputs)
+    assert error(graph.engine(inputs)["output"], turn(layer, inputs)["output"]) < 1e-5
+    assert "complex" not in graph.code.code

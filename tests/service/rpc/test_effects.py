@@ -8,7 +8,7 @@ from PIL import Image
 
 from tests.support.cases import CASES, IMAGE, MASK, control, request_for
 from tests.support.checkpoints import add_safety_checker
-from tests.support.pictures import EQUAL_DB, diffusers_pipeline, oracle, psnr
+from tests.support.pictures import EQUAL_DB, psnr
 from tests.support.servers import inference_server
 from tests.support.zoo import mask, photo
 from warmkiln import Client, FailedPreconditionError, InvalidArgumentError, WarmkilnError
@@ -17,7 +17,8 @@ from warmkiln.transport import INFERENCE_SERVICE
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_service.rpc.loras import take_tags
 
-MODELS = "sd", "lcm", "sdxl", "sd3", "flux", "schnell", "kandinsky", "cascade", "pixart", "qwen"
+MODELS = "sd", "lcm", "sdxl", "sd3", "flux", "schnell", "kandinsky", "cascade", "pixart"
+TRANSFORMERS = "z-image", "klein", "flux2", "qwen-image", "krea2", "chroma", "ernie"
 LORAS = {"sd": "ink", "lcm": "ink", "sdxl": "xl-ink", "sd3": "sd3-ink"}
 HOLED = Image.merge("RGBA", [*photo().split(), mask().convert("L")])
 # Each differs from what the request has without it.
@@ -50,6 +51,7 @@ VALUES = {
     "png_text": st.just(True),
     "timestep_spacing": st.just("trailing"),
     "guidance_rescale": st.floats(0.5, 1),
+    "reference_images": st.just([photo(turn=90)]),
 }
 # These choose the model, the engines and the defaults, and have tests of their own.
 ELSEWHERE = {"model", "miss_policy", "skip_defaults"}
@@ -65,7 +67,21 @@ def test_every_field_is_tried():
 @given(values=st.fixed_dictionaries(VALUES))
 def test_each_field_changes_the_image_or_is_named(keeper, model, values):
     plain = request_for(model, steps=4 if model in ("sdxl", "kandinsky") else 2)  # for strength 0.3
-    values["loras"] = [{"name": LORAS.get(model, "flux-ink"), "scale": values["loras"]}]
+    try_each(keeper, plain, values, LORAS.get(model, "flux-ink"))
+
+
+@pytest.mark.parametrize(
+    "model", [pytest.param(m, marks=[pytest.mark.slow] * (m != "klein")) for m in TRANSFORMERS]
+)
+@settings(max_examples=1, suppress_health_check=list(HealthCheck))
+@given(values=st.fixed_dictionaries(VALUES))
+def test_so_too_on_a_transformer(transformer_zoo, tmp_path, model, values):
+    with inference_server(tmp_path, backend="eager", **transformer_zoo.settings(model)) as address:
+        try_each(Client(address), request_for(model, steps=2), values, model)
+
+
+def try_each(keeper, plain, values, lora):
+    model, values["loras"] = plain["model"], [{"name": lora, "scale": values["loras"]}]
     starts = [(plain, values)]
     if "inpaint" in next(each.tasks for each in keeper.list_models() if each.name == model):
         holed = {"init_image": photo(), "mask_image": HOLED, "mask_reading": "white", "strength": 1}
@@ -83,26 +99,10 @@ def test_each_field_changes_the_image_or_is_named(keeper, model, values):
                 assert is_named == (after.files == before.files), field
 
 
-def test_qwens_guidance_is_its_true_cfg_scale(keeper, zoo):
-    pipeline, sizes = diffusers_pipeline(zoo.home / "qwen"), {"width": 64, "height": 64, "steps": 4}
-
-    def by_diffusers(scale, negative):
-        options = {"negative_prompt": negative, "true_cfg_scale": scale, "guidance_scale": None}
-        return oracle("a red circle", 7, pipeline, **sizes, **options)
-
-    for negative in ("", "a blue square " * 9):
-        expected = by_diffusers(9, negative or " ")
-        assert psnr(expected, by_diffusers(4, negative or " ")) < 55
-        result = keeper.generate(**request_for("qwen", guidance_scale=9, negative_prompt=negative))
-        assert psnr(result.images[0], expected) > 70
-        assert len(result.warnings) == 1  # that it has no engines
-
-
-@pytest.mark.parametrize("model", ["pixart", "qwen"])
 @pytest.mark.parametrize("field", ["prompt", "negative_prompt"])
-def test_a_generic_pipeline_reports_a_prompt_that_it_cuts(keeper, model, field):
-    _, *cuts = keeper.generate(**request_for(model, steps=2, **{field: "blue " * 400})).warnings
-    assert [each.startswith(f"{field} is too long for {model}") for each in cuts] == [True]
+def test_a_generic_pipeline_reports_a_prompt_that_it_cuts(keeper, field):
+    _, *cuts = keeper.generate(**request_for("pixart", steps=2, **{field: "blue " * 400})).warnings
+    assert [each.startswith(f"{field} is too long for pixart") for each in cuts] == [True]
 
 
 @pytest.mark.parametrize("name", ["sd-text", "sdxl-image"])

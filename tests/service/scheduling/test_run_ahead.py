@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support import gpu_tasks, simulated_gpu
+from tests.support import transformer_zoo as transformers
 from tests.support.cases import CASES, HIRES, IMAGE, MASK, request_for
 from tests.support.pictures import EQUAL_DB, psnr
 from warmkiln_service.pipeline import schedulers
@@ -47,6 +48,15 @@ def test_nothing_between_two_denoiser_calls_waits(drawn, keeper, name):
     assert len(gaps) >= 2
     assert [len(each) for each in gaps if each] == ([1] if name in TWO_PASSES else []), gaps
     assert psnr(image, keeper.generate(**REQUESTS[name]).images[0]) >= EQUAL_DB + 10
+
+
+def test_nor_for_todays_transformers(on_gpu, transformer_zoo):
+    models = "z-image", "flux2", "klein-base", "qwen-image", "krea2"
+    requests = {model: transformers.request_for(model) for model in models}
+    drawn = on_gpu(gpu_tasks.waits_and_images, transformer_zoo.settings(*models), requests)
+    for model, (image, gaps) in drawn.items():
+        assert (model, len(gaps) >= 2, [each for each in gaps if each]) == (model, True, [])
+        assert psnr(image, transformer_zoo.draw(**requests[model])) >= EQUAL_DB + 10
 
 
 def test_nor_between_steps_that_requests_share(on_gpu, zoo, keeper):

@@ -22,6 +22,13 @@ def add_flags(parser: arguments.Parser) -> None:
     )
     add("--init-image", type=Path, metavar="FILE", help="the image to start from")
     add("--mask-image", type=Path, metavar="FILE", help="white is repainted")
+    add(
+        "--reference-image",
+        type=Path,
+        action="append",
+        metavar="FILE",
+        help="a picture for a model that edits; repeat it for more",
+    )
     add("--mask-reading", choices=("white", "transparent"), help="for a mask with transparency")
     add("--mask-blur", type=int, metavar="N", help="feather the seam by this many pixels")
     add(
@@ -57,6 +64,7 @@ def options(given: argparse.Namespace) -> GenerateOptions:
         loras=given.lora,
         init_image=given.init_image,
         mask_image=given.mask_image,
+        reference_images=given.reference_image,
         mask_reading=given.mask_reading,
         mask_blur=given.mask_blur,
         keep_unmasked=given.keep_unmasked,

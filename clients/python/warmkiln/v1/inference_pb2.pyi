@@ -204,6 +204,7 @@ class GenerateRequest(_message.Message):
     GUIDANCE_RESCALE_FIELD_NUMBER: _builtins.int
     SKIP_DEFAULTS_FIELD_NUMBER: _builtins.int
     MASK_READING_FIELD_NUMBER: _builtins.int
+    REFERENCE_IMAGES_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A name that the operator configured, never a path. Empty means the first model."""
     prompt: _builtins.str
@@ -216,7 +217,9 @@ class GenerateRequest(_message.Message):
     model_hash: _builtins.str
     """If set, fail unless the model has this hash. Its first 10 digits are enough."""
     width: _builtins.int
-    """In pixels: a multiple of the model's size_multiple. Unset, it follows init_image if there is one."""
+    """In pixels: a multiple of the model's size_multiple. Unset, it follows init_image, or else
+    the first of reference_images.
+    """
     height: _builtins.int
     """In pixels: a multiple of the model's size_multiple."""
     batch_size: _builtins.int
@@ -297,6 +300,13 @@ class GenerateRequest(_message.Message):
         clip_skip, mask_blur or timestep_spacing.
         """
 
+    @_builtins.property
+    def reference_images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Pictures to edit or to draw from, in the formats of init_image, for a model whose tasks have
+        "edit". Each keeps its own proportions. Its sides must be at least 64 pixels, and within 8 times
+        each other.
+        """
+
     def __init__(
         self,
         *,
@@ -331,10 +341,11 @@ class GenerateRequest(_message.Message):
         guidance_rescale: _builtins.float | None = ...,
         skip_defaults: _abc.Iterable[_builtins.str] | None = ...,
         mask_reading: Global___MaskReading.ValueType = ...,
+        reference_images: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_guidance_rescale", b"_guidance_rescale", "_guidance_scale", b"_guidance_scale", "_keep_unmasked", b"_keep_unmasked", "_png_text", b"_png_text", "_seed", b"_seed", "_strength", b"_strength", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "hires", b"hires", "keep_unmasked", b"keep_unmasked", "png_text", b"png_text", "refiner", b"refiner", "seed", b"seed", "strength", b"strength"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_guidance_rescale", b"_guidance_rescale", "_guidance_scale", b"_guidance_scale", "_keep_unmasked", b"_keep_unmasked", "_png_text", b"_png_text", "_seed", b"_seed", "_strength", b"_strength", "batch_size", b"batch_size", "clip_skip", b"clip_skip", "controls", b"controls", "deep_cache_interval", b"deep_cache_interval", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "height", b"height", "hires", b"hires", "image_format", b"image_format", "init_image", b"init_image", "keep_unmasked", b"keep_unmasked", "loras", b"loras", "mask_blur", b"mask_blur", "mask_image", b"mask_image", "mask_reading", b"mask_reading", "miss_policy", b"miss_policy", "model", b"model", "model_hash", b"model_hash", "negative_prompt", b"negative_prompt", "png_text", b"png_text", "prior_steps", b"prior_steps", "prompt", b"prompt", "refiner", b"refiner", "scheduler", b"scheduler", "seed", b"seed", "skip_defaults", b"skip_defaults", "steps", b"steps", "strength", b"strength", "timestep_spacing", b"timestep_spacing", "vae", b"vae", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_guidance_rescale", b"_guidance_rescale", "_guidance_scale", b"_guidance_scale", "_keep_unmasked", b"_keep_unmasked", "_png_text", b"_png_text", "_seed", b"_seed", "_strength", b"_strength", "batch_size", b"batch_size", "clip_skip", b"clip_skip", "controls", b"controls", "deep_cache_interval", b"deep_cache_interval", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "height", b"height", "hires", b"hires", "image_format", b"image_format", "init_image", b"init_image", "keep_unmasked", b"keep_unmasked", "loras", b"loras", "mask_blur", b"mask_blur", "mask_image", b"mask_image", "mask_reading", b"mask_reading", "miss_policy", b"miss_policy", "model", b"model", "model_hash", b"model_hash", "negative_prompt", b"negative_prompt", "png_text", b"png_text", "prior_steps", b"prior_steps", "prompt", b"prompt", "reference_images", b"reference_images", "refiner", b"refiner", "scheduler", b"scheduler", "seed", b"seed", "skip_defaults", b"skip_defaults", "steps", b"steps", "strength", b"strength", "timestep_spacing", b"timestep_spacing", "vae", b"vae", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__guidance_rescale: _TypeAlias = _typing.Literal["guidance_rescale"]  # noqa: Y015
     _WhichOneofArgType__guidance_rescale: _TypeAlias = _typing.Literal["_guidance_rescale", b"_guidance_rescale"]  # noqa: Y015
@@ -1189,6 +1200,7 @@ class Model(_message.Message):
     VAES_FIELD_NUMBER: _builtins.int
     CONTROLNETS_FIELD_NUMBER: _builtins.int
     HAS_SAFETY_CHECKER_FIELD_NUMBER: _builtins.int
+    MAX_REFERENCE_IMAGES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name that the operator gave it."""
     model_hash: _builtins.str
@@ -1201,6 +1213,8 @@ class Model(_message.Message):
     """Whether its family takes LoRAs. Whether one fits is known when it is first used."""
     has_safety_checker: _builtins.bool
     """Whether a safety checker runs on its images."""
+    max_reference_images: _builtins.int
+    """The most reference_images that it takes."""
     @_builtins.property
     def defaults(self) -> Global___Model.Defaults:
         """Its defaults."""
@@ -1215,7 +1229,9 @@ class Model(_message.Message):
 
     @_builtins.property
     def tasks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What it can start from: "text", "image" (init_image) and "inpaint" (with mask_image too)."""
+        """What it can start from: "text", "image" (init_image), "inpaint" (with mask_image too) and "edit"
+        (reference_images).
+        """
 
     @_builtins.property
     def vaes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -1240,10 +1256,11 @@ class Model(_message.Message):
         vaes: _abc.Iterable[_builtins.str] | None = ...,
         controlnets: _abc.Iterable[_builtins.str] | None = ...,
         has_safety_checker: _builtins.bool = ...,
+        max_reference_images: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["defaults", b"defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["components", b"components", "controlnets", b"controlnets", "defaults", b"defaults", "family", b"family", "has_safety_checker", b"has_safety_checker", "model_hash", b"model_hash", "name", b"name", "schedulers", b"schedulers", "size_multiple", b"size_multiple", "takes_loras", b"takes_loras", "tasks", b"tasks", "vaes", b"vaes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["components", b"components", "controlnets", b"controlnets", "defaults", b"defaults", "family", b"family", "has_safety_checker", b"has_safety_checker", "max_reference_images", b"max_reference_images", "model_hash", b"model_hash", "name", b"name", "schedulers", b"schedulers", "size_multiple", b"size_multiple", "takes_loras", b"takes_loras", "tasks", b"tasks", "vaes", b"vaes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -40,7 +40,7 @@ class InductorBackend:
     def __init__(self, device: torch.device, options: InductorOptions | None = None) -> None:
         self.options = options or InductorOptions()
         self._on_gpu = device.type != "cpu"
-        self.capabilities = BackendCapabilities(starts_cold=self._on_gpu)
+        self.capabilities = BackendCapabilities(starts_cold=self._on_gpu, frees_sizes=True)
         self._device = device
         self._recorder = Recorder(device)
 

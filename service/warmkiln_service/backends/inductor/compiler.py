@@ -22,6 +22,7 @@ from warmkiln_service.kernels import KERNELS
 from warmkiln_service.rewrites.tuning import GpuTuner, Tuner
 
 _MOST_TRITON_WORKERS = 8
+_CALLS_PYTORCH = b"aoti_torch_proxy_executor_call_function"  # which our loader does not offer
 
 
 def compile_plan(
@@ -56,6 +57,10 @@ def compile_plan(
     with torch.no_grad():
         settings = _settings(options) | own
         library = torch._inductor.aot_compile(module, exported.examples, options=settings)
+    if _CALLS_PYTORCH in Path(str(library)).read_bytes():
+        raise RuntimeError(
+            "it has an operator that a plan cannot call, such as one on complex numbers"
+        )
     shutil.move(str(library), folder / LIBRARY_FILE)
     exported.interface.write(folder)
     exported.choices.write(folder)

@@ -52,6 +52,8 @@ def build_unavailable_reason(device: torch.device) -> str:
 
 def link_driver(folder: Path) -> None:
     """The linker wants libcuda.so, and a container is given only libcuda.so.1."""
+    if (folder / "libcuda.so").exists():  # for an earlier block of the same build
+        return
     ctypes.CDLL("libcuda.so.1")
     mapped = (Path(each.path) for each in psutil.Process().memory_maps())
     (folder / "libcuda.so").symlink_to(next(p for p in mapped if p.name.startswith("libcuda.so")))

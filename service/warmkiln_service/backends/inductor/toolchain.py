@@ -58,6 +58,8 @@ def compile_kernels(folder: Path, *flags: str) -> Path:
     sources = *sorted(Path(kernels.__file__).parent.glob("*.cpp")), _UNLOADABLE
     # One translation unit: their common headers are then compiled once.
     whole, compiled, shared = (folder / f"kernels.{ending}" for ending in ("cpp", "o", "so"))
+    if shared.exists():  # for an earlier block of the same build
+        return shared
     whole.write_text("".join(f'#include "{source.name}"\n' for source in sources))
     options = ["-std=c++17", "-O3", "-fPIC", "-fopenmp", "-ffp-contract=fast", f"-march={target()}"]
     folders = dict.fromkeys([folder, *(source.parent for source in sources), *include_paths()])

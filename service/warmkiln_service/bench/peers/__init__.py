@@ -16,6 +16,7 @@ class Runtime:
     packages: tuple[str, ...] = ()
     has_bf16: bool = True
     has_gpu: bool = False
+    has_transformers: bool = False
 
     def missing(self) -> list[str]:
         return [package for package in self.packages if find_spec(package) is None]
@@ -29,8 +30,8 @@ class Setup:
 
 
 RUNTIMES = (
-    Runtime("diffusers eager", "eager", "eager", has_gpu=True),
-    Runtime("torch.compile", "torch-compile", "compiled", has_gpu=True),
+    Runtime("diffusers eager", "eager", "eager", has_gpu=True, has_transformers=True),
+    Runtime("torch.compile", "torch-compile", "compiled", has_gpu=True, has_transformers=True),
     Runtime("OpenVINO", "openvino", "openvino", ("openvino",)),
     Runtime(
         "ONNX Runtime",

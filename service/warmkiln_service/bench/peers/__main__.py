@@ -19,11 +19,14 @@ from warmkiln_service.bench.peers.drawing import draw
 from warmkiln_service.bench.reference import diffusers_pipeline
 from warmkiln_service.bench.timing import time_images
 from warmkiln_service.bench.trial import WARM_UP_PROMPT, WARM_UP_STEPS, Drawn, Trial
+from warmkiln_service.models.precision import DTYPES
 
 
 def _take_turn(runtime: Any, setup: Setup, first_start: bool) -> dict[str, Any]:
     trial = setup.trial
-    pipeline = diffusers_pipeline(trial.source, Path(trial.data_dir))
+    # A large model does not fit in memory at fp32. Other runtimes narrow it themselves.
+    dtype = DTYPES[setup.precision] if trial.is_transformer else torch.float32
+    pipeline = diffusers_pipeline(trial.source, Path(trial.data_dir), dtype)
     settings = runtime.accelerate(pipeline, setup)
     draw(pipeline, trial, WARM_UP_PROMPT, WARM_UP_STEPS)
     result: dict[str, Any] = {"ready_at": time.monotonic(), "settings": settings}

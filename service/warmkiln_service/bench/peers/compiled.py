@@ -13,6 +13,11 @@ from warmkiln_service.bench.peers.drawing import place
 def accelerate(pipeline: Any, setup: Setup) -> str:
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(setup.folder)
     on_gpu = setup.trial.on_gpu
+    if setup.trial.is_transformer:
+        place(pipeline, setup)
+        pipeline.transformer.compile_repeated_blocks(fullgraph=True)
+        pipeline.vae.decoder.compile(dynamic=False)
+        return "repeated blocks, and the VAE's decoder"
     # It packs the weights for oneDNN and MKL. Tracing reads it too, so an option would be too late.
     torch._inductor.config.freezing = not on_gpu
     place(pipeline, setup)

@@ -1,5 +1,7 @@
 """Calls of diffusers' own pipeline."""
 
+import copy
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +14,8 @@ from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.components.autoencoders import VAE_DECODER
 from warmkiln_service.pipeline.components.unets import UNET_DENOISER
-from warmkiln_service.pipeline.proxies import proxy_module
+from warmkiln_service.pipeline.families.base import TRUE_CFG
+from warmkiln_service.pipeline.proxies import floats_as, proxy_module
 from warmkiln_service.serving.hardware import fast_precisions
 
 
@@ -28,6 +31,8 @@ def place(pipeline: Any, setup: Setup) -> None:
 
 
 def draw(pipeline: Any, trial: Trial, prompt: str, steps: int) -> Any:
+    if trial.is_transformer:
+        return _draw_with_a_transformer(copy.copy(pipeline), trial, prompt, steps)
     # At half precision a pipeline would draw other noise from the same seed.
     generator, scale = torch.Generator("cpu").manual_seed(trial.seed), pipeline.vae_scale_factor
     size = 1, pipeline.vae.config.latent_channels, trial.height // scale, trial.width // scale
@@ -39,6 +44,27 @@ def draw(pipeline: Any, trial: Trial, prompt: str, steps: int) -> Any:
         guidance_scale=trial.guidance_scale,
         latents=torch.randn(size, generator=generator).to(pipeline.unet.dtype),
         generator=generator,
+    ).images[0]
+
+
+def _draw_with_a_transformer(pipeline: Any, trial: Trial, prompt: str, steps: int) -> Any:
+    prepare = pipeline.prepare_latents
+
+    def from_fp32_noise(*arguments: object, **keywords: object) -> Any:
+        given = inspect.signature(prepare).bind(*arguments, **keywords).arguments
+        return floats_as(given["dtype"], prepare(**given | {"dtype": torch.float32}))
+
+    pipeline.prepare_latents = from_fp32_noise
+    guidance: dict[str, object] = {"guidance_scale": trial.guidance_scale}
+    if type(pipeline).__name__.startswith("Qwen"):
+        guidance = {TRUE_CFG: trial.guidance_scale, "negative_prompt": " "}
+    return pipeline(
+        prompt=prompt,
+        width=trial.width,
+        height=trial.height,
+        num_inference_steps=steps,
+        generator=torch.Generator("cpu").manual_seed(trial.seed),
+        **guidance,
     ).images[0]
 
 

@@ -25,7 +25,8 @@ def accelerate(pipeline: Any, setup: Setup) -> str:
 
 def tune(pipeline: Any, setup: Setup) -> None:
     """Runs after the first start's warm-up, so that it does not count as time to ready."""
-    modules = {"unet": pipeline.unet, "vae": pipeline.vae.decoder}
+    modules = {} if setup.trial.is_transformer else {"unet": pipeline.unet}
+    modules |= {} if "z_dim" in pipeline.vae.config else {"vae": pipeline.vae.decoder}  # not 3D
     plain = _fastest_calls(pipeline, setup.trial, modules)
     for module in modules.values():
         module.to(memory_format=torch.channels_last)

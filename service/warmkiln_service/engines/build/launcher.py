@@ -49,7 +49,9 @@ class BuildLauncher:
             "recipe": asdict(spec.recipe),
             "config": architecture_of(spec.module),
             "signature": spec.call.signature,
-            "span": spec.shape_range and asdict(spec.shape_range),
+            "shape_range": spec.shape_range and asdict(spec.shape_range),
+            "class": [type(spec.module).__module__, type(spec.module).__name__],
+            "blocks": spec.blocks and [each.for_worker() for each in spec.blocks.planned],
         }
         async with self.scratch.temporary_folder() as folder:
             (folder / worker.SPEC_FILE).write_text(json.dumps(description))

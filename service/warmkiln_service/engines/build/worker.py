@@ -9,11 +9,12 @@ import re
 import signal
 import sys
 import threading
+from importlib import import_module
 from pathlib import Path
 
 from warmkiln_service.quiet import quiet_libraries
 
-SPEC_FILE = "order.json"
+SPEC_FILE = "build.json"
 PLAN_FOLDER = "plan"
 WEIGHTS_FILE = "weights.safetensors"
 _NICENESS = 10
@@ -38,35 +39,36 @@ def _build(folder: Path) -> None:
     import torch
 
     from warmkiln_service.backends import open_backends
-    from warmkiln_service.backends.base import BuildSpec, ShapeRange, Signature
+    from warmkiln_service.backends.base import BuildSpec, ShapeRange, signature_from_json
+    from warmkiln_service.backends.blocks import build_blocks
     from warmkiln_service.models.architecture import without_weights
-    from warmkiln_service.pipeline import components
-    from warmkiln_service.pipeline.families import FAMILIES
     from warmkiln_service.recipe import Recipe
 
     description = json.loads((folder / SPEC_FILE).read_bytes())
+    name, recipe = description["backend"], Recipe(**description["recipe"])
+    device, (home, kind) = torch.device(description["device"]), description["class"]
+    backend = open_backends(device, {name: description["options"]})[name]
+    module = without_weights(getattr(import_module(home), kind), description["config"])
+    if description["blocks"]:
+        build_blocks(backend, module, description["blocks"], recipe, folder / PLAN_FOLDER, folder)
+        return
 
-    def sizes(listed: dict[str, list[int]]) -> Signature:
-        return {name: tuple(size) for name, size in listed.items()}
+    from warmkiln_service.pipeline import components
+    from warmkiln_service.pipeline.families import FAMILIES
 
     family = FAMILIES[description["family"]]
     component = family.component(description["component"], description["variant"])
     build_spec = BuildSpec(
-        without_weights(component.kind, description["config"]),
+        module,
         component.run,
-        sizes(description["signature"]),
-        Recipe(**description["recipe"]),
+        signature_from_json(description["signature"]),
+        recipe,
         exact=components.EXACT_INPUTS,
         repeated=component.repeated if description["guided"] else (),
         invariant_inputs=component.invariant_inputs,
-        shape_range=description["span"]
-        and ShapeRange(**{name: sizes(each) for name, each in description["span"].items()}),
-        weights_file=folder / WEIGHTS_FILE if description["recipe"]["baked"] else None,
+        shape_range=description["shape_range"] and ShapeRange.from_json(description["shape_range"]),
+        weights_file=folder / WEIGHTS_FILE if recipe.baked else None,
     )
-    name = description["backend"]
-    backend = open_backends(torch.device(description["device"]), {name: description["options"]})[
-        name
-    ]
     backend.build(build_spec, folder / PLAN_FOLDER, folder)
 
 

@@ -179,7 +179,8 @@ class EngineCache:
         ]
         if isinstance(made, Engine):
             checked = facts | {"relative_error": f"{made.relative_error:.3e}"}
-            entries.append(manifests.new_manifest(spec.key, blobs, checked))
+            keys = (spec.key, spec.checked_key) if spec.sizes else (spec.key,)
+            entries += (manifests.new_manifest(key, blobs, checked) for key in keys)
         entries.append(manifests.new_manifest(spec.plan_key, blobs, facts))
         return list(map(self._connection.client.seal, entries))
 

@@ -12,6 +12,7 @@ from torch import Size, Tensor
 from warmkiln.errors import FailedPreconditionError, quoted
 from warmkiln_service.models import accounting
 from warmkiln_service.models.lora import peft_settings
+from warmkiln_service.models.lora.aliases import Aliases
 from warmkiln_service.models.lora.changes import Change, Difference, LowRank
 from warmkiln_service.models.lora.library import LoraFile
 from warmkiln_service.models.lora.names import layers_by_name, role_and_layer
@@ -45,11 +46,14 @@ class Match:
 class Layers:
     """Those of one model that LoRAs can change."""
 
-    def __init__(self, model: str, parts: Mapping[str, Part]) -> None:
-        """`parts` has "denoiser", and the text encoders."""
+    def __init__(self, model: str, parts: Mapping[str, Part], aliases: Aliases = ()) -> None:
+        """`parts` has "denoiser", whose `aliases` these are, and the text encoders."""
         self._model = model
         self._parts = parts
-        self._targets = {role: layers_by_name(part.value) for role, part in parts.items()}
+        self._targets = {
+            role: layers_by_name(part.value, aliases if role == "denoiser" else ())
+            for role, part in parts.items()
+        }
         self._matches: WeakKeyDictionary[LoraFile, Match] = WeakKeyDictionary()
         # Trainers number T5 third, also where it is a model's second text encoder.
         t5 = (role for role, part in parts.items() if type(part.value).__name__.startswith("T5"))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from torch import nn
 
-from warmkiln_service.models.lora.flux_names import flux_layers
+from warmkiln_service.models.lora.aliases import Aliases, aliased_layers
 from warmkiln_service.models.lora.targets import Target
 
 # What a key starts with -> the part's role. Longer ones come first.
@@ -59,7 +59,7 @@ def role_and_layer(key: str) -> tuple[str, str]:
     return "denoiser", flat
 
 
-def layers_by_name(module: nn.Module) -> Mapping[str, tuple[Target, ...]]:
+def layers_by_name(module: nn.Module, aliases: Aliases = ()) -> Mapping[str, tuple[Target, ...]]:
     """What each name changes. It is several layers where the trainer has joined them."""
     named: dict[str, tuple[Target, ...]] = {
         name: (Target(path),)
@@ -67,7 +67,7 @@ def layers_by_name(module: nn.Module) -> Mapping[str, tuple[Target, ...]]:
         if getattr(layer, "weight", None) is not None
         for name in _names(module, path)
     }
-    named |= flux_layers(module) if type(module).__name__.startswith("Flux") else {}
+    named |= aliased_layers(module, aliases)
     return {name.replace(".", "_"): targets for name, targets in named.items()}
 
 

@@ -23,6 +23,8 @@ EXACT_INPUTS = (
     "layer",
     "img_ids",
     "txt_ids",
+    "position_ids",
+    "t",
 )
 
 
@@ -47,15 +49,22 @@ class Component:
     variant: str = ""  # tells apart two ways to run one module
     repeated: tuple[str, ...] = ()  # under guidance, the second half of these inputs is the first
     invariant_inputs: tuple[str, ...] = ()  # inputs that are the same at every step
+    blocks: tuple[str, ...] = ()  # the classes of its repeated blocks, which get block plans
+    is_plain: bool = True  # its inputs are all tensors, whose sizes follow from the shape
+    splits_guidance: bool = False  # each half of the rows is a call of its own
 
     def run_eager(self, module: Any, precision: Precision, inputs: Tensors) -> Tensors:
         """As an engine does, it takes and gives fp32, and computes at the module's precision."""
         narrowed = {
-            name: each if name in EXACT_INPUTS else each.to(DTYPES[precision])
+            name: each.to(DTYPES[precision]) if _narrows(name, each) else each
             for name, each in inputs.items()
             if not name.startswith(MEMO)
         }
         return {name: each.float() for name, each in self.run(module, narrowed).items()}
+
+
+def _narrows(name: str, given: object) -> bool:
+    return isinstance(given, Tensor) and given.is_floating_point() and name not in EXACT_INPUTS
 
 
 def tensors_among(**arguments: object) -> dict[str, Tensor]:

@@ -20,7 +20,13 @@ LATENT_SCALING = "scaling_factor", "shift_factor", "latents_mean", "latents_std"
 def pixels_per_latent(config: Any) -> int:
     if "levels" in config:
         return int(config.up_down_scale_factor << (config.levels - 1))
+    if "dim_mult" in config:
+        return 1 << (len(config.dim_mult) - 1)
     return 1 << (len(config.block_out_channels) - 1)
+
+
+def latent_channels(config: Any) -> int:
+    return int(config.get("z_dim") or config.latent_channels)
 
 
 def _sample(sample: Tensor, **options: object) -> Tensors:
@@ -28,16 +34,16 @@ def _sample(sample: Tensor, **options: object) -> Tensors:
 
 
 def _blank_pictures(config: Any, inputs: Tensors) -> Tensors:
-    rows, _, height, width = inputs["sample"].shape
+    rows, _, *frames, height, width = inputs["sample"].shape
     scale = pixels_per_latent(config)
-    size = rows, config.out_channels, height * scale, width * scale
+    size = rows, config.get("out_channels", 3), *frames, height * scale, width * scale
     return {"output": torch.empty(size, device="meta")}
 
 
 def _blank_latents(config: Any, inputs: Tensors, copies: int = 1) -> Tensors:
-    rows, _, height, width = inputs["sample"].shape
-    scale, channels = pixels_per_latent(config), copies * config.latent_channels
-    return {"output": torch.zeros(rows, channels, height // scale, width // scale)}
+    rows, _, *frames, height, width = inputs["sample"].shape
+    scale, channels = pixels_per_latent(config), copies * latent_channels(config)
+    return {"output": torch.zeros(rows, channels, *frames, height // scale, width // scale)}
 
 
 VAE_DECODER = Component(

@@ -1,15 +1,22 @@
-"""The denoisers of SD3 and FLUX."""
+"""Denoisers that are transformers."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 from diffusers import FluxTransformer2DModel, SD3Transformer2DModel
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
+from warmkiln_service.backends.base import Tensors
+from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.pipeline.components import (
     Component,
     blank_like,
     plain_forward,
     tensors_among,
 )
+from warmkiln_service.pipeline.proxies import as_if_fp32
+from warmkiln_service.recipe import Precision
 
 SD3_DENOISER = Component(
     name="denoiser",
@@ -19,5 +26,51 @@ SD3_DENOISER = Component(
     gather=tensors_among,
     run=plain_forward,
     blank=blank_like("hidden_states"),
+    blocks=("JointTransformerBlock",),
 )
-FLUX_DENOISER = replace(SD3_DENOISER, kind=FluxTransformer2DModel)
+FLUX_DENOISER = replace(
+    SD3_DENOISER, kind=FluxTransformer2DModel, blocks=tuple(FluxTransformer2DModel._repeated_blocks)
+)
+
+
+def block_denoiser(kind: Any) -> Component:
+    """One that only block plans can serve. Its pipeline calls it once for each prompt."""
+    return replace(
+        SD3_DENOISER,
+        kind=kind,
+        gather=_given,
+        own_shape=lambda shape: replace(shape, guided=False),
+        blocks=tuple(kind._repeated_blocks),
+        is_plain=False,
+    )
+
+
+def _given(*, return_dict: bool, **arguments: Any) -> Tensors:
+    return {name: each for name, each in arguments.items() if each is not None}
+
+
+@dataclass(frozen=True, eq=False)
+class _Opaque(Component):
+    def run_eager(self, module: Any, precision: Precision, inputs: Any) -> Any:
+        wide = as_if_fp32(module, module.device, DTYPES[precision])
+        result = wide(*inputs["arguments"], **inputs["keywords"])
+        first = next(each for each in tree_leaves(result) if isinstance(each, Tensor))
+        return {"output": first, "result": result}
+
+
+def generic_denoiser(part: str, kind: Any, blocks: tuple[str, ...]) -> Component:
+    """It is called with whatever its pipeline gives, and that gets whatever it returns."""
+    return _Opaque(
+        name="denoiser",
+        part=part,
+        kind=kind,
+        stage="denoise",
+        gather=lambda *arguments, **keywords: cast(
+            Any, {"arguments": arguments, "keywords": keywords}
+        ),
+        run=plain_forward,
+        blank=blank_like("hidden_states"),
+        reply=lambda outputs: outputs["result"],
+        blocks=blocks,
+        is_plain=False,
+    )

@@ -1,24 +1,29 @@
-"""Model families. To add one, declare it and list it in FAMILIES."""
+"""Model families. To add one, declare it in a file, and list that in _FILES."""
 
 from collections.abc import Mapping
+from importlib import import_module
 from types import MappingProxyType
 from typing import Any
 
 from warmkiln_service.pipeline.families.base import Family
-from warmkiln_service.pipeline.families.flow import FLUX, SD3
 from warmkiln_service.pipeline.families.generic import generic_family
-from warmkiln_service.pipeline.families.stable_diffusion import (
-    STABLE_DIFFUSION,
-    STABLE_DIFFUSION_XL,
+
+_FILES = (
+    "stable_diffusion",
+    "sd3",
+    "flux",
+    "flux2",
+    "z_image",
+    "qwen_image",
+    "krea2",
+    "two_stage",
 )
-from warmkiln_service.pipeline.families.two_stage import KANDINSKY, STABLE_CASCADE
-
-__all__ = ["COMPONENT_NAMES", "FAMILIES", "STABLE_DIFFUSION", "STABLE_DIFFUSION_XL", "family_of"]
-
 FAMILIES = MappingProxyType(
     {
-        family.name: family
-        for family in (STABLE_DIFFUSION, STABLE_DIFFUSION_XL, SD3, FLUX, KANDINSKY, STABLE_CASCADE)
+        each.name: each
+        for file in _FILES
+        for each in vars(import_module(f"{__name__}.{file}")).values()
+        if isinstance(each, Family)
     }
 )
 COMPONENT_NAMES = tuple(

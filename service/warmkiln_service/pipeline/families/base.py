@@ -6,12 +6,17 @@ from typing import Any, Literal, Protocol
 
 from torch import Tensor
 
+from warmkiln_service.models.lora.aliases import Aliases
 from warmkiln_service.pipeline import schedulers
+from warmkiln_service.pipeline.chat_prompts import ChatPrompt
 from warmkiln_service.pipeline.components import Component
+from warmkiln_service.pipeline.components.autoencoders import latent_channels
 from warmkiln_service.pipeline.prompts import Encoded, PromptEncoder
+from warmkiln_service.pipeline.shape import Shape
 
-Task = Literal["text", "image", "inpaint"]
+Task = Literal["text", "image", "inpaint", "edit"]
 PRIOR = "prior_"  # starts the name of each of a prior's parts
+TRUE_CFG = "true_cfg_scale"  # some pipelines' name for guidance against a negative prompt
 
 
 @dataclass(frozen=True)
@@ -37,16 +42,20 @@ class Traits:
     defaults: Defaults
     size_multiple: int
     tasks: tuple[Task, ...]
-    # "batch": in a second half of the rows. "distilled": so too, but it is trained to need none.
-    guidance: Literal["batch", "distilled", "embedded", "unused"] = "batch"
+    # "negative": against a negative prompt. "distilled": so too, but it is trained to need none.
+    guidance: Literal["negative", "distilled", "embedded", "unused"] = "negative"
     prompt_tokens: int = 0  # if the denoiser takes just one length
     longest_side: int = 0
     t5_tokens: int = 0
     guidance_argument: str = "guidance_scale"  # its pipeline's name for it
+    guided_above: float = 1  # its pipeline's guidance is off at this scale and below
+    references: int = 0  # the most reference images
+    enlarges_references: bool = True  # with no size given, a small one is edited at the usual area
+    fixed_steps: bool = False  # its checkpoint lists the sigmas
 
     @property
-    def doubles_rows(self) -> bool:
-        return self.guidance in ("batch", "distilled")
+    def runs_negative(self) -> bool:
+        return self.guidance in ("negative", "distilled")
 
 
 class PassContext(Protocol):
@@ -54,6 +63,12 @@ class PassContext(Protocol):
 
     def encoded(self, *, negative: bool = False) -> Encoded | None:
         """None for the negative prompt while guidance is off."""
+
+    def texts(self) -> tuple[str, str | None]:
+        """The prompt, and the negative one, which is None while guidance is off."""
+
+    def encode_prompt(self, text: str) -> Any:
+        """As the family's pipeline does."""
 
     def config(self, part: str) -> Any: ...
 
@@ -76,8 +91,14 @@ class Family:
     decoder: Component
     traits: Callable[[Mapping[str, Any], Mapping[str, Any]], Traits]  # of its parts and options
     conditions: Callable[[PassContext], Mapping[str, Any]]  # the prompts, as its arguments
-    other_parts: Mapping[str, Any]  # the classes of those that never get engines
+    other_parts: Mapping[str, Any] = field(
+        default_factory=dict
+    )  # the classes of those that never get engines
     readers: tuple[PromptEncoder, ...] = ()
+    # In place of those, if its pipelines encode prompts. Its index then names the other parts.
+    chat: ChatPrompt | None = None
+    pass_arguments: Callable[[Task, Shape], Mapping[str, Any]] = lambda task, shape: {}
+    lora_names: Aliases = ()  # what its trainers call layers, where diffusers has other names
     more: tuple[Component, ...] = ()
     controlled: Mapping[Task, Any] = field(default_factory=dict)  # pipelines with ControlNets
     prior: Any = None  # its pipeline
@@ -90,12 +111,18 @@ class Family:
     signed_pipelines: tuple[Any, ...] = ()  # their tensors go from -1 to 1, and not from 0
     needs_range: bool = False  # it was trained in bf16, and may overflow fp16
     misfit: Callable[[Mapping[str, Any]], str] = lambda parts: ""  # why parts cannot work together
+    is_generic: bool = False  # all that is known of it comes from diffusers' classes
     eager_reason: str = ""  # if it is set, the pipeline runs whole, with no proxy modules
     runtime: str = ""  # if it is set, the files are that runtime's graphs, and nothing is built
 
     @property
     def pipeline(self) -> Any:
-        return self.pipelines["text"]
+        return next(iter(self.pipelines.values()))
+
+    @property
+    def needs_free_sizes(self) -> bool:
+        """A request's shape does not give the sizes of its tensors, so no whole graph serves it."""
+        return not self.denoiser.is_plain or "edit" in self.pipelines
 
     @property
     def components(self) -> tuple[Component, ...]:
@@ -116,6 +143,25 @@ class Family:
         return next(
             each for each in self.components if (each.name, each.variant) == (name, variant)
         )
+
+
+def channels_misfit(latents_a_token: int) -> Callable[[Mapping[str, Any]], str]:
+    def misfit(parts: Mapping[str, Any]) -> str:
+        taken, latents = (
+            parts["transformer"].config.in_channels,
+            latent_channels(parts["vae"].config),
+        )
+        if taken != latents_a_token * latents:
+            return f"its transformer takes {taken} channels, and its VAE has {latents}"
+        return ""
+
+    return misfit
+
+
+def as_texts(context: PassContext, no_negative: str = "") -> dict[str, Any]:
+    """The arguments of a pipeline that encodes prompts itself."""
+    prompt, negative = context.texts()
+    return {"prompt": prompt, "negative_prompt": no_negative if negative == "" else negative}
 
 
 def with_negative(

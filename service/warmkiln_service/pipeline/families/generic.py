@@ -1,4 +1,7 @@
-"""Any other text-to-image pipeline of diffusers. It runs whole, in eager PyTorch."""
+"""Any other text-to-image pipeline of diffusers, classic or modular.
+
+If its transformer lists its repeated blocks, that gets block plans. Otherwise it runs whole.
+"""
 
 import inspect
 import math
@@ -11,10 +14,11 @@ import diffusers
 import transformers
 
 from warmkiln.errors import FailedPreconditionError, quoted
-from warmkiln_service.pipeline.components.unets import UNET_DENOISER
-from warmkiln_service.pipeline.families.base import Defaults, Family, Traits
+from warmkiln_service.models.processors import in_place_of
+from warmkiln_service.pipeline.components.transformers import generic_denoiser
+from warmkiln_service.pipeline.families.base import TRUE_CFG, Defaults, Family, Traits
+from warmkiln_service.pipeline.families.modular import as_classic, is_classic
 
-TRUE_CFG = "true_cfg_scale"
 _USUAL_SIDE, _USUAL_SCALE = 512, 8
 _PICTURES_IN = ("image", "control_image", "mask_image", "video")
 
@@ -27,6 +31,8 @@ def generic_family(index: Mapping[str, Any], place: object) -> Family:
             f"{place} is a {quoted(name)}, which diffusers does not have, and a model's own code "
             "is never run: use another model, or upgrade diffusers"
         )
+    if issubclass(pipeline, diffusers.ModularPipeline):
+        pipeline = as_classic(pipeline, index, place)
     taken = inspect.signature(pipeline.__call__).parameters
     needs_picture = any(each in taken for each in _PICTURES_IN) and not _is_text_to_image(pipeline)
     if not {"prompt", "width", "generator"} <= set(taken) or "num_frames" in taken or needs_picture:
@@ -34,16 +40,12 @@ def generic_family(index: Mapping[str, Any], place: object) -> Family:
         raise FailedPreconditionError(
             f"{place} is a {name}, which does not make an image from a prompt: {fix}"
         )
-    wanted = inspect.signature(pipeline).parameters
-    kinds = {
-        part: _library_class(place, *entry)
-        for part, entry in index.items()
-        if part in wanted and isinstance(entry, list) and len(entry) == 2 and entry[1]
-    }
+    wanted, kinds = inspect.signature(pipeline).parameters, classes_in(index, pipeline, place)
     main = next((part for part in ("transformer", "unet") if part in kinds), None)
     if main is None:
         raise FailedPreconditionError(f"{place} has no transformer or unet: use another model")
-    whole = replace(UNET_DENOISER, part=main, kind=kinds[main], variant="whole")
+    blocks = getattr(kinds[main], "_repeated_blocks", ()) if main == "transformer" else ()
+    whole = generic_denoiser(main, kinds[main], tuple(blocks))
 
     def default(argument: str, otherwise: float) -> float:
         given = taken[argument].default if argument in taken else None
@@ -65,12 +67,12 @@ def generic_family(index: Mapping[str, Any], place: object) -> Family:
             Defaults(width, height, guidance, steps),
             math.lcm(_USUAL_SCALE, scale * (patch if isinstance(patch, int) else 1)),
             ("text",),
-            ("embedded" if is_embedded else "batch") if is_used else "unused",
+            ("embedded" if is_embedded else "negative") if is_used else "unused",
             prompt_tokens=1,
             guidance_argument=argument,
         )
 
-    return Family(
+    family = Family(
         name=name,
         classes=(name,),
         pipelines={"text": pipeline},
@@ -82,10 +84,26 @@ def generic_family(index: Mapping[str, Any], place: object) -> Family:
         checkpoint_options=tuple(
             key for key, value in index.items() if key in wanted and not isinstance(value, list)
         ),
-        takes_loras=False,
         needs_range=main == "transformer",
-        eager_reason=f"warmkiln has no engines for a {name}, so it runs in eager PyTorch",
+        is_generic=True,
     )
+    return family if blocks else run_whole(family)
+
+
+def run_whole(family: Family, cause: str = "") -> Family:
+    reason = f"warmkiln has no engines for a {family.name}{cause}, so it runs in eager PyTorch"
+    return replace(family, takes_loras=False, eager_reason=reason)
+
+
+def classes_in(index: Mapping[str, Any], pipeline: Any, place: object) -> dict[str, Any]:
+    """Of the parts that the index names and the pipeline takes."""
+    wanted = inspect.signature(pipeline).parameters
+    entries = ((n, each) for n, each in index.items() if n in wanted and isinstance(each, list))
+    return {
+        part: _library_class(place, *entry)
+        for part, entry in entries
+        if len(entry) == 2 and isinstance(entry[1], str)
+    }
 
 
 def required(pipeline: Any) -> list[str]:
@@ -97,6 +115,8 @@ def required(pipeline: Any) -> list[str]:
 def _is_text_to_image(pipeline: Any) -> bool:
     from diffusers.pipelines.auto_pipeline import AUTO_TEXT2IMAGE_PIPELINES_MAPPING as known
 
+    if not is_classic(pipeline):  # its blocks choose their task by the arguments that they get
+        return not re.search("Edit|Layered", pipeline.__name__)
     return pipeline in known.values() and "Control" not in pipeline.__name__
 
 
@@ -107,7 +127,7 @@ def _library_class(place: object, library: object, name: object) -> Any:
     home = homes.get(str(library)) or (
         is_plain and getattr(diffusers.pipelines, str(library), None)
     )
-    kind = getattr(home, str(name), None) if is_plain else None
+    kind = in_place_of(str(name)) or (getattr(home, str(name), None) if is_plain else None)
     # The Auto classes and whole pipelines would take a class's name from the model's own files.
     is_part = isinstance(kind, type) and not issubclass(kind, diffusers.DiffusionPipeline)
     if not is_part or not hasattr(kind, "from_pretrained") or re.match("Auto[A-Z]", str(name)):

@@ -55,5 +55,10 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
 
 
 GPU_UPSAMPLER = Rewrite(
-    "upsampler", _find, {_LAYOUT: _lay_out}, enlarges_weights=True, targets=("gpu", "other")
+    "upsampler",
+    _find,
+    {_LAYOUT: _lay_out},
+    enlarges_weights=True,
+    targets=("gpu", "other"),
+    for_profiles=True,
 )

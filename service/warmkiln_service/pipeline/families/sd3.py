@@ -1,4 +1,4 @@
-"""SD3 and FLUX: transformers that are trained by flow matching."""
+"""Stable Diffusion 3 and 3.5."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,12 +15,12 @@ from warmkiln_service.pipeline.families.base import (
     Family,
     PassContext,
     Traits,
+    channels_misfit,
     with_negative,
 )
 from warmkiln_service.pipeline.prompts import Encoded, PromptEncoder
 
-_SD3_T5_TOKENS, _FLUX_T5_TOKENS, _SCHNELL_T5_TOKENS = 256, 512, 256
-_FLUX_LATENT_SIDE, _FLUX_PATCH = 128, 2
+_SD3_T5_TOKENS = 256
 
 
 def _sd3_traits(parts: Mapping[str, Any], options: Mapping[str, Any]) -> Traits:
@@ -32,7 +32,7 @@ def _sd3_traits(parts: Mapping[str, Any], options: Mapping[str, Any]) -> Traits:
         Defaults(side, side, 0.0, 4) if is_turbo else Defaults(side, side, 7.0, 28),
         patch,
         ("text", "image", "inpaint"),
-        "distilled" if is_turbo else "batch",
+        "distilled" if is_turbo else "negative",
         prompt_tokens=parts["tokenizer"].model_max_length + _SD3_T5_TOKENS,
         longest_side=(config.pos_embed_max_size or 0) * patch,
     )
@@ -50,34 +50,6 @@ def _sd3_conditions(context: PassContext) -> Mapping[str, Any]:
         return {"prompt_embeds": tokens, "pooled_prompt_embeds": pooled}
 
     return with_negative(context, embed)
-
-
-def _flux_traits(parts: Mapping[str, Any], options: Mapping[str, Any]) -> Traits:
-    scale = autoencoders.pixels_per_latent(parts["vae"].config)
-    side, is_dev = _FLUX_LATENT_SIDE * scale, parts["transformer"].config.guidance_embeds
-    tokens = _FLUX_T5_TOKENS if is_dev else _SCHNELL_T5_TOKENS
-    return Traits(
-        Defaults(side, side, 3.5, 28) if is_dev else Defaults(side, side, 0.0, 4),
-        _FLUX_PATCH * scale,
-        ("text", "image", "inpaint"),
-        "embedded" if is_dev else "unused",
-        prompt_tokens=tokens,
-        t5_tokens=tokens,
-    )
-
-
-def _flux_embed(encoded: Encoded) -> dict[str, Tensor]:
-    return {
-        "prompt_embeds": encoded["text_encoder_2"]["output"],
-        "pooled_prompt_embeds": encoded["text_encoder"]["pooled"],
-    }
-
-
-def _misfit(channels_a_latent: int, parts: Mapping[str, Any]) -> str:
-    taken, latents = parts["transformer"].config.in_channels, parts["vae"].config.latent_channels
-    if taken != channels_a_latent * latents:
-        return f"its transformer takes {taken} channels, and its VAE has {latents}"
-    return ""
 
 
 SD3 = Family(
@@ -103,28 +75,7 @@ SD3 = Family(
     },
     optional=(("text_encoder_3", "tokenizer_3"),),
     traits=_sd3_traits,
-    misfit=lambda parts: _misfit(1, parts),
+    misfit=channels_misfit(1),
     conditions=_sd3_conditions,
-    needs_range=True,
-)
-FLUX = Family(
-    name="flux",
-    classes=("FluxPipeline",),
-    pipelines={
-        "text": diffusers.FluxPipeline,
-        "image": diffusers.FluxImg2ImgPipeline,
-        "inpaint": diffusers.FluxInpaintPipeline,
-    },
-    readers=(
-        PromptEncoder("tokenizer", encoders.FLUX_TEXT),
-        PromptEncoder("tokenizer_2", encoders.FLUX_T5, _FLUX_T5_TOKENS),
-    ),
-    denoiser=transformers.FLUX_DENOISER,
-    decoder=autoencoders.VAE_DECODER,
-    more=(autoencoders.VAE_ENCODER,),
-    other_parts={"tokenizer": CLIPTokenizer, "tokenizer_2": T5Tokenizer},
-    traits=_flux_traits,
-    misfit=lambda parts: _misfit(_FLUX_PATCH**2, parts),
-    conditions=lambda context: with_negative(context, _flux_embed),
     needs_range=True,
 )

@@ -1,0 +1,45 @@
+"""The specs of engines whose one plan serves every size: block plans, and their families' VAEs."""
+
+from dataclasses import replace
+
+from warmkiln_service.backends.base import ShapeRange, Signature
+from warmkiln_service.backends.blocks import BlockSpecs
+from warmkiln_service.engines.keys import EngineSpec, at_any_size
+from warmkiln_service.pipeline.calls import Call
+
+_MOST_ROWS, _MOST_SIDE = 256, 16384
+_TRACED_SIDE = 1024  # a GPU's kernels are tuned for it
+
+
+def of_blocks(spec: EngineSpec, blocks: BlockSpecs) -> EngineSpec:
+    return replace(at_any_size(spec, "rows,tokens", blocks.key_fields), blocks=blocks)
+
+
+def of_vae(spec: EngineSpec, exact: EngineSpec) -> EngineSpec:
+    call, unit = spec.call, spec.model.traits.size_multiple
+    shape_range = ShapeRange(
+        _vae_signature(call, 1, spec.model.latent_scale, spec.model.latent_scale),
+        _vae_signature(call, _MOST_ROWS, _MOST_SIDE, _MOST_SIDE),
+        _vae_signature(call, 2, _TRACED_SIDE, _TRACED_SIDE + unit),
+    )
+    free = at_any_size(spec, "rows,pixels", {})
+    # A reference image's size is in no key, so no exact plan can be made for it.
+    return replace(free, shape_range=shape_range, exact=exact if call.shape.width else None)
+
+
+def vae_examples(call: Call) -> list[Signature]:
+    """Two small sizes, for checks."""
+    unit = call.model.traits.size_multiple
+    return [
+        _vae_signature(call, 1, 4 * unit, 2 * unit),
+        _vae_signature(call, 2, 5 * unit, 7 * unit),
+    ]
+
+
+def _vae_signature(call: Call, rows: int, height: int, width: int) -> Signature:
+    """The sides are in pixels. An encoder takes one picture at a time."""
+    _, *fixed, _, _ = call.signature["sample"]
+    if call.component.name == "vae_encoder":
+        return {"sample": (1, *fixed, height, width)}
+    scale = call.model.latent_scale
+    return {"sample": (rows, *fixed, height // scale, width // scale)}

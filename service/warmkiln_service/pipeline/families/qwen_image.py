@@ -1,0 +1,103 @@
+"""Qwen-Image, its two generations of Edit, and Qwen-Image 2.1."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import diffusers
+
+from warmkiln_service.models.lora.aliases import Renamed
+from warmkiln_service.pipeline.chat_prompts import ChatPrompt, tokens_in
+from warmkiln_service.pipeline.components import autoencoders
+from warmkiln_service.pipeline.components.transformers import block_denoiser
+from warmkiln_service.pipeline.families.base import (
+    TRUE_CFG,
+    Defaults,
+    Family,
+    Task,
+    Traits,
+    as_texts,
+    channels_misfit,
+)
+
+_SIDE, _PATCH, _TOKENS = 1024, 2, 512
+_LIGHTNING_STEPS = 8
+_MLP = "transformer_blocks.*.img_mlp"
+
+
+def _traits(
+    usual: Defaults,
+    tasks: tuple[Task, ...],
+    references: int,
+    parts: Mapping[str, Any],
+    options: Mapping[str, Any],
+) -> Traits:
+    is_distilled, sigmas = options.get("distilled"), options.get("sample_sigmas")
+    usual = replace(usual, guidance_scale=1.0, steps=_LIGHTNING_STEPS) if is_distilled else usual
+    return Traits(
+        replace(usual, steps=len(sigmas)) if sigmas else usual,
+        _PATCH * autoencoders.pixels_per_latent(parts["vae"].config),
+        tasks,
+        "distilled" if is_distilled else "negative",
+        guidance_argument=TRUE_CFG,
+        references=references,
+        fixed_steps=bool(sigmas),
+    )
+
+
+def _room(pipeline: Any) -> int:
+    """It drops the template's start before it cuts."""
+    around = tokens_in(pipeline.tokenizer, pipeline.prompt_template_encode.format(""))
+    return _TOKENS - around + int(pipeline.prompt_template_encode_start_idx)
+
+
+QWEN_IMAGE = Family(
+    name="qwen-image",
+    classes=("QwenImagePipeline", "QwenImageImg2ImgPipeline", "QwenImageInpaintPipeline"),
+    pipelines={
+        "text": diffusers.QwenImagePipeline,
+        "image": diffusers.QwenImageImg2ImgPipeline,
+        "inpaint": diffusers.QwenImageInpaintPipeline,
+    },
+    denoiser=block_denoiser(diffusers.QwenImageTransformer2DModel),
+    decoder=replace(autoencoders.VAE_DECODER, kind=diffusers.AutoencoderKLQwenImage),
+    more=(replace(autoencoders.VAE_ENCODER, kind=diffusers.AutoencoderKLQwenImage),),
+    chat=ChatPrompt(_room),
+    traits=partial(_traits, Defaults(_SIDE, _SIDE, 4.0, 50), ("text", "image", "inpaint"), 0),
+    misfit=channels_misfit(_PATCH**2),
+    # With no negative prompt its pipelines leave guidance off. The model cards send a space.
+    conditions=partial(as_texts, no_negative=" "),
+    needs_range=True,
+)
+QWEN_IMAGE_EDIT = replace(
+    QWEN_IMAGE,
+    name="qwen-image-edit",
+    classes=("QwenImageEditPipeline", "QwenImageEditInpaintPipeline"),
+    pipelines={
+        "edit": diffusers.QwenImageEditPipeline,
+        "inpaint": diffusers.QwenImageEditInpaintPipeline,
+    },
+    chat=ChatPrompt(None),
+    traits=partial(_traits, Defaults(_SIDE, _SIDE, 4.0, 50), ("edit", "inpaint"), 1),
+)
+QWEN_IMAGE_EDIT_PLUS = replace(
+    QWEN_IMAGE_EDIT,
+    name="qwen-image-edit-plus",
+    classes=("QwenImageEditPlusPipeline",),
+    pipelines={"edit": diffusers.QwenImageEditPlusPipeline},
+    traits=partial(_traits, Defaults(_SIDE, _SIDE, 4.0, 40), ("edit",), 10),
+)
+QWEN_IMAGE_21 = replace(
+    QWEN_IMAGE_EDIT,
+    name="qwen-image-2.1",
+    classes=("QwenImage21Pipeline",),
+    pipelines=dict.fromkeys(("text", "edit"), diffusers.QwenImage21Pipeline),
+    denoiser=block_denoiser(diffusers.QwenImage21Transformer2DModel),
+    decoder=replace(autoencoders.VAE_DECODER, kind=diffusers.AutoencoderKLQwenImage21),
+    more=(replace(autoencoders.VAE_ENCODER, kind=diffusers.AutoencoderKLQwenImage21),),
+    traits=partial(_traits, Defaults(_SIDE, _SIDE, 1.0, 40), ("text", "edit"), 10),
+    misfit=channels_misfit(1),
+    checkpoint_options=("sample_sigmas",),
+    lora_names=(Renamed(_MLP, _MLP, {"gate_up": ("gate_layer", "proj")}),),
+)

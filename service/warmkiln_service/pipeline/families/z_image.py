@@ -1,0 +1,86 @@
+"""Z-Image, and its Turbo."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import diffusers
+import torch
+from torch import Tensor
+
+from warmkiln_service.backends.base import Tensors
+from warmkiln_service.models.lora.aliases import QKV, Renamed
+from warmkiln_service.pipeline.chat_prompts import ChatPrompt, chat_tokens
+from warmkiln_service.pipeline.components import autoencoders, blank_like
+from warmkiln_service.pipeline.components.transformers import block_denoiser
+from warmkiln_service.pipeline.families.base import (
+    Defaults,
+    Family,
+    Traits,
+    as_texts,
+    channels_misfit,
+)
+
+_SIDE, _PATCH, _TOKENS = 1024, 2, 512
+_TURBO_SHIFT = 3  # the base model's scheduler has 6, and nothing else tells them apart
+
+
+def _traits(parts: Mapping[str, Any], options: Mapping[str, Any]) -> Traits:
+    is_turbo = options.get("distilled", parts["scheduler"].config.get("shift") == _TURBO_SHIFT)
+    multiple = _PATCH * autoencoders.pixels_per_latent(parts["vae"].config)
+    return Traits(
+        Defaults(_SIDE, _SIDE, 0.0, 8) if is_turbo else Defaults(_SIDE, _SIDE, 5.0, 50),
+        multiple,
+        ("text", "image", "inpaint"),
+        "distilled" if is_turbo else "negative",
+        longest_side=min(parts["transformer"].config.axes_lens[1:]) * multiple,
+        guided_above=0,
+    )
+
+
+def _inputs(x: list[Tensor], t: Tensor, cap_feats: list[Tensor], **options: object) -> Any:
+    return {"x": x, "t": t, "cap_feats": cap_feats}
+
+
+def _forward(transformer: Any, inputs: Tensors) -> Tensors:
+    rows = list(inputs["x"]), inputs["t"], list(inputs["cap_feats"])
+    return {"output": torch.stack(transformer(*rows, return_dict=False)[0])}
+
+
+# Together, two prompts would need a mask, and so other plans and a slower kind of attention.
+_DENOISER = replace(
+    block_denoiser(diffusers.ZImageTransformer2DModel),
+    gather=_inputs,
+    run=_forward,
+    blank=blank_like("x"),
+    splits_guidance=True,
+)
+_ATTENTION = {"qkv": QKV, "out": "to_out.0", "q_norm": "norm_q", "k_norm": "norm_k"}
+
+Z_IMAGE = Family(
+    name="z-image",
+    classes=("ZImagePipeline", "ZImageImg2ImgPipeline", "ZImageInpaintPipeline"),
+    pipelines={
+        "text": diffusers.ZImagePipeline,
+        "image": diffusers.ZImageImg2ImgPipeline,
+        "inpaint": diffusers.ZImageInpaintPipeline,
+    },
+    denoiser=_DENOISER,
+    decoder=autoencoders.VAE_DECODER,
+    more=(autoencoders.VAE_ENCODER,),
+    chat=ChatPrompt(lambda it: _TOKENS - chat_tokens(it.tokenizer, enable_thinking=True)),
+    traits=_traits,
+    misfit=channels_misfit(1),
+    conditions=as_texts,
+    lora_names=(
+        *(
+            Renamed(f"{stack}.*.attention", f"{stack}.*.attention", _ATTENTION)
+            for stack in ("layers", "noise_refiner", "context_refiner")
+        ),
+        Renamed("", "", {"x_embedder": "all_x_embedder.2-1"}),
+        Renamed(
+            "final_layer", "all_final_layer.2-1", {n: n for n in ("linear", "adaLN_modulation.1")}
+        ),
+    ),
+    needs_range=True,
+)

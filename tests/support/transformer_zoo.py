@@ -1,0 +1,184 @@
+"""The transformer models with a LoRA each, their cases, and what diffusers alone draws for one."""
+
+import copy
+import functools
+import inspect
+import zlib
+
+import diffusers
+import torch
+from PIL import Image
+
+from tests.support import loras, transformer_models
+from tests.support.cases import HIRES, IMAGE, MASK, Case
+from tests.support.zoo import photo, seeded
+
+MODELS = tuple(transformer_models.PIPELINES)
+# Beside each model's own pipeline, which does text and edits.
+_PIPELINES = {
+    "ZImagePipeline": ("ZImageImg2ImgPipeline", "ZImageInpaintPipeline"),
+    "QwenImagePipeline": ("QwenImageImg2ImgPipeline", "QwenImageInpaintPipeline"),
+    "FluxPipeline": ("FluxImg2ImgPipeline", "FluxInpaintPipeline"),
+    "StableDiffusion3Pipeline": (
+        "StableDiffusion3Img2ImgPipeline",
+        "StableDiffusion3InpaintPipeline",
+    ),
+    "Flux2KleinPipeline": (None, "Flux2KleinInpaintPipeline"),
+    "FluxKontextPipeline": (None, "FluxKontextInpaintPipeline"),
+    "QwenImageEditPipeline": (None, "QwenImageEditInpaintPipeline"),
+}
+UNGUIDED = {"z-image-turbo": 0.0, "krea2-turbo": 0.0, "klein": 1.0}
+EDIT_ONLY = "qwen-edit", "qwen-edit-plus"
+# Their pipelines enlarge every reference to a megapixel, which takes seconds.
+MEGAPIXEL = (*EDIT_ONLY, "qwen-2.1", "kontext")
+LONG_PROMPT = "a blue square beside a yellow triangle, " * 3
+REFERENCE = {"reference_images": [photo((96, 64))]}
+
+
+class TransformerZoo:
+    def __init__(self, home):
+        self.home = home
+        self.pipeline = functools.cache(self._write)
+
+    def _write(self, model):
+        with seeded(zlib.crc32(model.encode())):
+            pipeline = transformer_models.make(model)
+            transformer_models.save(pipeline, self.home / model)
+            tensors = loras.trained(copy.deepcopy(pipeline.transformer), ["to_q", "to_v"])
+        loras.save(loras.in_peft_style({"transformer": tensors}), self.lora_file(model))
+        return pipeline
+
+    def lora_file(self, name):
+        return self.home / "loras" / f"{name}.safetensors"
+
+    def settings(self, *models):
+        for model in models:
+            self.pipeline(model)
+        return {"models": {m: str(self.home / m) for m in models}, "lora_dir": self.home / "loras"}
+
+    def draw(self, *, model, seed, hires=None, **request):
+        """Takes the client's options, and gives the image of that seed."""
+        if hires:
+            small = self._pass(model, seed, **request)
+            request |= hires | {"init_image": small}
+        raw = self._pass(model, seed, **request)
+        if "mask_image" not in request:
+            return raw
+        image, mask = (
+            request[name].resize(raw.size, Image.Resampling.LANCZOS)
+            for name in ("init_image", "mask_image")
+        )
+        return Image.composite(raw, image, mask.convert("1", dither=Image.Dither.NONE))
+
+    def _pass(self, model, seed, *, steps, loras=(), reference_images=(), **request):
+        size, task = (request["width"], request["height"]), len(request.keys() & {*IMAGE, *MASK})
+        pipeline = self._for_task(model, task - 1 if task else 0)
+        pictures = request.keys() & {"init_image", "mask_image"}
+        request |= {name: request[name].resize(size, Image.Resampling.LANCZOS) for name in pictures}
+        request |= {"image": request.pop("init_image")} if task else {}
+        if references := list(reference_images):
+            request["image_reference" if task else "image"] = (
+                references if references[1:] else references[0]
+            )
+        for each in loras:
+            pipeline.transformer = copy.deepcopy(pipeline.transformer)
+            pipeline.transformer.load_lora_adapter(self.lora_file(each["name"]), adapter_name="a")
+            pipeline.transformer.set_adapters("a", each["scale"])
+        request |= {"num_inference_steps": steps, "generator": torch.Generator().manual_seed(seed)}
+        if isinstance(pipeline, diffusers.ModularPipeline):
+            pipeline.guider = pipeline.guider.new(guidance_scale=request.pop("guidance_scale"))
+            return pipeline(**request, output="images")[0]
+        return pipeline(**_as_its_card_says(model, pipeline, request, task)).images[0]
+
+    def _for_task(self, model, task):
+        pipeline = copy.copy(self.pipeline(model))
+        if task:
+            kind = getattr(diffusers, _PIPELINES[type(pipeline).__name__][task - 1])
+            given = {**pipeline.config, **pipeline.components}
+            pipeline = kind(
+                **{n: given[n] for n in inspect.signature(kind).parameters if n in given}
+            )
+        pipeline.set_progress_bar_config(disable=True)
+        return pipeline
+
+
+def _as_its_card_says(model, pipeline, request, task):
+    if model.startswith("qwen"):
+        request["true_cfg_scale"] = request.pop("guidance_scale")
+        request.setdefault("negative_prompt", " ")
+    if model == "kontext":
+        request |= {"max_area": request["width"] * request["height"], "_auto_resize": not task}
+    if model == "klein-base" and "negative_prompt" in request:
+        request["negative_prompt_embeds"] = pipeline.encode_prompt(request.pop("negative_prompt"))[
+            0
+        ]
+    return request
+
+
+def request_for(model, **options):
+    usual = {
+        "model": model,
+        "prompt": "a red circle",
+        "seed": 7,
+        "steps": 3,
+        "width": 64,
+        "height": 64,
+    }
+    usual |= {"guidance_scale": UNGUIDED.get(model, 4.0)} | (
+        REFERENCE if model in EDIT_ONLY else {}
+    )
+    return usual | options
+
+
+def _cases():
+    def add(model, name, feature, **without):
+        cases[f"{model}:{name}"] = Case(request_for(model, **without), feature)
+
+    cases, turned = {}, photo((96, 64), turn=180)
+    for model in MODELS:
+        add(model, "prompt", {"prompt": LONG_PROMPT})
+        add(model, "lora", {"loras": [{"name": model, "scale": 1.5}]})
+        if model not in UNGUIDED:
+            add(model, "guidance", {"guidance_scale": 7.0}, guidance_scale=1.0)
+        if model not in (*UNGUIDED, "flux2", "flux", "kontext"):
+            add(model, "negative", {"negative_prompt": LONG_PROMPT})
+    for model in ("z-image", "z-image-turbo", "qwen-image", "flux", "sd3"):
+        add(model, "image", IMAGE)
+        add(model, "inpaint", MASK, **IMAGE)
+        add(model, "hires", HIRES, steps=4)
+    for model in ("flux2", "klein", "klein-base", *MEGAPIXEL):
+        add(model, "edit", {"reference_images": [turned]}, **REFERENCE)
+    for model in ("flux2", "klein", "qwen-edit-plus", "qwen-2.1"):
+        add(
+            model,
+            "edit-two",
+            {"reference_images": [photo((96, 64)), photo((64, 80), 90)]},
+            **REFERENCE,
+        )
+    for model in ("klein", "kontext"):
+        add(model, "inpaint", IMAGE | MASK)
+        add(
+            model,
+            "inpaint-reference",
+            {"reference_images": [photo((192, 128), 90)]},
+            **IMAGE,
+            **MASK,
+        )
+    whole = {"width": 1024, "height": 1024, "reference_images": [], "steps": 2}
+    add(
+        "qwen-edit",
+        "inpaint",
+        {"mask_image": MASK["mask_image"].rotate(180)},
+        **IMAGE,
+        **MASK,
+        **whole,
+    )
+    return cases
+
+
+CASES = _cases()
+QUICK_CASES = [
+    name
+    for name, case in CASES.items()
+    if "reference_images" not in case.request or case.request["model"] not in MEGAPIXEL
+]
