@@ -34,6 +34,15 @@ def settings(cache: str | None):
                 yield name or "exact", kiln, {"deep_cache_interval": interval}
 
 
+def summary(images: list[Image.Image], expected: list[Image.Image], asked: list[tuple]) -> str:
+    scores = list(map(psnr, images, expected))
+    right = sum(describe(image) == each for image, each in zip(images, asked, strict=True))
+    return (
+        f"{right} of {len(asked)} match the prompt; "
+        f"PSNR median {statistics.median(scores):.0f} dB, worst {min(scores):.0f} dB"
+    )
+
+
 def draw_sheet(rows: dict[str, list[Image.Image]], path: Path) -> None:
     sheet = Image.new("RGB", (LABEL + SHOWN * SIDE, len(rows) * SIDE), "white")
     for row, (name, images) in enumerate(rows.items()):
@@ -61,13 +70,7 @@ def main() -> None:
         for scheduler, expected in references.items():
             options |= {"scheduler": scheduler, "miss_policy": "wait"}
             images = [kiln.generate(text, seed=seed, **options).images[0] for seed, text in prompts]
-            scores = list(map(psnr, images, expected))
-            right = sum(describe(image) == each for image, each in zip(images, asked, strict=True))
-            print(
-                f"{name}, {scheduler} scheduler: {right} of {len(asked)} match the prompt; "
-                f"PSNR median {statistics.median(scores):.0f} dB, worst {min(scores):.0f} dB",
-                flush=True,
-            )
+            print(f"{name}, {scheduler} scheduler: {summary(images, expected, asked)}", flush=True)
             shown.setdefault(name, images)
     draw_sheet(shown, given.picture)
 

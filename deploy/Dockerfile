@@ -20,6 +20,8 @@ ENV EXTRAS=service,http,s3,tracing
 # CUDA's libraries come as wheels, and the driver from NVIDIA's container runtime.
 FROM system AS cuda
 ENV EXTRAS=cuda,http,s3,tracing NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and does not tell the linker.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 FROM ${DEVICE} AS packages
 # For a CPU, give the address of PyTorch's index of CPU wheels: it saves several GB.

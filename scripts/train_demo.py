@@ -2,6 +2,7 @@
 
     .venv/bin/python scripts/train_demo.py service/warmkiln_service/models/demo
 
+With --transformer it trains a small Z-Image on the demo's VAE, to measure what lossy options cost.
 All data is drawn here, and the run is seeded and counted in steps.
 """
 
@@ -19,12 +20,24 @@ from diffusers import (
     AutoencoderKL,
     DDPMScheduler,
     EulerAncestralDiscreteScheduler,
+    FlowMatchEulerDiscreteScheduler,
     StableDiffusionPipeline,
     UNet2DConditionModel,
+    ZImagePipeline,
+    ZImageTransformer2DModel,
 )
 from PIL import Image, ImageDraw
 from tokenizers.pre_tokenizers import ByteLevel
-from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
+from transformers import (
+    CLIPTextConfig,
+    CLIPTextModel,
+    CLIPTokenizer,
+    Qwen2Tokenizer,
+    Qwen3Config,
+    Qwen3Model,
+)
+
+from warmkiln_service.models.sources import DEMO_FOLDER
 
 COLOURS = {
     "red": (220, 40, 40),
@@ -229,14 +242,60 @@ def train_denoiser(
     return unet.eval(), text_encoder.eval()
 
 
+def train_transformer(steps: int) -> ZImagePipeline:
+    """It draws only at 128x128, and knows only the twelve plain prompts."""
+    vae = AutoencoderKL.from_pretrained(DEMO_FOLDER / "vae", dtype=torch.float32)
+    vae.register_to_config(shift_factor=0.0)
+    letters = {each: at for at, each in enumerate(["<|endoftext|>", *sorted(ByteLevel.alphabet())])}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
+    text = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, **heads}
+    sizes = {"dim": 96, "n_heads": 3, "n_kv_heads": 3, "n_layers": 6, "n_refiner_layers": 1}
+    pipeline = ZImagePipeline(
+        transformer=ZImageTransformer2DModel(
+            in_channels=4, cap_feat_dim=64, axes_dims=[8, 12, 12], rope_theta=32.0, **sizes
+        ),
+        text_encoder=Qwen3Model(Qwen3Config(vocab_size=len(letters), **text)),  # never trained
+        tokenizer=Qwen2Tokenizer(letters, [], chat_template="{{ messages[0].content }}."),
+        vae=vae,
+        scheduler=FlowMatchEulerDiscreteScheduler(shift=2.0),
+    )
+    transformer, subjects = pipeline.transformer, [Subject.at_random() for _ in range(2400)]
+    for name, each in transformer.named_parameters():
+        if "pad_token" in name or "adaLN" in name:
+            torch.nn.init.normal_(each, std=0.02)
+    with torch.no_grad():
+        latents = torch.cat([vae.encode(s.draw(128, 128)[None]).latent_dist.mean for s in subjects])
+        prompts = ["", *(f"a {colour} {shape}" for colour in COLOURS for shape in SHAPES)]
+        encoded = pipeline.encode_prompt(list(prompts), do_classifier_free_guidance=False)[0]
+    captions = dict(zip(prompts, encoded, strict=True))
+
+    def next_loss() -> torch.Tensor:
+        chosen = random.sample(range(len(subjects)), 16)
+        clean = latents[chosen, :, None] * vae.config.scaling_factor
+        clean = clean.flip(-1) if random.random() < 0.5 else clean
+        told = (f"a {subjects[at].colour} {subjects[at].shape}" for at in chosen)
+        features = [captions[each if random.random() > 0.1 else ""] for each in told]
+        signal, noise = torch.rand(len(chosen)) ** 1.8, torch.randn_like(clean)
+        noisy = noise.lerp(clean, signal.view(-1, 1, 1, 1, 1))
+        predicted = torch.stack(transformer(list(noisy), signal, features).sample)
+        return F.mse_loss(predicted, clean - noise)
+
+    optimise("transformer", transformer.parameters(), next_loss, 2e-3, steps)
+    return pipeline
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description="Train the bundled demo model.")
     parser.add_argument("out", type=Path, help="the diffusers folder to write")
     parser.add_argument("--vae-steps", type=int, default=2250)
     parser.add_argument("--denoiser-steps", type=int, default=4200)
+    parser.add_argument("--transformer", action="store_true", help="train that, and not the demo")
     arguments = parser.parse_args()
     random.seed(0)
     torch.manual_seed(0)
+    if arguments.transformer:
+        train_transformer(arguments.denoiser_steps).save_pretrained(arguments.out)
+        return
     tokenizer = make_tokenizer()
     vae = train_vae(arguments.vae_steps)
     unet, text_encoder = train_denoiser(vae, tokenizer, arguments.denoiser_steps)

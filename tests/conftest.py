@@ -1,6 +1,6 @@
 import os
 import shutil
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 from hypothesis import settings
@@ -89,6 +89,20 @@ def graph_compiler(monkeypatch):
     fake.may_finish.set()
     fake.install(monkeypatch)
     return fake
+
+
+@pytest.fixture
+def block_replica(graph_compiler, transformer_zoo, tmp_path):
+    """Starts replicas with block plans on one data directory, so they share its cache."""
+    from tests.support.servers import inference_server
+
+    @contextmanager
+    def start(*models, **changes):
+        settings = transformer_zoo.settings(*models) | {"components": ["denoiser"]} | changes
+        with inference_server(tmp_path, **settings) as address, Client(address) as kiln:
+            yield kiln
+
+    return start
 
 
 @pytest.fixture

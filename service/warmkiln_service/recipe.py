@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 Precision = Literal["fp32", "bf16", "fp16"]
-Quantization = Literal["int8_weights", "int8_dynamic", "int4_weights"]
+Quantization = Literal["int8_weights", "int8_dynamic", "int4_weights", "fp8"]
 # What runs the graph: inductor on a CPU or on a GPU, a runtime of ONNX, or any other compiler.
 Target = Literal["cpu", "gpu", "onnx", "other"]
 

@@ -4,18 +4,20 @@ import dataclasses
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 
+import onnx
 import pytest
 import torch
+from diffusers.models.attention_processor import Attention
 from torch import nn
 
 from tests.support.cases import CASES, lora, request_for
 from tests.support.checkpoints import edit_json
-from tests.support.graphs import error
+from tests.support.graphs import error, on_meta
 from tests.support.pictures import EQUAL_DB, describe, oracle, outcomes, psnr
 from tests.support.servers import cache_server, inference_server
 from warmkiln import BuildFailedError, CacheClient, Client
 from warmkiln_service.backends import open_backends
-from warmkiln_service.backends.base import BuildSpec
+from warmkiln_service.backends.base import BuildSpec, ShapeRange
 from warmkiln_service.backends.interface import Interface
 from warmkiln_service.backends.onnx import weight_slots
 from warmkiln_service.backends.onnxruntime.providers import PROVIDERS, OnnxRuntimeOptions
@@ -108,6 +110,35 @@ def test_tensorrt_finds_every_weight_by_name_for_a_refit(small):
     names = list(weight_slots(interface))
     assert names == [f"weight/{name}" for name in layers(32, 2).state_dict()]
     assert all(map(builder.network.are_weights_marked_refittable, names))
+
+
+def test_an_exact_graph_leaves_no_sizes_to_work_out(tmp_path):
+    backend, given = open_backends(CPU, {})["onnxruntime"], torch.randn(2, 8, 3, 5)
+    (module := nn.GroupNorm(4, 8).requires_grad_(False)).weight.normal_()
+    module.bias.normal_()
+    recipe = backend.adapt(Recipe(), "")
+    build_spec = BuildSpec(on_meta(module), call_with_x, {"x": given.shape}, recipe)
+    backend.build(build_spec, tmp_path, tmp_path)
+    operators = {each.op_type for each in onnx.load(tmp_path / "graph.onnx").graph.node}
+    assert operators == {"Reshape", "InstanceNormalization", "Mul", "Add"}
+    engine = backend.bind(backend.load(tmp_path), Weights(module))
+    assert error(engine({"x": given})["output"], module(given)) < 1e-5
+
+
+def call_with_x(module, inputs):
+    return {"output": module(inputs["x"])}
+
+
+@pytest.mark.slow
+def test_tensorrt_builds_a_real_vaes_attention_over_a_profile(tmp_path):
+    options = {"tensorrt": {"package": "tensorrt_rtx", "weights": "inputs"}}
+    backend = open_backends(CPU, options)["tensorrt"]
+    module = on_meta(Attention(512, heads=1, dim_head=512).requires_grad_(False))
+    sizes = ShapeRange(*({"x": (1, tokens, 512)} for tokens in (1024, 16384, 4096)))
+    recipe = backend.adapt(Recipe(for_profile=True), "")
+    build_spec = BuildSpec(module, call_with_x, sizes.traced, recipe, shape_range=sizes)
+    backend.build(build_spec, tmp_path, tmp_path)
+    assert (tmp_path / "engine.plan").stat().st_size > 10_000
 
 
 @pytest.mark.filterwarnings("ignore:Specified provider")

@@ -21,6 +21,7 @@ from warmkiln_service.backends.blocks import build_blocks
 from warmkiln_service.backends.exporting import rewritten, traced
 from warmkiln_service.engines import assignment, setup
 from warmkiln_service.models.architecture import architecture_of, without_weights
+from warmkiln_service.models.packed_layers import with_packed_layers
 from warmkiln_service.pipeline.families import FAMILIES
 
 
@@ -97,7 +98,7 @@ class GraphCompiler(FakeCompiler):
     """It has block plans too: the real export and rewrites, whose graphs PyTorch then runs."""
 
     capabilities: BackendCapabilities = field(
-        default_factory=lambda: BackendCapabilities(frees_sizes=True)
+        default_factory=lambda: BackendCapabilities(frees_sizes=True, unpacks=True)
     )
     target: str = "cpu"
     calls: int = 0  # of block plans
@@ -111,6 +112,7 @@ class GraphCompiler(FakeCompiler):
         if spec.blocks:
             blocks = json.loads(json.dumps([each.for_worker() for each in spec.blocks.planned]))
             module = without_weights(type(spec.module), architecture_of(spec.module))
+            module = with_packed_layers(module, spec.packings)
             with tempfile.TemporaryDirectory(dir=destination.parent) as scratch:
                 exporter = SimpleNamespace(build=self._export)
                 build_blocks(exporter, module, blocks, spec.recipe, destination, Path(scratch))

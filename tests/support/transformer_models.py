@@ -93,7 +93,7 @@ def _z_image(shift):
     )
 
 
-def _flux2(kind, text_encoder, **options):
+def _flux2(kind, text_encoder, heads=2, **options):
     transformer = alive(
         diffusers.Flux2Transformer2DModel,
         in_channels=32,
@@ -102,7 +102,7 @@ def _flux2(kind, text_encoder, **options):
         joint_attention_dim=3 * WIDTH,
         axes_dims_rope=(4, 4, 4, 4),
         guidance_embeds=kind is diffusers.Flux2Pipeline,
-        **_HEADS,
+        **_HEADS | {"num_attention_heads": heads},
     )
     scheduler = _FLOW(use_dynamic_shifting=True)
     return kind(scheduler, _flux2_vae(), text_encoder(), tokenizer(), transformer, **options)
@@ -225,11 +225,13 @@ PIPELINES = {
     "chroma": _chroma,
     "ernie": _ernie,
 }
+# Its rows are as long as the blocks of GGUF's K types.
+_OTHERS = {"klein-wide": partial(_KLEIN, heads=16, is_distilled=True)}
 
 
 def make(name):
     """Fresh weights barely heed the prompt or a picture, so some are made larger."""
-    pipeline = PIPELINES[name]()
+    pipeline = (PIPELINES | _OTHERS)[name]()
     gains = {"norm_q": 3, "norm_added_k": 1.5, "to_v": 2, "add_v_proj": 2, "proj_out": 2}
     with torch.no_grad():
         for path, weight in pipeline.transformer.named_parameters():

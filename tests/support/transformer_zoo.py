@@ -27,7 +27,7 @@ _PIPELINES = {
     "FluxKontextPipeline": (None, "FluxKontextInpaintPipeline"),
     "QwenImageEditPipeline": (None, "QwenImageEditInpaintPipeline"),
 }
-UNGUIDED = {"z-image-turbo": 0.0, "krea2-turbo": 0.0, "klein": 1.0}
+UNGUIDED = {"z-image-turbo": 0.0, "krea2-turbo": 0.0, "klein": 1.0, "klein-wide": 1.0}
 EDIT_ONLY = "qwen-edit", "qwen-edit-plus"
 # Their pipelines enlarge every reference to a megapixel, which takes seconds.
 MEGAPIXEL = (*EDIT_ONLY, "qwen-2.1", "kontext")
@@ -69,6 +69,17 @@ class TransformerZoo:
             for name in ("init_image", "mask_image")
         )
         return Image.composite(raw, image, mask.convert("1", dither=Image.Dither.NONE))
+
+    def draw_with(self, weights, part="transformer", **request):
+        """As if the part had these weights."""
+        pipeline = self.pipeline(request["model"])
+        own = getattr(pipeline, part)
+        vars(pipeline)[part] = changed = copy.deepcopy(own)
+        try:
+            assert not changed.load_state_dict(weights, strict=False).unexpected_keys
+            return self.draw(**request)
+        finally:
+            vars(pipeline)[part] = own
 
     def _pass(self, model, seed, *, steps, loras=(), reference_images=(), **request):
         size, task = (request["width"], request["height"]), len(request.keys() & {*IMAGE, *MASK})

@@ -59,6 +59,7 @@ class GenerateOptions(TypedDict, total=False):
     png_text: bool | None
     timestep_spacing: str | None
     guidance_rescale: float | None
+    step_cache_threshold: float | None
     skip_defaults: Sequence[str] | None
 
 
@@ -91,6 +92,7 @@ class Generation:
     blocked: list[bool | None] = field(default_factory=list)
     lora_hashes: dict[str, str] = field(default_factory=dict)
     attempts: int = 1  # how often this client sent it
+    skipped_steps: float = 0  # by the step cache
 
 
 def generate_request(
@@ -199,6 +201,7 @@ class Reply:
             replica=done.replica,
             model_hash=done.model_hash,
             lora_hashes=dict(done.lora_hashes),
+            skipped_steps=done.skipped_steps,
             blocked=[
                 each.safety == inference_pb2.SAFETY_BLOCKED if each.safety else None
                 for each in done.images

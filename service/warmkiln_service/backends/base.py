@@ -86,7 +86,9 @@ class BackendCapabilities:
     starts_cold: bool = False  # an engine's first call is slow, so no request should make it
     traces_in_server: bool = False  # and holds up other requests
     copies_weights: bool = False
+    builds_with_weights: bool = False  # made-up ones, of the real sizes
     frees_sizes: bool = False  # it builds block plans, and VAE plans for any size
+    unpacks: bool = False  # its plans widen packed weights
     shared: tuple[Shared, ...] = ()
 
 
@@ -104,8 +106,8 @@ def refuse_quantization(backend: str, recipe: Recipe, **methods: tuple[Quantizat
                 raise FailedPreconditionError(f"quantize needs {library}, and {unavailable}")
             return
     raise FailedPreconditionError(
-        f"quantize has {recipe.quantization}, which {backend} lacks here: on a CPU, inductor has "
-        "int8_weights and int8_dynamic, and openvino has int8_weights and int4_weights"
+        f"quantize has {recipe.quantization}, which {backend} lacks here: inductor has fp8, and "
+        "on a CPU int8_weights and int8_dynamic, and openvino has int8_weights and int4_weights"
     )
 
 

@@ -111,9 +111,10 @@ def _placed_modules(
     for part, (kind, source) in sources.items():
         precision_for = partial(rule.of, layout.family, layout.family.main_component(part))
         parts[part], files[part] = _empty_part(kind, source, precision_for)
-    for part, storage in placing.storage_of(layout.family, parts, own).items():
+    for part, storage in (stored := placing.storage_of(layout.family, parts, own)).items():
         weights = parts[part].weights
         parts[part] = replace(parts[part], weights=weights and as_if_narrowed(weights, storage))
+    parts = placing.with_packed_layers(layout.family, parts, rule, stored)
     placed_modules = placing.place_modules(name, layout.family, parts, rule, own, limits)
     return layout.family, placed_modules, files
 

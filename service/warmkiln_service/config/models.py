@@ -18,7 +18,8 @@ NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 MAX_GUIDANCE_SCALE = 100
 MAX_MASK_BLUR = 256
 Spacing = Literal["leading", "trailing", "linspace"]
-_PLACES = ("source", "config", "prior", "vae")
+TEXT_ENCODERS = "text_encoder", "text_encoder_2", "text_encoder_3"
+_PLACES = ("source", "config", "prior", "vae", *TEXT_ENCODERS)
 
 
 def _for_every_component(value: object) -> object:
@@ -47,6 +48,10 @@ class ModelSettings(OffloadSettings, frozen=True):
     config: str = ""  # for a single file
     prior: str = ""
     vae: str = ""
+    # Files in place of the model's own weights.
+    text_encoder: str = ""
+    text_encoder_2: str = ""
+    text_encoder_3: str = ""
     prediction_type: Literal["epsilon", "v_prediction"] | None = None
     distilled: bool | None = None
     # These are the server's own unless they are set.

@@ -180,7 +180,7 @@ class Settings(
     ] = Field(
         default_factory=dict,
         description="lossy: COMPONENT=METHOD, with commas between: "
-        "int8_weights, int8_dynamic or int4_weights",
+        "fp8, int8_weights, int8_dynamic or int4_weights",
     )
     quantize_layers: Literal["faster", "all"] = Field(
         default="faster", description="faster: only those that are timed as faster in int8; or all"
@@ -216,7 +216,9 @@ class Settings(
     miss_build_seconds_per_hour: Count = _limit(1800, "building that only Generate asked for")
     max_engines: Count = _limit(256, "engines kept loaded")
     max_cached_prompts: Count = _limit(256, "embeddings kept, each of up to 75 tokens")
-    exact_after_requests: Count = _limit(3, "requests on a profile before their shape is built")
+    exact_after_requests: Count = _limit(
+        3, "requests before a shape gets its exact engine, or LoRAs are merged"
+    )
     build_timeout_seconds: Count = _limit(3600, "when a build counts as hung")
     build_retry_seconds: Count = _limit(600, "the wait after a failed build, doubled each time")
     build_lease_seconds: Annotated[Count, Field(le=MAX_LEASE_SECONDS)] = _limit(

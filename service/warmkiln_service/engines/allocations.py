@@ -47,8 +47,8 @@ def engine_allocation(
 def build_reservation(spec: EngineSpec, backend: Backend[Any]) -> Reservation:
     placed, device = spec.placed, spec.model.device
     in_fp32 = placed.size * 4 // spec.bytes_a_value
-    has_weights = spec.recipe.baked or (backend.capabilities.copies_weights and device.type != RAM)
-    items = [Item(object(), RAM, _COMPILER_BYTES + (2 * in_fp32 if has_weights else 0))]
+    made_up = placed.size if backend.capabilities.builds_with_weights else 0
+    items = [Item(object(), RAM, _COMPILER_BYTES + (2 * in_fp32 if spec.recipe.baked else made_up))]
     if device.type != RAM:  # kernels are timed there, on tensors of the real sizes
         items.append(Item(object(), str(device), largest_block(spec) or placed.size))
     allocation = Allocation(replace(placed.label, kind="build"), frozenset(items), lambda: None)

@@ -75,7 +75,14 @@ class EngineUse:
 
     @property
     def rewrites(self) -> Mapping[str, int]:
-        return self.plan.choices.rewrites if self.plan else {}
+        weights = self.spec.call.part.weights
+        rounded = {"fp8_weights": len(weights.unrounded)} if weights and weights.unrounded else {}
+        return self.plan.choices.rewrites if self.plan else rounded
+
+    @property
+    def lora_method(self) -> str:
+        has_factors = self.plan and self.spec.takes_factors
+        return "" if not self.loras else "factors" if has_factors else "merged"
 
 
 @dataclass(frozen=True)

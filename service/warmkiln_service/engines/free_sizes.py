@@ -12,7 +12,9 @@ _TRACED_SIDE = 1024  # a GPU's kernels are tuned for it
 
 
 def of_blocks(spec: EngineSpec, blocks: BlockSpecs) -> EngineSpec:
-    return replace(at_any_size(spec, "rows,tokens", blocks.key_fields), blocks=blocks)
+    plain = at_any_size(spec, "rows,tokens", blocks.key_fields)
+    factored = at_any_size(spec, "rows,tokens", blocks.factored.key_fields | {"loras": "factors"})
+    return replace(plain, blocks=blocks, factored=replace(factored, blocks=blocks.factored))
 
 
 def of_vae(spec: EngineSpec, exact: EngineSpec) -> EngineSpec:

@@ -1,7 +1,7 @@
 """What names a plan and an engine. A new setting belongs here unless it cannot change the plan."""
 
 import hashlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import version
@@ -19,6 +19,7 @@ from warmkiln_service.backends.base import ShapeRange
 from warmkiln_service.backends.blocks import BlockSpecs
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.models.architecture import architecture_of
+from warmkiln_service.models.packed_layers import Packing
 from warmkiln_service.models.parts import digest_config
 from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.pipeline.calls import Call
@@ -40,6 +41,11 @@ _PLAN_SOURCES = (
     "pipeline/shape.py",
     "recipe.py",
     "models/architecture.py",
+    "models/fp8.py",
+    "models/gguf_types.py",
+    "models/lora/factors.py",
+    "models/packed_layers.py",
+    "models/packed_tensors.py",
     "models/precision.py",
     "engines/build/worker.py",
 )
@@ -65,9 +71,8 @@ class EngineSpec:
     # If its plan serves any size: the fields that only the engine's key has values for.
     sizes: Key = field(default_factory=dict)
     blocks: BlockSpecs | None = None  # for a plan of blocks
-    exact: "EngineSpec | None" = (
-        None  # a faster plan for its shape alone, if the shape keeps coming
-    )
+    exact: "EngineSpec | None" = None  # a faster plan for its shape alone, if that keeps coming
+    factored: "EngineSpec | None" = None  # the same block plans, taking LoRAs' factors
 
     @property
     def candidates(self) -> tuple["EngineSpec", ...]:
@@ -84,6 +89,21 @@ class EngineSpec:
     @property
     def module(self) -> Any:
         return self.call.part.value
+
+    @property
+    def packings(self) -> Mapping[str, Packing]:
+        return self.call.part.weights.packings if self.call.part.weights else {}
+
+    @property
+    def takes_factors(self) -> bool:
+        return "loras" in self.plan_key
+
+    def takes_changes_at(self, paths: Collection[str]) -> bool:
+        """Whether these layers are outside its plans, so that they may run code of their own."""
+        if not self.blocks:
+            return not paths
+        planned = tuple(f"{each}." for each in self.blocks.by_path)
+        return not any(each.startswith(planned) for each in paths)
 
     @property
     def has_engine(self) -> bool:
@@ -167,9 +187,10 @@ def spec_for(call: Call, recipe: Recipe, environment: Key) -> EngineSpec:
         for name, value in architecture_of(module).items()
         if name not in component.inert_config
     }
-    if (
-        shape.width or component.name == "vae_encoder"
-    ):  # these turn a size in pixels into the sizes of tensors
+    if call.part.weights and call.part.weights.packings:
+        config["packings"] = call.part.weights.packings
+    if shape.width or component.name == "vae_encoder":
+        # These turn a size in pixels into the sizes of tensors.
         numbers = {k: v for k, v in call.model.options.items() if isinstance(v, float)}
         config |= {"latent_scale": call.model.latent_scale, **numbers}
     fields = {
@@ -188,7 +209,9 @@ def spec_for(call: Call, recipe: Recipe, environment: Key) -> EngineSpec:
         "rewrites": ",".join(rewrite.name for rewrite in enabled(recipe)),
         "quantization": "none",
     }
-    if recipe.quantization:
+    if recipe.quantization == "fp8":
+        fields["quantization"] = "fp8"
+    elif recipe.quantization:
         fields["quantization"] = f"{recipe.quantization}, {recipe.quantize_layers} layers"
         library = "nncf" if recipe.target == "onnx" else "torchao"
         fields[f"{library}_version"] = version(library)

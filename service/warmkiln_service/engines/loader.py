@@ -126,7 +126,7 @@ class EngineLoader:
 
     async def check(self, spec: EngineSpec, opened: OpenedPlan) -> Engine:
         """Raises BuildFailedError if its result is too far from eager PyTorch's."""
-        error = await self._relative_error(spec, opened.plan, opened.engine)
+        error = await self._relative_error(spec, opened.engine)
         return Engine(opened.plan, opened.engine, error, time.monotonic() - opened.started)
 
     def _backend(self, spec: EngineSpec) -> Backend[Any]:
@@ -160,11 +160,9 @@ class EngineLoader:
                     await asyncio.wrap_future(self._device_thread.submit(partial(warm, spec, run)))
         await self._tidy(spec, engine)
 
-    async def _relative_error(
-        self, spec: EngineSpec, plan: Plan, engine: Allocation[Runner]
-    ) -> float:
+    async def _relative_error(self, spec: EngineSpec, engine: Allocation[Runner]) -> float:
         """Eager PyTorch streams its layers, so that the weights are not in memory twice."""
-        placed, is_quantized = spec.placed, bool({"int8", "int4"} & plan.choices.rewrites.keys())
+        placed = spec.placed
         reference = await asyncio.to_thread(spec.call.placed_at, "fp32")
         working = working_bytes(spec.call, 4)
 
@@ -185,7 +183,7 @@ class EngineLoader:
         try:
             async with reserving(self._residency, reservation):
                 run = await asyncio.to_thread(engine.value)
-                check = partial(verify, spec, eager, run, is_quantized)
+                check = partial(verify, spec, eager, run)
                 return await asyncio.wrap_future(self._device_thread.submit(check))
         finally:
             await asyncio.to_thread(self._residency.dismiss, lifetimes)

@@ -144,6 +144,16 @@ class EngineManager:
                 for spec in [winner] if winner else asked.candidates:
                     report(await self._sources.resolver.inspect(spec))
 
+    async def offers(self, spec: EngineSpec, or_builds: bool) -> bool:
+        """Whether an engine that a request can do without needs no build."""
+        if spec.eager_reason:
+            return False
+        with _reporting_warnings(lambda event: None):
+            found = self._registry.use(spec) or await self._sources.resolver.find(spec)
+        if isinstance(found, EngineMiss) and or_builds:
+            self._build_in_background(found)
+        return isinstance(found, EngineUse)
+
     def batch_engines(self, spec: EngineSpec, has_loras: bool) -> dict[int, EngineUse]:
         """The loaded engines on which a denoiser's calls can share a batch, by its size."""
         if spec.call.component.name != "denoiser" or not spec.has_engine:

@@ -62,7 +62,9 @@ class EnginePlanner:
         return list({spec.digest: spec for spec in chosen}.values())
 
     def to_compile(self, request_shape: RequestShape, with_encoder: bool) -> list[EngineSpec]:
+        has_loras, request_shape = request_shape.has_loras, replace(request_shape, has_loras=False)
         specs, tasks = list(self.of(request_shape)), request_shape.model.traits.tasks
+        specs += [s.factored for s in specs if s.factored and (has_loras or self._cannot_merge(s))]
         if (
             with_encoder
             and request_shape.task == "text"
@@ -99,8 +101,17 @@ class EnginePlanner:
             return None
         call = replace(earlier.call, model=model, part=part)
         spec = self._spec(call, earlier.profile, earlier.shape_range)
+        spec = spec.factored or spec if earlier.takes_factors else spec
         is_alike = spec.key["architecture"] == earlier.key["architecture"]
         return spec if is_alike and spec.has_engine else None
+
+    def _cannot_merge(self, spec: EngineSpec) -> bool:
+        """Whether the server offers LoRAs that would need the plans for factors."""
+        settings, placed = self._selection.settings, spec.placed
+        is_packed = bool(placed.weights and spec.packings.keys() - placed.weights.unrounded.keys())
+        # Merged copies get half of the room that is left.
+        has_no_room = placed.size > (placed.budget - placed.size) // 2
+        return bool(settings.loras or settings.lora_dir) and (is_packed or has_no_room)
 
     def _prepare(self, model: Model) -> None:
         """Keeps the backends that can serve its family, and finds its blocks."""
@@ -143,7 +154,7 @@ class EnginePlanner:
         if backends and self._selection.compiles(call.model, call.component):
             # With a reason, a backend here can build the plan and cannot run it.
             specs = (self._on(each, call, profile, shape_range) for each in backends)
-            reasons = [(replace(s, eager_reason=eager_reason), self._why_not(s)) for s in specs]
+            reasons = [(_with_reason(each, eager_reason), self._why_not(each)) for each in specs]
             if able := [spec for spec, reason in reasons if not reason]:
                 return replace(able[0], alternatives=tuple(able[1:]))
             eager_reason = reasons[0][1]
@@ -153,9 +164,15 @@ class EnginePlanner:
     def _why_not(self, spec: EngineSpec) -> str:
         if spec.blocks:
             return unavailable_reason(spec.placed, spec.blocks)
+        if spec.packings and not self._unpacks(spec):
+            return f"its weights are stored narrow, and {spec.backend} cannot widen them"
         found = self._blocks.get((spec.model.name, spec.backend))
         is_untraced = isinstance(found, str) and spec.call.component.name == "denoiser"
         return str(found) if is_untraced else spec.placed.engine_unavailable_reason()
+
+    def _unpacks(self, spec: EngineSpec) -> bool:
+        own = self._backends[spec.model.name]
+        return next(each for each in own if each.name == spec.backend).capabilities.unpacks
 
     def _on(
         self,
@@ -197,3 +214,8 @@ class EnginePlanner:
 
         shared = tuple((key_of(each), each.files) for each in backend.capabilities.shared)
         return replace(keyed(backend.name), shared=shared)
+
+
+def _with_reason(spec: EngineSpec, eager_reason: str) -> EngineSpec:
+    factored = spec.factored and replace(spec.factored, eager_reason=eager_reason)
+    return replace(spec, eager_reason=eager_reason, factored=factored)

@@ -8,7 +8,7 @@ import torch
 
 from warmkiln.errors import FailedPreconditionError, InvalidArgumentError, quoted, suggestion
 from warmkiln_service.backends.base import Backend, BackendCapabilities
-from warmkiln_service.config.models import ModelSettings
+from warmkiln_service.config.models import TEXT_ENCODERS, ModelSettings
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.components import Component
@@ -18,8 +18,6 @@ from warmkiln_service.pipeline.placing import precision_of
 from warmkiln_service.pipeline.precisions import PrecisionRule
 from warmkiln_service.recipe import Precision, Recipe
 from warmkiln_service.rewrites import EXACT
-
-_TEXT_ENCODERS = "text_encoder", "text_encoder_2", "text_encoder_3"
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,11 @@ class Selection:
         able = capabilities.fast_elsewhere or tuple(
             p for p in self.fast if p in capabilities.precisions
         )
-        return PrecisionRule(asked, self.fast, able, own.components or ())
+        compiled, methods = own.components or (), self.settings.quantize if backends else {}
+        in_fp8 = [name for name in compiled if methods.get(name) == "fp8"]
+        widens = backends and not capabilities.unpacks
+        widened = [name for name in compiled if widens or methods.get(name, "fp8") != "fp8"]
+        return PrecisionRule(asked, self.fast, able, compiled, widened, in_fp8)
 
     def recipe(self, call: Call, backend: Backend[Any] | None = None) -> Recipe:
         """With no backend, for eager PyTorch."""
@@ -95,12 +97,17 @@ def select(settings: Settings, device: torch.device, fast: tuple[Precision, ...]
     usual = settings
     # A GPU runs a text encoder's small kernels faster than eager PyTorch can launch them.
     if device.type != "cpu" and "components" not in settings.model_fields_set:
-        usual = settings.model_copy(update={"components": (*settings.components, *_TEXT_ENCODERS)})
+        usual = settings.model_copy(update={"components": (*settings.components, *TEXT_ENCODERS)})
     models = {name: usual.of_model(name) for name in settings.models}
     for name, model in models.items():
         _check_names(f"models.{name}.components", model.components or (), COMPONENT_NAMES)
         _check_names(f"models.{name}.precision", model.precision, ("default", *COMPONENT_NAMES))
-    for name in settings.quantize:
+    for name, method in settings.quantize.items():
+        if method == "fp8" and name not in ("denoiser", *TEXT_ENCODERS):
+            raise InvalidArgumentError(
+                f"quantize has fp8 for {name}: use it for the denoiser or a text encoder",
+                field="quantize",
+            )
         if not any(name in (model.components or ()) for model in models.values()):
             raise InvalidArgumentError(
                 f"quantize has {name}, and only engines are quantised: add it to components",

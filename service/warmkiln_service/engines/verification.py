@@ -17,31 +17,33 @@ from warmkiln_service.backends.blocks import BlockSpec, run_block
 from warmkiln_service.engines.free_sizes import vae_examples
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.memory.block_engine import BlockEngine
-from warmkiln_service.memory.materialized import filled
+from warmkiln_service.models.module_copies import filled
 from warmkiln_service.models.weights import InnerWeights
 from warmkiln_service.recipe import Precision
+from warmkiln_service.rewrites.fp8 import rounding_to_fp8
 from warmkiln_service.rewrites.int8 import RoundedToInt8
 
 TOLERANCE = 1e-3
 _TF32_DROPPED_BITS = 13
 
+Rounding = Callable[[nn.Module], AbstractContextManager[Any]]
 EagerModule = Callable[[Precision], AbstractContextManager[nn.Module]]
 
 
 @dataclass(frozen=True)
 class _Trial:
     engine: Callable[[], Tensors]
-    eager: Callable[[Precision], Tensors]
+    eager: Callable[[Precision, Rounding], Tensors]
 
 
-def verify(spec: EngineSpec, eager: EagerModule, engine: Runner, is_quantized: bool) -> float:
+def verify(spec: EngineSpec, eager: EagerModule, engine: Runner) -> float:
     """The engine's relative error. Runs modules, so call it on the device thread."""
-    return max(_verify(spec, each, is_quantized) for each in _trials(spec, eager, engine))
+    return max(_verify(spec, each) for each in _trials(spec, eager, engine))
 
 
 def _trials(spec: EngineSpec, eager: EagerModule, engine: Runner) -> Iterator[_Trial]:
-    def in_eager(inputs: Tensors, precision: Precision) -> Tensors:
-        with eager(precision) as module:
+    def in_eager(inputs: Tensors, precision: Precision, rounding: Rounding) -> Tensors:
+        with eager(precision) as module, rounding(module):
             return spec.call.component.run_eager(module, precision, inputs)
 
     if isinstance(engine, BlockEngine):
@@ -74,13 +76,16 @@ def _block_trials(spec: EngineSpec, engine: BlockEngine) -> Iterator[_Trial]:
         finally:
             engine.end_call()
 
-    def in_eager(block: BlockSpec, inputs: Tensors, precision: Precision) -> Tensors:
+    def in_eager(
+        block: BlockSpec, inputs: Tensors, precision: Precision, rounding: Rounding
+    ) -> Tensors:
         own = InnerWeights(weights, block.paths[0])
         module = filled(
             own.meta_module, {name: own.stored(name, precision) for name in own.sources}
         )
         given = _in_fp32(inputs) if precision == "fp32" else inputs
-        return _in_fp32(run_block(block.arguments, module, given))
+        with rounding(module):
+            return _in_fp32(run_block(block.arguments, module, given))
 
     for block in spec.blocks.planned:
         for example in block.examples:
@@ -92,12 +97,8 @@ def _in_fp32(tensors: Tensors) -> Tensors:
     return {n: each.float() if each.is_floating_point() else each for n, each in tensors.items()}
 
 
-def _verify(spec: EngineSpec, trial: _Trial, is_quantized: bool) -> float:
-    def in_eager(precision: Precision, rounding: AbstractContextManager[Any]) -> Tensors:
-        with rounding:
-            return trial.eager(precision)
-
-    expected = in_eager("fp32", true_fp32(spec.model.device))
+def _verify(spec: EngineSpec, trial: _Trial) -> float:
+    expected = trial.eager("fp32", lambda module: true_fp32(spec.model.device))
     if not all(each.isfinite().all() for each in expected.values()):
         raise BuildFailedError(f"{spec} gives NaN or infinity in eager: check the model's weights")
     actual = trial.engine()
@@ -107,8 +108,8 @@ def _verify(spec: EngineSpec, trial: _Trial, is_quantized: bool) -> float:
         raise BuildFailedError(f"the engine for {spec} gives a result of the wrong shape")
     error, allowed = _error(actual, expected), TOLERANCE
     # A narrower engine may have twice the error that eager PyTorch has with the same rounding.
-    if error > allowed and (rounding := _rounding_of(spec, is_quantized)):
-        allowed = 2 * _error(in_eager(spec.recipe.precision, rounding), expected)
+    if error > allowed and (rounding := _rounding_of(spec)):
+        allowed = 2 * _error(trial.eager(spec.recipe.precision, rounding), expected)
     if not error <= allowed:  # NaN fails too
         raise BuildFailedError(
             f"the engine for {spec} differs from eager PyTorch by {error:.1e}, "
@@ -117,12 +118,14 @@ def _verify(spec: EngineSpec, trial: _Trial, is_quantized: bool) -> float:
     return error
 
 
-def _rounding_of(spec: EngineSpec, is_quantized: bool) -> AbstractContextManager[Any] | None:
-    if is_quantized and spec.recipe.quantization:
-        return RoundedToInt8(spec.recipe.quantization)
+def _rounding_of(spec: EngineSpec) -> Rounding | None:
+    if (method := spec.recipe.quantization) == "fp8":
+        return rounding_to_fp8
+    if method:
+        return lambda module: RoundedToInt8(method)
     if spec.recipe.precision != "fp32":
-        return nullcontext()
-    return RoundedToTf32() if spec.model.device.type == "cuda" else None
+        return nullcontext
+    return (lambda module: RoundedToTf32()) if spec.model.device.type == "cuda" else None
 
 
 class RoundedToTf32(TorchFunctionMode):

@@ -30,6 +30,7 @@ class Extras(BaseModel):
     scheduler: str | None = None
     miss_policy: str | None = None
     deep_cache_interval: int | None = None
+    step_cache_threshold: float | None = None
     strength: float | None = None
     hires: float | bool | None = None
     refiner: str | None = None

@@ -35,5 +35,5 @@ def fused_linear(
 @fused_linear.register_fake
 def _(tokens: Tensor, weight: Tensor, second: object, third: object, *rest: object) -> Tensor:
     *_, gated, _ = rest
-    rows = len(weight) * (1 + (second is not None) + (third is not None))
+    rows = weight.shape[0] * (1 + (second is not None) + (third is not None))
     return tokens.new_empty(*tokens.shape[:-1], rows // 2 if gated else rows)

@@ -4,7 +4,7 @@ A block that does not stay on the device is bound as its weights arrive, for tha
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -14,12 +14,21 @@ from warmkiln_service.backends.base import Backend, Runner, Tensors
 from warmkiln_service.backends.binding import pieces_of
 from warmkiln_service.backends.blocks import BlockPlan, BlockSpec, BlockSpecs, named
 from warmkiln_service.backends.blocks.forms import flatten, outline, unflatten
+from warmkiln_service.backends.blocks.lora_inputs import as_inputs
 from warmkiln_service.config.memory import DISK
 from warmkiln_service.memory.blocks import Block, without
-from warmkiln_service.memory.materialized import filled, materialize
+from warmkiln_service.memory.materialized import materialize
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.memory.placement import Placement
 from warmkiln_service.memory.streamer import WeightStreamer
+from warmkiln_service.models.lora.factors import (
+    RANK_MULTIPLE,
+    Factors,
+    LayerFactors,
+    adding,
+    linear_layers,
+)
+from warmkiln_service.models.module_copies import filled
 from warmkiln_service.models.precision import named_tensors
 from warmkiln_service.models.weights import InnerWeights, Weights
 
@@ -91,19 +100,29 @@ class BlockEngine:
         devices = dict.fromkeys(placement.streamed.values(), weights.device)
         how = placement.outer.prefetch, placed.non_blocking
         self._streamer = WeightStreamer(weights, placed.precision, devices, *how)
-        shared = _Shared(backend, specs, plans, placed, self._streamer, self.report)
+        self._shared = shared = _Shared(backend, specs, plans, placed, self._streamer, self.report)
         self.blocks = {
             path: _PlannedBlock(shared, path, placement.streamed.get(path))
             for path in specs.by_path
         }
         for path, block in self.blocks.items():
             self._outer.module.get_submodule(path).forward = block
+        self._inner = {
+            f"{path}.{each}" for path, block in self.blocks.items() for each in block.layers
+        }
 
-    def __call__(self, inputs: Tensors) -> Tensors:
+    def __call__(self, inputs: Tensors, factors: Factors | None = None) -> Tensors:
+        """Only plans that are made for them take `factors`."""
         self.report.unplanned = ""
+        self._shared.factors.update(factors or {})
+        outer = {
+            path: each for path, each in self._shared.factors.items() if path not in self._inner
+        }
         try:
-            return self._run(self._outer.module, inputs)
+            with adding(self._outer.module, outer):
+                return self._run(self._outer.module, inputs)
         finally:
+            self._shared.factors.clear()
             self.end_call()
 
     def end_call(self) -> None:
@@ -121,6 +140,8 @@ class _Shared:
     placed: PlacedModule
     streamer: WeightStreamer
     report: CallReport
+    factors: dict[str, LayerFactors] = field(default_factory=dict)  # of the call that is running
+    blanks: dict[object, LayerFactors] = field(default_factory=dict)  # for layers with no LoRA
 
 
 class _PlannedBlock:
@@ -129,6 +150,7 @@ class _PlannedBlock:
         assert weights
         self._shared, self._path, self._streamed = shared, path, streamed
         self._weights = InnerWeights(weights, path)
+        self.layers = linear_layers(self._weights.meta_module)
         self._specs = {each.arguments: each for each in shared.specs.by_path[path]}
         self._staying = [weights.stored(n, precision) for n in streamed.staying] if streamed else []
         self._bound = {
@@ -140,16 +162,33 @@ class _PlannedBlock:
     def __call__(self, *arguments: object, **keywords: object) -> Any:
         form, tensors = flatten((arguments, keywords))
         if (spec := self._specs.get(form)) and spec.takes(tensors):
-            return unflatten(spec.results, self.run(spec, named(tensors)).values())
+            inputs = named(tensors) | (self._factor_inputs() if spec.takes_factors else {})
+            return unflatten(spec.results, self.run(spec, inputs).values())
         block = filled(self._weights.meta_module, self._tensors())
         if outline(form) not in self._shared.specs.writing:
             self._shared.report.unplanned = type(block).__name__
-        return block(*arguments, **keywords)
+        with adding(block, self._factors()):
+            return block(*arguments, **keywords)
 
     def run(self, spec: BlockSpec, inputs: Tensors) -> Tensors:
         if not self._streamed:
             return self._bound[spec.name](inputs)
         return self._bind(spec, self._weights.holding(self._tensors()))(inputs)
+
+    def _factors(self) -> dict[str, LayerFactors]:
+        held = self._shared.factors
+        return {n: held[path] for n in self.layers if (path := f"{self._path}.{n}") in held}
+
+    def _factor_inputs(self) -> dict[str, Tensor]:
+        shared, factors = self._shared, self._factors()
+        dtypes = self._weights.dtypes(shared.placed.precision)
+        for name, layer in self.layers.items():
+            dtype = dtypes[f"{name}.weight"]
+            if (key := (layer.in_features, layer.out_features, dtype)) not in shared.blanks:
+                blank = LayerFactors.blank(layer, RANK_MULTIPLE, self._weights.device)
+                shared.blanks[key] = blank.at(dtype)
+            factors[name] = factors.get(name, shared.blanks[key]).at(dtype)
+        return as_inputs(factors)
 
     def _bind(self, spec: BlockSpec, weights: Weights) -> Runner:
         return self._shared.backend.bind(self._shared.plans[spec.name].loaded, weights)

@@ -6,7 +6,7 @@ from functools import cached_property, partial
 
 from torch import Tensor, nn
 
-from warmkiln_service.models.precision import named_tensors
+from warmkiln_service.models.precision import is_of_a_packed_layer, named_tensors
 from warmkiln_service.models.weights import Weights
 from warmkiln_service.recipe import Precision
 
@@ -23,7 +23,6 @@ class Block:
     movable: Mapping[str, int] = field(default_factory=dict)
     window: int = 0  # what the movable ones take while they run
     as_stored: int = 0  # and while they wait, which is less if their file is narrower
-    is_narrow: bool = False
     is_anchored: bool = False  # its module's children are other blocks, so it cannot be sent away
     # By each layer's path: the name there of each movable tensor, and its name in the weights.
     layers: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
@@ -106,23 +105,22 @@ class _Cutter:
             return
         named: list[tuple[str, Tensor]] = list(module.named_parameters())
         named += module.named_buffers() if self._cuts.buffers_move else ()
-        large = {n: self._names[id(t)] for n, t in named if t.ndim > 1 and t.is_floating_point()}
+        weights = ((n, t) for n, t in named if t.is_floating_point() or is_of_a_packed_layer(n))
+        large = {name: self._names[id(each)] for name, each in weights if each.ndim > 1}
         if large:
             yield path, large
 
     def _block(self, path: str, names: set[str], layers: Mapping[str, Mapping[str, str]]) -> Block:
         weights = self._weights
         movable = {name for layer in layers.values() for name in layer.values()}
-        is_narrow = not weights.narrow.isdisjoint(movable)
         as_stored = {n: weights.compact_size_of(n, self._precision) for n in sorted(movable)}
         widened = {name: self._size_of(name) for name in as_stored}
         return Block(
             (path,),
             {name: self._size_of(name) for name in sorted(names - movable)},
-            as_stored if is_narrow else widened,
+            widened,
             sum(widened.values()),
             sum(as_stored.values()),
-            is_narrow,
             layers=layers,
         )
 
@@ -164,6 +162,5 @@ def _joined(first: Block, second: Block) -> Block:
         movable,
         first.window + (0 if same else second.window),
         first.as_stored + (0 if same else second.as_stored),
-        first.is_narrow or second.is_narrow,
         layers={**first.layers, **second.layers},
     )

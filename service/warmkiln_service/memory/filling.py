@@ -13,7 +13,7 @@ Bins = Sequence[tuple[str, int]]
 
 def fill(blocks: Sequence[Block], main: str, bins: Bins) -> dict[Block, str]:
     """Each goes to the first device with room. Those that are left stream through `main`."""
-    places = _first_fit(blocks, main, bins, window_of((b for b in blocks if b.is_narrow), False))
+    places = _first_fit(blocks, main, bins, 0)
     if DISK in places.values():
         places = _first_fit(blocks, main, bins, window_of(blocks, prefetch=True))
     return places

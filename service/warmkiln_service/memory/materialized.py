@@ -4,9 +4,7 @@ The meta module is never changed, so dropping the copy unloads it. The hooks of
 accelerate and diffusers replace `forward` and copy what they load, so they do not serve here.
 """
 
-import copy
 import math
-from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -20,7 +18,7 @@ from warmkiln_service.config.memory import DISK
 from warmkiln_service.memory.blocks import Block
 from warmkiln_service.memory.placement import Placement
 from warmkiln_service.memory.streamer import WeightStreamer
-from warmkiln_service.models.precision import named_tensors
+from warmkiln_service.models.module_copies import filled
 from warmkiln_service.models.weights import Weights
 from warmkiln_service.recipe import Precision
 
@@ -29,7 +27,6 @@ from warmkiln_service.recipe import Precision
 class MaterializedModule:
     module: nn.Module
     streamer: WeightStreamer | None = None
-    narrow: tuple[Tensor, ...] = ()  # held, so that the streamer finds them
 
 
 def materialize(
@@ -37,12 +34,10 @@ def materialize(
 ) -> MaterializedModule:
     main, passing, dtypes = weights.device, set(placement.passing), weights.dtypes(precision)
     devices = {b: main if at == DISK else torch.device(at) for b, at in placement.places.items()}
-    tensors, narrow = dict[str, Tensor](), list[Tensor]()
+    tensors = dict[str, Tensor]()
     for block, device in devices.items():
         present = [*block.staying, *(() if block in passing else block.movable)]
         tensors |= {name: weights.stored(name, precision, device) for name in present}
-        if block in passing and placement.places[block] != DISK:
-            narrow += (weights.compact(name, precision, device) for name in block.movable)
     # One that is absent has the right shape and type, and spoils any result that it gets into.
     homes = {name: device for block, device in devices.items() for name in block.movable}
     for name in weights.sources.keys() - tensors.keys():
@@ -57,7 +52,7 @@ def materialize(
     for block, device in devices.items():
         for path in block.paths if device != main else ():
             _run_elsewhere(module.get_submodule(path), device, main)
-    return MaterializedModule(module, streamer, tuple(narrow))
+    return MaterializedModule(module, streamer)
 
 
 def _stream_layers(
@@ -91,21 +86,3 @@ def _run_elsewhere(module: nn.Module, device: torch.device, main: torch.device) 
         lambda _, *inputs: send_to_device(inputs, device), with_kwargs=True
     )
     module.register_forward_hook(lambda _, inputs, output: send_to_device(output, main))
-
-
-def filled(meta_module: nn.Module, tensors: Mapping[str, Tensor]) -> nn.Module:
-    """deepcopy would take a third of a second for a UNet."""
-    given: dict[int, Any] = {id(each): tensors[n] for n, each in named_tensors(meta_module).items()}
-    copies = {original: copy.copy(original) for original in meta_module.modules()}
-    for original, materialized in copies.items():
-        for name, held in vars(original).items():
-            if type(held) in (dict, OrderedDict, set):  # its children, tensors and hooks
-                vars(materialized)[name] = held.copy()
-        for table in (materialized._parameters, materialized._buffers):
-            table.update(
-                {name: given[id(each)] for name, each in table.items() if each is not None}
-            )
-        materialized._modules.update(
-            {n: copies[m] for n, m in original._modules.items() if m is not None}
-        )
-    return copies[meta_module]

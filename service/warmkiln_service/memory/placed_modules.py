@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from warmkiln.cli.output import size_text
 from warmkiln_service.config.memory import DISK, OffloadSettings
@@ -17,11 +17,13 @@ from warmkiln_service.memory.materialized import MaterializedModule, materialize
 from warmkiln_service.memory.placement import Placement
 from warmkiln_service.memory.policy import Piece
 from warmkiln_service.memory.residency import Allocation, Label
+from warmkiln_service.models.packed_layers import packed_layers
 from warmkiln_service.models.parts import Part
 from warmkiln_service.models.weights import CPU, Weights
 from warmkiln_service.recipe import Precision
 
 _BLOCKS_UNDER_THE_WATERMARK = 4
+_BYTES_TO_WIDEN = 8  # a value in fp32, and the one before it
 
 
 class Role(NamedTuple):
@@ -68,14 +70,19 @@ class PlacedModule:
     def size(self) -> int:
         return self.part.fixed_size or sum(block.size for block in self.placement.places)
 
+    @cached_property
+    def widening(self) -> int:
+        """The bytes that its largest packed layer takes while it runs."""
+        layers = packed_layers(self.part.value).values() if self.weights else ()
+        whole = (each.shape.numel() for each in layers if not isinstance(each, nn.Embedding))
+        return _BYTES_TO_WIDEN * max(whole, default=0)
+
     def with_weights(self, weights: Weights, loras: tuple[str, ...]) -> "PlacedModule":
         return replace(self, label=replace(self.label, loras=loras), weights=weights)
 
     def engine_unavailable_reason(self, has_block_plans: bool = False) -> str:
         if not self.weights:
             return "its checkpoint is quantised"
-        if self.weights.narrow:
-            return "its weights are stored narrow, and widened one layer at a time"
         if has_block_plans and {*self.placement.places.values()} - {self.placement.device} == {
             DISK
         }:
@@ -152,9 +159,7 @@ class PlacedModules:
             part: policy.low_memory(_piece(parts[part], each, _in_layers(offloading)), limits)
             for part, each in movable.items()
         }
-        pieces = [
-            _piece(parts[p], w, self._cuts(parts[p], w, offloading)) for p, w in movable.items()
-        ]
+        pieces = [_piece(parts[p], w, self._cuts(parts[p], offloading)) for p, w in movable.items()]
         placed = dict(
             zip(movable, policy.place(pieces, offloading, limits) if pieces else (), strict=True)
         )
@@ -168,11 +173,9 @@ class PlacedModules:
             )
         return placed_modules
 
-    def _cuts(self, role: Role, weights: Weights, offloading: OffloadSettings) -> Cuts:
+    def _cuts(self, role: Role, offloading: OffloadSettings) -> Cuts:
         most = min(offloading.group_size, self._limits.high // _BLOCKS_UNDER_THE_WATERMARK)
-        by_layer = offloading.offload == "sequential" or (
-            weights.narrow and offloading.offload != "group"
-        )
+        by_layer = offloading.offload == "sequential"
         named = offloading.device_map if isinstance(offloading.device_map, dict) else ()
         paths = (each.partition(".") for each in named)
         apart = [path for part, _, path in paths if part == role.names[0]]

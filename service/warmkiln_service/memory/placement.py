@@ -35,10 +35,8 @@ class Placement:
 
     @cached_property
     def passing(self) -> list[Block]:
-        """Those that are fetched or widened each time that they run."""
-        return [
-            b for b, place in self.places.items() if b.movable and (place == DISK or b.is_narrow)
-        ]
+        """Those that are fetched each time that they run."""
+        return [b for b, place in self.places.items() if b.movable and place == DISK]
 
     @cached_property
     def window(self) -> int:

@@ -79,7 +79,8 @@ class RequestMemory:
         lifetime = "brief" if is_low_memory else placed.placement.lifetime
         if lifetime == "brief":
             self._brief.add(allocation)
-        with self._residency.reserving(Reservation({allocation: lifetime}, "call", working)):
+        reservation = Reservation({allocation: lifetime}, "call", working + placed.widening)
+        with self._residency.reserving(reservation):
             if placed.in_ram and not placed.in_ram.is_loaded:
                 self._keep_in_ram(placed.in_ram)
             allocation.value()

@@ -33,7 +33,7 @@ class NoRoomError(ResourceExhaustedError):
 class Label:
     model: str
     part: str
-    kind: Literal["weights", "engine", "copy", "build", "decoding"]
+    kind: Literal["weights", "engine", "factors", "copy", "build", "decoding"]
     loras: tuple[str, ...] = ()
 
     def __str__(self) -> str:

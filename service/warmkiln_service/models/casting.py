@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from types import MappingProxyType
 
@@ -11,7 +10,7 @@ from diffusers.hooks.layerwise_casting import DEFAULT_SKIP_MODULES_PATTERN
 from torch import Tensor, nn
 
 from warmkiln_service.config.memory import Storage
-from warmkiln_service.models.mapped import offload
+from warmkiln_service.models.mapped import Stored, offload
 from warmkiln_service.models.weights import Weights
 
 _TYPES: Mapping[Storage, torch.dtype] = MappingProxyType(
@@ -28,13 +27,13 @@ _OWN_PATTERNS = "_keep_in_fp32_modules", "_skip_layerwise_casting_patterns"
 
 def as_if_narrowed(weights: Weights, storage: Storage) -> Weights:
     """For sizes alone."""
-    names = _narrow_names(weights.meta_module) & weights.sources.keys()
-    narrow = {name: replace(weights.sources[name], dtype=_TYPES[storage]) for name in names}
-    return Weights(weights.meta_module, {**weights.sources, **narrow}, weights.device, names)
+    names = narrow_names(weights)
+    narrow = {name: Stored(weights.sources[name].shape, _TYPES[storage], Tensor) for name in names}
+    return Weights(weights.meta_module, {**weights.sources, **narrow}, weights.device)
 
 
 def narrowed(weights: Weights, storage: Storage, offload_dir: Path) -> Weights:
-    names, dtype = as_if_narrowed(weights, storage).narrow, _TYPES[storage]
+    names, dtype = narrow_names(weights), _TYPES[storage]
 
     def rounded() -> Iterator[tuple[str, Tensor]]:
         for name, source in weights.sources.items():
@@ -42,10 +41,12 @@ def narrowed(weights: Weights, storage: Storage, offload_dir: Path) -> Weights:
                 yield name, source.read().to(dtype)
 
     sources = {**weights.sources, **offload(rounded(), offload_dir)}
-    return Weights(weights.meta_module, sources, weights.device, names)
+    return Weights(weights.meta_module, sources, weights.device)
 
 
-def _narrow_names(module: nn.Module) -> frozenset[str]:
+def narrow_names(weights: Weights) -> set[str]:
+    """What its file has scaled or in a GGUF type is narrow already."""
+    module = weights.meta_module
     own = (each for name in _OWN_PATTERNS for each in getattr(module, name, None) or ())
     skipped = re.compile("|".join([*DEFAULT_SKIP_MODULES_PATTERN, *own]))
 
@@ -58,4 +59,5 @@ def _narrow_names(module: nn.Module) -> frozenset[str]:
         for name, child in layer.named_children():
             yield from walk(f"{path}.{name}".lstrip("."), child)
 
-    return frozenset(walk("", module))
+    held = weights.sources
+    return {name for name in walk("", module) if name in held and not held[name].packed}

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from types import MappingProxyType
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -68,12 +68,19 @@ class MappedFile:
         return torch.frombuffer(window, dtype=dtype).view(shape)
 
 
+class Packed(NamedTuple):
+    kind: str  # a type of GGUF's or of torch's
+    values: "Stored"
+    scales: "Stored | None" = None  # for each row
+
+
 @dataclass(frozen=True)
 class Stored:
     shape: torch.Size
     dtype: torch.dtype
     read: Callable[[], Tensor]
     file: MappedFile | None = None
+    packed: Packed | None = None  # what `read` widens
 
     @staticmethod
     def of(tensor: Tensor) -> "Stored":

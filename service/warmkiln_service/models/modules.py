@@ -13,13 +13,14 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from warmkiln_service.models import accounting, folder, tensor_files
-from warmkiln_service.models.fp8_scales import with_scales_applied
+from warmkiln_service.models import accounting, folder, gguf_files, tensor_files
 from warmkiln_service.models.mapped import Stored, map_safetensors, offload
+from warmkiln_service.models.packed_tensors import joined
 from warmkiln_service.models.precision import named_tensors
 
 log = logging.getLogger(__name__)
 
+GGUF_NAME = "model.gguf"
 _WRAPPERS = re.compile(r"\b(text|vision)_model\.")  # transformers 5 has fewer than its files do
 # Positions are always 0, 1, 2 and so on. The rest are the other half of a CLIP, and heads.
 _INERT = r"position_ids$|^((vision_model|visual_projection|text_projection|lm_head)\.|logit_scale$)"
@@ -54,7 +55,7 @@ def empty_module(kind: Any, place: Path) -> nn.Module:
 
 def mapped_sources(module: nn.Module, files: Iterable[Path]) -> dict[str, Stored]:
     """Empty unless headers alone say where every tensor is."""
-    return _matched(module, with_scales_applied(_mapped(files)))[0]
+    return _matched(module, joined(_mapped(files)))[0]
 
 
 def find_sources(
@@ -63,11 +64,15 @@ def find_sources(
     found = _mapped(staged.iterdir())
     for file in staged.glob("*.bin"):  # a pickle does not say where its tensors are
         found |= offload(tensor_files.read(file).tensors.items(), offload_dir)
-    found = with_scales_applied(found)
+    if is_gguf := (staged / GGUF_NAME).exists():
+        found = gguf_files.encoder_tensors(module, staged / GGUF_NAME, origin)
+    found = joined(found)
     sources, used = _matched(module, found)
     if sources:
         _refuse_unused(module, origin, found, used)
         return sources
+    if is_gguf:
+        raise ValueError("its tensors are not those of the model's own: use one of the same size")
     log.info("the tensors of a %s have old names, so it is converted in RAM", type(module).__name__)
     converted = whole_module(type(module), staged, origin)
     return offload(named_tensors(converted).items(), offload_dir)

@@ -12,11 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from warmkiln.errors import ResourceExhaustedError
+from warmkiln.errors import WarmkilnError
 from warmkiln.manifests import key_digest
 from warmkiln_service.error_text import gist
-from warmkiln_service.models import folder, modules
-from warmkiln_service.models.accounting import UnaccountedError
+from warmkiln_service.models import folder, gguf_files, modules, tensor_files
 from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.models.sources import Source
 from warmkiln_service.models.weight_store import WeightStore
@@ -65,6 +64,7 @@ def load_part(
         ).items():
             digests[file] = digest
             (staged / file).symlink_to(pinned)
+        origin = source.weights.path if source.weights else origin
         try:
             if is_module and modules.is_quantised(staged):
                 precision = precision_for(config_in(staged))
@@ -74,7 +74,7 @@ def load_part(
             if is_module:
                 return _open_module(kind, staged, origin, key_digest(digests), device, offload_dir)
             return Part(kind.from_pretrained(staged, trust_remote_code=False), key_digest(digests))
-        except (ResourceExhaustedError, UnaccountedError):
+        except WarmkilnError:
             raise
         except Exception as error:  # a damaged file fails in any of a dozen libraries' own ways
             cause = gist(str(error).replace(scratch, origin.name), 240)
@@ -82,8 +82,16 @@ def load_part(
 
 
 def pin_weights(source: Source, weight_store: WeightStore) -> dict[str, tuple[Path, str]]:
+    if file := source.weights:
+        return {_name_for(file.path): weight_store.pin(file.path, copy=file.mutable)}
     files = folder.weight_files(source.path, source.variant)
     return {name: weight_store.pin(path, copy=source.mutable) for name, path in files.items()}
+
+
+def _name_for(file: Path) -> str:
+    if gguf_files.is_gguf(file):
+        return modules.GGUF_NAME
+    return "pytorch_model.bin" if tensor_files.check(file) is None else "model.safetensors"
 
 
 def config_in(place: Path) -> SimpleNamespace:

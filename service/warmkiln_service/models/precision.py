@@ -18,12 +18,16 @@ def working_dtypes(module: nn.Module, precision: Precision) -> dict[str, torch.d
     kept, saved = _kept_in_fp32(module, precision), module.state_dict(keep_vars=True)
 
     def dtype(name: str, tensor: Tensor) -> torch.dtype:
-        if not tensor.is_floating_point():
+        if not tensor.is_floating_point() or is_of_a_packed_layer(name):
             return tensor.dtype
         is_kept = name not in saved or any(f".{each}." in f".{name}." for each in kept)
         return torch.float32 if is_kept else DTYPES[precision]
 
     return {name: dtype(name, tensor) for name, tensor in named_tensors(module).items()}
+
+
+def is_of_a_packed_layer(name: str) -> bool:
+    return name.rpartition(".")[2].startswith("packed")
 
 
 def named_tensors(module: nn.Module) -> dict[str, Tensor]:

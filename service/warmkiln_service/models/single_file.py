@@ -11,15 +11,16 @@ from pathlib import Path
 from typing import Any
 
 import diffusers
+import torch
 from diffusers.loaders import single_file_utils as conversions
 
-from warmkiln.errors import FailedPreconditionError, WarmkilnError
+from warmkiln.errors import FailedPreconditionError, WarmkilnError, quoted
 from warmkiln.manifests import key_digest
 from warmkiln_service.error_text import gist
-from warmkiln_service.models import accounting, folder, tensor_files
-from warmkiln_service.models.conversion import DENOISER_MARK, convert
-from warmkiln_service.models.fp8_scales import with_scales_applied
+from warmkiln_service.models import accounting, folder, gguf_files, tensor_files
+from warmkiln_service.models.conversion import DENOISER_MARK, convert, keeps_types
 from warmkiln_service.models.mapped import Stored
+from warmkiln_service.models.packed_tensors import joined
 from warmkiln_service.models.parts import digest_config
 from warmkiln_service.models.sources import Source
 from warmkiln_service.models.weight_store import WeightStore
@@ -60,21 +61,31 @@ _LORA_SIDE = re.compile(r"(?<=lora[._])(down|up|A|B)\b")
 _OTHER_SIDE = {"down": "up", "up": "down", "A": "B", "B": "A"}
 
 
+def _contents_of(path: Path) -> tuple[Mapping[str, Stored], Mapping[str, str]]:
+    if not gguf_files.is_gguf(path):
+        file = tensor_files.read(path)
+        return {name: Stored.of(each) for name, each in file.tensors.items()}, file.metadata
+    if (found := gguf_files.read(path, path)).is_language_model:
+        raise FailedPreconditionError(
+            f"{path} is a GGUF of a language model ({quoted(found.architecture)}), and draws "
+            "nothing: give a diffusion model's file, and set this one as its `text_encoder`"
+        )
+    return found.tensors, {}
+
+
 class SingleFile:
     def __init__(self, path: Path, weight_store: WeightStore) -> None:
         self.path = path
         self._weight_store = weight_store
-        self._contents = tensor_files.read(path)
+        self._stored, self._metadata = _contents_of(path)
         self._used: set[str] = set()
-        tensor_files.refuse_lora(path, self._contents.tensors)
+        tensor_files.refuse_lora(path, self._stored)
 
     @cached_property
     def _tensors(self) -> dict[str, Stored]:
         """NovelAI's file and its merges name CLIP's tensors as an old transformers did."""
-        named = self._contents.tensors.items()
-        return with_scales_applied(
-            {_WITHOUT_WRAPPER.sub(r"\1text_model.", name): Stored.of(each) for name, each in named}
-        )
+        named = self._stored.items()
+        return joined({_WITHOUT_WRAPPER.sub(r"\1text_model.", name): each for name, each in named})
 
     @property
     def config_beside(self) -> Path | None:
@@ -85,7 +96,10 @@ class SingleFile:
         """A file has no config or tokenizer. They come from a folder, or from the hub."""
         if given or self.config_beside:
             return locate(given or str(self.config_beside))
-        found = conversions.fetch_diffusers_config(self._contents.tensors)
+        sizes = {
+            name: torch.empty(each.shape, device="meta") for name, each in self._stored.items()
+        }
+        found = conversions.fetch_diffusers_config(sizes)
         name = usual or found["pretrained_model_name_or_path"]
         try:
             return locate(name)
@@ -104,14 +118,14 @@ class SingleFile:
 
     def scheduler_settings(self) -> dict[str, object]:
         """What the file, or the YAML beside it, says of how the model was trained."""
-        tensors, settings = self._contents.tensors, dict[str, object]()
-        stated = self._contents.metadata.get("modelspec.prediction_type")
+        tensors, settings = self._stored, dict[str, object]()
+        stated = self._metadata.get("modelspec.prediction_type")
         if "v_pred" in tensors or stated == "v" or self._yaml_says("parameterization", "v"):
             settings["prediction_type"] = "v_prediction"
         elif stated == "epsilon":
             settings["prediction_type"] = "epsilon"
         signal = tensors.get("alphas_cumprod")
-        if "ztsnr" in tensors or (signal is not None and 0 in signal.flatten()[-1:].float()):
+        if "ztsnr" in tensors or (signal and 0 in signal.read().flatten()[-1:].float()):
             settings["rescale_betas_zero_snr"] = True
         return settings
 
@@ -122,6 +136,7 @@ class SingleFile:
             settings["global_pool_conditions"] = True
         digest = self._weight_store.pin(self.path, copy=False)[1]
         recipe = {"config": digest_config(settings), "by": diffusers.__version__}
+        recipe |= {"types": "kept"} if keeps_types(kind) else {}
         done = self._weight_store.conversions(digest) / key_digest(recipe | {"kind": kind.__name__})
         if (used := self._recorded_use(done)) is None:
             log.info("converting the %s of %s, once", kind.__name__, self.path)

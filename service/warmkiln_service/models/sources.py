@@ -23,6 +23,7 @@ class Source:
     variant: str = ""
     repository: Repository | None = None
     elsewhere: Mapping[str, "Source"] = field(default_factory=dict)  # parts that are not inside
+    weights: "Source | None" = None  # for a part: a file in place of its own
 
     @property
     def place(self) -> object:
@@ -36,7 +37,7 @@ class Source:
     def fetched(self, with_weights: bool) -> Path:
         """A part's folder, with what the hub has for it."""
         if self.repository:
-            self.repository.fetch_part(self.path, self.variant, with_weights)
+            self.repository.fetch_part(self.path, self.variant, with_weights and not self.weights)
         return self.path
 
     def index(self) -> dict[str, object]:

@@ -80,7 +80,7 @@ def _header(file: BinaryIO, label: str) -> dict[str, Any] | None:
     if start.startswith(b"version https://git-lfs"):
         raise refusal("is a Git LFS pointer, not weights", "run `git lfs pull` in the folder")
     if start.startswith(b"GGUF"):
-        raise refusal("is a GGUF file", "use a .safetensors one")
+        raise refusal("is a GGUF file", "give it as a model's source or text encoder")
     if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
         raise refusal("is a web page, not weights", "download the file itself")
     if size < 9:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Hashable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -11,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from warmkiln_service.models.mapped import Stored, offload
+from warmkiln_service.models.packed_layers import Packing, packed_layers
 from warmkiln_service.models.precision import named_tensors, working_dtypes
 from warmkiln_service.recipe import Precision
 
@@ -24,15 +26,26 @@ class Weights:
         meta_module: nn.Module,
         sources: Mapping[str, Stored] | None = None,
         device: torch.device = CPU,
-        narrow: frozenset[str] = frozenset(),
+        unrounded: Mapping[str, Stored] | None = None,
     ) -> None:
-        """`sources` are for a meta module. `narrow` ones are widened only to run."""
+        """`sources` are for a meta module. `unrounded` has, by path, what became fp8 here."""
         self.meta_module = meta_module
         self.sources = sources or {n: Stored.of(t) for n, t in named_tensors(meta_module).items()}
         self.device = device
-        self.narrow = narrow
+        self.unrounded = unrounded or {}
         self.dtypes = functools.cache(partial(working_dtypes, meta_module))
         self._held: WeakValueDictionary[Hashable, Tensor] = WeakValueDictionary()
+
+    @functools.cached_property
+    def packings(self) -> dict[str, Packing]:
+        """By the path of each packed layer."""
+        return {path: each.packing for path, each in packed_layers(self.meta_module).items()}
+
+    def shape_of(self, name: str) -> torch.Size:
+        """As if it were not packed."""
+        path = name.removesuffix(".weight")
+        held: Any = self.meta_module.get_submodule(path) if path in self.packings else None
+        return held.shape if held else self.sources[name].shape
 
     def owner(self, name: str) -> "Weights":
         """The same object wherever the tensor is the same."""
@@ -161,23 +174,34 @@ def _inner_dtypes(
 class ChangedWeights(Weights):
     """Some tensors are worked out from the base's. The rest, and their layouts, are its own."""
 
-    def __init__(self, base: Weights, changes: Mapping[str, Callable[[Tensor], Tensor]]) -> None:
-        super().__init__(base.meta_module, base.sources, base.device, base.narrow)
+    def __init__(
+        self,
+        base: Weights,
+        changes: Mapping[str, Callable[[Tensor], Tensor]],
+        meta_module: nn.Module | None = None,
+        replaced: Mapping[str, Stored] | None = None,
+    ) -> None:
+        """`replaced` are made without the base's."""
+        sources = {**base.sources, **(replaced or {})}
+        super().__init__(meta_module or base.meta_module, sources, base.device)
+        self._replaced = replaced or {}
         self.dtypes = base.dtypes
         self._base = base
         self._changes = changes
 
     def added_size(self, precision: Precision) -> int:
-        return sum(self.size_of(name, precision) for name in self._changes)
+        return sum(self.size_of(name, precision) for name in (*self._changes, *self._replaced))
 
     def owner(self, name: str) -> Weights:
-        return self if name in self._changes else self._base
+        return self if name in self._changes or name in self._replaced else self._base
 
     def read(
         self, name: str, precision: Precision, device: torch.device, non_blocking: bool = False
     ) -> Tensor:
         if (found := self._held.get((name, self.dtypes(precision)[name], device))) is not None:
             return found
+        if name in self._replaced:
+            return super().read(name, precision, device, non_blocking)
         original = self._base.read(name, precision, device, non_blocking)
         return self._changes[name](original) if name in self._changes else original
 

@@ -24,8 +24,8 @@ from warmkiln_service.backends.blocks.forms import (
     unflatten,
 )
 from warmkiln_service.error_text import gist
-from warmkiln_service.memory.materialized import filled
 from warmkiln_service.models.architecture import layers_digest
+from warmkiln_service.models.module_copies import filled
 from warmkiln_service.models.precision import named_tensors
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.dry_modules import (

@@ -5,13 +5,13 @@ and runs only the first convolution and that layer. Both run diffusers' own `for
 the meta module that shares its layers, so the module itself is never changed.
 """
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
 
 from warmkiln_service.backends.base import Tensors
+from warmkiln_service.models.module_copies import with_children
 
 FEATURES = "deep_features"
 MAX_INTERVAL = 50
@@ -41,7 +41,7 @@ def full_step(unet: Any, arguments: dict[str, Any]) -> Tensors:
         return output
 
     layers[-2] = _Layer(tap)
-    meta_module = _with(unet, up_blocks=[*earlier, _with(last, **{kind: layers})])
+    meta_module = with_children(unet, up_blocks=[*earlier, with_children(last, **{kind: layers})])
     noise = meta_module(**arguments, return_dict=False)[0]
     return {"output": noise, FEATURES: features[0].permute(0, 2, 3, 1)}
 
@@ -53,7 +53,9 @@ def shallow_step(unet: Any, arguments: dict[str, Any]) -> Tensors:
     last = unet.up_blocks[-1]
     kept = {kind: [layers[-1]] for kind, layers in last.named_children()}
     middle = _Layer(lambda *given: features)
-    meta_module = _with(unet, down_blocks=[], mid_block=middle, up_blocks=[_with(last, **kept)])
+    meta_module = with_children(
+        unet, down_blocks=[], mid_block=middle, up_blocks=[with_children(last, **kept)]
+    )
     return {"output": meta_module(**arguments, return_dict=False)[0]}
 
 
@@ -61,9 +63,3 @@ class _Layer(nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.forward = function
-
-
-def _with(module: nn.Module, **children: Any) -> Any:
-    meta_module = copy.copy(module)
-    meta_module.__dict__["_modules"] = module._modules | children
-    return meta_module

@@ -15,10 +15,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from warmkiln_service.backends.blocks.forms import flatten, is_record
-from warmkiln_service.memory.materialized import filled
 from warmkiln_service.models.architecture import architecture_of, without_weights
+from warmkiln_service.models.module_copies import filled
 from warmkiln_service.models.parts import Part
-from warmkiln_service.models.precision import named_tensors, working_dtypes
+from warmkiln_service.models.precision import is_of_a_packed_layer, named_tensors, working_dtypes
 from warmkiln_service.recipe import Precision
 
 _HEAVY = F.linear, F.conv2d, F.conv3d, F.embedding, F.scaled_dot_product_attention
@@ -54,6 +54,7 @@ def dry_module(part: Part, precision: Precision) -> Any:
         name: torch.zeros((), dtype=dtypes[name]).expand(each.shape)
         for name, each in named_tensors(meta_module).items()
     }
+    blanks |= {name: on_meta(each) for name, each in blanks.items() if is_of_a_packed_layer(name)}
     module, results = filled(meta_module, blanks), dict[Hashable, Any]()
     # Such a helper may keep tables on the device that it last ran on.
     vars(module).update({n: copy.copy(each) for n, each in vars(module).items() if is_record(each)})

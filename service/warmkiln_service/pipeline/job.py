@@ -25,6 +25,7 @@ class RequestShape:
     hires: tuple[int, int] | None = None  # the second pass's width and height
     refiner: Model | None = None
     references: int = 0  # how many reference images
+    has_loras: bool = False  # said only of an example for Compile
     has_negative: bool = False  # said only where it changes which components run
 
     @staticmethod
@@ -71,6 +72,7 @@ class Job:
     timestep_spacing: str = ""
     guidance_rescale: float = 0.0
     mask_blur: int = 0
+    step_cache_threshold: float = 0.0
     references: tuple[Image.Image, ...] = ()
     patches: Mapping[Part, tuple[Patch, ...]] = field(default_factory=dict)
 

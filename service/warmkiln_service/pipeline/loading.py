@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from warmkiln.manifests import key_digest
 from warmkiln_service.backends.onnxruntime import OnnxRuntimeBackend
 from warmkiln_service.backends.onnxruntime.providers import OnnxRuntimeOptions
 from warmkiln_service.config.memory import BudgetSettings, Storage
-from warmkiln_service.config.models import ModelSettings
+from warmkiln_service.config.models import TEXT_ENCODERS, ModelSettings
 from warmkiln_service.memory.limits import MemoryLimits, free_memory, limits_for
 from warmkiln_service.models import folder, sources
 from warmkiln_service.models.casting import narrowed
@@ -112,8 +112,9 @@ class Loader:
         if changes:
             parts["scheduler"] = _changed(parts["scheduler"], changes)
         check_parts(family, parts)
-        for part, storage in placing.storage_of(family, parts, settings).items():
+        for part, storage in (stored := placing.storage_of(family, parts, settings)).items():
             parts[part] = self._narrowed(part, parts[part], storage)
+        parts = placing.with_packed_layers(family, parts, rule, stored)
         limits = self.limits or limits_for(
             BudgetSettings(), str(self.device), free_memory(self.device)
         )
@@ -159,14 +160,20 @@ class Loader:
             absent.update(SAFETY_PARTS)
         if settings.vae:
             absent.add("vae")
-        held = file if converts else None
+        held, apart = (
+            file if converts else None,
+            self._encoder_files(settings, kinds.keys() - absent),
+        )
         parts = {
             part: (kind, _where(found.part(part), kind, held if part not in SAFETY_PARTS else None))
             for part, kind in kinds.items()
-            if part not in absent
+            if part not in absent and part not in apart
         }
+        for part, weights in apart.items():
+            parts[part] = kinds[part], replace(found.part(part), weights=weights)
         if held:
-            left_out = (kinds[part] for part in absent & {"vae", "text_encoder_3"} & kinds.keys())
+            unwanted = absent & {"vae", "text_encoder_3"} & kinds.keys() | apart.keys()
+            left_out = (kinds[part] for part in unwanted)
             held.check_all_is_used(left_out, schedulers.takes(kinds["scheduler"], "sigma_data"))
         changes = file.scheduler_settings() if file else {}
         if settings.prediction_type:
@@ -195,6 +202,15 @@ class Loader:
 
     def find_add_on(self, source: str, kind: Any) -> Source:
         return self._add_on_in(self.locate(source), kind)
+
+    def _encoder_files(self, settings: ModelSettings, parts: Collection[str]) -> dict[str, Source]:
+        files = {n: self.locate(source) for n in TEXT_ENCODERS if (source := getattr(settings, n))}
+        for name, file in files.items():
+            if name not in parts:
+                raise FailedPreconditionError(f"it has no {name}: leave that setting out")
+            if not file.path.is_file():
+                raise FailedPreconditionError(f"its {name} must be one .safetensors or .gguf file")
+        return files
 
     def _add_on_in(self, found: Source, kind: Any) -> Source:
         if found.path.is_file():

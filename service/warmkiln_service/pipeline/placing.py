@@ -1,13 +1,17 @@
 """A model's memory settings, applied to the modules that its family names."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 
 from torch import nn
 
 from warmkiln.errors import FailedPreconditionError, quoted, suggestion
 from warmkiln_service.config.memory import OffloadSettings, Storage
+from warmkiln_service.config.models import TEXT_ENCODERS
 from warmkiln_service.memory.limits import MemoryLimits
 from warmkiln_service.memory.placed_modules import PlacedModules, Role
+from warmkiln_service.models.casting import narrow_names
+from warmkiln_service.models.packing import packed, packed_in_file
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.families import FAMILIES
 from warmkiln_service.pipeline.families.base import Family
@@ -52,6 +56,33 @@ def storage_of(
     """By part."""
     named = ((part, name) for part, names in _names(family, parts).items() for name in names)
     return {part: offloading.storage[name] for part, name in named if name in offloading.storage}
+
+
+def with_packed_layers(
+    family: Family, parts: Mapping[str, Part], rule: PrecisionRule, stored: Collection[str]
+) -> dict[str, Part]:
+    """The parts in `stored` have a `storage`."""
+    changed, components = dict(parts), {each.name for each in family.components}
+    for name, part in parts.items():
+        if not (weights := part.weights):
+            continue
+        component, kept = family.main_component(name), set[str]()
+        if name in stored or (_is_large(family, name, part) and component not in rule.widened):
+            kept = packed_in_file(weights, precision_of(part, family, component, rule))
+            kept |= narrow_names(weights) if name in stored else set()
+        for_fp8 = component in components and component in rule.in_fp8 and not family.eager_reason
+        if kept or for_fp8:
+            weights = packed(weights, kept, for_fp8)
+            changed[name] = replace(part, value=weights.meta_module, weights=weights)
+    return changed
+
+
+def _is_large(family: Family, name: str, part: Part) -> bool:
+    """A UNet's or a CLIP's file is widened, which keeps its rewrites, and LoRAs on its engines."""
+    if name == family.denoiser.part:
+        return bool(family.denoiser.blocks)
+    is_clip = type(part.value).__name__.startswith("CLIP")
+    return name in TEXT_ENCODERS and not (is_clip or family.is_generic)
 
 
 def _names(family: Family, parts: Mapping[str, Part]) -> dict[str, tuple[str, ...]]:

@@ -18,6 +18,8 @@ class PrecisionRule:
     in_eager: tuple[Precision, ...] = ("fp32",)
     on_engines: tuple[Precision, ...] = ("fp32",)
     compiled: Collection[str] = ()
+    widened: Collection[str] = ()  # components whose engines take no packed weights
+    in_fp8: Collection[str] = ()  # those that are multiplied so
 
     def of(self, family: Family, component: str, config: Any) -> Precision:
         # A VAE says so if its values overflow fp16.

@@ -1,5 +1,6 @@
 """Runs a call on the device thread: reserves its memory, and calls an engine or a module."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ from warmkiln_service.memory.block_engine import BlockEngine
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.memory.request_memory import RequestMemory
 from warmkiln_service.memory.residency import Allocation
+from warmkiln_service.models.lora.factors import Factors
 from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.working_memory import in_tiles, tile_for, working_bytes
@@ -19,12 +21,18 @@ class EngineRunner:
     placed: PlacedModule
     engine: Allocation[Runner]
     working: int  # bytes, beside the weights
+    factors: Allocation[Factors] | None = None  # for block plans that take them
 
     def __call__(self, inputs: Tensors) -> Tensors:
         with self.memory.using(self.placed, self.engine, self.working) as run:
-            outputs = run(inputs)
-            if isinstance(run, BlockEngine):
-                self.memory.note(run.report, f"the denoiser of {self.placed.label.model}")
+            if not isinstance(run, BlockEngine):
+                return run(inputs)
+            held = (
+                self.memory.using(self.placed, self.factors, 0) if self.factors else nullcontext()
+            )
+            with held as factors:
+                outputs = run(inputs, factors)
+            self.memory.note(run.report, f"the denoiser of {self.placed.label.model}")
             return outputs
 
 
@@ -36,13 +44,14 @@ class ComponentRunner:
         call: Call,
         memory: RequestMemory,
         placed: PlacedModule,
-        engine: Allocation[Runner] | None,
+        engine: EngineRunner | None,
         working: int,
     ) -> None:
+        """`placed` has all of the request's LoRAs merged, for eager PyTorch."""
         self.placed, self.working = placed, working
         self.fallback_reason = ""  # why it did not run as it was meant to
         self._call, self._memory, self._tile = call, memory, tile_for(call)
-        self._engine = EngineRunner(memory, placed, engine, working) if engine else None
+        self._engine = engine
         self._subject = f"the {call.component.name} of {call.model.name}"
         self._how = "layer by layer" + (" and in tiles, which may show seams" if self._tile else "")
 

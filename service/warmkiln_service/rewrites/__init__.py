@@ -8,6 +8,7 @@ from warmkiln_service.rewrites.attention import ATTENTION
 from warmkiln_service.rewrites.base import Context, Rewrite
 from warmkiln_service.rewrites.channels_last import CHANNELS_LAST
 from warmkiln_service.rewrites.few_pixels import FEW_PIXELS
+from warmkiln_service.rewrites.fp8 import FP8
 from warmkiln_service.rewrites.fused_neighbours import FUSED_NEIGHBOURS
 from warmkiln_service.rewrites.fused_qkv import FUSED_QKV
 from warmkiln_service.rewrites.gpu.attention import GPU_ATTENTION
@@ -31,6 +32,7 @@ REWRITES = (
     PROMPT_PROJECTIONS,
     ONE_FRAME,
     INT8,
+    FP8,
     UPSAMPLER,
     GPU_UPSAMPLER,
     WINOGRAD,
@@ -45,7 +47,7 @@ REWRITES = (
     GPU_GROUP_NORM,
     FUSED_NEIGHBOURS,
 )
-EXACT = tuple(dict.fromkeys(rewrite.name for rewrite in REWRITES if rewrite is not INT8))
+EXACT = tuple(dict.fromkeys(rewrite.name for rewrite in REWRITES if not rewrite.methods))
 LAYOUTS = MappingProxyType(
     {name: layout for rewrite in REWRITES for name, layout in rewrite.layouts.items()}
 )
@@ -60,7 +62,7 @@ def enabled(recipe: Recipe) -> list[Rewrite]:
         and (rewrite.for_profiles or not recipe.for_profile)
         and (recipe.precision == "fp32" or not rewrite.needs_fp32)
         and not (recipe.lean and rewrite.enlarges_weights)
-        and (recipe.quantization or rewrite is not INT8)
+        and (not rewrite.methods or recipe.quantization in rewrite.methods)
     ]
 
 

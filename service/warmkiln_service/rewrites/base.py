@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from warmkiln_service.recipe import Recipe, Target
+from warmkiln_service.recipe import Quantization, Recipe, Target
 from warmkiln_service.rewrites.graph import Graph
 from warmkiln_service.rewrites.tuning import Tuner
 
@@ -35,3 +35,6 @@ class Rewrite:
     enlarges_weights: bool = False
     targets: tuple[Target, ...] = ("cpu",)
     for_profiles: bool = False  # it writes no input's size into the graph
+    methods: tuple[
+        Quantization, ...
+    ] = ()  # it is lossy, and runs only if one of these is asked for

@@ -115,4 +115,10 @@ def _in_int4(weight: Tensor) -> Tensor:
     return _rounded(weight.unflatten(1, (-1, INT4_GROUP)), 2, 7).flatten(1, 2)
 
 
-INT8 = Rewrite("int8", _find, {_VALUES: _values, _SCALES: _scales}, for_profiles=True)
+INT8 = Rewrite(
+    "int8",
+    _find,
+    {_VALUES: _values, _SCALES: _scales},
+    for_profiles=True,
+    methods=(*METHODS, "int4_weights"),
+)

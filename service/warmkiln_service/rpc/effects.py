@@ -76,6 +76,11 @@ def _spacing(request: pb.GenerateRequest, job: Job) -> str:
     return "" if len(schedules) > 1 else f"the scheduler {job.scheduler} spaces its steps itself"
 
 
+def _step_cache(request: pb.GenerateRequest, job: Job) -> str:
+    is_used = job.step_cache_threshold == request.step_cache_threshold
+    return "" if is_used else f"{job.model.name} has no transformer with repeated blocks"
+
+
 def _png_text(request: pb.GenerateRequest, job: Job) -> str:
     is_png = request.image_format in (pb.IMAGE_FORMAT_UNSPECIFIED, pb.IMAGE_FORMAT_PNG)
     return "the image is not a PNG" if request.png_text and not is_png else ""
@@ -103,5 +108,6 @@ REASONS: Mapping[str, Reason] = MappingProxyType(
         "mask_reading": lambda request, _: "" if request.init_image else "there is no image",
         "timestep_spacing": _spacing,
         "png_text": _png_text,
+        "step_cache_threshold": _step_cache,
     }
 )

@@ -31,6 +31,7 @@ def parameters_of(
         "clip_skip": job.clip_skip,
         "prior_steps": job.prior_steps,
         "deep_cache_interval": job.deep_cache_interval > 1 and job.deep_cache_interval,
+        "step_cache_threshold": job.step_cache_threshold,
         "vae": request.vae,
         "timestep_spacing": job.timestep_spacing,
         "guidance_rescale": request_shape.shape.guided and job.guidance_rescale,

@@ -48,6 +48,7 @@ def engine_use(use: EngineUse) -> engine_pb2.EngineUse:
         rewrites=use.rewrites,
         model=spec.model.name,
         loras=use.loras,
+        lora_method=use.lora_method,
         shared=(engine_pb2.SharedCalls(key=k, batch_size=b, calls=c) for k, b, c in use.shared),
         profile=engine_pb2.Profile(**asdict(spec.profile)) if spec.profile else None,
     )

@@ -21,7 +21,7 @@ from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.manager import MissPolicy
 from warmkiln_service.engines.selection import Selection
 from warmkiln_service.models.parts import Part
-from warmkiln_service.pipeline import deep_cache
+from warmkiln_service.pipeline import deep_cache, step_cache
 from warmkiln_service.pipeline.families.base import Defaults
 from warmkiln_service.pipeline.fit import check_vae
 from warmkiln_service.pipeline.job import Job, RequestShape
@@ -125,7 +125,8 @@ class RequestReader:
             named = pb.GenerateRequest(model=request.model)
             named.MergeFrom(example)
             with inside(f"requests[{index}]"):
-                targets.append((self.parsed(named).job.request_shape, None))
+                job = self.parsed(named).job
+            targets.append((replace(job.request_shape, has_loras=bool(job.patches)), None))
         models = filter(None, (m for each, _ in targets for m in (each.model, each.refiner)))
         known = sorted({name for model in models for name in self.selection.components(model)})
         for name in request.components:
@@ -153,6 +154,8 @@ class RequestReader:
             self._check_tokens(model, field, text, warnings)
         interval = request.deep_cache_interval
         check_range("deep_cache_interval", interval, 0, deep_cache.MAX_INTERVAL)
+        threshold, family = request.step_cache_threshold, model.family
+        check_range("step_cache_threshold", threshold, 0, step_cache.MAX_THRESHOLD)
         controlnets, control_scales = reader.controlnets()
         (width, height), tokens = reader.size, model.prompts.padded_length(prompt, negative)
         size = engine_pb2.Shape(
@@ -200,6 +203,9 @@ class RequestReader:
             timestep_spacing=spacing,
             guidance_rescale=rescale if model.family.rescales_guidance else 0,
             mask_blur=blur,
+            step_cache_threshold=threshold
+            if family.denoiser.blocks and not family.eager_reason
+            else 0,
         )
 
     def _with_passes(self, job: Job, reader: PassReader) -> Job:

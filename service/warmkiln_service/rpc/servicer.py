@@ -121,6 +121,7 @@ class InferenceServicer(InferenceServiceServicer):
             replica=self._snapshots.current.settings.replica,
             model_hash=job.model.hash,
             lora_hashes={p.name: p.digest for each in job.patches.values() for p in each},
+            skipped_steps=result.skipped_steps,
         )
 
     async def _events_of(self, work: Work) -> AsyncGenerator[Event]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from warmkiln_service.backends.base import MEMO, Runner, Tensors
 from warmkiln_service.pipeline.calls import Call
+from warmkiln_service.pipeline.step_cache import THRESHOLD
 
 _ROWLESS = "img_ids", "txt_ids", "position_ids"  # they follow from the shape
 
@@ -23,6 +24,7 @@ class NamedRunner(NamedTuple):
     run: Runner
     batch_key: Hashable = None  # the same only if the calls can share a batch
     batch_engines: Mapping[int, BatchEngine] | None = None  # loaded ones, by batch size
+    is_one_graph: bool = False  # so no block of it can be skipped
 
 
 class DenoiserStep(NamedTuple):
@@ -37,7 +39,8 @@ class DenoiserStep(NamedTuple):
 
 def denoiser_step(call: Call, runner: NamedRunner, inputs: Tensors) -> DenoiserStep:
     """Where the shape does not say all about the inputs, only like ones share a batch."""
-    if not call.component.is_plain and not call.model.family.is_generic:
+    varies = not call.component.is_plain or THRESHOLD in inputs
+    if varies and not call.model.family.is_generic:
         forms = (
             each.shape[1:] if _has_rows(n, each) else _rowless(each) for n, each in inputs.items()
         )

@@ -18,11 +18,13 @@ from warmkiln_service.pipeline.clock import Clock
 from warmkiln_service.pipeline.hooks import Progress
 from warmkiln_service.pipeline.job import Job
 from warmkiln_service.pipeline.pictures import Picture
+from warmkiln_service.pipeline.step_cache import StepCache
 from warmkiln_service.scheduling.scheduler import RequestState
 from warmkiln_service.serving.admission import Admission
 from warmkiln_service.serving.decoding import RequestDecoder, Room
 from warmkiln_service.serving.encoding import EncodedImage, Format, encode
 from warmkiln_service.serving.events import Event, Preview, Queued, Report, Step
+from warmkiln_service.serving.lora_choice import LoraChoice
 from warmkiln_service.serving.run import Run, SharedResources
 from warmkiln_service.serving.runners import RequestEngines, Runners, what_ran
 from warmkiln_service.serving.snapshot import ServingSnapshot
@@ -51,6 +53,7 @@ class Result:
     uses: list[EngineUse]
     warnings: list[str]
     clock: Clock
+    skipped_steps: float = 0
 
 
 class ImageGenerator:
@@ -72,6 +75,7 @@ class ImageGenerator:
         self.running = 0
         self._snapshots, self._decoder = snapshots, decoder
         self._engines, self._runners, self._shared = engines, runners, shared
+        self._lora_choice = LoraChoice(engines, runners.merged, settings.exact_after_requests)
         self._batches = settings.batching
         # A pool's own queue would keep a cancelled request's images until its turn came.
         self._slots = asyncio.Semaphore(most)
@@ -96,6 +100,9 @@ class ImageGenerator:
             warnings = list(request.warnings)
             run = self._new_run(request.job, clock, warnings.append)
             with span("engines"):
+                run.state.clock.enter("engine_fetch")
+                how = request.specs, request.job.patches, request.miss_policy
+                request = replace(request, specs=await self._lora_choice.specs_for(*how))
                 uses = await self._get_engines(snapshot, request, run, report)
             with span("queue"):
                 await self._slots.acquire()
@@ -103,11 +110,20 @@ class ImageGenerator:
                 images, ran = await self._draw_in_slot(request, uses, run, report)
         clock.stop()
         self.admission.retry_after = max(0.1, clock.seconds["denoise"] + clock.seconds["decode"])
-        return Result(request.job, images, ran, list(dict.fromkeys(warnings)), clock)
+        return Result(
+            request.job, images, ran, list(dict.fromkeys(warnings)), clock, run.skipped_steps
+        )
 
     def _new_run(self, job: Job, clock: Clock, warn: Callable[[str], None]) -> Run:
         memory = RequestMemory(self._runners.residency, clock.reassign, warn)
-        return Run(job, self._shared, RequestState(clock), memory, warn)
+        return Run(
+            job,
+            self._shared,
+            RequestState(clock),
+            memory,
+            warn,
+            StepCache(job.step_cache_threshold),
+        )
 
     async def _get_engines(
         self, snapshot: ServingSnapshot, request: ParsedRequest, run: Run, report: Report
@@ -119,7 +135,6 @@ class ImageGenerator:
                 report(event)
 
         clock, selected = run.state.clock, snapshot.planner.selected(request.specs)
-        clock.enter("engine_fetch")
         uses = await self._engines.for_request(selected, request.miss_policy, clock, note)
         clock.enter("queue")
         return uses

@@ -1,18 +1,22 @@
-"""Weights with LoRAs merged in, kept for the next request that names the same ones."""
+"""LoRAs, merged into weights or as factors, kept for the next request that names the same ones."""
 
 import threading
 from collections import OrderedDict
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
 from weakref import WeakKeyDictionary, WeakSet
 
 from warmkiln.errors import FailedPreconditionError
 from warmkiln_service.backends.base import Runner
 from warmkiln_service.engines.entries import Plan
+from warmkiln_service.memory.eviction import Item
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.memory.residency import Allocation, Residency
+from warmkiln_service.models.lora.factors import Factors, split
 from warmkiln_service.models.lora.merging import Patch, merge
 from warmkiln_service.models.parts import Part
+from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.models.weights import ChangedWeights
 
 
@@ -20,8 +24,12 @@ from warmkiln_service.models.weights import ChangedWeights
 class MergedSet:
     """One part with one request's LoRAs."""
 
-    weights: ChangedWeights
+    part: Part
+    weights: ChangedWeights  # each is merged only when it is needed
     size: int
+    # For plans that take factors: those, and what must still be merged.
+    factors: Allocation[Factors] | None = None
+    rest: "MergedSet | None" = None
     # By the one with no LoRA.
     placed_modules: dict[PlacedModule, PlacedModule] = field(default_factory=dict)
     used_plans: WeakSet[Plan] = field(default_factory=WeakSet)
@@ -30,7 +38,8 @@ class MergedSet:
     @property
     def is_loaded(self) -> bool:
         in_eager = any(placed.eager.is_loaded for placed in self.placed_modules.values())
-        return in_eager or any(each.is_loaded for each in self.engines.values())
+        held = (*self.engines.values(), self.factors, self.rest)
+        return in_eager or any(each and each.is_loaded for each in held)
 
 
 class MergedSets:
@@ -38,18 +47,28 @@ class MergedSets:
         """With no `max_bytes`, they get half of what all else leaves of the budget."""
         self.lock = threading.Lock()  # also for what a set holds
         self._residency, self._max_bytes = residency, max_bytes
-        self._kept: OrderedDict[str, MergedSet] = OrderedDict()  # the least recently used first
+        self._kept: OrderedDict[Hashable, MergedSet] = (
+            OrderedDict()
+        )  # the least recently used first
 
     def for_request(
-        self, wanted: Iterable[tuple[PlacedModule, Sequence[Patch]]]
+        self, wanted: Iterable[tuple[PlacedModule, Sequence[Patch], bool]]
     ) -> dict[Part, MergedSet]:
-        """A request's own sets are all kept, even if they are over the limit together."""
+        """Each says if it is for factors. All are kept, even if together they pass the limit."""
         with self.lock:
             count = len(self._kept)
-            own = {placed.part: self._get(placed, patches) for placed, patches in wanted}
+            own = {each[0].part: self._get(*each) for each in wanted}
             if len(self._kept) > count:
                 self._trim(own.values())
         return own
+
+    def has_room_for(self, placed: PlacedModule, patches: Sequence[Patch]) -> bool:
+        """Whether their merged copy fits beside the other sets."""
+        assert placed.weights
+        with self.lock:
+            is_kept = _key(placed, patches, False) in self._kept
+            size = 0 if is_kept else merge(placed.weights, patches).added_size(placed.precision)
+            return self._excess() + size <= 0
 
     def placed(self, merged: MergedSet, own: PlacedModule, loras: tuple[str, ...]) -> PlacedModule:
         with self.lock:
@@ -69,28 +88,53 @@ class MergedSets:
         """Forget what was merged into any other."""
         with self.lock:
             for key, merged in list(self._kept.items()):
-                if any(placed.part not in parts for placed in merged.placed_modules):
+                if merged.part not in parts:
                     del self._kept[key]
 
-    def _get(self, placed: PlacedModule, patches: Sequence[Patch]) -> MergedSet:
+    def _get(self, placed: PlacedModule, patches: Sequence[Patch], for_factors: bool) -> MergedSet:
         if not placed.weights:
             raise FailedPreconditionError(
                 f"the {placed.label.part} of {placed.label.model} is quantised: it takes no LoRA"
             )
-        if (key := placed.part.hash + name_of(patches)) not in self._kept:
-            weights = merge(placed.weights, patches)
-            self._kept[key] = MergedSet(weights, weights.added_size(placed.precision))
+        if (key := _key(placed, patches, for_factors)) not in self._kept:
+            self._kept[key] = (_factored if for_factors else _merged)(placed, patches)
         self._kept.move_to_end(key)
         return self._kept[key]
 
-    def _trim(self, own: Collection[MergedSet]) -> None:
+    def _excess(self) -> int:
         room, sets = self._max_bytes, self._kept.values()
         if room is None:
             room = (self._residency.free_bytes() + sum(s.size for s in sets if s.is_loaded)) // 2
-        excess = sum(each.size for each in sets) - room
+        return sum(each.size for each in sets) - room
+
+    def _trim(self, own: Collection[MergedSet]) -> None:
+        excess = self._excess()
         for key, each in list(self._kept.items()):
             if excess > 0 and each not in own:
                 excess -= self._kept.pop(key).size
+
+
+def _key(placed: PlacedModule, patches: Sequence[Patch], for_factors: bool) -> Hashable:
+    """Two models may hold one checkpoint, packed and not."""
+    packings = tuple(placed.weights.packings.items()) if placed.weights else ()
+    return placed.part.hash, packings, name_of(patches), for_factors and placed.precision
+
+
+def _merged(placed: PlacedModule, patches: Sequence[Patch]) -> MergedSet:
+    assert placed.weights
+    weights = merge(placed.weights, patches)
+    return MergedSet(placed.part, weights, weights.added_size(placed.precision))
+
+
+def _factored(placed: PlacedModule, patches: Sequence[Patch]) -> MergedSet:
+    assert placed.weights
+    parts, device = split(patches, placed.part.value), placed.weights.device
+    label = replace(placed.label, kind="factors", loras=tuple(each.name for each in patches))
+    items = frozenset([Item(object(), str(device), parts.size)])
+    factors = Allocation(label, items, partial(parts.factors, DTYPES[placed.precision], device))
+    rest = _merged(placed, parts.rest) if parts.rest else None
+    size = parts.size + (rest.size if rest else 0)
+    return replace(_merged(placed, patches), size=size, factors=factors, rest=rest)
 
 
 def name_of(patches: Sequence[Patch]) -> str:

@@ -23,6 +23,7 @@ from warmkiln_service.pipeline.job import Job
 from warmkiln_service.pipeline.pictures import Picture, Pixels, pictures_in
 from warmkiln_service.pipeline.previews import Previewer
 from warmkiln_service.pipeline.proxies import as_if_fp32, proxy_module
+from warmkiln_service.pipeline.step_cache import StepCache
 from warmkiln_service.pipeline.transfers import upload
 from warmkiln_service.pipeline.working_memory import whole_pipeline_bytes
 from warmkiln_service.scheduling.batching import DenoiserStep, NamedRunner, denoiser_step
@@ -48,6 +49,7 @@ class Run:
     state: RequestState
     memory: RequestMemory
     warn: Callable[[str], None]
+    step_cache: StepCache
     _checks: FiniteChecks = field(default_factory=FiniteChecks)
 
     def pictures(
@@ -59,10 +61,23 @@ class Run:
         def count(at: Progress) -> None:
             state.steps_left = max(state.steps_left - 1, at.total - at.step)
             state.is_at_last_step = at.step == at.total - 1
+            self.step_cache.end_step(is_last=at.step == at.total)
             on_step(at)
 
         with self.shared.step_scheduler.running(state):
-            return self._pictures(runners, count)
+            pictures = self._pictures(runners, count)
+        if job.step_cache_threshold and not self.step_cache.took_effect:
+            self.warn(
+                f"step_cache_threshold had no effect, because the denoiser of {job.model.name} "
+                "did not run as a stack of blocks"
+            )
+        return pictures
+
+    @property
+    def skipped_steps(self) -> float:
+        """A generic pipeline draws its images one after another."""
+        in_turn = len(self.job.seeds) if self.job.model.family.is_generic else 1
+        return self.step_cache.skipped_steps / in_turn
 
     def _pictures(
         self, runners: Mapping[Call, NamedRunner], on_step: Callable[[Progress], None]
@@ -100,7 +115,7 @@ class Run:
     def _compute(self, call: Call, runner: NamedRunner, inputs: Tensors) -> Tensors:
         model, component = call.model, call.component
 
-        def launch() -> Tensors:
+        def launch(inputs: Tensors) -> Tensors:
             uploaded = {
                 name: upload(each, model.device) if isinstance(each, Tensor) else each
                 for name, each in inputs.items()
@@ -109,9 +124,12 @@ class Run:
             return self.submit(component.stage, partial(runner.run, uploaded), step)
 
         if component.stage == "text":
-            outputs = self.shared.embeddings.get(runner.name, inputs, launch)
+            outputs = self.shared.embeddings.get(runner.name, inputs, partial(launch, inputs))
+        elif self.job.step_cache_threshold and component.blocks and not runner.is_one_graph:
+            rows = call.shape.batch_size * (2 if call.shape.guided else 1)
+            outputs = self.step_cache.call(launch, inputs, 1 if model.family.is_generic else rows)
         else:
-            outputs = launch()
+            outputs = launch(inputs)
         self._checks.add(outputs["output"], f"the {component.name} of {model.name}")
         if component.name == "vae_decoder":  # all that follows needs the pixels
             self.state.clock.enter("queue")
@@ -130,6 +148,7 @@ class Run:
             on_step(Progress("base", index * steps + min(step + 1, steps), total, shape, None))
 
         if not model.family.eager_reason:
+            self.step_cache.end_step(is_last=True)
             return generic_run.draw_stepwise(job, hooks, index, report, self.warn)
 
         def draw(*modules: nn.Module) -> Any:

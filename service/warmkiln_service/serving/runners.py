@@ -10,6 +10,7 @@ from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.manager import EngineManager
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.memory.residency import Allocation, NoRoomError, Reservation, Residency
+from warmkiln_service.models.lora.merging import unmergeable
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.runner import ComponentRunner, EngineRunner
 from warmkiln_service.scheduling.batching import BatchEngine, NamedRunner
@@ -49,7 +50,9 @@ class Runners:
         """Call it on the request's thread: it may wait for memory."""
         specs, patches = engines.specs, run.job.patches
         sets = self.merged.for_request(
-            (each.placed, patches[each.call.part]) for each in specs if patches.get(each.call.part)
+            (each.placed, own, bool(each.takes_factors and engines.uses[each.digest].plan))
+            for each in specs
+            if (own := patches.get(each.call.part))
         )
         runners = {s.call: self._runner(run, s, engines, sets.get(s.call.part)) for s in specs}
         components = [each.component for each in runners.values()]
@@ -75,29 +78,55 @@ class Runners:
     ) -> CallRunner:
         patches = run.job.patches.get(spec.call.part, ())
         use = engines.uses.get(spec.digest) or EngineUse(spec, EngineOutcome.EAGER)
+        weights, loras = spec.placed.weights, tuple(patch.name for patch in patches)
+        factors, bound = (
+            (merged.factors, merged.rest) if merged and merged.factors else (None, merged)
+        )
+        if (
+            use.plan
+            and weights
+            and not (factors or spec.takes_changes_at(unmergeable(weights, patches)))
+        ):
+            reason = "its weights are packed, and these LoRAs must be merged as they are widened"
+            use = EngineUse(spec, EngineOutcome.EAGER, reason=reason)
         name = (use.spec.digest if use.plan else f"eager {spec.digest}") + name_of(patches)
-        placed = spec.placed
-        if merged:
-            use = replace(use, loras=tuple(patch.name for patch in patches))
-            placed = self.merged.placed(merged, spec.placed, use.loras)
-            use = replace(use, engine=self._engine(use, placed, merged))
-            if self.merged.is_first_use(merged, use.plan) and use.outcome is EngineOutcome.LOADED:
-                use = replace(use, outcome=EngineOutcome.REBOUND)
-        batch_engines = {}
-        for size, each in engines.batch_engines.get(spec.digest, {}).items():
-            engine = self._engine(each, placed, merged)
-            assert engine, "only loaded engines are offered"
-            working = spec.working_bytes * size // spec.call.shape.batch_size
-            runner = EngineRunner(run.memory, placed, engine, working)
-            batch_engines[size] = BatchEngine(each.spec.digest, runner)
-        component = ComponentRunner(spec.call, run.memory, placed, use.engine, spec.working_bytes)
+
+        def with_loras(of: MergedSet | None) -> PlacedModule:
+            return self.merged.placed(of, spec.placed, loras) if of else spec.placed
+
+        def on(engine: EngineUse, images: int) -> EngineRunner | None:
+            allocation = self._engine(engine, with_loras(bound), bound)
+            working = spec.working_bytes * images // spec.call.shape.batch_size
+            if not allocation:
+                return None
+            return EngineRunner(run.memory, with_loras(bound), allocation, working, factors)
+
+        use, engine = replace(use, loras=loras), on(use, spec.call.shape.batch_size)
+        if (
+            bound
+            and self.merged.is_first_use(bound, use.plan)
+            and use.outcome is EngineOutcome.LOADED
+        ):
+            use = replace(use, outcome=EngineOutcome.REBOUND)
+        offered = engines.batch_engines.get(spec.digest, {})
+        # They run a request's LoRAs in the way that its own engine does.
+        is_alike = not patches or use.plan or (not spec.packings and not spec.takes_factors)
+        batch_engines = {
+            size: BatchEngine(each.spec.digest, runner)
+            for size, each in offered.items()
+            if is_alike and (runner := on(each, size))
+        }
+        component = ComponentRunner(
+            spec.call, run.memory, with_loras(merged), engine, spec.working_bytes
+        )
         is_denoiser = spec.call.component.name == "denoiser"
         # Such calls have inputs that we do not know how to join.
         is_apart = bool(run.job.references) or spec.model.family.is_generic
         batch_key = (
             (spec.batch_key, name_of(patches), is_apart and id(run)) if is_denoiser else None
         )
-        named = NamedRunner(name, component, batch_key, batch_engines)
+        is_one_graph = not spec.blocks and bool(use.plan or batch_engines)
+        named = NamedRunner(name, component, batch_key, batch_engines, is_one_graph)
         return CallRunner(spec, use, component, named)
 
     def _engine(

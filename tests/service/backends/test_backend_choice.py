@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,6 +15,10 @@ from warmkiln_service.backends import choose_backend, open_backends, packages
 from warmkiln_service.backends.onnxruntime import providers
 from warmkiln_service.commands import doctor, doctor_checks
 from warmkiln_service.config.settings import Settings, add_flags, read_settings
+from warmkiln_service.engines.allocations import build_reservation
+from warmkiln_service.memory.eviction import usage
+from warmkiln_service.memory.residency import Label
+from warmkiln_service.recipe import Recipe
 
 CPU = torch.device("cpu")
 
@@ -175,3 +180,25 @@ def test_cuda_providers_get_the_gpus_index_and_true_fp32_unless_told_otherwise()
         (cuda, {"device_id": "1", "use_tf32": "0"}),
     ]
     assert chain("directml") == [("DmlExecutionProvider", {})]
+
+
+def test_onnx_runtimes_tensorrt_provider_names_the_version_that_it_links(monkeypatch):
+    provider = providers.PROVIDERS["tensorrt"]
+    monkeypatch.setattr("onnxruntime.get_available_providers", lambda: [provider.name])
+    said = providers.unavailable(provider, torch.device("cuda:0"))
+    assert "needs libnvinfer.so.10" in said
+    assert "pip install 'tensorrt-cu13<11'" in said
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "copies"),
+    [("onnxruntime", "refit", 0), ("tensorrt", "refit", 1), ("tensorrt", "inputs", 0)],
+)
+def test_a_gpus_build_reserves_only_the_ram_that_it_reads(name, weights, copies):
+    size, device = 5_000_000_000, torch.device("cuda:0")
+    backend = open_backends(device, {"tensorrt": {"weights": weights}})[name]
+    placed = SimpleNamespace(size=size, label=Label("xl", "unet", "weights"))
+    facts = {"bytes_a_value": 2, "recipe": Recipe("fp16"), "blocks": None}
+    spec = SimpleNamespace(placed=placed, model=SimpleNamespace(device=device), **facts)
+    (allocation,) = build_reservation(spec, backend).lifetimes
+    assert usage([allocation.items])["cpu"] // size == copies

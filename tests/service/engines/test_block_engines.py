@@ -2,7 +2,6 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 from diffusers.models.transformers.transformer_krea2 import Krea2TransformerBlock
@@ -22,33 +21,22 @@ OFFLOADS = {
 }
 
 
-@pytest.fixture
-def replica(graph_compiler, transformer_zoo, tmp_path):
-    """Replicas on one data directory, so they share its embedded cache."""
-
-    @contextmanager
-    def start(*models, **changes):
-        settings = transformer_zoo.settings(*models) | {"components": ["denoiser"]} | changes
-        with inference_server(tmp_path, **settings) as address, Client(address) as kiln:
-            yield kiln
-
-    return start
-
-
 def drawn_right(kiln, zoo, request, **options):
     result = kiln.generate(**request, **options)
     assert psnr(result.images[0], zoo.draw(**request)) >= SAME_DB
     return result
 
 
-def test_a_new_size_batch_or_prompt_length_needs_no_build(replica, graph_compiler, transformer_zoo):
+def test_a_new_size_batch_or_prompt_length_needs_no_build(
+    block_replica, graph_compiler, transformer_zoo
+):
     request = request_for("qwen-image")
     changes = {
         "width": {"width": 96},
         "batch": {"batch_size": 2},
         "prompt_tokens": {"prompt": LONG_PROMPT},
     }
-    with replica("qwen-image") as kiln:
+    with block_replica("qwen-image") as kiln:
         with pytest.raises(EngineMissError):
             kiln.generate(**request, miss_policy="fail")
         (first,) = kiln.generate(**request, miss_policy="wait").engines
@@ -66,7 +54,7 @@ def test_a_new_size_batch_or_prompt_length_needs_no_build(replica, graph_compile
     assert graph_compiler.builds == ["denoiser"]
 
 
-def test_a_plan_is_checked_once_for_each_model_in_a_fleet(replica, graph_compiler, tmp_path):
+def test_a_plan_is_checked_once_for_each_model_in_a_fleet(block_replica, graph_compiler, tmp_path):
     def calls_to_compile(kiln, side, model):
         before = graph_compiler.calls
         (use,) = kiln.compile([(side, side)], model=model)
@@ -74,10 +62,10 @@ def test_a_plan_is_checked_once_for_each_model_in_a_fleet(replica, graph_compile
 
     with cache_server(tmp_path / "shared") as address, CacheClient(address) as cache:
         fleet = {"cache": address, "local_copy": False}
-        with replica("krea2", **fleet) as kiln:
+        with block_replica("krea2", **fleet) as kiln:
             outcome, check = calls_to_compile(kiln, 64, "krea2")
             assert (outcome, check >= 2) == ("BUILT", True)
-        with replica("krea2", "krea2-turbo", **fleet) as kiln:
+        with block_replica("krea2", "krea2-turbo", **fleet) as kiln:
             assert calls_to_compile(kiln, 96, "krea2") == ("REBOUND", 0)
             assert calls_to_compile(kiln, 96, "krea2-turbo") == ("REBOUND", check)
         keys = [dict(each.manifest.key) for each in cache.list()]
@@ -89,10 +77,10 @@ def test_a_plan_is_checked_once_for_each_model_in_a_fleet(replica, graph_compile
 
 @pytest.mark.parametrize(("fault", "reason"), [("failure", "no export"), ("error", "from eager")])
 def test_a_plan_that_fails_is_not_tried_again_at_another_size(
-    replica, graph_compiler, transformer_zoo, fault, reason
+    block_replica, graph_compiler, transformer_zoo, fault, reason
 ):
     setattr(graph_compiler, fault, {"failure": "no export", "error": 0.1}[fault])
-    with replica("qwen-image") as kiln:
+    with block_replica("qwen-image") as kiln:
         with pytest.raises(BuildFailedError, match=reason):
             kiln.compile([(64, 64)])
         for width in (96, 128):
@@ -103,7 +91,7 @@ def test_a_plan_that_fails_is_not_tried_again_at_another_size(
 
 
 def test_a_block_that_cannot_be_traced_leaves_its_model_in_eager(
-    replica, graph_compiler, transformer_zoo, monkeypatch
+    block_replica, graph_compiler, transformer_zoo, monkeypatch
 ):
     def reads_a_value(block, hidden_states, *more, **named):
         assert hidden_states.isfinite().all()
@@ -111,14 +99,14 @@ def test_a_block_that_cannot_be_traced_leaves_its_model_in_eager(
 
     forward = Krea2TransformerBlock.forward
     monkeypatch.setattr(Krea2TransformerBlock, "forward", reads_a_value)
-    with replica("krea2") as kiln:
+    with block_replica("krea2") as kiln:
         result = drawn_right(kiln, transformer_zoo, request_for("krea2"))
     assert "its blocks cannot be traced" in result.engines[0].reason
     assert graph_compiler.builds == []
 
 
 def test_a_branch_that_no_plan_holds_runs_in_eager_and_is_named(
-    replica, graph_compiler, transformer_zoo, monkeypatch
+    block_replica, graph_compiler, transformer_zoo, monkeypatch
 ):
     def branches(block, hidden_states, *more, **named):
         result = forward(block, hidden_states, *more, **named)
@@ -128,7 +116,7 @@ def test_a_branch_that_no_plan_holds_runs_in_eager_and_is_named(
     monkeypatch.setattr(Krea2TransformerBlock, "forward", branches)
     monkeypatch.setattr(graph_compiler, "graphs", {})
     request = request_for("krea2", batch_size=3)
-    with replica("krea2") as kiln:
+    with block_replica("krea2") as kiln:
         eager, plain = kiln.generate(**request), kiln.generate(**request | {"batch_size": 1})
         kiln.compile([(64, 64)])
         result = kiln.generate(**request, miss_policy="fail")
@@ -150,8 +138,8 @@ def test_a_backend_with_no_block_plans_says_so_at_start(
 
 
 @pytest.mark.parametrize("way", OFFLOADS)
-def test_offloaded_blocks_run_on_their_plans(replica, graph_compiler, transformer_zoo, way):
-    with replica("qwen-image", **OFFLOADS[way]) as kiln:
+def test_offloaded_blocks_run_on_their_plans(block_replica, graph_compiler, transformer_zoo, way):
+    with block_replica("qwen-image", **OFFLOADS[way]) as kiln:
         kiln.compile([(128, 128)])
         for name in ("prompt", "lora"):
             before = graph_compiler.calls
@@ -160,13 +148,15 @@ def test_offloaded_blocks_run_on_their_plans(replica, graph_compiler, transforme
             assert result.timings.offload_seconds > 0
 
 
-def test_requests_share_steps_on_one_plan(replica, graph_compiler, transformer_zoo, monkeypatch):
+def test_requests_share_steps_on_one_plan(
+    block_replica, graph_compiler, transformer_zoo, monkeypatch
+):
     monkeypatch.setattr(scheduler, "_GRACE_SECONDS", 1)  # a busy machine is slow between steps
     prompts = "a red circle", "a blue cross", LONG_PROMPT
     requests = [
         request_for("krea2-turbo", prompt=p, seed=n, steps=12) for n, p in enumerate(prompts)
     ]
-    with replica("krea2-turbo") as kiln, ThreadPoolExecutor(3) as callers:
+    with block_replica("krea2-turbo") as kiln, ThreadPoolExecutor(3) as callers:
         kiln.compile([(64, 64)], [1, 3])
         results = list(callers.map(lambda each: kiln.generate(**each), requests))
     assert sum(each.calls for r in results for use in r.engines for each in use.shared) >= 2
@@ -175,10 +165,10 @@ def test_requests_share_steps_on_one_plan(replica, graph_compiler, transformer_z
 
 
 def test_a_vae_serves_any_size_and_gets_an_exact_plan_for_one_that_keeps_coming(
-    replica, graph_compiler, transformer_zoo
+    block_replica, graph_compiler, transformer_zoo
 ):
     request = request_for("klein", width=96)
-    with replica("klein", components=["vae_decoder"], exact_after_requests=2) as kiln:
+    with block_replica("klein", components=["vae_decoder"], exact_after_requests=2) as kiln:
         kiln.compile([(64, 64)])
         (use,) = drawn_right(kiln, transformer_zoo, request, miss_policy="fail").engines
         assert (outcomes([use]), len(graph_compiler.builds)) == (["REBOUND"], 1)
@@ -195,10 +185,12 @@ def test_a_vae_serves_any_size_and_gets_an_exact_plan_for_one_that_keeps_coming(
         for target in ("cpu", "gpu")
     ],
 )
-def test_half_precision_passes_its_check(replica, graph_compiler, transformer_zoo, model, target):
+def test_half_precision_passes_its_check(
+    block_replica, graph_compiler, transformer_zoo, model, target
+):
     graph_compiler.target, request = target, request_for(model, steps=2)
-    with replica(model, precision="bf16") as kiln:
-        kiln.compile([(64, 64)])
-        result = kiln.generate(**request, miss_policy="fail")
+    with block_replica(model, precision="bf16") as kiln:
+        eager, result = (kiln.generate(**request, miss_policy=each) for each in ("eager", "wait"))
+    assert (outcomes(eager.engines), result.engines[0].backend) == (["EAGER"], "fake")
     assert (result.warnings, result.engines[0].precision) == ([], "bf16")
-    assert psnr(result.images[0], transformer_zoo.draw(**request)) >= 25
+    assert psnr(result.images[0], eager.images[0]) >= 30

@@ -125,7 +125,7 @@ def test_fp8_storage_equals_diffusers_layerwise_casting(compiler, tmp_path, devi
         wide, narrow = (kiln.generate("a red circle", model=name, **options) for name in models)
         sizes = {r.model: r.size_bytes for r in kiln.server_info().residents if r.part == "unet"}
     assert min(psnr(wide.images[0], plain), psnr(narrow.images[0], cast)) >= 70
-    assert "stored narrow" in narrow.engines[0].reason
+    assert "stored narrow, and fake cannot widen" in narrow.engines[0].reason
     assert wide.model_hash != narrow.model_hash
     assert 0.25 < sizes["narrow"] / sizes["wide"] < 0.3
 

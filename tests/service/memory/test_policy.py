@@ -19,7 +19,7 @@ NAMES = "unet", "text_encoder", "vae"
 
 def block(path, size, staying=0, narrow=False):
     stored = size // 4 if narrow else size
-    return Block((path,), {f"{path}.bias": staying}, {path: stored}, size, stored, narrow)
+    return Block((path,), {f"{path}.bias": staying}, {path: size}, size, stored)
 
 
 def even(name, count, size=10):

@@ -51,6 +51,7 @@ VALUES = {
     "png_text": st.just(True),
     "timestep_spacing": st.just("trailing"),
     "guidance_rescale": st.floats(0.5, 1),
+    "step_cache_threshold": st.just(1.0),
     "reference_images": st.just([photo(turn=90)]),
 }
 # These choose the model, the engines and the defaults, and have tests of their own.

@@ -52,6 +52,7 @@ def main(argv: Sequence[str]) -> None:
             skip_defaults=given.skip_default,
             png_text=given.png_text,
             deep_cache_interval=given.deep_cache_interval,
+            step_cache_threshold=given.step_cache_threshold,
             miss_policy=given.miss_policy,
             image_format=image_format,
         )
@@ -102,6 +103,7 @@ def _parser() -> arguments.Parser:
     )
     add("--png-text", action=argparse.BooleanOptionalAction, help="write the prompt into the PNG")
     add("--deep-cache-interval", type=int, metavar="N", help="lossy: one full step in every N")
+    add("--step-cache-threshold", type=float, metavar="SHARE", help="lossy: skip alike steps")
     add("--miss-policy", choices=("eager", "wait", "fail"), help="when an engine must be built")
     add("--preview", type=Path, metavar="FILE", help="a JPEG that is rewritten as the steps go")
     add("--preview-every", type=arguments.count, default=1, metavar="N", help="steps (default: 1)")

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18warmkiln/v1/engine.proto\x12\x0bwarmkiln.v1\"\x85\x01\n\x05Shape\x12\r\n\x05width\x18\x01 \x01(\x05\x12\x0e\n\x06height\x18\x02 \x01(\x05\x12\x12\n\nbatch_size\x18\x03 \x01(\x05\x12\x13\n\x06guided\x18\x04 \x01(\x08H\x00\x88\x01\x01\x12\x15\n\rprompt_tokens\x18\x05 \x01(\x05\x12\x12\n\ndeep_cache\x18\x06 \x01(\x08\x42\t\n\x07_guided\"l\n\x07Profile\x12\x1f\n\x03min\x18\x01 \x01(\x0b\x32\x12.warmkiln.v1.Shape\x12\x1f\n\x03opt\x18\x02 \x01(\x0b\x32\x12.warmkiln.v1.Shape\x12\x1f\n\x03max\x18\x03 \x01(\x0b\x32\x12.warmkiln.v1.Shape\"\x86\x04\n\tEngineUse\x12\x11\n\tcomponent\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12!\n\x05shape\x18\x03 \x01(\x0b\x32\x12.warmkiln.v1.Shape\x12\x0f\n\x07\x62\x61\x63kend\x18\x04 \x01(\t\x12\x11\n\tprecision\x18\x05 \x01(\t\x12+\n\x07outcome\x18\x06 \x01(\x0e\x32\x1a.warmkiln.v1.EngineOutcome\x12\x10\n\x08mismatch\x18\x07 \x03(\t\x12\x0e\n\x06reason\x18\x08 \x01(\t\x12\x39\n\nkey_fields\x18\t \x03(\x0b\x32%.warmkiln.v1.EngineUse.KeyFieldsEntry\x12\x36\n\x08rewrites\x18\n \x03(\x0b\x32$.warmkiln.v1.EngineUse.RewritesEntry\x12\r\n\x05model\x18\x0b \x01(\t\x12\r\n\x05loras\x18\x0c \x03(\t\x12%\n\x07profile\x18\r \x01(\x0b\x32\x14.warmkiln.v1.Profile\x12(\n\x06shared\x18\x0e \x03(\x0b\x32\x18.warmkiln.v1.SharedCalls\x1a\x30\n\x0eKeyFieldsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rRewritesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\"=\n\x0bSharedCalls\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x12\n\nbatch_size\x18\x02 \x01(\x05\x12\r\n\x05\x63\x61lls\x18\x03 \x01(\x05\"\x8b\x01\n\x06\x43hoice\x12\x0e\n\x06sample\x18\x01 \x01(\t\x12\x0e\n\x06\x63hosen\x18\x02 \x01(\t\x12\x31\n\x07seconds\x18\x03 \x03(\x0b\x32 .warmkiln.v1.Choice.SecondsEntry\x1a.\n\x0cSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xf5\x02\n\x0c\x45ngineStatus\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\tcomponent\x18\x02 \x01(\t\x12\x0b\n\x03key\x18\x03 \x01(\t\x12!\n\x05shape\x18\x04 \x01(\x0b\x32\x12.warmkiln.v1.Shape\x12\x0f\n\x07\x62\x61\x63kend\x18\x05 \x01(\t\x12\x11\n\tprecision\x18\x06 \x01(\t\x12\'\n\x05state\x18\x07 \x01(\x0e\x32\x18.warmkiln.v1.EngineState\x12\x15\n\rstate_seconds\x18\x08 \x01(\x01\x12\x10\n\x08mismatch\x18\t \x03(\t\x12\r\n\x05\x65rror\x18\n \x01(\t\x12\x12\n\nplan_bytes\x18\x0b \x01(\x03\x12\x15\n\rbuild_seconds\x18\x0c \x01(\x01\x12\x16\n\x0erelative_error\x18\r \x01(\x01\x12$\n\x07\x63hoices\x18\x0e \x03(\x0b\x32\x13.warmkiln.v1.Choice\x12%\n\x07profile\x18\x0f \x01(\x0b\x32\x14.warmkiln.v1.Profile*\xb6\x01\n\rEngineOutcome\x12\x1e\n\x1a\x45NGINE_OUTCOME_UNSPECIFIED\x10\x00\x12\x19\n\x15\x45NGINE_OUTCOME_LOADED\x10\x01\x12\x1a\n\x16\x45NGINE_OUTCOME_FETCHED\x10\x02\x12\x1a\n\x16\x45NGINE_OUTCOME_REBOUND\x10\x03\x12\x18\n\x14\x45NGINE_OUTCOME_BUILT\x10\x04\x12\x18\n\x14\x45NGINE_OUTCOME_EAGER\x10\x05*\x94\x02\n\x0b\x45ngineState\x12\x1c\n\x18\x45NGINE_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15\x45NGINE_STATE_FETCHING\x10\x01\x12\x17\n\x13\x45NGINE_STATE_QUEUED\x10\x02\x12\x19\n\x15\x45NGINE_STATE_BUILDING\x10\x03\x12\x19\n\x15\x45NGINE_STATE_CHECKING\x10\x04\x12\x17\n\x13\x45NGINE_STATE_LOADED\x10\x05\x12\x17\n\x13\x45NGINE_STATE_FAILED\x10\x06\x12\x18\n\x14\x45NGINE_STATE_MISSING\x10\x07\x12\x17\n\x13\x45NGINE_STATE_CACHED\x10\x08\x12\x18\n\x14\x45NGINE_STATE_WAITING\x10\tBY\n\x0f\x64\x65v.warmkiln.v1B\x0b\x45ngineProtoP\x01Z)warmkiln/clients/go/warmkilnv1;warmkilnv1\xaa\x02\x0bWarmkiln.V1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18warmkiln/v1/engine.proto\x12\x0bwarmkiln.v1\"\x85\x01\n\x05Shape\x12\r\n\x05width\x18\x01 \x01(\x05\x12\x0e\n\x06height\x18\x02 \x01(\x05\x12\x12\n\nbatch_size\x18\x03 \x01(\x05\x12\x13\n\x06guided\x18\x04 \x01(\x08H\x00\x88\x01\x01\x12\x15\n\rprompt_tokens\x18\x05 \x01(\x05\x12\x12\n\ndeep_cache\x18\x06 \x01(\x08\x42\t\n\x07_guided\"l\n\x07Profile\x12\x1f\n\x03min\x18\x01 \x01(\x0b\x32\x12.warmkiln.v1.Shape\x12\x1f\n\x03opt\x18\x02 \x01(\x0b\x32\x12.warmkiln.v1.Shape\x12\x1f\n\x03max\x18\x03 \x01(\x0b\x32\x12.warmkiln.v1.Shape\"\x9b\x04\n\tEngineUse\x12\x11\n\tcomponent\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\t\x12!\n\x05shape\x18\x03 \x01(\x0b\x32\x12.warmkiln.v1.Shape\x12\x0f\n\x07\x62\x61\x63kend\x18\x04 \x01(\t\x12\x11\n\tprecision\x18\x05 \x01(\t\x12+\n\x07outcome\x18\x06 \x01(\x0e\x32\x1a.warmkiln.v1.EngineOutcome\x12\x10\n\x08mismatch\x18\x07 \x03(\t\x12\x0e\n\x06reason\x18\x08 \x01(\t\x12\x39\n\nkey_fields\x18\t \x03(\x0b\x32%.warmkiln.v1.EngineUse.KeyFieldsEntry\x12\x36\n\x08rewrites\x18\n \x03(\x0b\x32$.warmkiln.v1.EngineUse.RewritesEntry\x12\r\n\x05model\x18\x0b \x01(\t\x12\r\n\x05loras\x18\x0c \x03(\t\x12%\n\x07profile\x18\r \x01(\x0b\x32\x14.warmkiln.v1.Profile\x12(\n\x06shared\x18\x0e \x03(\x0b\x32\x18.warmkiln.v1.SharedCalls\x12\x13\n\x0blora_method\x18\x0f \x01(\t\x1a\x30\n\x0eKeyFieldsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rRewritesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x05:\x02\x38\x01\"=\n\x0bSharedCalls\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x12\n\nbatch_size\x18\x02 \x01(\x05\x12\r\n\x05\x63\x61lls\x18\x03 \x01(\x05\"\x8b\x01\n\x06\x43hoice\x12\x0e\n\x06sample\x18\x01 \x01(\t\x12\x0e\n\x06\x63hosen\x18\x02 \x01(\t\x12\x31\n\x07seconds\x18\x03 \x03(\x0b\x32 .warmkiln.v1.Choice.SecondsEntry\x1a.\n\x0cSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xf5\x02\n\x0c\x45ngineStatus\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\tcomponent\x18\x02 \x01(\t\x12\x0b\n\x03key\x18\x03 \x01(\t\x12!\n\x05shape\x18\x04 \x01(\x0b\x32\x12.warmkiln.v1.Shape\x12\x0f\n\x07\x62\x61\x63kend\x18\x05 \x01(\t\x12\x11\n\tprecision\x18\x06 \x01(\t\x12\'\n\x05state\x18\x07 \x01(\x0e\x32\x18.warmkiln.v1.EngineState\x12\x15\n\rstate_seconds\x18\x08 \x01(\x01\x12\x10\n\x08mismatch\x18\t \x03(\t\x12\r\n\x05\x65rror\x18\n \x01(\t\x12\x12\n\nplan_bytes\x18\x0b \x01(\x03\x12\x15\n\rbuild_seconds\x18\x0c \x01(\x01\x12\x16\n\x0erelative_error\x18\r \x01(\x01\x12$\n\x07\x63hoices\x18\x0e \x03(\x0b\x32\x13.warmkiln.v1.Choice\x12%\n\x07profile\x18\x0f \x01(\x0b\x32\x14.warmkiln.v1.Profile*\xb6\x01\n\rEngineOutcome\x12\x1e\n\x1a\x45NGINE_OUTCOME_UNSPECIFIED\x10\x00\x12\x19\n\x15\x45NGINE_OUTCOME_LOADED\x10\x01\x12\x1a\n\x16\x45NGINE_OUTCOME_FETCHED\x10\x02\x12\x1a\n\x16\x45NGINE_OUTCOME_REBOUND\x10\x03\x12\x18\n\x14\x45NGINE_OUTCOME_BUILT\x10\x04\x12\x18\n\x14\x45NGINE_OUTCOME_EAGER\x10\x05*\x94\x02\n\x0b\x45ngineState\x12\x1c\n\x18\x45NGINE_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15\x45NGINE_STATE_FETCHING\x10\x01\x12\x17\n\x13\x45NGINE_STATE_QUEUED\x10\x02\x12\x19\n\x15\x45NGINE_STATE_BUILDING\x10\x03\x12\x19\n\x15\x45NGINE_STATE_CHECKING\x10\x04\x12\x17\n\x13\x45NGINE_STATE_LOADED\x10\x05\x12\x17\n\x13\x45NGINE_STATE_FAILED\x10\x06\x12\x18\n\x14\x45NGINE_STATE_MISSING\x10\x07\x12\x17\n\x13\x45NGINE_STATE_CACHED\x10\x08\x12\x18\n\x14\x45NGINE_STATE_WAITING\x10\tBY\n\x0f\x64\x65v.warmkiln.v1B\x0b\x45ngineProtoP\x01Z)warmkiln/clients/go/warmkilnv1;warmkilnv1\xaa\x02\x0bWarmkiln.V1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -38,26 +38,26 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ENGINEUSE_REWRITESENTRY']._serialized_options = b'8\001'
   _globals['_CHOICE_SECONDSENTRY']._loaded_options = None
   _globals['_CHOICE_SECONDSENTRY']._serialized_options = b'8\001'
-  _globals['_ENGINEOUTCOME']._serialized_start=1390
-  _globals['_ENGINEOUTCOME']._serialized_end=1572
-  _globals['_ENGINESTATE']._serialized_start=1575
-  _globals['_ENGINESTATE']._serialized_end=1851
+  _globals['_ENGINEOUTCOME']._serialized_start=1411
+  _globals['_ENGINEOUTCOME']._serialized_end=1593
+  _globals['_ENGINESTATE']._serialized_start=1596
+  _globals['_ENGINESTATE']._serialized_end=1872
   _globals['_SHAPE']._serialized_start=42
   _globals['_SHAPE']._serialized_end=175
   _globals['_PROFILE']._serialized_start=177
   _globals['_PROFILE']._serialized_end=285
   _globals['_ENGINEUSE']._serialized_start=288
-  _globals['_ENGINEUSE']._serialized_end=806
-  _globals['_ENGINEUSE_KEYFIELDSENTRY']._serialized_start=709
-  _globals['_ENGINEUSE_KEYFIELDSENTRY']._serialized_end=757
-  _globals['_ENGINEUSE_REWRITESENTRY']._serialized_start=759
-  _globals['_ENGINEUSE_REWRITESENTRY']._serialized_end=806
-  _globals['_SHAREDCALLS']._serialized_start=808
-  _globals['_SHAREDCALLS']._serialized_end=869
-  _globals['_CHOICE']._serialized_start=872
-  _globals['_CHOICE']._serialized_end=1011
-  _globals['_CHOICE_SECONDSENTRY']._serialized_start=965
-  _globals['_CHOICE_SECONDSENTRY']._serialized_end=1011
-  _globals['_ENGINESTATUS']._serialized_start=1014
-  _globals['_ENGINESTATUS']._serialized_end=1387
+  _globals['_ENGINEUSE']._serialized_end=827
+  _globals['_ENGINEUSE_KEYFIELDSENTRY']._serialized_start=730
+  _globals['_ENGINEUSE_KEYFIELDSENTRY']._serialized_end=778
+  _globals['_ENGINEUSE_REWRITESENTRY']._serialized_start=780
+  _globals['_ENGINEUSE_REWRITESENTRY']._serialized_end=827
+  _globals['_SHAREDCALLS']._serialized_start=829
+  _globals['_SHAREDCALLS']._serialized_end=890
+  _globals['_CHOICE']._serialized_start=893
+  _globals['_CHOICE']._serialized_end=1032
+  _globals['_CHOICE_SECONDSENTRY']._serialized_start=986
+  _globals['_CHOICE_SECONDSENTRY']._serialized_end=1032
+  _globals['_ENGINESTATUS']._serialized_start=1035
+  _globals['_ENGINESTATUS']._serialized_end=1408
 # @@protoc_insertion_point(module_scope)

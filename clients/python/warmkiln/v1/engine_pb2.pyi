@@ -258,6 +258,7 @@ class EngineUse(_message.Message):
     LORAS_FIELD_NUMBER: _builtins.int
     PROFILE_FIELD_NUMBER: _builtins.int
     SHARED_FIELD_NUMBER: _builtins.int
+    LORA_METHOD_FIELD_NUMBER: _builtins.int
     component: _builtins.str
     """Such as "denoiser", "vae_decoder", "vae_encoder", "controlnet", "prior" or "text_encoder"."""
     key: _builtins.str
@@ -272,6 +273,8 @@ class EngineUse(_message.Message):
     """Why the component ran eager. Empty otherwise."""
     model: _builtins.str
     """The name of the model that it ran for: the request's, or its refiner."""
+    lora_method: _builtins.str
+    """How its LoRAs ran: "merged" into its weights, or as low-rank "factors" beside them."""
     @_builtins.property
     def shape(self) -> Global___Shape:
         """The shape that the engine fits, or with a profile, the one that it is tuned for."""
@@ -288,13 +291,13 @@ class EngineUse(_message.Message):
 
     @_builtins.property
     def rewrites(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """In how many places each rewrite changed this engine. "int8" or "int4" counts its quantised
-        layers. Empty for eager PyTorch, which is never rewritten or quantised.
+        """In how many places each rewrite changed this engine. "fp8", "int8" or "int4" counts its
+        quantised layers. Eager PyTorch has only "fp8_weights", if it ran on an fp8 engine's weights.
         """
 
     @_builtins.property
     def loras(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The LoRAs that were merged into its weights. They are not part of the key."""
+        """The LoRAs that it ran with. They are not part of the key."""
 
     @_builtins.property
     def profile(self) -> Global___Profile:
@@ -321,10 +324,11 @@ class EngineUse(_message.Message):
         loras: _abc.Iterable[_builtins.str] | None = ...,
         profile: Global___Profile | None = ...,
         shared: _abc.Iterable[Global___SharedCalls] | None = ...,
+        lora_method: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["profile", b"profile", "shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "component", b"component", "key", b"key", "key_fields", b"key_fields", "loras", b"loras", "mismatch", b"mismatch", "model", b"model", "outcome", b"outcome", "precision", b"precision", "profile", b"profile", "reason", b"reason", "rewrites", b"rewrites", "shape", b"shape", "shared", b"shared"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "component", b"component", "key", b"key", "key_fields", b"key_fields", "lora_method", b"lora_method", "loras", b"loras", "mismatch", b"mismatch", "model", b"model", "outcome", b"outcome", "precision", b"precision", "profile", b"profile", "reason", b"reason", "rewrites", b"rewrites", "shape", b"shape", "shared", b"shared"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

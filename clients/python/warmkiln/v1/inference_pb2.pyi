@@ -205,6 +205,7 @@ class GenerateRequest(_message.Message):
     SKIP_DEFAULTS_FIELD_NUMBER: _builtins.int
     MASK_READING_FIELD_NUMBER: _builtins.int
     REFERENCE_IMAGES_FIELD_NUMBER: _builtins.int
+    STEP_CACHE_THRESHOLD_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A name that the operator configured, never a path. Empty means the first model."""
     prompt: _builtins.str
@@ -278,6 +279,10 @@ class GenerateRequest(_message.Message):
     """From 0 to 1, as in diffusers: it undoes the overexposure of strong guidance. For SD and SDXL."""
     mask_reading: Global___MaskReading.ValueType
     """Which part of the mask is repainted."""
+    step_cache_threshold: _builtins.float
+    """Lossy, from 0 to 1; unset or 0 is off. A transformer skips its later blocks while what its first
+    block adds has changed by less than this share since they last ran.
+    """
     @_builtins.property
     def loras(self) -> _containers.RepeatedCompositeFieldContainer[Global___Lora]:
         """LoRAs to apply, beside those in the prompt's tags. They need no compile."""
@@ -342,10 +347,11 @@ class GenerateRequest(_message.Message):
         skip_defaults: _abc.Iterable[_builtins.str] | None = ...,
         mask_reading: Global___MaskReading.ValueType = ...,
         reference_images: _abc.Iterable[_builtins.bytes] | None = ...,
+        step_cache_threshold: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_guidance_rescale", b"_guidance_rescale", "_guidance_scale", b"_guidance_scale", "_keep_unmasked", b"_keep_unmasked", "_png_text", b"_png_text", "_seed", b"_seed", "_strength", b"_strength", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "hires", b"hires", "keep_unmasked", b"keep_unmasked", "png_text", b"png_text", "refiner", b"refiner", "seed", b"seed", "strength", b"strength"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_guidance_rescale", b"_guidance_rescale", "_guidance_scale", b"_guidance_scale", "_keep_unmasked", b"_keep_unmasked", "_png_text", b"_png_text", "_seed", b"_seed", "_step_cache_threshold", b"_step_cache_threshold", "_strength", b"_strength", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "hires", b"hires", "keep_unmasked", b"keep_unmasked", "png_text", b"png_text", "refiner", b"refiner", "seed", b"seed", "step_cache_threshold", b"step_cache_threshold", "strength", b"strength"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_guidance_rescale", b"_guidance_rescale", "_guidance_scale", b"_guidance_scale", "_keep_unmasked", b"_keep_unmasked", "_png_text", b"_png_text", "_seed", b"_seed", "_strength", b"_strength", "batch_size", b"batch_size", "clip_skip", b"clip_skip", "controls", b"controls", "deep_cache_interval", b"deep_cache_interval", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "height", b"height", "hires", b"hires", "image_format", b"image_format", "init_image", b"init_image", "keep_unmasked", b"keep_unmasked", "loras", b"loras", "mask_blur", b"mask_blur", "mask_image", b"mask_image", "mask_reading", b"mask_reading", "miss_policy", b"miss_policy", "model", b"model", "model_hash", b"model_hash", "negative_prompt", b"negative_prompt", "png_text", b"png_text", "prior_steps", b"prior_steps", "prompt", b"prompt", "reference_images", b"reference_images", "refiner", b"refiner", "scheduler", b"scheduler", "seed", b"seed", "skip_defaults", b"skip_defaults", "steps", b"steps", "strength", b"strength", "timestep_spacing", b"timestep_spacing", "vae", b"vae", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_guidance_rescale", b"_guidance_rescale", "_guidance_scale", b"_guidance_scale", "_keep_unmasked", b"_keep_unmasked", "_png_text", b"_png_text", "_seed", b"_seed", "_step_cache_threshold", b"_step_cache_threshold", "_strength", b"_strength", "batch_size", b"batch_size", "clip_skip", b"clip_skip", "controls", b"controls", "deep_cache_interval", b"deep_cache_interval", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "height", b"height", "hires", b"hires", "image_format", b"image_format", "init_image", b"init_image", "keep_unmasked", b"keep_unmasked", "loras", b"loras", "mask_blur", b"mask_blur", "mask_image", b"mask_image", "mask_reading", b"mask_reading", "miss_policy", b"miss_policy", "model", b"model", "model_hash", b"model_hash", "negative_prompt", b"negative_prompt", "png_text", b"png_text", "prior_steps", b"prior_steps", "prompt", b"prompt", "reference_images", b"reference_images", "refiner", b"refiner", "scheduler", b"scheduler", "seed", b"seed", "skip_defaults", b"skip_defaults", "step_cache_threshold", b"step_cache_threshold", "steps", b"steps", "strength", b"strength", "timestep_spacing", b"timestep_spacing", "vae", b"vae", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__guidance_rescale: _TypeAlias = _typing.Literal["guidance_rescale"]  # noqa: Y015
     _WhichOneofArgType__guidance_rescale: _TypeAlias = _typing.Literal["_guidance_rescale", b"_guidance_rescale"]  # noqa: Y015
@@ -357,6 +363,8 @@ class GenerateRequest(_message.Message):
     _WhichOneofArgType__png_text: _TypeAlias = _typing.Literal["_png_text", b"_png_text"]  # noqa: Y015
     _WhichOneofReturnType__seed: _TypeAlias = _typing.Literal["seed"]  # noqa: Y015
     _WhichOneofArgType__seed: _TypeAlias = _typing.Literal["_seed", b"_seed"]  # noqa: Y015
+    _WhichOneofReturnType__step_cache_threshold: _TypeAlias = _typing.Literal["step_cache_threshold"]  # noqa: Y015
+    _WhichOneofArgType__step_cache_threshold: _TypeAlias = _typing.Literal["_step_cache_threshold", b"_step_cache_threshold"]  # noqa: Y015
     _WhichOneofReturnType__strength: _TypeAlias = _typing.Literal["strength"]  # noqa: Y015
     _WhichOneofArgType__strength: _TypeAlias = _typing.Literal["_strength", b"_strength"]  # noqa: Y015
     @_typing.overload
@@ -369,6 +377,8 @@ class GenerateRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__png_text) -> _WhichOneofReturnType__png_text | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__seed) -> _WhichOneofReturnType__seed | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__step_cache_threshold) -> _WhichOneofReturnType__step_cache_threshold | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__strength) -> _WhichOneofReturnType__strength | None: ...
 
@@ -655,12 +665,15 @@ class GenerateResponse(_message.Message):
     REPLICA_FIELD_NUMBER: _builtins.int
     MODEL_HASH_FIELD_NUMBER: _builtins.int
     LORA_HASHES_FIELD_NUMBER: _builtins.int
+    SKIPPED_STEPS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The caller's x-request-id header if it sent one, or else a new id."""
     replica: _builtins.str
     """The name of the replica that served the request."""
     model_hash: _builtins.str
     """The hash of the model that ran."""
+    skipped_steps: _builtins.float
+    """The steps that step_cache_threshold skipped: the mean over the images and the guidance branches."""
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]:
         """In batch order."""
@@ -692,10 +705,11 @@ class GenerateResponse(_message.Message):
         replica: _builtins.str = ...,
         model_hash: _builtins.str = ...,
         lora_hashes: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        skipped_steps: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["timings", b"timings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["engines", b"engines", "images", b"images", "lora_hashes", b"lora_hashes", "model_hash", b"model_hash", "replica", b"replica", "request_id", b"request_id", "timings", b"timings", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["engines", b"engines", "images", b"images", "lora_hashes", b"lora_hashes", "model_hash", b"model_hash", "replica", b"replica", "request_id", b"request_id", "skipped_steps", b"skipped_steps", "timings", b"timings", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

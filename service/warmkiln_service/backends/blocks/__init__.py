@@ -6,7 +6,7 @@ A denoiser's plan is then a bundle of ordinary plans, whose files start with the
 import tempfile
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,12 @@ from torch import Tensor, nn
 
 from warmkiln.manifests import key_digest
 from warmkiln_service.backends.base import Backend, BuildSpec, ShapeRange, Tensors
+from warmkiln_service.backends.blocks import lora_inputs
 from warmkiln_service.backends.blocks.branches import operators_of
 from warmkiln_service.backends.blocks.forms import Form, flatten, from_json, unflatten
 from warmkiln_service.backends.choices import CHOICES_FILE, Choices
 from warmkiln_service.backends.interface import Interface
+from warmkiln_service.models.lora.factors import RANK_MULTIPLE, adding
 from warmkiln_service.models.precision import working_dtypes
 from warmkiln_service.recipe import Recipe
 from warmkiln_service.rewrites.tuning import Choice
@@ -40,11 +42,22 @@ class BlockSpec:
     shape_range: ShapeRange
     # Two small calls, for checks. A tensor on the meta device stands for noise.
     examples: tuple[Tensors, ...] = field(compare=False)
+    takes_factors: bool = False  # of LoRAs, as further inputs
+
+    def with_factors(self) -> "BlockSpec":
+        ranked = enumerate(self.examples, 1)
+        examples = ({**e, **lora_inputs.example(self.block, n * RANK_MULTIPLE)} for n, e in ranked)
+        return replace(self, examples=tuple(examples), takes_factors=True)
 
     @cached_property
     def inputs(self) -> str:
         """A digest of all that the plan assumes of a call."""
-        return key_digest({"form": repr(self.arguments), "sizes": repr(self.shape_range.most)})
+        return key_digest({"form": repr(self.arguments), "sizes": repr(self._plans_range.most)})
+
+    @cached_property
+    def _plans_range(self) -> ShapeRange:
+        own = self.shape_range
+        return lora_inputs.with_factors(own, self.block) if self.takes_factors else own
 
     @property
     def name(self) -> str:
@@ -72,7 +85,7 @@ class BlockSpec:
         return self._operators(list(self.shape_range.traced.values()))
 
     def _operators(self, sizes: Sequence[Sequence[int]]) -> list[object]:
-        dtypes = [each.dtype for each in self.examples[0].values()]
+        dtypes = [self.examples[0][name].dtype for name in self.shape_range.most]
         return operators_of(self.block, self.arguments, sizes, dtypes)
 
     def for_worker(self) -> dict[str, Any]:
@@ -80,7 +93,7 @@ class BlockSpec:
             "name": self.name,
             "path": self.paths[0],
             "arguments": self.arguments,
-            "shape_range": asdict(self.shape_range),
+            "shape_range": asdict(self._plans_range),
             "dtypes": {n: str(t.dtype).removeprefix("torch.") for n, t in self.examples[0].items()},
         }
 
@@ -92,6 +105,10 @@ class BlockSpecs:
     planned: tuple[BlockSpec, ...]
     # Outlines of the calls that write to their arguments, to fill a cache. They stay in eager.
     writing: frozenset[Form] = frozenset()
+
+    @cached_property
+    def factored(self) -> "BlockSpecs":
+        return replace(self, planned=tuple(each.with_factors() for each in self.planned))
 
     @cached_property
     def by_path(self) -> Mapping[str, Sequence[BlockSpec]]:
@@ -119,7 +136,8 @@ def named(tensors: Sequence[Tensor]) -> dict[str, Tensor]:
 
 def run_block(form: Form, block: nn.Module, inputs: Tensors) -> Tensors:
     arguments, keywords = unflatten(form, inputs.values())
-    return named(flatten(block(*arguments, **keywords))[1])
+    with adding(block, lora_inputs.factors_in(inputs)):
+        return named(flatten(block(*arguments, **keywords))[1])
 
 
 def build_blocks(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from warmkiln.errors import FailedPreconditionError
 from warmkiln_service.backends.base import (
     Availability,
     BackendCapabilities,
@@ -26,6 +27,8 @@ from warmkiln_service.models.weights import Weights
 from warmkiln_service.recipe import Recipe
 from warmkiln_service.rewrites.int8 import METHODS
 
+_FIRST_WITH_FP8 = 8, 9
+
 
 @dataclass(frozen=True)
 class InductorPlan:
@@ -40,7 +43,9 @@ class InductorBackend:
     def __init__(self, device: torch.device, options: InductorOptions | None = None) -> None:
         self.options = options or InductorOptions()
         self._on_gpu = device.type != "cpu"
-        self.capabilities = BackendCapabilities(starts_cold=self._on_gpu, frees_sizes=True)
+        self.capabilities = BackendCapabilities(
+            starts_cold=self._on_gpu, frees_sizes=True, unpacks=True
+        )
         self._device = device
         self._recorder = Recorder(device)
 
@@ -59,7 +64,13 @@ class InductorBackend:
 
     def adapt(self, recipe: Recipe, component: str) -> Recipe:
         on_cpu = () if self._on_gpu else tuple(METHODS)
-        refuse_quantization(self.name, recipe, torchao=on_cpu)
+        if recipe.quantization != "fp8":
+            refuse_quantization(self.name, recipe, torchao=on_cpu)
+        elif self._on_gpu and not _has_fp8(self._device):
+            raise FailedPreconditionError(
+                f"quantize has fp8, which {self._device} cannot multiply: that takes an NVIDIA GPU "
+                f'from Ada on. To save memory alone, set storage = "{component}=fp8"'
+            )
         return replace(recipe, target="gpu" if self._on_gpu else "cpu")
 
     def fingerprint(self) -> Mapping[str, str]:
@@ -86,3 +97,8 @@ class InductorBackend:
             memos = {at for at, slot in enumerate(interface.inputs) if slot.source.projected}
             launch = Replayed(self._recorder, launch, memos)
         return BoundPlan(launch, interface, weights)
+
+
+def _has_fp8(device: torch.device) -> bool:
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    return is_nvidia and torch.cuda.get_device_capability(device) >= _FIRST_WITH_FP8

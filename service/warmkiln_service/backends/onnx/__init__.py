@@ -48,7 +48,8 @@ def weight_slots(interface: Interface) -> dict[str, Slot]:
 
 
 def named_weights(interface: Interface, weights: Weights) -> Tensors:
-    return {name: weight_for(slot, weights) for name, slot in weight_slots(interface).items()}
+    """On the host, where each goes as soon as it is laid out: the runtime makes its own copy."""
+    return {name: weight_for(slot, weights).cpu() for name, slot in weight_slots(interface).items()}
 
 
 def input_names(interface: Interface) -> list[str]:

@@ -2,10 +2,13 @@
 
 from dataclasses import replace
 from pathlib import Path
+from types import MappingProxyType
+from typing import Any
 
 import onnx
 import torch
 from onnx import TensorProto
+from onnxscript import opset23
 
 from warmkiln_service.backends.base import BuildSpec
 from warmkiln_service.backends.exporting import rewritten, traced
@@ -18,6 +21,32 @@ _OPSET = 23  # the first with an attention operator
 _ALIGNMENT = 4096
 
 
+def _group_norm(
+    picture: Any,
+    groups: int,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    cudnn: bool = True,
+) -> Any:
+    """ONNX Runtime on CUDA lacks GroupNormalization, and works out its sizes on the CPU."""
+    op: Any = opset23
+    rows, channels, *rest = picture.shape
+
+    def reshaped(tensor: Any, *sides: int) -> Any:
+        return op.Reshape(tensor, op.Constant(value_ints=list(sides)))
+
+    ones, zeros = (op.CastLike(op.Constant(value_floats=[x] * groups), picture) for x in (1.0, 0.0))
+    normed = op.InstanceNormalization(reshaped(picture, rows, groups, -1), ones, zeros, epsilon=eps)
+    result = reshaped(normed, rows, channels, *rest)
+    for apply, each in ((op.Mul, weight), (op.Add, bias)):
+        result = result if each is None else apply(result, reshaped(each, -1, *[1] * len(rest)))
+    return result
+
+
+_AT_FIXED_SIZES: Any = MappingProxyType({torch.ops.aten.group_norm.default: _group_norm})
+
+
 def export(build_spec: BuildSpec, folder: Path) -> None:
     print("exporting to ONNX", flush=True)
     build_spec = replace(build_spec, recipe=build_spec.recipe.of_graph())
@@ -27,6 +56,7 @@ def export(build_spec: BuildSpec, folder: Path) -> None:
         output_names=output_names(exported.interface),
         opset_version=_OPSET,
         verbose=False,
+        custom_translation_table={} if build_spec.shape_range else _AT_FIXED_SIZES,
     )
     assert program, "the exporter gives a program when it is given no file"
     # The optimiser can leave an input unread, and a runtime refuses a weight that it has dropped.

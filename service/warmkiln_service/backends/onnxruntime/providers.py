@@ -1,6 +1,8 @@
 """ONNX Runtime's execution providers, and whether the chosen one can run here."""
 
+import ctypes
 from dataclasses import dataclass
+from importlib import import_module
 from types import MappingProxyType
 from typing import Literal
 
@@ -8,7 +10,7 @@ import torch
 from pydantic import Field
 
 from warmkiln_service.backends.base import Options
-from warmkiln_service.backends.packages import missing, version_of
+from warmkiln_service.backends.packages import is_installed, missing, version_of
 
 ProviderName = Literal["cpu", "cuda", "tensorrt", "rocm", "migraphx", "directml", "openvino"]
 
@@ -41,6 +43,7 @@ PROVIDERS = MappingProxyType(
         "openvino": Provider("OpenVINOExecutionProvider", "onnxruntime-openvino"),
     }
 )
+_TENSORRT_LIBRARY = "libnvinfer.so.10"  # which ONNX Runtime links
 # They all own one import name, so each overwrites the others' files.
 _PACKAGES = [
     f"onnxruntime{end}" for end in ("", "-gpu", "-rocm", "-migraphx", "-directml", "-openvino")
@@ -78,4 +81,19 @@ def unavailable(provider: Provider, device: torch.device) -> str:
         return f"this onnxruntime has no {provider.name}: {replace}"
     if provider.in_torch_memory and device.type != "cuda":
         return f"{provider.name} runs on a GPU, not on {device}: use --device cuda"
+    if provider is PROVIDERS["tensorrt"] and not _loads_tensorrt():
+        return (
+            f"{provider.name} needs {_TENSORRT_LIBRARY}, and the `cuda` extra has TensorRT 11: "
+            "pip install 'tensorrt-cu13<11', or use --backend tensorrt"
+        )
     return ""
+
+
+def _loads_tensorrt() -> bool:
+    try:
+        if is_installed("tensorrt_libs"):  # the wheel's, which loads them from its own folder
+            import_module("tensorrt_libs")
+        ctypes.CDLL(_TENSORRT_LIBRARY)
+    except OSError:
+        return False
+    return True

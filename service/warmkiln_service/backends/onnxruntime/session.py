@@ -37,7 +37,7 @@ class Session:
         settings.add_session_config_entry("session.force_spinning_stop", "1")
         if provider is not CPU and not options.allow_cpu_nodes:
             settings.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-        arrays = [each.cpu().numpy() for each in weights.values()]
+        arrays = [each.numpy() for each in weights.values()]
         values = [onnxruntime.OrtValue.ortvalue_from_numpy(each) for each in arrays]
         settings.add_external_initializers(list(weights), values)
         chain = provider_chain(provider, options, device)

@@ -69,6 +69,7 @@ class TensorRtBackend:
         return BackendCapabilities(
             starts_cold=True,
             copies_weights=self.options.weights == "refit",
+            builds_with_weights=self.options.weights == "refit",
             shared=tuple(shared),
             fast_elsewhere=() if self._on_gpu else ("fp16", "bf16", "fp32"),
         )

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import onnx
 import torch
 from torch import Tensor
 
@@ -29,10 +30,10 @@ class EngineBuilder:
 
     def parse(self, folder: Path, interface: Interface) -> None:
         if self._options.weights == "inputs":
-            self._parsed(self._parser.parse((folder / GRAPH_FILE).read_bytes()))
+            self._parsed(self._parser.parse(_serialized(onnx.load(folder / GRAPH_FILE))))
             return
         model, slots = with_external_weights(folder, interface), weight_slots(interface)
-        self._parsed(self._parser.load_model_proto(model.SerializeToString(), str(folder / "x")))
+        self._parsed(self._parser.load_model_proto(_serialized(model), str(folder / "x")))
         for name, slot in slots.items():
             self._placeholders.append(values := _placeholder(slot))
             self._parsed(self._parser.load_initializer(name, values.data_ptr(), values.nbytes))
@@ -72,6 +73,14 @@ class EngineBuilder:
         if not succeeded:
             errors = (str(self._parser.get_error(at)) for at in range(self._parser.num_errors))
             raise BuildFailedError(f"TensorRT could not read the graph: {'; '.join(errors)}")
+
+
+def _serialized(model: onnx.ModelProto) -> bytes:
+    """Unless it may decompose attention, it refuses what no kernel takes, such as a VAE's."""
+    for node in (each for each in model.graph.node if each.op_type == "Attention"):
+        node.attribute.append(onnx.helper.make_attribute("TRT_decomposable", 1))
+    data: bytes = model.SerializeToString()
+    return data
 
 
 def _placeholder(slot: Slot) -> Tensor:

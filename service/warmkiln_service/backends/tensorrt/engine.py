@@ -69,10 +69,11 @@ class TensorRtEngine:
 
         def refit(name: str) -> None:
             slot = self._must(f"be given {name}", self._slots.get(name))
-            held.append(tensor := weight_for(slot, weights))
+            # On the host, or else the GPU would hold all of them twice until the refit ends.
+            held.append(tensor := weight_for(slot, weights).cpu())
             kind = getattr(api.DataType, _TYPES[slot.dtype])
             values = api.Weights(kind, tensor.data_ptr(), tensor.numel())
-            taken = refitter.set_named_weights(name, values, api.TensorLocation.DEVICE)
+            taken = refitter.set_named_weights(name, values, api.TensorLocation.HOST)
             self._must(f"take {name}", taken)
 
         # If this fails, some may have been refitted, so the next time all are.

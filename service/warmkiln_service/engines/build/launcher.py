@@ -51,6 +51,7 @@ class BuildLauncher:
             "signature": spec.call.signature,
             "shape_range": spec.shape_range and asdict(spec.shape_range),
             "class": [type(spec.module).__module__, type(spec.module).__name__],
+            "packings": spec.packings,
             "blocks": spec.blocks and [each.for_worker() for each in spec.blocks.planned],
         }
         async with self.scratch.temporary_folder() as folder:

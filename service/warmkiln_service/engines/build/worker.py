@@ -42,6 +42,7 @@ def _build(folder: Path) -> None:
     from warmkiln_service.backends.base import BuildSpec, ShapeRange, signature_from_json
     from warmkiln_service.backends.blocks import build_blocks
     from warmkiln_service.models.architecture import without_weights
+    from warmkiln_service.models.packed_layers import with_packed_layers
     from warmkiln_service.recipe import Recipe
 
     description = json.loads((folder / SPEC_FILE).read_bytes())
@@ -49,6 +50,7 @@ def _build(folder: Path) -> None:
     device, (home, kind) = torch.device(description["device"]), description["class"]
     backend = open_backends(device, {name: description["options"]})[name]
     module = without_weights(getattr(import_module(home), kind), description["config"])
+    module = with_packed_layers(module, description["packings"])
     if description["blocks"]:
         build_blocks(backend, module, description["blocks"], recipe, folder / PLAN_FOLDER, folder)
         return

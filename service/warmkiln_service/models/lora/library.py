@@ -22,6 +22,7 @@ from warmkiln_service.models import folder, tensor_files
 MAX_FOLDER_FILES = 100_000
 MAX_FILE_BYTES = 4 << 30
 _KEPT_BYTES, _PINNED_BYTES = 1 << 30, 20 << 30  # in memory, and on disk
+_MAPPED_BYTES = 4 << 20  # what is counted for a file whose tensors stay on the disk
 _PEFT_STEM = "adapter_model"
 _FOLDER_STEMS = (_PEFT_STEM, "pytorch_lora_weights")  # trainers give every LoRA these names
 
@@ -32,6 +33,7 @@ class LoraFile:
     tensors: Mapping[str, Tensor]
     settings: Mapping[str, Any]  # PEFT's, which keeps alpha outside the tensors
     size: int
+    is_mapped: bool = False
 
 
 @dataclass(eq=False)
@@ -55,7 +57,8 @@ class LoraLibrary:
         self._listed: dict[str, list[Path]] = {}
         self._pins: LRUCache[str, _Pin] = LRUCache(_PINNED_BYTES, lambda pin: pin.size)
         self._kept: LRUCache[str, LoraFile] = LRUCache(
-            _KEPT_BYTES, lambda file: min(file.size, _KEPT_BYTES)
+            _KEPT_BYTES,
+            lambda file: _MAPPED_BYTES if file.is_mapped else min(file.size, _KEPT_BYTES),
         )
         self._lock = threading.Lock()
 
@@ -73,12 +76,10 @@ class LoraLibrary:
             with self._lock:
                 found = self._kept.get(pin.digest)
             if not found:
-                if _digest(data := pin.copy.read_bytes(), pin.settings) != pin.digest:
+                if _digest(pin.copy.read_bytes(), pin.settings) != pin.digest:
                     self._forget(pin)  # its copy is damaged
                     return self.get(name)
-                found = LoraFile(
-                    pin.digest, tensor_files.parse(data, label).tensors, pin.settings, pin.size
-                )
+                found = _opened(pin)
         except OSError as error:
             raise FailedPreconditionError(
                 f"{label} cannot be read and copied ({error.strerror}): the operator must mend "
@@ -138,6 +139,7 @@ class LoraLibrary:
             pin = _Pin(origin, file.digest, file.settings, file.size, self._copies / uuid4().hex)
             weakref.finalize(pin, pin.copy.unlink, missing_ok=True)
             pin.copy.write_bytes(data)
+            file = _opened(pin)
             with self._lock:
                 self._kept[pin.digest] = self._kept.get(pin.digest, file)
         with self._lock:
@@ -203,6 +205,13 @@ class LoraLibrary:
                 )
             if _ending(path) in tensor_files.ENDINGS:
                 yield path
+
+
+def _opened(pin: _Pin) -> LoraFile:
+    """Mapped, its pages are the system's to keep or drop, so that many LoRAs can stay open."""
+    is_mapped = tensor_files.check(pin.copy) is not None
+    tensors = tensor_files.read(pin.copy).tensors
+    return LoraFile(pin.digest, tensors, pin.settings, pin.size, is_mapped)
 
 
 def _state(files: list[Path]) -> object:

@@ -192,7 +192,9 @@ def _has_more_rows(pieces: Pieces, last: Target) -> bool:
 
 def _sizes(part: Part, names: Sequence[str]) -> dict[str, Size]:
     """Of those that it has. Tied weights go by one name, and it lacks the other."""
-    held = part.weights.sources if part.weights else dict(part.value.named_parameters())
+    if weights := part.weights:
+        return {name: weights.shape_of(name) for name in names if name in weights.sources}
+    held = dict(part.value.named_parameters())
     return {name: held[name].shape for name in names if name in held}
 
 

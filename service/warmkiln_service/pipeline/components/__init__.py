@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from warmkiln_service.backends.base import MEMO, Tensors
 from warmkiln_service.models.precision import DTYPES
+from warmkiln_service.pipeline import step_cache
 from warmkiln_service.pipeline.clock import Stage
 from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.recipe import Precision
@@ -55,6 +57,12 @@ class Component:
 
     def run_eager(self, module: Any, precision: Precision, inputs: Tensors) -> Tensors:
         """As an engine does, it takes and gives fp32, and computes at the module's precision."""
+        if step_cache.THRESHOLD in inputs:
+            run = partial(self._run_at, precision)
+            return step_cache.cached_step(module, self.blocks, inputs, run)
+        return self._run_at(precision, module, inputs)
+
+    def _run_at(self, precision: Precision, module: Any, inputs: Tensors) -> Tensors:
         narrowed = {
             name: each.to(DTYPES[precision]) if _narrows(name, each) else each
             for name, each in inputs.items()

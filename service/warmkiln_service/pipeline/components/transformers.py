@@ -51,7 +51,7 @@ def _given(*, return_dict: bool, **arguments: Any) -> Tensors:
 
 @dataclass(frozen=True, eq=False)
 class _Opaque(Component):
-    def run_eager(self, module: Any, precision: Precision, inputs: Any) -> Any:
+    def _run_at(self, precision: Precision, module: Any, inputs: Any) -> Any:
         wide = as_if_fp32(module, module.device, DTYPES[precision])
         result = wide(*inputs["arguments"], **inputs["keywords"])
         first = next(each for each in tree_leaves(result) if isinstance(each, Tensor))

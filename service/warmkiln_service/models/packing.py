@@ -1,0 +1,80 @@
+"""Gives a module packed layers: those that its file has packed, and those that fp8 is asked for."""
+
+import functools
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+
+from warmkiln_service.models.fp8 import FP8, in_fp8, row_scales, suits_fp8
+from warmkiln_service.models.gguf_types import GGUF_TYPES
+from warmkiln_service.models.mapped import Packed, Stored
+from warmkiln_service.models.packed_layers import (
+    FP8_SCALES,
+    PACKED_CLASSES,
+    SCALES,
+    VALUES,
+    Packing,
+    with_packed_layers,
+)
+from warmkiln_service.models.packed_tensors import is_packed, type_name
+from warmkiln_service.models.precision import named_tensors
+from warmkiln_service.models.weights import Weights
+from warmkiln_service.recipe import Precision
+
+
+def packed_in_file(weights: Weights, precision: Precision) -> set[str]:
+    """If there are any, also those that it has in half precision and that would be widened."""
+    sources = weights.sources.items()
+    names = {name for name, each in sources if is_packed(each)}
+    return names and names | {n for n, each in sources if each.size < weights.size_of(n, precision)}
+
+
+def packed(weights: Weights, kept: Collection[str], for_fp8: bool) -> Weights:
+    """The tensors named in `kept` stay as their sources have them. Nothing is read."""
+    module, packings, sources = weights.meta_module, {}, dict(weights.sources)
+    names = {id(each): name for name, each in named_tensors(module).items()}
+    unrounded: dict[str, Stored] = {}
+    layers: Mapping[str, Any] = dict(module.named_modules())
+    unsuited = {
+        id(each)
+        for layer in layers.values()
+        for each in layer.parameters(recurse=False)
+        if type(layer) not in PACKED_CLASSES
+    }
+    for path, layer in ((p, each) for p, each in layers.items() if type(each) in PACKED_CLASSES):
+        source, scales = weights.sources[name := names[id(layer.weight)]], SCALES
+        held = source.packed or Packed(type_name(source.dtype), source)
+        if for_fp8 and suits_fp8(path, layer):
+            unrounded |= {} if held.values.dtype == FP8 else {path: source}
+            held, scales = _for_fp8(source, held), FP8_SCALES
+        elif name not in kept or id(layer.weight) in unsuited or not _has_rows(held, source):
+            continue
+        packings[path] = Packing(held.kind, scales if held.scales else "")
+        sources[f"{path}.weight"] = Stored.of(torch.empty(source.shape[0], 0))
+        sources[f"{path}.{VALUES}"] = held.values
+        sources |= {f"{path}.{scales}": held.scales} if held.scales else {}
+    if not packings:
+        return weights
+    module = with_packed_layers(module, packings)
+    return Weights(
+        module, {n: sources[n] for n in named_tensors(module)}, weights.device, unrounded
+    )
+
+
+def _has_rows(held: Packed, source: Stored) -> bool:
+    return held.kind not in GGUF_TYPES or len(source.shape) == 2
+
+
+def _for_fp8(source: Stored, held: Packed) -> Packed:
+    if held.values.dtype == FP8:
+        return held._replace(scales=held.scales or Stored.of(torch.ones(source.shape[0], 1)))
+    return rounded_to_fp8(source)
+
+
+def rounded_to_fp8(source: Stored) -> Packed:
+    """When it is read, so that the wide weight is never kept."""
+    rows = torch.Size([source.shape[0], 1])
+    scales = functools.cache(lambda: row_scales(source.read()))
+    values = Stored(source.shape, FP8, lambda: in_fp8(source.read(), scales()))
+    return Packed(type_name(FP8), values, Stored(rows, torch.float32, scales))

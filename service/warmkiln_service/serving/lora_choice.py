@@ -1,0 +1,47 @@
+"""Whether a request's LoRAs are merged into a transformer, or passed to its plans as factors.
+
+Factors cost a few percent of each step, and a merged copy costs a model's worth of memory. So a set
+is merged only if it keeps coming and there is room, or while the plan for factors is not there.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from cachetools import LRUCache
+
+from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.engines.manager import EngineManager, MissPolicy
+from warmkiln_service.models.lora.factors import split
+from warmkiln_service.models.lora.merging import Patch, unmergeable
+from warmkiln_service.models.parts import Part
+from warmkiln_service.serving.merged_sets import MergedSets, name_of
+
+_COUNTED_SETS = 4096
+
+
+class LoraChoice:
+    def __init__(self, engines: EngineManager, merged: MergedSets, merge_after: int) -> None:
+        self._engines, self._merged, self._merge_after = engines, merged, merge_after
+        self._requests: LRUCache[str, int] = LRUCache(_COUNTED_SETS)
+
+    async def specs_for(
+        self, specs: Sequence[EngineSpec], patches: Mapping[Part, Sequence[Patch]], how: MissPolicy
+    ) -> list[EngineSpec]:
+        return [await self._chosen(each, patches.get(each.call.part, ()), how) for each in specs]
+
+    async def _chosen(
+        self, spec: EngineSpec, patches: Sequence[Patch], policy: MissPolicy
+    ) -> EngineSpec:
+        if not (patches and spec.factored and (weights := spec.placed.weights)):
+            return spec
+        parts = split(patches, spec.module)
+        if not parts.low_rank or not spec.takes_changes_at(unmergeable(weights, parts.rest)):
+            return spec
+        if not spec.takes_changes_at(unmergeable(weights, patches)):
+            return spec.factored
+        key = spec.call.part.hash + name_of(patches)
+        self._requests[key] = count = self._requests.get(key, 0) + 1
+        has_room = self._merged.has_room_for(spec.placed, patches)
+        if has_room and count > self._merge_after:
+            return spec
+        builds = not has_room and policy in (MissPolicy.EAGER, MissPolicy.WAIT)
+        return spec.factored if await self._engines.offers(spec.factored, builds) else spec

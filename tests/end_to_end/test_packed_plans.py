@@ -1,0 +1,71 @@
+"""Packed weights, fp8 and LoRAs' factors on the real compiler."""
+
+import copy
+
+import pytest
+
+from tests.support import fp8_twin
+from tests.support.cases import lora
+from tests.support.cases import request_for as sdxl_request
+from tests.support.pictures import EQUAL_DB, psnr
+from tests.support.quantised_files import FP8_FORMATS, GGUF_FORMATS, write_denoiser
+from tests.support.servers import inference_server
+from tests.support.transformer_zoo import request_for
+from warmkiln import Client
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+MODEL = "klein-wide"
+ON_PLANS = {"backend": "inductor", "components": ["denoiser"]}
+
+
+@pytest.mark.parametrize("form", FP8_FORMATS + GGUF_FORMATS)
+def test_a_file_equals_its_dequantised_weights(transformer_zoo, tmp_path, form):
+    chosen, meant = write_denoiser(transformer_zoo, MODEL, form, tmp_path / "model.bin")
+    settings = transformer_zoo.settings() | chosen | ON_PLANS
+    with inference_server(tmp_path, **settings) as address, Client(address) as kiln:
+        kiln.compile([(128, 128)])
+        for request in (request_for(MODEL), request_for(MODEL, **lora(MODEL, 0.5))):
+            result = kiln.generate(**request, miss_policy="fail")
+            assert (result.engines[0].backend, result.warnings) == ("inductor", [])
+            expected = transformer_zoo.draw_with(meant, **request)
+            assert psnr(result.images[0], expected) >= EQUAL_DB + 10
+        assert result.engines[0].lora_method == "factors"
+
+
+def test_fp8_block_plans_equal_their_twin(transformer_zoo, tmp_path, monkeypatch):
+    request, pipeline = request_for(MODEL, steps=1), transformer_zoo.pipeline(MODEL)
+    settings = transformer_zoo.settings(MODEL) | ON_PLANS | {"quantize": "denoiser=fp8"}
+    exact = transformer_zoo.draw(**request)
+    twin = fp8_twin.rounded(copy.deepcopy(pipeline.transformer), "transformer_blocks")
+    monkeypatch.setitem(vars(pipeline), "transformer", twin)
+    expected = transformer_zoo.draw(**request)
+    with inference_server(tmp_path, **settings) as address:
+        result = Client(address).generate(**request, miss_policy="wait")
+    assert result.engines[0].rewrites["fp8"] == 14
+    assert psnr(result.images[0], expected) > max(EQUAL_DB, psnr(exact, expected) + 3)
+
+
+@pytest.mark.parametrize("setting", ["quantize", "storage"])
+def test_sdxl_in_fp8_is_one_graph(zoo, tmp_path, setting):
+    settings = zoo.settings() | ON_PLANS | {setting: "denoiser=fp8"}
+    settings["models"] = {"sdxl": settings["models"]["sdxl"]}
+    plain, tuned = sdxl_request("sdxl"), sdxl_request("sdxl", **lora("xl-ink"))
+    with inference_server(tmp_path, **settings) as address, Client(address) as kiln:
+        results = [kiln.generate(**each, miss_policy="wait") for each in (plain, tuned)]
+    backends = [each.engines[0].backend for each in results]
+    assert backends == ["inductor", "inductor" if setting == "quantize" else "eager"]
+    assert ("fp8" in results[0].engines[0].rewrites) == (setting == "quantize")
+    expected = [zoo.draw(**each) for each in (plain, tuned)]
+    for result, image in zip(results, expected, strict=True):
+        assert psnr(*expected) + 3 < psnr(result.images[0], image) < 70
+
+
+def test_t5_in_fp8_gets_an_engine(transformer_zoo, tmp_path):
+    settings = transformer_zoo.settings("flux") | {"storage": "text_encoder_2=fp8"}
+    settings |= ON_PLANS | {"components": ["text_encoder_2"]}
+    with inference_server(tmp_path, **settings) as address, Client(address) as kiln:
+        eager, result = (
+            kiln.generate(**request_for("flux"), miss_policy=p) for p in ("eager", "wait")
+        )
+    assert [each.engines[0].backend for each in (eager, result)] == ["eager", "inductor"]
+    assert psnr(eager.images[0], result.images[0]) >= EQUAL_DB + 10

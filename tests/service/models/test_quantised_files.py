@@ -1,0 +1,203 @@
+"""fp8 and GGUF files stay small, and draw what diffusers draws from their dequantised weights."""
+
+import re
+from contextlib import contextmanager
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tests.support import loras, quantised_files
+from tests.support.pictures import EQUAL_DB, outcomes, psnr
+from tests.support.quantised_files import FP8_FORMATS, GGUF_FORMATS, write_denoiser
+from tests.support.servers import inference_server
+from tests.support.transformer_zoo import request_for
+from warmkiln import Client, EngineMissError, FailedPreconditionError
+from warmkiln_service.models import gguf_files, gguf_types
+
+SAME_DB = EQUAL_DB + 10
+MODEL = "klein-wide"
+LORA = {"loras": [{"name": MODEL, "scale": 0.5}]}
+LLAMA_CPP = {
+    "qwen3": {
+        r"^(model\.)?layers": "blk",
+        r"^(model\.)?embed_tokens": "token_embd",
+        r"^(model\.)?norm": "output_norm",
+        "lm_head": "output",
+        r"self_attn\.o_proj": "attn_output",
+        r"self_attn\.(.)_proj": r"attn_\1",
+        r"self_attn\.(.)_norm": r"attn_\1_norm",
+        r"mlp\.(\w+)_proj": r"ffn_\1",
+        "input_layernorm": "attn_norm",
+        "post_attention_layernorm": "ffn_norm",
+    },
+    "t5encoder": {
+        r"encoder\.block": "enc.blk",
+        "shared": "token_embd",
+        r"encoder\.final_layer_norm": "enc.output_norm",
+        r"layer\.0\.SelfAttention\.relative_attention_bias": "attn_rel_b",
+        r"layer\.0\.SelfAttention\.": "attn_",
+        r"layer\.0\.layer_norm": "attn_norm",
+        r"layer\.1\.layer_norm": "ffn_norm",
+        r"layer\.1\.DenseReluDense\.wi_0": "ffn_gate",
+        r"layer\.1\.DenseReluDense\.wi(_1)?": "ffn_up",
+        r"layer\.1\.DenseReluDense\.wo": "ffn_down",
+    },
+}
+
+
+def resident(kiln, part):
+    residents = (each for each in kiln.server_info().residents if each.part == part)
+    return max(each.size_bytes for each in residents if not each.loras)
+
+
+@pytest.mark.parametrize("kind", GGUF_FORMATS)
+@settings(max_examples=5)
+@given(seed=st.integers(0, 99), rows=st.integers(1, 3), blocks=st.integers(1, 3))
+def test_any_bytes_widen_as_the_gguf_package_says(kind, seed, rows, blocks):
+    own = gguf.GGMLQuantizationType[kind]
+    size = rows, blocks * gguf.GGML_QUANT_SIZES[own][1]
+    data = np.random.default_rng(seed).integers(256, size=size, dtype=np.uint8)
+    with np.errstate(invalid="ignore"):
+        expected = torch.from_numpy(gguf.dequantize(data, own))
+    actual = gguf_types.widened(kind, torch.from_numpy(data))
+    torch.testing.assert_close(actual, expected, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        pytest.param(each, marks=[pytest.mark.slow] * (each not in ("scaled", "Q4_K")))
+        for each in FP8_FORMATS + GGUF_FORMATS
+    ],
+)
+def test_a_denoiser_stays_small_in_eager_and_on_plans(
+    block_replica, transformer_zoo, tmp_path, form
+):
+    file, request = tmp_path / "model.bin", request_for(MODEL)
+    chosen, meant = write_denoiser(transformer_zoo, MODEL, form, file)
+    expected = [transformer_zoo.draw_with(meant, **request | each) for each in ({}, LORA)]
+    assert max(psnr(*expected), psnr(expected[0], transformer_zoo.draw(**request))) < SAME_DB
+    for backend, ran in {"eager": ("eager", "merged"), "auto": ("fake", "factors")}.items():
+        with block_replica(**chosen, backend=backend) as kiln:
+            kiln.compile([(64, 64)])
+            for options, image in zip(({}, LORA), expected, strict=True):
+                result = kiln.generate(**request | options, miss_policy="fail")
+                assert (psnr(result.images[0], image) >= SAME_DB, result.warnings) == (True, [])
+            assert (result.engines[0].backend, result.engines[0].lora_method) == ran
+            assert 0.95 < resident(kiln, "transformer") / file.stat().st_size < 1.15
+
+
+def test_a_dora_on_packed_weights_runs_in_eager_and_says_so(
+    block_replica, transformer_zoo, tmp_path
+):
+    chosen, meant = write_denoiser(transformer_zoo, MODEL, "scaled", tmp_path / "model.safetensors")
+    name, request = "transformer_blocks.0.attn.to_v", request_for(MODEL)
+    plain, weight = transformer_zoo.draw_with(meant, **request), meant[f"{name}.weight"]
+    pieces = {"lora_down.weight": torch.ones(4, 256), "lora_up.weight": torch.zeros(256, 4)}
+    pieces["dora_scale"] = 3 * weight.norm(dim=1, keepdim=True)
+    loras.save({f"{name}.{n}": t for n, t in pieces.items()}, transformer_zoo.lora_file("dora"))
+    expected = transformer_zoo.draw_with(meant | {f"{name}.weight": 3 * weight}, **request)
+    with block_replica(**chosen) as kiln:
+        kiln.generate(**request, miss_policy="wait")
+        with pytest.raises(EngineMissError, match="loras"):
+            kiln.generate(**request | LORA, miss_policy="fail")
+        result = kiln.generate(**request, loras=["dora"])
+    assert psnr(plain, expected) < EQUAL_DB < SAME_DB <= psnr(result.images[0], expected)
+    assert outcomes(result.engines) == ["EAGER"]
+    assert "its weights are packed" in result.engines[0].reason
+
+
+def test_storage_gets_plans_and_streams_into_them(block_replica, transformer_zoo):
+    request, images = request_for("klein"), []
+    for changes in ({"backend": "eager"}, {}, {"offload": "sequential"}):
+        with block_replica("klein", storage="denoiser=fp8", **changes) as kiln:
+            images.append((result := kiln.generate(**request, miss_policy="wait")).images[0])
+            assert result.engines[0].backend == changes.get("backend", "fake")
+    assert psnr(images[0], transformer_zoo.draw(**request)) < SAME_DB
+    assert min(psnr(images[0], each) for each in images) >= SAME_DB
+
+
+@pytest.mark.parametrize("form", ["scaled", "Q4_1"])
+@pytest.mark.parametrize(
+    ("model", "part", "architecture"),
+    [
+        ("z-image-turbo", "text_encoder", "qwen3"),
+        ("klein", "text_encoder", "qwen3"),
+        ("flux", "text_encoder_2", "t5encoder"),
+    ],
+)
+def test_a_text_encoder_in_a_file_of_its_own(
+    transformer_zoo, tmp_path, model, part, architecture, form
+):
+    def name_for(name):
+        for pattern, theirs in LLAMA_CPP[architecture].items():
+            name = re.sub(pattern, theirs, name)
+        return name
+
+    own = getattr(transformer_zoo.pipeline(model), part).named_parameters()
+    tensors = {name: each.detach() * (-1 if each.ndim == 2 else 1) for name, each in own}
+    meant = quantised_files.write(
+        tensors, form, file := tmp_path / "a file", architecture, name_for
+    )
+    expected = transformer_zoo.draw_with(meant, part, **(request := request_for(model)))
+    assert psnr(expected, transformer_zoo.draw(**request)) < EQUAL_DB
+    models = {model: {"source": str(transformer_zoo.home / model), part: str(file)}}
+    with inference_server(tmp_path, backend="eager", models=models) as address:
+        assert psnr(Client(address).generate(**request).images[0], expected) >= SAME_DB
+        assert resident(Client(address), part) < 1.15 * file.stat().st_size
+
+
+@pytest.fixture(scope="module")
+def small_file(tmp_path_factory):
+    file = tmp_path_factory.mktemp("gguf") / "small.gguf"
+    quantised_files.write({"a.weight": torch.ones(2, 32), "a.bias": torch.ones(8)}, "Q8_0", file)
+    return file.read_bytes()
+
+
+def test_each_bad_file_is_refused_by_name(transformer_zoo, tmp_path, small_file):
+    weight = {"token_embd.weight": torch.ones(2, 256)}
+    quantised_files.write(weight, "Q8_0", tmp_path / "chat", "llama")
+    quantised_files.write({"a.weight": torch.ones(2, 256)}, "TQ1_0", tmp_path / "ternary")
+    (tmp_path / "cut").write_bytes(small_file[:-8])
+    kind = small_file.index(b"a.weight") + len("a.weight") + 4 + 2 * 8
+    (tmp_path / "newer").write_bytes(small_file[:kind] + b"\x63" + small_file[kind + 1 :])
+    expected = {
+        "chat": "is a GGUF of a language model ('llama')",
+        "ternary": "a quantisation type that warmkiln cannot use ('TQ1_0')",
+        "cut": "is truncated",
+        "newer": "99",
+        "encoder": "is a GGUF of a 'llama', and does not load as a Qwen3ForCausalLM",
+        "third": "it has no text_encoder_3",
+    }
+    models = transformer_zoo.settings("klein")["models"]
+    models |= {name: str(tmp_path / name) for name in list(expected)[:4]}
+    models["encoder"] = {"source": models["klein"], "text_encoder": models["chat"]}
+    models["third"] = {"source": models["klein"], "text_encoder_3": models["chat"]}
+    with inference_server(tmp_path, backend="eager", models=models) as address:
+        failures = {each.name: each.error for each in Client(address).catalogue().failures}
+    assert {name: text for name, text in failures.items() if expected[name] not in text} == {}
+    assert failures.keys() == expected.keys()
+
+
+@contextmanager
+def refused_or_read():
+    try:
+        yield
+    except FailedPreconditionError as error:
+        assert str(error).startswith("the file")
+
+
+@settings(suppress_health_check=list(HealthCheck))
+@given(st.lists(st.tuples(st.integers(4, 200), st.integers(0, 255)), min_size=1, max_size=3))
+def test_a_damaged_header_is_read_or_refused_at_once(small_file, tmp_path, changes):
+    data = bytearray(small_file)
+    for at, value in changes:
+        data[at] = value
+    (file := tmp_path / "damaged").write_bytes(data)
+    with refused_or_read():
+        for each in gguf_files.read(file, "the file").tensors.values():
+            assert each.read().shape == each.shape
