@@ -48,11 +48,13 @@ def test_the_demo_tells_the_story(printed, out):
 
 
 def test_the_benchmark_compares_engines_for_an_sd2_model_with_diffusers(printed, out):
-    assert "warmkiln inductor" in printed["bench"].result()
+    assert "default settings are" in printed["bench"].result()
     results = json.loads((out / "results.json").read_text())
     assert results["hardware"]["threads"] >= 1
     rows = {row["name"]: row for row in results["rows"]}
-    exact = ["diffusers eager", "OpenVINO", "ONNX Runtime", "warmkiln inductor"]
+    if rows["warmkiln by default"]["precision"] == "auto":  # a row of its own, on a CPU with bf16
+        rows["warmkiln by default"] = rows.pop("warmkiln inductor")
+    exact = ["diffusers eager", "OpenVINO", "ONNX Runtime", "warmkiln by default"]
     exact.append("warmkiln on a miss")
     lossy = "warmkiln inductor + DeepCache 3 + int8_dynamic"
     assert (list(rows), results["absent"]) == ([*exact, lossy], [])
@@ -61,7 +63,7 @@ def test_the_benchmark_compares_engines_for_an_sd2_model_with_diffusers(printed,
         assert min(row["seconds_per_image"], row["ready_seconds"], row["peak_rss_bytes"]) > 0
         assert 0 < row["unencoded_seconds"] < row["seconds_per_image"]
         assert row["psnr"] >= EQUAL_DB if name in exact else row["psnr"] < rows[exact[-1]]["psnr"]
-    assert rows["warmkiln inductor"]["build_peak_rss_bytes"] > 0
+    assert rows["warmkiln by default"]["build_peak_rss_bytes"] > 0
     assert Image.open(out / "results.png").width > 0
 
 

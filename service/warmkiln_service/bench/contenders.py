@@ -109,11 +109,13 @@ class Warmkiln:
     deep_cache_interval: int = 0
     quantization: str = ""
     backend: str = "inductor"
+    is_default: bool = False  # a server with no settings runs as this does
 
     def label(self) -> dict[str, Any]:
         lossy = [f"DeepCache {self.deep_cache_interval}"] if self.deep_cache_interval else []
         lossy += [self.quantization] if self.quantization else []
         path = "on a miss" if self.backend == EAGER else self.backend
+        path = "by default" if self.is_default else path
         name = " + ".join([f"warmkiln {path}", *lossy])
         return {"name": name, "precision": self.precision, "lossy": bool(lossy)}
 
@@ -129,6 +131,7 @@ class Warmkiln:
         found: dict[str, Any] = {
             "plan_bytes": {_name(each): each.plan_bytes for each in engines},
             "backends": {_name(use): use.backend for use in uses},
+            "precisions": {_name(use): use.precision for use in uses},
             "rewrites": {_name(use): dict(sorted(use.rewrites.items())) for use in uses},
         }
         # Rows share some engines, and only the first to need them starts cold.

@@ -15,17 +15,22 @@ def _is_ours(row: Results) -> bool:
 
 
 def speed(results: Results, row: Results, figure: str = "seconds_per_image") -> float:
-    """Against the fastest peer of the same precision, or of any if none has it."""
-    peers = [each for each in results["rows"] if not _is_ours(each)]
+    return float(_rival(results, row, figure)[figure] / row[figure])
+
+
+def _rival(results: Results, row: Results, figure: str = "seconds_per_image") -> Results:
+    """The fastest peer of the same precision, or of any if none has it, as none has `auto`."""
+    peers: list[Results] = [each for each in results["rows"] if not _is_ours(each)]
     alike = [each for each in peers if each["precision"] == row["precision"]] or peers
-    return float(min(each[figure] for each in alike) / row[figure])
+    return min(alike, key=lambda each: each[figure])
 
 
 def _heading(results: Results) -> str:
     machine = results["hardware"]
+    rates = (f"{max(each.values()):.0f} at {p}" for p, each in machine["matmul_gflops"].items())
     of_a_cpu = (
         f", {machine['instruction_set']}, {machine['threads']} threads, "
-        f"matrix multiply at {machine['matmul_gflops']:.0f} GFLOP/s"
+        f"matrix multiply in GFLOP/s: {', '.join(rates)}"
     )
     return (
         f"{results['model']}, {results['width']}x{results['height']}, {results['steps']} steps\n"
@@ -64,6 +69,9 @@ def print_results(results: Results) -> None:
     for row in results["absent"]:
         print(f"{row['name']} at {row['precision']}: {row['reason']}")
     print("\nspeed is against the fastest peer; ready is from process start to a one-step image")
+    for row in (each for each in results["rows"] if each["name"].endswith("by default")):
+        peer = "{name} at {precision}".format(**_rival(results, row))
+        print(f"default settings are {speed(results, row):.2f}x the fastest peer, {peer}")
     ours = next(filter(_is_ours, results["rows"]))
     print(f"engines ready from a warm cache: {ours['cached_engine_ready_seconds']:.1f} s")
     if "cold_engine_ready_seconds" in ours:

@@ -6,19 +6,23 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from warmkiln.errors import FailedPreconditionError, WarmkilnError
 from warmkiln.v1.inference_pb2 import GenerateRequest
 from warmkiln_service.backends import EAGER
 from warmkiln_service.backends.packages import version_of
 from warmkiln_service.bench.contenders import Contender, Peer, Servers, Warmkiln
-from warmkiln_service.bench.measures import matmul_gflops, psnr
+from warmkiln_service.bench.matmul import library_rates, matmul_gflops
+from warmkiln_service.bench.measures import psnr
 from warmkiln_service.bench.peers import RUNTIMES
 from warmkiln_service.bench.timing import used_device_bytes
 from warmkiln_service.bench.trial import Measurement, Trial
+from warmkiln_service.models.weights import CPU
 from warmkiln_service.pipeline.families import FAMILIES
 from warmkiln_service.processes import ServerProcess
+from warmkiln_service.recipe import Precision
+from warmkiln_service.serving.hardware import fast_precisions
 
 DEEP_CACHE_INTERVAL = 3
 _PACKAGES = ("warmkiln", "torch", "diffusers", "openvino", "onnxruntime", "torchao")
@@ -48,11 +52,12 @@ class Benchmark:
             cache = self.cache or stack.enter_context(ServerProcess(command, scratch, log)).address
             servers = Servers(self.source, self.data_dir, cache, log, self.device)
             trial, hardware, precision = self._survey(servers)
-            field = self._field(servers, scratch, precision, trial)
-            rows, absent, rates = self._race(trial, field)
+            precisions = self._precisions(precision, trial)
+            rates = {p: library_rates(p, trial.threads) for p in precisions if not trial.on_gpu}
+            rows, absent = self._race(trial, self._field(servers, scratch, precisions, trial))
         return {
-            "format_version": 1,
-            "hardware": hardware | {"matmul_gflops": statistics.median(rates)},
+            "format_version": 2,
+            "hardware": hardware | {"matmul_gflops": rates},
             "versions": {name: found for name in _PACKAGES if (found := version_of(name))},
             "model": self.source,
             "width": trial.width,
@@ -81,18 +86,28 @@ class Benchmark:
         )
         return trial, hardware, server.precision
 
-    def _field(self, servers: Servers, scratch: Path, auto: str, trial: Trial) -> list[Contender]:
+    def _precisions(self, auto: str, trial: Trial) -> list[Precision]:
+        if trial.on_gpu:
+            return [cast(Precision, auto)]
+        return [each for each in fast_precisions(CPU)[::-1] if each not in self.skip]
+
+    def _field(
+        self, servers: Servers, scratch: Path, precisions: Sequence[str], trial: Trial
+    ) -> list[Contender]:
         on_gpu = trial.on_gpu
-        precisions = [auto] if on_gpu else ["fp32"]
-        precisions += [auto] if auto not in (*precisions, *self.skip) else []
+        has_a_choice = not on_gpu and len(fast_precisions(CPU)) > 1
         runtimes = (each for each in RUNTIMES if each.has_gpu or not on_gpu)
         runtimes = (each for each in runtimes if each.has_transformers or not trial.is_transformer)
         reference, *others = (each for each in runtimes if each.flag not in self.skip)
         field: list[Contender] = []
         for precision in precisions:
-            field += [Peer(reference, precision, scratch), Warmkiln(servers, precision)]
+            field += [
+                Peer(reference, precision, scratch),
+                Warmkiln(servers, precision, is_default=not has_a_choice),
+            ]
             able = (each for each in others if each.has_bf16 or precision == "fp32")
             field += [Peer(runtime, precision, scratch) for runtime in able]
+        field += [Warmkiln(servers, "auto", is_default=True)] * has_a_choice
         ours = (Warmkiln(servers, precisions[0], backend=name) for name in self.backends)
         field += dict.fromkeys(ours)
         lossy = Warmkiln(servers, precisions[-1], DEEP_CACHE_INTERVAL)
@@ -104,8 +119,8 @@ class Benchmark:
 
     def _race(
         self, trial: Trial, field: list[Contender]
-    ) -> tuple[list[dict[str, Any]], list[dict[str, Any]], list[float]]:
-        tasks, absent, rates = 1 + len(field) * (1 + self.rounds), [], []
+    ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+        tasks, absent = 1 + len(field) * (1 + self.rounds), []
         cold: dict[Contender, dict[str, Any]] = {}
         turns: dict[Contender, list[Measurement]] = {each: [] for each in field}
         for number in range(self.rounds + 1):
@@ -117,11 +132,11 @@ class Benchmark:
                 self.announce(f"{stage}: {name}", tasks)
                 try:
                     if number:
-                        rates.append(matmul_gflops())
+                        rate = matmul_gflops()
                         idle, measured = used_device_bytes(turn), contender.take_turn(turn)
                         if "peak_device_bytes" in measured.details:
                             measured.details["peak_device_bytes"] -= idle
-                        turns[contender].append(replace(measured, matmul_gflops=rates[-1]))
+                        turns[contender].append(replace(measured, matmul_gflops=rate))
                     else:
                         cold[contender] = contender.start_cold(turn)
                 except WarmkilnError as error:
@@ -130,7 +145,7 @@ class Benchmark:
                     absent.append(contender.label() | {"reason": str(error)})
                     del turns[contender]
         rows = [c.label() | _row(turns[c], turns[field[0]]) | cold[c] for c in turns]
-        return sorted(rows, key=lambda row: row["name"].startswith("warmkiln")), absent, rates
+        return sorted(rows, key=lambda row: row["name"].startswith("warmkiln")), absent
 
 
 def _row(rounds: Sequence[Measurement], reference: Sequence[Measurement]) -> dict[str, Any]:

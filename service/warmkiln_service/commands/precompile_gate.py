@@ -116,13 +116,16 @@ class PrecompileGate:
         if failure := self._failures.get(asked.digest):
             return Finding(asked, "failed", failure)
         spec, keys = asked, list[Key]()
-        if asked.alternatives:
-            keys.append(self._engines.comparison_key(asked))
-            verdict = await self._look_up(keys[0])
-            winner = await self._engines.fastest(asked, self._keep_warning)
-            if not (winner and isinstance(verdict, Hit)):
-                return Finding(asked, "missing", "the cache does not say which backend is fastest")
-            spec = winner
+        for choice in ("precision", "backend"):
+            candidates = spec.precisions if choice == "precision" else spec.candidates
+            if candidates[1:]:
+                keys.append(self._engines.comparison_key(candidates))
+                verdict = await self._look_up(keys[-1])
+                winner = await self._engines.fastest(candidates, self._keep_warning)
+                if not (winner and isinstance(verdict, Hit)):
+                    reason = f"the cache does not say which {choice} is fastest"
+                    return Finding(asked, "missing", reason)
+                spec = winner
         # A machine that can build and not run, as for a GPU that it lacks, can only give a plan.
         unavailable = spec.eager_reason
         found = await self._look_up(spec.plan_key if unavailable else spec.key)
@@ -175,6 +178,7 @@ class PrecompileGate:
         """A cache that only restarts should not cost a build."""
         deadline = time.monotonic() + self._settings.build_lease_seconds
         while time.monotonic() < deadline:
-            if all(self._engines.entry(each).published for each in spec.candidates):
+            specs = (each for one in spec.precisions for each in one.candidates)
+            if all(self._engines.entry(each).published for each in specs):
                 return
             await asyncio.sleep(_POLL_SECONDS)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import diffusers
@@ -49,7 +50,9 @@ _PLAN_SOURCES = (
     "models/precision.py",
     "engines/build/worker.py",
 )
-_FREE_FIELDS, _ANY = ("width", "height", "batch", "prompt_tokens", "variant"), "any"
+ANY_SHAPE = MappingProxyType(
+    dict.fromkeys(("width", "height", "batch", "prompt_tokens", "variant"), "any")
+)
 _WORK_FIELDS = (
     *("model_hash", "architecture", "component", "variant", "inputs"),
     *("backend", "precision", "quantization"),
@@ -73,10 +76,15 @@ class EngineSpec:
     blocks: BlockSpecs | None = None  # for a plan of blocks
     exact: "EngineSpec | None" = None  # a faster plan for its shape alone, if that keeps coming
     factored: "EngineSpec | None" = None  # the same block plans, taking LoRAs' factors
+    narrow: "EngineSpec | None" = None  # the same at bf16, if that is timed as clearly faster
 
     @property
     def candidates(self) -> tuple["EngineSpec", ...]:
         return self, *self.alternatives
+
+    @property
+    def precisions(self) -> tuple["EngineSpec", ...]:
+        return (self, self.narrow) if self.narrow else (self,)
 
     @property
     def model(self) -> Model:
@@ -163,7 +171,7 @@ class EngineSpec:
 
 def plan_key_of(key: Key) -> Key:
     """Of an engine's key, or of a plan's."""
-    freed = dict.fromkeys(_FREE_FIELDS if "free_sizes" in key else (), _ANY)
+    freed = dict(ANY_SHAPE) if "free_sizes" in key else {}
     return {name: value for name, value in key.items() if name != "model_hash"} | freed
 
 
@@ -237,7 +245,7 @@ def over_profile(spec: EngineSpec, profile: Profile, shape_range: ShapeRange) ->
 def at_any_size(spec: EngineSpec, free: str, fields: Key) -> EngineSpec:
     """`free` says which sides of its tensors are. `fields` are more for the plan's key."""
     key = {**spec.plan_key, **fields, "free_sizes": free}
-    return replace(spec, plan_key=plan_key_of(key), sizes={n: key[n] for n in _FREE_FIELDS})
+    return replace(spec, plan_key=plan_key_of(key), sizes={n: key[n] for n in ANY_SHAPE})
 
 
 def _code_digest() -> str:

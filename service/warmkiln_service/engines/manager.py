@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any, TypeVar
@@ -17,7 +17,6 @@ from warmkiln_service.backends.base import Backend, Runner
 from warmkiln_service.engines import coverage
 from warmkiln_service.engines.allocations import engine_allocation
 from warmkiln_service.engines.assignment import assign, backends_in_use
-from warmkiln_service.engines.backend_tuner import BackendTuner, tuning_spec
 from warmkiln_service.engines.cache.client import EngineCache
 from warmkiln_service.engines.entries import (
     EngineEntry,
@@ -34,6 +33,7 @@ from warmkiln_service.engines.planner import EnginePlanner
 from warmkiln_service.engines.registry import EngineRegistry
 from warmkiln_service.engines.resolver import EngineResolver
 from warmkiln_service.engines.selection import Selection
+from warmkiln_service.engines.tuner import EngineTuner, tuning_spec
 from warmkiln_service.engines.warnings import collect_warnings, warn
 from warmkiln_service.error_text import headline
 from warmkiln_service.memory.placed_modules import PlacedModule
@@ -61,7 +61,7 @@ class EngineSources:
     """A replica whose models all run eager opens no cache, and has none of these."""
 
     resolver: EngineResolver
-    tuner: BackendTuner
+    tuner: EngineTuner
     cache: EngineCache
     builds: bool
 
@@ -92,6 +92,14 @@ class EngineManager:
         self._backends |= backends_in_use(backends)
         return EnginePlanner(selection, backends, reasons, models)
 
+    async def at_their_precision(
+        self, specs: Sequence[EngineSpec], policy: MissPolicy
+    ) -> list[EngineSpec]:
+        """For a request. Each is at fp32 unless the fleet has timed its bf16 engine as faster."""
+        may_build = policy in (MissPolicy.EAGER, MissPolicy.WAIT)
+        with _reporting_warnings(lambda event: None):
+            return [await self._timed(each, may_build) if each.narrow else each for each in specs]
+
     async def for_request(
         self, specs: Sequence[EngineSpec], policy: MissPolicy, clock: Clock, report: EngineReport
     ) -> dict[str, EngineUse]:
@@ -113,8 +121,9 @@ class EngineManager:
         builds, failures = [], []
         with _reporting_warnings(report):
             for asked in (each for each in specs if each.has_engine):
+                asked, made = await self._settled(asked, report)
                 winner = await self._sources.tuner.winner(asked.candidates)
-                found = winner and await self._find(winner, report)
+                found = winner and (made or await self._find(winner, report))
                 try:
                     if isinstance(found, EngineUse):
                         report(found)
@@ -140,9 +149,9 @@ class EngineManager:
             for spec in (each for each in specs if not each.has_engine):
                 warn(f"no engine is needed: {spec.eager_reason}")
             for asked in (each for each in specs if each.has_engine):
-                winner = await self._sources.tuner.winner(asked.candidates)
-                for spec in [winner] if winner else asked.candidates:
-                    report(await self._sources.resolver.inspect(spec))
+                for each in await self._left_of(asked.precisions):
+                    for spec in await self._left_of(each.candidates):
+                        report(await self._sources.resolver.inspect(spec))
 
     async def offers(self, spec: EngineSpec, or_builds: bool) -> bool:
         """Whether an engine that a request can do without needs no build."""
@@ -194,22 +203,53 @@ class EngineManager:
         """None if this replica uses no cache."""
         return self._opened.cache.is_up if self._opened else None
 
-    async def fastest(self, spec: EngineSpec, report: EngineReport) -> EngineSpec | None:
-        """Of its candidates. None if the fleet has not compared them yet."""
+    async def fastest(
+        self, candidates: Sequence[EngineSpec], report: EngineReport
+    ) -> EngineSpec | None:
+        """Of a spec's `candidates` or `precisions`. None if the fleet has not compared them yet."""
         with _reporting_warnings(report):
-            return await self._sources.tuner.winner(spec.candidates)
+            return await self._sources.tuner.winner(candidates)
 
-    def comparison_key(self, spec: EngineSpec) -> Key:
-        """Under which the cache holds the timings of its candidates."""
-        return tuning_spec(spec.candidates).plan_key
+    def comparison_key(self, candidates: Sequence[EngineSpec]) -> Key:
+        """Under which the cache holds their timings."""
+        return tuning_spec(candidates).plan_key
 
-    def comparison_won_by(self, spec: EngineSpec) -> Choice | None:
-        return self._sources.tuner.verdict_for(spec)
+    def comparisons_won_by(self, spec: EngineSpec) -> dict[str, Choice]:
+        return self._sources.tuner.verdicts_for(spec)
 
     @property
     def _sources(self) -> EngineSources:
         assert self._opened, "`planner` gives no spec an engine without them"
         return self._opened
+
+    async def _left_of(self, candidates: Sequence[EngineSpec]) -> Sequence[EngineSpec]:
+        winner = await self._sources.tuner.winner(candidates)
+        return [winner] if winner else candidates
+
+    async def _timed(self, spec: EngineSpec, may_build: bool) -> EngineSpec:
+        tuner = self._sources.tuner
+        winner = await tuner.winner(spec.precisions)
+        if not winner and may_build and self._sources.resolver.can_build(spec):
+            with suppress(WarmkilnError):  # the queue is full, and a later request will try
+                tuner.tune(spec.precisions, on_a_miss=True)
+        # An fp32 engine from before the verdict serves until its successor is there.
+        if winner and winner is not spec and self.entry(spec).engine:
+            return winner if await self.offers(winner, may_build) else spec
+        return winner or spec
+
+    async def _settled(
+        self, spec: EngineSpec, report: EngineReport
+    ) -> tuple[EngineSpec, EngineUse | None]:
+        """At the precision that requests will keep to, with its engine if that was timed now."""
+        tuner, made = self._sources.tuner, None
+        try:
+            if not await tuner.winner(spec.precisions):
+                made = await self._watch(spec.precisions, tuner.tune(spec.precisions), report)
+        except WarmkilnError as error:
+            warn(f"{spec} stays at fp32, because bf16 could not be timed: {headline(error)}")
+        chosen = await tuner.winner(spec.precisions) or spec
+        is_own = made and made.spec.digest == chosen.digest and not chosen.alternatives
+        return chosen, made if is_own else None
 
     async def _ready_for(
         self, asked: EngineSpec, passes: Sequence[EngineSpec], may_build: bool, report: EngineReport

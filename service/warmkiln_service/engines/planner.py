@@ -47,7 +47,7 @@ class EnginePlanner:
         self._eager_reasons = dict(eager_reasons)
         self._selection = selection
         self._backends = dict(backends)
-        self._blocks: dict[tuple[str, str], BlockSpecs | str] = {}  # or why there are none
+        self._blocks: dict[tuple[str, ...], BlockSpecs | str] = {}  # or why there are none
         for model in models:
             self._prepare(model)
         fingerprints: dict[str, Mapping[str, str]] = {EAGER: {}}
@@ -64,7 +64,11 @@ class EnginePlanner:
     def to_compile(self, request_shape: RequestShape, with_encoder: bool) -> list[EngineSpec]:
         has_loras, request_shape = request_shape.has_loras, replace(request_shape, has_loras=False)
         specs, tasks = list(self.of(request_shape)), request_shape.model.traits.tasks
-        specs += [s.factored for s in specs if s.factored and (has_loras or self._cannot_merge(s))]
+        specs += [
+            replace(each.factored, narrow=each.narrow and each.narrow.factored)
+            for each in specs
+            if each.factored and (has_loras or self._cannot_merge(each))
+        ]
         if (
             with_encoder
             and request_shape.task == "text"
@@ -101,6 +105,7 @@ class EnginePlanner:
             return None
         call = replace(earlier.call, model=model, part=part)
         spec = self._spec(call, earlier.profile, earlier.shape_range)
+        spec = spec.narrow if spec.narrow and earlier.recipe.precision == "bf16" else spec
         spec = spec.factored or spec if earlier.takes_factors else spec
         is_alike = spec.key["architecture"] == earlier.key["architecture"]
         return spec if is_alike and spec.has_engine else None
@@ -130,12 +135,13 @@ class EnginePlanner:
         part, shape = model.held[family.denoiser.part], Shape(0, 0, 1, None, 0)
         wanted = family.denoiser.blocks and self._selection.compiles(model, family.denoiser)
         for backend in (b for b in able if b.capabilities.frees_sizes and wanted and part.weights):
-            recipe = self._selection.recipe(Call(family.denoiser, part, shape, model), backend)
-            try:
-                self._blocks[name, backend.name] = find_blocks(model, recipe.precision)
-            except NoBlockPlansError as error:
-                self._blocks[name, backend.name] = str(error)
-                log.warning("model %s: its denoiser runs in eager PyTorch, as %s", name, error)
+            call = Call(family.denoiser, part, shape, model)
+            for each in {self._selection.recipe(call, backend, n).precision for n in (False, True)}:
+                try:
+                    self._blocks[name, backend.name, each] = find_blocks(model, each)
+                except NoBlockPlansError as error:
+                    self._blocks[name, backend.name, each] = str(error)
+                    log.warning("model %s: its denoiser runs in eager PyTorch, as %s", name, error)
 
     def _trace(self, request_shape: RequestShape) -> tuple[EngineSpec, ...]:
         """Every component that a request runs, selected for an engine or not."""
@@ -152,21 +158,40 @@ class EnginePlanner:
             return replace(spec, plan_key={**spec.plan_key, **own}, eager_reason=eager_reason)
         backends = self._backends.get(call.model.name)
         if backends and self._selection.compiles(call.model, call.component):
-            # With a reason, a backend here can build the plan and cannot run it.
-            specs = (self._on(each, call, profile, shape_range) for each in backends)
-            reasons = [(_with_reason(each, eager_reason), self._why_not(each)) for each in specs]
-            if able := [spec for spec, reason in reasons if not reason]:
-                return replace(able[0], alternatives=tuple(able[1:]))
-            eager_reason = reasons[0][1]
+            usual = self._among(backends, call, profile, shape_range, False)
+            if isinstance(usual, str):
+                eager_reason = usual
+            elif eager_reason or not call.model.precisions.measures:
+                return usual
+            else:
+                narrow = self._among(backends, call, profile, shape_range, True)
+                is_other = not isinstance(narrow, str) and narrow.recipe != usual.recipe
+                return replace(usual, narrow=cast(EngineSpec, narrow) if is_other else None)
         spec = spec_for(call, self._selection.recipe(call), self._environments[EAGER])
         return replace(spec, eager_reason=eager_reason)
+
+    def _among(
+        self,
+        backends: Sequence[Backend[Any]],
+        call: Call,
+        profile: Profile | None,
+        shape_range: ShapeRange | None,
+        narrow: bool,
+    ) -> EngineSpec | str:
+        """On those that can serve it, or else why none can."""
+        # With a reason, a backend here can build the plan and cannot run it.
+        eager_reason = self._eager_reasons.get(call.model.name, "")
+        specs = (self._on(each, call, profile, shape_range, narrow) for each in backends)
+        reasons = [(_with_reason(each, eager_reason), self._why_not(each)) for each in specs]
+        able = [spec for spec, reason in reasons if not reason]
+        return replace(able[0], alternatives=tuple(able[1:])) if able else reasons[0][1]
 
     def _why_not(self, spec: EngineSpec) -> str:
         if spec.blocks:
             return unavailable_reason(spec.placed, spec.blocks)
         if spec.packings and not self._unpacks(spec):
             return f"its weights are stored narrow, and {spec.backend} cannot widen them"
-        found = self._blocks.get((spec.model.name, spec.backend))
+        found = self._blocks.get((spec.model.name, spec.backend, spec.recipe.precision))
         is_untraced = isinstance(found, str) and spec.call.component.name == "denoiser"
         return str(found) if is_untraced else spec.placed.engine_unavailable_reason()
 
@@ -180,24 +205,27 @@ class EnginePlanner:
         call: Call,
         profile: Profile | None,
         shape_range: ShapeRange | None,
+        narrow: bool,
     ) -> EngineSpec:
-        blocks = self._blocks.get((call.model.name, backend.name))
+        asked = self._selection.recipe(call, backend, narrow)
+        keyed = functools.partial(self._keyed, backend, call)
+        free = replace(asked, for_profile=True)
+        blocks = self._blocks.get((call.model.name, backend.name, asked.precision))
         if call.component.blocks and isinstance(blocks, BlockSpecs):
-            return free_sizes.of_blocks(self._keyed(backend, call, True), blocks)
+            return free_sizes.of_blocks(keyed(free), blocks)
         is_free = backend.capabilities.frees_sizes and call.model.family.denoiser.blocks
         if is_free and call.component.part == "vae":
-            return free_sizes.of_vae(*(self._keyed(backend, call, each) for each in (True, False)))
-        return self._keyed(backend, call, bool(shape_range), profile, shape_range)
+            return free_sizes.of_vae(keyed(free), keyed(asked))
+        return keyed(free if shape_range else asked, profile, shape_range)
 
     def _keyed(
         self,
         backend: Backend[Any],
         call: Call,
-        sizes_vary: bool,
+        asked: Recipe,
         profile: Profile | None = None,
         shape_range: ShapeRange | None = None,
     ) -> EngineSpec:
-        asked = replace(self._selection.recipe(call, backend), for_profile=sizes_vary)
         recipe = backend.adapt(asked, call.component.name)
 
         def keyed(name: str, is_graph: bool = False) -> EngineSpec:

@@ -25,6 +25,7 @@ class Selection:
     settings: Settings
     models: Mapping[str, ModelSettings]
     fast: tuple[Precision, ...]  # on this device
+    on_a_cpu: bool
 
     def compiles(self, model: Model, component: Component) -> bool:
         return component.name in (self.models[model.name].components or ())
@@ -58,16 +59,20 @@ class Selection:
         in_fp8 = [name for name in compiled if methods.get(name) == "fp8"]
         widens = backends and not capabilities.unpacks
         widened = [name for name in compiled if widens or methods.get(name, "fp8") != "fp8"]
-        return PrecisionRule(asked, self.fast, able, compiled, widened, in_fp8)
+        measures = self.on_a_cpu and "bf16" in self.fast and not capabilities.fast_elsewhere
+        return PrecisionRule(asked, self.fast, able, compiled, widened, in_fp8, measures)
 
-    def recipe(self, call: Call, backend: Backend[Any] | None = None) -> Recipe:
-        """With no backend, for eager PyTorch."""
+    def recipe(
+        self, call: Call, backend: Backend[Any] | None = None, narrow: bool = False
+    ) -> Recipe:
+        """With no backend, for eager PyTorch. `narrow` is as if bf16 had been timed as faster."""
         model, name = call.model, call.component.name
         precision = model.precision_of(call.part, call.component)
         if model.family.eager_reason or not self.compiles(model, call.component):
             return Recipe(precision)
         if backend:
             rule = self.precisions(model.name, [backend])
+            rule = rule if model.precisions.measures and not narrow else rule.unmeasured
             precision = precision_of(call.part, model.family, name, rule)
         return Recipe(
             precision,
@@ -113,7 +118,7 @@ def select(settings: Settings, device: torch.device, fast: tuple[Precision, ...]
                 f"quantize has {name}, and only engines are quantised: add it to components",
                 field="quantize",
             )
-    return Selection(settings, models, fast)
+    return Selection(settings, models, fast, device.type == "cpu")
 
 
 def _check_names(setting: str, given: Iterable[str], known: tuple[str, ...]) -> None:

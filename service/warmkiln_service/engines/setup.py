@@ -9,7 +9,6 @@ from warmkiln_cache.hosting.telemetry import Telemetry
 from warmkiln_service.backends.base import Backend
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.assignment import backends_in_use
-from warmkiln_service.engines.backend_tuner import BackendTuner
 from warmkiln_service.engines.build.launcher import BuildLauncher
 from warmkiln_service.engines.build.queue import BuildQueue, OnBuild
 from warmkiln_service.engines.cache.setup import open_caches
@@ -17,6 +16,7 @@ from warmkiln_service.engines.loader import EngineLoader
 from warmkiln_service.engines.manager import EngineManager, EngineSources
 from warmkiln_service.engines.registry import EngineRegistry
 from warmkiln_service.engines.resolver import EngineResolver
+from warmkiln_service.engines.tuner import EngineTuner
 from warmkiln_service.memory.residency import Residency
 from warmkiln_service.scheduling.device_thread import DeviceThread
 from warmkiln_service.scratch import Scratch
@@ -51,7 +51,7 @@ async def open_engine_manager(
             queue = BuildQueue(leases, settings, on_build)
             resolver = EngineResolver(registry, loader, queue, cache)
             stack.push_async_callback(resolver.close)
-            tuner = BackendTuner(registry, resolver, queue, cache, leases, device_thread, residency)
+            tuner = EngineTuner(registry, resolver, queue, cache, leases, device_thread, residency)
             stack.push_async_callback(tuner.close)
             sources = EngineSources(resolver, tuner, cache, leases.builds)
         yield EngineManager(registry, backends, sources, settings.exact_after_requests)

@@ -31,7 +31,7 @@ EagerModule = Callable[[Precision], AbstractContextManager[nn.Module]]
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _Comparison:
     engine: Callable[[], Tensors]
     eager: Callable[[Precision, Rounding], Tensors]
 
@@ -41,14 +41,14 @@ def verify(spec: EngineSpec, eager: EagerModule, engine: Runner) -> float:
     return max(_verify(spec, each) for each in _trials(spec, eager, engine))
 
 
-def _trials(spec: EngineSpec, eager: EagerModule, engine: Runner) -> Iterator[_Trial]:
+def _trials(spec: EngineSpec, eager: EagerModule, engine: Runner) -> Iterator[_Comparison]:
     def in_eager(inputs: Tensors, precision: Precision, rounding: Rounding) -> Tensors:
         with eager(precision) as module, rounding(module):
             return spec.call.component.run_eager(module, precision, inputs)
 
     if isinstance(engine, BlockEngine):
         return _block_trials(spec, engine)
-    return (_Trial(partial(engine, each), partial(in_eager, each)) for each in _examples(spec))
+    return (_Comparison(partial(engine, each), partial(in_eager, each)) for each in _examples(spec))
 
 
 def _examples(spec: EngineSpec) -> Iterator[Tensors]:
@@ -57,7 +57,7 @@ def _examples(spec: EngineSpec) -> Iterator[Tensors]:
     return (example_inputs(spec, each) for each in signatures)
 
 
-def _block_trials(spec: EngineSpec, engine: BlockEngine) -> Iterator[_Trial]:
+def _block_trials(spec: EngineSpec, engine: BlockEngine) -> Iterator[_Comparison]:
     """Each plan runs at two sizes, with the weights of the first block that it serves."""
     generator, device, weights = (
         torch.Generator().manual_seed(0),
@@ -90,14 +90,14 @@ def _block_trials(spec: EngineSpec, engine: BlockEngine) -> Iterator[_Trial]:
     for block in spec.blocks.planned:
         for example in block.examples:
             inputs = {name: like(each) for name, each in example.items()}
-            yield _Trial(partial(on_engine, block, inputs), partial(in_eager, block, inputs))
+            yield _Comparison(partial(on_engine, block, inputs), partial(in_eager, block, inputs))
 
 
 def _in_fp32(tensors: Tensors) -> Tensors:
     return {n: each.float() if each.is_floating_point() else each for n, each in tensors.items()}
 
 
-def _verify(spec: EngineSpec, trial: _Trial) -> float:
+def _verify(spec: EngineSpec, trial: _Comparison) -> float:
     expected = trial.eager("fp32", lambda module: true_fp32(spec.model.device))
     if not all(each.isfinite().all() for each in expected.values()):
         raise BuildFailedError(f"{spec} gives NaN or infinity in eager: check the model's weights")
@@ -139,6 +139,12 @@ class RoundedToTf32(TorchFunctionMode):
             rounded = ((each.view(torch.int32) + half) & kept for each in given[:2])
             given = *(each.view(torch.float32) for each in rounded), *given[2:]
         return function(*given, **keywords or {})
+
+
+def block_calls(spec: EngineSpec, engine: Runner) -> list[Callable[[], Tensors]]:
+    """Of each plan, at the larger of the sizes that it is checked at."""
+    assert isinstance(engine, BlockEngine)
+    return [each.engine for each in _block_trials(spec, engine)][1::2]
 
 
 def warm(spec: EngineSpec, engine: Runner) -> None:

@@ -1,4 +1,4 @@
-"""C++ kernels for fp32 on a CPU. Each has a reference in PyTorch, which defines its result."""
+"""C++ kernels for fp32 or bf16 on a CPU. A reference in PyTorch defines the result of each."""
 
 import torch
 

@@ -1,4 +1,4 @@
-// Attention that never holds more than a block of its scores. attention.py holds the PyTorch reference.
+// Attention that never holds more than a block of its scores. attention.py holds its reference.
 //
 // Each vector lane is one query. So the softmax needs no sums across lanes, and a head of any size
 // fills the vectors: SD 1.5's 40 would otherwise waste part of each.
@@ -11,7 +11,7 @@ namespace {
 
 // Where one of queries, keys and values lies in a tensor that may hold all three.
 struct Heads {
-  const float* data;
+  const Element* data;
   int64_t tokens, stride;
 
   Heads(const Dense& tensor, int64_t start, int64_t batch, int64_t width) {
@@ -19,7 +19,7 @@ struct Heads {
             start + width <= tensor.last());
     data = tensor.data + start, tokens = tensor.sizes[1], stride = tensor.last();
   }
-  const float* at(int64_t image, int64_t token) const {
+  const Element* at(int64_t image, int64_t token) const {
     return data + (image * tokens + token) * stride;
   }
 };
@@ -27,32 +27,35 @@ struct Heads {
 class Attention {
   static constexpr int64_t kKeys = kLanes == 16 ? 96 : 192;  // a block's scores fit in L1
   static constexpr int64_t kQueries = 256;
+  // What sizes are padded to, with zeros: a product's rows, and its depth in values.
+  static constexpr int64_t kRowUnit = kOnTiles ? kTile : 1, kDepthUnit = kRowUnit * kInWord;
   static constexpr float kReach = 40;  // how far a score may be from its reference, in powers of 2
 
  public:
   Heads queries, keys, values;
-  float* output;
+  Element* output;
   int64_t batch, heads, size;
   float scale;
+  const int64_t words = round_up(size, kDepthUnit) / kInWord, rows = round_up(size, kRowUnit);
 
   void run() const {
     const int64_t block = even_part(queries.tokens, kQueries, kWide);
     const int64_t blocks = ceil_div(queries.tokens, block);
     // A panel: its queries, its outputs, its reference scores and its total weights.
-    const int64_t panel_floats = (2 * size + 2) * kWide, state = block / kWide * panel_floats;
-    on_all_threads(kKeys * kWide + state + 2 * keys.tokens * size, [&](float* scores) {
+    const int64_t panel_floats = (words + rows + 2) * kWide, state = block / kWide * panel_floats;
+    const int64_t padded = round_up(keys.tokens, kKeys);
+    const int64_t head = padded * words + padded / kInWord * rows;
+    on_all_threads(kKeys * kWide + state + head, [&](float* scores) {
       float *panels = scores + kKeys * kWide, *own_keys = panels + state;
-      float* own_values = own_keys + keys.tokens * size;
+      float* own_values = own_keys + padded * words;
+      if (kNarrow) std::fill_n(own_keys, head, 0.f);
       int64_t held = -1;
 #pragma omp for schedule(guided)
       for (int64_t job = 0; job < batch * heads * blocks; ++job) {
         const int64_t image = job / blocks / heads, column = job / blocks % heads * size;
         const int64_t first = job % blocks * block, end = std::min(first + block, queries.tokens);
         if (std::exchange(held, job / blocks) != job / blocks)
-          for (int64_t t = 0; t < keys.tokens; ++t) {
-            std::memcpy(own_keys + t * size, keys.at(image, t) + column, size * sizeof(float));
-            std::memcpy(own_values + t * size, values.at(image, t) + column, size * sizeof(float));
-          }
+          gather(image, column, own_keys, elements_of(own_values));
         const auto each_panel = [&](auto use) {
           for (int64_t q = first; q < end; q += kWide)
             use(panels + (q - first) / kWide * panel_floats, q, std::min<int64_t>(kWide, end - q));
@@ -62,7 +65,7 @@ class Attention {
         });
         for (int64_t key = 0; key < keys.tokens; key += kKeys)
           each_panel([&](float* panel, int64_t, int64_t) {
-            attend(panel, own_keys + key * size, own_values + key * size,
+            attend(panel, own_keys + key * words, own_values + key / kInWord * rows,
                    std::min(kKeys, keys.tokens - key), key == 0, scores);
           });
         each_panel([&](float* panel, int64_t q, int64_t count) {
@@ -73,54 +76,98 @@ class Attention {
   }
 
  private:
-  // Calls use(channel, query) for squares that cover a panel. The last overlaps if need be.
-  template <typename Use>
-  ALWAYS_INLINE void each_square(int64_t count, Use use) const {
-    for (int64_t q = 0; q < count; q += kLanes)
-      for (int64_t d = 0; d < size; d += kLanes) use(std::min(d, size - kLanes), q);
+  // One head's keys and values. In bf16 a word has two keys' values, so each block is transposed.
+  void gather(int64_t image, int64_t column, float* to_keys, Element* to_values) const {
+    for (int64_t t = 0; t < keys.tokens; ++t) {
+      const Element* value = values.at(image, t) + column;
+      std::memcpy(to_keys + t * words, keys.at(image, t) + column, size * sizeof(Element));
+      if (!kNarrow) std::memcpy(to_values + t * size, value, size * sizeof(Element));
+      Element* to = to_values + t / kKeys * kKeys * rows + t % kKeys;
+      for (int64_t d = 0; d < size && kNarrow; ++d) to[d * kKeys] = value[d];
+    }
   }
 
-  // The last query is repeated to fill the panel.
-  void begin(float* panel, const float* from, int64_t count) const {
-    std::fill_n(panel + size * kWide, (size + 2) * kWide, 0.f);
-    const float factor = scale * kLog2E;
+  // Calls use(row, query) for squares that cover a panel. The last overlaps if need be.
+  template <typename Use>
+  static ALWAYS_INLINE void each_square(int64_t height, int64_t count, Use use) {
+    for (int64_t q = 0; q < count; q += kLanes)
+      for (int64_t d = 0; d < height; d += kLanes) use(std::min(d, height - kLanes), q);
+  }
+
+  // The last query is repeated to fill the panel. To scale a bf16 query would round it again.
+  void begin(float* panel, const Element* from, int64_t count) const {
+    const int64_t whole = size / kInWord;
+    std::fill_n(panel + whole * kWide, (words - whole + rows + 2) * kWide, 0.f);
+    const float factor = kNarrow ? 1 : scale * kLog2E;
     const auto query = [&](int64_t q) { return from + std::min(q, count - 1) * queries.stride; };
-    if (size < kLanes) {
+    if (whole < kLanes || size % kInWord) {
       for (int64_t q = 0; q < kWide; ++q)
-        for (int64_t d = 0; d < size; ++d) panel[d * kWide + q] = query(q)[d] * factor;
+        for (int64_t d = 0; d < size; ++d)
+          store_one(elements_of(panel + d / kInWord * kWide + q) + d % kInWord,
+                    query(q)[d] * factor);
       return;
     }
-    each_square(kWide, [&](int64_t d, int64_t q) {
+    each_square(whole, kWide, [&](int64_t d, int64_t q) {
       Vec square[kLanes];
-      UNROLLED for (int i = 0; i < kLanes; ++i) square[i] = load(query(q + i) + d) * factor;
+      UNROLLED for (int i = 0; i < kLanes; ++i) square[i] = load(words_of(query(q + i)) + d);
       transpose(square);
-      UNROLLED for (int i = 0; i < kLanes; ++i) store(panel + (d + i) * kWide + q, square[i]);
+      UNROLLED for (int i = 0; i < kLanes; ++i)
+        store(panel + (d + i) * kWide + q, kNarrow ? square[i] : square[i] * factor);
     });
+  }
+
+  // to[height][kWide] = left * right[depth][kWide]. A row of `left` has its words `step` apart.
+  static ALWAYS_INLINE void multiply(const float* left, int64_t stride, int64_t step,
+                                     int64_t height, int64_t depth, const float* right, float* to,
+                                     bool add) {
+    if constexpr (kOnTiles)
+      return TileProduct{left, right, to, height, depth, kWide, stride, kWide, add}.run();
+    // Equal rows: a short last one could not keep the multipliers busy.
+    const int64_t passes = ceil_div(height, kRows), least = height / passes;
+    for (int64_t pass = 0; pass < passes; ++pass) {
+      const int64_t taken = least + (pass < height % passes);
+      with_sums<1, kNarrow>(taken, [&](auto sums) __attribute__((always_inline)) {
+        if (add) sums.read(to, kWide);
+        const float* column = left;
+#pragma GCC unroll 4
+        for (int64_t k = 0; k < depth; ++k, column += step)
+          sums.add(column, stride, right + k * kWide);
+        sums.write(to, kWide);
+      });
+      left += taken * stride, to += taken * kWide;
+    }
   }
 
   // weights = 2^(score - reference), with each query's highest score and the sum of its weights.
   __attribute__((noinline)) void weigh(const float* panel, const float* block_keys, int64_t count,
                                        const float* references, float* weights, float* highest,
                                        float* added) const {
-    const int64_t size = this->size;
-    for (int64_t key = 0; key < count; key += kRows)
-      with_sums<1>(count - key, [&](auto sums) __attribute__((always_inline)) {
-        const float* rows = block_keys + key * size;
-#pragma GCC unroll 4
-        for (int64_t d = 0; d < size; ++d) sums.add(rows + d, size, panel + d * kWide);
-        sums.write(weights + key * kWide, kWide);
-      });
+    multiply(block_keys, words, 1, round_up(count, kRowUnit), words, panel, weights, false);
+    const float factor = scale * kLog2E;
     for (int lane = 0; lane < kWide; lane += kLanes) {
       const Vec reference = load(references + lane);
-      Vec top = splat(-__builtin_inff()), total{};
+      Vec top = splat(-__builtin_inff());
+      Sums<1, 1, kNarrow> total{};
+      float* own = weights + lane;
+      const auto weight_of = [&](int64_t key) __attribute__((always_inline)) {
+        const Vec score = kNarrow ? load(own + key * kWide) * factor : load(own + key * kWide);
+        top = larger(top, score);
+        return power_of_two(score - reference);
+      };
+      // The total is of the rounded weights, so that one which outweighs the rest is exact.
+      const auto keep = [&](int64_t word, Vec weight) __attribute__((always_inline)) {
+        const float ones = __builtin_bit_cast(float, kNarrow ? 0x3f803f80 : 0x3f800000);
+        store(own + word * kWide, weight);
+        total.add(&ones, 0, own + word * kWide);
+      };
 #pragma GCC unroll 4
-      for (float* at = weights + lane; at < weights + count * kWide; at += kWide) {
-        const Vec score = load(at), weight = power_of_two(score - reference);
-        store(at, weight);
-        top = larger(top, score), total += weight;
-      }
-      store(highest + lane, top), store(added + lane, total);
+      for (int64_t at = 0; at < count / kInWord; ++at)
+        keep(at, kNarrow ? paired(weight_of(2 * at), weight_of(2 * at + 1)) : weight_of(at));
+      if (count % kInWord) keep(count / 2, paired(weight_of(count - 1), Vec{}));
+      store(highest + lane, top), total.write(added + lane, 0);
     }
+    std::fill(weights + ceil_div(count, kInWord) * kWide,
+              weights + round_up(count, kDepthUnit) / kInWord * kWide, 0.f);
   }
 
   // A softmax may subtract any reference that keeps its weights in range. So the block is weighed
@@ -128,8 +175,7 @@ class Attention {
   __attribute__((noinline)) void attend(float* panel, const float* block_keys,
                                         const float* block_values, int64_t count, bool is_first,
                                         float* scores) const {
-    const int64_t size = this->size;
-    float *outputs = panel + size * kWide, *references = outputs + size * kWide;
+    float *outputs = panel + words * kWide, *references = outputs + rows * kWide;
     float *totals = references + kWide, highest[kWide], added[kWide];
     weigh(panel, block_keys, count, references, scores, highest, added);
     int far = 0;
@@ -146,30 +192,20 @@ class Attention {
       weigh(panel, block_keys, count, references, scores, highest, added);
     }
     for (int q = 0; q < kWide; ++q) totals[q] += added[q];
-    // Equal rows: a short last one could not keep the multipliers busy.
-    const int64_t passes = ceil_div(size, kRows);
-    for (int64_t pass = 0; pass < passes; ++pass) {
-      const int64_t d = size * pass / passes;
-      with_sums<1>(size * (pass + 1) / passes - d, [&](auto sums) __attribute__((always_inline)) {
-        sums.read(outputs + d * kWide, kWide);
-        const float* row = block_values + d;
-#pragma GCC unroll 4
-        for (int64_t key = 0; key < count; ++key, row += size)
-          sums.add(row, 1, scores + key * kWide);
-        sums.write(outputs + d * kWide, kWide);
-      });
-    }
+    multiply(block_values, kNarrow ? kKeys / 2 : 1, kNarrow ? 1 : size, rows,
+             round_up(count, kDepthUnit) / kInWord, scores, outputs, true);
   }
 
-  void finish(const float* panel, float* to, int64_t count) const {
-    const float *outputs = panel + size * kWide, *totals = outputs + (size + 1) * kWide;
+  void finish(const float* panel, Element* to, int64_t count) const {
+    const float *outputs = panel + words * kWide, *totals = outputs + (rows + 1) * kWide;
     const int64_t stride = heads * size;
     if (size < kLanes) {
       for (int64_t q = 0; q < count; ++q)
-        for (int64_t d = 0; d < size; ++d) to[q * stride + d] = outputs[d * kWide + q] / totals[q];
+        for (int64_t d = 0; d < size; ++d)
+          store_one(to + q * stride + d, outputs[d * kWide + q] / totals[q]);
       return;
     }
-    each_square(count, [&](int64_t d, int64_t q) {
+    each_square(size, count, [&](int64_t d, int64_t q) {
       const Vec share = 1.f / load(totals + q);
       Vec square[kLanes];
       UNROLLED for (int i = 0; i < kLanes; ++i)
@@ -193,7 +229,7 @@ extern "C" AOTITorchError aoti_torch_cpu_block_attention(
     const Heads k(Dense(keys), key_start, batch, width);
     const Heads v(Dense(values), value_start, batch, width);
     require(heads > 0 && size > 0 && k.tokens == v.tokens);
-    Fresh out({batch, q.tokens, width});
+    Fresh<> out({batch, q.tokens, width});
     Attention{q, k, v, out.data, batch, heads, size, float(scale)}.run();
     return out.hand_over();
   });

@@ -9,6 +9,16 @@ from torch._library.custom_ops import CustomOpDef
 LINE = 16  # floats in a cache line: the kernels take channels in multiples of it
 
 
+def line_of(dtype: torch.dtype) -> int:
+    """The input channels of a matrix product are a multiple of it."""
+    return LINE * 4 // dtype.itemsize
+
+
+def wide(tensor: Tensor) -> Tensor:
+    """The kernels compute in fp32, and round only a product's operands and their result."""
+    return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
+
+
 def kernel(reference: Callable[..., Tensor]) -> CustomOpDef:
     """An operator that runs `reference` in PyTorch, and the C++ function of that name in a plan."""
     tags = (torch.Tag.needs_contiguous_strides,)

@@ -11,15 +11,15 @@ class GroupNorm {
   static constexpr int64_t kChunk = 128, kRun = 8;  // pixels to a job, and to a sum in registers
 
  public:
-  const float *input, *gain, *offset, *shift;
-  float* output;
+  const Element *input, *gain, *offset, *shift;
+  Element* output;
   int64_t batch, pixels, channels, groups;
   double epsilon;
   bool activated;
 
   void run() const {
     const int64_t chunks = ceil_div(pixels, kChunk);
-    const Fresh moments({batch * chunks, 2, channels}), factors({batch, 2, channels});
+    const Fresh<float> moments({batch * chunks, 2, channels}), factors({batch, 2, channels});
     const auto first_pixel = [&](int64_t job) {
       return (job / chunks * pixels + job % chunks * kChunk) * channels;
     };
@@ -34,7 +34,9 @@ class GroupNorm {
 #pragma omp for schedule(static)
       for (int64_t job = 0; job < batch * groups; ++job) {
         const int64_t image = job / groups, size = channels / groups, first = job % groups * size;
-        const auto shift_of = [&](int64_t c) { return shift ? shift[image * channels + c] : 0.; };
+        const auto shift_of = [&](int64_t c) -> double {
+          return shift ? float(shift[image * channels + c]) : 0;
+        };
         double sum = 0, squares = 0;
         for (int64_t chunk = image * chunks; chunk < (image + 1) * chunks; ++chunk)
           for (int64_t c = first; c < first + size; ++c) {
@@ -59,7 +61,7 @@ class GroupNorm {
 
  private:
   // Sums of differences from the chunk's first pixel, so that a large mean costs no precision.
-  void measure(const float* from, int64_t count, float* to) const {
+  void measure(const Element* from, int64_t count, float* to) const {
     std::fill_n(to, 2 * channels, 0.f);
     for (int64_t first = 0; first < count; first += kRun)
       for (int64_t c = 0; c < channels; c += kLanes) {
@@ -76,8 +78,8 @@ class GroupNorm {
 
   void apply(int64_t start, int64_t count, const float* factors) const {
     const int64_t channels = this->channels;
-    const float* from = input + start;
-    float* to = output + start;
+    const Element* from = input + start;
+    Element* to = output + start;
     for (int64_t p = 0; p < count; ++p, from += channels, to += channels)
       for (int64_t c = 0; c < channels; c += kLanes) {
         const Vec value = load(from + c) * load(factors + c) + load(factors + channels + c);
@@ -100,7 +102,7 @@ extern "C" AOTITorchError aoti_torch_cpu_fused_group_norm(AtenTensorHandle pixel
     require(in.rank > 1 && channels % kLine == 0 && groups > 0 && channels % groups == 0 &&
             gains.count == channels && offsets.count == channels &&
             shifts.absent_or_holds(batch * channels));
-    Fresh out({in.sizes, in.sizes + in.rank});
+    Fresh<> out({in.sizes, in.sizes + in.rank});
     GroupNorm{in.data,  gains.data, offsets.data, shifts.data,   out.data, batch,
               in.count / batch / channels, channels, groups, epsilon, activated != 0}
         .run();

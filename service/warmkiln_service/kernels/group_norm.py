@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warmkiln_service.kernels.base import kernel
+from warmkiln_service.kernels.base import kernel, wide
 
 
 @kernel
@@ -18,11 +18,12 @@ def fused_group_norm(
     activated: bool,
 ) -> Tensor:
     """The reference of group_norm.cpp. `shift` is [batch, channels], and is added first."""
-    picture = pixels.flatten(1, -2).mT
+    picture = wide(pixels).flatten(1, -2).mT
     if shift is not None:
         picture = picture + shift[:, :, None]
-    picture = F.group_norm(picture, groups, gain, offset, epsilon)
-    return (F.silu(picture) if activated else picture).mT.contiguous().view(pixels.shape)
+    picture = F.group_norm(picture, groups, wide(gain), wide(offset), epsilon)
+    picture = F.silu(picture) if activated else picture
+    return picture.to(pixels.dtype).mT.contiguous().view(pixels.shape)
 
 
 @fused_group_norm.register_fake

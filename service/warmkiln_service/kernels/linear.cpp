@@ -11,49 +11,55 @@
 namespace {
 
 class Linear {
-  static constexpr int64_t kGroup = 48;  // output channels that are turned back together
-  static constexpr int64_t kPackedFloats = (kLanes == 16 ? 160 : 64) << 10;  // half an L2 cache
+  static constexpr int64_t kGroup = kOnTiles ? 64 : 48;  // output channels turned back together
+  static constexpr int64_t kHeldGroups = 8;  // whose sums wait in cache for the next input channels
+  static constexpr int64_t kPackedWords = (kLanes == 16 ? 160 : 64) << 10;  // half an L2 cache
   static constexpr int64_t kFewestTokens = 64, kMostTokens = 256;
 
  public:
-  const float *input, *bias, *gain, *offset, *residual;
-  std::vector<const float*> weights;
-  float* output;
+  const Element *input, *bias, *gain, *offset, *residual;
+  std::vector<const Element*> weights;
+  Element* output;
   int64_t tokens, channels, outputs_each;
   float epsilon;
   bool gated;
 
   void run(int64_t most_depth) const {
-    // The gate needs whole sums.
-    const int64_t depth = gated ? channels : even_part(channels, most_depth, kLine);
-    const int64_t fitting = std::clamp(kPackedFloats / depth, kFewestTokens, kMostTokens);
+    const int64_t words = channels / kInWord;
+    // A gate's sums would crowd the cache while they waited.
+    const int64_t depth = gated ? words : even_part(words, most_depth, kLine);
+    const int64_t fitting = std::clamp(kPackedWords / depth, kFewestTokens, kMostTokens);
     const int64_t block = even_part(tokens, fitting / kWide * kWide, kWide);
     const int64_t blocks = ceil_div(tokens, block);
     const int64_t groups_each = ceil_div(outputs_each, kGroup);
     const int64_t groups = groups_each * weights.size();
     const int64_t slices = std::min(groups, ceil_div(2 * omp_get_max_threads(), blocks));
-    on_all_threads((depth + 2 * kGroup + 2) * block, [&](float* packed) {
-      float *sums = packed + depth * block, *gates = sums + kGroup * block;
-      float* moments = gates + kGroup * block;
+    const int64_t held = depth < words ? kHeldGroups : 1, group_sums = (1 + gated) * kGroup * block;
+    on_all_threads((words + 2) * block + held * group_sums, [&](float* packed) {
+      float *moments = packed + words * block, *all_sums = moments + 2 * block;
 #pragma omp for schedule(dynamic)
       for (int64_t job = 0; job < blocks * slices; ++job) {
         const int64_t first = job / slices * block, slice = job % slices;
         const int64_t count = std::min(block, tokens - first);
+        const int64_t begin = groups * slice / slices, end = groups * (slice + 1) / slices;
         if (gain) measure(first, count, moments);
-        for (int64_t start = 0; start < channels; start += depth) {
-          const int64_t span = std::min(depth, channels - start);
-          pack(first, count, start, span, moments, packed);
-          for (int64_t g = groups * slice / slices; g < groups * (slice + 1) / slices; ++g) {
-            const int64_t row = g % groups_each * kGroup;
-            const int64_t rows = std::min(kGroup, outputs_each - row);
-            const float* weight = weights[g / groups_each] + row * channels + start;
-            const float* gate = weight + outputs_each * channels;
-            const float* next = weight + kGroup * channels;
-            multiply(weight, rows, gated ? gate : next, packed, span, count, sums);
-            if (gated) multiply(gate, rows, next, packed, span, count, gates);
-            unpack(sums, gates, first, count, g / groups_each * outputs_each + row, rows, start);
+        for (int64_t base = begin; base < end; base += held)
+          for (int64_t start = 0; start < words; start += depth) {
+            const int64_t span = std::min(depth, words - start);
+            float* part = packed + start * block;
+            if (base == begin) pack(first, count, start, span, moments, part);
+            for (int64_t g = base; g < std::min(base + held, end); ++g) {
+              const int64_t row = g % groups_each * kGroup;
+              const int64_t rows = std::min(kGroup, outputs_each - row);
+              const float* weight = words_of(weights[g / groups_each]) + row * words + start;
+              const float *gate = weight + outputs_each * words, *next = weight + kGroup * words;
+              float *sums = all_sums + (g - base) * group_sums, *gates = sums + kGroup * block;
+              multiply(weight, rows, gated ? gate : next, part, span, count, sums, start > 0);
+              if (gated) multiply(gate, rows, next, part, span, count, gates, false);
+              if (start + span == words)
+                unpack(sums, gates, first, count, g / groups_each * outputs_each + row, rows);
+            }
           }
-        }
       }
     });
   }
@@ -62,7 +68,7 @@ class Linear {
   // Each token's mean, and the inverse of its deviation.
   void measure(int64_t first, int64_t count, float* moments) const {
     for (int64_t t = 0; t < count; ++t) {
-      const float* token = input + (first + t) * channels;
+      const Element* token = input + (first + t) * channels;
       Vec sum{}, squares{};
       for (int64_t c = 0; c < channels; c += kLanes) sum += load(token + c);
       const float mean = moments[2 * t] = sum_of_lanes(sum) / channels;
@@ -75,16 +81,22 @@ class Linear {
   // Panels of [span][kWide tokens]. The last token is repeated to fill the last panel.
   void pack(int64_t first, int64_t count, int64_t start, int64_t span, const float* moments,
             float* packed) const {
-    for (int64_t t = 0; t < ceil_div(count, kWide) * kWide; t += kLanes) {
+    for (int64_t t = 0; t < round_up(count, kWide); t += kLanes) {
       float* to = packed + t / kWide * span * kWide + t % kWide;
-      for (int64_t c = start; c < start + span; c += kLanes, to += kLanes * kWide) {
+      for (int64_t word = start; word < start + span; word += kLanes, to += kLanes * kWide) {
         Vec square[kLanes];
         UNROLLED for (int i = 0; i < kLanes; ++i) {
-          const int64_t at = std::min(t + i, count - 1);
-          square[i] = load(input + (first + at) * channels + c);
-          if (gain)
-            square[i] = (square[i] - moments[2 * at]) * moments[2 * at + 1] * load(gain + c) +
-                        load(offset + c);
+          const int64_t at = std::min(t + i, count - 1), c = word * kInWord;
+          const Element* from = input + (first + at) * channels + c;
+          if (!gain) {
+            square[i] = load(words_of(from));
+            continue;
+          }
+          UNROLLED for (int j = 0; j < kInWord * kLanes; j += kLanes) {
+            const Vec normed = (load(from + j) - moments[2 * at]) * moments[2 * at + 1];
+            store(elements_of(reinterpret_cast<float*>(square + i)) + j,
+                  normed * load(gain + c + j) + load(offset + c + j));
+          }
         }
         transpose(square);
         UNROLLED for (int i = 0; i < kLanes; ++i) store(to + i * kWide, square[i]);
@@ -95,49 +107,59 @@ class Linear {
   // Panels of [kGroup][kWide tokens]. Each panel's pass fetches its share of the next rows.
   __attribute__((noinline)) void multiply(const float* weight, int64_t rows, const float* next,
                                           const float* packed, int64_t span, int64_t count,
-                                          float* to) const {
-    const int64_t panels = ceil_div(count, kWide), stride = channels;
-    for (int64_t row = 0; row < rows; row += kRows, weight += kRows * stride) {
-      const float* upcoming = row + kRows < rows ? weight + kRows * stride : next;
-      for (int64_t panel = 0; panel < panels; ++panel)
-        with_sums<2>(rows - row, [&](auto sums) __attribute__((always_inline)) {
-          const float* values = packed + panel * span * kWide;
-          const float *from = upcoming + panel * stride, *end = upcoming + kRows * stride;
+                                          float* to, bool add) const {
+    constexpr int64_t kStep = kOnTiles ? 2 * kTile : kRows;
+    const int64_t panels = ceil_div(count, kWide), stride = channels / kInWord;
+    for (int64_t row = 0; row < rows; row += kStep, weight += kStep * stride) {
+      const float* upcoming = row + kStep < rows ? weight + kStep * stride : next;
+      for (int64_t panel = 0; panel < panels; ++panel) {
+        const float* values = packed + panel * span * kWide;
+        const float *from = upcoming + panel * stride, *end = upcoming + kStep * stride;
+        float* own = to + (panel * kGroup + row) * kWide;
+        const auto fetch_rows = [&](int64_t line) __attribute__((always_inline)) {
+          for (const float* at = from; at < end; at += panels * stride) fetch(at + line);
+        };
+        if constexpr (kOnTiles) {
+          const int64_t height = std::min(kStep, rows - row);
+          TileProduct{weight, values, own, height, span, kWide, stride, kWide, add}.run(fetch_rows);
+          continue;
+        }
+        with_sums<2, kNarrow>(rows - row, [&](auto sums) __attribute__((always_inline)) {
+          if (add) sums.read(own, kWide);
           for (int64_t line = 0; line < span; line += kLine) {
-            for (const float* at = from; at < end; at += panels * stride)
-              fetch(at + line);
+            fetch_rows(line);
 #pragma GCC unroll 4
             for (int k = 0; k < kLine; ++k)
               sums.add(weight + line + k, stride, values + (line + k) * kWide);
           }
-          sums.write(to + (panel * kGroup + row) * kWide, kWide);
+          sums.write(own, kWide);
         });
+      }
     }
   }
 
   void unpack(const float* sums, const float* gates, int64_t first, int64_t count, int64_t channel,
-              int64_t rows, int64_t start) const {
+              int64_t rows) const {
     const int64_t width = outputs_each * weights.size();
-    const float* addend = start ? output : residual;
     for (int64_t t = 0; t < count; t += kLanes)
       for (int64_t row = 0; row < rows; row += kLanes) {
         const int64_t from = (t / kWide * kGroup + row) * kWide + t % kWide;
-        const float* biases = bias && !start ? bias + channel + row : nullptr;
+        const auto bias_of = [&](int64_t i) { return bias ? float(bias[channel + row + i]) : 0.f; };
         Vec square[kLanes];
         UNROLLED for (int i = 0; i < kLanes; ++i)
-          square[i] = load(sums + from + i * kWide) + (biases ? biases[i] : 0.f);
+          square[i] = load(sums + from + i * kWide) + bias_of(i);
         if (gated) {
           UNROLLED for (int i = 0; i < kLanes; ++i)
-            square[i] *= gelu(load(gates + from + i * kWide) + (biases ? biases[width + i] : 0.f));
+            square[i] *= gelu(load(gates + from + i * kWide) + bias_of(width + i));
         }
         transpose(square);
         UNROLLED for (int i = 0; i < kLanes; ++i)
           if (t + i < count) {
             const int64_t at = (first + t + i) * width + channel + row;
-            store(output + at, addend ? square[i] + load(addend + at) : square[i]);
+            store(output + at, residual ? square[i] + load(residual + at) : square[i]);
             // The next group's lines: their stride is too long for the processor to foresee.
             fetch(output + at + kGroup);
-            if (addend) fetch(addend + at + kGroup);
+            if (residual) fetch(residual + at + kGroup);
           }
       }
   }
@@ -154,18 +176,18 @@ extern "C" AOTITorchError aoti_torch_cpu_fused_linear(
     const Dense in(tokens), first(weight), biases(bias), gains(gain), offsets(offset);
     const Dense added(residual);
     const int64_t channels = in.last(), rows = first.sizes[0], each = gated ? rows / 2 : rows;
-    std::vector<const float*> weights;
+    std::vector<const Element*> weights;
     for (const Dense& one : {first, Dense(second), Dense(third)}) {
       require(one.absent_or_holds(rows * channels));
       if (one.data) weights.push_back(one.data);
     }
     std::vector<int64_t> sizes(in.sizes, in.sizes + in.rank);
     sizes.back() = each * weights.size();
-    require(channels % kLine == 0 && each % kLine == 0 && depth > 0 &&
+    require(channels % (kLine * kInWord) == 0 && each % kLine == 0 && depth > 0 &&
             (!gated || weights.size() == 1) && biases.absent_or_holds(rows * weights.size()) &&
             gains.absent_or_holds(channels) && offsets.count == gains.count &&
             added.absent_or_holds(in.count / channels * sizes.back()));
-    Fresh out(sizes);
+    Fresh<> out(sizes);
     Linear{in.data,  biases.data,         gains.data, offsets.data, added.data,     weights,
            out.data, in.count / channels, channels,   each,         float(epsilon), gated != 0}
         .run(depth);

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warmkiln_service.kernels.base import kernel
+from warmkiln_service.kernels.base import kernel, wide
 
 
 @kernel
@@ -21,15 +21,16 @@ def fused_linear(
     gated: bool,
     depth: int,
 ) -> Tensor:
-    """The reference of linear.cpp. `depth` input channels are packed at a time."""
-    if gain is not None:
-        tokens = F.layer_norm(tokens, gain.shape, gain, offset, epsilon)
+    """The reference of linear.cpp. `depth` words of input channels are multiplied at a time."""
+    if gain is not None and offset is not None:
+        normed = F.layer_norm(wide(tokens), gain.shape, wide(gain), wide(offset), epsilon)
+        tokens = normed.to(tokens.dtype)
     weights = torch.cat([each for each in (weight, second, third) if each is not None])
-    output = F.linear(tokens, weights, bias)
+    output = F.linear(wide(tokens), wide(weights), None if bias is None else wide(bias))
     if gated:
         values, gates = output.chunk(2, -1)
         output = values * F.gelu(gates)
-    return output if residual is None else output + residual
+    return (output if residual is None else output + residual).to(tokens.dtype)
 
 
 @fused_linear.register_fake

@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "vectors.h"
+#include "products.h"
 
 namespace {
 
@@ -18,9 +18,14 @@ inline void require(bool condition) {
   if (!condition) throw Refusal{};
 }
 
-// A contiguous fp32 tensor. An optional one that was left out has no data.
+template <typename Value>
+int32_t type_of() {
+  return sizeof(Value) == 4 ? aoti_torch_dtype_float32() : aoti_torch_dtype_bfloat16();
+}
+
+// A contiguous tensor of elements. An optional one that was left out has no data.
 struct Dense {
-  float* data = nullptr;
+  Element* data = nullptr;
   int64_t* sizes = nullptr;
   int64_t rank = 0, count = 0;
 
@@ -35,8 +40,8 @@ struct Dense {
             !aoti_torch_get_dtype(tensor, &type) && !aoti_torch_get_data_ptr(tensor, &start) &&
             !aoti_torch_get_sizes(tensor, &sizes) && !aoti_torch_get_dim(tensor, &rank) &&
             !aoti_torch_get_numel(tensor, &count));
-    require(contiguous && type == aoti_torch_dtype_float32() && rank > 0 && count > 0);
-    data = static_cast<float*>(start);
+    require(contiguous && type == type_of<Element>() && rank > 0 && count > 0);
+    data = static_cast<Element*>(start);
   }
 
   int64_t last() const { return sizes[rank - 1]; }
@@ -44,15 +49,17 @@ struct Dense {
 };
 
 // A new tensor from torch's allocator, freed unless it is handed over.
+template <typename Value = Element>
 class Fresh {
  public:
   explicit Fresh(const std::vector<int64_t>& sizes) {
     std::vector<int64_t> strides(sizes.size(), 1);
     for (size_t i = sizes.size() - 1; i > 0; --i) strides[i - 1] = strides[i] * sizes[i];
-    require(!aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(),
-                                      aoti_torch_dtype_float32(), aoti_torch_device_type_cpu(), 0,
-                                      &handle_));
-    data = Dense(handle_).data;
+    void* start = nullptr;
+    require(!aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), type_of<Value>(),
+                                      aoti_torch_device_type_cpu(), 0, &handle_) &&
+            !aoti_torch_get_data_ptr(handle_, &start));
+    data = static_cast<Value*>(start);
   }
   Fresh(const Fresh&) = delete;
   ~Fresh() {
@@ -60,7 +67,7 @@ class Fresh {
   }
   AtenTensorHandle hand_over() { return std::exchange(handle_, nullptr); }
 
-  float* data;
+  Value* data;
 
  private:
   AtenTensorHandle handle_ = nullptr;
@@ -69,10 +76,15 @@ class Fresh {
 // Runs work(scratch) on every thread, each with `floats` of its own.
 template <typename Work>
 void on_all_threads(int64_t floats, Work work) {
-  const int64_t threads = omp_get_max_threads(), share = ceil_div(floats, kLine) * kLine;
-  const Fresh scratch({threads, share});
+  const int64_t threads = omp_get_max_threads(), share = round_up(floats, kLine);
+  const Fresh<float> scratch({threads, share});
+  require(!kOnTiles || may_use_tiles());
 #pragma omp parallel num_threads(threads)
-  work(scratch.data + omp_get_thread_num() * share);
+  {
+    if (kOnTiles) claim_tiles();
+    work(scratch.data + omp_get_thread_num() * share);
+    if (kOnTiles) release_tiles();
+  }
 }
 
 template <typename Kernel>

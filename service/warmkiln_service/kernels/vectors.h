@@ -4,7 +4,7 @@
 
 #include <algorithm>
 #include <cstdint>
-#ifdef __AVX512F__
+#ifdef __AVX2__
 #include <immintrin.h>
 #endif
 
@@ -35,15 +35,16 @@ using UnalignedVec = float __attribute__((vector_size(4 * kLanes), aligned(4), m
 
 ALWAYS_INLINE Vec load(const float* from) { return *reinterpret_cast<const UnalignedVec*>(from); }
 ALWAYS_INLINE void store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
-ALWAYS_INLINE void fetch(const float* soon) { __builtin_prefetch(soon, 0, 2); }  // never faults
+ALWAYS_INLINE void fetch(const void* soon) { __builtin_prefetch(soon, 0, 2); }  // never faults
 ALWAYS_INLINE Vec splat(float value) { return value - Vec{}; }
 ALWAYS_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }  // keeps a NaN in b
 ALWAYS_INLINE Vec smaller(Vec a, Vec b) { return a < b ? a : b; }
 inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+inline int64_t round_up(int64_t a, int64_t unit) { return ceil_div(a, unit) * unit; }
 
 // The size of the equal parts, each a multiple of `unit`, that keep a part near `most`.
 inline int64_t even_part(int64_t total, int64_t most, int64_t unit) {
-  return ceil_div(ceil_div(total, ceil_div(total, most)), unit) * unit;
+  return round_up(ceil_div(total, ceil_div(total, most)), unit);
 }
 
 inline float sum_of_lanes(Vec value) {
@@ -99,35 +100,6 @@ ALWAYS_INLINE void transpose(Vec (&rows)[kLanes]) {
       rows[i + Step] = __builtin_shuffle(a, b, high);
     }
   if constexpr (2 * Step < kLanes) transpose<2 * Step>(rows);
-}
-
-// Sums in registers: the inner loop of every matrix product here.
-template <int Rows, int Vectors>
-struct Sums {
-  Vec held[Rows][Vectors];
-
-  ALWAYS_INLINE void read(const float* from, int64_t stride) {
-    UNROLLED for (int r = 0; r < Rows; ++r)
-      UNROLLED for (int v = 0; v < Vectors; ++v) held[r][v] = load(from + r * stride + v * kLanes);
-  }
-  ALWAYS_INLINE void write(float* to, int64_t stride) const {
-    UNROLLED for (int r = 0; r < Rows; ++r)
-      UNROLLED for (int v = 0; v < Vectors; ++v) store(to + r * stride + v * kLanes, held[r][v]);
-  }
-  // Adds the outer product of a column of scalars, `stride` apart, and a row of vectors.
-  ALWAYS_INLINE void add(const float* column, int64_t stride, const float* row) {
-    Vec values[Vectors];
-    UNROLLED for (int v = 0; v < Vectors; ++v) values[v] = load(row + v * kLanes);
-    UNROLLED for (int r = 0; r < Rows; ++r)
-      UNROLLED for (int v = 0; v < Vectors; ++v) held[r][v] += column[r * stride] * values[v];
-  }
-};
-
-// Calls use(Sums<N>) for the largest N that fits in `rows`, of those that are multiples of Step.
-template <int Step, int Vectors = kVectors, int Rows = kRows, typename Use>
-ALWAYS_INLINE void with_sums(int64_t rows, Use use) {
-  if (rows >= Rows) return use(Sums<Rows, Vectors>{});
-  if constexpr (Rows > Step) with_sums<Step, Vectors, Rows - Step>(rows, use);
 }
 
 }  // namespace

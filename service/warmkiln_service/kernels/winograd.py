@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from warmkiln_service.kernels.base import kernel
+from warmkiln_service.kernels.base import kernel, wide
 from warmkiln_service.kernels.winograd_forms import FORMS, PANEL
 
 
@@ -13,7 +13,8 @@ def winograd_conv(
     pixels: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None, form: int
 ) -> Tensor:
     """The reference of winograd.cpp. Pictures are NHWC, and `weight` is `in_panels`."""
-    chosen = FORMS[form]
+    chosen, dtype = FORMS[form], pixels.dtype
+    pixels, weight = wide(pixels), wide(weight)
     into, widen, back = map(pixels.new_tensor, (chosen.input, chosen.weight, chosen.output))
     side, stride = into.shape[1], len(back) // chosen.scale
     height, width = pixels.shape[1:3]
@@ -21,12 +22,14 @@ def winograd_conv(
     tiles = padded.unfold(1, side, stride).unfold(2, side, stride)
     transformed = into @ tiles @ into.T
     kernels = widen @ weight.permute(0, 3, 1, 2).flatten(0, 1).unflatten(2, (3, 3)) @ widen.T
+    if chosen.paired:
+        transformed, kernels = (wide(each.to(dtype)) for each in (transformed, kernels))
     products = torch.einsum("nyxcij,ocij->nyxoij", transformed, kernels)
     output: Tensor = (
         (back @ products @ back.T).permute(0, 1, 4, 2, 5, 3).flatten(3, 4).flatten(1, 2)
     )
     output = output[:, : height * chosen.scale, : width * chosen.scale] + bias
-    return (output if residual is None else output + residual).contiguous()
+    return (output if residual is None else output + residual).to(dtype).contiguous()
 
 
 @winograd_conv.register_fake

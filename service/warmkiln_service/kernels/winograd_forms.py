@@ -3,7 +3,7 @@
 These tables are the one source for the PyTorch reference and the C++ kernel.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import add
 
 import numpy as np
@@ -20,6 +20,7 @@ class Form:
     weight: Matrix  # G
     output: Matrix  # Aᵀ
     scale: int = 1  # output pixels along a side for each input pixel
+    paired: bool = False  # it multiplies in bf16, so it is only for bf16 tensors
 
 
 def _matrix(values: np.ndarray) -> Matrix:
@@ -65,10 +66,14 @@ def _on_doubled_pixels(form: Form) -> Form:
 
 
 # Upsampled, they need 5.76 and 6.61 times fewer.
-FORMS = (TILE_4, TILE_6, TILE_2, _on_doubled_pixels(TILE_4), _on_doubled_pixels(TILE_6))
+_IN_FP32 = TILE_4, TILE_6, TILE_2, _on_doubled_pixels(TILE_4), _on_doubled_pixels(TILE_6)
+# In bf16, a tile of 2 has 2.5 times the error of a plain convolution. A tile of 4 has 14 times, or
+# 6 with the points ±5/8 and ±3/2, and even that takes SD's VAE to the limit of its check.
+_PAIRED = TILE_2, _on_doubled_pixels(TILE_2)
+FORMS = _IN_FP32 + tuple(replace(e, name=f"{e.name}_in_bf16", paired=True) for e in _PAIRED)
 
 
-def cpp_header() -> str:
+def cpp_header(narrow: bool) -> str:
     """The tables as C++ constants, so that the compiler can fold them into the transforms."""
 
     def array(name: str, matrix: Matrix) -> str:
@@ -81,11 +86,13 @@ def cpp_header() -> str:
             f"struct {form.name} {{",
             f"  static constexpr int kIn = {len(form.input[0])}, kPoints = {len(form.input)},",
             f"                       kOut = {len(form.output)}, kScale = {form.scale};",
+            f"  static constexpr bool kPaired = {str(form.paired).lower()};",
             array("kInput", form.input),
             array("kWeight", form.weight),
             array("kOutput", form.output),
             "};",
         ]
     lines.append("template <typename Use> auto with_form(int64_t form, Use use) {")
-    lines += [f"  if (form == {at}) return use({form.name}{{}});" for at, form in enumerate(FORMS)]
+    offered = ((at, form) for at, form in enumerate(FORMS) if narrow or not form.paired)
+    lines += [f"  if (form == {at}) return use({form.name}{{}});" for at, form in offered]
     return "\n".join([*lines, "  throw Refusal{};", "}", ""])

@@ -100,7 +100,9 @@ class BlockEngine:
         devices = dict.fromkeys(placement.streamed.values(), weights.device)
         how = placement.outer.prefetch, placed.non_blocking
         self._streamer = WeightStreamer(weights, placed.precision, devices, *how)
-        self._shared = shared = _Shared(backend, specs, plans, placed, self._streamer, self.report)
+        self._shared = shared = _EngineParts(
+            backend, specs, plans, placed, self._streamer, self.report
+        )
         self.blocks = {
             path: _PlannedBlock(shared, path, placement.streamed.get(path))
             for path in specs.by_path
@@ -131,7 +133,7 @@ class BlockEngine:
 
 
 @dataclass(frozen=True)
-class _Shared:
+class _EngineParts:
     """Nothing here leads back to the engine, so its weights are freed as soon as it is dropped."""
 
     backend: Backend[Any]
@@ -145,7 +147,7 @@ class _Shared:
 
 
 class _PlannedBlock:
-    def __init__(self, shared: _Shared, path: str, streamed: Block | None) -> None:
+    def __init__(self, shared: _EngineParts, path: str, streamed: Block | None) -> None:
         weights, precision = shared.placed.weights, shared.placed.precision
         assert weights
         self._shared, self._path, self._streamed = shared, path, streamed

@@ -74,9 +74,9 @@ def load_part(
             if is_module:
                 return _open_module(kind, staged, origin, key_digest(digests), device, offload_dir)
             return Part(kind.from_pretrained(staged, trust_remote_code=False), key_digest(digests))
-        except WarmkilnError:
-            raise
         except Exception as error:  # a damaged file fails in any of a dozen libraries' own ways
+            if isinstance(error, WarmkilnError) and scratch not in str(error):
+                raise
             cause = gist(str(error).replace(scratch, origin.name), 240)
             raise folder.damaged(origin, f"did not load ({cause})") from error
 

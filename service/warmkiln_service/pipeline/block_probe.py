@@ -51,7 +51,7 @@ class NoBlockPlansError(FailedPreconditionError):
 
 def find_blocks(model: Model, precision: Precision) -> BlockSpecs:
     try:
-        recorder = _Recorder(model, precision)
+        recorder = _CallLog(model, precision)
         for request_shape, prompt in _probes(model):
             recorder.run += 1
             dry_run(request_shape, recorder.denoise, prompt)
@@ -113,7 +113,7 @@ class _Seen:
     samples: dict[int, dict[Hashable, list[Tensor]]] = field(default_factory=dict)
 
 
-class _Recorder:
+class _CallLog:
     def __init__(self, model: Model, precision: Precision) -> None:
         denoiser = model.family.denoiser
         self.run = 0

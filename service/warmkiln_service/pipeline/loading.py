@@ -114,19 +114,21 @@ class Loader:
         check_parts(family, parts)
         for part, storage in (stored := placing.storage_of(family, parts, settings)).items():
             parts[part] = self._narrowed(part, parts[part], storage)
-        parts = placing.with_packed_layers(family, parts, rule, stored)
         limits = self.limits or limits_for(
             BudgetSettings(), str(self.device), free_memory(self.device)
         )
 
-        def made(of: Family) -> Model:
-            placed_modules = placing.place_modules(name, of, parts, rule, settings, limits)
+        def made(of: Family, rule: PrecisionRule) -> Model:
+            held = placing.with_packed_layers(family, parts, rule, stored)
+            placed_modules = placing.place_modules(name, of, held, rule, settings, limits)
             stated = rule, settings.distilled, scaling
-            return Model(name, of, parts, self.device, layout.options, placed_modules, *stated)
+            return Model(name, of, held, self.device, layout.options, placed_modules, *stated)
 
-        model = made(family)
+        model = made(family, rule)
+        if rule.measures and model.placed_modules.is_tight:  # then bf16 is for memory, not speed
+            model = made(family, rule.unmeasured)
         if family.is_generic and not family.eager_reason and (cause := why_not_stepwise(model)):
-            model = made(run_whole(family, f" ({cause})"))
+            model = made(run_whole(family, f" ({cause})"), model.precisions)
         if settings.source == "demo":
             model.defaults = replace(model.defaults, guidance_scale=_DEMO_GUIDANCE)
         model.defaults = replace(model.defaults, **settings.defaults.model_dump(exclude_none=True))

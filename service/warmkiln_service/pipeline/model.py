@@ -51,7 +51,7 @@ class Model:
         self.held = held
         self.options = options
         self.placed_modules = placed_modules
-        self._precisions = precisions
+        self.precisions = precisions
         self.part_hashes = {name: part.hash for name, part in held.items()}
         self._latent_scaling = latent_scaling or {}
         settings = {**options, **self._latent_scaling}
@@ -117,7 +117,7 @@ class Model:
         ]
 
     def precision_of(self, part: Part, component: Component) -> Precision:
-        return placing.precision_of(part, self.family, component.name, self._precisions)
+        return placing.precision_of(part, self.family, component.name, self.precisions)
 
     def placed_module(
         self, part: Part, component: Component, precision: Precision | None = None

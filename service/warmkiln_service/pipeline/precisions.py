@@ -1,7 +1,7 @@
 """The precision that each component runs at: the operator's choice, or what suits the model."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from warmkiln_service.pipeline.families.base import Family
@@ -20,6 +20,8 @@ class PrecisionRule:
     compiled: Collection[str] = ()
     widened: Collection[str] = ()  # components whose engines take no packed weights
     in_fp8: Collection[str] = ()  # those that are multiplied so
+    # On a CPU, `auto` is fp32, and an engine is bf16 only once that has been timed as faster.
+    measures: bool = False
 
     def of(self, family: Family, component: str, config: Any) -> Precision:
         # A VAE says so if its values overflow fp16.
@@ -27,6 +29,8 @@ class PrecisionRule:
         asked = self.asked.get(component, self.asked.get("default", "auto"))
         if asked != "auto":
             return "fp32" if asked == "fp16" and overflows else asked
+        if self.measures:
+            return "fp32"
         # fp16 has three more bits, and bf16 has fp32's range.
         order: tuple[Precision, ...] = ("fp16", "bf16")
         if overflows:
@@ -36,6 +40,11 @@ class PrecisionRule:
         has_engines = component in self.compiled and not family.eager_reason
         fast = self.on_engines if has_engines else self.in_eager
         return next((each for each in order if each in fast), "fp32")
+
+    @property
+    def unmeasured(self) -> "PrecisionRule":
+        """Takes the narrowest type that the hardware multiplies in."""
+        return replace(self, measures=False)
 
 
 def _needs_range(config: Any) -> bool:

@@ -31,7 +31,7 @@ class StepCache:
 
     def __init__(self, threshold: float) -> None:
         self.skipped_steps = 0.0  # the mean over rows and branches
-        self.took_effect = False
+        self.found_blocks = False
         self._threshold = threshold
         self._states: dict[int, Tensors] = {}
         self._shares: list[float] = []  # that each call of this step skipped
@@ -43,7 +43,7 @@ class StepCache:
         outputs = dict(compute({**inputs, **threshold, **self._states.get(branch, {})}))
         self._shares.append(float(outputs.pop(_SKIPPED, torch.zeros(1)).float().mean()))
         self._states[branch] = {n: outputs.pop(n) for n in list(outputs) if n.startswith(_START)}
-        self.took_effect |= bool(self._states[branch])
+        self.found_blocks |= bool(self._states[branch])
         return outputs
 
     def end_step(self, is_last: bool) -> None:
@@ -55,7 +55,7 @@ def cached_step(
     module: nn.Module, kinds: Collection[str], inputs: Tensors, run: Callable[..., Tensors]
 ) -> Tensors:
     """`kinds` are the classes of its repeated blocks. `run` takes a module and its own inputs."""
-    step = _Step({name: each for name, each in inputs.items() if name.startswith(_START)})
+    step = _CachedCall({name: each for name, each in inputs.items() if name.startswith(_START)})
     stacks = {
         name: nn.ModuleList(step.in_place_of(name, at, blocks) for at in range(len(blocks)))
         for name, blocks in module.named_children()
@@ -66,7 +66,7 @@ def cached_step(
     return {**run(with_children(module, **stacks), own), **step.after}
 
 
-class _Step:
+class _CachedCall:
     def __init__(self, before: Tensors) -> None:
         self.before, self.after = before, dict[str, Tensor]()
         self._rows = len(before[THRESHOLD])

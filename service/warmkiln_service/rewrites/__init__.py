@@ -60,7 +60,7 @@ def enabled(recipe: Recipe) -> list[Rewrite]:
         if rewrite.name not in recipe.disabled_rewrites
         and recipe.target in rewrite.targets
         and (rewrite.for_profiles or not recipe.for_profile)
-        and (recipe.precision == "fp32" or not rewrite.needs_fp32)
+        and not (recipe.precision == "fp16" and rewrite.uses_kernels)
         and not (recipe.lean and rewrite.enlarges_weights)
         and (not rewrite.methods or recipe.quantization in rewrite.methods)
     ]

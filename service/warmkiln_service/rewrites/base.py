@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.recipe import Quantization, Recipe, Target
-from warmkiln_service.rewrites.graph import Graph
+from warmkiln_service.rewrites.graph import Graph, value
 from warmkiln_service.rewrites.tuning import Tuner
 
 Layout = Callable[[Tensor], Tensor]
@@ -23,6 +24,11 @@ class Context:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     conv_1x1_as_mm: bool = True
 
+    def suits_kernels(self, *operands: Node | None) -> bool:
+        """A plan's kernels take only its own precision, and a model may keep some layers wider."""
+        dtype = DTYPES[self.recipe.precision]
+        return all(each is None or value(each).dtype == dtype for each in operands)
+
 
 @dataclass(frozen=True)
 class Rewrite:
@@ -31,7 +37,7 @@ class Rewrite:
     find: Callable[[Graph, Context], Iterator[tuple[Node, Node]]]
     # A layout never depends on the shape or on a timing, so all of a model's engines share it.
     layouts: Mapping[str, Layout] = field(default_factory=dict)
-    needs_fp32: bool = False  # as the C++ kernels do
+    uses_kernels: bool = False  # the C++ ones, which have no fp16
     enlarges_weights: bool = False
     targets: tuple[Target, ...] = ("cpu",)
     for_profiles: bool = False  # it writes no input's size into the graph

@@ -18,11 +18,12 @@ def _lay_out(weight: Tensor) -> Tensor:
 
 
 def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
+    # At bf16, PyTorch may keep most of them, and would lay each out again at every call.
     has_kernels = (context.recipe.target, context.recipe.precision) == ("cpu", "fp32")
     for node in graph.calls(aten.conv2d.default):
         given = arguments(node)
         # Another shape's engine may have this weight in panels, and one copy is enough.
-        has_a_layout = has_kernels and suits_kernel(graph, given)
+        has_a_layout = has_kernels and suits_kernel(graph, context, given)
         if graph.is_stored_weight(given["weight"]) and not has_a_layout:
             given["weight"] = graph.laid_out(given["weight"], _LAYOUT, _lay_out)
             yield node, graph.call(aten.conv2d.default, *given.values())

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Iterator
 from typing import Any
 
+from torch import Tensor
 from torch.fx import Node
 
 from warmkiln_service import kernels
@@ -17,6 +18,7 @@ from warmkiln_service.rewrites.graph import (
     shape,
     to_channels_first,
     to_channels_last,
+    value,
 )
 
 
@@ -63,6 +65,13 @@ def _with_residual(graph: Graph, node: Node) -> Node | None:
     return None
 
 
+def _is_of_one_type(context: Context, node: Node) -> bool:
+    norm = only_call(node.args[0], aten.layer_norm.default) or {}
+    operands = *node.args[:2], *(norm.get(name) for name in ("input", "weight", "bias"))
+    tensors = (e for e in operands if isinstance(e, Node) and isinstance(value(e), Tensor))
+    return context.suits_kernels(*tensors)
+
+
 def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
     fusions = (
         (kernels.LINEAR, _with_norm),
@@ -71,8 +80,8 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
     )
     for target, fuse in fusions:
         for node in graph.calls(target):
-            if fused := fuse(graph, node):
+            if _is_of_one_type(context, node) and (fused := fuse(graph, node)):
                 yield node, fused
 
 
-FUSED_NEIGHBOURS = Rewrite("fused_neighbours", _find, needs_fp32=True, for_profiles=True)
+FUSED_NEIGHBOURS = Rewrite("fused_neighbours", _find, uses_kernels=True, for_profiles=True)

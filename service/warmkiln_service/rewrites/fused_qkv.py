@@ -25,4 +25,4 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
         yield node, graph.call(kernels.ATTENTION, *[projected] * 3, *starts, *given[6:])
 
 
-FUSED_QKV = Rewrite("fused_qkv", _find, needs_fp32=True)
+FUSED_QKV = Rewrite("fused_qkv", _find, uses_kernels=True)

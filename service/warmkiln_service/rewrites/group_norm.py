@@ -24,10 +24,15 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
         batch, channels, *sides = shape(node)
         if gain is None or offset is None or channels % LINE or not sides:
             continue
+        if not context.suits_kernels(picture, gain, offset):
+            continue
         shift, added = None, only_call(picture, aten.add.Tensor)
         if added and added["alpha"] == 1 and isinstance(added["other"], Node):
             sizes = shape(added["self"]), shape(added["other"])
-            if sizes == (shape(node), (batch, channels, *[1] * len(sides))):
+            if sizes == (
+                shape(node),
+                (batch, channels, *[1] * len(sides)),
+            ) and context.suits_kernels(added["self"], added["other"]):
                 picture = added["self"]
                 shift = graph.call(aten.flatten.using_ints, added["other"], 1)
         user, *others = node.users
@@ -39,4 +44,4 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
         yield user if activated else node, to_channels_first(graph, normed)
 
 
-GROUP_NORM = Rewrite("group_norm", _find, needs_fp32=True, for_profiles=True)
+GROUP_NORM = Rewrite("group_norm", _find, uses_kernels=True, for_profiles=True)

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from warmkiln_service import kernels
-from warmkiln_service.kernels.base import LINE
+from warmkiln_service.kernels.base import LINE, line_of
 from warmkiln_service.rewrites.base import Context, Rewrite
 from warmkiln_service.rewrites.graph import Graph, arguments, aten, shape, value
 from warmkiln_service.rewrites.tuning import PYTORCH, Candidates, Tuner, noise
@@ -46,13 +46,14 @@ class Sample:
         return [noise(*size, dtype=self.dtype) for size in sizes]
 
     def suits_kernel(self) -> bool:
-        return self.dtype == torch.float32 and self.inputs % LINE == self.outputs % LINE == 0
+        return self.inputs % line_of(self.dtype) == self.outputs % LINE == 0
 
     def candidates(self, tuner: Tuner) -> Candidates:
         tokens, weight, bias, residual = self.operands()
         rest = None, None, bias, None, None, residual, 0.0, False
         run = partial(tuner.run_kernel, kernels.LINEAR, tokens, weight, *rest)
-        distinct = list(_DEPTHS)[: 1 if self.inputs <= min(_DEPTHS.values()) else None]
+        words = self.inputs * self.dtype.itemsize // 4
+        distinct = list(_DEPTHS)[: 1 if words <= min(_DEPTHS.values()) else None]
         ours = {name: partial(run, _DEPTHS[name]) for name in distinct if self.suits_kernel()}
         return {**ours, PYTORCH: lambda: F.linear(tokens, weight, bias).add_(residual)}
 
@@ -61,7 +62,7 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
     for node in graph.calls(aten.linear.default):
         tokens, weight, bias = arguments(node).values()
         sample = Sample.of(node)
-        if not sample.suits_kernel() or shape(weight)[0] % LINE:
+        if not (sample.suits_kernel() and context.suits_kernels(node)) or shape(weight)[0] % LINE:
             continue
         chosen = context.tuner.fastest(
             f"linear {sample}", partial(sample.candidates, context.tuner)
@@ -71,4 +72,4 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
             yield node, graph.call(kernels.LINEAR, tokens, weight, *rest)
 
 
-LINEAR = Rewrite("linear", _find, needs_fp32=True, for_profiles=True)
+LINEAR = Rewrite("linear", _find, uses_kernels=True, for_profiles=True)

@@ -17,10 +17,10 @@ from warmkiln_service.rewrites.winograd import WINOGRAD, convolve, suits_kernel
 def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
     for node in graph.calls(aten.conv2d.default):
         given, picture = arguments(node), before_doubling(node)
-        if not picture or not suits_kernel(graph, given):
+        if not picture or not suits_kernel(graph, context, given):
             continue
         if faster := convolve(graph, context.tuner, given, picture, 2):
             yield node, faster
 
 
-UPSAMPLER = Rewrite("upsampler", _find, WINOGRAD.layouts, needs_fp32=True, for_profiles=True)
+UPSAMPLER = Rewrite("upsampler", _find, WINOGRAD.layouts, uses_kernels=True, for_profiles=True)

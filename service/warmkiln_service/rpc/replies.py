@@ -54,7 +54,9 @@ def engine_use(use: EngineUse) -> engine_pb2.EngineUse:
     )
 
 
-def engine_status(entry: EngineEntry, tuning: Choice | None = None) -> engine_pb2.EngineStatus:
+def engine_status(
+    entry: EngineEntry, won: Mapping[str, Choice] | None = None
+) -> engine_pb2.EngineStatus:
     spec = entry.spec
     status = engine_pb2.EngineStatus(
         model=spec.model.name,
@@ -73,8 +75,7 @@ def engine_status(entry: EngineEntry, tuning: Choice | None = None) -> engine_pb
         status.plan_bytes = engine.plan.size
         status.build_seconds = engine.plan.build_seconds
         status.relative_error = engine.relative_error
-        among_backends = {"backend": tuning} if tuning else {}
-        for sample, choice in (among_backends | engine.plan.choices.measured).items():
+        for sample, choice in {**(won or {}), **engine.plan.choices.measured}.items():
             status.choices.add(sample=sample, chosen=choice.chosen, seconds=choice.seconds)
     return status
 

@@ -74,7 +74,7 @@ class InferenceServicer(InferenceServiceServicer):
     ) -> pb.ListEnginesResponse:
         engines = self._replica.engines
         statuses = (
-            replies.engine_status(each, engines.comparison_won_by(each.spec))
+            replies.engine_status(each, engines.comparisons_won_by(each.spec))
             for each in engines.entries()
         )
         return pb.ListEnginesResponse(engines=statuses)
@@ -91,7 +91,7 @@ class InferenceServicer(InferenceServiceServicer):
             limits=snapshot.settings.limits() | {"max_prompt_characters": MAX_PROMPT_CHARACTERS},
             backends=await asyncio.to_thread(list, replies.backends(replica.backends)),
             backend=replica.backend,
-            precision=snapshot.precision,
+            precision=snapshot.precision(replica.engines.loaded()),
             memory=memory,
             residents=residents,
         )

@@ -101,7 +101,8 @@ class ImageGenerator:
             run = self._new_run(request.job, clock, warnings.append)
             with span("engines"):
                 run.state.clock.enter("engine_fetch")
-                how = request.specs, request.job.patches, request.miss_policy
+                specs = await self._engines.at_their_precision(request.specs, request.miss_policy)
+                how = specs, request.job.patches, request.miss_policy
                 request = replace(request, specs=await self._lora_choice.specs_for(*how))
                 uses = await self._get_engines(snapshot, request, run, report)
             with span("queue"):

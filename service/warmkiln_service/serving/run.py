@@ -66,11 +66,11 @@ class Run:
 
         with self.shared.step_scheduler.running(state):
             pictures = self._pictures(runners, count)
-        if job.step_cache_threshold and not self.step_cache.took_effect:
-            self.warn(
-                f"step_cache_threshold had no effect, because the denoiser of {job.model.name} "
-                "did not run as a stack of blocks"
-            )
+        if job.step_cache_threshold and not self.skipped_steps:
+            cause = "every step changed by more than that"
+            if not self.step_cache.found_blocks:
+                cause = f"the denoiser of {job.model.name} did not run as a stack of blocks"
+            self.warn(f"step_cache_threshold had no effect, because {cause}")
         return pictures
 
     @property

@@ -24,12 +24,13 @@ class ServingSnapshot:
     def models(self) -> list[Model]:
         return list(self.repository.models.loaded.values())
 
-    @property
-    def precision(self) -> Precision:
+    def precision(self, loaded: Iterable[EngineSpec]) -> Precision:
         """Of the default model's denoiser, or of the next model's if that one did not load."""
         model = self.repository.models.loaded.get(self.repository.default_model) or self.models[0]
         denoiser = model.family.denoiser
-        return model.precision_of(model.held[denoiser.part], denoiser)
+        part = model.held[denoiser.part]
+        own = (each.recipe.precision for each in loaded if each.call.part is part)
+        return min(own, default=model.precision_of(part, denoiser))  # bf16, once an engine has it
 
     def parts(self) -> Iterator[tuple[Model, Part]]:
         """Each model with each part that its requests can use."""
@@ -42,7 +43,9 @@ class ServingSnapshot:
         if (spec.model, spec.call.part) in alike:
             return spec
         for model, part in sorted(alike, key=lambda each: each[0].name != spec.model.name):
-            return replace(spec, call=replace(spec.call, model=model, part=part), alternatives=())
+            call = replace(spec.call, model=model, part=part)
+            # Its relatives would keep the earlier model alive.
+            return replace(spec, call=call, alternatives=(), exact=None, factored=None, narrow=None)
         return None
 
     def engines_like(

@@ -113,7 +113,7 @@ def test_models_come_from_flags_or_a_variable():
         ("listen = 50051", "listen in .*string"),
         ("listen = 'localhost'", "is not HOST:PORT"),
         ("precision = 'int3'", "'auto', 'fp32', 'bf16' or 'fp16'"),
-        ("[quantize]\ndenoiser = 'int4'", "'int8_dynamic' or 'int4_weights'"),
+        ("[quantize]\ndenoiser = 'int4'", "'int4_weights' or 'fp8'"),
         ("[models.a]\nsorce = 'demo'", "did you mean 'source'"),
         ("[models.sd1.5]\nsource = 'demo'", r'needs quotes: \[models."sd1.5"\]'),
         ("[[models]]\nsource = 'demo'", r"\[models.NAME\]"),

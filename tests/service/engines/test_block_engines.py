@@ -68,7 +68,7 @@ def test_a_plan_is_checked_once_for_each_model_in_a_fleet(block_replica, graph_c
         with block_replica("krea2", "krea2-turbo", **fleet) as kiln:
             assert calls_to_compile(kiln, 96, "krea2") == ("REBOUND", 0)
             assert calls_to_compile(kiln, 96, "krea2-turbo") == ("REBOUND", check)
-        keys = [dict(each.manifest.key) for each in cache.list()]
+        keys = [dict(each.manifest.key.fields) for each in cache.entries()]
     (plan,) = (each for each in keys if "model_hash" not in each)
     assert (plan["width"], plan["batch"]) == ("any", "any")
     assert "Krea2TransformerBlock" in plan["blocks"]

@@ -1,27 +1,38 @@
-"""Each C++ kernel equals its PyTorch reference, at any vector width and thread count."""
+"""Each C++ kernel equals its PyTorch reference, at any type, vector width and thread count."""
 
+import platform
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests.support.graphs import error
 from warmkiln_service.backends.inductor import toolchain
 from warmkiln_service.backends.inductor.native import NativeKernels
+from warmkiln_service.backends.inductor.toolchain import BF16, BF16_INSTRUCTIONS, TILES
 from warmkiln_service.kernels import ATTENTION, GROUP_NORM, LINEAR, WINOGRAD
 from warmkiln_service.kernels.winograd import in_panels
 from warmkiln_service.kernels.winograd_forms import FORMS
 
-LANES = (4, 8, 16)
+# The compiler emulates the widths that this CPU lacks, and the kernels the bf16 instructions.
+FLAGS = {
+    **{f"{lanes} lanes": [f"-DWARMKILN_LANES={lanes}"] for lanes in (4, 8, 16)},
+    "bf16, as this CPU builds it": toolchain.kernel_flags("bf16"),
+    "bf16 at 16 lanes": [BF16, "-DWARMKILN_LANES=16"],
+    "bf16 on tiles": [BF16, TILES, "-DWARMKILN_LANES=16"],
+}
+BF16_ERROR = 2**-8  # the most that one rounding gives
 threads = st.sampled_from([1, 2, 5])
 convolutions = st.tuples(
     st.integers(1, 3),  # batch
     st.integers(1, 41),  # height
     st.integers(1, 41),  # width
-    st.sampled_from([16, 48, 80, 192]),  # channels in
+    st.sampled_from([16, 32, 48, 80, 160, 192, 256]),  # channels in
     st.sampled_from([32, 96]),  # channels out
     st.sampled_from(range(len(FORMS))),
 )
@@ -32,31 +43,47 @@ def randoms(*sizes):
     return [torch.randn(size, generator=generator) if size else None for size in sizes]
 
 
+@dataclass(frozen=True)
+class Library:
+    run: NativeKernels
+    dtype: torch.dtype
+
+    def __call__(self, kernel, *arguments):
+        return self.run(kernel, *self.cast(arguments))
+
+    def cast(self, arguments):
+        return [each.to(self.dtype) if torch.is_tensor(each) else each for each in arguments]
+
+
 @pytest.fixture(scope="module")
 def libraries(tmp_path_factory):
-    """The compiler emulates the widths that this CPU lacks, so every machine tests them all."""
-
-    def compiled(lanes, folder):
-        return NativeKernels(toolchain.compile_kernels(folder, f"-DWARMKILN_LANES={lanes}", "-O1"))
+    def compiled(flags, folder):
+        run = NativeKernels(toolchain.compile_kernels(folder, *flags, "-O1"))
+        return Library(run, torch.bfloat16 if BF16 in flags else torch.float32)
 
     with ThreadPoolExecutor(2) as compilers:
-        folders = [tmp_path_factory.mktemp("kernels") for _ in LANES]
-        return dict(zip(LANES, compilers.map(compiled, LANES, folders), strict=True))
+        folders = [tmp_path_factory.mktemp("kernels") for _ in FLAGS]
+        return dict(zip(FLAGS, compilers.map(compiled, FLAGS.values(), folders), strict=True))
 
 
-@pytest.fixture(scope="module", params=LANES, ids="{} lanes".format)
+@pytest.fixture(scope="module", params=FLAGS)
 def native(request, libraries):
     return libraries[request.param]
 
 
-def assert_equals_reference(native, count, kernel, *arguments, tolerance=2e-5):
+def assert_equals_reference(native, count, kernel, *arguments):
     usual = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
         actual = native(kernel, *arguments)
     finally:
         torch.set_num_threads(usual)
-    assert error(actual, kernel(*arguments)) < tolerance
+    given = native.cast(arguments)
+    if kernel is ATTENTION:  # PyTorch's own rounds at other places, so both are held to fp32
+        given = [each.float() if torch.is_tensor(each) else each for each in given]
+    tolerance = 2e-5 if native.dtype == torch.float32 else BF16_ERROR
+    assert actual.dtype == native.dtype
+    assert error(actual.float(), kernel(*given).float()) < tolerance
 
 
 def convolution(case):
@@ -76,13 +103,14 @@ def test_the_winograd_reference_is_exactly_a_convolution(case):
 
 
 def test_an_upsampled_tile_needs_one_point_fewer():
-    assert [len(form.input) for form in FORMS if form.scale == 2] == [5, 7]
+    assert [len(form.input) for form in FORMS if form.scale == 2] == [5, 7, 3]
 
 
 @settings(max_examples=50)
 @given(case=convolutions, adds=st.booleans(), count=threads)
 def test_winograd(native, case, adds, count):
     pixels, weight, bias, residual = convolution(case)
+    assume(not FORMS[case[-1]].paired or (native.dtype == torch.bfloat16 and case[3] % 32 == 0))
     arguments = pixels, in_panels(weight), bias, residual if adds else None, case[-1]
     assert_equals_reference(native, count, WINOGRAD, *arguments)
 
@@ -90,7 +118,7 @@ def test_winograd(native, case, adds, count):
 @given(
     tokens=st.integers(1, 40) | st.integers(1, 700),
     inputs=st.sampled_from([16, 48, 80, 336, 1296]),
-    outputs=st.sampled_from([16, 48, 112, 320]),
+    outputs=st.sampled_from([16, 48, 112, 320, 560]),
     kind=st.sampled_from(["one", "two", "three", "gated"]),
     extras=st.tuples(st.booleans(), st.booleans(), st.booleans()),
     depth=st.sampled_from([32, 640, 1280]),
@@ -98,6 +126,7 @@ def test_winograd(native, case, adds, count):
 )
 def test_linear(native, tokens, inputs, outputs, kind, extras, depth, count):
     (biased, normed, adds), gated = extras, kind == "gated"
+    inputs *= 4 // native.dtype.itemsize
     layers = {"two": 2, "three": 3}.get(kind, 1)
     weight = outputs * (1 + gated), inputs
     tensors = randoms(
@@ -138,7 +167,8 @@ def test_group_norm(native, sides, grouping, shifted, activated, count):
     assert_equals_reference(native, count, GROUP_NORM, *tensors, groups, 1e-5, activated)
 
 
-def test_a_large_mean_costs_group_norm_no_precision(native):
+def test_a_large_mean_costs_group_norm_no_precision(libraries):
+    native = libraries["8 lanes"]
     pixels, gain, offset = randoms((1, 64, 64, 32), (32,), (32,))
     pixels, rest = pixels + 1000, (None, 4, 1e-6, True)
     exact = GROUP_NORM(pixels.double(), gain.double(), offset.double(), *rest)
@@ -166,11 +196,30 @@ def test_no_kernel_hides_a_nan(native):
     [
         torch.Tensor.double,
         lambda t: t[..., :16].contiguous(),
-        lambda t: t.repeat(1, 1, 1, 2)[..., ::2],
+        lambda t: torch.cat([t, t], -1)[..., ::2],
     ],
     ids=["type", "channels", "strides"],
 )
 def test_every_kernel_refuses_what_it_would_misread(native, spoil):
-    for call in calls(spoil(*randoms((1, 5, 6, 32)))):
+    for call in calls(randoms((1, 5, 6, 32))[0]):
+        kernel, first, *rest = native.cast(call)
         with pytest.raises(ValueError, match="refused its arguments"):
-            native(*call)
+            native.run(kernel, spoil(first), *rest)
+
+
+@pytest.mark.parametrize("form", [at for at, each in enumerate(FORMS) if each.paired])
+def test_a_form_in_bf16_has_under_three_times_the_error_of_rounding(form):
+    tensors = [each.bfloat16() for each in convolution((1, 12, 12, 64, 32, form))[:3]]
+    pixels, weight, bias = tensors[0], in_panels(tensors[1]), tensors[2]
+    exact = WINOGRAD(pixels.float(), weight.float(), bias.float(), None, form)
+    rounding = error(exact.bfloat16(), exact)
+    assert 1.5 < error(WINOGRAD(pixels, weight, bias, None, form), exact) / rounding < 3
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="they are x86's instructions")
+def test_any_machine_compiles_the_real_bf16_instructions(tmp_path):
+    flags = [flag for each in BF16_INSTRUCTIONS.values() for flag in each]
+    library = toolchain.compile_kernels(tmp_path, BF16, *flags, "-march=x86-64-v4", "-O1")
+    code = subprocess.check_output(["objdump", "-d", library], text=True)
+    assert {"ldtilecfg", "tdpbf16ps", "vcvtne2ps2bf16", "vcvtneps2bf16"} <= set(code.split())
+    assert "%tmm6,%tmm4,%tmm0" in code

@@ -26,12 +26,15 @@ def cached(model, threshold=0.3, **options):
 
 @pytest.fixture(scope="module")
 def transformer_zoo(tmp_path_factory):
-    """With random weights at full strength, no two steps would be alike."""
+    """With plain random weights, no two steps would be alike."""
 
     def calm(name):
         pipeline = make(name)
         for path, weight in pipeline.transformer.named_parameters():
-            weight.data *= 0.15 if re.search(r"time|t_embedder", path) else 1
+            is_of_time = re.search(r"time|t_embedder", path)
+            weight.data *= 0.15 if is_of_time else 1
+            if is_of_time and weight.shape[1:] == (256,):
+                weight.data.view(-1, 2, 128)[..., :96] = 0  # the time's high frequencies
         return pipeline
 
     make = transformer_models.make
@@ -64,7 +67,8 @@ def test_it_equals_diffusers_with_two_branches(kiln, transformer_zoo, monkeypatc
 @pytest.mark.parametrize("model", MODELS)
 def test_each_image_of_a_batch_skips_as_it_does_alone(kiln, model):
     exact, barely = (kiln.generate(**cached(model, each)) for each in (0, 1e-9))
-    assert (exact.files, exact.skipped_steps, barely.warnings) == (barely.files, 0, [])
+    assert (exact.files, exact.skipped_steps, len(barely.warnings)) == (barely.files, 0, 1)
+    assert barely.warnings[0].endswith("no effect, because every step changed by more than that")
     alone = [kiln.generate(**cached(model, seed=seed)) for seed in (7, 8)]
     together = kiln.generate(**cached(model), batch_size=2)
     assert (alone[0].skipped_steps > 0, together.warnings) == (True, [])

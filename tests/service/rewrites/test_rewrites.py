@@ -63,6 +63,31 @@ def test_every_component_keeps_its_result_and_a_denoiser_uses_every_rewrite(mode
     assert set(places[step(model).component]) == set(EXACT) - {"few_pixels", "one_frame"}
 
 
+@pytest.mark.parametrize("place", [0, -2], ids=["in fp32", "paired"])
+def test_bf16_has_every_rewrite_and_passes_the_check(models, place):
+    call = step(models["demo"])
+    module, inputs = whole(call.part.weights), example_inputs(spec_for(call, Recipe(), {}))
+    exact = call.component.run(module, inputs)["output"]
+    narrow = whole(call.part.weights, "bf16")
+    allowed = 2 * error(call.component.run_eager(narrow, "bf16", inputs)["output"], exact)
+    cast = {name: each if name == "timestep" else each.bfloat16() for name, each in inputs.items()}
+    graph = Rewritten(module, call.component.run, cast, Recipe("bf16"), FixedTuner(place))
+    kernels = {"winograd", "upsampler", "linear", "attention", "group_norm", "fused_neighbours"}
+    assert kernels <= graph.places.keys()
+    assert error(graph.engine(cast)["output"], exact) < allowed
+
+
+def test_a_layer_that_stays_in_fp32_is_left_to_pytorch():
+    layers = nn.Sequential(nn.Linear(32, 32), nn.Linear(32, 32)).requires_grad_(False)
+    layers._keep_in_fp32_modules = ["1"]
+
+    def run(module, given):
+        return {"output": module[1](module[0](given["x"]).float() + given["wide"])}
+
+    inputs = {"x": torch.ones(3, 32).bfloat16(), "wide": torch.ones(3, 32)}
+    assert Rewritten(layers, run, inputs, Recipe("bf16")).places == {"linear": 1}
+
+
 @pytest.mark.parametrize("name", EXACT)
 def test_each_rewrite_can_be_switched_off(models, name):
     call = step(models["sdxl"], variant="" if name == "upsampler" else "shallow")

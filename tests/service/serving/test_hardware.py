@@ -16,15 +16,11 @@ from warmkiln_service.serving.hardware import fast_precisions
     ("extension", "precision"),
     [("avx2", "fp32"), ("avx512_vnni", "fp32"), ("avx512_bf16", "bf16"), ("amx_bf16", "bf16")],
 )
-def test_auto_is_bf16_only_where_the_cpu_multiplies_in_it(
-    monkeypatch, tmp_path, extension, precision
-):
+def test_bf16_is_offered_only_where_the_cpu_multiplies_in_it(monkeypatch, extension, precision):
     real = torch.cpu.get_capabilities()
     present = {k: v for k, v in real.items() if not k.endswith("bf16")} | {extension: True}
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: present)
-    for asked, expected in {"auto": precision, "fp32": "fp32"}.items():
-        with inference_server(tmp_path, backend="eager", precision=asked) as address:
-            assert Client(address).server_info().precision == expected
+    assert fast_precisions(torch.device("cpu"))[0] == precision
 
 
 @pytest.mark.parametrize(("generation", "has_bf16"), [((7, 5), False), ((9, 0), True)])

@@ -40,7 +40,8 @@ def compile_plan(
     print("exporting", flush=True)
     if device.type == "cpu":
         with ThreadPoolExecutor(1) as meanwhile:
-            kernels = meanwhile.submit(toolchain.compile_kernels, scratch)
+            flags = toolchain.kernel_flags(build_spec.recipe.precision)
+            kernels = meanwhile.submit(toolchain.compile_kernels, scratch, *flags)
             graph = traced(build_spec)
         tuner, own = Tuner(NativeKernels(kernels.result())), _cpu_settings()
     else:

@@ -5,14 +5,20 @@ import platform
 import shutil
 import subprocess
 from pathlib import Path
+from types import MappingProxyType
 
 import torch
 from torch.utils.cpp_extension import include_paths, library_paths
 
 from warmkiln_service import kernels
 from warmkiln_service.kernels.winograd_forms import cpp_header
+from warmkiln_service.recipe import Precision
 
 KERNEL_LIBRARY = "warmkiln_kernels"
+BF16, TILES = "-DWARMKILN_BF16", "-DWARMKILN_TILES"
+BF16_INSTRUCTIONS = MappingProxyType(
+    {"avx512_bf16": ("-mavx512bf16",), "amx_bf16": (TILES, "-mamx-tile", "-mamx-bf16")}
+)
 _UNLOADABLE = Path(__file__).with_name("unloadable.cpp")
 
 # Named levels, never `native`: a plan must run on every CPU that has its key.
@@ -45,16 +51,28 @@ def target() -> str | None:
     return level or _BASELINES.get(platform.machine())
 
 
+def extensions() -> list[str]:
+    """An old Linux, or a sandbox, may not let a process use the AMX that its CPU has."""
+    present = [name for name in _EXTENSIONS if torch.cpu.get_capabilities().get(name)]
+    return [name for name in present if not name.startswith("amx") or torch.cpu._init_amx()]
+
+
 def instruction_set() -> str:
-    present = torch.cpu.get_capabilities()
     vectors = torch.backends.cpu.get_cpu_capability().lower()
-    extensions = [name for name in _EXTENSIONS if present.get(name)]
-    return "+".join([f"{platform.machine()}-{vectors}", *extensions])
+    return "+".join([f"{platform.machine()}-{vectors}", *extensions()])
+
+
+def kernel_flags(precision: Precision) -> list[str]:
+    """The kernels of one library take one type, and multiply it as fast as this CPU can."""
+    if precision != "bf16":
+        return []
+    usable = extensions() if target() == _X86_LEVELS["AVX512"] else []
+    return [BF16, *(flag for name in usable for flag in BF16_INSTRUCTIONS.get(name, ()))]
 
 
 def compile_kernels(folder: Path, *flags: str) -> Path:
     """A static library, so that a plan stays one file, and a shared one to call them directly."""
-    (folder / "winograd_forms.h").write_text(cpp_header())
+    (folder / "winograd_forms.h").write_text(cpp_header(BF16 in flags))
     sources = *sorted(Path(kernels.__file__).parent.glob("*.cpp")), _UNLOADABLE
     # One translation unit: their common headers are then compiled once.
     whole, compiled, shared = (folder / f"kernels.{ending}" for ending in ("cpp", "o", "so"))

@@ -1,4 +1,7 @@
-"""`fastest`: one replica times every backend's engine for a shape, and the fleet takes its word."""
+"""One replica times engines that do the same work, and the fleet takes its word.
+
+They differ in their backend, for `fastest`, or in their precision, for `auto` on a CPU with bf16.
+"""
 
 import asyncio
 import logging
@@ -18,10 +21,10 @@ from warmkiln_service.engines.build.queue import BuildQueue
 from warmkiln_service.engines.cache.client import EngineCache
 from warmkiln_service.engines.cache.leases import BuildLeases, Published
 from warmkiln_service.engines.entries import EngineMiss, EngineUse
-from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.engines.keys import ANY_SHAPE, EngineSpec
 from warmkiln_service.engines.registry import EngineRegistry
 from warmkiln_service.engines.resolver import EngineResolver
-from warmkiln_service.engines.verification import example_inputs
+from warmkiln_service.engines.verification import block_calls, example_inputs
 from warmkiln_service.engines.warnings import collect_warnings
 from warmkiln_service.error_text import headline
 from warmkiln_service.memory.residency import Reservation, Residency
@@ -32,12 +35,16 @@ from warmkiln_service.tasks import join
 
 log = logging.getLogger(__name__)
 
-Candidates = Sequence[EngineSpec]  # the same work on each backend
+Candidates = Sequence[EngineSpec]  # the same work on each backend, or at each precision
 _REMEMBERED, _ROUNDS = 4096, 3
 _SHOWN_FIELDS = "component", "variant", "width", "height", "batch", "schema_version"
+_PRECISION = "precision"
+_WORTH_ROUNDING = 1.15  # how many times as fast bf16 must be
+# A precision is chosen once for a component, and holds for all its shapes and variants.
+_OF_ONE_PLAN = "precision", "inputs", "rewrites", "free_sizes", "loras", "weights_hash"
 
 
-class BackendTuner:
+class EngineTuner:
     def __init__(
         self,
         registry: EngineRegistry,
@@ -54,30 +61,33 @@ class BackendTuner:
         self._leases = leases
         self._device_thread = device_thread
         self._verdicts: LRUCache[str, Choice] = LRUCache(_REMEMBERED)
-        self._won: LRUCache[str, Choice] = LRUCache(_REMEMBERED)
+        self._won: LRUCache[tuple[str, str], Choice] = LRUCache(_REMEMBERED)
         self._running: dict[str, asyncio.Task[EngineUse]] = {}
         self._lock = asyncio.Lock()  # one comparison's builds would slow another's timings
 
     async def winner(self, candidates: Candidates) -> EngineSpec | None:
         if len(candidates) == 1:
             return candidates[0]
-        tuning = tuning_spec(candidates)
+        tuning, named = tuning_spec(candidates), _named(candidates)
         if tuning.plan_digest not in self._verdicts:
             found = await self._cache.lookup(tuning.plan_key, follow_up=True)
             if not isinstance(found, Hit):
                 return None
-            seconds = {each.backend: number_in(found.manifest, each.backend) for each in candidates}
+            seconds = {name: number_in(found.manifest, name) for name in named}
             timed = {name: each for name, each in seconds.items() if each > 0}  # the rest are NaN
             if not timed:
                 return None
             self._verdicts[tuning.plan_digest] = _verdict(timed)
         verdict = self._verdicts[tuning.plan_digest]
-        winner = next(each for each in candidates if each.backend == verdict.chosen)
-        self._won[winner.plan_digest] = verdict
-        return winner
+        self._won[named[verdict.chosen].plan_digest, _field(candidates)] = verdict
+        return named[verdict.chosen]
 
-    def verdict_for(self, winner: EngineSpec) -> Choice | None:
-        return self._won.get(winner.plan_digest)
+    def verdicts_for(self, winner: EngineSpec) -> dict[str, Choice]:
+        """By what was chosen."""
+        found = {
+            each: self._won.get((winner.plan_digest, each)) for each in (_PRECISION, "backend")
+        }
+        return {name: each for name, each in found.items() if each}
 
     def leader(self, candidates: Candidates) -> EngineSpec:
         """The one to serve from until there is a winner: it is ready, or will be first."""
@@ -87,12 +97,13 @@ class BackendTuner:
 
     def tune(self, candidates: Candidates, on_a_miss: bool = False) -> asyncio.Future[EngineUse]:
         """Start or join the comparison, which goes on if the result is cancelled."""
-        digest = tuning_spec(candidates).digest
+        digest = tuning_spec(candidates).plan_digest
 
         def ended(task: asyncio.Task[EngineUse]) -> None:
             del self._running[digest]
             if not task.cancelled() and (error := task.exception()):
-                log.warning("no backend was chosen for %s: %s", candidates[0], headline(error))
+                chosen = _field(candidates), candidates[0], headline(error)
+                log.warning("no %s was chosen for %s: %s", *chosen)
 
         async def run() -> EngineUse:
             with collect_warnings():  # it may outlive the call that started it
@@ -128,7 +139,7 @@ class BackendTuner:
                     verdict = self._verdicts[tuning.plan_digest] = await self._compare(made)
                     figures = {name: f"{each:.6g}" for name, each in verdict.seconds.items()}
                     await self._cache.publish_facts(tuning.plan_key, figures, grant)
-        use = made.get(winner.backend) or await self._engine(winner, on_a_miss)
+        use = made.get(winner.key[_field(candidates)]) or await self._engine(winner, on_a_miss)
         for each in candidates:
             if each is not winner:
                 self._registry.unload(each)
@@ -137,9 +148,9 @@ class BackendTuner:
     async def _build_all(self, candidates: Candidates, on_a_miss: bool) -> dict[str, EngineUse]:
         """One by one, so that all but the first to need the ONNX graph find it in the cache."""
         made, failures = {}, []
-        for each in candidates:
+        for name, each in _named(candidates).items():
             try:
-                made[each.backend] = await self._engine(each, on_a_miss)
+                made[name] = await self._engine(each, on_a_miss)
             except BuildFailedError as error:
                 failures.append(error)  # its entry shows it
         if not made:
@@ -155,7 +166,8 @@ class BackendTuner:
     async def _compare(self, made: dict[str, EngineUse]) -> Choice:
         """Each call takes its turn on the device, so requests go on meanwhile."""
         spec = next(iter(made.values())).spec
-        example = await asyncio.to_thread(example_inputs, spec)
+        by_blocks = all(each.spec.blocks for each in made.values())  # a whole step may take minutes
+        example = {} if by_blocks else await asyncio.to_thread(example_inputs, spec)
         inputs = {name: dict(example) for name in made}
         seconds: dict[str, list[float]] = {name: [] for name in made}
         for _ in range(1 + _ROUNDS):
@@ -170,23 +182,39 @@ class BackendTuner:
         reservation = Reservation({use.engine: "kept"}, "check", use.spec.working_bytes)
         async with reserving(self._residency, reservation):
             run = await asyncio.to_thread(use.engine.value)
-            timing = partial(_seconds, run, inputs, use.spec.model.device)
+            timing = partial(_seconds, use.spec, run, inputs)
             return await asyncio.wrap_future(self._device_thread.submit(timing))
 
 
 def tuning_spec(candidates: Candidates) -> EngineSpec:
     first = candidates[0]
-    key = {name: first.key[name] for name in _SHOWN_FIELDS} | {"backend": FASTEST}
-    key["candidates"] = key_digest({each.backend: each.plan_digest for each in candidates})
+    if _field(candidates) == _PRECISION:
+        key = {name: each for name, each in first.plan_key.items() if name not in _OF_ONE_PLAN}
+        key |= {**ANY_SHAPE, "backend": _PRECISION, "candidates": first.backend}
+    else:
+        key = {name: first.key[name] for name in _SHOWN_FIELDS} | {"backend": FASTEST}
+        key["candidates"] = key_digest({each.backend: each.plan_digest for each in candidates})
     return EngineSpec(first.call, first.recipe, key)
 
 
+def _field(candidates: Candidates) -> str:
+    """The one of their keys by which they are told apart."""
+    return _PRECISION if candidates[0].narrow is candidates[-1] else "backend"
+
+
+def _named(candidates: Candidates) -> dict[str, EngineSpec]:
+    return {each.key[_field(candidates)]: each for each in candidates}
+
+
 def _verdict(seconds: dict[str, float]) -> Choice:
-    return Choice(min(seconds, key=seconds.__getitem__), seconds)
+    costs = {n: each * (_WORTH_ROUNDING if n == "bf16" else 1) for n, each in seconds.items()}
+    return Choice(min(costs, key=costs.__getitem__), seconds)
 
 
-def _seconds(run: Runner, inputs: dict[str, torch.Tensor], device: torch.device) -> float:
-    start, outputs = Marker(device), run(inputs)
-    seconds = Marker(device).seconds_since(start)
-    inputs |= {name: each for name, each in outputs.items() if name.startswith(MEMO)}
+def _seconds(spec: EngineSpec, run: Runner, inputs: dict[str, torch.Tensor]) -> float:
+    """With no inputs, of one block of each kind."""
+    calls = [partial(run, inputs)] if inputs else block_calls(spec, run)
+    start, outputs = Marker(spec.model.device), [call() for call in calls]
+    seconds = Marker(spec.model.device).seconds_since(start)
+    inputs |= {name: each for name, each in outputs[0].items() if name.startswith(MEMO)}
     return seconds
