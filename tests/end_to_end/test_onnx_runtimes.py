@@ -55,9 +55,8 @@ def entries(cache, backend):
     return [each for each in manifests if each.key.fields["backend"] == backend]
 
 
-@pytest.mark.parametrize(
-    "component", ["vae_decoder", pytest.param("denoiser", marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("component", ["vae_decoder", "denoiser"])
 def test_tensorrt_plans_are_built_stored_and_fetched_with_no_gpu(replica, cache, component):
     settings = {**WITHOUT_A_GPU, "components": component, "precision": "fp16"}
     profile = {

@@ -67,6 +67,7 @@ def test_an_engine_equals_its_twin_and_keeps_no_wide_copy(block_replica, transfo
     assert (result.engines[0].rewrites["fp8"], size < 0.5 * wide) == (12 + 2, True)
 
 
+@pytest.mark.slow
 def test_a_lora_is_merged_before_the_rounding_or_runs_beside_it(block_replica, transformer_zoo):
     request = request_for("klein", loras=[{"name": "klein", "scale": 1.5}])
     expected = transformer_zoo.draw(**request)

@@ -81,6 +81,7 @@ def test_with_no_room_the_plan_for_factors_is_built_behind(block_replica, graph_
         eventually(lambda: method(kiln.generate(**with_loras(MODEL))) == "factors")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{"offload": "sequential"}, {"precision": "bf16"}], ids=str)
 def test_factors_offloaded_and_at_half_precision(block_replica, changes):
     with block_replica(MODEL, **changes) as kiln:

@@ -93,6 +93,7 @@ def test_a_precision_that_is_named_is_not_measured(replica, timings):
     assert not timings
 
 
+@pytest.mark.slow
 def test_block_plans_are_timed_by_their_blocks_and_keep_it_for_loras(timings, block_replica):
     with block_replica("klein", precision="auto") as kiln:
         kiln.compile(requests=[request := request_for("klein", **lora("klein"))])

@@ -26,7 +26,7 @@ FLAGS = {
     "bf16 at 16 lanes": [BF16, "-DWARMKILN_LANES=16"],
     "bf16 on tiles": [BF16, TILES, "-DWARMKILN_LANES=16"],
 }
-BF16_ERROR = 2**-8  # the most that one rounding gives
+BF16_ERROR = 2**-7  # the most that two roundings give
 threads = st.sampled_from([1, 2, 5])
 convolutions = st.tuples(
     st.integers(1, 3),  # batch
@@ -150,6 +150,7 @@ def test_linear(native, tokens, inputs, outputs, kind, extras, depth, count):
 def test_attention(native, sizes, heads, size, start, sharpness, count):
     (batch, queries, keys), width = sizes, heads * size
     own, shared = randoms((batch, queries, start + width), (batch, keys, start + 2 * width))
+    shared[..., start + width :] += 2  # or else a mean of values is near zero, and all error
     arguments = own, shared, shared, start, start, start + width, heads, size
     assert_equals_reference(native, count, ATTENTION, *arguments, sharpness * size**-0.5)
 

@@ -30,6 +30,10 @@ from warmkiln_service.serving.hardware import MODERN_GPU
 HALVES = "bf16", "fp16"
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def one_of(zoo, name):
     settings = zoo.settings()
     return {"models": {name: settings["models"][name]}, "lora_dir": settings["lora_dir"]}
@@ -89,7 +93,7 @@ def tensor_bytes():
 
 
 @pytest.mark.parametrize(
-    ("name", "precision"), [("sdxl", "fp16"), ("flux", "bf16"), ("pixart", "bf16")]
+    ("name", "precision"), [("sdxl", "fp16"), ("flux", "bf16"), slow("pixart", "bf16")]
 )
 def test_a_model_at_its_files_precision_takes_what_they_do(zoo, tmp_path, name, precision):
     size, before = saved_as(precision, zoo.home / name, tmp_path / name), tensor_bytes()
@@ -101,7 +105,7 @@ def test_a_model_at_its_files_precision_takes_what_they_do(zoo, tmp_path, name, 
         assert 0.9 * size < tensor_bytes() - before <= 1.15 * size
 
 
-@pytest.mark.parametrize("target", ["cpu", "gpu"])
+@pytest.mark.parametrize("target", [slow("cpu"), "gpu"])
 def test_an_engine_adds_only_the_tensors_that_it_lays_out(tmp_path, target):
     """The demo's files are fp16, so that at bf16 each tensor is a copy and not its file's pages."""
     model = load("demo", tmp_path)
@@ -143,16 +147,12 @@ class NoiseInFp32(TorchFunctionMode):
         return function(*given, **keywords or {})
 
 
-def slow(*values):
-    return pytest.param(*values, marks=pytest.mark.slow)
-
-
 @pytest.mark.parametrize(
     ("name", "precision", "backend"),
     [
         ("demo", "bf16", "eager"),
-        ("demo", "fp16", "eager"),
-        ("flux", "bf16", "eager"),
+        slow("demo", "fp16", "eager"),
+        slow("flux", "bf16", "eager"),
         *(slow("demo", each, "inductor") for each in HALVES),
         slow("flux", "fp16", "inductor"),
         *(slow(n, "fp16", "eager") for n in ("sd", "sdxl", "kandinsky")),
@@ -180,7 +180,7 @@ def test_it_is_as_near_to_fp32_as_diffusers_own_half_precision(
     assert 80 > medians[0] >= medians[1] - 3 > 15
 
 
-@pytest.mark.parametrize("offload", ["none", "sequential"])
+@pytest.mark.parametrize("offload", ["none", slow("sequential")])
 def test_add_ons_previews_and_every_family_run_at_half_precision(keeper, zoo, tmp_path, offload):
     names = "sd-two-controls", "sd-vae", "sdxl-refiner-inpaint", "sd3-lora", "cascade-image"
     requests = [CASES[name].request for name in (*names, "kandinsky-image")]

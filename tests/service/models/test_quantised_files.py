@@ -70,7 +70,7 @@ def test_any_bytes_widen_as_the_gguf_package_says(kind, seed, rows, blocks):
 @pytest.mark.parametrize(
     "form",
     [
-        pytest.param(each, marks=[pytest.mark.slow] * (each not in ("scaled", "Q4_K")))
+        pytest.param(each, marks=[pytest.mark.slow] * (each != "Q4_K"))
         for each in FP8_FORMATS + GGUF_FORMATS
     ],
 )

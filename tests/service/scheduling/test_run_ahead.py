@@ -38,11 +38,20 @@ def on_gpu():
 
 
 @pytest.fixture(scope="module")
-def drawn(on_gpu, zoo):
-    return on_gpu(gpu_tasks.waits_and_images, zoo.settings(), REQUESTS)
+def drawn(on_gpu, zoo, request):
+    """One server draws for all the tests that were selected."""
+    users = (each for each in request.session.items if each.path == request.path)
+    names = [each.callspec.params["name"] for each in users if "drawn" in each.fixturenames]
+    return on_gpu(gpu_tasks.waits_and_images, zoo.settings(), {n: REQUESTS[n] for n in names})
 
 
-@pytest.mark.parametrize("name", REQUESTS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.slow] * ("inpaint" in name and name != "sd-inpaint"))
+        for name in REQUESTS
+    ],
+)
 def test_nothing_between_two_denoiser_calls_waits(drawn, keeper, name):
     image, gaps = drawn[name]
     assert len(gaps) >= 2
