@@ -10,7 +10,7 @@ import (
 	pb "warmkiln/clients/go/warmkilnv1"
 )
 
-var taggedName = regexp.MustCompile(`(?i)<lora:([^<>:]*)`)
+var taggedName = regexp.MustCompile(`(?i)<(?:lora|lyco):([^<>:]*)`)
 
 type sized interface {
 	GetWidth() int32

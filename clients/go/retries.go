@@ -20,7 +20,10 @@ func retrying[T any](ctx context.Context, retries int, attempt func(context.Cont
 			return result, nil
 		}
 		failure := typed(err)
-		if number > retries || !mayPass(failure) {
+		// A full queue empties, so the deadline is the limit if there is one.
+		_, hasDeadline := ctx.Deadline()
+		waitsItsTurn := retries > 0 && hasDeadline && failure.Code == codes.ResourceExhausted
+		if (number > retries && !waitsItsTurn) || !mayPass(failure) {
 			return result, failure
 		}
 		seconds := math.Max(failure.RetryAfter.Seconds(), math.Min(math.Ldexp(0.1, number), 10))

@@ -8,6 +8,7 @@ import asyncio
 import io
 import json
 import math
+import re
 from contextlib import suppress
 
 import safetensors.torch
@@ -26,6 +27,7 @@ from warmkiln_service.config.settings import Settings
 from warmkiln_service.config.warmup import Warmups
 from warmkiln_service.gateway.server import application
 from warmkiln_service.models import mapped, tensor_files
+from warmkiln_service.pipeline import prompt_syntax
 from warmkiln_service.rpc import loras, wire
 
 _VALUES = [TypeAdapter(each) for each in (Size, Amount, Warmups)]
@@ -39,6 +41,19 @@ def prompt_tags(data):
         assert "<lora:" not in rest.lower()
         assert (rest == prompt) != bool(requested_loras)
         assert all(each.name and not math.isnan(each.scale) for each in requested_loras)
+
+
+def prompt_weights(data):
+    prompt = data.decode(errors="replace")
+    is_marked = prompt_syntax.has_marks(prompt)
+    assert is_marked <= ("BREAK" in prompt or "(" in prompt or "[[" in prompt)
+    escaped = re.sub(r"[()\[\]\\]", r"\\\g<0>", prompt.lower())
+    assert prompt_syntax.parse(escaped) == (((prompt.lower(), 1),) if prompt.strip() else (),)
+    with suppress(InvalidArgumentError):
+        spans = [each for section in prompt_syntax.parse(prompt) for each in section]
+        assert all(abs(each.weight) <= prompt_syntax.MAX_WEIGHT for each in spans)
+        left = iter(prompt)  # nothing is made up, and nothing changes its order
+        assert all(letter in left for each in spans for letter in each.text)
 
 
 def sizes_and_warm_ups(data):
@@ -138,6 +153,10 @@ _EXAMPLE = {"prompt": "é", "loras": [{"name": "a", "scale": 1}], "hires": {"sca
 _FILE = safetensors.torch.save({"a.weight": torch.ones(2, 2), "b": torch.ones(())}, {"k": "v"})
 EXAMPLES = {
     prompt_tags: [b"a <lora:ink:0.8> b <LORA: oil :1e-1:-.5>, <lyco:x> <lora:y>"],
+    prompt_weights: [
+        rb"a ((red:1.3) [big] \(x\)) BREAK (at 10:30), [[b]] (c: -.5e1 ) (d",
+        b"[a|b] [a:b:0.5] AND (x:nan) (y:1.2.3)",
+    ],
     sizes_and_warm_ups: [
         *(b"\x1e0", b"512x768", b"1.5GiB", b"70%", b"ink:0.5:1", b"photo:512x512@1+2+4,768x512"),
         json.dumps([{"sizes": ["8x8"], "guided": True, "requests": [_EXAMPLE]}]).encode(),

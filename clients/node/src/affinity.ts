@@ -15,7 +15,7 @@ export function affinityOf(request: GenerateRequest | CompileRequest): string | 
 }
 
 function loraNames({ loras, prompt }: GenerateRequest): string[] {
-  const tagged = [...prompt.matchAll(/<lora:([^<>:]*)/gi)];
+  const tagged = [...prompt.matchAll(/<(?:lora|lyco):([^<>:]*)/gi)];
   return [...loras.map((each) => each.name), ...tagged.map(([, name]) => withoutSpaces(name))];
 }
 

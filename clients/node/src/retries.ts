@@ -19,7 +19,10 @@ export async function retrying<T>(
     try {
       return await attempt(number);
     } catch (error) {
-      if (number > retries || !mayPass(error)) throw error;
+      if (!mayPass(error)) throw error;
+      // A full queue empties, so the deadline is the limit if there is one.
+      const waitsItsTurn = retries > 0 && deadline < Infinity && error.code === "RESOURCE_EXHAUSTED";
+      if (number > retries && !waitsItsTurn) throw error;
       const backoff = Math.min(100 * 2 ** number, 10_000);
       // Spread, so that callers who failed together do not come back together.
       const wait = Math.max(error.retryAfterMs ?? 0, backoff) * (1 + Math.random() / 2);

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from warmkiln.v1.engine_pb2 import Shape
 from warmkiln.v1.inference_pb2 import CompileRequest, GenerateRequest, GenerateStreamRequest
 
-_TAGGED_NAME = re.compile(r"<lora:([^<>:]*)", re.IGNORECASE | re.ASCII)
+_TAGGED_NAME = re.compile(r"<(?:lora|lyco):([^<>:]*)", re.IGNORECASE | re.ASCII)
 _DIGITS = 16
 
 

@@ -60,6 +60,8 @@ class GenerateOptions(TypedDict, total=False):
     timestep_spacing: str | None
     guidance_rescale: float | None
     step_cache_threshold: float | None
+    prompt_syntax: Literal["a1111", "literal"] | int | None
+    image_prompts: Sequence[Fields | inference_pb2.ImagePrompt] | None
     skip_defaults: Sequence[str] | None
 
 
@@ -93,6 +95,9 @@ class Generation:
     lora_hashes: dict[str, str] = field(default_factory=dict)
     attempts: int = 1  # how often this client sent it
     skipped_steps: float = 0  # by the step cache
+    prompt_syntax: str = "literal"  # or "a1111"
+    negative_prompt_syntax: str = "literal"
+    embedding_hashes: dict[str, str] = field(default_factory=dict)
 
 
 def generate_request(
@@ -202,12 +207,19 @@ class Reply:
             model_hash=done.model_hash,
             lora_hashes=dict(done.lora_hashes),
             skipped_steps=done.skipped_steps,
+            prompt_syntax=_syntax(done.prompt_syntax),
+            negative_prompt_syntax=_syntax(done.negative_prompt_syntax),
+            embedding_hashes=dict(done.embedding_hashes),
             blocked=[
                 each.safety == inference_pb2.SAFETY_BLOCKED if each.safety else None
                 for each in done.images
             ],
             attempts=self._attempts,
         )
+
+
+def _syntax(number: int) -> str:
+    return "a1111" if number == inference_pb2.PROMPT_SYNTAX_A1111 else "literal"
 
 
 def _kind_of(event: Any) -> str | None:

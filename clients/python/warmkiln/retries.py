@@ -53,8 +53,10 @@ class RetryPolicy:
 
     def _gives_up(self, state: RetryCallState) -> bool:
         left = self.seconds_left
+        # A full queue empties, so the deadline is the limit if there is one.
+        waits_its_turn = self._retries and left is not None and _is_busy(_error(state))
         return (
-            state.attempt_number > self._retries
+            (state.attempt_number > self._retries and not waits_its_turn)
             or _asked_delay(state) > LONGEST_WAIT_SECONDS
             or (left is not None and state.upcoming_sleep >= left)
         )
@@ -69,10 +71,12 @@ def _asked_delay(state: RetryCallState) -> float:
     return (isinstance(error, WarmkilnError) and error.retry_after) or 0
 
 
+def _is_busy(error: BaseException | None) -> bool:
+    return isinstance(error, ResourceExhaustedError) and error.retry_after is not None
+
+
 def _may_pass(state: RetryCallState) -> bool:
-    error = _error(state)
-    is_busy = isinstance(error, ResourceExhaustedError) and error.retry_after is not None
-    return is_busy or isinstance(error, UnavailableError)
+    return _is_busy(_error(state)) or isinstance(_error(state), UnavailableError)
 
 
 def _wait(state: RetryCallState) -> float:

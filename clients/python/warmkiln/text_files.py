@@ -9,9 +9,9 @@ from warmkiln.errors import InvalidArgumentError
 MAX_TEXT_FILE_BYTES = 1 << 20
 
 
-def decode_text(data: bytes) -> str:
+def decode_text(data: bytes, errors: str = "strict") -> str:
     """Windows editors add a byte order mark and CRLF, and PowerShell writes UTF-16."""
-    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()
 
 
 def read_text(path: Path, flag: str) -> str:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from typing import Any
 
 from warmkiln.cli.arguments import Parser
 from warmkiln.errors import FailedPreconditionError, WarmkilnError
@@ -28,23 +29,31 @@ def main(argv: Sequence[str]) -> None:
     import torch
     from diffusers import AutoencoderKL, ControlNetModel
 
+    from warmkiln_service.models.ip_adapter import IpAdapter
     from warmkiln_service.models.parts import pin_weights
     from warmkiln_service.models.weight_store import open_weight_store
+    from warmkiln_service.pipeline.add_ons import AddOnLoader
     from warmkiln_service.pipeline.loading import Loader
+    from warmkiln_service.serving.checkpoints import with_checkpoints
     from warmkiln_service.serving.repository import hub_for
 
+    settings = with_checkpoints(settings, everything=True)
     models = {name: settings.of_model(name) for name in settings.models}
     own_vaes = (each.vae for each in models.values() if each.vae not in ("", *settings.vaes))
     add_ons = dict.fromkeys([*settings.vaes.values(), *own_vaes], AutoencoderKL)
     add_ons |= dict.fromkeys(settings.controlnets.values(), ControlNetModel)
-    wanted = [*((each.source, each) for each in models.values()), *add_ons.items()]
+    wanted: list[tuple[str, Any]] = [(each.source, each) for each in models.values()]
+    wanted += [*add_ons.items(), *((each, IpAdapter) for each in settings.ip_adapters.values())]
     failures = []
     with open_weight_store(settings.data_dir) as weight_store:
         loader = Loader(weight_store, torch.device("cpu"), hub_for(settings))
+        others = AddOnLoader(loader, settings.image_encoders)
         for label, what in wanted:
             try:
-                if isinstance(what, type):
-                    parts = [(what, loader.find_add_on(label, what))]
+                if what is IpAdapter:
+                    parts = list(others.find_ip_adapter(label))
+                elif isinstance(what, type):
+                    parts = [others.find(label, what)]
                 else:
                     layout = loader.layout(what)
                     layout.check_variant(what.variant)

@@ -26,10 +26,12 @@ from warmkiln_service.models.sources import Source
 from warmkiln_service.models.weight_store import open_weight_store
 from warmkiln_service.models.weights import CPU, Weights
 from warmkiln_service.pipeline import placing
+from warmkiln_service.pipeline.add_ons import AddOnLoader
 from warmkiln_service.pipeline.families.base import Family
 from warmkiln_service.pipeline.loading import Loader
 from warmkiln_service.pipeline.precisions import PrecisionRule
 from warmkiln_service.recipe import Precision
+from warmkiln_service.serving.checkpoints import default_model, with_checkpoints
 from warmkiln_service.serving.hardware import MODERN_GPU, choose_device, fast_precisions
 from warmkiln_service.serving.repository import hub_for
 
@@ -53,6 +55,7 @@ class Row:
 
 
 def forecast(settings: Settings) -> tuple[MemoryLimits, list[Row], list[str]]:
+    settings = with_checkpoints(settings, [default_model(settings)])
     limits, rules = _machine(settings)
     rows, warnings = list[Row](), list[str]()
     with open_weight_store(settings.data_dir) as weight_store:
@@ -105,8 +108,9 @@ def _placed_modules(
         raise FailedPreconditionError("it is an ONNX pipeline, which stays whole in its runtime")
     sources = {part: each for part, each in layout.parts.items() if issubclass(each[0], nn.Module)}
     if own.vae:
-        vae = loader.find_add_on(settings.vaes.get(own.vae, own.vae), AutoencoderKL)
-        sources["vae"] = AutoencoderKL, vae
+        sources["vae"] = AddOnLoader(loader).find(
+            settings.vaes.get(own.vae, own.vae), AutoencoderKL
+        )
     parts, files = {}, {}
     for part, (kind, source) in sources.items():
         precision_for = partial(rule.of, layout.family, layout.family.main_component(part))

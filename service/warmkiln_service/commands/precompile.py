@@ -91,8 +91,11 @@ async def _run(
 ) -> list["Finding"]:
     from warmkiln_service.commands.precompile_gate import PrecompileGate, specs_in
     from warmkiln_service.engines.entries import EngineEntry
+    from warmkiln_service.serving.checkpoints import with_checkpoints
     from warmkiln_service.serving.replica import open_replica
 
+    if given.size or given.batch or not settings.warmup:  # it is for every model
+        settings = with_checkpoints(settings, everything=True)
     if task := asyncio.current_task():  # so that its leases are given back
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     async with open_replica(settings, Telemetry()) as replica:

@@ -57,6 +57,7 @@ class ModelSettings(OffloadSettings, frozen=True):
     # These are the server's own unless they are set.
     safety_checker: bool | None = None
     partial_loras: bool | None = None
+    preview_vae: str = ""
     backend: str = ""
     components: Names | None = None
     precision: Annotated[
@@ -111,7 +112,7 @@ def from_tables(tables: object, file: Path, things: str) -> dict[str, Entry]:
             raise InvalidArgumentError(f"{file}: {things}.{name} has no source: {shape}")
         for key in _PLACES:
             if isinstance(place := table.get(key), str):
-                table[key] = _beside(file, place.strip(), is_a_path=things == "loras")
+                table[key] = beside(file, place.strip(), is_a_path=things == "loras")
         entries[name] = _entry(table, f"{file}: {things}.{name}")
     return entries
 
@@ -154,7 +155,7 @@ def _entry(table: Mapping[str, Any], origin: str) -> Entry:
     return settings if len(table) > 1 else settings.source
 
 
-def _beside(file: Path, source: str, is_a_path: bool) -> str:
+def beside(file: Path, source: str, is_a_path: bool) -> str:
     """A folder in a config file is relative to that file, wherever the server is started."""
     if source in ("", "demo") or source.startswith("~"):
         return source

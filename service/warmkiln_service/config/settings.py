@@ -7,7 +7,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, SecretStr
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SecretStr,
+    ValidationInfo,
+    model_validator,
+)
 
 from warmkiln.errors import InvalidArgumentError, quoted
 from warmkiln.text_files import read_text
@@ -20,12 +27,13 @@ from warmkiln_service.config import models as model_settings
 from warmkiln_service.config.access import AccessSettings
 from warmkiln_service.config.forms import Names, as_table
 from warmkiln_service.config.memory import BudgetSettings, OffloadSettings
-from warmkiln_service.config.models import NAME, Entry, ModelSettings
+from warmkiln_service.config.models import Entry, ModelSettings
 from warmkiln_service.config.warmup import Warmups, with_paths_beside
 from warmkiln_service.recipe import Precision, Quantization
 
 DEVICES = "auto, cpu, cuda, cuda:N, xpu or xpu:N"
 MAX_MODELS = 64
+MAX_NAME = 255
 MAX_THREADS = 1024
 MAX_ADD_ONS = 1024
 _NAMED_FLAGS = {
@@ -35,6 +43,7 @@ _NAMED_FLAGS = {
     "loras": "a LoRA file that requests can name",
     "vaes": "a VAE that requests can name: a folder, a single file or a hub id",
     "controlnets": "a ControlNet that requests can name: a folder, a single file or a hub id",
+    "ip_adapters": "an IP-Adapter that requests can name: a file, here or on the hub",
 }
 NamedT = TypeVar("NamedT", bound=Mapping[str, Entry])
 
@@ -43,17 +52,18 @@ def _valid_names(named: NamedT) -> NamedT:
     if len(named) > MAX_ADD_ONS:
         raise ValueError(f"give at most {MAX_ADD_ONS}")
     for name, entry in named.items():
-        if not NAME.fullmatch(name):
+        if not (name.isprintable() and name == name.strip() and 0 < len(name) <= MAX_NAME):
             raise ValueError(
-                f"the name {quoted(name)} must be up to 64 letters, digits, '.', '_' and '-'"
+                f"the name {quoted(name)} must be 1 to {MAX_NAME} printable characters, "
+                "with no space at either end"
             )
         if not model_settings.in_full(entry).source:
             raise ValueError(f"{name} needs a source: a folder, a file or a hub id")
     return named
 
 
-def _valid_models(models: dict[str, Entry]) -> dict[str, Entry]:
-    if not 1 <= len(models) <= MAX_MODELS:
+def _valid_models(models: dict[str, Entry], others: ValidationInfo) -> dict[str, Entry]:
+    if not (models or others.data.get("model_dir")) or len(models) > MAX_MODELS:
         raise ValueError(f"give 1 to {MAX_MODELS} models")
     return _valid_names(models)
 
@@ -96,12 +106,24 @@ class Settings(
     settings.ServerSettings,
     frozen=True,
 ):
+    model_dir: Annotated[File, AfterValidator(_a_folder)] = Field(
+        default=None, description="a folder of checkpoints, each named by its file"
+    )
     models: Annotated[dict[str, Entry], AfterValidator(_valid_models)] = Field(
         default={"demo": "demo"}
     )
     loras: Named = Field(default_factory=dict)
     vaes: Named = Field(default_factory=dict)
     controlnets: Named = Field(default_factory=dict)
+    ip_adapters: Named = Field(default_factory=dict)
+    image_encoders: Names = Field(
+        default_factory=tuple,
+        description="CLIP image encoders for IP-Adapters: folders or hub ids, with commas between",
+    )
+    preview_vae: str = Field(default="", description="the name of a tiny VAE that draws previews")
+    embedding_dir: Annotated[File, AfterValidator(_a_folder)] = Field(
+        default=None, description="a folder of textual inversions, each named by its file"
+    )
     warmup: Warmups = Field(
         default_factory=tuple,
         description="engines to load before it is ready: [MODEL:]WxH[@BATCH+BATCH], with commas",
@@ -170,7 +192,7 @@ class Settings(
         default_factory=lambda: ("denoiser", "vae_decoder", "vae_encoder", "prior", "controlnet"),
         description="those that get engines, with commas between: denoiser, vae_decoder, "
         "vae_encoder, prior, controlnet, text_encoder, text_encoder_2, text_encoder_3, "
-        "image_encoder (default: the first five, and on a GPU the text encoders)",
+        "image_encoder, ip_adapter (default: the first five, and on a GPU the text encoders)",
     )
     disable_rewrites: Names = Field(
         default_factory=tuple, description="rewrites to switch off, with commas between"
@@ -214,6 +236,7 @@ class Settings(
     max_builds: Count = _limit(1, "builds that run at once")
     max_pending_builds: Count = _limit(64, "builds that run or wait")
     miss_build_seconds_per_hour: Count = _limit(1800, "building that only Generate asked for")
+    max_open_checkpoints: Count = _limit(32, "models of model_dir that are kept open")
     max_engines: Count = _limit(256, "engines kept loaded")
     max_cached_prompts: Count = _limit(256, "embeddings kept, each of up to 75 tokens")
     exact_after_requests: Count = _limit(
@@ -232,6 +255,11 @@ class Settings(
     )
     drain_seconds: Annotated[Count, Field(le=86_400)] = _limit(300, "then: the wait for those")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _a_folder_replaces_the_demo(cls, given: dict[str, Any]) -> dict[str, Any]:
+        return {"models": {}, **given} if given.get("model_dir") else given
+
     @property
     def max_open_calls(self) -> int:
         return self.max_running_requests + self.max_queued_requests + self.max_other_calls
@@ -243,7 +271,7 @@ class Settings(
     def of_model(self, name: str) -> ModelSettings:
         """With the server's settings for those that it leaves unset."""
         own = model_settings.in_full(self.models[name])
-        shared = "safety_checker", "partial_loras", "backend", "components"
+        shared = "safety_checker", "partial_loras", "preview_vae", "backend", "components"
         unset = (key for key in shared if getattr(own, key) in (None, ""))
         inherited = {key: getattr(self, key) for key in unset} | self.offloading_for(own)
         if problem := (whole := own.model_copy(update=inherited)).contradiction():
@@ -306,6 +334,9 @@ def read_settings(
         file = settings.from_file(Settings, path)
         for key in _NAMED_FLAGS.keys() & file.keys():
             file[key] = model_settings.from_tables(file[key][0], path, key), file[key][1]
+        if isinstance(encoders := file.get("image_encoders", [None])[0], list):
+            placed = [model_settings.beside(path, str(each), is_a_path=False) for each in encoders]
+            file["image_encoders"] = placed, file["image_encoders"][1]
         if "warmup" in file:
             file["warmup"] = with_paths_beside(path, file["warmup"][0]), file["warmup"][1]
     variables = settings.from_environment(Settings, "WARMKILN_", environment)
@@ -330,4 +361,4 @@ def read_settings(
 
 
 def _flag(key: str) -> str:
-    return f"--{key.removesuffix('s')}"
+    return f"--{key.removesuffix('s').replace('_', '-')}"

@@ -44,6 +44,14 @@ class Warmup(BaseModel, frozen=True):
     requests: Annotated[tuple[dict[str, Any], ...], BeforeValidator(_several)] = ()
     profiles: Annotated[tuple[dict[str, Any], ...], BeforeValidator(_several)] = ()
 
+    @property
+    def models(self) -> list[str]:
+        """Those that it names. An empty name is the default's."""
+        refiners = (each.get("refiner") for each in self.requests)
+        named = [each.get("model") if isinstance(each, dict) else each for each in refiners]
+        named += (each.get("model") for each in self.requests)
+        return [self.model, *(each for each in named if each and isinstance(each, str))]
+
     def request(self) -> CompileRequest:
         options: Any = self.model_dump(exclude={"sizes", "batch_sizes"})
         return calls.compile_request(self.sizes, self.batch_sizes, options)

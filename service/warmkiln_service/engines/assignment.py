@@ -35,7 +35,7 @@ def assign(
         backends[model] = _able(chosen, selection, model)
         if unavailable := chosen[0].availability().cannot_load:
             reasons[model] = unavailable
-    if settings.quantize and not backends:
+    if settings.quantize and reasons and not backends:
         reason = next(iter(reasons.values()))
         raise FailedPreconditionError(f"quantize needs engines, and {reason}: leave it out")
     return backends, reasons

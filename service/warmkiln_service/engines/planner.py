@@ -138,7 +138,8 @@ class EnginePlanner:
             call = Call(family.denoiser, part, shape, model)
             for each in {self._selection.recipe(call, backend, n).precision for n in (False, True)}:
                 try:
-                    self._blocks[name, backend.name, each] = find_blocks(model, each)
+                    model.probed[each] = model.probed.get(each) or find_blocks(model, each)
+                    self._blocks[name, backend.name, each] = model.probed[each]
                 except NoBlockPlansError as error:
                     self._blocks[name, backend.name, each] = str(error)
                     log.warning("model %s: its denoiser runs in eager PyTorch, as %s", name, error)

@@ -40,6 +40,7 @@ class Selection:
 
     def components(self, model: Model) -> list[str]:
         present = {*model.parts, *["controlnet"] * bool(self.settings.controlnets)}
+        present |= {"ip_adapter", "ip_image_encoder"} if self.settings.ip_adapters else set()
         chosen = (
             c for c in model.family.components if c.part in present and self.compiles(model, c)
         )
@@ -113,7 +114,7 @@ def select(settings: Settings, device: torch.device, fast: tuple[Precision, ...]
                 f"quantize has fp8 for {name}: use it for the denoiser or a text encoder",
                 field="quantize",
             )
-        if not any(name in (model.components or ()) for model in models.values()):
+        if models and not any(name in (model.components or ()) for model in models.values()):
             raise InvalidArgumentError(
                 f"quantize has {name}, and only engines are quantised: add it to components",
                 field="quantize",

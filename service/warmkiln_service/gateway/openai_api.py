@@ -35,13 +35,14 @@ class OpenAiApi:
             Route("/v1/images/generations", self._generate, methods=["POST"]),
             Route("/v1/images/edits", self._edit, methods=["POST"]),
             Route("/v1/models", self._list_models),
-            Route("/v1/models/{name}", self._get_model),
+            Route("/v1/models/{name:path}", self._get_model),
         ]
 
     async def _models(self, caller: Request) -> dict[str, dict[str, object]]:
         listed = await self._upstream.ask("ListModels", pb.ListModelsRequest(), caller)
         usual = {"object": "model", "created": 0, "owned_by": "warmkiln"}
-        return {each.name: {"id": each.name, **usual} for each in listed.models}
+        names = *(each.name for each in listed.models), *listed.checkpoints
+        return {name: {"id": name, **usual} for name in names}
 
     async def _list_models(self, caller: Request) -> Response:
         return JSONResponse({"object": "list", "data": [*(await self._models(caller)).values()]})

@@ -31,6 +31,7 @@ class Extras(BaseModel):
     miss_policy: str | None = None
     deep_cache_interval: int | None = None
     step_cache_threshold: float | None = None
+    prompt_syntax: str | None = None
     strength: float | None = None
     hires: float | bool | None = None
     refiner: str | None = None

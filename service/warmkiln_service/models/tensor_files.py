@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 import safetensors.torch
 import torch
 from torch import Tensor
+from torch.nn import ParameterDict
 
 from warmkiln.errors import FailedPreconditionError
 from warmkiln_service.error_text import gist
@@ -115,7 +116,7 @@ class _TrainerState:
 
 def _unpickled(source: Path | BinaryIO, mmap: bool) -> TensorFile:
     named = _TrainerState, "pytorch_lightning.callbacks.model_checkpoint.ModelCheckpoint"
-    with torch.serialization.safe_globals([named]):
+    with torch.serialization.safe_globals([named, ParameterDict]):
         held = torch.load(source, "cpu", weights_only=True, mmap=mmap)
     while "state_dict" in held:
         held = held["state_dict"]
@@ -125,7 +126,9 @@ def _unpickled(source: Path | BinaryIO, mmap: bool) -> TensorFile:
 def _tensors_in(held: Mapping[Any, Any], start: str = "") -> Iterator[tuple[str, Tensor]]:
     for key, value in held.items():
         name = f"{start}{key}"[:MAX_NAME_LENGTH]
-        if isinstance(value, Mapping):
+        if isinstance(value, ParameterDict):  # in the first textual inversions
+            yield from _tensors_in(value._parameters, f"{name}.")
+        elif isinstance(value, Mapping):
             yield from _tensors_in(value, f"{name}.")
         elif isinstance(value, Tensor) or (
             name.endswith("alpha") and isinstance(value, int | float)

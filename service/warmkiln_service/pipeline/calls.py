@@ -13,7 +13,8 @@ from warmkiln_service.backends.base import MEMO, Signature, Tensors
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import deep_cache
-from warmkiln_service.pipeline.components import Component, priors, unets
+from warmkiln_service.pipeline.components import Component, autoencoders, priors, unets
+from warmkiln_service.pipeline.components.image_attention import KEYS
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.proxies import proxy_module
 from warmkiln_service.pipeline.shape import Shape
@@ -55,11 +56,16 @@ class ProxySet:
             shape = replace(shape, width=0, height=0)
         return Call(component, part or self.parts[component.part], shape, self.model)
 
-    def modules(self, controlnets: Sequence[Part], interval: int) -> dict[str, nn.Module]:
+    def modules(
+        self, controlnets: Sequence[Part], interval: int, images: Tensors | None = None
+    ) -> dict[str, nn.Module]:
+        """`images` are the UNet's inputs for image prompts."""
         methods: defaultdict[str, dict[str, Callable[..., object]]] = defaultdict(dict)
         for each in self.model.family.components:
             if each is unets.UNET_DENOISER:
-                methods[each.part][each.method] = _UNet(self, bool(controlnets), interval)
+                methods[each.part][each.method] = _UNet(
+                    self, bool(controlnets), interval, images or {}
+                )
             elif each.part in self.parts:
                 methods[each.part].setdefault(each.method, _Plain(self, each))
         device = self.device
@@ -97,7 +103,11 @@ class _Plain:
             {n: _stacked(each[at : at + rows]) for n, each in inputs.items()} for at in starts
         )
         results = [self._once(call, piece) for piece in pieces]
-        return component.reply({name: torch.cat([r[name] for r in results]) for name in results[0]})
+        is_tiny = component is autoencoders.VAE_ENCODER and autoencoders.is_tiny(
+            call.part.value.config
+        )
+        reply = autoencoders.as_tiny_latents if is_tiny else component.reply
+        return reply({name: torch.cat([r[name] for r in results]) for name in results[0]})
 
     def _once(self, call: Call, inputs: Tensors) -> Tensors:
         """Every image of a batch starts from the same picture."""
@@ -130,17 +140,18 @@ class _Stepper:
 
 
 class _UNet(_Stepper):
-    def __init__(self, proxies: ProxySet, controlled: bool, interval: int) -> None:
+    def __init__(self, proxies: ProxySet, controlled: bool, interval: int, images: Tensors) -> None:
         super().__init__(proxies)
+        self._images, count = images, images[KEYS].shape[1] if images else 0
         self._full, self._shallow = (
-            proxies.call(unets.UNET_STEPS[controlled, shallow]) for shallow in (False, True)
+            proxies.call(unets.UNET_STEPS[controlled, shallow, count]) for shallow in (False, True)
         )
         self._interval = interval
         self._count = 0
         self._features: Tensors = {}
 
     def __call__(self, *arguments: object, **keywords: object) -> tuple[Tensor]:
-        inputs = self._full.component.gather(*arguments, **keywords)
+        inputs = {**self._full.component.gather(*arguments, **keywords), **self._images}
         if deep_cache.is_shallow(self._count, self._interval):
             outputs = self._step(self._shallow, {**inputs, **self._features})
         else:

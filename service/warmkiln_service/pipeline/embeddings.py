@@ -1,5 +1,6 @@
 """The embeddings of recent prompts. A negative prompt, above all, is the same time after time."""
 
+import hashlib
 import threading
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
@@ -14,6 +15,12 @@ T = TypeVar("T")
 _PIECE_BYTES = 512 << 10  # the widest CLIP's. T5's results count as several.
 
 
+def _digest(tensor: Tensor) -> Hashable:
+    """Most prompts have no embeddings, and then their vectors are all zero."""
+    values = tensor.cpu().contiguous().numpy()
+    return values.shape, values.any() and hashlib.sha256(values.data).digest()
+
+
 class EmbeddingCache:
     def __init__(self, pieces: int) -> None:
         def count(held: object) -> int:
@@ -25,7 +32,7 @@ class EmbeddingCache:
 
     def get(self, encoder: str, inputs: Tensors, compute: Callable[[], Tensors]) -> Tensors:
         """`encoder` names the weights, and what runs them."""
-        key = encoder, *(tensor.cpu().numpy().tobytes() for tensor in inputs.values())
+        key = encoder, *map(_digest, inputs.values())
         return self.remembered(key, compute)
 
     def remembered(self, key: Hashable, compute: Callable[[], T]) -> T:

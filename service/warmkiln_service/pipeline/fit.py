@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Mapping
 
+from diffusers import AutoencoderKL
+
 from warmkiln.errors import FailedPreconditionError, quoted, suggestion
 from warmkiln_service.models import accounting
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import schedulers
 from warmkiln_service.pipeline.components.autoencoders import pixels_per_latent
+from warmkiln_service.pipeline.components.image_attention import cross_attentions
 from warmkiln_service.pipeline.families.base import PRIOR, Family
 from warmkiln_service.pipeline.model import Model
 
@@ -59,7 +62,7 @@ def check_defaults(model: Model) -> None:
 
 
 def check_vae(name: str, family: Family, parts: Mapping[str, Part], vae: Part) -> None:
-    if family.decoder.kind is not type(vae.value) or family.runtime:
+    if family.decoder.kind is not AutoencoderKL or family.runtime:
         raise FailedPreconditionError(
             f"the VAE of a {family.name} model cannot be replaced: leave vae unset", field="vae"
         )
@@ -73,6 +76,20 @@ def check_vae(name: str, family: Family, parts: Mapping[str, Part], vae: Part) -
                 f"that VAE has {theirs}, and {name} needs {ours}: use one of its family",
                 field="vae",
             )
+
+
+def check_ip_adapter(model: Model, name: str, adapter: Part) -> None:
+    if not model.family.takes_image_prompts:
+        raise FailedPreconditionError(
+            f"IP-Adapters do not work with a {model.family.name} model: leave image_prompts unset"
+        )
+    own, layers = adapter.value.config, cross_attentions(model.parts["unet"])
+    sizes = [(each.to_k.out_features, each.to_k.in_features) for each in layers]
+    if sizes != [(width, own.token_width) for width in own.layer_widths]:
+        raise FailedPreconditionError(
+            f"the IP-Adapter {name} is for another architecture than that of {model.name}: "
+            "use one that was trained for this family"
+        )
 
 
 def check_controlnet(model: Model, name: str, net: Part) -> None:

@@ -9,7 +9,9 @@ from warmkiln_service.models.lora.merging import Patch
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import schedulers
 from warmkiln_service.pipeline.families.base import Task
+from warmkiln_service.pipeline.image_prompts import ImagePrompt, LoadedAdapter
 from warmkiln_service.pipeline.model import Model
+from warmkiln_service.pipeline.prompt_pieces import Prompt
 from warmkiln_service.pipeline.shape import Shape
 
 
@@ -24,6 +26,7 @@ class RequestShape:
     vae: Part | None = None  # in place of the model's
     hires: tuple[int, int] | None = None  # the second pass's width and height
     refiner: Model | None = None
+    ip_adapters: tuple[LoadedAdapter, ...] = ()
     references: int = 0  # how many reference images
     has_loras: bool = False  # said only of an example for Compile
     has_negative: bool = False  # said only where it changes which components run
@@ -74,11 +77,19 @@ class Job:
     mask_blur: int = 0
     step_cache_threshold: float = 0.0
     references: tuple[Image.Image, ...] = ()
+    # The two prompts, if either has weights or embeddings. Otherwise they are read as they stand.
+    parsed: tuple[Prompt, Prompt] | None = None
+    image_prompts: tuple[ImagePrompt, ...] = ()
+    preview_vae: Part | None = None
     patches: Mapping[Part, tuple[Patch, ...]] = field(default_factory=dict)
 
     @property
     def model(self) -> Model:
         return self.request_shape.model
+
+    @property
+    def prompts(self) -> tuple[str | Prompt, str | Prompt]:
+        return self.parsed or (self.prompt, self.negative_prompt)
 
     @property
     def seeds(self) -> range:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import yaml
+from diffusers import AutoencoderKL, AutoencoderTiny
 
 from warmkiln.errors import FailedPreconditionError, quoted
 from warmkiln.manifests import key_digest
@@ -27,7 +28,7 @@ from warmkiln_service.models.sources import Source
 from warmkiln_service.models.weight_store import WeightStore
 from warmkiln_service.pipeline import placing, schedulers
 from warmkiln_service.pipeline.block_probe import why_not_stepwise
-from warmkiln_service.pipeline.components.autoencoders import LATENT_SCALING
+from warmkiln_service.pipeline.components.autoencoders import LATENT_SCALING, is_tiny
 from warmkiln_service.pipeline.exported_parts import is_exported, load_exported
 from warmkiln_service.pipeline.families import family_of
 from warmkiln_service.pipeline.families.base import PRIOR, Family
@@ -40,7 +41,6 @@ from warmkiln_service.pipeline.precisions import PrecisionRule
 from warmkiln_service.recipe import Precision
 
 _DEMO_GUIDANCE = 3.0  # the scale that suits the bundled model
-_USUAL_CONFIGS = {"AutoencoderKL": "stabilityai/sd-vae-ft-mse"}
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Loader:
         family = layout.family
         layout.check_variant(settings.variant)
         parts = {
-            part: self._part(source, kind, partial(rule.of, family, family.main_component(part)))
+            part: self.part(source, kind, partial(rule.of, family, family.main_component(part)))
             for part, (kind, source) in layout.parts.items()
         }
         open_graph = OnnxRuntimeBackend(self.device, self.onnx_options).open_graph
@@ -132,6 +132,9 @@ class Loader:
         if settings.source == "demo":
             model.defaults = replace(model.defaults, guidance_scale=_DEMO_GUIDANCE)
         model.defaults = replace(model.defaults, **settings.defaults.model_dump(exclude_none=True))
+        model.defaults = replace(
+            model.defaults, scheduler=schedulers.canonical(model.defaults.scheduler)
+        )
         check_defaults(model)
         return model
 
@@ -151,6 +154,8 @@ class Loader:
         if family.prior and PRIOR + "prior" not in index:
             found, index = self._with_prior(found, index, settings)
         kinds = family.parts
+        if _named(index, "vae") == AutoencoderTiny.__name__ and kinds.get("vae") is AutoencoderKL:
+            kinds["vae"] = AutoencoderTiny
         if family.chat:
             kinds = _named_parts(index, family, found.place) | kinds
         for part in ("scheduler", PRIOR + "scheduler") if family.prior else ("scheduler",):
@@ -195,16 +200,6 @@ class Loader:
             found.part("vae") if settings.vae and _named(index, "vae") else None,
         )
 
-    def add_on(self, source: str, kind: Any) -> Part:
-        """A VAE or a ControlNet."""
-        found = self.locate(source)
-        part = self._part(self._add_on_in(found, kind), kind, lambda config: "fp32")
-        is_bare = found.path.is_file() and not found.path.with_suffix("").is_dir()
-        return replace(part, has_guessed_config=is_bare)
-
-    def find_add_on(self, source: str, kind: Any) -> Source:
-        return self._add_on_in(self.locate(source), kind)
-
     def _encoder_files(self, settings: ModelSettings, parts: Collection[str]) -> dict[str, Source]:
         files = {n: self.locate(source) for n in TEXT_ENCODERS if (source := getattr(settings, n))}
         for name, file in files.items():
@@ -214,24 +209,7 @@ class Loader:
                 raise FailedPreconditionError(f"its {name} must be one .safetensors or .gguf file")
         return files
 
-    def _add_on_in(self, found: Source, kind: Any) -> Source:
-        if found.path.is_file():
-            file = SingleFile(found.path, self.weight_store)
-            config = file.config(self.locate, "", _USUAL_CONFIGS.get(kind.__name__, ""))
-            converted = file.converted(kind, _innermost(config, kind))
-            file.check_add_on_is_used()
-            return converted
-        found = _innermost(found, kind)
-        named = folder.read_json(found.fetched(with_weights=False) / "config.json").get(
-            "_class_name"
-        )
-        if named not in (None, kind.__name__):
-            raise FailedPreconditionError(
-                f"{found.path} is a {quoted(str(named))}: give one that is a {kind.__name__}"
-            )
-        return found
-
-    def _part(self, source: Source, kind: Any, precision: Callable[[Any], Precision]) -> Part:
+    def part(self, source: Source, kind: Any, precision: Callable[[Any], Precision]) -> Part:
         return load_part(source, kind, self.weight_store, self.device, self._offload_dir, precision)
 
     def _narrowed(self, name: str, part: Part, storage: Storage) -> Part:
@@ -286,9 +264,13 @@ def _scaling_for(vae: Part, replaced: Source | None) -> dict[str, Any]:
                 "its latents: add the model's own as vae/config.json"
             )
         return {}
-    stated, usual = folder.read_json(file), inspect.signature(type(vae.value)).parameters
+    stated, usual = folder.read_json(file), inspect.signature(AutoencoderKL).parameters
+    if is_tiny(stated):
+        return {}
     scaling = {key: stated.get(key, usual[key].default) for key in LATENT_SCALING}
-    return {} if all(vae.value.config[key] == each for key, each in scaling.items()) else scaling
+    return (
+        {} if all(vae.value.config.get(key) == each for key, each in scaling.items()) else scaling
+    )
 
 
 def _where(inside: Source, kind: Any, file: SingleFile | None) -> Source:
@@ -296,14 +278,6 @@ def _where(inside: Source, kind: Any, file: SingleFile | None) -> Source:
     if file and issubclass(kind, torch.nn.Module) and file.has(kind):
         return file.converted(kind, inside)
     return inside
-
-
-def _innermost(found: Source, kind: Any) -> Source:
-    """A whole model's folder stands for its VAE."""
-    is_whole = (found.path / folder.INDEX_FILE).exists()
-    return (
-        found.part("vae" if "Autoencoder" in kind.__name__ else "controlnet") if is_whole else found
-    )
 
 
 def _has_weights(found: Source, part: str) -> bool:

@@ -17,7 +17,11 @@ from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import placing, schedulers
 from warmkiln_service.pipeline.chat_prompts import ChatPromptReader
 from warmkiln_service.pipeline.components import Component
-from warmkiln_service.pipeline.components.autoencoders import LATENT_SCALING, pixels_per_latent
+from warmkiln_service.pipeline.components.autoencoders import (
+    LATENT_SCALING,
+    is_tiny,
+    pixels_per_latent,
+)
 from warmkiln_service.pipeline.families.base import PRIOR, Family, Task
 from warmkiln_service.pipeline.families.generic import required
 from warmkiln_service.pipeline.precisions import PrecisionRule
@@ -73,6 +77,7 @@ class Model:
             if family.chat
             else PromptReader(readers, self.parts | self.tokenizers, self.traits.prompt_tokens)
         )
+        self.probed: dict[Precision, Any] = {}  # its blocks, which every planner asks for
         self.timesteps = functools.lru_cache(_REMEMBERED_SCHEDULES)(self._timesteps)
 
     @functools.cached_property
@@ -95,6 +100,8 @@ class Model:
     def vae_config(self, vae: Part) -> Any:
         """The scale of the latents is what the denoiser was trained on, whichever VAE is used."""
         own = self.held[self.family.decoder.part].value.config
+        if is_tiny(vae.value.config) or (is_tiny(own) and not self._latent_scaling):
+            return vae.value.config
         scaling = self._latent_scaling or {key: own[key] for key in LATENT_SCALING if key in own}
         return FrozenDict({**vae.value.config, **scaling})
 

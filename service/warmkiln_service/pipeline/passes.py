@@ -13,7 +13,8 @@ from PIL import Image
 from torch import Tensor
 
 from warmkiln_service.backends.base import Tensors
-from warmkiln_service.pipeline import schedulers
+from warmkiln_service.models.parts import Part
+from warmkiln_service.pipeline import image_prompts, schedulers
 from warmkiln_service.pipeline.calls import ProxySet
 from warmkiln_service.pipeline.chat_prompts import encode_on_device
 from warmkiln_service.pipeline.components import Component
@@ -117,9 +118,11 @@ class _PassRunner:
         job, shape = self.job, self.shape
         controlnets = job.request_shape.controlnets if each.controls else ()
         kind = self.model.pipeline_class(task, bool(controlnets))
-        parts = self._proxies.modules(
-            controlnets, job.deep_cache_interval if shape.deep_cache else 1
+        images = image_prompts.unet_inputs(
+            job.image_prompts * (name != "refiner"), shape, self._run
         )
+        interval = job.deep_cache_interval if shape.deep_cache else 1
+        parts = self._proxies.modules(controlnets, interval, images)
         if each.kept and each.mask:
             decoder = vars(parts["vae"])
             decoder["decode"] = keeping(decoder["decode"], each.kept, each.mask, job.mask_blur)
@@ -158,6 +161,9 @@ class _PassRunner:
             output.images = (output.images * 0.5 + 0.5).clamp(0, 1)
         return output
 
+    def _run(self, component: Component, part: Part, inputs: Tensors) -> Tensors:
+        return self.hooks.compute(self._proxies.call(component, part), inputs)
+
     def _pipeline(self, kind: Any, parts: Mapping[str, Any]) -> Any:
         job, model, hooks = self.job, self.model, self.hooks
         pipeline = model.pipeline_with(kind, job.scheduler, parts, job.timestep_spacing)
@@ -186,9 +192,7 @@ class _PassRunner:
             return self.hooks.compute(call, inputs)
 
         # As in diffusers, the negative prompt skips no layer.
-        text, skip = (
-            (self.job.negative_prompt, 0) if negative else (self.job.prompt, self.job.clip_skip)
-        )
+        text, skip = self.job.prompts[negative], 0 if negative else self.job.clip_skip
         return prompts.encode(
             encode, text, self.shape.prompt_tokens, min(skip, prompts.most_skipped)
         )

@@ -1,4 +1,4 @@
-"""Previews: each latent pixel's colour, by a linear map that is fitted once for each VAE."""
+"""Previews: by a tiny VAE, or by a linear map of each latent that is fitted once for each VAE."""
 
 import math
 from typing import Any
@@ -19,7 +19,7 @@ from warmkiln_service.pipeline.components.autoencoders import (
 from warmkiln_service.pipeline.pictures import Pixels
 from warmkiln_service.pipeline.shape import Shape
 
-_LONGEST_SIDE = 128
+_LONGEST_SIDE, _LONGEST_DECODED_SIDE = 128, 512
 _CHART_SQUARES, _LATENTS_A_SQUARE = 6, 3
 _WHITE_SHARE = 0.4
 _RIDGE = 1e-3
@@ -51,17 +51,33 @@ class Previewer:
         self._palettes.setdefault(vae, {})[_scaling(config)] = palette
 
     def preview(self, vae: Part, config: Any, latents: Tensor, shape: Shape) -> list[Pixels]:
-        if latents.ndim == 3:  # a token holds a square of latents
-            side = math.isqrt(latents.shape[-1] // latent_channels(config))
-            rows = shape.height // pixels_per_latent(config) // side
-            latents = F.pixel_shuffle(latents.unflatten(1, (rows, -1)).permute(0, 3, 1, 2), side)
+        latents = _as_pictures(config, latents, shape)
         palette = self._palettes[vae][_scaling(config)]
-        # Some schedulers keep early latents many times larger than the VAE's.
-        colours = _rows((latents / latents.std().clamp(min=1)).cpu()) @ palette
-        shrink = max(1, max(shape.width, shape.height) / _LONGEST_SIDE)
-        size = max(1, round(shape.width / shrink)), max(1, round(shape.height / shrink))
-        pictures = (Image.fromarray(each.numpy()) for each in colours.clamp(0, 255).byte())
-        return [np.asarray(each.resize(size, Image.Resampling.BICUBIC)) for each in pictures]
+        return _shrunk(_rows(latents.cpu()) @ palette, shape, _LONGEST_SIDE)
+
+
+def decoded_previews(config: Any, latents: Tensor, shape: Shape, vae: Any) -> list[Pixels]:
+    """With a tiny VAE, so call it on the device thread."""
+    with torch.no_grad():
+        decoded = vae.decode(_as_pictures(config, latents, shape).to(vae.dtype)).sample
+    colours = (decoded.float().cpu().permute(0, 2, 3, 1) + 1) * 127.5
+    return _shrunk(colours.round(), shape, _LONGEST_DECODED_SIDE)
+
+
+def _as_pictures(config: Any, latents: Tensor, shape: Shape) -> Tensor:
+    if latents.ndim == 3:  # a token holds a square of latents
+        side = math.isqrt(latents.shape[-1] // latent_channels(config))
+        rows = shape.height // pixels_per_latent(config) // side
+        latents = F.pixel_shuffle(latents.unflatten(1, (rows, -1)).permute(0, 3, 1, 2), side)
+    # Some schedulers keep early latents many times larger than the VAE's.
+    return latents / latents.std().clamp(min=1)
+
+
+def _shrunk(colours: Tensor, shape: Shape, longest: int) -> list[Pixels]:
+    shrink = max(1, max(shape.width, shape.height) / longest)
+    size = max(1, round(shape.width / shrink)), max(1, round(shape.height / shrink))
+    pictures = (Image.fromarray(each.numpy()) for each in colours.clamp(0, 255).byte())
+    return [np.asarray(each.resize(size, Image.Resampling.BICUBIC)) for each in pictures]
 
 
 def _rows(latents: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,10 @@ import torch
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from warmkiln_service.backends.base import Tensors
+from warmkiln_service.models.textual_inversion import Embedding
 from warmkiln_service.pipeline.components import Component
+from warmkiln_service.pipeline.components.encoders import IS_VECTOR, VECTORS
+from warmkiln_service.pipeline.prompt_pieces import Piece, Prompt, emphasised, in_pieces
 
 Encode = Callable[[Component, Tensors], Tensors]
 Encoded = Mapping[str, Tensors]  # by the component's name
@@ -28,6 +30,7 @@ class PromptEncoder:
     length: int = 0  # tokens read at once, if the tokenizer does not say
     layer: int | None = None  # the output, counted back from the last; None if it has no choice
     masked: bool = False
+    takes_vectors: bool = False  # of embeddings, as further inputs
 
 
 class SharedTokenizer:
@@ -69,14 +72,40 @@ class _Bound:
         self._end, self._filler = tokenizer.eos_token_id, tokenizer.pad_token_id
         self.room = self.length - len(self._start) - 1
 
-    def piece(self, ids: Sequence[int], clip_skip: int) -> Tensors:
-        tokens, spare = [*self._start, *ids, self._end], self.room - len(ids)
+    def pieces(self, prompt: Prompt) -> list[Piece]:
+        def tokenize(text: str) -> list[int]:
+            return list(self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
+
+        return in_pieces(prompt, tokenize, self.reader.component.name, self.room)
+
+    def count(self, pieces: Sequence[Piece]) -> int:
+        """With the room that is left in all but the last."""
+        return (len(pieces) - 1) * self.room + max(len(pieces[-1]), len(pieces) > 1)
+
+    def encode(self, encode: Encode, piece: Piece, clip_skip: int) -> Tensors:
+        result = encode(self.reader.component, self._inputs(piece, clip_skip))
+        if all(each.weight == 1 for each in piece):
+            return result
+        weights = torch.ones(self.length)
+        weights.narrow(0, len(self._start), len(piece))[:] = torch.tensor([t.weight for t in piece])
+        return {**result, "output": emphasised(result["output"], weights)}
+
+    def _inputs(self, piece: Piece, clip_skip: int) -> Tensors:
+        tokens = [*self._start, *(each.id for each in piece), self._end]
+        spare = self.room - len(piece)
         rows: dict[str, object] = {"input_ids": [tokens + [self._filler] * spare]}
         if self.reader.masked or getattr(self.config, "use_attention_mask", False):
             rows["attention_mask"] = [[1] * len(tokens) + [0] * spare]
         if self.reader.layer is not None:
             rows["layer"] = [self.config.num_hidden_layers - self.reader.layer - clip_skip]
-        return {name: torch.tensor(row, dtype=torch.float32) for name, row in rows.items()}
+        inputs = {name: torch.tensor(row, dtype=torch.float32) for name, row in rows.items()}
+        if self.reader.takes_vectors:
+            inputs[VECTORS] = torch.zeros(1, self.length, self.config.hidden_size)
+            inputs[IS_VECTOR] = torch.zeros(1, self.length, 1)
+        for at, token in enumerate(piece, len(self._start)):
+            if token.vector is not None:
+                inputs[VECTORS][0, at], inputs[IS_VECTOR][0, at] = token.vector, 1
+        return inputs
 
 
 class PromptReader:
@@ -86,6 +115,7 @@ class PromptReader:
         """`fixed` is the prompt's padded length, for a denoiser that takes only one, or else 0."""
         self._bound = [_Bound(each, parts) for each in readers if each.component.part in parts]
         self.is_fixed = bool(fixed)
+        self.for_embeddings = {each.component.name for each in readers if each.takes_vectors}
         self.piece_length = fixed or self._bound[0].length
         self.tokenize = functools.lru_cache(_REMEMBERED_PROMPTS)(self._tokenize)
         self.most_skipped: int = min(
@@ -97,40 +127,42 @@ class PromptReader:
             default=0,
         )
 
-    def _tokenize(self, text: str) -> tuple[tuple[int, ...], ...]:
+    def _tokenize(self, prompt: str | Prompt) -> list[list[Piece]]:
         """As each of the model's tokenizers reads it."""
-        return tuple(
-            tuple(each.tokenizer(text, add_special_tokens=False, verbose=False).input_ids)
-            for each in self._bound
-        )
+        parsed = Prompt.literal(prompt) if isinstance(prompt, str) else prompt
+        return [each.pieces(parsed) for each in self._bound]
 
-    def count(self, text: str) -> int:
-        return max(map(len, self.tokenize(text)), default=0)
+    def count(self, prompt: str | Prompt) -> int:
+        return max(map(_Bound.count, self._bound, self.tokenize(prompt)), default=0)
 
-    def padded_length(self, *texts: str) -> int:
+    def padded_length(self, *prompts: str | Prompt) -> int:
         if self.is_fixed:
             return self.piece_length
-        return self.piece_length * max(
-            1, math.ceil(max(map(self.count, texts)) / self._bound[0].room)
-        )
+        return self.piece_length * max(len(each) for p in prompts for each in self.tokenize(p))
+
+    def fits(self, embedding: Embedding) -> bool:
+        """A refiner lacks the first encoder."""
+        own = {each.reader.component.name: each.config.hidden_size for each in self._bound}
+        widths = {name: each.shape[1] for name, each in embedding.vectors.items()}
+        return widths.keys() == self.for_embeddings and own.items() <= widths.items()
 
     def capacity(self, padded_length: int) -> int:
         return padded_length // self.piece_length * self._bound[0].room
 
-    def cuts(self, text: str) -> Iterator[str]:
+    def cuts(self, prompt: str | Prompt) -> Iterator[str]:
         """What a family with a fixed length leaves out."""
-        for each, ids in zip(self._bound, self.tokenize(text), strict=True):
-            if self.is_fixed and len(ids) > each.room:
-                name = each.reader.component.name
-                yield f"its {name} reads only the first {each.room} of its {len(ids)} tokens"
+        for each, pieces in zip(self._bound, self.tokenize(prompt), strict=True):
+            if self.is_fixed and pieces[1:]:
+                name, count = each.reader.component.name, each.count(pieces)
+                yield f"its {name} reads only the first {each.room} of its {count} tokens"
 
-    def encode(self, encode: Encode, text: str, padded_length: int, clip_skip: int) -> Encoded:
+    def encode(
+        self, encode: Encode, prompt: str | Prompt, padded_length: int, clip_skip: int
+    ) -> Encoded:
         """For up to 75 tokens, what diffusers computes. The first piece gives the pooled vector."""
-        results = {}
-        for each, ids in zip(self._bound, self.tokenize(text), strict=True):
-            starts = (piece * each.room for piece in range(padded_length // self.piece_length))
-            inputs = (each.piece(ids[at : at + each.room], clip_skip) for at in starts)
-            pieces = [encode(each.reader.component, given) for given in inputs]
-            joined = torch.cat([piece["output"] for piece in pieces], 1)
-            results[each.reader.component.name] = {**pieces[0], "output": joined}
+        results, count = {}, padded_length // self.piece_length
+        for each, pieces in zip(self._bound, self.tokenize(prompt), strict=True):
+            encoded = [each.encode(encode, p, clip_skip) for p in [*pieces, *[()] * count][:count]]
+            joined = torch.cat([piece["output"] for piece in encoded], 1)
+            results[each.reader.component.name] = {**encoded[0], "output": joined}
         return results

@@ -12,30 +12,52 @@ import diffusers
 import torch
 
 from warmkiln_service.models import accounting
+from warmkiln_service.pipeline.sde_scheduler import SeededSdeScheduler
 
 DEFAULT = "default"
 
 # A checkpoint's own scheduler settings carry over, so those that a name implies are spelled out.
 _PLAIN = {"use_karras_sigmas": False, "use_exponential_sigmas": False, "use_beta_sigmas": False}
-_KARRAS = _PLAIN | {"use_karras_sigmas": True}
 _DPMPP = {"algorithm_type": "dpmsolver++", "solver_order": 2, "solver_type": "midpoint"}
 _DPMPP_SDE = _DPMPP | {"algorithm_type": "sde-dpmsolver++"}
-_SCHEDULERS: Mapping[str, tuple[Any, Mapping[str, object]]] = MappingProxyType(
+_SAMPLERS: Mapping[str, tuple[Any, Mapping[str, object]]] = {
+    "euler": (diffusers.EulerDiscreteScheduler, _PLAIN),
+    "euler_a": (diffusers.EulerAncestralDiscreteScheduler, {}),
+    "heun": (diffusers.HeunDiscreteScheduler, _PLAIN),
+    # DDIM's own default clips to [-1, 1], which suits pixels and ruins latents.
+    "ddim": (diffusers.DDIMScheduler, {"clip_sample": False}),
+    "dpmpp_2m": (diffusers.DPMSolverMultistepScheduler, _DPMPP | _PLAIN),
+    "dpmpp_2m_sde": (diffusers.DPMSolverMultistepScheduler, _DPMPP_SDE | _PLAIN),
+    "dpmpp_3m_sde": (
+        diffusers.DPMSolverMultistepScheduler,
+        _DPMPP_SDE | _PLAIN | {"solver_order": 3},
+    ),
+    "dpmpp_sde": (SeededSdeScheduler, _PLAIN),
+    "unipc": (diffusers.UniPCMultistepScheduler, _PLAIN),
+    "lcm": (diffusers.LCMScheduler, {}),
+}
+_SCHEDULERS = MappingProxyType(
     {
-        "euler": (diffusers.EulerDiscreteScheduler, _PLAIN),
-        "euler_a": (diffusers.EulerAncestralDiscreteScheduler, {}),
-        "heun": (diffusers.HeunDiscreteScheduler, _PLAIN),
-        # DDIM's own default clips to [-1, 1], which suits pixels and ruins latents.
-        "ddim": (diffusers.DDIMScheduler, {"clip_sample": False}),
-        "dpmpp_2m": (diffusers.DPMSolverMultistepScheduler, _DPMPP | _PLAIN),
-        "dpmpp_2m_karras": (diffusers.DPMSolverMultistepScheduler, _DPMPP | _KARRAS),
-        "dpmpp_2m_sde": (diffusers.DPMSolverMultistepScheduler, _DPMPP_SDE | _PLAIN),
-        "dpmpp_2m_sde_karras": (diffusers.DPMSolverMultistepScheduler, _DPMPP_SDE | _KARRAS),
-        "unipc": (diffusers.UniPCMultistepScheduler, _PLAIN),
-        "lcm": (diffusers.LCMScheduler, {}),
+        name + (spacing and f"_{spacing}"): (
+            kind,
+            {**settings, **({f"use_{spacing}_sigmas": True} if spacing else {})},
+        )
+        for name, (kind, settings) in _SAMPLERS.items()
+        for spacing in ("", "karras", "exponential", "beta")
+        if not spacing or _PLAIN.keys() <= settings.keys()
     }
 )
-NAMES = (DEFAULT, *_SCHEDULERS)
+SAMPLERS, NAMES = (DEFAULT, *_SAMPLERS), (DEFAULT, *_SCHEDULERS)
+# From AUTOMATIC1111's and ComfyUI's spellings to ours.
+_RESPELLINGS = MappingProxyType(
+    {
+        r"\+\+": "pp",
+        r"[\W_]+": "_",
+        r"^_|_$|_gpu|_(normal|uniform)$": "",
+        "_ancestral": "_a",
+        "^uni_pc(_bh2)?": "unipc",
+    }
+)
 # For a model that was trained with EDM's preconditioning, whose sigmas are always Karras's.
 _EDM_COUNTERPARTS: Mapping[Any, Any] = MappingProxyType(
     {
@@ -74,6 +96,14 @@ _INERT = re.compile(
 )
 
 
+def canonical(name: str) -> str:
+    """Our name for it, or else `name` itself."""
+    ours = name[:64].lower()
+    for theirs, replacement in _RESPELLINGS.items():
+        ours = re.sub(theirs, replacement, ours)
+    return ours if ours in NAMES else name
+
+
 def new_scheduler(name: str, checkpoints_own: Any, spacing: str = "") -> Any:
     if name == DEFAULT and not spacing:
         # A tensor's own deep copy is slow: for a scheduler's few, it comes to a millisecond.
@@ -97,6 +127,8 @@ def not_honoured(name: str, checkpoints_own: Any) -> list[str]:
 def _kind_and_settings(name: str, checkpoints_own: Any) -> tuple[Any, Mapping[str, object]]:
     kind, settings = _SCHEDULERS.get(name, (type(checkpoints_own), {}))
     is_edm = name != DEFAULT and takes(type(checkpoints_own), "sigma_data")
+    # The counterparts lack these, and would drop them.
+    is_edm &= not name.endswith(("_exponential", "_beta")) and settings.get("solver_order") != 3
     return _EDM_COUNTERPARTS.get(kind, kind) if is_edm else kind, settings
 
 

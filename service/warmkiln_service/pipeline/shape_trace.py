@@ -22,6 +22,7 @@ from warmkiln_service.pipeline.calls import Call, Compute
 from warmkiln_service.pipeline.clock import Stage
 from warmkiln_service.pipeline.dry_modules import SkippingArithmetic, dry_module
 from warmkiln_service.pipeline.hooks import Hooks
+from warmkiln_service.pipeline.image_prompts import ImagePrompt
 from warmkiln_service.pipeline.job import Job, Pass, RequestShape
 from warmkiln_service.pipeline.shape import Shape
 
@@ -121,5 +122,9 @@ def _shortest_job(request_shape: RequestShape, steps: int = 1) -> Job:
         prior_steps=_PRIOR_STEPS,
         control_scales=(1.0,) * len(request_shape.controlnets),
         refiner_start=0.6,
+        image_prompts=tuple(
+            ImagePrompt(each, each.pixels_of(Image.new("RGB", (8, 8))), 1)
+            for each in request_shape.ip_adapters
+        ),
         references=tuple(Image.new("RGB", usual_size) for _ in range(request_shape.references)),
     )

@@ -69,5 +69,6 @@ def _width(config: Any) -> int:
     return int(
         getattr(config, "hidden_size", 0)
         or getattr(config, "dim", 0)
+        or getattr(config, "token_width", 0)
         or config.num_attention_heads * config.attention_head_dim
     )

@@ -93,7 +93,7 @@ REASONS: Mapping[str, Reason] = MappingProxyType(
                 *("model", "model_hash", "prompt", "width", "batch_size", "seed", "scheduler"),
                 *("miss_policy", "image_format", "deep_cache_interval", "loras", "init_image"),
                 *("mask_image", "controls", "hires", "refiner", "vae", "clip_skip", "prior_steps"),
-                *("skip_defaults", "reference_images"),
+                *("skip_defaults", "reference_images", "image_prompts", "prompt_syntax"),
             ),
             _used_or_refused,
         ),

@@ -38,7 +38,8 @@ class InputImages:
         is_known = request.width > 0 < request.height and not request.HasField("hires")
         longest = max(request.width, request.height) if is_known else limits.max_side
         # A model reads a reference image at its own size, whatever is drawn.
-        self._least_side = max(_OVERSAMPLING * longest, KEPT_SIDE * bool(request.reference_images))
+        has_own_sizes = bool(request.reference_images or request.image_prompts)
+        self._least_side = max(_OVERSAMPLING * longest, KEPT_SIDE * has_own_sizes)
 
     def close(self) -> None:
         for name in ("image", "mask", "controls", "_decoded", "_opened"):
@@ -83,12 +84,16 @@ class InputImages:
         names = (f"{FIELD}[{at}]" for at in range(len(self._request.reference_images)))
         return tuple(reference_from(self._decoded[name], keeps_alpha) for name in names)
 
+    def image_prompt(self, index: int) -> Image.Image:
+        return self._decoded[f"image_prompts[{index}].image"].flattened("white", is_photo=True)
+
     @lazy_property
     def _opened(self) -> dict[str, images.InputImage]:
         request = self._request
         given = {"init_image": request.init_image, "mask_image": request.mask_image}
         files = {field: data for field, data in given.items() if data}
-        files |= {f"controls[{at}].image": each.image for at, each in enumerate(request.controls)}
+        for name in ("controls", "image_prompts"):
+            files |= {f"{name}[{at}].image": e.image for at, e in enumerate(getattr(request, name))}
         files |= {f"{FIELD}[{at}]": each for at, each in enumerate(request.reference_images)}
         return {
             field: images.open_image(field, data, self._limits) for field, data in files.items()

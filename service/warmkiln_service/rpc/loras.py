@@ -17,7 +17,7 @@ from warmkiln_service.pipeline.model import Model
 from warmkiln_service.rpc.checks import check_range, inside
 
 MAX_SCALE = 100
-_TAG = re.compile(r"<lora:([^<>]*)(>?)", re.IGNORECASE)
+_TAG = re.compile(r"<(?:lora|lyco):([^<>]*)(>?)", re.IGNORECASE)
 _ANY_TAG = re.compile(r"<(lora|lyco|hypernet):[^<>]*>?", re.IGNORECASE)
 _NUMBER = re.compile(rf"{NUMBER}(?:e[+-]?[0-9]+)?", re.IGNORECASE)
 
@@ -52,7 +52,8 @@ def refuse_tags(field: str, text: str) -> None:
     """Or else one would be drawn as text."""
     if tag := _ANY_TAG.search(text):
         raise InvalidArgumentError(
-            f"{field} has the tag {quoted(tag[0])}, and only <lora:...> in prompt is applied: "
+            f"{field} has the tag {quoted(tag[0])}, and only <lora:...> or <lyco:...> in "
+            "prompt is applied: "
             "write it so, or remove it",
             field=field,
         )

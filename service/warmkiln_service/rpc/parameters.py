@@ -39,6 +39,11 @@ def parameters_of(
         "mask_reading": first.mask
         and request.mask_reading
         and pb.MaskReading.Name(request.mask_reading),
+        "prompt_syntax": request.prompt_syntax and pb.PromptSyntax.Name(request.prompt_syntax),
+        "image_prompts": [
+            {"name": each.name, "scale": own.scale}
+            for each, own in zip(request.image_prompts, job.image_prompts, strict=True)
+        ],
         "skip_defaults": list(dict.fromkeys(request.skip_defaults)),
         "png_text": request.png_text,
         "strength": first.image and first.strength,

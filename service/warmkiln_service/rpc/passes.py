@@ -8,8 +8,10 @@ from warmkiln.errors import FailedPreconditionError, InvalidArgumentError
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.models.parts import Part
+from warmkiln_service.pipeline.components.image_attention import MAX_IMAGE_PROMPTS
 from warmkiln_service.pipeline.families.base import Task
-from warmkiln_service.pipeline.fit import check_controlnet
+from warmkiln_service.pipeline.fit import check_controlnet, check_ip_adapter
+from warmkiln_service.pipeline.image_prompts import ImagePrompt, LoadedAdapter
 from warmkiln_service.pipeline.job import Pass
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.passes import arguments_of
@@ -103,6 +105,24 @@ class PassReader:
                 check_range("scale", scales[-1], -MAX_CONTROL_SCALE, MAX_CONTROL_SCALE)
         return tuple(nets), tuple(scales)
 
+    @lazy_property
+    def ip_adapters(self) -> tuple[LoadedAdapter, ...]:
+        check_count("image_prompts", len(self.request.image_prompts), MAX_IMAGE_PROMPTS)
+        found = []
+        for index, given in enumerate(self.request.image_prompts):
+            with inside(f"image_prompts[{index}]"):
+                found.append(self.repository.ip_adapters.get(given.name, "name"))
+                check_ip_adapter(self.model, given.name, found[-1].adapter)
+                check_range("scale", given.scale, -MAX_CONTROL_SCALE, MAX_CONTROL_SCALE)
+        return tuple(found)
+
+    def image_prompts(self) -> tuple[ImagePrompt, ...]:
+        scales = (e.scale if e.HasField("scale") else 1.0 for e in self.request.image_prompts)
+        return tuple(
+            ImagePrompt(loaded, loaded.pixels_of(self.images.image_prompt(index)), scale)
+            for index, (loaded, scale) in enumerate(zip(self.ip_adapters, scales, strict=True))
+        )
+
     def _check_guidance_reaches_the_unet(self) -> None:
         kind = self.model.pipeline_class(self._last_task, controlled=True)
         is_embedded = self.model.traits.guidance == "embedded"
@@ -148,7 +168,7 @@ class PassReader:
         given, base = self.request.refiner, self.model
         task = self._last_task
         with inside("refiner"):
-            refiner = self.repository.models.get(given.model, "model")
+            refiner = self.repository.model(given.model)
             if "denoising_end" not in arguments_of(base.pipeline_class(task)):
                 raise FailedPreconditionError(
                     f"{base.name} is not SDXL, so it cannot have a refiner: leave it unset"

@@ -16,8 +16,10 @@ from warmkiln_service.engines.entries import EngineEntry, EngineOutcome, EngineU
 from warmkiln_service.engines.selection import Selection
 from warmkiln_service.memory.residency import Residency
 from warmkiln_service.pipeline.clock import Clock
-from warmkiln_service.pipeline.fit import check_controlnet, check_vae, passes
+from warmkiln_service.pipeline.fit import check_controlnet, check_ip_adapter, check_vae, passes
+from warmkiln_service.pipeline.job import Job
 from warmkiln_service.pipeline.model import Model
+from warmkiln_service.pipeline.prompt_pieces import Prompt
 from warmkiln_service.rewrites.tuning import Choice
 from warmkiln_service.serving import events, hardware
 from warmkiln_service.serving.encoding import EncodedImage
@@ -78,6 +80,16 @@ def engine_status(
         for sample, choice in {**(won or {}), **engine.plan.choices.measured}.items():
             status.choices.add(sample=sample, chosen=choice.chosen, seconds=choice.seconds)
     return status
+
+
+def readings(job: Job) -> dict[str, Any]:
+    """The fields of a response that say how its prompts were read."""
+    prompts = job.parsed or (Prompt(()),) * 2
+    first, second = (
+        pb.PROMPT_SYNTAX_A1111 if each.is_a1111 else pb.PROMPT_SYNTAX_LITERAL for each in prompts
+    )
+    hashes = {each.name: each.digest for prompt in prompts for each in prompt.embeddings}
+    return {"prompt_syntax": first, "negative_prompt_syntax": second, "embedding_hashes": hashes}
 
 
 def timings(clock: Clock) -> pb.Timings:
@@ -142,6 +154,8 @@ def models(repository: ModelRepository, selection: Selection) -> pb.ListModelsRe
     return pb.ListModelsResponse(
         models=(_model(each, repository, selection) for each in repository.models.loaded.values()),
         loras=loras,
+        checkpoints=repository.checkpoints.names()[:MAX_LISTED_LORAS],
+        embeddings=repository.embeddings.names()[:MAX_LISTED_LORAS],
         failures=(
             pb.LoadFailure(kind=kind, name=name, error=error)
             for kind, named in repository.by_kind.items()
@@ -165,6 +179,11 @@ def _model(loaded: Model, repository: ModelRepository, selection: Selection) -> 
         takes_loras=family.takes_loras,
         vaes=(n for n, vae in vaes.items() if passes(check_vae, n, family, loaded.held, vae)),
         controlnets=(n for n, net in nets.items() if passes(check_controlnet, loaded, n, net)),
+        ip_adapters=(
+            name
+            for name, each in repository.ip_adapters.loaded.items()
+            if passes(check_ip_adapter, loaded, name, each.adapter)
+        ),
         has_safety_checker="safety_checker" in loaded.parts,
     )
 

@@ -21,18 +21,19 @@ from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.manager import MissPolicy
 from warmkiln_service.engines.selection import Selection
 from warmkiln_service.models.parts import Part
-from warmkiln_service.pipeline import deep_cache, step_cache
+from warmkiln_service.pipeline import deep_cache, schedulers, step_cache
 from warmkiln_service.pipeline.families.base import Defaults
 from warmkiln_service.pipeline.fit import check_vae
 from warmkiln_service.pipeline.job import Job, RequestShape
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.shape import Profile
-from warmkiln_service.rpc import effects, loras, references
+from warmkiln_service.rpc import effects, loras
 from warmkiln_service.rpc.checks import check_count, check_range, choice, inside
 from warmkiln_service.rpc.input_images import InputImages
 from warmkiln_service.rpc.parameters import parameters_of
 from warmkiln_service.rpc.passes import PassReader
 from warmkiln_service.rpc.profiles import read_profile
+from warmkiln_service.rpc.prompts import PromptParser
 from warmkiln_service.rpc.shapes import read_shape
 from warmkiln_service.rpc.steps import check_scheduler, check_spacing
 from warmkiln_service.serving.decoding import Room
@@ -95,6 +96,9 @@ class RequestReader:
             job = replace(
                 self._with_passes(self._job(request, prompt, reader), reader), patches=patches
             )
+        if preview_every:
+            name = self.selection.models[model.name].preview_vae
+            job = replace(job, preview_vae=self.repository.preview_vae(model, name))
         warnings += effects.warnings_for(request, job)
         has_text = request.png_text if request.HasField("png_text") else self.limits.png_text
         parameters = parameters_of(request, job, requested_loras) if has_text else None
@@ -139,7 +143,7 @@ class RequestReader:
         return targets
 
     def _model(self, name: str) -> Model:
-        return self.repository.models.get(name or self.repository.default_model, "model")
+        return self.repository.model(name or self.repository.default_model)
 
     def _job(self, request: pb.GenerateRequest, prompt: str, reader: PassReader) -> Job:
         """Its first pass, with no pictures yet."""
@@ -150,14 +154,14 @@ class RequestReader:
         _check_length("negative_prompt", request.negative_prompt)
         loras.refuse_tags("negative_prompt", request.negative_prompt)
         negative = request.negative_prompt or usual.negative_prompt if guided and is_read else ""
-        for field, text in (("prompt", prompt), ("negative_prompt", negative)):
-            self._check_tokens(model, field, text, warnings)
+        how = request.prompt_syntax, self.repository.embeddings, limits.max_prompt_tokens
+        parsed, tokens = PromptParser(model, *how, warnings).read(prompt, negative)
         interval = request.deep_cache_interval
         check_range("deep_cache_interval", interval, 0, deep_cache.MAX_INTERVAL)
         threshold, family = request.step_cache_threshold, model.family
         check_range("step_cache_threshold", threshold, 0, step_cache.MAX_THRESHOLD)
         controlnets, control_scales = reader.controlnets()
-        (width, height), tokens = reader.size, model.prompts.padded_length(prompt, negative)
+        adapters, (width, height) = reader.ip_adapters, reader.size
         size = engine_pb2.Shape(
             width=width, height=height, batch_size=request.batch_size, deep_cache=interval > 1
         )
@@ -167,7 +171,7 @@ class RequestReader:
         steps = request.steps or min(model.defaults.steps, limits.max_steps)
         check_range("steps", steps, 1, limits.max_steps)
         steps = model.traits.defaults.steps if model.traits.fixed_steps else steps
-        scheduler = request.scheduler or model.defaults.scheduler
+        scheduler = schedulers.canonical(request.scheduler or model.defaults.scheduler)
         check_scheduler(model, scheduler, steps)
         check_spacing(spacing := request.timestep_spacing or usual.timestep_spacing)
         is_set = request.HasField("guidance_rescale")
@@ -185,6 +189,7 @@ class RequestReader:
             reader.task,
             controlnets,
             self._vae(model, request.vae),
+            ip_adapters=adapters,
             references=len(request.reference_images),
             has_negative=bool(negative and model.family.prior),
         )
@@ -203,6 +208,7 @@ class RequestReader:
             timestep_spacing=spacing,
             guidance_rescale=rescale if model.family.rescales_guidance else 0,
             mask_blur=blur,
+            parsed=parsed,
             step_cache_threshold=threshold
             if family.denoiser.blocks and not family.eager_reason
             else 0,
@@ -222,25 +228,13 @@ class RequestReader:
             for each, shape in zip(passes, request_shape.shapes, strict=True)
         )
         job = replace(job, request_shape=request_shape, passes=tuple(filled), refiner_start=start)
-        return replace(job, references=reader.references)
+        return replace(job, references=reader.references, image_prompts=reader.image_prompts())
 
     def _vae(self, model: Model, name: str) -> Part | None:
         vae = self.repository.vaes.get(name, "vae") if name else None
         if vae:
             check_vae(model.name, model.family, model.held, vae)
         return vae
-
-    def _check_tokens(self, model: Model, field: str, text: str, warnings: list[str]) -> None:
-        references.check_prompt(model, field, text)
-        prompts = model.prompts
-        warnings += (f"{field} is too long for {model.name}: {cut}" for cut in prompts.cuts(text))
-        if prompts.is_fixed:
-            return
-        room = prompts.capacity(max(prompts.piece_length, self.limits.max_prompt_tokens))
-        if prompts.count(text) > room:
-            raise InvalidArgumentError(
-                f"{field} has {prompts.count(text)} tokens: shorten it to {room}", field=field
-            )
 
 
 def reader_for(snapshot: ServingSnapshot, room: Room) -> RequestReader:

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Coroutine
 from contextlib import aclosing
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -52,7 +53,10 @@ class InferenceServicer(InferenceServiceServicer):
             with self._snapshots.using() as snapshot:
                 await Warmer(self._replica).compile(snapshot, request, report)
 
-        async with aclosing(self._events_of(prepare)) as events:
+        async def with_its_models(report: Report) -> None:
+            await self._replica.opener.serving(partial(prepare, report))
+
+        async with aclosing(self._events_of(with_its_models)) as events:
             async for event in events:
                 yield replies.compile_event(event)
 
@@ -108,7 +112,8 @@ class InferenceServicer(InferenceServiceServicer):
                 log_prompts(request)
             return parsed
 
-        result = await self._replica.generator.generate(parse, report)
+        generate = partial(self._replica.generator.generate, parse, report)
+        result = await self._replica.opener.serving(generate)
         job = result.job
         log_served(result)
         self._replica.metrics.served(result)
@@ -122,6 +127,7 @@ class InferenceServicer(InferenceServiceServicer):
             model_hash=job.model.hash,
             lora_hashes={p.name: p.digest for each in job.patches.values() for p in each},
             skipped_steps=result.skipped_steps,
+            **replies.readings(job),
         )
 
     async def _events_of(self, work: Work) -> AsyncGenerator[Event]:

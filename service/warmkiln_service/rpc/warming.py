@@ -15,10 +15,11 @@ from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_service.engines.entries import Notice
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.manager import MissPolicy
-from warmkiln_service.pipeline.fit import check_controlnet, check_vae, passes
+from warmkiln_service.pipeline.fit import check_controlnet, check_ip_adapter, check_vae, passes
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.rpc.checks import inside
 from warmkiln_service.rpc.requests import parse_request, reader_for
+from warmkiln_service.serving.checkpoints import NotOpenError
 from warmkiln_service.serving.decoding import Room
 from warmkiln_service.serving.events import Event, Report
 from warmkiln_service.serving.generation import ParsedRequest
@@ -54,7 +55,11 @@ class Warmer:
     ) -> list[EngineSpec]:
         with inside(f"warmup[{index}]"):
             request = await asyncio.to_thread(snapshot.settings.warmup[index].request)
-            return await self.compile(snapshot, request, report)
+            try:
+                return await self.compile(snapshot, request, report)
+            except NotOpenError as lacking:  # all that the list names have been tried
+                snapshot.repository.models.get(str(lacking), "model")
+                raise
 
     async def validate(
         self,
@@ -79,6 +84,9 @@ class Warmer:
                 return
             if kind == "controlnet" and passes(check_controlnet, model, name, part):
                 await self._try(snapshot, model, controls=[{"name": name, "image": _grey()}])
+                return
+            if kind == "ip_adapter" and passes(check_ip_adapter, model, name, part.adapter):
+                await self._try(snapshot, model, image_prompts=[{"name": name, "image": _grey()}])
                 return
 
     async def validate_lora(self, snapshot: ServingSnapshot, name: str, model: str) -> None:

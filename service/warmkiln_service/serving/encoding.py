@@ -53,6 +53,7 @@ def _text(parameters: Mapping[str, Any]) -> PngImagePlugin.PngInfo:
 def _as_galleries_read_it(given: Mapping[str, Any]) -> str:
     """AUTOMATIC1111's layout. A prompt is kept to one line, so that it cannot pass for settings."""
     tags = (f"<lora:{each['name']}:{each['scale']:g}>" for each in given.get("loras", ()))
+    model = given["model"]
     settings = {
         "Steps": given["steps"],
         "Sampler": given["scheduler"],
@@ -60,7 +61,7 @@ def _as_galleries_read_it(given: Mapping[str, Any]) -> str:
         "Seed": given["seed"],
         "Size": f"{given['width']}x{given['height']}",
         "Model hash": given["model_hash"][:10],
-        "Model": given["model"],
+        "Model": json.dumps(model) if {*model} & {*",:"} else model,
     }
     lines = [" ".join([given["prompt"], *tags])]
     lines += [f"Negative prompt: {given['negative_prompt']}"] if "negative_prompt" in given else []

@@ -23,7 +23,6 @@ class Reloader:
     replica: Replica
     validator: ReloadValidator
     reread: Callable[[], Settings]
-    _lock: asyncio.Lock = field(default_factory=asyncio.Lock)
     _next: tuple[asyncio.Task[None], list[Report]] | None = None
     _tasks: set[asyncio.Task[None]] = field(default_factory=set)
 
@@ -57,7 +56,7 @@ class Reloader:
                 for each in listeners:
                     each(event)
 
-        async with self._lock:
+        async with self.replica.snapshots.changing:
             self._next = None
             replica = self.replica
             rollout = Rollout(

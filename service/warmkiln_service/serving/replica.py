@@ -5,6 +5,7 @@ import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,10 +27,12 @@ from warmkiln_service.scheduling.device_thread import DeviceThread
 from warmkiln_service.scheduling.run_ahead import Marker
 from warmkiln_service.scheduling.scheduler import StepScheduler
 from warmkiln_service.scratch import Scratch
+from warmkiln_service.serving.checkpoints import with_checkpoints
 from warmkiln_service.serving.decoding import RequestDecoder
 from warmkiln_service.serving.generation import ImageGenerator
 from warmkiln_service.serving.hardware import choose_device, fast_precisions
 from warmkiln_service.serving.metrics import Gauges, Metrics
+from warmkiln_service.serving.opener import CheckpointOpener
 from warmkiln_service.serving.repository import ModelRepository, announce, load_repository
 from warmkiln_service.serving.rollout import SnapshotFactory
 from warmkiln_service.serving.run import SharedResources
@@ -50,6 +53,7 @@ class Replica:
     engines: EngineManager
     snapshots: SnapshotManager
     snapshot_factory: SnapshotFactory
+    opener: CheckpointOpener
     decoder: RequestDecoder
     generator: ImageGenerator
     runners: Runners
@@ -60,7 +64,11 @@ class Replica:
 async def open_replica(settings: Settings, telemetry: Telemetry) -> AsyncIterator[Replica]:
     device, metrics = choose_device(settings.device), Metrics(telemetry.registry)
     fast, threads = fast_precisions(device), settings.threads or default_threads()
-    selection = select(settings, device, fast)
+    # A checkpoint that is opened later has the server's own settings.
+    later = {"a checkpoint": "model_dir"} if settings.model_dir else {}
+    selection = select(
+        settings.model_copy(update={"models": later | settings.models}), device, fast
+    )
     limits = limits_for(settings, str(device), free_memory(device))
     residency = Residency(limits, lambda: Marker(device).wait())
     offered = open_backends(device, settings.backend_options)
@@ -71,15 +79,17 @@ async def open_replica(settings: Settings, telemetry: Telemetry) -> AsyncIterato
         device_thread = stack.enter_context(closing(DeviceThread(threads, device)))
         scratch = stack.enter_context(closing(Scratch(settings.data_dir)))
 
-        def load(chosen: Settings) -> ModelRepository:
+        def load(chosen: Settings, begun: ModelRepository) -> ModelRepository:
             rules = precision_rules(select(chosen, device, fast), offered)
-            return load_repository(chosen, rules, device, limits, scratch.folder)
+            return load_repository(chosen, rules, device, limits, begun)
 
-        repository = await asyncio.to_thread(load, settings)
-        if not repository.models.loaded:
+        begin = partial(ModelRepository.empty, copies=scratch.folder)
+        repository = await asyncio.to_thread(begin, settings)
+        settings = await asyncio.to_thread(with_checkpoints, settings)
+        await asyncio.to_thread(load, settings, repository)
+        if not (repository.models.loaded or settings.model_dir):
             raise FailedPreconditionError("; ".join(repository.models.problems))
-        for model in repository.models.loaded.values():
-            announce(model)
+        announce(*repository.models.loaded.values())
         engines = await stack.enter_async_context(
             open_engine_manager(
                 settings, backends, device_thread, residency, scratch, telemetry, metrics.built
@@ -104,6 +114,8 @@ async def open_replica(settings: Settings, telemetry: Telemetry) -> AsyncIterato
         stack.enter_context(telemetry.collecting(Gauges(snapshots, engines, generator, residency)))
         stack.push_async_callback(asyncio.to_thread, decoder.close)
         name = usual_backend(settings, offered)
-        del repository, first, model  # or else no reload could free them
-        serving = snapshots, SnapshotFactory(load, bind), decoder, generator, runners, metrics
+        del repository, first  # or else no reload could free them
+        factory = SnapshotFactory(begin, load, bind)
+        opener = CheckpointOpener(snapshots, factory)
+        serving = snapshots, factory, opener, decoder, generator, runners, metrics
         yield Replica(device, threads, name, offered, engines, *serving)

@@ -1,7 +1,7 @@
 """All that a replica offers by name. One that does not load is reported; the rest are served."""
 
 import logging
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -25,10 +25,16 @@ from warmkiln_service.memory.limits import MemoryLimits
 from warmkiln_service.models.hub import Hub
 from warmkiln_service.models.lora.library import LoraLibrary
 from warmkiln_service.models.parts import Part
+from warmkiln_service.models.textual_inversion import EmbeddingLibrary
 from warmkiln_service.models.weight_store import open_weight_store
+from warmkiln_service.pipeline.add_ons import AddOnLoader
+from warmkiln_service.pipeline.components.autoencoders import is_tiny
+from warmkiln_service.pipeline.fit import check_vae, passes
+from warmkiln_service.pipeline.image_prompts import LoadedAdapter
 from warmkiln_service.pipeline.loading import Loader
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.precisions import PrecisionRule
+from warmkiln_service.serving.checkpoints import Checkpoints, NotOpenError, default_model
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +59,8 @@ class NamedEntries(Generic[T]):
         return self.loaded[name]
 
     def add(self, name: str, load: Callable[[], T]) -> None:
+        if name in self.loaded or name in self.failures:
+            return
         try:
             self.loaded[name] = load()
         except (WarmkilnError, OSError) as error:
@@ -69,15 +77,62 @@ class NamedEntries(Generic[T]):
 @dataclass
 class ModelRepository:
     default_model: str
+    named: Collection[str]  # the models that the operator named. The rest are checkpoints.
     loras: LoraLibrary
+    embeddings: EmbeddingLibrary
+    checkpoints: Checkpoints
     models: NamedEntries[Model] = field(default_factory=lambda: NamedEntries("model"))
     vaes: NamedEntries[Part] = field(default_factory=lambda: NamedEntries("VAE"))
     controlnets: NamedEntries[Part] = field(default_factory=lambda: NamedEntries("ControlNet"))
+    ip_adapters: NamedEntries[LoadedAdapter] = field(
+        default_factory=lambda: NamedEntries("IP-Adapter")
+    )
+
+    @staticmethod
+    def empty(settings: Settings, copies: Path) -> "ModelRepository":
+        """`settings` have no checkpoint added, and `copies` is a private folder."""
+        return ModelRepository(
+            default_model(settings),
+            tuple(settings.models),
+            LoraLibrary(settings.loras, settings.lora_dir, copies),
+            EmbeddingLibrary(settings.embedding_dir),
+            Checkpoints(settings.model_dir),
+        )
 
     @property
     def by_kind(self) -> dict[str, NamedEntries[Any]]:
         """By their kinds' names in the API."""
-        return {"model": self.models, "vae": self.vaes, "controlnet": self.controlnets}
+        return {
+            "model": self.models,
+            "vae": self.vaes,
+            "controlnet": self.controlnets,
+            "ip_adapter": self.ip_adapters,
+        }
+
+    @property
+    def opened(self) -> list[str]:
+        """The checkpoints among its models, with the one that was used last first."""
+        return self.checkpoints.latest_first(self.models.loaded.keys() - self.named)
+
+    def model(self, name: str) -> Model:
+        """Raises NotOpenError for a checkpoint that is not among its models."""
+        if name not in self.named:
+            if name not in self.models.loaded:
+                try:
+                    name, _ = self.checkpoints.find(name, self.models.loaded)
+                except NotFoundError as error:
+                    raise NotFoundError(str(error), field="model") from None
+            self.checkpoints.note_use(name)
+            if name not in (*self.named, *self.models.loaded):
+                raise NotOpenError(name)
+        return self.models.get(name, "model")
+
+    def preview_vae(self, model: Model, name: str) -> Part | None:
+        """One name may be set for all models, and serves those that it fits."""
+        vae = self.vaes.get(name, "preview_vae") if name else None
+        if vae and not is_tiny(vae.value.config):
+            raise FailedPreconditionError(f"its preview_vae, {name}, must be a tiny VAE")
+        return vae if vae and passes(check_vae, name, model.family, model.held, vae) else None
 
     def problems(self, named_loras: Iterable[str]) -> list[str]:
         """For the operator."""
@@ -86,7 +141,8 @@ class ModelRepository:
 
     @property
     def add_ons(self) -> list[Part]:
-        return [*self.vaes.loaded.values(), *self.controlnets.loaded.values()]
+        adapters = (p for e in self.ip_adapters.loaded.values() for p in (e.adapter, e.encoder))
+        return [*self.vaes.loaded.values(), *self.controlnets.loaded.values(), *adapters]
 
 
 def hub_for(settings: Settings) -> Hub:
@@ -98,41 +154,44 @@ def load_repository(
     precisions: Mapping[str, PrecisionRule],
     device: torch.device,
     limits: MemoryLimits,
-    copies: Path,
+    repository: ModelRepository,
 ) -> ModelRepository:
-    """`copies` is a private folder. What did not load is in the log."""
-    loras = LoraLibrary(settings.loras, settings.lora_dir, copies)
-    repository = ModelRepository(next(iter(settings.models)), loras)
+    """Adds to it all that `settings` name and it has not tried. What did not load is in the log."""
+    known = repository.problems(())
     with open_weight_store(settings.data_dir) as weight_store:
         for_onnx = settings.backend_options.get(OnnxRuntimeBackend.name, {})
         options = OnnxRuntimeOptions.model_validate(for_onnx)
         loader = Loader(
             weight_store, device, hub_for(settings), options, limits, settings.offload_dir
         )
+        add_ons = AddOnLoader(loader, settings.image_encoders)
 
         def model(name: str) -> Model:
             chosen, vae = settings.of_model(name), None
             if chosen.vae in settings.vaes:
                 vae = repository.vaes.get(chosen.vae, "vae")
             elif chosen.vae:
-                vae = loader.add_on(chosen.vae, AutoencoderKL)
-            return loader.model(name, chosen, vae, precisions[name])
+                vae = add_ons.part(chosen.vae, AutoencoderKL)
+            made = loader.model(name, chosen, vae, precisions[name])
+            repository.preview_vae(made, chosen.preview_vae)
+            return made
 
-        for named, sources, kind in (
-            (repository.vaes, settings.vaes, AutoencoderKL),
-            (repository.controlnets, settings.controlnets, ControlNetModel),
-        ):
-            for name, source in sources.items():
-                named.add(name, partial(loader.add_on, source, kind))
+        for name, source in settings.vaes.items():
+            repository.vaes.add(name, partial(add_ons.part, source, AutoencoderKL))
+        for name, source in settings.controlnets.items():
+            repository.controlnets.add(name, partial(add_ons.part, source, ControlNetModel))
+        for name, source in settings.ip_adapters.items():
+            repository.ip_adapters.add(name, partial(add_ons.ip_adapter, source))
         for name in settings.models:
             repository.models.add(name, partial(model, name))
-    if repository.models.loaded:  # or else the caller's error says it
-        for problem in repository.problems(settings.loras):
+    if repository.models.loaded or settings.model_dir:  # or else the caller's error says it
+        for problem in (each for each in repository.problems(settings.loras) if each not in known):
             log.error("%s", problem)
     return repository
 
 
-def announce(model: Model) -> None:
-    log.info("loaded the model %s (%s)", model.name, model.hash[:12])
-    for warning in filter(None, [model.family.eager_reason, *model.placed_modules.warnings()]):
-        log.warning("model %s: %s", model.name, warning)
+def announce(*models: Model) -> None:
+    for model in models:
+        log.info("loaded the model %s (%s)", model.name, model.hash[:12])
+        for warning in filter(None, [model.family.eager_reason, *model.placed_modules.warnings()]):
+            log.warning("model %s: %s", model.name, warning)

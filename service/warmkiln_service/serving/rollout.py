@@ -13,6 +13,7 @@ from warmkiln_service.engines.entries import Notice
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.manager import EngineManager
 from warmkiln_service.error_text import headline, without_folders
+from warmkiln_service.serving.checkpoints import with_checkpoints
 from warmkiln_service.serving.events import Change, Report
 from warmkiln_service.serving.repository import ModelRepository, announce
 from warmkiln_service.serving.snapshot import ServingSnapshot
@@ -20,7 +21,10 @@ from warmkiln_service.serving.snapshot_manager import SnapshotManager
 
 log = logging.getLogger(__name__)
 
-RELOADED = "models", "loras", "lora_dir", "vaes", "controlnets", "warmup"
+RELOADED = (
+    *("models", "model_dir", "loras", "lora_dir", "embedding_dir", "vaes", "controlnets"),
+    *("ip_adapters", "image_encoders", "warmup"),
+)
 
 
 class ReloadValidator(Protocol):
@@ -44,9 +48,10 @@ class ReloadValidator(Protocol):
 
 @dataclass(frozen=True)
 class SnapshotFactory:
-    """How this replica makes a snapshot. Both block."""
+    """How this replica makes a snapshot. All of them block."""
 
-    load: Callable[[Settings], ModelRepository]
+    begin: Callable[[Settings], ModelRepository]  # with nothing loaded
+    load: Callable[[Settings, ModelRepository], ModelRepository]
     bind: Callable[[Settings, ModelRepository], ServingSnapshot]
 
 
@@ -71,7 +76,9 @@ class Rollout:
             taken = {key: getattr(read, key) for key in RELOADED} | {"models": dict(read.models)}
             settings = old.settings.model_copy(update=taken)
             settings.model_fields_set.difference_update({*RELOADED} - read.model_fields_set)
-            repository = await asyncio.to_thread(self.snapshot_factory.load, settings)
+            repository = await asyncio.to_thread(self.snapshot_factory.begin, settings)
+            settings = await asyncio.to_thread(with_checkpoints, settings, old.repository.opened)
+            await asyncio.to_thread(self.snapshot_factory.load, settings, repository)
 
             async def draft() -> ServingSnapshot:
                 snapshot = await asyncio.to_thread(self.snapshot_factory.bind, settings, repository)
@@ -85,13 +92,14 @@ class Rollout:
                 ):
                     new = await draft()
             served = repository.models.loaded
-            if repository.default_model not in served and old.repository.default_model in served:
+            is_lost = repository.default_model in repository.models.failures
+            if is_lost and old.repository.default_model in served:
                 repository.default_model = old.repository.default_model
             await self._renew_loras(old, new)
             for index in range(len(settings.warmup)):
                 if error := await _error_of(self.validator.warm_up(new, index, self.report)):
                     self._note(Change("warmup", str(index), "failed", error=error))
-            if not new.models:
+            if not (new.models or settings.model_dir):
                 raise NotFoundError(f"no model would be left: {self._errors()}")
             self.snapshots.current = new
         return list(self._changes.values())
@@ -100,7 +108,7 @@ class Rollout:
         self, old: ServingSnapshot, settings: Settings, repository: ModelRepository
     ) -> None:
         """What is as it was stays the same object, with all that it has in memory."""
-        for kind in ("vae", "controlnet", "model"):
+        for kind in ("vae", "controlnet", "ip_adapter", "model"):
             before, named = old.repository.by_kind[kind], repository.by_kind[kind]
             names = getattr(settings, f"{kind}s")
             for name in names:

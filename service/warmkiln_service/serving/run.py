@@ -21,7 +21,7 @@ from warmkiln_service.pipeline.embeddings import EmbeddingCache
 from warmkiln_service.pipeline.hooks import Hooks, Progress
 from warmkiln_service.pipeline.job import Job
 from warmkiln_service.pipeline.pictures import Picture, Pixels, pictures_in
-from warmkiln_service.pipeline.previews import Previewer
+from warmkiln_service.pipeline.previews import Previewer, decoded_previews
 from warmkiln_service.pipeline.proxies import as_if_fp32, proxy_module
 from warmkiln_service.pipeline.step_cache import StepCache
 from warmkiln_service.pipeline.transfers import upload
@@ -102,6 +102,12 @@ class Run:
         if progress.latents is None:
             return []
         model, previewer = self.job.model, self.shared.previewer
+        if named := self.job.preview_vae:
+            placed = model.placed_module(named, model.family.decoder)
+            decode = partial(
+                decoded_previews, model.vae_config(named), progress.latents, progress.shape
+            )
+            return self._with_modules("denoise", [placed], decode)
         vae = self.job.request_shape.vae or model.held[model.family.decoder.part]
         config = model.vae_config(vae)
         if not previewer.knows(vae, config):

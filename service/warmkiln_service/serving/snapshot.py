@@ -26,6 +26,8 @@ class ServingSnapshot:
 
     def precision(self, loaded: Iterable[EngineSpec]) -> Precision:
         """Of the default model's denoiser, or of the next model's if that one did not load."""
+        if not self.models:  # no checkpoint is open yet
+            return "fp32" if self.settings.precision == "auto" else self.settings.precision
         model = self.repository.models.loaded.get(self.repository.default_model) or self.models[0]
         denoiser = model.family.denoiser
         part = model.held[denoiser.part]

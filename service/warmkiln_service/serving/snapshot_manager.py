@@ -23,6 +23,7 @@ class SnapshotManager:
 
     def __init__(self, first: ServingSnapshot, engines: EngineManager, runners: Runners) -> None:
         self.current, self._engines, self._runners = first, engines, runners
+        self.changing = asyncio.Lock()  # whoever makes the next snapshot holds it
         self._users = Counter[ServingSnapshot]()
         self._reservations: dict[Model, Reservation] = {}
         self._tidying: asyncio.Task[None] | None = None

@@ -19,6 +19,7 @@ from tests.support.single_files import configs_alone, original_checkpoint, origi
 from tests.support.zoo import Zoo, photo, seeded
 from warmkiln import Client, FailedPreconditionError
 from warmkiln_service.models.weight_store import open_weight_store
+from warmkiln_service.pipeline.add_ons import AddOnLoader
 from warmkiln_service.pipeline.loading import Loader
 
 DENOISER = "model.diffusion_model."
@@ -47,7 +48,7 @@ def with_stranger(zoo, kind, place, name_for):
 
     def add_on(source, module):
         with open_weight_store(place) as weight_store:
-            Loader(weight_store, torch.device("cpu")).add_on(str(source), module)
+            AddOnLoader(Loader(weight_store, torch.device("cpu"))).part(str(source), module)
 
     names, (form, _, detail) = [], kind.partition(" ")
     if form in ("safetensors", "ckpt"):

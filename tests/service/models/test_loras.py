@@ -181,7 +181,7 @@ def test_one_for_another_family_says_so_and_changes_nothing(keeper, model, name)
         (lambda path: path.write_bytes(path.read_bytes()[:-9]), "is truncated"),
         (lambda path: path.write_text("version https://git-lfs.github.com/"), "Git LFS pointer"),
         (lambda path: path.write_text("<!DOCTYPE html><title>Log in"), "is a web page"),
-        (lambda path: loras.save({"a.hada_w1_a": torch.ones(1)}, path), "is a LoHa or LoKr"),
+        (lambda path: loras.save({"a.hada_w1_a": torch.ones(1)}, path), "holds no LoRA weights"),
         (lambda path: loras.save({"conv_in.weight": torch.ones(1)}, path), "holds no LoRA"),
     ],
 )

@@ -1,5 +1,6 @@
 """Each rewrite keeps a graph's result, applies where it suits, and can be switched off."""
 
+import re
 import time
 
 import pytest
@@ -57,7 +58,9 @@ def step(model, shape=SHAPE, variant=""):
 def test_every_component_keeps_its_result_and_a_denoiser_uses_every_rewrite(models, name):
     model = models[name]
     calls = trace_shapes(RequestShape(model, SHAPE, "image"))
-    unsteered = {c for c in model.family.components if "control" not in c.name + c.variant}
+    unsteered = {
+        c for c in model.family.components if not re.search("control|image|ip_", c.name + c.variant)
+    }
     assert {call.component for call in calls} == unsteered
     places = {call.component: checked(model, call)[0].places for call in calls}
     assert set(places[step(model).component]) == set(EXACT) - {"few_pixels", "one_frame"}

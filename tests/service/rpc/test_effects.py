@@ -52,10 +52,11 @@ VALUES = {
     "timestep_spacing": st.just("trailing"),
     "guidance_rescale": st.floats(0.5, 1),
     "step_cache_threshold": st.just(1.0),
+    "image_prompts": st.just([{"name": "unknown", "image": photo()}]),
     "reference_images": st.just([photo(turn=90)]),
 }
-# These choose the model, the engines and the defaults, and have tests of their own.
-ELSEWHERE = {"model", "miss_policy", "skip_defaults"}
+# These choose the model, the engines, the defaults and the grammar, and have tests of their own.
+ELSEWHERE = {"model", "miss_policy", "skip_defaults", "prompt_syntax"}
 FOR_MASKS = "strength", "keep_unmasked", "mask_blur", "mask_reading", "mask_image", "init_image"
 
 
@@ -137,7 +138,7 @@ def test_hires_can_be_switched(keeper, hires, width):
     "options",
     [
         {"prompt": f"<lora:a:{'1' * 32_000}x>"},
-        {"prompt": "a <lyco:ink:1>"},
+        {"negative_prompt": "a <lyco:ink:1>"},
         {"prompt": "a <hypernet:ink:1>"},
         {"negative_prompt": "<lora:ink>"},
     ],

@@ -8,6 +8,7 @@ from tests.support.cases import CASES, HIRES, IMAGE, MASK, request_for
 from tests.support.pictures import EQUAL_DB, psnr
 from warmkiln_service.pipeline import schedulers
 
+SCHEDULERS = *schedulers.SAMPLERS, "dpmpp_2m_karras", "euler_beta"
 ONE_PASS = {
     **{
         name: case.request
@@ -17,9 +18,9 @@ ONE_PASS = {
     **{name: CASES[name].request for name in ("sd-lora", "sd-two-controls", "sdxl-refiner")},
     **{name: CASES[name].request for name in ("sdxl-control-inpaint", "cascade-image")},
     "deep-cache": request_for("sd", deep_cache_interval=2, batch_size=2),
-    **{name: request_for("sd", scheduler=name) for name in schedulers.NAMES},
+    **{name: request_for("sd", scheduler=name) for name in SCHEDULERS},
     # Inpainting also adds noise to the picture at every step.
-    **{f"{n}-inpaint": request_for("sd", scheduler=n, **IMAGE, **MASK) for n in schedulers.NAMES},
+    **{f"{n}-inpaint": request_for("sd", scheduler=n, **IMAGE, **MASK) for n in SCHEDULERS},
 }
 # The host reads an image between two passes: to enlarge it, or to find its cached embedding.
 TWO_PASSES = {

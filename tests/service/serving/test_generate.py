@@ -24,7 +24,7 @@ from tests.support.pictures import (
     psnr,
 )
 from tests.support.servers import inference_server
-from warmkiln import Client, FailedPreconditionError
+from warmkiln import Client, FailedPreconditionError, InvalidArgumentError
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln.v1.inference_pb2_grpc import InferenceServiceStub
 from warmkiln_service.pipeline import schedulers
@@ -39,9 +39,9 @@ SCHEDULERS = {
     "heun": ("HeunDiscreteScheduler", {}),
     "ddim": ("DDIMScheduler", {"clip_sample": False}),
     "dpmpp_2m": ("DPMSolverMultistepScheduler", {}),
-    "dpmpp_2m_karras": ("DPMSolverMultistepScheduler", {"use_karras_sigmas": True}),
     "dpmpp_2m_sde": ("DPMSolverMultistepScheduler", SDE),
-    "dpmpp_2m_sde_karras": ("DPMSolverMultistepScheduler", SDE | {"use_karras_sigmas": True}),
+    "dpmpp_3m_sde": ("DPMSolverMultistepScheduler", SDE | {"solver_order": 3}),
+    "dpmpp_sde": ("DPMSolverSDEScheduler", {}),
     "unipc": ("UniPCMultistepScheduler", {}),
     "lcm": ("LCMScheduler", {}),
 }
@@ -67,16 +67,59 @@ def test_the_measurement_refuses_other_pictures():
         assert describe(other) is None
 
 
-@pytest.mark.parametrize("name", schedulers.NAMES)
+QUICK = *schedulers.SAMPLERS, "dpmpp_2m_karras", "dpmpp_3m_sde_exponential", "euler_beta"
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in schedulers.NAMES]
+)
 def test_each_scheduler_equals_diffusers_for_each_image_of_a_batch(eager, name):
-    kind, settings = SCHEDULERS[name]
-    pipeline = diffusers_pipeline()
-    pipeline.scheduler = getattr(diffusers, kind).from_config(pipeline.scheduler.config, **settings)
-    result = eager.generate(PROMPT, seed=5, steps=6, batch_size=2, scheduler=name)
+    sampler, _, spacing = name.rpartition("_") if name not in SCHEDULERS else (name, "", "")
+    kind, settings = SCHEDULERS[sampler]
+    settings = settings | ({f"use_{spacing}_sigmas": True} if spacing else {})
+    pipeline, size = diffusers_pipeline(), {"width": 64, "height": 64, "steps": 6}
+    config, result = (
+        pipeline.scheduler.config,
+        eager.generate(PROMPT, seed=5, batch_size=2, scheduler=name, **size),
+    )
     assert result.seeds == [5, 6]
     assert psnr(*result.images) < 30
     for image, seed in zip(result.images, result.seeds, strict=True):
-        assert psnr(image, oracle(PROMPT, seed, pipeline, steps=6)) >= EQUAL_DB
+        own = {"noise_sampler_seed": seed} if sampler == "dpmpp_sde" else {}
+        pipeline.scheduler = getattr(diffusers, kind).from_config(config, **settings, **own)
+        assert psnr(image, oracle(PROMPT, seed, pipeline, **size)) >= EQUAL_DB
+    if spacing:
+        assert (
+            psnr(image, eager.generate(PROMPT, seed=6, scheduler=sampler, **size).images[0])
+            < EQUAL_DB
+        )
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("Euler a", "euler_a"),
+        ("euler_ancestral", "euler_a"),
+        ("DPM++ 2M Karras", "dpmpp_2m_karras"),
+        ("dpm++ sde, KARRAS", "dpmpp_sde_karras"),
+        ("dpmpp_3m_sde_gpu/exponential", "dpmpp_3m_sde_exponential"),
+        (" Heun normal", "heun"),
+        ("uni_pc_bh2 beta", "unipc_beta"),
+        ("Euler a Karras", "Euler a Karras"),
+        ("DPM++ 2M SDE Heun", "DPM++ 2M SDE Heun"),
+    ],
+)
+def test_a_sampler_goes_by_its_name_in_other_tools(eager, theirs, ours):
+    assert schedulers.canonical(theirs) == ours
+    request = {"prompt": "a", "seed": 1, "steps": 2, "width": 8, "height": 8}
+    if ours in schedulers.NAMES:
+        assert (
+            eager.generate(**request, scheduler=theirs).files
+            == eager.generate(**request, scheduler=ours).files
+        )
+    else:
+        with pytest.raises(InvalidArgumentError, match="unknown scheduler"):
+            eager.generate(**request, scheduler=theirs)
 
 
 @pytest.mark.parametrize(

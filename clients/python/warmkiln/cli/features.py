@@ -44,6 +44,14 @@ def add_flags(parser: arguments.Parser) -> None:
         metavar="NAME=FILE[:SCALE]",
         help="a ControlNet and its picture; repeat it for more",
     )
+    add(
+        "--image-prompt",
+        type=_control,
+        action="append",
+        metavar="NAME=FILE[:SCALE]",
+        help="an IP-Adapter and its picture; repeat it for more",
+    )
+    add("--prompt-syntax", choices=("a1111", "literal"), help="default: by each prompt's marks")
     add("--hires", type=_hires, metavar="SCALE|WxH", help="a second pass, such as 1.5 or 1024x768")
     add("--hires-steps", type=arguments.count, metavar="N", help="default: as the first pass")
     add("--hires-strength", type=float, metavar="X", help="default: 0.5")
@@ -70,6 +78,8 @@ def options(given: argparse.Namespace) -> GenerateOptions:
         keep_unmasked=given.keep_unmasked,
         strength=given.strength,
         controls=given.control,
+        image_prompts=given.image_prompt,
+        prompt_syntax=given.prompt_syntax,
         hires=given.hires and given.hires | second,
         refiner={"model": given.refiner, "start": given.refiner_start} if given.refiner else None,
         vae=given.vae,

@@ -6,19 +6,34 @@ from pathlib import Path
 from typing import Literal
 
 from warmkiln.calls import GenerateOptions
-from warmkiln.cli import arguments, connection, features, output
+from warmkiln.cli import arguments, connection, features, many, output, request_files
 from warmkiln.errors import InvalidArgumentError, quoted
 from warmkiln.v1.inference_pb2 import GenerateStreamResponse
 
 
 def main(argv: Sequence[str]) -> None:
-    given = _parser().parse_args(argv)
+    given = (parser := _parser()).parse_args(argv)
+    if (given.prompt is None) == (given.source is None):
+        parser.error("give either a prompt or --from")
+    if given.source is None:
+        _draw_one(given)
+        return
+    if given.preview:
+        parser.error("--preview is for one prompt: leave it out")
+    entries = request_files.read_entries(given.source)
+    with connection.connect(given) as kiln:
+        batch = many.Batch(
+            kiln, given.out or Path("warmkiln-images"), _options(given), given.timeout
+        )
+        batch.run(entries, given.concurrency)
+
+
+def _draw_one(given: argparse.Namespace) -> None:
     destination = given.out or Path("warmkiln.png")
     arguments.check_writable("--out", destination)
     if given.preview:
         arguments.check_writable("--preview", given.preview)
     image_format = _format_of(destination)
-    width, height = given.size or (None, None)
     with connection.connect(given) as kiln, output.progress_bar() as bar:
         task = bar.add_task("queued", total=None)
 
@@ -36,26 +51,7 @@ def main(argv: Sequence[str]) -> None:
             elif event.HasField("preview"):
                 given.preview.write_bytes(event.preview.images[0].data)
 
-        options = features.options(given) | GenerateOptions(
-            model=given.model,
-            model_hash=given.model_hash,
-            negative_prompt=given.negative_prompt,
-            width=width,
-            height=height,
-            batch_size=given.batch,
-            steps=given.steps,
-            guidance_scale=given.guidance_scale,
-            seed=given.seed,
-            scheduler=given.scheduler,
-            timestep_spacing=given.timestep_spacing,
-            guidance_rescale=given.guidance_rescale,
-            skip_defaults=given.skip_default,
-            png_text=given.png_text,
-            deep_cache_interval=given.deep_cache_interval,
-            step_cache_threshold=given.step_cache_threshold,
-            miss_policy=given.miss_policy,
-            image_format=image_format,
-        )
+        options = _options(given) | GenerateOptions(image_format=image_format)
         every = given.preview_every if given.preview else 0
         result = kiln.generate(
             given.prompt, on_event=show, preview_every=every, timeout=given.timeout, **options
@@ -72,17 +68,54 @@ def main(argv: Sequence[str]) -> None:
         output.warn(warning)
 
 
+def _options(given: argparse.Namespace) -> GenerateOptions:
+    width, height = given.size or (None, None)
+    return features.options(given) | GenerateOptions(
+        model=given.model,
+        model_hash=given.model_hash,
+        negative_prompt=given.negative_prompt,
+        width=width,
+        height=height,
+        batch_size=given.batch,
+        steps=given.steps,
+        guidance_scale=given.guidance_scale,
+        seed=given.seed,
+        scheduler=given.scheduler,
+        timestep_spacing=given.timestep_spacing,
+        guidance_rescale=given.guidance_rescale,
+        skip_defaults=given.skip_default,
+        png_text=given.png_text,
+        deep_cache_interval=given.deep_cache_interval,
+        step_cache_threshold=given.step_cache_threshold,
+        miss_policy=given.miss_policy,
+    )
+
+
 def _parser() -> arguments.Parser:
     parser = arguments.Parser(
         "warmkiln generate", "Make images. A flag that is left out takes the model's default."
     )
     add = parser.add_argument
-    add("prompt")
+    add("prompt", nargs="?")
+    add(
+        "--from",
+        dest="source",
+        metavar="FILE",
+        help="a prompt or a JSON request on each line, or - for standard input; "
+        "a second run draws only what is missing",
+    )
+    add(
+        "--concurrency",
+        type=arguments.count,
+        metavar="N",
+        help="with --from: calls at once (default: as many as one replica runs)",
+    )
     add(
         "--out",
         type=Path,
         metavar="FILE",
-        help="a .png, .jpg or .webp; a batch adds -0, -1, ... (default: warmkiln-SEED.png)",
+        help="a .png, .jpg or .webp; a batch adds -0, -1, ... (default: warmkiln-SEED.png). "
+        "With --from, a folder (default: warmkiln-images)",
     )
     add("--model", metavar="NAME", help="default: the server's first")
     add("--model-hash", metavar="HASH", help="fail unless the model has this hash")
@@ -92,7 +125,7 @@ def _parser() -> arguments.Parser:
     add("--steps", type=arguments.count, metavar="N", help="denoising steps")
     add("--guidance-scale", type=float, metavar="X", help="1 or less turns guidance off")
     add("--seed", type=int, metavar="N", help="default: a random one")
-    add("--scheduler", metavar="NAME", help="such as euler or dpmpp_2m")
+    add("--scheduler", metavar="NAME", help="such as euler or 'DPM++ 2M Karras'")
     add("--timestep-spacing", metavar="NAME", help="leading, trailing or linspace")
     add("--guidance-rescale", type=float, metavar="X", help="from 0 to 1, against overexposure")
     add(

@@ -21,13 +21,15 @@ def models(argv: Sequence[str]) -> None:
     if given.json:
         output.print_json(found)
         return
-    rows = []
+    rows: list[Sequence[object]] = []
     for model in found:
         usual = model.defaults
         defaults = f"{usual.width}x{usual.height}", usual.steps, usual.guidance_scale
         more = (", ".join(each) for each in (model.tasks, model.controlnets, model.vaes))
         rows.append((model.name, model.family, *defaults, model.model_hash, *more))
     headings = "name", "family", "size", "steps", "guidance", "hash", "tasks", "controlnets", "vaes"
+    unread = sorted({*catalogue.checkpoints} - {each.name for each in found})
+    rows += [(output.printable(name), "(read on first use)") for name in unread]
     output.print_table(headings, rows)
 
 

@@ -104,6 +104,34 @@ is, it is the same as MASK_READING_WHITE.
 """
 Global___MaskReading: _TypeAlias = MaskReading  # noqa: Y015
 
+class _PromptSyntax:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _PromptSyntaxEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_PromptSyntax.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    PROMPT_SYNTAX_UNSPECIFIED: _PromptSyntax.ValueType  # 0
+    """As PROMPT_SYNTAX_A1111 if the model takes that and the prompt has a mark that prose does not:
+    words with a weight, doubled brackets or BREAK. Otherwise it is literal.
+    """
+    PROMPT_SYNTAX_A1111: _PromptSyntax.ValueType  # 1
+    """With AUTOMATIC1111's weights: (x:1.3), (x), [x], escapes with a backslash, and BREAK."""
+    PROMPT_SYNTAX_LITERAL: _PromptSyntax.ValueType  # 2
+    """Brackets are text. LoRA tags and embeddings still apply."""
+
+class PromptSyntax(_PromptSyntax, metaclass=_PromptSyntaxEnumTypeWrapper):
+    """How a prompt's brackets are read."""
+
+PROMPT_SYNTAX_UNSPECIFIED: PromptSyntax.ValueType  # 0
+"""As PROMPT_SYNTAX_A1111 if the model takes that and the prompt has a mark that prose does not:
+words with a weight, doubled brackets or BREAK. Otherwise it is literal.
+"""
+PROMPT_SYNTAX_A1111: PromptSyntax.ValueType  # 1
+"""With AUTOMATIC1111's weights: (x:1.3), (x), [x], escapes with a backslash, and BREAK."""
+PROMPT_SYNTAX_LITERAL: PromptSyntax.ValueType  # 2
+"""Brackets are text. LoRA tags and embeddings still apply."""
+Global___PromptSyntax: _TypeAlias = PromptSyntax  # noqa: Y015
+
 class _Safety:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -206,12 +234,15 @@ class GenerateRequest(_message.Message):
     MASK_READING_FIELD_NUMBER: _builtins.int
     REFERENCE_IMAGES_FIELD_NUMBER: _builtins.int
     STEP_CACHE_THRESHOLD_FIELD_NUMBER: _builtins.int
+    PROMPT_SYNTAX_FIELD_NUMBER: _builtins.int
+    IMAGE_PROMPTS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A name that the operator configured, never a path. Empty means the first model."""
     prompt: _builtins.str
     """What to draw. A long prompt is encoded in pieces of 75 tokens, and nothing is cut; a family
     with a hard limit warns instead. It may hold tags: <lora:name>, <lora:name:scale> or
-    <lora:name:text_encoder_scale:scale>.
+    <lora:name:text_encoder_scale:scale>, or the same with "lyco". Both prompts may hold weights,
+    and embeddings by their names.
     """
     negative_prompt: _builtins.str
     """What to steer away from. It has an effect only while guidance is on."""
@@ -236,7 +267,9 @@ class GenerateRequest(_message.Message):
     server picks a seed below 2^53.
     """
     scheduler: _builtins.str
-    """One of the model's schedulers, such as "euler" or "dpmpp_2m_karras"."""
+    """One of the model's schedulers, such as "euler" or "dpmpp_2m_karras". AUTOMATIC1111's and
+    ComfyUI's names for them work too.
+    """
     miss_policy: Global___MissPolicy.ValueType
     """What to do when an engine has to be built."""
     image_format: Global___ImageFormat.ValueType
@@ -283,6 +316,8 @@ class GenerateRequest(_message.Message):
     """Lossy, from 0 to 1; unset or 0 is off. A transformer skips its later blocks while what its first
     block adds has changed by less than this share since they last ran.
     """
+    prompt_syntax: Global___PromptSyntax.ValueType
+    """How to read both prompts."""
     @_builtins.property
     def loras(self) -> _containers.RepeatedCompositeFieldContainer[Global___Lora]:
         """LoRAs to apply, beside those in the prompt's tags. They need no compile."""
@@ -311,6 +346,10 @@ class GenerateRequest(_message.Message):
         "edit". Each keeps its own proportions. Its sides must be at least 64 pixels, and within 8 times
         each other.
         """
+
+    @_builtins.property
+    def image_prompts(self) -> _containers.RepeatedCompositeFieldContainer[Global___ImagePrompt]:
+        """Pictures to take the subject or the style from, for SD and SDXL. Up to 8."""
 
     def __init__(
         self,
@@ -348,10 +387,12 @@ class GenerateRequest(_message.Message):
         mask_reading: Global___MaskReading.ValueType = ...,
         reference_images: _abc.Iterable[_builtins.bytes] | None = ...,
         step_cache_threshold: _builtins.float | None = ...,
+        prompt_syntax: Global___PromptSyntax.ValueType = ...,
+        image_prompts: _abc.Iterable[Global___ImagePrompt] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_guidance_rescale", b"_guidance_rescale", "_guidance_scale", b"_guidance_scale", "_keep_unmasked", b"_keep_unmasked", "_png_text", b"_png_text", "_seed", b"_seed", "_step_cache_threshold", b"_step_cache_threshold", "_strength", b"_strength", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "hires", b"hires", "keep_unmasked", b"keep_unmasked", "png_text", b"png_text", "refiner", b"refiner", "seed", b"seed", "step_cache_threshold", b"step_cache_threshold", "strength", b"strength"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_guidance_rescale", b"_guidance_rescale", "_guidance_scale", b"_guidance_scale", "_keep_unmasked", b"_keep_unmasked", "_png_text", b"_png_text", "_seed", b"_seed", "_step_cache_threshold", b"_step_cache_threshold", "_strength", b"_strength", "batch_size", b"batch_size", "clip_skip", b"clip_skip", "controls", b"controls", "deep_cache_interval", b"deep_cache_interval", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "height", b"height", "hires", b"hires", "image_format", b"image_format", "init_image", b"init_image", "keep_unmasked", b"keep_unmasked", "loras", b"loras", "mask_blur", b"mask_blur", "mask_image", b"mask_image", "mask_reading", b"mask_reading", "miss_policy", b"miss_policy", "model", b"model", "model_hash", b"model_hash", "negative_prompt", b"negative_prompt", "png_text", b"png_text", "prior_steps", b"prior_steps", "prompt", b"prompt", "reference_images", b"reference_images", "refiner", b"refiner", "scheduler", b"scheduler", "seed", b"seed", "skip_defaults", b"skip_defaults", "step_cache_threshold", b"step_cache_threshold", "steps", b"steps", "strength", b"strength", "timestep_spacing", b"timestep_spacing", "vae", b"vae", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_guidance_rescale", b"_guidance_rescale", "_guidance_scale", b"_guidance_scale", "_keep_unmasked", b"_keep_unmasked", "_png_text", b"_png_text", "_seed", b"_seed", "_step_cache_threshold", b"_step_cache_threshold", "_strength", b"_strength", "batch_size", b"batch_size", "clip_skip", b"clip_skip", "controls", b"controls", "deep_cache_interval", b"deep_cache_interval", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "height", b"height", "hires", b"hires", "image_format", b"image_format", "image_prompts", b"image_prompts", "init_image", b"init_image", "keep_unmasked", b"keep_unmasked", "loras", b"loras", "mask_blur", b"mask_blur", "mask_image", b"mask_image", "mask_reading", b"mask_reading", "miss_policy", b"miss_policy", "model", b"model", "model_hash", b"model_hash", "negative_prompt", b"negative_prompt", "png_text", b"png_text", "prior_steps", b"prior_steps", "prompt", b"prompt", "prompt_syntax", b"prompt_syntax", "reference_images", b"reference_images", "refiner", b"refiner", "scheduler", b"scheduler", "seed", b"seed", "skip_defaults", b"skip_defaults", "step_cache_threshold", b"step_cache_threshold", "steps", b"steps", "strength", b"strength", "timestep_spacing", b"timestep_spacing", "vae", b"vae", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__guidance_rescale: _TypeAlias = _typing.Literal["guidance_rescale"]  # noqa: Y015
     _WhichOneofArgType__guidance_rescale: _TypeAlias = _typing.Literal["_guidance_rescale", b"_guidance_rescale"]  # noqa: Y015
@@ -383,6 +424,38 @@ class GenerateRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__strength) -> _WhichOneofReturnType__strength | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
+
+@_typing.final
+class ImagePrompt(_message.Message):
+    """An IP-Adapter and its picture."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
+    SCALE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """One of the model's ip_adapters, never a path."""
+    image: _builtins.bytes
+    """In the formats of init_image. The adapter sees the largest square at its centre."""
+    scale: _builtins.float
+    """From -10 to 10. Unset is 1."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        image: _builtins.bytes = ...,
+        scale: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_scale", b"_scale", "scale", b"scale"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_scale", b"_scale", "image", b"image", "name", b"name", "scale", b"scale"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__scale: _TypeAlias = _typing.Literal["scale"]  # noqa: Y015
+    _WhichOneofArgType__scale: _TypeAlias = _typing.Literal["_scale", b"_scale"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__scale) -> _WhichOneofReturnType__scale | None: ...
+
+Global___ImagePrompt: _TypeAlias = ImagePrompt  # noqa: Y015
 
 @_typing.final
 class Lora(_message.Message):
@@ -657,6 +730,26 @@ class GenerateResponse(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class EmbeddingHashesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     IMAGES_FIELD_NUMBER: _builtins.int
     ENGINES_FIELD_NUMBER: _builtins.int
     TIMINGS_FIELD_NUMBER: _builtins.int
@@ -666,6 +759,9 @@ class GenerateResponse(_message.Message):
     MODEL_HASH_FIELD_NUMBER: _builtins.int
     LORA_HASHES_FIELD_NUMBER: _builtins.int
     SKIPPED_STEPS_FIELD_NUMBER: _builtins.int
+    PROMPT_SYNTAX_FIELD_NUMBER: _builtins.int
+    NEGATIVE_PROMPT_SYNTAX_FIELD_NUMBER: _builtins.int
+    EMBEDDING_HASHES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The caller's x-request-id header if it sent one, or else a new id."""
     replica: _builtins.str
@@ -674,6 +770,10 @@ class GenerateResponse(_message.Message):
     """The hash of the model that ran."""
     skipped_steps: _builtins.float
     """The steps that step_cache_threshold skipped: the mean over the images and the guidance branches."""
+    prompt_syntax: Global___PromptSyntax.ValueType
+    """How the prompt was read."""
+    negative_prompt_syntax: Global___PromptSyntax.ValueType
+    """How the negative prompt was read."""
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]:
         """In batch order."""
@@ -694,6 +794,10 @@ class GenerateResponse(_message.Message):
     def lora_hashes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """By name, the hash of each LoRA that ran."""
 
+    @_builtins.property
+    def embedding_hashes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By name, the hash of each embedding that ran."""
+
     def __init__(
         self,
         *,
@@ -706,10 +810,13 @@ class GenerateResponse(_message.Message):
         model_hash: _builtins.str = ...,
         lora_hashes: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         skipped_steps: _builtins.float = ...,
+        prompt_syntax: Global___PromptSyntax.ValueType = ...,
+        negative_prompt_syntax: Global___PromptSyntax.ValueType = ...,
+        embedding_hashes: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["timings", b"timings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["engines", b"engines", "images", b"images", "lora_hashes", b"lora_hashes", "model_hash", b"model_hash", "replica", b"replica", "request_id", b"request_id", "skipped_steps", b"skipped_steps", "timings", b"timings", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["embedding_hashes", b"embedding_hashes", "engines", b"engines", "images", b"images", "lora_hashes", b"lora_hashes", "model_hash", b"model_hash", "negative_prompt_syntax", b"negative_prompt_syntax", "prompt_syntax", b"prompt_syntax", "replica", b"replica", "request_id", b"request_id", "skipped_steps", b"skipped_steps", "timings", b"timings", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1047,7 +1154,7 @@ class Change(_message.Message):
     HASH_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
-    """"model", "vae", "controlnet", "lora" or "warmup"."""
+    """"model", "vae", "controlnet", "ip_adapter", "lora" or "warmup"."""
     name: _builtins.str
     """Its name, or the place of a warm-up entry in its list, from 0."""
     outcome: Global___ChangeOutcome.ValueType
@@ -1215,6 +1322,7 @@ class Model(_message.Message):
     CONTROLNETS_FIELD_NUMBER: _builtins.int
     HAS_SAFETY_CHECKER_FIELD_NUMBER: _builtins.int
     MAX_REFERENCE_IMAGES_FIELD_NUMBER: _builtins.int
+    IP_ADAPTERS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name that the operator gave it."""
     model_hash: _builtins.str
@@ -1255,6 +1363,10 @@ class Model(_message.Message):
     def controlnets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The ControlNets that fit it."""
 
+    @_builtins.property
+    def ip_adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The IP-Adapters that fit it."""
+
     def __init__(
         self,
         *,
@@ -1271,10 +1383,11 @@ class Model(_message.Message):
         controlnets: _abc.Iterable[_builtins.str] | None = ...,
         has_safety_checker: _builtins.bool = ...,
         max_reference_images: _builtins.int = ...,
+        ip_adapters: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["defaults", b"defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["components", b"components", "controlnets", b"controlnets", "defaults", b"defaults", "family", b"family", "has_safety_checker", b"has_safety_checker", "max_reference_images", b"max_reference_images", "model_hash", b"model_hash", "name", b"name", "schedulers", b"schedulers", "size_multiple", b"size_multiple", "takes_loras", b"takes_loras", "tasks", b"tasks", "vaes", b"vaes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["components", b"components", "controlnets", b"controlnets", "defaults", b"defaults", "family", b"family", "has_safety_checker", b"has_safety_checker", "ip_adapters", b"ip_adapters", "max_reference_images", b"max_reference_images", "model_hash", b"model_hash", "name", b"name", "schedulers", b"schedulers", "size_multiple", b"size_multiple", "takes_loras", b"takes_loras", "tasks", b"tasks", "vaes", b"vaes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1290,7 +1403,7 @@ class LoadFailure(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
-    """"model", "vae" or "controlnet"."""
+    """"model", "vae", "controlnet" or "ip_adapter"."""
     name: _builtins.str
     """Its name."""
     error: _builtins.str
@@ -1319,6 +1432,8 @@ class ListModelsResponse(_message.Message):
     MODELS_FIELD_NUMBER: _builtins.int
     LORAS_FIELD_NUMBER: _builtins.int
     FAILURES_FIELD_NUMBER: _builtins.int
+    CHECKPOINTS_FIELD_NUMBER: _builtins.int
+    EMBEDDINGS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___Model]:
         """Those that loaded. The first is the default, unless the default is among the failures."""
@@ -1331,16 +1446,26 @@ class ListModelsResponse(_message.Message):
     def failures(self) -> _containers.RepeatedCompositeFieldContainer[Global___LoadFailure]:
         """A request that names one of these fails with its error."""
 
+    @_builtins.property
+    def checkpoints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the models in model_dir, up to 10,000. One joins `models` when it is first used."""
+
+    @_builtins.property
+    def embeddings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the embeddings, up to 10,000."""
+
     def __init__(
         self,
         *,
         models: _abc.Iterable[Global___Model] | None = ...,
         loras: _abc.Iterable[_builtins.str] | None = ...,
         failures: _abc.Iterable[Global___LoadFailure] | None = ...,
+        checkpoints: _abc.Iterable[_builtins.str] | None = ...,
+        embeddings: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failures", b"failures", "loras", b"loras", "models", b"models"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoints", b"checkpoints", "embeddings", b"embeddings", "failures", b"failures", "loras", b"loras", "models", b"models"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -21,7 +21,7 @@ async function refresh() {
   byId("replica").textContent = `${info.replica} · ${info.hardware.name} · ${info.backend}, ${info.precision}`;
   byId("trouble").textContent = (listed.failures ?? []).map((each) => each.error).join("\n");
   models = listed.models ?? [];
-  const names = models.map((model) => model.name);
+  const names = [...new Set([...models.map((model) => model.name), ...(listed.checkpoints ?? [])])];
   if (`${names}` !== `${[...fields.model.options].map((option) => option.value)}`) {
     const chosen = fields.model.value;
     fields.model.replaceChildren(...names.map((name) => element("option", { selected: name === chosen }, name)));

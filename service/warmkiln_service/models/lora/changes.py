@@ -1,6 +1,7 @@
 """What a LoRA does to one tensor."""
 
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
@@ -42,11 +43,43 @@ class LowRank:
             result.flatten(1).addmm_(up, down, alpha=scale * self.factor)
             return
         turned = base + self.factor * (up @ down).view_as(base)
-        others = [axis for axis in range(base.ndim) if axis != self.lengths_axis]
-        norms = torch.linalg.vector_norm(turned, dim=others, keepdim=True)
-        trained = turned * (self.lengths.to(result).view_as(norms) / norms.clamp(min=1e-12))
-        # The scale goes from the base to the trained weight, so that 0 is no DoRA at all.
-        result += scale * (trained - base)
+        result += scale * (_at_lengths(turned, self.lengths, self.lengths_axis) - base)
+
+
+def _at_lengths(turned: Tensor, lengths: Tensor, axis: int) -> Tensor:
+    """DoRA's trained weight. A scale goes from the base to it, so that 0 is no DoRA at all."""
+    others = [each for each in range(turned.ndim) if each != axis]
+    norms: Tensor = torch.linalg.vector_norm(turned, dim=others, keepdim=True)
+    return turned * (lengths.to(turned).view_as(norms) / norms.clamp(min=1e-12))
+
+
+@dataclass(frozen=True)
+class Product:
+    """A LoHa's or a LoKr's. It has full rank, so it is multiplied out only to be merged."""
+
+    pieces: Mapping[str, Tensor]
+    multiply: Callable[[Mapping[str, Tensor]], Tensor]  # gives a row for each output
+    factor: float
+    lengths: Tensor | None = None
+    lengths_axis: int = 0
+
+    def fits(self, size: torch.Size) -> bool:
+        try:
+            made = self.multiply(
+                {n: each.to("meta", torch.float32) for n, each in self.pieces.items()}
+            )
+        except (RuntimeError, IndexError):
+            return False
+        if len(size) < 2 or made.shape != (size[0], size[1:].numel()):
+            return False
+        return self.lengths is None or len(self.lengths) == size[self.lengths_axis]
+
+    def add_to(self, result: Tensor, base: Tensor, scale: float) -> None:
+        made = self.multiply({name: each.to(result) for name, each in self.pieces.items()})
+        change = self.factor * made.reshape(result.shape)
+        if self.lengths is not None:
+            change = _at_lengths(base + change, self.lengths, self.lengths_axis) - base
+        result.add_(change, alpha=scale)
 
 
 @dataclass(frozen=True)
@@ -63,4 +96,4 @@ class Difference:
         result.add_(self.values.to(result).reshape(result.shape), alpha=scale * self.factor)
 
 
-Change = LowRank | Difference
+Change = LowRank | Product | Difference

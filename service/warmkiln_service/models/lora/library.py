@@ -1,12 +1,10 @@
 """The LoRAs that the operator offers. A caller's name is looked up, and never made into a path."""
 
 import hashlib
-import itertools
 import json
-import os
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,11 +13,11 @@ from uuid import uuid4
 from cachetools import LRUCache
 from torch import Tensor
 
-from warmkiln.errors import FailedPreconditionError, NotFoundError, quoted, suggestion
+from warmkiln.errors import FailedPreconditionError, NotFoundError, quoted
 from warmkiln_cache.hosting.watched import identity_of
 from warmkiln_service.models import folder, tensor_files
+from warmkiln_service.models.named_files import NamedFiles, by_ending
 
-MAX_FOLDER_FILES = 100_000
 MAX_FILE_BYTES = 4 << 30
 _KEPT_BYTES, _PINNED_BYTES = 1 << 30, 20 << 30  # in memory, and on disk
 _MAPPED_BYTES = 4 << 20  # what is counted for a file whose tensors stay on the disk
@@ -53,8 +51,7 @@ class LoraLibrary:
 
     def __init__(self, named: Mapping[str, str], root: Path | None, copies: Path) -> None:
         self._named = {name: Path(path).expanduser() for name, path in named.items()}
-        self._root, self._copies = root, copies
-        self._listed: dict[str, list[Path]] = {}
+        self._folder, self._copies = NamedFiles(root, "lora_dir", "LoRA", _naming), copies
         self._pins: LRUCache[str, _Pin] = LRUCache(_PINNED_BYTES, lambda pin: pin.size)
         self._kept: LRUCache[str, LoraFile] = LRUCache(
             _KEPT_BYTES,
@@ -63,8 +60,8 @@ class LoraLibrary:
         self._lock = threading.Lock()
 
     def names(self) -> list[str]:
-        self._list()
-        return sorted({*self._named, *self._listed, *self.in_use()})
+        self._folder.refresh()
+        return sorted({*self._named, *self._folder.listed, *self.in_use()})
 
     def get(self, name: str) -> LoraFile:
         label = f"the LoRA {quoted(name)}"
@@ -160,51 +157,13 @@ class LoraLibrary:
         return ""
 
     def _path(self, name: str) -> Path:
-        if name in self._named:
-            return self._named[name]
-        paths = self._listed.get(name, [])
-        if len(paths) != 1 or not paths[0].exists():
-            paths = self._list().get(name, [])
-        if not paths:
-            known = sorted({*self._named, *self._listed})
-            advice = suggestion(name, known) if known else "this server has none"
-            raise NotFoundError(f"unknown LoRA {quoted(name)}; {advice}")
-        if len(paths) > 1:
-            whole = (
-                each for each, its in self._listed.items() if len(its) == 1 and its[0] in paths
-            )
-            raise NotFoundError(f"several LoRAs are named {quoted(name)}: use {', '.join(whole)}")
-        return paths[0]
+        return self._named.get(name) or self._folder.find(name, self._named)[1]
 
-    def _list(self) -> dict[str, list[Path]]:
-        """By the path within the folder, and by the file's name alone."""
-        whole: dict[str, Path] = {}
-        for inner in sorted(self._files(), key=lambda p: tensor_files.ENDINGS.index(_ending(p))):
-            is_whole_folder = inner.stem in _FOLDER_STEMS and inner.parent.name
-            name = inner.parent if is_whole_folder else inner.with_suffix("")
-            # A name that is not UTF-8 could not be sent.
-            text = os.fsencode(name).decode(errors="replace")
-            whole.setdefault(text, Path(self._root or "", inner))
-        short: dict[str, list[Path]] = {}
-        for text, path in whole.items():
-            short.setdefault(text.rpartition("/")[2], []).append(path)
-        self._listed = listed = short | {text: [path] for text, path in whole.items()}
-        return listed
 
-    def _files(self) -> Iterator[Path]:
-        def walk(root: Path) -> Iterator[Path]:
-            for parent, folders, files in os.walk(root):
-                folders[:] = sorted(name for name in folders if not name.startswith("."))
-                inside = Path(parent).relative_to(root)
-                yield from (inside / name for name in sorted(files) if not name.startswith("."))
-
-        for count, path in zip(itertools.count(1), walk(self._root) if self._root else ()):
-            if count > MAX_FOLDER_FILES:
-                raise FailedPreconditionError(
-                    f"lora_dir has over {MAX_FOLDER_FILES} files: the operator must remove some"
-                )
-            if _ending(path) in tensor_files.ENDINGS:
-                yield path
+def _naming(inner: Path) -> tuple[Path, int] | None:
+    found = by_ending(tensor_files.ENDINGS)(inner)
+    is_whole_folder = inner.stem in _FOLDER_STEMS and inner.parent.name
+    return (inner.parent, found[1]) if found and is_whole_folder else found
 
 
 def _opened(pin: _Pin) -> LoraFile:
@@ -216,10 +175,6 @@ def _opened(pin: _Pin) -> LoraFile:
 
 def _state(files: list[Path]) -> object:
     return [(each, identity_of(each)) for each in files]
-
-
-def _ending(path: Path) -> str:
-    return path.suffix.lower()
 
 
 def _file_in(path: Path) -> Path:

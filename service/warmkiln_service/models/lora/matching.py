@@ -5,15 +5,16 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from weakref import WeakKeyDictionary
 
 from torch import Size, Tensor
 
 from warmkiln.errors import FailedPreconditionError, quoted
 from warmkiln_service.models import accounting
-from warmkiln_service.models.lora import peft_settings
+from warmkiln_service.models.lora import lycoris, peft_settings
 from warmkiln_service.models.lora.aliases import Aliases
-from warmkiln_service.models.lora.changes import Change, Difference, LowRank
+from warmkiln_service.models.lora.changes import Change, Difference, LowRank, Product
 from warmkiln_service.models.lora.library import LoraFile
 from warmkiln_service.models.lora.names import layers_by_name, role_and_layer
 from warmkiln_service.models.lora.targets import Target
@@ -25,6 +26,7 @@ _KEY = re.compile(
     r"(?:(?:(?P<down>down|A)|(?P<up>up|B)|(?P<mid>mid))(?:\.\w+)??(?:\.weight)?(?<!\.bias)"
     r"|(?P<up_bias>B(?:\.\w+)?\.bias))"
     r"|(?P<alpha>alpha)|(?P<dora_scale>dora_scale)|(?P<lengths>lora_magnitude_vector(?:\.\w+){0,2})"
+    rf"|(?P<lycoris>{lycoris.PIECE})"
     r"|(?P<bias_diff>diff_b|b_norm|bias\.diff)|(?P<diff>(?:weight\.)?diff|w_norm))"
 )
 _PIECES = "down", "up", "mid", "up_bias", "alpha", "dora_scale", "lengths", "bias_diff", "diff"
@@ -107,8 +109,8 @@ class Layers:
         sizes = _sizes(self._parts[role], [name for name, _ in found])
         if len(changes := dict(found)) < len(found) or len(sizes) < len(found):
             return {}
-        has_more_rows = any(_has_more_rows(pieces, each) for each in targets[-1:])
-        if has_more_rows or not all(each.fits(sizes[name]) for name, each in changes.items()):
+        fits = all(each.fits(sizes[name]) for name, each in changes.items())
+        if not fits or any(_has_more_rows(pieces, each) for each in targets[-1:]):
             raise self._other_architecture(label, f"{quoted(key, 120)} has another size")
         return changes
 
@@ -127,7 +129,7 @@ def _by_layer(label: str, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Piec
         if not (found := _KEY.fullmatch(key)) or _INERT.search(key):
             unknown.append(key)
             continue
-        piece = next(name for name in _PIECES if found[name])
+        piece = found["lycoris"] or next(name for name in _PIECES if found[name])
         if (
             not (tensor.is_floating_point() or piece == "alpha")
             or not tensor.float().isfinite().all()
@@ -141,14 +143,17 @@ def _by_layer(label: str, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Piec
         pieces[piece] = tensor
     whole: dict[str, Pieces] = {key: each for key, each in grouped.items() if _is_whole(each)}
     if not whole:
-        is_lycoris = any("hada_w" in key or "lokr_w" in key for key in unknown)
-        kind = "is a LoHa or LoKr" if is_lycoris else "holds no LoRA weights"
         example = f" ({accounting.listed(unknown)})" if unknown else ""
-        raise FailedPreconditionError(f"{label} {kind}{example}: use a LoRA, LoCon or DoRA file")
+        raise FailedPreconditionError(
+            f"{label} holds no LoRA weights{example}: use a LoRA, LoCon, DoRA, LoHa or LoKr file"
+        )
     return whole, unknown + [key for key in grouped if key not in whole]
 
 
 def _is_whole(pieces: Pieces) -> bool:
+    if own := lycoris.own_pieces(pieces):
+        others = pieces.keys() - own.keys()
+        return lycoris.is_whole(own) and others <= {"alpha", "dora_scale", "bias_diff"}
     if pieces.keys() & {"down", "up", *_OF_A_PAIR}:
         return {"down", "up"} <= pieces.keys() and not {"dora_scale", "lengths"} <= pieces.keys()
     return pieces.keys() != {"alpha"}
@@ -168,9 +173,18 @@ def _changes_of(
         yield weight, LowRank(down, up, factor, pieces.get("mid"), *_lengths(pieces, target))
         if "up_bias" in pieces:
             yield bias, Difference(target.share_of(pieces["up_bias"]), factor)
+    if own := lycoris.own_pieces(pieces):
+        if not math.isfinite(factor := lycoris.factor(own, pieces.get("alpha"))):
+            raise ValueError("its alpha is not a number")
+        multiply = partial(_share_of_product, target)
+        yield weight, Product(own, multiply, factor, *_lengths(pieces, target))
     for piece, name in {"diff": weight, "bias_diff": bias}.items():
         if piece in pieces:
             yield name, Difference(target.share_of(pieces[piece]))
+
+
+def _share_of_product(target: Target, pieces: Pieces) -> Tensor:
+    return target.share_of(lycoris.multiplied(pieces))
 
 
 def _lengths(pieces: Pieces, target: Target) -> tuple[Tensor | None, int]:
@@ -186,7 +200,9 @@ def _lengths(pieces: Pieces, target: Target) -> tuple[Tensor | None, int]:
 
 
 def _has_more_rows(pieces: Pieces, last: Target) -> bool:
-    by_row = (pieces[name] for name in ("up", "diff", "bias_diff") if name in pieces)
+    by_row = [pieces[name] for name in ("up", "diff", "bias_diff") if name in pieces]
+    if last.rows is not None and (own := lycoris.own_pieces(pieces)):
+        by_row.append(lycoris.multiplied({n: each.float().to("meta") for n, each in own.items()}))
     return last.rows is not None and any(len(each) > last.rows.stop for each in by_row)
 
 

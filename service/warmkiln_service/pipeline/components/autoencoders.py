@@ -29,6 +29,20 @@ def latent_channels(config: Any) -> int:
     return int(config.get("z_dim") or config.latent_channels)
 
 
+def is_tiny(config: Any) -> bool:
+    """Of an AutoencoderTiny, which works on the denoiser's own scale and draws no sample."""
+    return "num_decoder_blocks" in config
+
+
+def _encode(vae: Any, inputs: Tensors) -> Tensors:
+    encoded = vae.encode(inputs["sample"])
+    return {"output": encoded.latents if is_tiny(vae.config) else encoded.latent_dist.parameters}
+
+
+def as_tiny_latents(outputs: Tensors) -> object:
+    return SimpleNamespace(latents=outputs["output"])
+
+
 def _sample(sample: Tensor, **options: object) -> Tensors:
     return {"sample": sample}
 
@@ -63,8 +77,8 @@ VAE_ENCODER = replace(
     VAE_DECODER,
     name="vae_encoder",
     method="encode",
-    run=lambda vae, inputs: {"output": vae.encode(inputs["sample"]).latent_dist.parameters},
-    blank=lambda config, inputs: _blank_latents(config, inputs, copies=2),
+    run=_encode,
+    blank=lambda config, inputs: _blank_latents(config, inputs, 1 if is_tiny(config) else 2),
     reply=lambda outputs: SimpleNamespace(
         latent_dist=DiagonalGaussianDistribution(outputs["output"])
     ),

@@ -17,10 +17,22 @@ from warmkiln_service.backends.base import Tensors
 from warmkiln_service.pipeline.components import Component, tensors_among
 from warmkiln_service.pipeline.shape import Shape
 
+VECTORS, IS_VECTOR = "vectors", "is_vector"
+
 
 def _encode(encoder: Any, inputs: Tensors, **options: bool) -> Any:
-    tokens = {name: tensor.long() for name, tensor in inputs.items() if name != "layer"}
-    return encoder(**tokens, **options)
+    """An embedding's vectors are inputs, so that it needs no engine or vocabulary of its own."""
+    tokens = {
+        name: inputs[name].long() for name in ("input_ids", "attention_mask") if name in inputs
+    }
+    if VECTORS not in inputs:
+        return encoder(**tokens, **options)
+
+    def with_vectors(table: Any, given: object, own: torch.Tensor) -> torch.Tensor:
+        return inputs[VECTORS].where(inputs[IS_VECTOR] > 0, own)
+
+    with encoder.get_input_embeddings().register_forward_hook(with_vectors):
+        return encoder(**tokens, **options)
 
 
 def _one_layer(encoder: Any, inputs: Tensors) -> Tensors:

@@ -1,8 +1,9 @@
 """UNets, and the ControlNets that steer them."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -13,6 +14,12 @@ from torch import Tensor
 from warmkiln_service.backends.base import Tensors
 from warmkiln_service.pipeline import deep_cache
 from warmkiln_service.pipeline.components import Component, for_each_row, tensors_among
+from warmkiln_service.pipeline.components.image_attention import (
+    KEYS,
+    MAX_IMAGE_PROMPTS,
+    VALUES,
+    attending,
+)
 
 _ADDED_CONDITIONS = ("text_embeds", "time_ids", "image_embeds")
 # Between engines they are NHWC, as the kernels make and want them.
@@ -70,6 +77,11 @@ def _arguments(inputs: Tensors) -> dict[str, Any]:
     return arguments | {"added_cond_kwargs": added or None}
 
 
+def _denoise(step: Callable[[Any, dict[str, Any]], Tensors], unet: Any, inputs: Tensors) -> Tensors:
+    with attending(unet, inputs):
+        return step(unet, _arguments({n: t for n, t in inputs.items() if n not in (KEYS, VALUES)}))
+
+
 def _blank_noise(config: Any, inputs: Tensors) -> Tensors:
     sample = inputs["sample"]
     rows, _, height, width = sample.shape
@@ -98,7 +110,7 @@ UNET_DENOISER = Component(
     kind=UNet2DConditionModel,
     stage="denoise",
     gather=_unet_inputs,
-    run=lambda unet, inputs: deep_cache.full_step(unet, _arguments(inputs)),
+    run=partial(_denoise, deep_cache.full_step),
     blank=_blank_noise,
     inert_config=("sample_size",),
     repeated=("sample", "timestep"),
@@ -106,17 +118,24 @@ UNET_DENOISER = Component(
 )
 UNET_SHALLOW_STEP = replace(
     UNET_DENOISER,
-    run=lambda unet, inputs: deep_cache.shallow_step(unet, _arguments(inputs)),
+    run=partial(_denoise, deep_cache.shallow_step),
     own_shape=lambda shape: shape,
     variant="shallow",
 )
-# By whether a ControlNet steers it, and whether it is shallow.
+
+
+def _step(controlled: bool, shallow: bool, image_prompts: int) -> Component:
+    plain = UNET_SHALLOW_STEP if shallow else UNET_DENOISER
+    words = "controlled" * controlled, plain.variant, image_prompts and f"images_{image_prompts}"
+    variant = "+".join(each for each in words if each)
+    return plain if variant == plain.variant else replace(plain, variant=variant)
+
+
+# By whether a ControlNet steers it, whether it is shallow, and its count of image prompts.
 UNET_STEPS = MappingProxyType(
     {
-        (False, False): UNET_DENOISER,
-        (False, True): UNET_SHALLOW_STEP,
-        (True, False): replace(UNET_DENOISER, variant="controlled"),
-        (True, True): replace(UNET_SHALLOW_STEP, variant="controlled+shallow"),
+        kind: _step(*kind)
+        for kind in itertools.product((False, True), (False, True), range(MAX_IMAGE_PROMPTS + 1))
     }
 )
 CONTROLNET = replace(

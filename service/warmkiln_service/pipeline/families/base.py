@@ -16,6 +16,7 @@ from warmkiln_service.pipeline.shape import Shape
 
 Task = Literal["text", "image", "inpaint", "edit"]
 PRIOR = "prior_"  # starts the name of each of a prior's parts
+ADD_ONS = "controlnet", "ip_adapter", "ip_image_encoder"  # parts that no checkpoint has
 TRUE_CFG = "true_cfg_scale"  # some pipelines' name for guidance against a negative prompt
 
 
@@ -107,6 +108,7 @@ class Family:
     fixed_options: Mapping[str, bool] = field(default_factory=dict)  # of the pipeline
     checkpoint_options: tuple[str, ...] = ()  # those that model_index.json may set
     takes_loras: bool = True
+    takes_image_prompts: bool = False
     rescales_guidance: bool = False
     signed_pipelines: tuple[Any, ...] = ()  # their tensors go from -1 to 1, and not from 0
     needs_range: bool = False  # it was trained in bf16, and may overflow fp16
@@ -131,7 +133,7 @@ class Family:
 
     @property
     def parts(self) -> dict[str, Any]:
-        kinds = {each.part: each.kind for each in self.components if each.name != "controlnet"}
+        kinds = {each.part: each.kind for each in self.components if each.part not in ADD_ONS}
         return {**self.other_parts, **kinds}
 
     def main_component(self, part: str) -> str:

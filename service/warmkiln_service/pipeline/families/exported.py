@@ -56,12 +56,13 @@ def _from_graphs(family: Family, readers: tuple[PromptEncoder, ...]) -> Family:
     return replace(
         family,
         name=f"{family.name}-onnx",
-        readers=readers,
+        readers=tuple(replace(each, takes_vectors=False) for each in readers),
         denoiser=replace(unets.UNET_DENOISER, run=_whole),
         decoder=replace(autoencoders.VAE_DECODER, run=_decode),
         more=(replace(autoencoders.VAE_ENCODER, run=_encode),),
         controlled={},
         takes_loras=False,
+        takes_image_prompts=False,
         runtime="onnxruntime",
     )
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers import CLIPImageProcessorPil, CLIPTokenizer
 
 from warmkiln_service.pipeline import schedulers
-from warmkiln_service.pipeline.components import autoencoders, encoders, unets
+from warmkiln_service.pipeline.components import adapters, autoencoders, encoders, unets
 from warmkiln_service.pipeline.families.base import Defaults, Family, Task, Traits, with_negative
 from warmkiln_service.pipeline.prompts import Encoded, PromptEncoder
 
@@ -89,10 +89,15 @@ STABLE_DIFFUSION = Family(
         "image": diffusers.StableDiffusionControlNetImg2ImgPipeline,
         "inpaint": diffusers.StableDiffusionControlNetInpaintPipeline,
     },
-    readers=(PromptEncoder("tokenizer", encoders.CLIP_TEXT, layer=0),),
+    readers=(PromptEncoder("tokenizer", encoders.CLIP_TEXT, layer=0, takes_vectors=True),),
     denoiser=unets.UNET_DENOISER,
     decoder=autoencoders.VAE_DECODER,
-    more=(*unets.UNET_STEPS.values(), unets.CONTROLNET, autoencoders.VAE_ENCODER),
+    more=(
+        *unets.UNET_STEPS.values(),
+        unets.CONTROLNET,
+        *adapters.COMPONENTS,
+        autoencoders.VAE_ENCODER,
+    ),
     other_parts={
         "tokenizer": CLIPTokenizer,
         "safety_checker": StableDiffusionSafetyChecker,
@@ -103,6 +108,7 @@ STABLE_DIFFUSION = Family(
     misfit=_misfit,
     conditions=lambda context: with_negative(context, _embed),
     schedulers=schedulers.NAMES,
+    takes_image_prompts=True,
     rescales_guidance=True,
     fixed_options={"requires_safety_checker": False},
 )
@@ -125,8 +131,8 @@ STABLE_DIFFUSION_XL = replace(
         "inpaint": diffusers.StableDiffusionXLControlNetInpaintPipeline,
     },
     readers=(
-        PromptEncoder("tokenizer", encoders.SDXL_TEXT, layer=1),
-        PromptEncoder("tokenizer_2", encoders.SDXL_TEXT_2, layer=1),
+        PromptEncoder("tokenizer", encoders.SDXL_TEXT, layer=1, takes_vectors=True),
+        PromptEncoder("tokenizer_2", encoders.SDXL_TEXT_2, layer=1, takes_vectors=True),
     ),
     other_parts={"tokenizer": CLIPTokenizer, "tokenizer_2": CLIPTokenizer},
     optional=(("text_encoder", "tokenizer"),),  # the refiner has only the second

@@ -12,7 +12,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file warmkiln/v1/inference.proto.
  */
 export const file_warmkiln_v1_inference: GenFile = /*@__PURE__*/
-  fileDesc("Cht3YXJta2lsbi92MS9pbmZlcmVuY2UucHJvdG8SC3dhcm1raWxuLnYxIt4HCg9HZW5lcmF0ZVJlcXVlc3QSDQoFbW9kZWwYASABKAkSDgoGcHJvbXB0GAIgASgJEhcKD25lZ2F0aXZlX3Byb21wdBgDIAEoCRISCgptb2RlbF9oYXNoGAQgASgJEg0KBXdpZHRoGAUgASgFEg4KBmhlaWdodBgGIAEoBRISCgpiYXRjaF9zaXplGAcgASgFEg0KBXN0ZXBzGAggASgFEhsKDmd1aWRhbmNlX3NjYWxlGAkgASgBSACIAQESEQoEc2VlZBgKIAEoBEgBiAEBEhEKCXNjaGVkdWxlchgLIAEoCRIsCgttaXNzX3BvbGljeRgMIAEoDjIXLndhcm1raWxuLnYxLk1pc3NQb2xpY3kSLgoMaW1hZ2VfZm9ybWF0GA0gASgOMhgud2FybWtpbG4udjEuSW1hZ2VGb3JtYXQSGwoTZGVlcF9jYWNoZV9pbnRlcnZhbBgOIAEoBRIgCgVsb3JhcxgPIAMoCzIRLndhcm1raWxuLnYxLkxvcmESEgoKaW5pdF9pbWFnZRgQIAEoDBISCgptYXNrX2ltYWdlGBEgASgMEhUKCHN0cmVuZ3RoGBIgASgBSAKIAQESJgoIY29udHJvbHMYEyADKAsyFC53YXJta2lsbi52MS5Db250cm9sEiEKBWhpcmVzGBQgASgLMhIud2FybWtpbG4udjEuSGlyZXMSJQoHcmVmaW5lchgVIAEoCzIULndhcm1raWxuLnYxLlJlZmluZXISCwoDdmFlGBYgASgJEhEKCWNsaXBfc2tpcBgXIAEoBRITCgtwcmlvcl9zdGVwcxgYIAEoBRIaCg1rZWVwX3VubWFza2VkGBkgASgISAOIAQESEQoJbWFza19ibHVyGBogASgFEhUKCHBuZ190ZXh0GBsgASgISASIAQESGAoQdGltZXN0ZXBfc3BhY2luZxgcIAEoCRIdChBndWlkYW5jZV9yZXNjYWxlGB0gASgBSAWIAQESFQoNc2tpcF9kZWZhdWx0cxgeIAMoCRIuCgxtYXNrX3JlYWRpbmcYHyABKA4yGC53YXJta2lsbi52MS5NYXNrUmVhZGluZxIYChByZWZlcmVuY2VfaW1hZ2VzGCAgAygMEiEKFHN0ZXBfY2FjaGVfdGhyZXNob2xkGCEgASgBSAaIAQFCEQoPX2d1aWRhbmNlX3NjYWxlQgcKBV9zZWVkQgsKCV9zdHJlbmd0aEIQCg5fa2VlcF91bm1hc2tlZEILCglfcG5nX3RleHRCEwoRX2d1aWRhbmNlX3Jlc2NhbGVCFwoVX3N0ZXBfY2FjaGVfdGhyZXNob2xkImoKBExvcmESDAoEbmFtZRgBIAEoCRISCgVzY2FsZRgCIAEoAUgAiAEBEh8KEnRleHRfZW5jb2Rlcl9zY2FsZRgDIAEoAUgBiAEBQggKBl9zY2FsZUIVChNfdGV4dF9lbmNvZGVyX3NjYWxlIkQKB0NvbnRyb2wSDAoEbmFtZRgBIAEoCRINCgVpbWFnZRgCIAEoDBISCgVzY2FsZRgDIAEoAUgAiAEBQggKBl9zY2FsZSJoCgVIaXJlcxINCgVzY2FsZRgBIAEoARINCgV3aWR0aBgCIAEoBRIOCgZoZWlnaHQYAyABKAUSDQoFc3RlcHMYBCABKAUSFQoIc3RyZW5ndGgYBSABKAFIAIgBAUILCglfc3RyZW5ndGgiNgoHUmVmaW5lchINCgVtb2RlbBgBIAEoCRISCgVzdGFydBgCIAEoAUgAiAEBQggKBl9zdGFydCJ6CgVJbWFnZRIMCgRkYXRhGAEgASgMEhEKCW1pbWVfdHlwZRgCIAEoCRINCgV3aWR0aBgDIAEoBRIOCgZoZWlnaHQYBCABKAUSDAoEc2VlZBgFIAEoBBIjCgZzYWZldHkYBiABKA4yEy53YXJta2lsbi52MS5TYWZldHkipQIKB1RpbWluZ3MSFQoNdG90YWxfc2Vjb25kcxgBIAEoARIVCg1xdWV1ZV9zZWNvbmRzGAIgASgBEhoKEm1vZGVsX2xvYWRfc2Vjb25kcxgDIAEoARIcChRlbmdpbmVfZmV0Y2hfc2Vjb25kcxgEIAEoARIcChRjb21waWxlX3dhaXRfc2Vjb25kcxgFIAEoARIUCgxiaW5kX3NlY29uZHMYBiABKAESFwoPb2ZmbG9hZF9zZWNvbmRzGAcgASgBEhQKDHRleHRfc2Vjb25kcxgIIAEoARIXCg9kZW5vaXNlX3NlY29uZHMYCSABKAESFgoOZGVjb2RlX3NlY29uZHMYCiABKAESHgoWaW1hZ2VfZW5jb2Rpbmdfc2Vjb25kcxgLIAEoASLfAgoQR2VuZXJhdGVSZXNwb25zZRIiCgZpbWFnZXMYASADKAsyEi53YXJta2lsbi52MS5JbWFnZRInCgdlbmdpbmVzGAIgAygLMhYud2FybWtpbG4udjEuRW5naW5lVXNlEiUKB3RpbWluZ3MYAyABKAsyFC53YXJta2lsbi52MS5UaW1pbmdzEhAKCHdhcm5pbmdzGAQgAygJEhIKCnJlcXVlc3RfaWQYBSABKAkSDwoHcmVwbGljYRgGIAEoCRISCgptb2RlbF9oYXNoGAcgASgJEkIKC2xvcmFfaGFzaGVzGAggAygLMi0ud2FybWtpbG4udjEuR2VuZXJhdGVSZXNwb25zZS5Mb3JhSGFzaGVzRW50cnkSFQoNc2tpcHBlZF9zdGVwcxgJIAEoARoxCg9Mb3JhSGFzaGVzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ASILCglIZWFydGJlYXQiXQoVR2VuZXJhdGVTdHJlYW1SZXF1ZXN0Ei0KB3JlcXVlc3QYASABKAsyHC53YXJta2lsbi52MS5HZW5lcmF0ZVJlcXVlc3QSFQoNcHJldmlld19ldmVyeRgCIAEoBSL4BAoWR2VuZXJhdGVTdHJlYW1SZXNwb25zZRI8CgZxdWV1ZWQYASABKAsyKi53YXJta2lsbi52MS5HZW5lcmF0ZVN0cmVhbVJlc3BvbnNlLlF1ZXVlZEgAEi4KCWNvbXBpbGluZxgCIAEoCzIZLndhcm1raWxuLnYxLkVuZ2luZVN0YXR1c0gAEjgKBHN0ZXAYAyABKAsyKC53YXJta2lsbi52MS5HZW5lcmF0ZVN0cmVhbVJlc3BvbnNlLlN0ZXBIABI+CgdwcmV2aWV3GAQgASgLMisud2FybWtpbG4udjEuR2VuZXJhdGVTdHJlYW1SZXNwb25zZS5QcmV2aWV3SAASRQoLaW1hZ2VfY2h1bmsYBSABKAsyLi53YXJta2lsbi52MS5HZW5lcmF0ZVN0cmVhbVJlc3BvbnNlLkltYWdlQ2h1bmtIABItCgRkb25lGAYgASgLMh0ud2FybWtpbG4udjEuR2VuZXJhdGVSZXNwb25zZUgAEisKCWhlYXJ0YmVhdBgHIAEoCzIWLndhcm1raWxuLnYxLkhlYXJ0YmVhdEgAGhcKBlF1ZXVlZBINCgVhaGVhZBgBIAEoBRo2CgRTdGVwEgwKBHN0ZXAYASABKAUSDQoFdG90YWwYAiABKAUSEQoJcGFzc19uYW1lGAMgASgJGk4KB1ByZXZpZXcSDAoEc3RlcBgBIAEoBRIiCgZpbWFnZXMYAiADKAsyEi53YXJta2lsbi52MS5JbWFnZRIRCglwYXNzX25hbWUYAyABKAkaKQoKSW1hZ2VDaHVuaxINCgVpbmRleBgBIAEoBRIMCgRkYXRhGAIgASgMQgcKBWV2ZW50IsABCg5Db21waWxlUmVxdWVzdBINCgVtb2RlbBgBIAEoCRIiCgZzaGFwZXMYAiADKAsyEi53YXJta2lsbi52MS5TaGFwZRIuCghyZXF1ZXN0cxgDIAMoCzIcLndhcm1raWxuLnYxLkdlbmVyYXRlUmVxdWVzdBISCgpjb21wb25lbnRzGAQgAygJEg8KB2RyeV9ydW4YBSABKAgSJgoIcHJvZmlsZXMYBiADKAsyFC53YXJta2lsbi52MS5Qcm9maWxlIrMBCg9Db21waWxlUmVzcG9uc2USLQoIcHJvZ3Jlc3MYASABKAsyGS53YXJta2lsbi52MS5FbmdpbmVTdGF0dXNIABIoCgZlbmdpbmUYAiABKAsyFi53YXJta2lsbi52MS5FbmdpbmVVc2VIABIRCgd3YXJuaW5nGAMgASgJSAASKwoJaGVhcnRiZWF0GAQgASgLMhYud2FybWtpbG4udjEuSGVhcnRiZWF0SABCBwoFZXZlbnQiDwoNUmVsb2FkUmVxdWVzdCJuCgZDaGFuZ2USDAoEa2luZBgBIAEoCRIMCgRuYW1lGAIgASgJEisKB291dGNvbWUYAyABKA4yGi53YXJta2lsbi52MS5DaGFuZ2VPdXRjb21lEgwKBGhhc2gYBCABKAkSDQoFZXJyb3IYBSABKAkirwEKDlJlbG9hZFJlc3BvbnNlEi0KCHByb2dyZXNzGAEgASgLMhkud2FybWtpbG4udjEuRW5naW5lU3RhdHVzSAASJQoGY2hhbmdlGAIgASgLMhMud2FybWtpbG4udjEuQ2hhbmdlSAASEQoHd2FybmluZxgDIAEoCUgAEisKCWhlYXJ0YmVhdBgEIAEoCzIWLndhcm1raWxuLnYxLkhlYXJ0YmVhdEgAQgcKBWV2ZW50IhMKEUxpc3RNb2RlbHNSZXF1ZXN0Iq0ECgVNb2RlbBIMCgRuYW1lGAEgASgJEhIKCm1vZGVsX2hhc2gYAiABKAkSDgoGZmFtaWx5GAMgASgJEi0KCGRlZmF1bHRzGAQgASgLMhsud2FybWtpbG4udjEuTW9kZWwuRGVmYXVsdHMSFQoNc2l6ZV9tdWx0aXBsZRgFIAEoBRISCgpzY2hlZHVsZXJzGAYgAygJEhIKCmNvbXBvbmVudHMYByADKAkSDQoFdGFza3MYCCADKAkSEwoLdGFrZXNfbG9yYXMYCSABKAgSDAoEdmFlcxgKIAMoCRITCgtjb250cm9sbmV0cxgLIAMoCRIaChJoYXNfc2FmZXR5X2NoZWNrZXIYDCABKAgSHAoUbWF4X3JlZmVyZW5jZV9pbWFnZXMYDSABKAUaggIKCERlZmF1bHRzEg0KBXdpZHRoGAEgASgFEg4KBmhlaWdodBgCIAEoBRINCgVzdGVwcxgDIAEoBRIWCg5ndWlkYW5jZV9zY2FsZRgEIAEoARIRCglzY2hlZHVsZXIYBSABKAkSFwoPbmVnYXRpdmVfcHJvbXB0GAYgASgJEhEKCWNsaXBfc2tpcBgHIAEoBRITCgtwcmlvcl9zdGVwcxgIIAEoBRIVCg1rZWVwX3VubWFza2VkGAkgASgIEhEKCW1hc2tfYmx1chgKIAEoBRIYChB0aW1lc3RlcF9zcGFjaW5nGAsgASgJEhgKEGd1aWRhbmNlX3Jlc2NhbGUYDCABKAEiOAoLTG9hZEZhaWx1cmUSDAoEa2luZBgBIAEoCRIMCgRuYW1lGAIgASgJEg0KBWVycm9yGAMgASgJInMKEkxpc3RNb2RlbHNSZXNwb25zZRIiCgZtb2RlbHMYASADKAsyEi53YXJta2lsbi52MS5Nb2RlbBINCgVsb3JhcxgCIAMoCRIqCghmYWlsdXJlcxgDIAMoCzIYLndhcm1raWxuLnYxLkxvYWRGYWlsdXJlIhQKEkxpc3RFbmdpbmVzUmVxdWVzdCJBChNMaXN0RW5naW5lc1Jlc3BvbnNlEioKB2VuZ2luZXMYASADKAsyGS53YXJta2lsbi52MS5FbmdpbmVTdGF0dXMiFgoUR2V0U2VydmVySW5mb1JlcXVlc3QiaAoISGFyZHdhcmUSDgoGZGV2aWNlGAEgASgJEgwKBG5hbWUYAiABKAkSFwoPaW5zdHJ1Y3Rpb25fc2V0GAMgASgJEg8KB3RocmVhZHMYBCABKAUSFAoMbWVtb3J5X2J5dGVzGAUgASgDIlAKC0JhY2tlbmRJbmZvEgwKBG5hbWUYASABKAkSEQoJY2FuX2J1aWxkGAIgASgIEhAKCGNhbl9sb2FkGAMgASgIEg4KBnJlYXNvbhgEIAEoCSJICgxNZW1vcnlCdWRnZXQSDgoGZGV2aWNlGAEgASgJEhQKDGJ1ZGdldF9ieXRlcxgCIAEoAxISCgp1c2VkX2J5dGVzGAMgASgDIngKCFJlc2lkZW50Eg0KBW1vZGVsGAEgASgJEgwKBHBhcnQYAiABKAkSDAoEa2luZBgDIAEoCRINCgVsb3JhcxgEIAMoCRIOCgZkZXZpY2UYBSABKAkSEgoKc2l6ZV9ieXRlcxgGIAEoAxIOCgZpbl91c2UYByABKAgiiAMKFUdldFNlcnZlckluZm9SZXNwb25zZRIPCgd2ZXJzaW9uGAEgASgJEg8KB3JlcGxpY2EYAiABKAkSJwoIaGFyZHdhcmUYAyABKAsyFS53YXJta2lsbi52MS5IYXJkd2FyZRI+CgZsaW1pdHMYBCADKAsyLi53YXJta2lsbi52MS5HZXRTZXJ2ZXJJbmZvUmVzcG9uc2UuTGltaXRzRW50cnkSKgoIYmFja2VuZHMYBSADKAsyGC53YXJta2lsbi52MS5CYWNrZW5kSW5mbxIPCgdiYWNrZW5kGAYgASgJEhEKCXByZWNpc2lvbhgHIAEoCRIQCghwcm9ibGVtcxgIIAMoCRIpCgZtZW1vcnkYCSADKAsyGS53YXJta2lsbi52MS5NZW1vcnlCdWRnZXQSKAoJcmVzaWRlbnRzGAogAygLMhUud2FybWtpbG4udjEuUmVzaWRlbnQaLQoLTGltaXRzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgDOgI4ASpsCgpNaXNzUG9saWN5EhsKF01JU1NfUE9MSUNZX1VOU1BFQ0lGSUVEEAASFQoRTUlTU19QT0xJQ1lfRUFHRVIQARIUChBNSVNTX1BPTElDWV9XQUlUEAISFAoQTUlTU19QT0xJQ1lfRkFJTBADKm8KC0ltYWdlRm9ybWF0EhwKGElNQUdFX0ZPUk1BVF9VTlNQRUNJRklFRBAAEhQKEElNQUdFX0ZPUk1BVF9QTkcQARIVChFJTUFHRV9GT1JNQVRfSlBFRxACEhUKEUlNQUdFX0ZPUk1BVF9XRUJQEAMqYQoLTWFza1JlYWRpbmcSHAoYTUFTS19SRUFESU5HX1VOU1BFQ0lGSUVEEAASFgoSTUFTS19SRUFESU5HX1dISVRFEAESHAoYTUFTS19SRUFESU5HX1RSQU5TUEFSRU5UEAIqRwoGU2FmZXR5EhYKElNBRkVUWV9VTlNQRUNJRklFRBAAEhEKDVNBRkVUWV9QQVNTRUQQARISCg5TQUZFVFlfQkxPQ0tFRBACKroBCg1DaGFuZ2VPdXRjb21lEh4KGkNIQU5HRV9PVVRDT01FX1VOU1BFQ0lGSUVEEAASHAoYQ0hBTkdFX09VVENPTUVfVU5DSEFOR0VEEAESGAoUQ0hBTkdFX09VVENPTUVfQURERUQQAhIaChZDSEFOR0VfT1VUQ09NRV9VUERBVEVEEAMSGgoWQ0hBTkdFX09VVENPTUVfUkVNT1ZFRBAEEhkKFUNIQU5HRV9PVVRDT01FX0ZBSUxFRBAFMr4EChBJbmZlcmVuY2VTZXJ2aWNlEkcKCEdlbmVyYXRlEhwud2FybWtpbG4udjEuR2VuZXJhdGVSZXF1ZXN0Gh0ud2FybWtpbG4udjEuR2VuZXJhdGVSZXNwb25zZRJbCg5HZW5lcmF0ZVN0cmVhbRIiLndhcm1raWxuLnYxLkdlbmVyYXRlU3RyZWFtUmVxdWVzdBojLndhcm1raWxuLnYxLkdlbmVyYXRlU3RyZWFtUmVzcG9uc2UwARJGCgdDb21waWxlEhsud2FybWtpbG4udjEuQ29tcGlsZVJlcXVlc3QaHC53YXJta2lsbi52MS5Db21waWxlUmVzcG9uc2UwARJDCgZSZWxvYWQSGi53YXJta2lsbi52MS5SZWxvYWRSZXF1ZXN0Ghsud2FybWtpbG4udjEuUmVsb2FkUmVzcG9uc2UwARJNCgpMaXN0TW9kZWxzEh4ud2FybWtpbG4udjEuTGlzdE1vZGVsc1JlcXVlc3QaHy53YXJta2lsbi52MS5MaXN0TW9kZWxzUmVzcG9uc2USUAoLTGlzdEVuZ2luZXMSHy53YXJta2lsbi52MS5MaXN0RW5naW5lc1JlcXVlc3QaIC53YXJta2lsbi52MS5MaXN0RW5naW5lc1Jlc3BvbnNlElYKDUdldFNlcnZlckluZm8SIS53YXJta2lsbi52MS5HZXRTZXJ2ZXJJbmZvUmVxdWVzdBoiLndhcm1raWxuLnYxLkdldFNlcnZlckluZm9SZXNwb25zZUJcCg9kZXYud2FybWtpbG4udjFCDkluZmVyZW5jZVByb3RvUAFaKXdhcm1raWxuL2NsaWVudHMvZ28vd2FybWtpbG52MTt3YXJta2lsbnYxqgILV2FybWtpbG4uVjFiBnByb3RvMw", [file_warmkiln_v1_engine]);
+  fileDesc("Cht3YXJta2lsbi92MS9pbmZlcmVuY2UucHJvdG8SC3dhcm1raWxuLnYxIsEICg9HZW5lcmF0ZVJlcXVlc3QSDQoFbW9kZWwYASABKAkSDgoGcHJvbXB0GAIgASgJEhcKD25lZ2F0aXZlX3Byb21wdBgDIAEoCRISCgptb2RlbF9oYXNoGAQgASgJEg0KBXdpZHRoGAUgASgFEg4KBmhlaWdodBgGIAEoBRISCgpiYXRjaF9zaXplGAcgASgFEg0KBXN0ZXBzGAggASgFEhsKDmd1aWRhbmNlX3NjYWxlGAkgASgBSACIAQESEQoEc2VlZBgKIAEoBEgBiAEBEhEKCXNjaGVkdWxlchgLIAEoCRIsCgttaXNzX3BvbGljeRgMIAEoDjIXLndhcm1raWxuLnYxLk1pc3NQb2xpY3kSLgoMaW1hZ2VfZm9ybWF0GA0gASgOMhgud2FybWtpbG4udjEuSW1hZ2VGb3JtYXQSGwoTZGVlcF9jYWNoZV9pbnRlcnZhbBgOIAEoBRIgCgVsb3JhcxgPIAMoCzIRLndhcm1raWxuLnYxLkxvcmESEgoKaW5pdF9pbWFnZRgQIAEoDBISCgptYXNrX2ltYWdlGBEgASgMEhUKCHN0cmVuZ3RoGBIgASgBSAKIAQESJgoIY29udHJvbHMYEyADKAsyFC53YXJta2lsbi52MS5Db250cm9sEiEKBWhpcmVzGBQgASgLMhIud2FybWtpbG4udjEuSGlyZXMSJQoHcmVmaW5lchgVIAEoCzIULndhcm1raWxuLnYxLlJlZmluZXISCwoDdmFlGBYgASgJEhEKCWNsaXBfc2tpcBgXIAEoBRITCgtwcmlvcl9zdGVwcxgYIAEoBRIaCg1rZWVwX3VubWFza2VkGBkgASgISAOIAQESEQoJbWFza19ibHVyGBogASgFEhUKCHBuZ190ZXh0GBsgASgISASIAQESGAoQdGltZXN0ZXBfc3BhY2luZxgcIAEoCRIdChBndWlkYW5jZV9yZXNjYWxlGB0gASgBSAWIAQESFQoNc2tpcF9kZWZhdWx0cxgeIAMoCRIuCgxtYXNrX3JlYWRpbmcYHyABKA4yGC53YXJta2lsbi52MS5NYXNrUmVhZGluZxIYChByZWZlcmVuY2VfaW1hZ2VzGCAgAygMEiEKFHN0ZXBfY2FjaGVfdGhyZXNob2xkGCEgASgBSAaIAQESMAoNcHJvbXB0X3N5bnRheBgiIAEoDjIZLndhcm1raWxuLnYxLlByb21wdFN5bnRheBIvCg1pbWFnZV9wcm9tcHRzGCMgAygLMhgud2FybWtpbG4udjEuSW1hZ2VQcm9tcHRCEQoPX2d1aWRhbmNlX3NjYWxlQgcKBV9zZWVkQgsKCV9zdHJlbmd0aEIQCg5fa2VlcF91bm1hc2tlZEILCglfcG5nX3RleHRCEwoRX2d1aWRhbmNlX3Jlc2NhbGVCFwoVX3N0ZXBfY2FjaGVfdGhyZXNob2xkIkgKC0ltYWdlUHJvbXB0EgwKBG5hbWUYASABKAkSDQoFaW1hZ2UYAiABKAwSEgoFc2NhbGUYAyABKAFIAIgBAUIICgZfc2NhbGUiagoETG9yYRIMCgRuYW1lGAEgASgJEhIKBXNjYWxlGAIgASgBSACIAQESHwoSdGV4dF9lbmNvZGVyX3NjYWxlGAMgASgBSAGIAQFCCAoGX3NjYWxlQhUKE190ZXh0X2VuY29kZXJfc2NhbGUiRAoHQ29udHJvbBIMCgRuYW1lGAEgASgJEg0KBWltYWdlGAIgASgMEhIKBXNjYWxlGAMgASgBSACIAQFCCAoGX3NjYWxlImgKBUhpcmVzEg0KBXNjYWxlGAEgASgBEg0KBXdpZHRoGAIgASgFEg4KBmhlaWdodBgDIAEoBRINCgVzdGVwcxgEIAEoBRIVCghzdHJlbmd0aBgFIAEoAUgAiAEBQgsKCV9zdHJlbmd0aCI2CgdSZWZpbmVyEg0KBW1vZGVsGAEgASgJEhIKBXN0YXJ0GAIgASgBSACIAQFCCAoGX3N0YXJ0InoKBUltYWdlEgwKBGRhdGEYASABKAwSEQoJbWltZV90eXBlGAIgASgJEg0KBXdpZHRoGAMgASgFEg4KBmhlaWdodBgEIAEoBRIMCgRzZWVkGAUgASgEEiMKBnNhZmV0eRgGIAEoDjITLndhcm1raWxuLnYxLlNhZmV0eSKlAgoHVGltaW5ncxIVCg10b3RhbF9zZWNvbmRzGAEgASgBEhUKDXF1ZXVlX3NlY29uZHMYAiABKAESGgoSbW9kZWxfbG9hZF9zZWNvbmRzGAMgASgBEhwKFGVuZ2luZV9mZXRjaF9zZWNvbmRzGAQgASgBEhwKFGNvbXBpbGVfd2FpdF9zZWNvbmRzGAUgASgBEhQKDGJpbmRfc2Vjb25kcxgGIAEoARIXCg9vZmZsb2FkX3NlY29uZHMYByABKAESFAoMdGV4dF9zZWNvbmRzGAggASgBEhcKD2Rlbm9pc2Vfc2Vjb25kcxgJIAEoARIWCg5kZWNvZGVfc2Vjb25kcxgKIAEoARIeChZpbWFnZV9lbmNvZGluZ19zZWNvbmRzGAsgASgBItIEChBHZW5lcmF0ZVJlc3BvbnNlEiIKBmltYWdlcxgBIAMoCzISLndhcm1raWxuLnYxLkltYWdlEicKB2VuZ2luZXMYAiADKAsyFi53YXJta2lsbi52MS5FbmdpbmVVc2USJQoHdGltaW5ncxgDIAEoCzIULndhcm1raWxuLnYxLlRpbWluZ3MSEAoId2FybmluZ3MYBCADKAkSEgoKcmVxdWVzdF9pZBgFIAEoCRIPCgdyZXBsaWNhGAYgASgJEhIKCm1vZGVsX2hhc2gYByABKAkSQgoLbG9yYV9oYXNoZXMYCCADKAsyLS53YXJta2lsbi52MS5HZW5lcmF0ZVJlc3BvbnNlLkxvcmFIYXNoZXNFbnRyeRIVCg1za2lwcGVkX3N0ZXBzGAkgASgBEjAKDXByb21wdF9zeW50YXgYCiABKA4yGS53YXJta2lsbi52MS5Qcm9tcHRTeW50YXgSOQoWbmVnYXRpdmVfcHJvbXB0X3N5bnRheBgLIAEoDjIZLndhcm1raWxuLnYxLlByb21wdFN5bnRheBJMChBlbWJlZGRpbmdfaGFzaGVzGAwgAygLMjIud2FybWtpbG4udjEuR2VuZXJhdGVSZXNwb25zZS5FbWJlZGRpbmdIYXNoZXNFbnRyeRoxCg9Mb3JhSGFzaGVzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ARo2ChRFbWJlZGRpbmdIYXNoZXNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBIgsKCUhlYXJ0YmVhdCJdChVHZW5lcmF0ZVN0cmVhbVJlcXVlc3QSLQoHcmVxdWVzdBgBIAEoCzIcLndhcm1raWxuLnYxLkdlbmVyYXRlUmVxdWVzdBIVCg1wcmV2aWV3X2V2ZXJ5GAIgASgFIvgEChZHZW5lcmF0ZVN0cmVhbVJlc3BvbnNlEjwKBnF1ZXVlZBgBIAEoCzIqLndhcm1raWxuLnYxLkdlbmVyYXRlU3RyZWFtUmVzcG9uc2UuUXVldWVkSAASLgoJY29tcGlsaW5nGAIgASgLMhkud2FybWtpbG4udjEuRW5naW5lU3RhdHVzSAASOAoEc3RlcBgDIAEoCzIoLndhcm1raWxuLnYxLkdlbmVyYXRlU3RyZWFtUmVzcG9uc2UuU3RlcEgAEj4KB3ByZXZpZXcYBCABKAsyKy53YXJta2lsbi52MS5HZW5lcmF0ZVN0cmVhbVJlc3BvbnNlLlByZXZpZXdIABJFCgtpbWFnZV9jaHVuaxgFIAEoCzIuLndhcm1raWxuLnYxLkdlbmVyYXRlU3RyZWFtUmVzcG9uc2UuSW1hZ2VDaHVua0gAEi0KBGRvbmUYBiABKAsyHS53YXJta2lsbi52MS5HZW5lcmF0ZVJlc3BvbnNlSAASKwoJaGVhcnRiZWF0GAcgASgLMhYud2FybWtpbG4udjEuSGVhcnRiZWF0SAAaFwoGUXVldWVkEg0KBWFoZWFkGAEgASgFGjYKBFN0ZXASDAoEc3RlcBgBIAEoBRINCgV0b3RhbBgCIAEoBRIRCglwYXNzX25hbWUYAyABKAkaTgoHUHJldmlldxIMCgRzdGVwGAEgASgFEiIKBmltYWdlcxgCIAMoCzISLndhcm1raWxuLnYxLkltYWdlEhEKCXBhc3NfbmFtZRgDIAEoCRopCgpJbWFnZUNodW5rEg0KBWluZGV4GAEgASgFEgwKBGRhdGEYAiABKAxCBwoFZXZlbnQiwAEKDkNvbXBpbGVSZXF1ZXN0Eg0KBW1vZGVsGAEgASgJEiIKBnNoYXBlcxgCIAMoCzISLndhcm1raWxuLnYxLlNoYXBlEi4KCHJlcXVlc3RzGAMgAygLMhwud2FybWtpbG4udjEuR2VuZXJhdGVSZXF1ZXN0EhIKCmNvbXBvbmVudHMYBCADKAkSDwoHZHJ5X3J1bhgFIAEoCBImCghwcm9maWxlcxgGIAMoCzIULndhcm1raWxuLnYxLlByb2ZpbGUiswEKD0NvbXBpbGVSZXNwb25zZRItCghwcm9ncmVzcxgBIAEoCzIZLndhcm1raWxuLnYxLkVuZ2luZVN0YXR1c0gAEigKBmVuZ2luZRgCIAEoCzIWLndhcm1raWxuLnYxLkVuZ2luZVVzZUgAEhEKB3dhcm5pbmcYAyABKAlIABIrCgloZWFydGJlYXQYBCABKAsyFi53YXJta2lsbi52MS5IZWFydGJlYXRIAEIHCgVldmVudCIPCg1SZWxvYWRSZXF1ZXN0Im4KBkNoYW5nZRIMCgRraW5kGAEgASgJEgwKBG5hbWUYAiABKAkSKwoHb3V0Y29tZRgDIAEoDjIaLndhcm1raWxuLnYxLkNoYW5nZU91dGNvbWUSDAoEaGFzaBgEIAEoCRINCgVlcnJvchgFIAEoCSKvAQoOUmVsb2FkUmVzcG9uc2USLQoIcHJvZ3Jlc3MYASABKAsyGS53YXJta2lsbi52MS5FbmdpbmVTdGF0dXNIABIlCgZjaGFuZ2UYAiABKAsyEy53YXJta2lsbi52MS5DaGFuZ2VIABIRCgd3YXJuaW5nGAMgASgJSAASKwoJaGVhcnRiZWF0GAQgASgLMhYud2FybWtpbG4udjEuSGVhcnRiZWF0SABCBwoFZXZlbnQiEwoRTGlzdE1vZGVsc1JlcXVlc3QiwgQKBU1vZGVsEgwKBG5hbWUYASABKAkSEgoKbW9kZWxfaGFzaBgCIAEoCRIOCgZmYW1pbHkYAyABKAkSLQoIZGVmYXVsdHMYBCABKAsyGy53YXJta2lsbi52MS5Nb2RlbC5EZWZhdWx0cxIVCg1zaXplX211bHRpcGxlGAUgASgFEhIKCnNjaGVkdWxlcnMYBiADKAkSEgoKY29tcG9uZW50cxgHIAMoCRINCgV0YXNrcxgIIAMoCRITCgt0YWtlc19sb3JhcxgJIAEoCBIMCgR2YWVzGAogAygJEhMKC2NvbnRyb2xuZXRzGAsgAygJEhoKEmhhc19zYWZldHlfY2hlY2tlchgMIAEoCBIcChRtYXhfcmVmZXJlbmNlX2ltYWdlcxgNIAEoBRITCgtpcF9hZGFwdGVycxgOIAMoCRqCAgoIRGVmYXVsdHMSDQoFd2lkdGgYASABKAUSDgoGaGVpZ2h0GAIgASgFEg0KBXN0ZXBzGAMgASgFEhYKDmd1aWRhbmNlX3NjYWxlGAQgASgBEhEKCXNjaGVkdWxlchgFIAEoCRIXCg9uZWdhdGl2ZV9wcm9tcHQYBiABKAkSEQoJY2xpcF9za2lwGAcgASgFEhMKC3ByaW9yX3N0ZXBzGAggASgFEhUKDWtlZXBfdW5tYXNrZWQYCSABKAgSEQoJbWFza19ibHVyGAogASgFEhgKEHRpbWVzdGVwX3NwYWNpbmcYCyABKAkSGAoQZ3VpZGFuY2VfcmVzY2FsZRgMIAEoASI4CgtMb2FkRmFpbHVyZRIMCgRraW5kGAEgASgJEgwKBG5hbWUYAiABKAkSDQoFZXJyb3IYAyABKAkinAEKEkxpc3RNb2RlbHNSZXNwb25zZRIiCgZtb2RlbHMYASADKAsyEi53YXJta2lsbi52MS5Nb2RlbBINCgVsb3JhcxgCIAMoCRIqCghmYWlsdXJlcxgDIAMoCzIYLndhcm1raWxuLnYxLkxvYWRGYWlsdXJlEhMKC2NoZWNrcG9pbnRzGAQgAygJEhIKCmVtYmVkZGluZ3MYBSADKAkiFAoSTGlzdEVuZ2luZXNSZXF1ZXN0IkEKE0xpc3RFbmdpbmVzUmVzcG9uc2USKgoHZW5naW5lcxgBIAMoCzIZLndhcm1raWxuLnYxLkVuZ2luZVN0YXR1cyIWChRHZXRTZXJ2ZXJJbmZvUmVxdWVzdCJoCghIYXJkd2FyZRIOCgZkZXZpY2UYASABKAkSDAoEbmFtZRgCIAEoCRIXCg9pbnN0cnVjdGlvbl9zZXQYAyABKAkSDwoHdGhyZWFkcxgEIAEoBRIUCgxtZW1vcnlfYnl0ZXMYBSABKAMiUAoLQmFja2VuZEluZm8SDAoEbmFtZRgBIAEoCRIRCgljYW5fYnVpbGQYAiABKAgSEAoIY2FuX2xvYWQYAyABKAgSDgoGcmVhc29uGAQgASgJIkgKDE1lbW9yeUJ1ZGdldBIOCgZkZXZpY2UYASABKAkSFAoMYnVkZ2V0X2J5dGVzGAIgASgDEhIKCnVzZWRfYnl0ZXMYAyABKAMieAoIUmVzaWRlbnQSDQoFbW9kZWwYASABKAkSDAoEcGFydBgCIAEoCRIMCgRraW5kGAMgASgJEg0KBWxvcmFzGAQgAygJEg4KBmRldmljZRgFIAEoCRISCgpzaXplX2J5dGVzGAYgASgDEg4KBmluX3VzZRgHIAEoCCKIAwoVR2V0U2VydmVySW5mb1Jlc3BvbnNlEg8KB3ZlcnNpb24YASABKAkSDwoHcmVwbGljYRgCIAEoCRInCghoYXJkd2FyZRgDIAEoCzIVLndhcm1raWxuLnYxLkhhcmR3YXJlEj4KBmxpbWl0cxgEIAMoCzIuLndhcm1raWxuLnYxLkdldFNlcnZlckluZm9SZXNwb25zZS5MaW1pdHNFbnRyeRIqCghiYWNrZW5kcxgFIAMoCzIYLndhcm1raWxuLnYxLkJhY2tlbmRJbmZvEg8KB2JhY2tlbmQYBiABKAkSEQoJcHJlY2lzaW9uGAcgASgJEhAKCHByb2JsZW1zGAggAygJEikKBm1lbW9yeRgJIAMoCzIZLndhcm1raWxuLnYxLk1lbW9yeUJ1ZGdldBIoCglyZXNpZGVudHMYCiADKAsyFS53YXJta2lsbi52MS5SZXNpZGVudBotCgtMaW1pdHNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAM6AjgBKmwKCk1pc3NQb2xpY3kSGwoXTUlTU19QT0xJQ1lfVU5TUEVDSUZJRUQQABIVChFNSVNTX1BPTElDWV9FQUdFUhABEhQKEE1JU1NfUE9MSUNZX1dBSVQQAhIUChBNSVNTX1BPTElDWV9GQUlMEAMqbwoLSW1hZ2VGb3JtYXQSHAoYSU1BR0VfRk9STUFUX1VOU1BFQ0lGSUVEEAASFAoQSU1BR0VfRk9STUFUX1BORxABEhUKEUlNQUdFX0ZPUk1BVF9KUEVHEAISFQoRSU1BR0VfRk9STUFUX1dFQlAQAyphCgtNYXNrUmVhZGluZxIcChhNQVNLX1JFQURJTkdfVU5TUEVDSUZJRUQQABIWChJNQVNLX1JFQURJTkdfV0hJVEUQARIcChhNQVNLX1JFQURJTkdfVFJBTlNQQVJFTlQQAiphCgxQcm9tcHRTeW50YXgSHQoZUFJPTVBUX1NZTlRBWF9VTlNQRUNJRklFRBAAEhcKE1BST01QVF9TWU5UQVhfQTExMTEQARIZChVQUk9NUFRfU1lOVEFYX0xJVEVSQUwQAipHCgZTYWZldHkSFgoSU0FGRVRZX1VOU1BFQ0lGSUVEEAASEQoNU0FGRVRZX1BBU1NFRBABEhIKDlNBRkVUWV9CTE9DS0VEEAIqugEKDUNoYW5nZU91dGNvbWUSHgoaQ0hBTkdFX09VVENPTUVfVU5TUEVDSUZJRUQQABIcChhDSEFOR0VfT1VUQ09NRV9VTkNIQU5HRUQQARIYChRDSEFOR0VfT1VUQ09NRV9BRERFRBACEhoKFkNIQU5HRV9PVVRDT01FX1VQREFURUQQAxIaChZDSEFOR0VfT1VUQ09NRV9SRU1PVkVEEAQSGQoVQ0hBTkdFX09VVENPTUVfRkFJTEVEEAUyvgQKEEluZmVyZW5jZVNlcnZpY2USRwoIR2VuZXJhdGUSHC53YXJta2lsbi52MS5HZW5lcmF0ZVJlcXVlc3QaHS53YXJta2lsbi52MS5HZW5lcmF0ZVJlc3BvbnNlElsKDkdlbmVyYXRlU3RyZWFtEiIud2FybWtpbG4udjEuR2VuZXJhdGVTdHJlYW1SZXF1ZXN0GiMud2FybWtpbG4udjEuR2VuZXJhdGVTdHJlYW1SZXNwb25zZTABEkYKB0NvbXBpbGUSGy53YXJta2lsbi52MS5Db21waWxlUmVxdWVzdBocLndhcm1raWxuLnYxLkNvbXBpbGVSZXNwb25zZTABEkMKBlJlbG9hZBIaLndhcm1raWxuLnYxLlJlbG9hZFJlcXVlc3QaGy53YXJta2lsbi52MS5SZWxvYWRSZXNwb25zZTABEk0KCkxpc3RNb2RlbHMSHi53YXJta2lsbi52MS5MaXN0TW9kZWxzUmVxdWVzdBofLndhcm1raWxuLnYxLkxpc3RNb2RlbHNSZXNwb25zZRJQCgtMaXN0RW5naW5lcxIfLndhcm1raWxuLnYxLkxpc3RFbmdpbmVzUmVxdWVzdBogLndhcm1raWxuLnYxLkxpc3RFbmdpbmVzUmVzcG9uc2USVgoNR2V0U2VydmVySW5mbxIhLndhcm1raWxuLnYxLkdldFNlcnZlckluZm9SZXF1ZXN0GiIud2FybWtpbG4udjEuR2V0U2VydmVySW5mb1Jlc3BvbnNlQlwKD2Rldi53YXJta2lsbi52MUIOSW5mZXJlbmNlUHJvdG9QAVopd2FybWtpbG4vY2xpZW50cy9nby93YXJta2lsbnYxO3dhcm1raWxudjGqAgtXYXJta2lsbi5WMWIGcHJvdG8z", [file_warmkiln_v1_engine]);
 
 /**
  * One request for images. Unset means the model's default. In an optional field zero is a value;
@@ -32,7 +32,8 @@ export type GenerateRequest = Message<"warmkiln.v1.GenerateRequest"> & {
   /**
    * What to draw. A long prompt is encoded in pieces of 75 tokens, and nothing is cut; a family
    * with a hard limit warns instead. It may hold tags: <lora:name>, <lora:name:scale> or
-   * <lora:name:text_encoder_scale:scale>.
+   * <lora:name:text_encoder_scale:scale>, or the same with "lyco". Both prompts may hold weights,
+   * and embeddings by their names.
    *
    * @generated from field: string prompt = 2;
    */
@@ -98,7 +99,8 @@ export type GenerateRequest = Message<"warmkiln.v1.GenerateRequest"> & {
   seed?: bigint | undefined;
 
   /**
-   * One of the model's schedulers, such as "euler" or "dpmpp_2m_karras".
+   * One of the model's schedulers, such as "euler" or "dpmpp_2m_karras". AUTOMATIC1111's and
+   * ComfyUI's names for them work too.
    *
    * @generated from field: string scheduler = 11;
    */
@@ -267,6 +269,20 @@ export type GenerateRequest = Message<"warmkiln.v1.GenerateRequest"> & {
    * @generated from field: optional double step_cache_threshold = 33;
    */
   stepCacheThreshold?: number | undefined;
+
+  /**
+   * How to read both prompts.
+   *
+   * @generated from field: warmkiln.v1.PromptSyntax prompt_syntax = 34;
+   */
+  promptSyntax: PromptSyntax;
+
+  /**
+   * Pictures to take the subject or the style from, for SD and SDXL. Up to 8.
+   *
+   * @generated from field: repeated warmkiln.v1.ImagePrompt image_prompts = 35;
+   */
+  imagePrompts: ImagePrompt[];
 };
 
 /**
@@ -275,6 +291,41 @@ export type GenerateRequest = Message<"warmkiln.v1.GenerateRequest"> & {
  */
 export const GenerateRequestSchema: GenMessage<GenerateRequest> = /*@__PURE__*/
   messageDesc(file_warmkiln_v1_inference, 0);
+
+/**
+ * An IP-Adapter and its picture.
+ *
+ * @generated from message warmkiln.v1.ImagePrompt
+ */
+export type ImagePrompt = Message<"warmkiln.v1.ImagePrompt"> & {
+  /**
+   * One of the model's ip_adapters, never a path.
+   *
+   * @generated from field: string name = 1;
+   */
+  name: string;
+
+  /**
+   * In the formats of init_image. The adapter sees the largest square at its centre.
+   *
+   * @generated from field: bytes image = 2;
+   */
+  image: Uint8Array;
+
+  /**
+   * From -10 to 10. Unset is 1.
+   *
+   * @generated from field: optional double scale = 3;
+   */
+  scale?: number | undefined;
+};
+
+/**
+ * Describes the message warmkiln.v1.ImagePrompt.
+ * Use `create(ImagePromptSchema)` to create a new message.
+ */
+export const ImagePromptSchema: GenMessage<ImagePrompt> = /*@__PURE__*/
+  messageDesc(file_warmkiln_v1_inference, 1);
 
 /**
  * A LoRA, and how strongly to apply it.
@@ -309,7 +360,7 @@ export type Lora = Message<"warmkiln.v1.Lora"> & {
  * Use `create(LoraSchema)` to create a new message.
  */
 export const LoraSchema: GenMessage<Lora> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 1);
+  messageDesc(file_warmkiln_v1_inference, 2);
 
 /**
  * A ControlNet and its picture.
@@ -345,7 +396,7 @@ export type Control = Message<"warmkiln.v1.Control"> & {
  * Use `create(ControlSchema)` to create a new message.
  */
 export const ControlSchema: GenMessage<Control> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 2);
+  messageDesc(file_warmkiln_v1_inference, 3);
 
 /**
  * The first pass's images are enlarged with a Lanczos filter, and then redrawn as image to image.
@@ -395,7 +446,7 @@ export type Hires = Message<"warmkiln.v1.Hires"> & {
  * Use `create(HiresSchema)` to create a new message.
  */
 export const HiresSchema: GenMessage<Hires> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 3);
+  messageDesc(file_warmkiln_v1_inference, 4);
 
 /**
  * Takes over the latents of the last pass. LoRAs, controls and DeepCache do not apply to it.
@@ -423,7 +474,7 @@ export type Refiner = Message<"warmkiln.v1.Refiner"> & {
  * Use `create(RefinerSchema)` to create a new message.
  */
 export const RefinerSchema: GenMessage<Refiner> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 4);
+  messageDesc(file_warmkiln_v1_inference, 5);
 
 /**
  * An encoded image.
@@ -479,7 +530,7 @@ export type Image = Message<"warmkiln.v1.Image"> & {
  * Use `create(ImageSchema)` to create a new message.
  */
 export const ImageSchema: GenMessage<Image> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 5);
+  messageDesc(file_warmkiln_v1_inference, 6);
 
 /**
  * Where a request's time went. The parts add up to the total.
@@ -571,7 +622,7 @@ export type Timings = Message<"warmkiln.v1.Timings"> & {
  * Use `create(TimingsSchema)` to create a new message.
  */
 export const TimingsSchema: GenMessage<Timings> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 6);
+  messageDesc(file_warmkiln_v1_inference, 7);
 
 /**
  * The images, and what really ran to make them.
@@ -641,6 +692,27 @@ export type GenerateResponse = Message<"warmkiln.v1.GenerateResponse"> & {
    * @generated from field: double skipped_steps = 9;
    */
   skippedSteps: number;
+
+  /**
+   * How the prompt was read.
+   *
+   * @generated from field: warmkiln.v1.PromptSyntax prompt_syntax = 10;
+   */
+  promptSyntax: PromptSyntax;
+
+  /**
+   * How the negative prompt was read.
+   *
+   * @generated from field: warmkiln.v1.PromptSyntax negative_prompt_syntax = 11;
+   */
+  negativePromptSyntax: PromptSyntax;
+
+  /**
+   * By name, the hash of each embedding that ran.
+   *
+   * @generated from field: map<string, string> embedding_hashes = 12;
+   */
+  embeddingHashes: { [key: string]: string };
 };
 
 /**
@@ -648,7 +720,7 @@ export type GenerateResponse = Message<"warmkiln.v1.GenerateResponse"> & {
  * Use `create(GenerateResponseSchema)` to create a new message.
  */
 export const GenerateResponseSchema: GenMessage<GenerateResponse> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 7);
+  messageDesc(file_warmkiln_v1_inference, 8);
 
 /**
  * Sent on a stream that has been silent for heartbeat_seconds, so that no proxy takes it for idle.
@@ -663,7 +735,7 @@ export type Heartbeat = Message<"warmkiln.v1.Heartbeat"> & {
  * Use `create(HeartbeatSchema)` to create a new message.
  */
 export const HeartbeatSchema: GenMessage<Heartbeat> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 8);
+  messageDesc(file_warmkiln_v1_inference, 9);
 
 /**
  * A request for images, with progress.
@@ -691,7 +763,7 @@ export type GenerateStreamRequest = Message<"warmkiln.v1.GenerateStreamRequest">
  * Use `create(GenerateStreamRequestSchema)` to create a new message.
  */
 export const GenerateStreamRequestSchema: GenMessage<GenerateStreamRequest> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 9);
+  messageDesc(file_warmkiln_v1_inference, 10);
 
 /**
  * One event in a request's life. Ignore kinds that you do not know.
@@ -768,7 +840,7 @@ export type GenerateStreamResponse = Message<"warmkiln.v1.GenerateStreamResponse
  * Use `create(GenerateStreamResponseSchema)` to create a new message.
  */
 export const GenerateStreamResponseSchema: GenMessage<GenerateStreamResponse> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 10);
+  messageDesc(file_warmkiln_v1_inference, 11);
 
 /**
  * The request was accepted.
@@ -789,7 +861,7 @@ export type GenerateStreamResponse_Queued = Message<"warmkiln.v1.GenerateStreamR
  * Use `create(GenerateStreamResponse_QueuedSchema)` to create a new message.
  */
 export const GenerateStreamResponse_QueuedSchema: GenMessage<GenerateStreamResponse_Queued> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 10, 0);
+  messageDesc(file_warmkiln_v1_inference, 11, 0);
 
 /**
  * A denoising step is done.
@@ -824,7 +896,7 @@ export type GenerateStreamResponse_Step = Message<"warmkiln.v1.GenerateStreamRes
  * Use `create(GenerateStreamResponse_StepSchema)` to create a new message.
  */
 export const GenerateStreamResponse_StepSchema: GenMessage<GenerateStreamResponse_Step> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 10, 1);
+  messageDesc(file_warmkiln_v1_inference, 11, 1);
 
 /**
  * A rough, small view of the latents as they stand.
@@ -859,7 +931,7 @@ export type GenerateStreamResponse_Preview = Message<"warmkiln.v1.GenerateStream
  * Use `create(GenerateStreamResponse_PreviewSchema)` to create a new message.
  */
 export const GenerateStreamResponse_PreviewSchema: GenMessage<GenerateStreamResponse_Preview> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 10, 2);
+  messageDesc(file_warmkiln_v1_inference, 11, 2);
 
 /**
  * Part of a finished image. Chunks arrive in order.
@@ -887,7 +959,7 @@ export type GenerateStreamResponse_ImageChunk = Message<"warmkiln.v1.GenerateStr
  * Use `create(GenerateStreamResponse_ImageChunkSchema)` to create a new message.
  */
 export const GenerateStreamResponse_ImageChunkSchema: GenMessage<GenerateStreamResponse_ImageChunk> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 10, 3);
+  messageDesc(file_warmkiln_v1_inference, 11, 3);
 
 /**
  * The engines to get ready. With no shapes and no requests, the model's default shape.
@@ -944,7 +1016,7 @@ export type CompileRequest = Message<"warmkiln.v1.CompileRequest"> & {
  * Use `create(CompileRequestSchema)` to create a new message.
  */
 export const CompileRequestSchema: GenMessage<CompileRequest> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 11);
+  messageDesc(file_warmkiln_v1_inference, 12);
 
 /**
  * One event of a Compile call. If an engine fails, the rest go on and the call ends with its error.
@@ -997,7 +1069,7 @@ export type CompileResponse = Message<"warmkiln.v1.CompileResponse"> & {
  * Use `create(CompileResponseSchema)` to create a new message.
  */
 export const CompileResponseSchema: GenMessage<CompileResponse> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 12);
+  messageDesc(file_warmkiln_v1_inference, 13);
 
 /**
  * Takes no arguments.
@@ -1012,7 +1084,7 @@ export type ReloadRequest = Message<"warmkiln.v1.ReloadRequest"> & {
  * Use `create(ReloadRequestSchema)` to create a new message.
  */
 export const ReloadRequestSchema: GenMessage<ReloadRequest> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 13);
+  messageDesc(file_warmkiln_v1_inference, 14);
 
 /**
  * One name after a reload.
@@ -1021,7 +1093,7 @@ export const ReloadRequestSchema: GenMessage<ReloadRequest> = /*@__PURE__*/
  */
 export type Change = Message<"warmkiln.v1.Change"> & {
   /**
-   * "model", "vae", "controlnet", "lora" or "warmup".
+   * "model", "vae", "controlnet", "ip_adapter", "lora" or "warmup".
    *
    * @generated from field: string kind = 1;
    */
@@ -1061,7 +1133,7 @@ export type Change = Message<"warmkiln.v1.Change"> & {
  * Use `create(ChangeSchema)` to create a new message.
  */
 export const ChangeSchema: GenMessage<Change> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 14);
+  messageDesc(file_warmkiln_v1_inference, 15);
 
 /**
  * One event of a Reload call. If a name fails, the rest switch and the call ends with its error.
@@ -1114,7 +1186,7 @@ export type ReloadResponse = Message<"warmkiln.v1.ReloadResponse"> & {
  * Use `create(ReloadResponseSchema)` to create a new message.
  */
 export const ReloadResponseSchema: GenMessage<ReloadResponse> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 15);
+  messageDesc(file_warmkiln_v1_inference, 16);
 
 /**
  * Takes no arguments.
@@ -1129,7 +1201,7 @@ export type ListModelsRequest = Message<"warmkiln.v1.ListModelsRequest"> & {
  * Use `create(ListModelsRequestSchema)` to create a new message.
  */
 export const ListModelsRequestSchema: GenMessage<ListModelsRequest> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 16);
+  messageDesc(file_warmkiln_v1_inference, 17);
 
 /**
  * A model that can be named in a request.
@@ -1228,6 +1300,13 @@ export type Model = Message<"warmkiln.v1.Model"> & {
    * @generated from field: int32 max_reference_images = 13;
    */
   maxReferenceImages: number;
+
+  /**
+   * The IP-Adapters that fit it.
+   *
+   * @generated from field: repeated string ip_adapters = 14;
+   */
+  ipAdapters: string[];
 };
 
 /**
@@ -1235,7 +1314,7 @@ export type Model = Message<"warmkiln.v1.Model"> & {
  * Use `create(ModelSchema)` to create a new message.
  */
 export const ModelSchema: GenMessage<Model> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 17);
+  messageDesc(file_warmkiln_v1_inference, 18);
 
 /**
  * What a request gets for the fields that it leaves unset.
@@ -1333,7 +1412,7 @@ export type Model_Defaults = Message<"warmkiln.v1.Model.Defaults"> & {
  * Use `create(Model_DefaultsSchema)` to create a new message.
  */
 export const Model_DefaultsSchema: GenMessage<Model_Defaults> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 17, 0);
+  messageDesc(file_warmkiln_v1_inference, 18, 0);
 
 /**
  * Something that the operator configured, and that did not load.
@@ -1342,7 +1421,7 @@ export const Model_DefaultsSchema: GenMessage<Model_Defaults> = /*@__PURE__*/
  */
 export type LoadFailure = Message<"warmkiln.v1.LoadFailure"> & {
   /**
-   * "model", "vae" or "controlnet".
+   * "model", "vae", "controlnet" or "ip_adapter".
    *
    * @generated from field: string kind = 1;
    */
@@ -1368,7 +1447,7 @@ export type LoadFailure = Message<"warmkiln.v1.LoadFailure"> & {
  * Use `create(LoadFailureSchema)` to create a new message.
  */
 export const LoadFailureSchema: GenMessage<LoadFailure> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 18);
+  messageDesc(file_warmkiln_v1_inference, 19);
 
 /**
  * The models of one replica.
@@ -1396,6 +1475,20 @@ export type ListModelsResponse = Message<"warmkiln.v1.ListModelsResponse"> & {
    * @generated from field: repeated warmkiln.v1.LoadFailure failures = 3;
    */
   failures: LoadFailure[];
+
+  /**
+   * The names of the models in model_dir, up to 10,000. One joins `models` when it is first used.
+   *
+   * @generated from field: repeated string checkpoints = 4;
+   */
+  checkpoints: string[];
+
+  /**
+   * The names of the embeddings, up to 10,000.
+   *
+   * @generated from field: repeated string embeddings = 5;
+   */
+  embeddings: string[];
 };
 
 /**
@@ -1403,7 +1496,7 @@ export type ListModelsResponse = Message<"warmkiln.v1.ListModelsResponse"> & {
  * Use `create(ListModelsResponseSchema)` to create a new message.
  */
 export const ListModelsResponseSchema: GenMessage<ListModelsResponse> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 19);
+  messageDesc(file_warmkiln_v1_inference, 20);
 
 /**
  * Takes no arguments.
@@ -1418,7 +1511,7 @@ export type ListEnginesRequest = Message<"warmkiln.v1.ListEnginesRequest"> & {
  * Use `create(ListEnginesRequestSchema)` to create a new message.
  */
 export const ListEnginesRequestSchema: GenMessage<ListEnginesRequest> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 20);
+  messageDesc(file_warmkiln_v1_inference, 21);
 
 /**
  * The engines of one replica.
@@ -1439,7 +1532,7 @@ export type ListEnginesResponse = Message<"warmkiln.v1.ListEnginesResponse"> & {
  * Use `create(ListEnginesResponseSchema)` to create a new message.
  */
 export const ListEnginesResponseSchema: GenMessage<ListEnginesResponse> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 21);
+  messageDesc(file_warmkiln_v1_inference, 22);
 
 /**
  * Takes no arguments.
@@ -1454,7 +1547,7 @@ export type GetServerInfoRequest = Message<"warmkiln.v1.GetServerInfoRequest"> &
  * Use `create(GetServerInfoRequestSchema)` to create a new message.
  */
 export const GetServerInfoRequestSchema: GenMessage<GetServerInfoRequest> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 22);
+  messageDesc(file_warmkiln_v1_inference, 23);
 
 /**
  * What a replica computes on.
@@ -1503,7 +1596,7 @@ export type Hardware = Message<"warmkiln.v1.Hardware"> & {
  * Use `create(HardwareSchema)` to create a new message.
  */
 export const HardwareSchema: GenMessage<Hardware> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 23);
+  messageDesc(file_warmkiln_v1_inference, 24);
 
 /**
  * Whether a backend works on this replica.
@@ -1545,7 +1638,7 @@ export type BackendInfo = Message<"warmkiln.v1.BackendInfo"> & {
  * Use `create(BackendInfoSchema)` to create a new message.
  */
 export const BackendInfoSchema: GenMessage<BackendInfo> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 24);
+  messageDesc(file_warmkiln_v1_inference, 25);
 
 /**
  * What a replica may use of one device's memory.
@@ -1580,7 +1673,7 @@ export type MemoryBudget = Message<"warmkiln.v1.MemoryBudget"> & {
  * Use `create(MemoryBudgetSchema)` to create a new message.
  */
 export const MemoryBudgetSchema: GenMessage<MemoryBudget> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 25);
+  messageDesc(file_warmkiln_v1_inference, 26);
 
 /**
  * Something in one device's memory.
@@ -1644,7 +1737,7 @@ export type Resident = Message<"warmkiln.v1.Resident"> & {
  * Use `create(ResidentSchema)` to create a new message.
  */
 export const ResidentSchema: GenMessage<Resident> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 26);
+  messageDesc(file_warmkiln_v1_inference, 27);
 
 /**
  * One replica.
@@ -1728,7 +1821,7 @@ export type GetServerInfoResponse = Message<"warmkiln.v1.GetServerInfoResponse">
  * Use `create(GetServerInfoResponseSchema)` to create a new message.
  */
 export const GetServerInfoResponseSchema: GenMessage<GetServerInfoResponse> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 27);
+  messageDesc(file_warmkiln_v1_inference, 28);
 
 /**
  * What to do when an engine has to be built. Fetching and rebinding are always waited for.
@@ -1848,6 +1941,41 @@ export const MaskReadingSchema: GenEnum<MaskReading> = /*@__PURE__*/
   enumDesc(file_warmkiln_v1_inference, 2);
 
 /**
+ * How a prompt's brackets are read.
+ *
+ * @generated from enum warmkiln.v1.PromptSyntax
+ */
+export enum PromptSyntax {
+  /**
+   * As PROMPT_SYNTAX_A1111 if the model takes that and the prompt has a mark that prose does not:
+   * words with a weight, doubled brackets or BREAK. Otherwise it is literal.
+   *
+   * @generated from enum value: PROMPT_SYNTAX_UNSPECIFIED = 0;
+   */
+  UNSPECIFIED = 0,
+
+  /**
+   * With AUTOMATIC1111's weights: (x:1.3), (x), [x], escapes with a backslash, and BREAK.
+   *
+   * @generated from enum value: PROMPT_SYNTAX_A1111 = 1;
+   */
+  A1111 = 1,
+
+  /**
+   * Brackets are text. LoRA tags and embeddings still apply.
+   *
+   * @generated from enum value: PROMPT_SYNTAX_LITERAL = 2;
+   */
+  LITERAL = 2,
+}
+
+/**
+ * Describes the enum warmkiln.v1.PromptSyntax.
+ */
+export const PromptSyntaxSchema: GenEnum<PromptSyntax> = /*@__PURE__*/
+  enumDesc(file_warmkiln_v1_inference, 3);
+
+/**
  * What a model's safety checker made of an image.
  *
  * @generated from enum warmkiln.v1.Safety
@@ -1879,7 +2007,7 @@ export enum Safety {
  * Describes the enum warmkiln.v1.Safety.
  */
 export const SafetySchema: GenEnum<Safety> = /*@__PURE__*/
-  enumDesc(file_warmkiln_v1_inference, 3);
+  enumDesc(file_warmkiln_v1_inference, 4);
 
 /**
  * What a reload did with one name.
@@ -1934,7 +2062,7 @@ export enum ChangeOutcome {
  * Describes the enum warmkiln.v1.ChangeOutcome.
  */
 export const ChangeOutcomeSchema: GenEnum<ChangeOutcome> = /*@__PURE__*/
-  enumDesc(file_warmkiln_v1_inference, 4);
+  enumDesc(file_warmkiln_v1_inference, 5);
 
 /**
  * Makes images with diffusion models on compiled engines.

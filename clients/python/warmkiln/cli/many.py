@@ -1,0 +1,137 @@
+"""`warmkiln generate --from`: many requests, a few at a time, into a folder.
+
+An image's name has a digest of its request. So a second run skips what is there, however the lines
+have moved, and needs no record of its own.
+"""
+
+import hashlib
+import re
+import sys
+import time
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from warmkiln.calls import GenerateOptions, Generation
+from warmkiln.cli import output
+from warmkiln.cli.request_files import Entry
+from warmkiln.client import Client
+from warmkiln.errors import (
+    InvalidArgumentError,
+    PermissionDeniedError,
+    ResourceExhaustedError,
+    UnauthenticatedError,
+    UnavailableError,
+    WarmkilnError,
+)
+from warmkiln.messages import message
+from warmkiln.v1 import inference_pb2 as pb
+
+MAX_CONCURRENCY = 1024
+_SPARE = 2  # calls that wait on the server, so that it never waits for the next
+_NAME_LENGTH, _DIGITS = 48, 12
+_ENDINGS = {pb.IMAGE_FORMAT_JPEG: "jpg", pb.IMAGE_FORMAT_WEBP: "webp"}
+_OF_EVERY_LINE = UnavailableError, UnauthenticatedError, PermissionDeniedError
+
+
+@dataclass
+class Batch:
+    kiln: Client
+    folder: Path
+    common: GenerateOptions  # a line's own fields win
+    timeout: float | None
+    _repeats: Counter[bytes] = field(default_factory=Counter)
+    _counts: Counter[str] = field(default_factory=Counter)
+
+    def run(self, entries: Sequence[Entry], concurrency: int | None) -> None:
+        most = min(concurrency or self._room(), MAX_CONCURRENCY)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        running: dict[Future[Generation], tuple[Entry, list[Path]]] = {}
+        with output.progress_bar() as bar, ThreadPoolExecutor(most) as threads:
+            task = bar.add_task("", total=len(entries))
+
+            def until_only(left: int) -> None:
+                while len(running) > left:
+                    for call in wait(running, return_when=FIRST_COMPLETED).done:
+                        self._finish(call, *running.pop(call))
+                    done = self._counts.total()
+                    bar.update(task, completed=done, description=f"{done} of {len(entries)}")
+
+            try:
+                for entry in entries:
+                    if pending := self._pending(entry):
+                        running[threads.submit(self._draw, *pending)] = entry, pending[1]
+                    until_only(most - 1)
+                until_only(0)
+            finally:
+                self.kiln.close()  # or else Ctrl-C would wait for the calls under way
+        counts = self._counts
+        summary = f"{counts['drawn']} drawn, {counts['there']} already there"
+        if counts["failed"]:
+            raise InvalidArgumentError(f"{summary}, {counts['failed']} failed")
+        print(summary, file=sys.stderr)
+
+    def _room(self) -> int:
+        limits = self.kiln.server_info(self.timeout).limits
+        return limits["max_running_requests"] + min(_SPARE, limits["max_queued_requests"])
+
+    def _pending(self, entry: Entry) -> tuple[dict[str, Any], list[Path]] | None:
+        """Its fields and its files, unless it is done or cannot be read."""
+        try:
+            fields = {**self.common, **entry.fields()}
+            request = message(pb.GenerateRequest, fields)
+            if "prompt" not in fields:
+                raise InvalidArgumentError('it has no "prompt"')
+        except WarmkilnError as error:
+            self._fail(entry, error)
+            return None
+        if (paths := self._paths(request))[0].exists():
+            self._counts["there"] += 1
+            return None
+        return fields, paths
+
+    def _paths(self, request: pb.GenerateRequest) -> list[Path]:
+        request.ClearField("miss_policy")  # it does not change what is drawn
+        digest = hashlib.sha256(request.SerializeToString(deterministic=True)).digest()
+        self._repeats[digest] += 1
+        own = hashlib.sha256(digest + str(self._repeats[digest]).encode()).hexdigest()[:_DIGITS]
+        words = "-".join(re.findall(r"\w+", request.prompt.lower()))[:_NAME_LENGTH]
+        stem, ending = f"{words or 'image'}-{own}", _ENDINGS.get(request.image_format, "png")
+        places = [f"-{at}" for at in range(min(request.batch_size, MAX_CONCURRENCY))]
+        return [self.folder / f"{stem}{each}.{ending}" for each in (places if places[1:] else [""])]
+
+    def _draw(self, fields: dict[str, Any], paths: Sequence[Path]) -> Generation:
+        while True:
+            try:
+                result = self.kiln.generate(**fields, timeout=self.timeout)
+                break
+            except ResourceExhaustedError as error:
+                if error.retry_after is None or self.timeout is not None:
+                    raise
+                time.sleep(error.retry_after)  # others have filled the queue
+        # The first comes last, and appears whole, because it says that the line is done.
+        for path, file in reversed(list(zip(paths, result.files, strict=True))):
+            (staged := path.with_name(f".{path.name}")).write_bytes(file)
+            staged.replace(path)
+        return result
+
+    def _finish(self, call: Future[Generation], entry: Entry, paths: Sequence[Path]) -> None:
+        try:
+            result = call.result()
+        except _OF_EVERY_LINE:
+            raise
+        except WarmkilnError as error:
+            self._fail(entry, error)
+            return
+        self._counts["drawn"] += 1
+        for path, seed in zip(paths, result.seeds, strict=True):
+            print(f"{entry.place}: {path} (seed {seed})", flush=True)
+        for warning in result.warnings:
+            output.warn(f"{entry.place}: {warning}")
+
+    def _fail(self, entry: Entry, error: WarmkilnError) -> None:
+        self._counts["failed"] += 1
+        print(f"error: {entry.place}: {error}", file=sys.stderr)

@@ -1,0 +1,134 @@
+"""Loads what a request can add to a model: VAEs, ControlNets and IP-Adapters."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from diffusers import AutoencoderKL, AutoencoderTiny
+from transformers import CLIPVisionModelWithProjection
+
+from warmkiln.errors import FailedPreconditionError, NotFoundError, quoted
+from warmkiln_service.models import folder, ip_adapter, tensor_files
+from warmkiln_service.models.ip_adapter import IpAdapter
+from warmkiln_service.models.parts import Part, digest_config
+from warmkiln_service.models.single_file import SingleFile
+from warmkiln_service.models.sources import Source
+from warmkiln_service.pipeline.image_prompts import LoadedAdapter
+from warmkiln_service.pipeline.loading import Loader
+
+Found = tuple[Any, Source]  # a part's class, and where it is
+_USUAL_CONFIGS = {"AutoencoderKL": "stabilityai/sd-vae-ft-mse"}
+_TINY_DECODER = "decoder.layers.0.weight"
+
+
+@dataclass(frozen=True)
+class AddOnLoader:
+    loader: Loader
+    image_encoders: Sequence[str] = ()  # sources to try, before those beside an adapter
+    _encoders: dict[Path, Part] = field(default_factory=dict)  # adapters share them
+
+    def part(self, source: str, kind: Any) -> Part:
+        """A VAE or a ControlNet."""
+        given = self.loader.locate(source)
+        kind, found = self.find(source, kind)
+        is_bare = given.path.is_file() and not given.path.with_suffix("").is_dir()
+        is_guessed = is_bare and kind is not AutoencoderTiny  # which has no scale to guess
+        return replace(self._load(kind, found), has_guessed_config=is_guessed)
+
+    def find(self, source: str, kind: Any) -> Found:
+        found = self.loader.locate(source)
+        if found.path.is_file():
+            return self._in_a_file(found, kind)
+        found = _innermost(found, kind)
+        named = _config_in(found).get("_class_name")
+        if kind is AutoencoderKL and named == AutoencoderTiny.__name__:
+            return AutoencoderTiny, found
+        if named not in (None, kind.__name__):
+            raise FailedPreconditionError(
+                f"{found.path} is a {quoted(str(named))}: give one that is a {kind.__name__}"
+            )
+        return kind, found
+
+    def ip_adapter(self, source: str) -> LoadedAdapter:
+        adapter, (kind, encoder) = self.find_ip_adapter(source)
+        if encoder.path not in self._encoders:
+            self._encoders[encoder.path] = self._load(kind, encoder)
+        return LoadedAdapter(self._load(*adapter), self._encoders[encoder.path])
+
+    def find_ip_adapter(self, source: str) -> tuple[Found, Found]:
+        """It, and the first image encoder of the width that it reads."""
+        file = self.loader.locate(source)
+        if not file.path.is_file():
+            raise FailedPreconditionError(f"{file.place} is a folder: give the adapter's own file")
+        config = ip_adapter.config_of(_sizes_in(file), file.path)
+        width, key = (
+            config["image_width"],
+            "hidden_size" if "resampler" in config else "projection_dim",
+        )
+        for encoder in self._encoders_for(file):
+            if _config_in(encoder).get(key) == width:
+                adapter = self._with_config(file, config)
+                return (IpAdapter, adapter), (CLIPVisionModelWithProjection, encoder)
+        raise FailedPreconditionError(
+            f"{file.path} needs a CLIP image encoder whose {key} is {width}: "
+            "add its folder or hub id to image_encoders"
+        )
+
+    def _encoders_for(self, file: Source) -> Iterator[Source]:
+        """In its makers' repository, some adapters of `sdxl_models` use the encoder of `models`."""
+        yield from map(self.loader.locate, self.image_encoders)
+        home = file.path.parent
+        for place in (home / "image_encoder", home.parent / "models" / "image_encoder"):
+            if not file.repository or place.is_relative_to(file.repository.snapshot):
+                with suppress(NotFoundError):
+                    if (
+                        (beside := replace(file, path=place)).fetched(False) / "config.json"
+                    ).exists():
+                        yield beside
+
+    def _in_a_file(self, found: Source, kind: Any) -> Found:
+        sizes = _sizes_in(found) if kind is AutoencoderKL else {}
+        if _TINY_DECODER in sizes:
+            beside = found.path.with_suffix("") / "config.json"
+            usual = {"latent_channels": sizes[_TINY_DECODER][1]}
+            config = folder.read_json(beside) if beside.exists() else usual
+            return AutoencoderTiny, self._with_config(found, config)
+        if "3.conv.0.weight" in sizes:
+            raise FailedPreconditionError(
+                f"{found.path} is one half of a tiny VAE: use the whole of it in diffusers' "
+                "layout, such as madebyollin/taesd"
+            )
+        file = SingleFile(found.path, self.loader.weight_store)
+        place = file.config(self.loader.locate, "", _USUAL_CONFIGS.get(kind.__name__, ""))
+        converted = file.converted(kind, _innermost(place, kind))
+        file.check_add_on_is_used()
+        return kind, converted
+
+    def _with_config(self, file: Source, config: Mapping[str, Any]) -> Source:
+        store = self.loader.weight_store
+        place = store.conversions(store.pin(file.path, copy=file.mutable)[1]) / digest_config(
+            config
+        )
+        place.mkdir(parents=True, exist_ok=True)
+        (place / "config.json").write_text(json.dumps(config))
+        return Source(place, False, weights=file)
+
+    def _load(self, kind: Any, source: Source) -> Part:
+        return self.loader.part(source, kind, lambda config: "fp32")
+
+
+def _sizes_in(file: Source) -> dict[str, Sequence[int]]:
+    return {name: each.shape for name, each in tensor_files.read(file.path).tensors.items()}
+
+
+def _config_in(found: Source) -> dict[str, Any]:
+    return folder.read_json(found.fetched(with_weights=False) / "config.json")
+
+
+def _innermost(found: Source, kind: Any) -> Source:
+    """A whole model's folder stands for its VAE."""
+    is_whole = (found.path / folder.INDEX_FILE).exists()
+    return found.part("vae" if kind is AutoencoderKL else "controlnet") if is_whole else found

@@ -1,0 +1,31 @@
+"""DPM++ SDE, with its noise from each image's seed and on the host, as every other sampler's is."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from diffusers import DPMSolverSDEScheduler
+from diffusers.schedulers.scheduling_dpmsolver_sde import BrownianTreeNoiseSampler
+from torch import Tensor
+
+from warmkiln_service.pipeline.transfers import upload
+
+
+class SeededSdeScheduler(DPMSolverSDEScheduler):  # type: ignore[misc]
+    noise_sampler: Any
+
+    def step(
+        self,
+        model_output: Tensor,
+        timestep: Tensor,
+        sample: Tensor,
+        generator: Sequence[torch.Generator],
+        return_dict: bool = True,
+    ) -> Any:
+        """A pipeline passes its generators to a scheduler that takes them."""
+        if self.noise_sampler is None:
+            ends = float(self.sigmas[self.sigmas > 0].min()), float(self.sigmas.max())
+            seeds, device = [each.initial_seed() for each in generator], sample.device
+            noise = BrownianTreeNoiseSampler(torch.empty(sample.shape), *ends, seeds)
+            self.noise_sampler = lambda start, end: upload(noise(start, end), device)
+        return super().step(model_output, timestep, sample, return_dict)

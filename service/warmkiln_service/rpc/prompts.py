@@ -1,0 +1,114 @@
+"""A request's two prompts: how each is read, its embeddings, and its length."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from warmkiln.errors import FailedPreconditionError, InvalidArgumentError, WarmkilnError, quoted
+from warmkiln.v1 import inference_pb2 as pb
+from warmkiln_service.models.textual_inversion import Embedding, EmbeddingLibrary, Mention
+from warmkiln_service.pipeline import prompt_syntax
+from warmkiln_service.pipeline.model import Model
+from warmkiln_service.pipeline.prompt_pieces import Phrase, Prompt
+from warmkiln_service.pipeline.prompt_syntax import Span
+from warmkiln_service.pipeline.prompts import PromptReader
+from warmkiln_service.rpc import references
+from warmkiln_service.rpc.checks import choice
+
+_IS_A1111: Mapping[int, bool | None] = {
+    pb.PROMPT_SYNTAX_UNSPECIFIED: None,
+    pb.PROMPT_SYNTAX_A1111: True,
+    pb.PROMPT_SYNTAX_LITERAL: False,
+}
+
+
+@dataclass(frozen=True)
+class PromptParser:
+    model: Model
+    syntax: int
+    library: EmbeddingLibrary
+    most_tokens: int
+    warnings: list[str]
+
+    def read(self, prompt: str, negative: str) -> tuple[tuple[Prompt, Prompt] | None, int]:
+        """Both, unless they are plain text, and their padded length."""
+        texts = {"prompt": prompt, "negative_prompt": negative}
+        first, second = (self._parsed(field, text) for field, text in texts.items())
+        is_plain = (first, second) == (Prompt.literal(prompt), Prompt.literal(negative))
+        given: tuple[Any, ...] = (prompt, negative) if is_plain else (first, second)
+        for field, each in zip(texts, given, strict=True):
+            references.check_prompt(self.model, field, texts[field])
+            self._check_tokens(field, each)
+        return None if is_plain else (first, second), self.model.prompts.padded_length(*given)
+
+    def _parsed(self, field: str, text: str) -> Prompt:
+        is_a1111 = self._is_a1111(field, text)
+        with _about(field):
+            sections = prompt_syntax.parse(text) if is_a1111 else ((Span(text),),)
+            phrases = (
+                tuple(each for span in section for each in self._phrases(field, span))
+                for section in sections
+            )
+            return Prompt(tuple(phrases), is_a1111)
+
+    def _is_a1111(self, field: str, text: str) -> bool:
+        model, asked = self.model, choice("prompt_syntax", self.syntax, _IS_A1111)
+        if isinstance(model.prompts, PromptReader) and not model.prompts.is_fixed:
+            return prompt_syntax.has_marks(text) if asked is None else asked
+        if asked:
+            raise InvalidArgumentError(
+                f"a {model.family.name} model takes no weights: leave prompt_syntax unset",
+                field="prompt_syntax",
+            )
+        if asked is None and prompt_syntax.has_marks(text):
+            self.warnings.append(
+                f"{field} seems to have weights or BREAK, which {model.name} reads as plain text"
+            )
+        return False
+
+    def _phrases(self, field: str, span: Span) -> Iterator[Phrase]:
+        text: list[str] = []
+        for each in self.library.split(span.text):
+            if isinstance(each, Mention) and (embedding := self._embedding(field, each)):
+                yield from (Phrase("".join(text), span.weight), Phrase(embedding, span.weight))
+                text = []
+            else:
+                text.append(each.text if isinstance(each, Mention) else each)
+        yield Phrase("".join(text), span.weight)
+
+    def _embedding(self, field: str, mention: Mention) -> Embedding | None:
+        """A bare name may be an ordinary word to another family, as it is in AUTOMATIC1111."""
+        embedding, prompts = self.library.get(mention.name), self.model.prompts
+        if isinstance(prompts, PromptReader) and prompts.fits(embedding):
+            return embedding
+        problem = (
+            f"the embedding {quoted(embedding.name)} is for another architecture than that of "
+            f"{self.model.name}"
+        )
+        if mention.is_explicit:
+            raise FailedPreconditionError(f"{problem}: leave it out")
+        self.warnings.append(f"{problem}, so {field} has its name as plain text")
+        return None
+
+    def _check_tokens(self, field: str, prompt: Any) -> None:
+        name, prompts = self.model.name, self.model.prompts
+        self.warnings.extend(f"{field} is too long for {name}: {c}" for c in prompts.cuts(prompt))
+        if prompts.is_fixed:
+            return
+        room = prompts.capacity(max(prompts.piece_length, self.most_tokens))
+        if prompts.count(prompt) > room:
+            is_broken = isinstance(prompt, Prompt) and prompt.sections[1:]
+            note = ", as a BREAK fills its piece" if is_broken else ""
+            raise InvalidArgumentError(
+                f"{field} has {prompts.count(prompt)} tokens{note}: shorten it to {room}",
+                field=field,
+            )
+
+
+@contextmanager
+def _about(field: str) -> Iterator[None]:
+    try:
+        yield
+    except WarmkilnError as error:
+        raise type(error)(f"{field}: {error}", field=field) from error
