@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 import torch.nn.functional as F
+from diffusers import AutoencoderKL, AutoencoderTiny
 from PIL import Image
 from torch import Tensor
 
@@ -20,6 +21,7 @@ from warmkiln_service.pipeline.pictures import Pixels
 from warmkiln_service.pipeline.shape import Shape
 
 _LONGEST_SIDE, _LONGEST_DECODED_SIDE = 128, 512
+_MOST_DECODING_WEIGHTS = 3_000_000  # TAESD has 2.4 million
 _CHART_SQUARES, _LATENTS_A_SQUARE = 6, 3
 _WHITE_SHARE = 0.4
 _RIDGE = 1e-3
@@ -56,10 +58,17 @@ class Previewer:
         return _shrunk(_rows(latents.cpu()) @ palette, shape, _LONGEST_SIDE)
 
 
+def decodes_previews(vae: Part, config: Any) -> bool:
+    """One that is this small costs little, and may keep colours in a way that no line can read."""
+    is_plain = type(vae.value) in (AutoencoderKL, AutoencoderTiny) and not config.get("latents_std")
+    return is_plain and vae.value.num_parameters() <= _MOST_DECODING_WEIGHTS
+
+
 def decoded_previews(config: Any, latents: Tensor, shape: Shape, vae: Any) -> list[Pixels]:
-    """With a tiny VAE, so call it on the device thread."""
+    """Call it on the device thread."""
+    latents = _as_pictures(config, latents, shape) / config.scaling_factor
     with torch.no_grad():
-        decoded = vae.decode(_as_pictures(config, latents, shape).to(vae.dtype)).sample
+        decoded = vae.decode((latents + (config.shift_factor or 0)).to(vae.dtype)).sample
     colours = (decoded.float().cpu().permute(0, 2, 3, 1) + 1) * 127.5
     return _shrunk(colours.round(), shape, _LONGEST_DECODED_SIDE)
 
@@ -69,8 +78,7 @@ def _as_pictures(config: Any, latents: Tensor, shape: Shape) -> Tensor:
         side = math.isqrt(latents.shape[-1] // latent_channels(config))
         rows = shape.height // pixels_per_latent(config) // side
         latents = F.pixel_shuffle(latents.unflatten(1, (rows, -1)).permute(0, 3, 1, 2), side)
-    # Some schedulers keep early latents many times larger than the VAE's.
-    return latents / latents.std().clamp(min=1)
+    return latents
 
 
 def _shrunk(colours: Tensor, shape: Shape, longest: int) -> list[Pixels]:

@@ -21,7 +21,7 @@ from warmkiln_service.pipeline.embeddings import EmbeddingCache
 from warmkiln_service.pipeline.hooks import Hooks, Progress
 from warmkiln_service.pipeline.job import Job
 from warmkiln_service.pipeline.pictures import Picture, Pixels, pictures_in
-from warmkiln_service.pipeline.previews import Previewer, decoded_previews
+from warmkiln_service.pipeline.previews import Previewer, decoded_previews, decodes_previews
 from warmkiln_service.pipeline.proxies import as_if_fp32, proxy_module
 from warmkiln_service.pipeline.step_cache import StepCache
 from warmkiln_service.pipeline.transfers import upload
@@ -31,6 +31,7 @@ from warmkiln_service.scheduling.run_ahead import FiniteChecks
 from warmkiln_service.scheduling.scheduler import RequestState, StepScheduler
 
 T = TypeVar("T")
+_WIDEST_LATENTS = 1.3  # the deviation of a finished picture's
 
 
 @dataclass(frozen=True)
@@ -102,18 +103,19 @@ class Run:
         if progress.latents is None:
             return []
         model, previewer = self.job.model, self.shared.previewer
-        if named := self.job.preview_vae:
-            placed = model.placed_module(named, model.family.decoder)
-            decode = partial(
-                decoded_previews, model.vae_config(named), progress.latents, progress.shape
-            )
-            return self._with_modules("denoise", [placed], decode)
-        vae = self.job.request_shape.vae or model.held[model.family.decoder.part]
-        config = model.vae_config(vae)
+        vae = self.job.preview_vae or self.job.request_shape.vae
+        vae = vae or model.held[model.family.decoder.part]
+        config, placed = model.vae_config(vae), model.placed_module(vae, model.family.decoder)
+        latents, shape = progress.latents, progress.shape
+        if progress.step < progress.total:  # some schedulers keep noisy ones many times too large
+            latents = latents / (latents.std() / _WIDEST_LATENTS).clamp(min=1)
+        if self.job.preview_vae or decodes_previews(vae, config):
+            decode = partial(decoded_previews, config, latents, shape)
+            working = whole_pipeline_bytes(model, shape) // 2
+            return self._with_modules("denoise", [placed], decode, working)
         if not previewer.knows(vae, config):
-            placed = model.placed_module(vae, model.family.decoder)
             self._with_modules("denoise", [placed], partial(previewer.learn, vae, config))
-        return previewer.preview(vae, config, progress.latents, progress.shape)
+        return previewer.preview(vae, config, latents, shape)
 
     def submit(self, stage: Stage, work: Callable[[], T], step: DenoiserStep | None = None) -> T:
         return self.shared.step_scheduler.call(self.state, stage, work, step)

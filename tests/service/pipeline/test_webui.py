@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from tests.support import webui
 from tests.support.cases import request_for
 from tests.support.checkpoints import edit_json
-from tests.support.pictures import EQUAL_DB, diffusers_pipeline, psnr
+from tests.support.pictures import COLOURS, EQUAL_DB, describe, diffusers_pipeline, psnr
 from tests.support.servers import inference_server
 from tests.support.zoo import photo
 from warmkiln import (
@@ -24,6 +24,7 @@ from warmkiln import (
     WarmkilnError,
 )
 from warmkiln_service.models.textual_inversion import EmbeddingLibrary
+from warmkiln_service.pipeline import previews
 
 pytestmark = pytest.mark.timeout(3600)
 SAME_DB = EQUAL_DB + 10
@@ -75,9 +76,9 @@ def assert_equal_and_changed(result, expected, without):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_weights_in_both_prompts_equal_the_formula(draw, plain, zoo, model):
-    texts = {"prompt": "a (red:1.8) [circle]", "negative_prompt": "((blue)) (square:0.2)"}
+    texts = {"prompt": "a (red:4) [circle]", "negative_prompt": "((blue)) (square:0.2)"}
     request, pipeline = request_for(model, **texts), diffusers_pipeline(zoo.home / model)
-    ours = webui.weighted_arguments(pipeline, "", [[("a", 1), ("red", 1.8), ("circle", 1 / 1.1)]])
+    ours = webui.weighted_arguments(pipeline, "", [[("a", 1), ("red", 4), ("circle", 1 / 1.1)]])
     ours |= webui.weighted_arguments(pipeline, "negative_", [[("blue", 1.21), ("square", 0.2)]])
     unweighted = request_for(model, prompt="a red circle", negative_prompt="blue square")
     result = draw(**request)
@@ -292,6 +293,23 @@ def test_a_tiny_vae_that_is_named_for_previews_draws_them(brought, tmp_path):
         expected = kiln.generate(**request_for("sd", vae="tiny", image_format="jpeg")).images[0]
     last = [each.preview for each in events if each.HasField("preview")][-1]
     assert psnr(Image.open(io.BytesIO(last.images[0].data)), expected) >= EQUAL_DB
+
+
+@pytest.mark.parametrize("colour", COLOURS)
+def test_the_demos_previews_have_its_colours(eager, colour):
+    events = []
+    eager.generate(f"a {colour} square", seed=4, steps=12, preview_every=12, on_event=events.append)
+    (last,) = (each.preview for each in events if each.HasField("preview"))
+    assert describe(Image.open(io.BytesIO(last.images[0].data))) == (colour, "square")
+
+
+@pytest.mark.parametrize("model", ["sd", "flux"])
+def test_a_large_vaes_previews_are_a_linear_map_of_the_latents(plain, monkeypatch, model):
+    monkeypatch.setattr(previews, "_MOST_DECODING_WEIGHTS", 0)
+    events = []
+    plain.generate(**request_for(model, width=160), preview_every=4, on_event=events.append)
+    (last,) = (each.preview for each in events if each.HasField("preview"))
+    assert Image.open(io.BytesIO(last.images[0].data)).size == (128, 51)
 
 
 def test_a_tiny_vae_in_a_file_of_its_own(brought, tmp_path):
