@@ -3242,7 +3242,7 @@ type GenerateStreamResponse_Preview struct {
 
 	// The step that it follows.
 	Step int32 `protobuf:"varint,1,opt,name=step,proto3" json:"step,omitempty"`
-	// A JPEG for each image of the batch, at most 128 pixels a side. No safety checker sees it.
+	// A JPEG for each image of the batch, at most 512 pixels a side. No safety checker sees it.
 	Images []*Image `protobuf:"bytes,2,rep,name=images,proto3" json:"images,omitempty"`
 	// As in Step. A prior has no previews.
 	PassName string `protobuf:"bytes,3,opt,name=pass_name,json=passName,proto3" json:"pass_name,omitempty"`

@@ -936,7 +936,7 @@ class GenerateStreamResponse(_message.Message):
         """As in Step. A prior has no previews."""
         @_builtins.property
         def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]:
-            """A JPEG for each image of the batch, at most 128 pixels a side. No safety checker sees it."""
+            """A JPEG for each image of the batch, at most 512 pixels a side. No safety checker sees it."""
 
         def __init__(
             self,

@@ -912,7 +912,7 @@ export type GenerateStreamResponse_Preview = Message<"warmkiln.v1.GenerateStream
   step: number;
 
   /**
-   * A JPEG for each image of the batch, at most 128 pixels a side. No safety checker sees it.
+   * A JPEG for each image of the batch, at most 512 pixels a side. No safety checker sees it.
    *
    * @generated from field: repeated warmkiln.v1.Image images = 2;
    */
