@@ -90,12 +90,13 @@ class Model:
     def schedulers(self) -> tuple[str, ...]:
         """Those of its family that can sample it."""
         own = self.parts["scheduler"]
-        return tuple(
-            name
-            for name in self.family.schedulers
-            if name == schedulers.DEFAULT
-            or (not schedulers.not_honoured(name, own) and self.timesteps(name, _USUAL_STEPS))
-        )
+
+        def can_sample(name: str) -> bool:
+            # To try each spacing too would add a second to every load.
+            runs = self.timesteps(schedulers.sampler_of(name), _USUAL_STEPS)
+            return bool(runs) and not schedulers.not_honoured(name, own)
+
+        return tuple(n for n in self.family.schedulers if n == schedulers.DEFAULT or can_sample(n))
 
     def vae_config(self, vae: Part) -> Any:
         """The scale of the latents is what the denoiser was trained on, whichever VAE is used."""

@@ -104,6 +104,11 @@ def canonical(name: str) -> str:
     return ours if ours in NAMES else name
 
 
+def sampler_of(name: str) -> str:
+    """The name without its spacing."""
+    return name if name in SAMPLERS else name.rpartition("_")[0]
+
+
 def new_scheduler(name: str, checkpoints_own: Any, spacing: str = "") -> Any:
     if name == DEFAULT and not spacing:
         # A tensor's own deep copy is slow: for a scheduler's few, it comes to a millisecond.

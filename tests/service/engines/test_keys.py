@@ -81,7 +81,8 @@ def test_changing_any_one_field_is_a_miss_that_names_it(crowded_cache, data, tex
             if name != "few_pixels"
         ),
         (Recipe(target="other"), ["rewrites"]),
-        (Recipe("bf16"), ["precision", "rewrites"]),
+        (Recipe("bf16"), ["precision"]),
+        (Recipe("fp16"), ["precision", "rewrites"]),
         (Recipe(quantization="int8_weights"), ["quantization", "rewrites", "torchao_version"]),
     ],
 )

@@ -39,7 +39,8 @@ def test_an_edm_model_gets_the_edm_counterpart_and_no_other(zoo, tmp_path):
     with serving(tmp_path, folder) as address, Client(address) as kiln:
         assert psnr(kiln.generate(**request_for("m", scheduler="euler")).images[0], expected) > 55
         listed = set(kiln.list_models()[0].schedulers)
-        assert listed == {"default", "euler", *(n for n in listed if n.startswith("dpmpp_2m"))}
+        samplers = "euler", "dpmpp_2m", "dpmpp_2m_sde"
+        assert listed == {"default", *samplers, *(f"{each}_karras" for each in samplers)}
         second = kiln.generate(**request_for("m", scheduler="dpmpp_2m")).images[0]
         assert psnr(second, drawn_by(folder)) > 55
         with pytest.raises(InvalidArgumentError, match="cannot use the setting 'sigma_data'"):

@@ -26,7 +26,7 @@ from warmkiln_service.serving.run import Run
         ({"batch_size": -1}, "batch_size", "nearest is 1"),
         ({"steps": 151}, "steps", "nearest is 150"),
         ({"steps": 60, "scheduler": "lcm"}, "steps", "nearest is 50"),
-        ({"scheduler": "Euler a"}, "scheduler", "did you mean 'euler_a'"),
+        ({"scheduler": "eulera"}, "scheduler", "did you mean 'euler_a'"),
         ({"guidance_scale": float("nan")}, "guidance_scale", "from -100 to 100"),
         ({"guidance_scale": float("inf")}, "guidance_scale", "nearest is 100"),
         ({"seed": -1}, "seed", "out of range"),
