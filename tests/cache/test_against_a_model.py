@@ -195,7 +195,7 @@ class History(RuleBasedStateMachine):
 
 @pytest.mark.parametrize(
     ("site", "examples"),
-    [("disk", 6), ("s3", 3), pytest.param("disk", 40, marks=pytest.mark.slow)],
+    [("disk", 6), *(pytest.param(*e, marks=pytest.mark.slow) for e in (("s3", 3), ("disk", 40)))],
     indirect=["site"],
 )
 def test_random_histories(site, examples):

@@ -136,7 +136,7 @@ def test_a_bad_file_names_the_key_and_the_fix(config, text, message):
     ("flags", "message"),
     [
         (["--model=/models/x"], "write NAME=SOURCE"),
-        (["--model=../a=demo"], "letters, digits"),
+        (["--model=a\nb=demo"], "printable characters"),
         (["--model=a="], "a needs a source"),
         (["--model=a=x", "--model=a=y"], "two models are named 'a'"),
         (["--listen=127.0.0.1:70000"], "--listen: .* is not HOST:PORT"),

@@ -28,6 +28,10 @@ TWO_PASSES = {
     **{name: CASES[name].request for name in ("kandinsky-text", "kandinsky-image")},
 }
 REQUESTS = ONE_PASS | TWO_PASSES
+QUICK = (
+    *("sd-text", "sd-inpaint", "sd-lora", "sd-two-controls", "sdxl-refiner", "flux-text"),
+    *("deep-cache", "hires", "euler", "euler_a", "dpmpp_2m_karras", "dpmpp_sde", "unipc"),
+)
 SMALL = {"prompt": "a red circle", "width": 32, "height": 32, "steps": 8}
 LAG = 0.4  # many times what the host needs for a step
 
@@ -48,10 +52,7 @@ def drawn(on_gpu, zoo, request):
 
 @pytest.mark.parametrize(
     "name",
-    [
-        pytest.param(name, marks=[pytest.mark.slow] * ("inpaint" in name and name != "sd-inpaint"))
-        for name in REQUESTS
-    ],
+    [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in REQUESTS],
 )
 def test_nothing_between_two_denoiser_calls_waits(drawn, keeper, name):
     image, gaps = drawn[name]
