@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.servers import inference_server
 from tests.support.zoo import photo
-from warmkiln import AsyncClient, Client, cli
+from warmkiln import AsyncClient, Client, InvalidArgumentError, cli
 from warmkiln.cli.request_files import read_entries
 
 SMALL = "--steps=1", "--size=32x32", "--seed=1"
@@ -80,6 +80,14 @@ def test_it_reads_the_same_however_it_was_saved(monkeypatch, encoding, ending):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(data))
     found = [(each.place, each.fields()["prompt"]) for each in read_entries("-")]
     assert found == [("line 1", "a red circle"), ("line 3", "é"), ("line 4", "{red|blue}")]
+
+
+def test_a_fence_or_a_comment_around_json_is_not_drawn(tmp_path):
+    (file := tmp_path / "many.jsonl").write_text('```json\n// a note\n{"prompt": "a"}\n"b"\n```')
+    note, *others = read_entries(str(file))
+    assert [each.fields() for each in others] == [{"prompt": "a"}, {"prompt": "b"}]
+    with pytest.raises(InvalidArgumentError, match="not valid JSON"):
+        note.fields()
 
 
 def test_a_file_that_is_one_json_list(tmp_path):

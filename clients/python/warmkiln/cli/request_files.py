@@ -15,6 +15,7 @@ from warmkiln.text_files import decode_text
 MAX_FILE_BYTES = 256 << 20
 IMAGE_FIELDS = "init_image", "mask_image", "reference_images", "image"
 _LIKE_JSON = re.compile(r"""\{\s*(["'“]|\w+\s*:|\}?$)""")  # and unlike {red|blue}
+_FENCE = re.compile(r"```\w*")  # from a chat or a page of Markdown
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Entry:
     place: str  # for messages
     given: object  # a line, or one item of a file that is all JSON
     folder: Path  # where its images are
+    is_json: bool  # its file's name says so
 
     def fields(self) -> dict[str, Any]:
         if isinstance(self.given, dict):
@@ -32,10 +34,13 @@ class Entry:
             raise InvalidArgumentError("it is not UTF-8: save the file as that")
         if re.match(r"--\w", line):
             raise InvalidArgumentError('it has flags: write it as JSON, as in {"prompt": "a cat"}')
-        if not _LIKE_JSON.match(line):
+        if not (self.is_json or _LIKE_JSON.match(line)):
             return {"prompt": line}
         try:
-            return dict(_with_paths(json.loads(line), self.folder))
+            given = json.loads(line)
+            return dict(
+                _with_paths(given if isinstance(given, dict) else {"prompt": given}, self.folder)
+            )
         except (ValueError, RecursionError) as error:
             cause = (
                 f"{error.msg}, at column {error.colno}"
@@ -55,7 +60,8 @@ def read_entries(source: str) -> list[Entry]:
         raise InvalidArgumentError(f"cannot read {path}: {error.strerror}; check --from") from None
     if len(data) > MAX_FILE_BYTES:
         raise InvalidArgumentError(f"{path} is over 256 MiB: split it")
-    entries = [Entry(*each, path.parent) for each in _items(decode_text(data, "replace"))]
+    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+    entries = [Entry(*each, path.parent, is_json) for each in _items(decode_text(data, "replace"))]
     if not entries:
         raise InvalidArgumentError(f"{path} has no prompts: check --from")
     return entries
@@ -66,11 +72,12 @@ def _items(text: str) -> Iterator[tuple[str, object]]:
     with suppress(ValueError, RecursionError):  # then it is lines
         whole = json.loads(text) if "\ufffd" not in text else None
     if isinstance(whole, list):
-        return ((f"item {number}", each) for number, each in enumerate(whole, 1))
+        items = ({"prompt": each} if isinstance(each, str) else each for each in whole)
+        return ((f"item {number}", each) for number, each in enumerate(items, 1))
     if isinstance(whole, dict):
         return iter([("line 1", whole)])
     lines = (each.strip().lstrip("\ufeff") for each in text.split("\n"))
-    return ((f"line {number}", each) for number, each in enumerate(lines, 1) if each)
+    return ((f"line {n}", e) for n, e in enumerate(lines, 1) if e and not _FENCE.fullmatch(e))
 
 
 def _with_paths(value: Any, folder: Path, is_an_image: bool = False) -> Any:
