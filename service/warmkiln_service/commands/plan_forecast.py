@@ -120,6 +120,8 @@ def _placed_modules(
         parts[part] = replace(parts[part], weights=weights and as_if_narrowed(weights, storage))
     parts = placing.with_packed_layers(layout.family, parts, rule, stored)
     placed_modules = placing.place_modules(name, layout.family, parts, rule, own, limits)
+    if rule.measures and placed_modules.is_tight:  # as a server would, it takes bf16 for memory
+        return _placed_modules(name, settings, loader, rule.unmeasured, limits)
     return layout.family, placed_modules, files
 
 

@@ -9,7 +9,8 @@ from tests.support.pictures import outcomes
 from tests.support.servers import cache_server, eventually, inference_server
 from tests.support.transformer_zoo import request_for
 from warmkiln import Client, cli
-from warmkiln_service.commands import precompile
+from warmkiln_service.commands import plan_forecast, precompile
+from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines import tuner
 from warmkiln_service.serving import replica as replicas
 
@@ -85,6 +86,13 @@ def test_until_it_is_measured_it_is_fp32_and_no_request_falls_back_to_eager(repl
 def test_with_no_engine_it_is_fp32_unless_the_model_would_not_fit(replica):
     assert ran(replica("eager", backend="eager")) == ["eager fp32"] * 2
     assert ran(replica("tight", backend="eager", high_watermark="3MB")) == ["eager bf16"] * 2
+
+
+@pytest.mark.parametrize(("watermark", "precision"), [("1GB", "fp32"), ("3MB", "bf16")])
+def test_the_plan_says_the_same(tmp_path, monkeypatch, watermark, precision):
+    monkeypatch.setattr(plan_forecast, "fast_precisions", lambda device: ("bf16", "fp32"))
+    settings = Settings(data_dir=tmp_path, device="cpu", high_watermark=watermark)
+    assert {row.precision for row in plan_forecast.forecast(settings)[1]} == {precision}
 
 
 def test_a_precision_that_is_named_is_not_measured(replica, timings):
