@@ -18,6 +18,7 @@ def main() -> None:
     parser.add_argument("--cache", help="a cache service that may already have the engines")
     given = parser.parse_args()
     command = ["serve", "--model=sd15=random:sd15", "--device=cpu", "--precision=fp32"]
+    command.append("--warm-from-traffic=0")
     command += [f"--cache={given.cache}"] if given.cache else []
     with (
         tempfile.NamedTemporaryFile() as log,

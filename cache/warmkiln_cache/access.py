@@ -25,18 +25,18 @@ class Access:
         checks_certificates: bool = False,
         is_private: bool = False,
     ) -> None:
-        """If it `is_private`, only this account may write or read a blob."""
+        """If it `is_private`, only this account may write, or make a sensitive call."""
         self.port = 0  # once the server listens
         self._is_private = is_private
         self._rights = {digest(token): Right.READ for token in read_tokens}
         self._rights |= {digest(token): Right.WRITE for token in write_tokens}
         self._without_token = Right.READ if checks_certificates else Right.NONE
 
-    def require(self, needed: Right, context: Any, *, reads_a_blob: bool = False) -> None:
+    def require(self, needed: Right, context: Any, *, is_sensitive: bool = False) -> None:
         # Only the directory's owner can open its socket, and they can write the files anyway.
         if (peer := context.peer()).startswith("unix:"):
             return
-        is_guarded = needed is Right.WRITE or reads_a_blob  # a plan may have weights baked in
+        is_guarded = needed is Right.WRITE or is_sensitive
         if self._is_private and is_guarded and not caller_is_trusted(peer, self.port):
             raise PermissionDeniedError(
                 "a cache with no tokens serves only its own account, because a plan is code: "

@@ -12,6 +12,7 @@ from warmkiln_cache.store import Store
 log = logging.getLogger(__name__)
 
 _SHARE_SECONDS = 0.5  # S3 cannot call us, so this is how soon another server's change is seen
+_DEMAND_SECONDS = 10
 _TIDY_SECONDS = 60
 _SWEEP_SECONDS = 3600
 
@@ -27,6 +28,7 @@ def maintenance(store: Store) -> Iterator[None]:
     chores: dict[Callable[[], None], float] = {
         store.capacity.tidy: _TIDY_SECONDS,
         store.save_usage: _TIDY_SECONDS,
+        store.demand.save: _DEMAND_SECONDS,
         sweep: _SWEEP_SECONDS,
     }
     if store.storage.shared:
@@ -40,6 +42,7 @@ def maintenance(store: Store) -> Iterator[None]:
             _attempt(chore)
             due[chore] = time.monotonic() + chores[chore]
         _attempt(store.recency.share)
+        _attempt(store.demand.save)
 
     _attempt(store.leases.remove_ended)
     _attempt(store.capacity.tidy)
@@ -57,5 +60,7 @@ def _attempt(chore: Callable[[], None]) -> None:
         chore()
     except WarmkilnError as error:
         log.debug("maintenance will be tried again: %s", error)  # the storage has logged the cause
+    except OSError as error:
+        log.error("maintenance failed, and will be tried again: %s", error)
     except Exception:
         log.exception("maintenance failed, and will be tried again")

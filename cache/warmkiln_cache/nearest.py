@@ -51,6 +51,12 @@ class NearestKeys:
                 if not self._with_name[term[0]]:
                     del self._with_name[term[0]]
 
+    def having(self, fields: Key) -> BitMap:
+        """The numbers of the keys that have these values."""
+        with self._lock:
+            found = (self._with_term.get(term) for term in fields.items())
+            return BitMap.intersection(self._all, *(e[1] if e else BitMap() for e in found))
+
     def mismatch(self, key: Key, same: Sequence[str], present: Sequence[str]) -> list[str]:
         """The fields in which the nearest other key differs. The last one added wins a tie."""
         with self._lock:

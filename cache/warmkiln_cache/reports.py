@@ -23,6 +23,9 @@ def list_entries(store: Store, request: pb.ListEntriesRequest) -> pb.ListEntries
     index, page_size = store.index, request.page_size or DEFAULT_PAGE_SIZE
     after, prefix = request.page_token, request.key_digest_prefix
     names = list(index.pins if request.pinned_only else index.entries)
+    if request.fields:
+        numbers, entries = index.keys.having(request.fields), index.entries
+        names = [n for n in names if (held := entries.get(n)) and held.key_number in numbers]
     wanted = (name for name in names if name > after and name.startswith(prefix))
     page, size, deadline = pb.ListEntriesResponse(), 0, time.monotonic() + _PAGE_SECONDS
     for count, name in enumerate(heapq.nsmallest(page_size + 1, wanted)):

@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 SERVICE_NAME = cache_pb2.DESCRIPTOR.services_by_name["CacheService"].full_name
 CACHE_FOLDER = "cache"
+COPY_FOLDER = "plans"  # a replica's: a cache service may have the same data directory
 _TAKEOVER_POLL_SECONDS = 0.25
 _THREADS = 16
 # Or else a reader that vanished would keep its blob from eviction for two hours.
@@ -54,7 +55,8 @@ async def standalone_cache(data_dir: Path, listen: str, **options: Any) -> Async
             )
         bucket = await asyncio.to_thread(_open_bucket, settings.store) if settings.store else None
         async with _serving(directory, server, settings.limits(), access, bucket):
-            yield address
+            with server.needing(directory.socket_file):
+                yield address
 
 
 @asynccontextmanager

@@ -28,6 +28,7 @@ from warmkiln.v1 import cache_pb2 as pb
 from warmkiln.v1.cache_pb2_grpc import CacheServiceServicer
 from warmkiln_cache import reports
 from warmkiln_cache.access import Access, Right
+from warmkiln_cache.demand_table import check_report
 from warmkiln_cache.files import DISK_FULL
 from warmkiln_cache.store import Store
 from warmkiln_cache.uploads import Upload
@@ -65,7 +66,7 @@ class CacheServicer(CacheServiceServicer):
     async def ReadBlob(
         self, request: pb.ReadBlobRequest, context: Any
     ) -> AsyncIterator[pb.ReadBlobResponse]:
-        self._access.require(Right.READ, context, reads_a_blob=True)
+        self._access.require(Right.READ, context, is_sensitive=True)  # it may have weights
         check_digest(request.digest)
         with self._store.index.reading(request.digest):
             async with self._downloads:
@@ -164,6 +165,7 @@ class CacheServicer(CacheServiceServicer):
     ) -> pb.ListEntriesResponse:
         self._access.require(Right.READ, context)
         _check_count("page_size", request.page_size, reports.MAX_PAGE_SIZE)
+        _check_count("fields", len(request.fields), MAX_KEY_FIELDS)
         _check_digest_if_set("page_token", request.page_token)
         if not is_digest(request.key_digest_prefix.ljust(64, "0")):
             raise InvalidArgumentError(
@@ -194,6 +196,20 @@ class CacheServicer(CacheServiceServicer):
     async def GetStats(self, request: pb.GetStatsRequest, context: Any) -> pb.GetStatsResponse:
         self._access.require(Right.READ, context)
         return await _on(self._writers, reports.stats, self._store)
+
+    async def ReportDemand(
+        self, request: pb.ReportDemandRequest, context: Any
+    ) -> pb.ReportDemandResponse:
+        self._access.require(Right.READ, context, is_sensitive=True)  # it can start builds
+        await _on(self._writers, check_report, request.demand)
+        await _on(self._writers, self._store.demand.report, request.demand)
+        return pb.ReportDemandResponse()
+
+    async def GetDemand(self, request: pb.GetDemandRequest, context: Any) -> pb.GetDemandResponse:
+        self._access.require(Right.READ, context, is_sensitive=True)
+        demand = self._store.demand
+        listed = await _on(self._writers, demand.wanted if request.wanted_only else demand.listing)
+        return pb.GetDemandResponse(demand=listed)
 
     async def _receive(
         self, upload: Upload, first: bytes, requests: AsyncIterator[pb.WriteBlobRequest]

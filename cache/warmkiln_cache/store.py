@@ -21,6 +21,7 @@ from warmkiln.errors import (
 from warmkiln.transport import CHUNK_BYTES
 from warmkiln.v1 import cache_pb2 as pb
 from warmkiln_cache.capacity import Capacity
+from warmkiln_cache.demand import FleetDemand
 from warmkiln_cache.eviction import Arrival, CacheLimits
 from warmkiln_cache.index_snapshot import IndexSnapshot
 from warmkiln_cache.index_sync import Found, IndexSync, decode
@@ -63,6 +64,7 @@ class Store:
         if bucket is None:  # whoever wrote them lost the connection, and will write them again
             self.index.unnamed = dict.fromkeys(self.index.unnamed, 0)
         self.leases = Leases(self.storage)
+        self.demand = FleetDemand(self.storage, self.index.entries)
         self.counters = Counters(self._snapshot.counters())
         self.recency = Recency(self.storage, self.index, self._snapshot)
         self.capacity = Capacity(self.index_sync, limits, self.recency, self.counters)

@@ -9,8 +9,8 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from ray import serve
 
-from warmkiln.errors import STATUS_TRAILER, InvalidArgumentError
-from warmkiln.transport import FORWARDED_HEADERS, PUSHBACK_TRAILER
+from warmkiln.errors import STATUS_TRAILER, InvalidArgumentError, UnavailableError
+from warmkiln.transport import FORWARDED_HEADERS, LIVENESS, PUSHBACK_TRAILER
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln.v1.inference_pb2_grpc import InferenceServiceStub
 from warmkiln_service.commands.serve import new_server, prepare_process, settings_reader
@@ -67,7 +67,10 @@ class Relay:
             await stack.aclose()
 
     async def check_health(self) -> None:
-        await self._health.Check(health_pb2.HealthCheckRequest(), timeout=_HEALTH_SECONDS)
+        request = health_pb2.HealthCheckRequest(service=LIVENESS)
+        reply = await self._health.Check(request, timeout=_HEALTH_SECONDS)
+        if reply.status != reply.SERVING:
+            raise UnavailableError("the replica has lost its data directory")
 
     async def Check(self, request: Any, grpc_context: Any) -> Any:
         return await _ask(self._health.Check, request, grpc_context)
@@ -80,6 +83,9 @@ class Relay:
 
     async def ListEngines(self, request: Any, grpc_context: Any) -> Any:
         return await _ask(self._stub.ListEngines, request, grpc_context)
+
+    async def ListShapes(self, request: Any, grpc_context: Any) -> Any:
+        return await _ask(self._stub.ListShapes, request, grpc_context)
 
     async def GetServerInfo(self, request: Any, grpc_context: Any) -> Any:
         return await _ask(self._stub.GetServerInfo, request, grpc_context)

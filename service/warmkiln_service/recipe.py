@@ -7,6 +7,8 @@ Precision = Literal["fp32", "bf16", "fp16"]
 Quantization = Literal["int8_weights", "int8_dynamic", "int4_weights", "fp8"]
 # What runs the graph: inductor on a CPU or on a GPU, a runtime of ONNX, or any other compiler.
 Target = Literal["cpu", "gpu", "onnx", "other"]
+INT8_METHODS: tuple[Quantization, ...] = "int8_weights", "int8_dynamic"
+INT4_GROUP = 32  # weights that share a scale
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ KEY = {"name": "plan"}
 READ, WRITE, NEW_WRITE = "reader-0123456789", "writer-0123456789", "rotated-0123456789"
 OURS, THEIRS = (Ed25519PrivateKey.from_private_bytes(bytes([n]) * 32) for n in (1, 2))
 FOR_READERS = {"Lookup", "ReadBlob", "FindMissingBlobs", "ListEntries", "GetStats"}
+FOR_READERS |= {"ReportDemand", "GetDemand"}
 METHODS = pb.DESCRIPTOR.services_by_name["CacheService"].methods
 
 

@@ -80,7 +80,7 @@ def bench(request, zoo, tuned, tmp_path_factory):
         shared |= {"lora_dir": zoo.home / "loras", "components": "denoiser"}
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in shared.items()]
         flags += [f"--model={name}={source}" for name, source in models.items()]
-        command = "serve", "--build=never", *flags
+        command = "serve", "--build=never", "--warm-from-traffic=0", *flags
         other = stack.enter_context(ServerProcess(command, home / "other", home / "log"))
         server = inference_server(home / "builder", models=models, max_builds=6, **shared)
         builder = stack.enter_context(Client(stack.enter_context(server)))

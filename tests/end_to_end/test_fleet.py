@@ -60,6 +60,7 @@ def tuned(tmp_path_factory):
 def second(start, cache, cold, tuned):
     """It has no compiler, so whatever it runs, it did not build."""
     flags = "--cache", cache, *EXACT, "--model=demo=demo", f"--model=tuned={tuned}"
+    flags += ("--warm-from-traffic=0",)
     with Client(start("second", "serve", *flags, CXX="/no/such/g++", PATH="")) as kiln:
         yield kiln
 

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from tests.support.browser import chromium
 from tests.support.servers import cache_server, eventually, free_address, inference_server, metric
-from warmkiln import Client
+from warmkiln import Client, EngineMissError
 
 HTML = """<img src=x onerror="window.ran=1"><script>window.ran=1</script></figcaption>"'&amp;<b>"""
 TOKEN = "console-0123456789abcdef"
@@ -28,6 +28,14 @@ def page(browser):
         opened.on("pageerror", lambda error: faults.append(error))
         yield opened
         assert not faults
+
+
+def cell(page, size):
+    return page.locator(f'[data-cell="demo {size}"]')
+
+
+def press(page, name):
+    page.get_by_role("button", name=name).click()
 
 
 def test_a_prompt_full_of_html_is_drawn_with_previews_and_stays_text(page, tmp_path):
@@ -54,7 +62,7 @@ def test_a_prompt_full_of_html_is_drawn_with_previews_and_stays_text(page, tmp_p
 
         page.locator("[name=prompt]").fill("<lora:&lt;i&gt;none>")
         page.get_by_role("button", name="Generate").click()
-        expect(page.locator("#status.error")).to_contain_text("&lt;i&gt;none")
+        expect(page.locator("#field-error")).to_contain_text("&lt;i&gt;none")
     assert (page.evaluate("window.ran"), page.locator("img, script").count()) == (None, 2)
     assert {url.split("/")[2] for url in fetched if not url.startswith("data:")} == {http}
     page.set_viewport_size({"width": 360, "height": 800})
@@ -62,9 +70,6 @@ def test_a_prompt_full_of_html_is_drawn_with_previews_and_stays_text(page, tmp_p
 
 
 def test_the_grid_follows_the_engines_and_a_click_compiles(page, compiler, tmp_path):
-    def cell(size):
-        return page.locator(f'[data-cell="demo {size}"]')
-
     (token := tmp_path / "token").write_text(TOKEN)
     http, pages = free_address(), free_address()
     settings = {"http": http, "compile_token_file": token, "metrics_listen": pages}
@@ -73,15 +78,15 @@ def test_the_grid_follows_the_engines_and_a_click_compiles(page, compiler, tmp_p
             compiler.may_finish.clear()
         with inference_server(tmp_path / "this", cache=cache, **settings):
             page.goto(f"http://{http}/")
-            expect(page.locator("#trouble")).to_contain_text("needs a token")
+            expect(page.locator("#trouble")).to_contain_text("Type it into the Token field")
             page.get_by_label("Token").fill(TOKEN)
             for side in ("Width", "Height"):
                 page.get_by_label(side).fill("64")
-            expect(cell("64×64")).to_have_text("cached")
-            expect(cell("128×128")).to_have_text("missing")
-            cell("128×128").click()
+            expect(cell(page, "64×64")).to_have_text("cached")
+            expect(cell(page, "128×128")).to_have_text("missing")
+            cell(page, "128×128").click()
             eventually(lambda: compiler.running)
-            expect(cell("128×128")).to_have_text("building")
+            expect(cell(page, "128×128")).to_have_text("building")
 
             for side in ("Width", "Height"):
                 page.get_by_label(side).fill("")
@@ -92,7 +97,7 @@ def test_the_grid_follows_the_engines_and_a_click_compiles(page, compiler, tmp_p
             eventually(lambda: metric(pages, "warmkiln_requests") == 0)
 
             compiler.may_finish.set()
-            expect(cell("128×128")).to_have_text("loaded")
+            expect(cell(page, "128×128")).to_have_text("loaded")
             page.get_by_role("button", name="Generate").click()
             expect(page.locator("#engines")).to_contain_text("denoiser: loaded")
 
@@ -122,3 +127,105 @@ def test_another_site_can_neither_call_it_nor_frame_it(page, tmp_path):
         page.evaluate(send, url)
         assert metric(pages, "warmkiln_images_total") == 1
         other.shutdown()
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    """The address of a console with no engines."""
+    with inference_server(
+        tmp_path_factory.mktemp("plain"), backend="eager", http=(http := free_address())
+    ):
+        yield f"http://{http}/"
+
+
+def drawn(page, url):
+    page.goto(url)
+    page.get_by_label("Steps", exact=True).fill("2")
+    page.get_by_label("Steps", exact=True).press("Enter")
+    expect(page.locator("#status")).to_contain_text("from seed")
+    return page.locator("#picture").get_attribute("src"), page.inner_text("#status").split()[-1]
+
+
+def test_a_picture_is_saved_and_its_seed_reused_by_keyboard(page, plain):
+    picture, seed = drawn(page, plain)
+    for _ in range(3):
+        page.keyboard.press("Tab")
+    with page.expect_download() as saving:
+        page.keyboard.press("Enter")
+    assert saving.value.suggested_filename == f"warmkiln-{seed}.png"
+    assert picture.endswith("," + base64.b64encode(saving.value.path().read_bytes()).decode())
+    page.keyboard.press("Tab")
+    page.keyboard.press("Enter")
+    expect(page.locator("[name=seed]")).to_have_value(seed)
+    with page.expect_request("**/GenerateStream") as sent:
+        page.keyboard.press("Enter")
+    assert sent.value.post_data_json["request"]["seed"] == seed
+    expect(page.locator("#generate")).to_be_enabled()
+    expect(page.locator("#picture")).to_have_attribute("src", picture)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [("width", "100", "Width is 100, and must be"), ("seed", "9" * 23, "Seed must be a whole")],
+)
+def test_a_bad_field_is_marked_in_view_and_the_picture_stays(page, plain, name, value, message):
+    page.set_viewport_size({"width": 390, "height": 400})
+    picture, seed = drawn(page, plain)
+    (field := page.locator(f"[name={name}]")).fill(value)
+    press(page, "Generate")
+    expect(page.locator("#field-error")).to_contain_text(message)
+    expect(field).to_have_attribute("aria-invalid", "true")
+    for each in (field, page.locator("#field-error")):
+        expect(each).to_be_in_viewport(ratio=1)
+    expect(page.locator("#picture:visible")).to_have_attribute("src", picture)
+    expect(page.locator("#status")).to_contain_text(seed)
+    field.fill("")
+    press(page, "Generate")
+    expect(page.locator("#field-error, [aria-invalid]")).to_have_count(0)
+
+
+def test_columns_outlast_a_restart_and_a_click_outlasts_a_redraw(page, compiler, tmp_path):
+    with inference_server(tmp_path) as address, Client(address) as kiln:
+        kiln.compile([(192, 128)])
+        with pytest.raises(EngineMissError):
+            kiln.generate("a red circle", width=160, miss_policy="fail")
+    with inference_server(tmp_path, http=(http := free_address())):
+        page.goto(f"http://{http}/")
+        expect(cell(page, "192×128")).to_have_text("cached")
+        expect(cell(page, "160×128")).to_have_text("missing")
+
+        page.get_by_label("If no engine is ready").select_option(label="Fail")
+        press(page, "Generate")
+        expect(page.locator("#field-error")).to_contain_text("Click its cell in the grid, or set")
+
+        for side in ("Width", "Height"):
+            page.get_by_label(side).fill("64")
+        cell(page, "128×128").click(delay=500)
+        expect(cell(page, "64×64")).to_have_text("missing")
+        expect(cell(page, "128×128")).to_have_text("loaded")
+        expect(cell(page, "128×128")).to_be_focused()
+
+
+@pytest.mark.parametrize("site", ["disk"], indirect=True)
+def test_it_says_when_the_server_is_away_and_recovers(page, fleet):
+    def is_away(away):
+        expect(page.get_by_text("The server is away").first).to_be_visible(visible=away)
+        expect(page.locator("#stale")).to_be_visible(visible=away)
+
+    flags = fleet.cache().address, f"--http={(http := free_address())}", "--warmup=128x128"
+    replica = fleet.replica("one", *flags)
+    page.goto(f"http://{http}/")
+    expect(cell(page, "128×128")).to_have_text("loaded")
+    replica.pause()
+    is_away(True)
+    replica.resume()
+    is_away(False)
+
+    replica.kill()
+    press(page, "Generate")
+    cell(page, "128×128").click()
+    expect(page.get_by_text("The server is away")).to_have_count(3)
+    is_away(True)
+    fleet.replica("one", *flags[:2])
+    is_away(False)
+    expect(cell(page, "128×128")).to_have_text("cached")

@@ -183,7 +183,8 @@ def test_a_bad_upload_is_named(kiln, files, parameter):
 )
 def test_a_bad_request_gets_an_error_in_json(kiln, path, body, status):
     found, reply = exchange(kiln, "POST", path, body)
-    assert (found, reply["error"].keys()) == (status, {"message", "type", "param", "code"})
+    keys = reply["error"].keys() - ({"field"} if path.startswith("/console") else set())
+    assert (found, keys) == (status, {"message", "type", "param", "code"})
 
 
 def test_it_takes_the_services_tokens(kiln):

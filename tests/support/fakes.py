@@ -20,6 +20,7 @@ from warmkiln_service.backends.binding import BoundPlan, with_weights
 from warmkiln_service.backends.blocks import build_blocks
 from warmkiln_service.backends.exporting import rewritten, traced
 from warmkiln_service.engines import assignment, setup
+from warmkiln_service.engines.entries import LocalBuildError
 from warmkiln_service.models.architecture import architecture_of, without_weights
 from warmkiln_service.models.packed_layers import with_packed_layers
 from warmkiln_service.pipeline.families import FAMILIES
@@ -35,6 +36,7 @@ class FakeCompiler:
     content: bytes = b"a plan"
     flavour: bytes = b""  # makes a plan differ from another's, and still load
     failure: str = ""
+    is_sick: bool = False  # its machine is, so its builds fail
     error: float = 0  # how far its engines are from eager
     builds: list = field(default_factory=list)
     running: int = 0
@@ -57,7 +59,7 @@ class FakeCompiler:
     def fingerprint(self):
         return {"runtime_version": self.version}
 
-    async def build(self, spec, destination):
+    async def build(self, spec, destination, is_awaited=bool):
         self.builds.append(spec.call.component.name)
         self.running += 1
         self.most_at_once = max(self.most_at_once, self.running)
@@ -65,6 +67,8 @@ class FakeCompiler:
             gate = self.may_finish
             while not gate.is_set():
                 await asyncio.sleep(0.01)
+            if self.is_sick:
+                raise LocalBuildError("No space left on device")
             if self.failure:
                 raise BuildFailedError(self.failure)
             component = spec.call.component
@@ -107,7 +111,7 @@ class GraphCompiler(FakeCompiler):
     def adapt(self, recipe, component):
         return replace(recipe, target=self.target)
 
-    async def build(self, spec, destination):
+    async def build(self, spec, destination, is_awaited=bool):
         await super().build(spec, destination)
         if spec.blocks:
             blocks = json.loads(json.dumps([each.for_worker() for each in spec.blocks.planned]))

@@ -44,8 +44,9 @@ class Fleet:
         command = "cache", "serve", *self.site.flags, *flags
         return self._start(name, command, listen, prepare, partial(CacheClient, timeout=60))
 
-    def replica(self, name, cache, *flags, listen="127.0.0.1:0", **compiler):
-        command = "serve", f"--cache={cache}", f"--replica={name}", *EXACT, *flags
+    def replica(self, name, cache, *flags, listen="127.0.0.1:0", starts_warm=False, **compiler):
+        command = "serve", f"--cache={cache}", f"--replica={name}", *EXACT
+        command += (*["--warm-from-traffic=0"] * (not starts_warm), *flags)
         fake = partial(_use_fake_compiler, self.site.home, name, compiler)
         server = self._start(name, command, listen, fake, partial(Client, retries=0))
         draw = partial(server.client.generate, "a red circle", steps=1, seed=1, miss_policy="wait")
@@ -60,6 +61,12 @@ class Fleet:
         process, log = self._fork(name, command, fake, report := self.site.home / f"{name}.json")
         process.join()
         return process.exitcode, json.loads(report.read_text()), log.read_text()
+
+    def run(self, name, *command, prepare=None):
+        """To its end. Gives the process and its log."""
+        process, log = self._fork(name, (*command, *EXACT), prepare)
+        process.join()
+        return process, log
 
     def builds(self):
         """Each as (replica, component)."""

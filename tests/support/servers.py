@@ -53,6 +53,7 @@ def inference_server(data_dir, listen="127.0.0.1:0", edits=None, **settings):
 
     def read():
         usual = {"data_dir": data_dir, "device": "cpu", "precision": "fp32"}
+        usual["warm_from_traffic"] = 0  # so that a first request shows where its engine came from
         return Settings(**usual | settings | (edits or {}))
 
     @asynccontextmanager

@@ -16,7 +16,7 @@ from warmkiln.transport import CACHE_ADDRESS
 from warmkiln_cache.eviction import CacheLimits
 from warmkiln_cache.files import FORMAT_FILE
 from warmkiln_cache.hosting import settings
-from warmkiln_cache.server import CACHE_FOLDER, embedded_cache
+from warmkiln_cache.server import CACHE_FOLDER, COPY_FOLDER, embedded_cache
 from warmkiln_cache.settings import ConnectionSettings
 
 _TIMEOUT_SECONDS = 60
@@ -26,10 +26,15 @@ _KEYS = ("signing_key", "trusted_keys")
 
 
 def parser_for(command: str, description: str, *, with_keys: bool = False) -> Parser:
-    parser = Parser(f"warmkiln cache {command}", description)
+    parser = Parser(f"warmkiln {command}", description)
     parser.add_address("cache", "the cache service", CACHE_ADDRESS)
     parser.add_argument(
         "--data-dir", metavar="DIR", help="instead: the cache in this directory, running or not"
+    )
+    parser.add_argument(
+        "--local-copy",
+        action="store_true",
+        help="with --data-dir: a replica's copy of plans (default: if no cache is there)",
     )
     settings.add_flags(parser, ConnectionSettings, leave_out=() if with_keys else _KEYS)
     return parser
@@ -44,25 +49,42 @@ def connection_settings(given: argparse.Namespace) -> ConnectionSettings:
 
 
 @contextmanager
-def connect(given: argparse.Namespace) -> Iterator[CacheClient]:
+def connect(given: argparse.Namespace, only_the_fleets: str = "") -> Iterator[CacheClient]:
+    """`only_the_fleets` says why the command makes no sense on a replica's local copy."""
     chosen, local = connection_settings(given), given.data_dir is not None
+    if given.local_copy and not local:
+        raise InvalidArgumentError("--local-copy needs the replica's --data-dir")
     with ExitStack() as stack:
-        address = stack.enter_context(_opened(Path(given.data_dir))) if local else given.cache
+        address = given.cache
+        if local:
+            folder = _folder_in(Path(given.data_dir).expanduser().absolute(), given.local_copy)
+            if only_the_fleets and folder.name == COPY_FOLDER:
+                raise InvalidArgumentError(
+                    f"{folder} is a replica's copy of plans, and {only_the_fleets}: "
+                    "run this with --cache HOST:PORT in place of --data-dir"
+                )
+            address = stack.enter_context(_opened(folder))
         yield stack.enter_context(chosen.connect(address, _TIMEOUT_SECONDS, local=local))
 
 
+def _folder_in(data_dir: Path, only_the_copy: bool) -> Path:
+    names = [COPY_FOLDER] if only_the_copy else [CACHE_FOLDER, COPY_FOLDER]
+    for name in names:
+        if (data_dir / name / FORMAT_FILE).exists():
+            return data_dir / name
+    files = " or ".join(f"{name}/{FORMAT_FILE}" for name in names)
+    raise InvalidArgumentError(
+        f"--data-dir: {data_dir} has no {files}: give the server's own, or use --cache HOST:PORT"
+    )
+
+
 @contextmanager
-def _opened(data_dir: Path) -> Iterator[str]:
-    data_dir = data_dir.expanduser().absolute()
-    if not (data_dir / CACHE_FOLDER / FORMAT_FILE).exists():
-        raise InvalidArgumentError(
-            f"--data-dir: {data_dir} has no {CACHE_FOLDER}/{FORMAT_FILE}: give the server's own"
-        )
+def _opened(folder: Path) -> Iterator[str]:
     loop, stack = asyncio.new_event_loop(), AsyncExitStack()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     try:
-        opening = stack.enter_async_context(embedded_cache(data_dir, _NO_LIMITS))
+        opening = stack.enter_async_context(embedded_cache(folder.parent, _NO_LIMITS, folder.name))
         yield asyncio.run_coroutine_threadsafe(opening, loop).result()
     finally:
         asyncio.run_coroutine_threadsafe(stack.aclose(), loop).result()

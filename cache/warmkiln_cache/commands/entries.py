@@ -32,7 +32,7 @@ def remove(argv: Sequence[str]) -> None:
 
 
 def verify(argv: Sequence[str]) -> None:
-    parser = parser_for("verify", "Read every blob and manifest, and remove what is damaged.")
+    parser = parser_for("cache verify", "Read every blob and manifest, and remove what is damaged.")
     parser.add_argument("--dry-run", action="store_true", help="remove nothing; fail on damage")
     parser.add_json()
     given = parser.parse_args(argv)
@@ -57,14 +57,14 @@ def verify(argv: Sequence[str]) -> None:
 
 def _set_pins(command: str, description: str, argv: Sequence[str]) -> None:
     given = _parse_keys(command, description, argv)
-    with connect(given) as cache:
+    with connect(given, "the replica sets its pins") as cache:
         for digest in _resolve(cache, given.keys):
             cache.pin(digest, command == "pin")
             print(f"{command}ned {digest[:12]}")
 
 
 def _parse_keys(command: str, description: str, argv: Sequence[str]) -> argparse.Namespace:
-    parser = parser_for(command, description)
+    parser = parser_for(f"cache {command}", description)
     meaning = "a key's digest, or its start, as `cache list` and `engines` show it"
     parser.add_argument("keys", nargs="+", type=_prefix, metavar="KEY", help=meaning)
     return parser.parse_args(argv)

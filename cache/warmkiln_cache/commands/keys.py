@@ -35,7 +35,7 @@ def keygen(argv: Sequence[str]) -> None:
 
 def sign(argv: Sequence[str]) -> None:
     parser = parser_for(
-        "sign",
+        "cache sign",
         "Sign with --signing-key each entry that one of --trusted-keys has signed, so that the\n"
         "old key can be retired with no rebuild. Unsigned entries are never signed.",
         with_keys=True,

@@ -13,7 +13,7 @@ _RICH_TABLE_ROWS = 1000  # past this, laying a table out takes minutes
 
 
 def list_entries(argv: Sequence[str]) -> None:
-    parser = parser_for("list", "List a cache's entries. --json has their whole keys.")
+    parser = parser_for("cache list", "List a cache's entries. --json has their whole keys.")
     parser.add_argument("--pinned", action="store_true", help="only the pinned ones")
     parser.add_json()
     given = parser.parse_args(argv)
@@ -45,7 +45,9 @@ def list_entries(argv: Sequence[str]) -> None:
 
 
 def stats(argv: Sequence[str]) -> None:
-    parser = parser_for("stats", "Say how much a cache holds, how it is used, and what is built.")
+    parser = parser_for(
+        "cache stats", "Say how much a cache holds, how it is used, and what is built."
+    )
     parser.add_json()
     given = parser.parse_args(argv)
     with connect(given) as cache:

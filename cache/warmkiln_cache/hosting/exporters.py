@@ -73,6 +73,8 @@ def _pages(server: Server, address: str) -> Iterator[None]:
             if path == "/metrics":
                 encode, kind = choose_encoder(self.headers.get("Accept", ""))
                 body = encode(server.telemetry.registry)
+            elif path in ("/readyz", "/livez") and not server.is_alive:
+                status, body = HTTPStatus.SERVICE_UNAVAILABLE, b"its data directory is gone\n"
             elif path == "/readyz" and not server.is_ready:
                 status, body = HTTPStatus.SERVICE_UNAVAILABLE, b"starting or draining\n"
             elif path not in ("/readyz", "/livez"):

@@ -1,10 +1,14 @@
 """An asyncio gRPC server with health, reflection and clear errors."""
 
 import asyncio
+import logging
+import os
 import signal
 import tempfile
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from itertools import filterfalse
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -17,7 +21,10 @@ from warmkiln_cache.hosting.guard import CheckRequest, ErrorGuard
 from warmkiln_cache.hosting.telemetry import Telemetry
 from warmkiln_cache.hosting.watched import Watched
 
+log = logging.getLogger(__name__)
+
 GRACE_SECONDS = 5
+_WATCH_SECONDS = 1
 
 
 class Server:
@@ -30,7 +37,7 @@ class Server:
         telemetry: Telemetry | None = None,
         check_request: CheckRequest | None = None,
     ) -> None:
-        self.telemetry, self.is_ready = telemetry or Telemetry(), False
+        self.telemetry, self.is_ready, self.is_alive = telemetry or Telemetry(), False, True
         self.grpc = grpc.aio.server(
             interceptors=[ErrorGuard(self.telemetry, check_request)],
             options=[*SERVER_OPTIONS, *options],
@@ -59,9 +66,18 @@ class Server:
                 yield channel
 
     async def set_ready(self, ready: bool) -> None:
-        status, self.is_ready = health_pb2.HealthCheckResponse, ready
+        status, self.is_ready = health_pb2.HealthCheckResponse, ready and self.is_alive
         for name in ("", self._service_name):
-            await self._health.set(name, status.SERVING if ready else status.NOT_SERVING)
+            await self._health.set(name, status.SERVING if self.is_ready else status.NOT_SERVING)
+
+    @contextmanager
+    def needing(self, *paths: Path) -> Iterator[None]:
+        """If one of these is deleted, both probes fail, so that the process is started again."""
+        watching = asyncio.create_task(self._fail_without(paths))
+        try:
+            yield
+        finally:
+            watching.cancel()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -77,6 +93,14 @@ class Server:
         self.is_ready = False
         await self._health.enter_graceful_shutdown()
         await self.grpc.stop(GRACE_SECONDS)
+
+    async def _fail_without(self, paths: Sequence[Path]) -> None:
+        while not (lost := await asyncio.to_thread(next, filterfalse(os.path.exists, paths), None)):
+            await asyncio.sleep(_WATCH_SECONDS)
+        log.error("%s has been deleted, so this server is not ready: restart it", lost)
+        self.is_alive = False
+        await self.set_ready(False)
+        await self._health.set(LIVENESS, health_pb2.HealthCheckResponse.NOT_SERVING)
 
     def _add_reflection(self) -> None:
         names = (self._service_name, health.SERVICE_NAME, reflection.SERVICE_NAME)

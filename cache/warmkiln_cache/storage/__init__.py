@@ -10,6 +10,7 @@ from warmkiln_cache.files import StagedFile
 FORMAT_NAME = "warmkiln-cache"
 FORMAT_VERSION = 1
 BLOBS, MANIFESTS, PINS, LEASES, USES = "blobs", "manifests", "pins", "leases", "uses"
+DEMAND = "demand"
 MAX_RECORD_BYTES = 1 << 20  # a longer one is damaged, and is cut short when it is read
 
 

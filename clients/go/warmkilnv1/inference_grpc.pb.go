@@ -32,6 +32,8 @@ type InferenceServiceClient interface {
 	ListModels(ctx context.Context, in *ListModelsRequest, opts ...grpc.CallOption) (*ListModelsResponse, error)
 	// Lists the engines that this replica has loaded, is preparing, or failed to build.
 	ListEngines(ctx context.Context, in *ListEnginesRequest, opts ...grpc.CallOption) (*ListEnginesResponse, error)
+	// Lists the shapes that the fleet is asked for most, and those that its cache has engines for.
+	ListShapes(ctx context.Context, in *ListShapesRequest, opts ...grpc.CallOption) (*ListShapesResponse, error)
 	// Describes this replica: version, hardware, limits and backends.
 	GetServerInfo(ctx context.Context, in *GetServerInfoRequest, opts ...grpc.CallOption) (*GetServerInfoResponse, error)
 }
@@ -167,6 +169,15 @@ func (c *inferenceServiceClient) ListEngines(ctx context.Context, in *ListEngine
 	return out, nil
 }
 
+func (c *inferenceServiceClient) ListShapes(ctx context.Context, in *ListShapesRequest, opts ...grpc.CallOption) (*ListShapesResponse, error) {
+	out := new(ListShapesResponse)
+	err := c.cc.Invoke(ctx, "/warmkiln.v1.InferenceService/ListShapes", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *inferenceServiceClient) GetServerInfo(ctx context.Context, in *GetServerInfoRequest, opts ...grpc.CallOption) (*GetServerInfoResponse, error) {
 	out := new(GetServerInfoResponse)
 	err := c.cc.Invoke(ctx, "/warmkiln.v1.InferenceService/GetServerInfo", in, out, opts...)
@@ -195,6 +206,8 @@ type InferenceServiceServer interface {
 	ListModels(context.Context, *ListModelsRequest) (*ListModelsResponse, error)
 	// Lists the engines that this replica has loaded, is preparing, or failed to build.
 	ListEngines(context.Context, *ListEnginesRequest) (*ListEnginesResponse, error)
+	// Lists the shapes that the fleet is asked for most, and those that its cache has engines for.
+	ListShapes(context.Context, *ListShapesRequest) (*ListShapesResponse, error)
 	// Describes this replica: version, hardware, limits and backends.
 	GetServerInfo(context.Context, *GetServerInfoRequest) (*GetServerInfoResponse, error)
 	mustEmbedUnimplementedInferenceServiceServer()
@@ -221,6 +234,9 @@ func (UnimplementedInferenceServiceServer) ListModels(context.Context, *ListMode
 }
 func (UnimplementedInferenceServiceServer) ListEngines(context.Context, *ListEnginesRequest) (*ListEnginesResponse, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method ListEngines not implemented")
+}
+func (UnimplementedInferenceServiceServer) ListShapes(context.Context, *ListShapesRequest) (*ListShapesResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method ListShapes not implemented")
 }
 func (UnimplementedInferenceServiceServer) GetServerInfo(context.Context, *GetServerInfoRequest) (*GetServerInfoResponse, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method GetServerInfo not implemented")
@@ -355,6 +371,24 @@ func _InferenceService_ListEngines_Handler(srv interface{}, ctx context.Context,
 	return interceptor(ctx, in, info, handler)
 }
 
+func _InferenceService_ListShapes_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListShapesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InferenceServiceServer).ListShapes(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/warmkiln.v1.InferenceService/ListShapes",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InferenceServiceServer).ListShapes(ctx, req.(*ListShapesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _InferenceService_GetServerInfo_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(GetServerInfoRequest)
 	if err := dec(in); err != nil {
@@ -388,6 +422,10 @@ var _InferenceService_serviceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ListEngines",
 			Handler:    _InferenceService_ListEngines_Handler,
+		},
+		{
+			MethodName: "ListShapes",
+			Handler:    _InferenceService_ListShapes_Handler,
 		},
 		{
 			MethodName: "GetServerInfo",

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
+import grpc
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from warmkiln import manifests, signatures
@@ -14,10 +15,12 @@ from warmkiln.client import Connection
 from warmkiln.context import onward_headers, token_headers
 from warmkiln.errors import (
     DataLossError,
+    FailedPreconditionError,
     InvalidArgumentError,
     MissingBlobsError,
     UnavailableError,
     UntrustedEntryError,
+    WarmkilnError,
     typed_errors,
 )
 from warmkiln.manifests import Key
@@ -223,14 +226,18 @@ class CacheClient(Connection):
         )
         self._call(self._stub.ReleaseBuild, request)
 
-    def entries(self, prefix: str = "", *, pinned_only: bool = False) -> Iterator[pb.CacheEntry]:
+    def entries(
+        self, prefix: str = "", *, pinned_only: bool = False, fields: Key | None = None
+    ) -> Iterator[pb.CacheEntry]:
         """As the cache lists them: unlike `lookup`, this checks no signature."""
         request = pb.ListEntriesRequest(
-            page_size=_PAGE_SIZE, key_digest_prefix=prefix, pinned_only=pinned_only
+            page_size=_PAGE_SIZE, key_digest_prefix=prefix, pinned_only=pinned_only, fields=fields
         )
         while True:
             page = self._call(self._stub.ListEntries, request)
-            yield from page.entries
+            for entry in page.entries:  # a cache of an earlier release does not filter
+                if request.fields.items() <= entry.manifest.key.fields.items():
+                    yield entry
             if not page.next_page_token:
                 return
             request.page_token = page.next_page_token
@@ -251,6 +258,21 @@ class CacheClient(Connection):
     def stats(self) -> pb.GetStatsResponse:
         response: pb.GetStatsResponse = self._call(self._stub.GetStats, pb.GetStatsRequest())
         return response
+
+    def report_demand(self, demand: Sequence[pb.Demand]) -> None:
+        self._call(self._stub.ReportDemand, pb.ReportDemandRequest(demand=demand))
+
+    def demand(self, *, wanted_only: bool = False) -> list[pb.Demand]:
+        """How often the fleet gets each kind of request, the most frequent first."""
+        request = pb.GetDemandRequest(wanted_only=wanted_only)
+        try:
+            return list(self._call(self._stub.GetDemand, request).demand)
+        except WarmkilnError as error:
+            if error.code is not grpc.StatusCode.UNIMPLEMENTED:
+                raise
+            raise FailedPreconditionError(
+                f"the cache at {self.address} counts no demand: upgrade it"
+            ) from None
 
     @property
     def _options(self) -> dict[str, Any]:

@@ -74,6 +74,7 @@ class CompileOptions(TypedDict, total=False):
     model: str | None
     requests: Sequence[Fields | inference_pb2.GenerateRequest]
     profiles: Sequence[Fields | engine_pb2.Profile]
+    kinds: Sequence[Fields | engine_pb2.RequestKind]
     components: Sequence[str]
 
 
@@ -120,7 +121,7 @@ def compile_request(
     fields: dict[str, object] = {**options, "dry_run": dry_run}
     common = {name: fields.pop(name, None) for name in ("guided", "prompt_tokens", "deep_cache")}
     size_list, batch_list = list(sizes), list(batch_sizes)
-    if size_list or batch_list or not (options.get("requests") or options.get("profiles")):
+    if size_list or batch_list or not any(map(options.get, ("requests", "profiles", "kinds"))):
         fields["shapes"] = [
             message(engine_pb2.Shape, {"width": w, "height": h, "batch_size": batch, **common})
             for w, h in size_list or [(0, 0)]

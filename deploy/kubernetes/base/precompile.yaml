@@ -17,6 +17,7 @@ spec:
           image: warmkiln-builder
           args:
             - precompile
+            - --from-traffic=32
             - --pin
             - --config=/etc/warmkiln/warmkiln.toml
             - --cache-token-file=/etc/warmkiln-tokens/write

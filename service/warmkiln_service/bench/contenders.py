@@ -96,7 +96,7 @@ class Servers:
     def replica(self, *flags: str) -> Iterator[tuple[Client, int]]:
         command = "serve", f"--model=bench={self.source}", "--cache", self.cache
         # Each turn fetches, as a new replica would.
-        flags = "--no-local-copy", f"--device={self.device}", *flags
+        flags = "--no-local-copy", "--warm-from-traffic=0", f"--device={self.device}", *flags
         server = ServerProcess((*command, *flags), self.data_dir, self.log)
         with server, Client(server.address) as kiln:
             yield kiln, server.process.pid

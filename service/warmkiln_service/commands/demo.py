@@ -56,7 +56,7 @@ def main(argv: Sequence[str]) -> None:
                 "CPU with the build. `warmkiln bench` makes a fair comparison."
             )
             _say("\n4. A second replica starts from the cache, and compiles nothing.")
-            _draw(replica("second"), out / "3-second-replica.png")
+            _draw(replica("second", "--warm-from-traffic=0"), out / "3-second-replica.png")
         _gallery(first).save(out / "gallery.png")
         _say(f"\nThe pictures, and a gallery of twelve prompts, are in {out}")
 

@@ -20,6 +20,7 @@ from warmkiln.errors import (
     WarmkilnError,
 )
 from warmkiln.manifests import key_digest
+from warmkiln.v1.cache_pb2 import Demand
 from warmkiln_cache.hosting.telemetry import Telemetry
 from warmkiln_service.commands.serve import prepare_process
 from warmkiln_service.config.access import AccessSettings
@@ -41,11 +42,16 @@ def main(argv: Sequence[str]) -> None:
         prepare_process(settings)
         assert settings.cache
         with settings.connect(settings.cache, settings.cache_timeout_seconds) as cache:
-            _try_the_cache(cache, writes=given.pin or not given.check)
-            findings = asyncio.run(_run(settings, given, cache, report["warnings"]))
-        report["engines"] = list(map(_described, findings))
-        if lacking := [each for each in findings if not each.passes]:
-            raise FailedPreconditionError(_complaint(lacking, given.check))
+            _try_the_cache(cache, writes=given.pin or given.unpin_old or not given.check)
+            demand = cache.demand() if given.from_traffic else []
+            findings = asyncio.run(_run(settings, given, cache, demand, report["warnings"]))
+            report["engines"] = list(map(_described, findings))
+            if lacking := [each for each in findings if not each.passes]:
+                raise FailedPreconditionError(_complaint(lacking, given.check))
+            if given.unpin_old:
+                from warmkiln_service.commands.precompile_pins import unpin_old
+
+                report["unpinned"] = unpin_old(cache, [each.spec.key for each in findings])
         report["ok"] = True
     except (WarmkilnError, OSError) as error:
         report["error"] = str(error)
@@ -75,9 +81,11 @@ def _try_the_cache(cache: CacheClient, writes: bool) -> None:
             cache.pin(key_digest(nothing), False)
 
 
-def _entries(settings: Settings, given: argparse.Namespace) -> list[tuple[str, Warmup]]:
+def _entries(
+    settings: Settings, given: argparse.Namespace, has_traffic: bool
+) -> list[tuple[str, Warmup]]:
     entries = [(f"warmup[{index}]", entry) for index, entry in enumerate(settings.warmup)]
-    if given.size or given.batch or not entries:
+    if given.size or given.batch or not (entries or has_traffic):
         sizes = [f"{width}x{height}" for width, height in given.size]
         for model, size in ((m, s) for m in settings.models for s in sizes or [""]):
             fields = {"model": model, "sizes": size or [], "batch_sizes": given.batch}
@@ -87,28 +95,37 @@ def _entries(settings: Settings, given: argparse.Namespace) -> list[tuple[str, W
 
 
 async def _run(
-    settings: Settings, given: argparse.Namespace, cache: CacheClient, warnings: list[str]
+    settings: Settings,
+    given: argparse.Namespace,
+    cache: CacheClient,
+    demand: Sequence[Demand],
+    warnings: list[str],
 ) -> list["Finding"]:
-    from warmkiln_service.commands.precompile_gate import PrecompileGate, specs_in
+    from warmkiln_service.commands.precompile_gate import PrecompileGate, most_used, specs_in
     from warmkiln_service.engines.entries import EngineEntry
     from warmkiln_service.serving.checkpoints import with_checkpoints
     from warmkiln_service.serving.replica import open_replica
 
-    if given.size or given.batch or not settings.warmup:  # it is for every model
+    is_for_every_model = given.size or given.batch or not (settings.warmup or demand)
+    if is_for_every_model:
         settings = with_checkpoints(settings, everything=True)
+    else:  # no checkpoint may be closed before its engines are built
+        most = settings.max_open_checkpoints + 2 * given.from_traffic
+        settings = settings.model_copy(update={"max_open_checkpoints": most})
     if task := asyncio.current_task():  # so that its leases are given back
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     async with open_replica(settings, Telemetry()) as replica:
         snapshot = replica.snapshots.current
-        specs = await asyncio.to_thread(specs_in, snapshot, _entries(settings, given))
+        used = await most_used(replica, demand, given.from_traffic, warnings)
+        entries = _entries(settings, given, bool(used))
+        specs = await asyncio.to_thread(specs_in, snapshot, entries, used)
         gate = PrecompileGate(replica.engines, settings, cache, given.pin, warnings)
         if not given.check:
-            with output.progress_bar() as bar:
-                line = bar.add_task("", total=None)
+            with output.engine_states(sys.stderr) as states:
 
                 def show(event: object) -> None:
                     if isinstance(event, EngineEntry):
-                        bar.update(line, description=f"{event.spec}: {event.state.name.lower()}")
+                        states(event.spec.digest, f"{event.spec}: {event.state.name.lower()}")
 
                 await gate.build(specs, show)
         return [await gate.find(spec) for spec in specs]
@@ -148,8 +165,20 @@ def _parser() -> arguments.Parser:
     )
     parser.add_list("--size", arguments.size, "WxH", "for each model (default: the warm-up list)")
     parser.add_list("--batch", arguments.count, "N", "of each --size (default: 1)")
+    parser.add_argument(
+        "--from-traffic",
+        type=arguments.count,
+        default=0,
+        metavar="N",
+        help="also the N kinds of request that the fleet gets most",
+    )
     parser.add_argument("--check", action="store_true", help="build nothing, and only look")
     parser.add_argument("--pin", action="store_true", help="keep these engines from eviction")
+    parser.add_argument(
+        "--unpin-old",
+        action="store_true",
+        help="if it succeeds, release the pins of other versions' engines for this hardware",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON, as it always does")
     add_flags(parser)
     return parser

@@ -16,14 +16,17 @@ from warmkiln.errors import (
     WarmkilnError,
 )
 from warmkiln.manifests import Key, key_digest
+from warmkiln.v1.cache_pb2 import Demand
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.config.warmup import Warmup
 from warmkiln_service.engines.entries import EngineOutcome, EngineState, EngineUse, Notice
 from warmkiln_service.engines.keys import EngineSpec, plan_key_of
 from warmkiln_service.engines.manager import EngineManager
 from warmkiln_service.rpc.checks import inside
+from warmkiln_service.rpc.traffic import Traffic
 from warmkiln_service.rpc.warming import specs_of
 from warmkiln_service.serving.events import Event, Report
+from warmkiln_service.serving.replica import Replica
 from warmkiln_service.serving.snapshot import ServingSnapshot
 
 Standing = Literal["built", "rebound", "cached", "unchecked", "missing", "failed", "eager"]
@@ -47,16 +50,39 @@ class Finding:
         return self.state not in ("missing", "failed")
 
 
-def specs_in(snapshot: ServingSnapshot, entries: Sequence[tuple[str, Warmup]]) -> list[EngineSpec]:
+async def most_used(
+    replica: Replica, demand: Sequence[Demand], count: int, warnings: list[str]
+) -> list[EngineSpec]:
+    """The engines of the `count` most frequent kinds that these settings serve."""
+    specs, taken, refused = list[EngineSpec](), 0, 0
+    for each in demand:
+        if taken == count:
+            break
+        found = await Traffic(replica).specs_for(each.kind)
+        specs, taken, refused = specs + found, taken + bool(found), refused + (not found)
+    if refused:
+        warnings.append(
+            f"{refused} kinds of request were left out, because these settings refuse them: "
+            "--log-level debug says why"
+        )
+    if count and not taken:
+        warnings.append("--from-traffic added nothing: no request for these models is on record")
+    return specs
+
+
+def specs_in(
+    snapshot: ServingSnapshot, entries: Sequence[tuple[str, Warmup]], others: Sequence[EngineSpec]
+) -> list[EngineSpec]:
     """Each entry comes with where it was given. All are read before the first build."""
     if problems := snapshot.repository.problems(snapshot.settings.loras):
         raise FailedPreconditionError("; ".join(problems))
-    specs: dict[str, EngineSpec] = {}
+    listed, specs = list[EngineSpec](), dict[str, EngineSpec]()
     for origin, entry in entries:
         with inside(origin):
-            for spec in specs_of(snapshot, entry.request(), lambda size: nullcontext()):
-                # Models that share a part share its engine, but not always their reasons for none.
-                specs.setdefault(spec.digest if spec.has_engine else str(spec), spec)
+            listed += specs_of(snapshot, entry.request(), lambda size: nullcontext())
+    for spec in (*listed, *others):
+        # Models that share a part share its engine, but not always their reasons for none.
+        specs.setdefault(spec.digest if spec.has_engine else str(spec), spec)
     if not any(spec.has_engine for spec in specs.values()):
         reason = next((each.eager_reason for each in specs.values() if each.eager_reason), "")
         raise FailedPreconditionError(

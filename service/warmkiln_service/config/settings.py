@@ -19,6 +19,7 @@ from pydantic import (
 from warmkiln.errors import InvalidArgumentError, quoted
 from warmkiln.text_files import read_text
 from warmkiln.transport import CACHE_ADDRESS, HTTP_ADDRESS, INFERENCE_ADDRESS, MAX_LEASE_SECONDS
+from warmkiln_cache.demand_table import MAX_KINDS
 from warmkiln_cache.eviction import DEFAULT_MAX_SIZE
 from warmkiln_cache.hosting import settings
 from warmkiln_cache.hosting.settings import Address, Count, File, Size
@@ -128,6 +129,14 @@ class Settings(
         default_factory=tuple,
         description="engines to load before it is ready: [MODEL:]WxH[@BATCH+BATCH], with commas",
     )
+    warm_from_traffic: Annotated[int, Field(ge=0, le=MAX_KINDS)] = Field(
+        default=32,
+        description="how many of the fleet's most used shapes to load before it is ready; 0 is off",
+    )
+    unused_weights_size: Size = Field(
+        default_factory=lambda: 50 << 30,
+        description="the limit on copies of weights that no server uses (default: 50GiB)",
+    )
     lora_dir: Annotated[File, AfterValidator(_a_folder)] = Field(
         default=None, description="a folder of LoRA files, each named by its file"
     )
@@ -232,7 +241,7 @@ class Settings(
     max_other_calls: Count = _limit(
         256, "open calls beyond those, such as Compile or a slow reader"
     )
-    max_compile_shapes: Count = _limit(32, "shapes, requests and profiles in one Compile")
+    max_compile_shapes: Count = _limit(32, "shapes, requests, profiles and kinds in one Compile")
     max_builds: Count = _limit(1, "builds that run at once")
     max_pending_builds: Count = _limit(64, "builds that run or wait")
     miss_build_seconds_per_hour: Count = _limit(1800, "building that only Generate asked for")
@@ -240,7 +249,7 @@ class Settings(
     max_engines: Count = _limit(256, "engines kept loaded")
     max_cached_prompts: Count = _limit(256, "embeddings kept, each of up to 75 tokens")
     exact_after_requests: Count = _limit(
-        3, "requests before a shape gets its exact engine, or LoRAs are merged"
+        3, "requests before a shape gets its exact engine or a builder, or LoRAs are merged"
     )
     build_timeout_seconds: Count = _limit(3600, "when a build counts as hung")
     build_retry_seconds: Count = _limit(600, "the wait after a failed build, doubled each time")
@@ -249,6 +258,10 @@ class Settings(
     )
     build_wait_seconds: Count = _limit(60, "with --build never: the wait for another to start")
     cache_timeout_seconds: Annotated[Count, Field(le=3600)] = _limit(5, "a call to the cache")
+    warm_from_traffic_seconds: Count = _limit(60, "the time that a start gives to those shapes")
+    demand_report_seconds: Annotated[Count, Field(le=3600)] = _limit(
+        10, "the wait between reports of demand, and between a builder's looks at it"
+    )
     heartbeat_seconds: Annotated[Count, Field(le=3600)] = _limit(10, "a stream's longest silence")
     drain_delay_seconds: Annotated[int, Field(ge=0, le=3600)] = _limit(
         0, "after SIGTERM: how long it is not ready, and still takes requests"

@@ -43,14 +43,17 @@ class Warmup(BaseModel, frozen=True):
     components: Names = Field(default_factory=tuple)
     requests: Annotated[tuple[dict[str, Any], ...], BeforeValidator(_several)] = ()
     profiles: Annotated[tuple[dict[str, Any], ...], BeforeValidator(_several)] = ()
+    kinds: Annotated[tuple[dict[str, Any], ...], BeforeValidator(_several)] = ()
 
     @property
     def models(self) -> list[str]:
         """Those that it names. An empty name is the default's."""
-        refiners = (each.get("refiner") for each in self.requests)
+        examples = *self.requests, *self.kinds
+        refiners = (each.get("refiner") for each in examples)
         named = [each.get("model") if isinstance(each, dict) else each for each in refiners]
-        named += (each.get("model") for each in self.requests)
-        return [self.model, *(each for each in named if each and isinstance(each, str))]
+        named += (each.get("model") for each in examples)
+        own = [] if self.kinds and all(e.get("model") for e in examples) else [self.model]
+        return [*own, *(each for each in named if each and isinstance(each, str))]
 
     def request(self) -> CompileRequest:
         options: Any = self.model_dump(exclude={"sizes", "batch_sizes"})

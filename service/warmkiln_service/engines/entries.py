@@ -8,6 +8,7 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
+from warmkiln.errors import BuildFailedError
 from warmkiln_service import scratch
 from warmkiln_service.backends.base import Runner
 from warmkiln_service.backends.choices import Choices
@@ -33,6 +34,10 @@ class EngineOutcome(Enum):
     REBOUND = auto()
     BUILT = auto()
     EAGER = auto()
+
+
+class LocalBuildError(BuildFailedError):
+    """The fault may be this machine's, so other replicas should still try."""
 
 
 class Plan:

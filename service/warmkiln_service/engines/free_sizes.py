@@ -11,7 +11,8 @@ _MOST_ROWS, _MOST_SIDE = 256, 16384
 _TRACED_SIDE = 1024  # a GPU's kernels are tuned for it
 
 
-def of_blocks(spec: EngineSpec, blocks: BlockSpecs) -> EngineSpec:
+def of_blocks(spec: EngineSpec, blocks: BlockSpecs, code: str) -> EngineSpec:
+    spec = replace(spec, plan_key={**spec.plan_key, "block_code": code})
     plain = at_any_size(spec, "rows,tokens", blocks.key_fields)
     factored = at_any_size(spec, "rows,tokens", blocks.factored.key_fields | {"loras": "factors"})
     return replace(plain, blocks=blocks, factored=replace(factored, blocks=blocks.factored))

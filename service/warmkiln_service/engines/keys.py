@@ -1,11 +1,9 @@
 """What names a plan and an engine. A new setting belongs here unless it cannot change the plan."""
 
-import hashlib
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import version
-from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
@@ -13,11 +11,11 @@ import diffusers
 import torch
 import transformers
 
-import warmkiln_service
 from warmkiln.manifests import Key, key_digest
 from warmkiln_service.backends import EAGER
 from warmkiln_service.backends.base import ShapeRange
 from warmkiln_service.backends.blocks import BlockSpecs
+from warmkiln_service.engines.code_digests import PlanCode
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.models.architecture import architecture_of
 from warmkiln_service.models.packed_layers import Packing
@@ -31,25 +29,6 @@ from warmkiln_service.recipe import Recipe
 from warmkiln_service.rewrites import enabled
 
 SCHEMA_VERSION = 1
-# The code that decides what goes into a plan, and how weights are laid out for it.
-_PLAN_SOURCES = (
-    "backends",
-    "kernels",
-    "rewrites",
-    "pipeline/components",
-    "pipeline/block_probe.py",
-    "pipeline/deep_cache.py",
-    "pipeline/shape.py",
-    "recipe.py",
-    "models/architecture.py",
-    "models/fp8.py",
-    "models/gguf_types.py",
-    "models/lora/factors.py",
-    "models/packed_layers.py",
-    "models/packed_tensors.py",
-    "models/precision.py",
-    "engines/build/worker.py",
-)
 ANY_SHAPE = MappingProxyType(
     dict.fromkeys(("width", "height", "batch", "prompt_tokens", "variant"), "any")
 )
@@ -182,12 +161,14 @@ def environment_fields(backend: str, fingerprint: Mapping[str, str]) -> Key:
         "backend": backend,
         "torch_version": str(torch.__version__),
         "diffusers_version": diffusers.__version__,
-        "code": _code_digest(),
         **fingerprint,
     }
 
 
-def spec_for(call: Call, recipe: Recipe, environment: Key) -> EngineSpec:
+def spec_for(
+    call: Call, recipe: Recipe, environment: Key, code: PlanCode | None = None
+) -> EngineSpec:
+    """With no `code`, the key is fit only for eager PyTorch."""
     component, shape = call.component, call.shape
     module = call.part.value
     config = {
@@ -223,6 +204,9 @@ def spec_for(call: Call, recipe: Recipe, environment: Key) -> EngineSpec:
         fields["quantization"] = f"{recipe.quantization}, {recipe.quantize_layers} layers"
         library = "nncf" if recipe.target == "onnx" else "torchao"
         fields[f"{library}_version"] = version(library)
+    if code:
+        fields["code"] = code.of_backend(environment["backend"])
+        fields["rewrite_code"] = code.of_rewrites(enabled(recipe))
     if recipe.baked:
         fields["weights_hash"] = call.part.hash
     if component.stage == "text":
@@ -246,15 +230,3 @@ def at_any_size(spec: EngineSpec, free: str, fields: Key) -> EngineSpec:
     """`free` says which sides of its tensors are. `fields` are more for the plan's key."""
     key = {**spec.plan_key, **fields, "free_sizes": free}
     return replace(spec, plan_key=plan_key_of(key), sizes={n: key[n] for n in ANY_SHAPE})
-
-
-def _code_digest() -> str:
-    root = Path(warmkiln_service.__file__).parent
-    paths = (path for name in _PLAN_SOURCES for path in (root / name, *(root / name).rglob("*")))
-    return key_digest(
-        {
-            str(path.relative_to(root)): hashlib.sha256(path.read_bytes()).hexdigest()
-            for path in paths
-            if path.suffix in (".py", ".cpp", ".h")
-        }
-    )

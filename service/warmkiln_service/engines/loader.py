@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
@@ -41,7 +41,9 @@ log = logging.getLogger(__name__)
 
 
 class PlanBuilder(Protocol):
-    async def build(self, spec: EngineSpec, destination: Path) -> None: ...
+    async def build(
+        self, spec: EngineSpec, destination: Path, is_awaited: Callable[[], bool]
+    ) -> None: ...
 
 
 class OpenedPlan(NamedTuple):
@@ -95,7 +97,9 @@ class EngineLoader:
         found = await self._cache.lookup(key, follow_up=follow_up)
         return await self._download(found) if isinstance(found, Hit) else None
 
-    async def compile(self, spec: EngineSpec, mismatch: Sequence[str]) -> Plan:
+    async def compile(
+        self, spec: EngineSpec, mismatch: Sequence[str], is_awaited: Callable[[], bool]
+    ) -> Plan:
         log.info("building %s%s", spec, f"; it differs in {', '.join(mismatch)}" * bool(mismatch))
         plan, started = Plan(self._scratch.new_folder()), time.monotonic()
         for key, _ in spec.shared:  # what other builds left, such as the ONNX graph
@@ -103,7 +107,7 @@ class EngineLoader:
                 for file in other.files():
                     file.replace(plan.folder / file.name)
         async with reserving(self._residency, build_reservation(spec, self._backend(spec))):
-            await self._builder.build(spec, plan.folder)
+            await self._builder.build(spec, plan.folder, is_awaited)
         plan.build_seconds = time.monotonic() - started
         return plan
 

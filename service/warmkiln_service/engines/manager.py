@@ -13,11 +13,13 @@ from cachetools import LRUCache
 
 from warmkiln.errors import EngineMissError, FailedPreconditionError, WarmkilnError
 from warmkiln.manifests import Key
+from warmkiln.v1.engine_pb2 import RequestKind
 from warmkiln_service.backends.base import Backend, Runner
 from warmkiln_service.engines import coverage
 from warmkiln_service.engines.allocations import engine_allocation
 from warmkiln_service.engines.assignment import assign, backends_in_use
 from warmkiln_service.engines.cache.client import EngineCache
+from warmkiln_service.engines.cache.demand import DemandClient
 from warmkiln_service.engines.entries import (
     EngineEntry,
     EngineMiss,
@@ -30,6 +32,7 @@ from warmkiln_service.engines.entries import (
 )
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.planner import EnginePlanner
+from warmkiln_service.engines.prefetcher import Prefetcher
 from warmkiln_service.engines.registry import EngineRegistry
 from warmkiln_service.engines.resolver import EngineResolver
 from warmkiln_service.engines.selection import Selection
@@ -63,6 +66,7 @@ class EngineSources:
     resolver: EngineResolver
     tuner: EngineTuner
     cache: EngineCache
+    demand: DemandClient
     builds: bool
 
 
@@ -73,10 +77,11 @@ class EngineManager:
         backends: dict[str, Backend[Any]],
         sources: EngineSources | None,
         exact_after_requests: int,
+        prefetcher: Prefetcher | None,
     ) -> None:
         """`backends` are those in use, by name. The loader has the same table."""
         self._registry, self._backends, self._opened = registry, backends, sources
-        self._exact_after_requests = exact_after_requests
+        self._exact_after_requests, self.prefetcher = exact_after_requests, prefetcher
         self._requests_on_a_profile: LRUCache[str, int] = LRUCache(_COUNTED_SHAPES)
 
     def planner(
@@ -101,7 +106,12 @@ class EngineManager:
             return [await self._timed(each, may_build) if each.narrow else each for each in specs]
 
     async def for_request(
-        self, specs: Sequence[EngineSpec], policy: MissPolicy, clock: Clock, report: EngineReport
+        self,
+        kind: RequestKind,
+        specs: Sequence[EngineSpec],
+        policy: MissPolicy,
+        clock: Clock,
+        report: EngineReport,
     ) -> dict[str, EngineUse]:
         """By the digest of each spec, whose work an engine of another key may do."""
         may_build = policy in (MissPolicy.EAGER, MissPolicy.WAIT)
@@ -110,6 +120,9 @@ class EngineManager:
             uses = {digest: each for digest, each in found.items() if isinstance(each, EngineUse)}
             clock.reassign(sum(each.bind_seconds for each in uses.values()), "bind")
             misses = {digest: e for digest, e in found.items() if isinstance(e, EngineMiss)}
+            needed = [each.spec for each in found.values() if not each.spec.eager_reason]
+            if policy is not MissPolicy.TRIAL and any(each.has_engine for each in needed):
+                self._sources.demand.count(kind, needed, [e.spec for e in misses.values()])
             if misses:
                 uses |= await self._apply_policy(misses, policy, clock, report)
         return {spec.digest: uses[spec.digest] for spec in specs}

@@ -11,6 +11,7 @@ from warmkiln_service.backends.base import Backend, ShapeRange, Shared
 from warmkiln_service.backends.blocks import BlockSpecs
 from warmkiln_service.engines import free_sizes
 from warmkiln_service.engines.assignment import backends_in_use
+from warmkiln_service.engines.code_digests import PlanCode
 from warmkiln_service.engines.keys import (
     SCHEMA_VERSION,
     EngineSpec,
@@ -45,7 +46,7 @@ class EnginePlanner:
     ) -> None:
         """The tables are by model. One has no backend, one, or several for `fastest`. It blocks."""
         self._eager_reasons = dict(eager_reasons)
-        self._selection = selection
+        self._selection, self._code = selection, PlanCode()
         self._backends = dict(backends)
         self._blocks: dict[tuple[str, ...], BlockSpecs | str] = {}  # or why there are none
         for model in models:
@@ -213,7 +214,7 @@ class EnginePlanner:
         free = replace(asked, for_profile=True)
         blocks = self._blocks.get((call.model.name, backend.name, asked.precision))
         if call.component.blocks and isinstance(blocks, BlockSpecs):
-            return free_sizes.of_blocks(keyed(free), blocks)
+            return free_sizes.of_blocks(keyed(free), blocks, self._code.of_blocks())
         is_free = backend.capabilities.frees_sizes and call.model.family.denoiser.blocks
         if is_free and call.component.part == "vae":
             return free_sizes.of_vae(keyed(free), keyed(asked))
@@ -230,9 +231,8 @@ class EnginePlanner:
         recipe = backend.adapt(asked, call.component.name)
 
         def keyed(name: str, is_graph: bool = False) -> EngineSpec:
-            spec = spec_for(
-                call, recipe.of_graph() if is_graph else recipe, self._environments[name]
-            )
+            own = recipe.of_graph() if is_graph else recipe
+            spec = spec_for(call, own, self._environments[name], self._code)
             return over_profile(spec, profile, shape_range) if profile and shape_range else spec
 
         def key_of(shared: Shared) -> Mapping[str, str]:

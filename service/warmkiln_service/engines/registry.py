@@ -57,6 +57,11 @@ class EngineRegistry:
         """A loaded engine that is this one, but for the sizes in its key."""
         return next((each.engine for each in self._siblings(spec) if each.engine), None)
 
+    def is_full_for(self, spec: EngineSpec) -> bool:
+        """Whether one more engine of its kind would push another out."""
+        loaded = (each.spec for each in self._entries.values() if each.engine)
+        return sum(bool(each.sizes) == bool(spec.sizes) for each in loaded) >= self._max_engines
+
     def nearest_mismatch(self, spec: EngineSpec) -> tuple[str, ...]:
         loaded = (each.spec.key for each in reversed(self._entries.values()) if each.engine)
         peers = (key for key in loaded if key["component"] == spec.key["component"])

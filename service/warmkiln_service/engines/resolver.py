@@ -130,7 +130,8 @@ class EngineResolver:
                 registry.enter(spec, EngineState.QUEUED)
                 async with self._queue.running(build, slot, lease, registry.retry_seconds(spec)):
                     registry.enter(spec, EngineState.BUILDING)
-                    plan = await self._loader.compile(spec, registry.entry(spec).mismatch)
+                    mismatch = registry.entry(spec).mismatch
+                    plan = await self._loader.compile(spec, mismatch, lambda: build.is_awaited)
                     build.is_compiled = True
                     if self._loader.cannot_load(spec):
                         return await self._publish_unchecked(spec, plan, lease)

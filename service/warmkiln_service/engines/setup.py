@@ -14,6 +14,7 @@ from warmkiln_service.engines.build.queue import BuildQueue, OnBuild
 from warmkiln_service.engines.cache.setup import open_caches
 from warmkiln_service.engines.loader import EngineLoader
 from warmkiln_service.engines.manager import EngineManager, EngineSources
+from warmkiln_service.engines.prefetcher import Prefetcher
 from warmkiln_service.engines.registry import EngineRegistry
 from warmkiln_service.engines.resolver import EngineResolver
 from warmkiln_service.engines.tuner import EngineTuner
@@ -35,14 +36,14 @@ async def open_engine_manager(
     on_build: OnBuild,
 ) -> AsyncIterator[EngineManager]:
     backends = backends_in_use(by_model)
-    registry, sources = EngineRegistry(settings), None
+    registry, sources, ahead = EngineRegistry(settings), None, None
     for backend in backends.values():
         if settings.build != "never" and (reason := backend.availability().cannot_build):
             log.warning("%s. Until then, shapes that the cache lacks are served eager", reason)
     async with AsyncExitStack() as stack:
         if backends:
             scratch.check_can_load_plans()
-            cache, leases = await open_caches(settings, scratch, telemetry, stack)
+            cache, leases, demand = await open_caches(settings, scratch, telemetry, stack)
             launcher = BuildLauncher(backends, scratch, settings.build_timeout_seconds)
             offload_dir = settings.offload_dir or scratch.folder
             loader = EngineLoader(
@@ -53,5 +54,6 @@ async def open_engine_manager(
             stack.push_async_callback(resolver.close)
             tuner = EngineTuner(registry, resolver, queue, cache, leases, device_thread, residency)
             stack.push_async_callback(tuner.close)
-            sources = EngineSources(resolver, tuner, cache, leases.builds)
-        yield EngineManager(registry, backends, sources, settings.exact_after_requests)
+            sources = EngineSources(resolver, tuner, cache, demand, leases.builds)
+            ahead = Prefetcher(registry, resolver, tuner, demand, residency, backends)
+        yield EngineManager(registry, backends, sources, settings.exact_after_requests, ahead)

@@ -41,7 +41,10 @@ _SHOWN_FIELDS = "component", "variant", "width", "height", "batch", "schema_vers
 _PRECISION = "precision"
 _WORTH_ROUNDING = 1.15  # how many times as fast bf16 must be
 # A precision is chosen once for a component, and holds for all its shapes and variants.
-_OF_ONE_PLAN = "precision", "inputs", "rewrites", "free_sizes", "loras", "weights_hash"
+_OF_ONE_PLAN = (
+    *("precision", "inputs", "rewrites", "rewrite_code"),
+    *("free_sizes", "loras", "weights_hash"),
+)
 
 
 class EngineTuner:

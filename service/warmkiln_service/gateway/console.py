@@ -13,7 +13,7 @@ from starlette.routing import BaseRoute, Route
 
 from warmkiln.errors import InvalidArgumentError, WarmkilnError, quoted
 from warmkiln.v1 import inference_pb2 as pb
-from warmkiln_service.gateway.failures import described
+from warmkiln_service.gateway.failures import described, status_of
 from warmkiln_service.gateway.upstream import Upstream, streamed
 
 _PAGE = Path(__file__).with_name("page")
@@ -23,6 +23,7 @@ _CALLS = {
     "Compile": pb.CompileRequest,
     "ListModels": pb.ListModelsRequest,
     "ListEngines": pb.ListEnginesRequest,
+    "ListShapes": pb.ListShapesRequest,
     "GetServerInfo": pb.GetServerInfoRequest,
 }
 
@@ -41,7 +42,10 @@ def console_routes(upstream: Upstream) -> list[BaseRoute]:
                 async for reply in replies:
                     yield json_format.MessageToJson(reply, indent=None) + "\n"
 
-        return await streamed(lines(), _failed, "application/x-ndjson")
+        try:
+            return await streamed(lines(), _failed, "application/x-ndjson")
+        except WarmkilnError as error:
+            return Response(_failed(error), status_of(error), media_type="application/json")
 
     files = (file for file in _PAGE.iterdir() if file.suffix in _MEDIA)
     return [Route("/console/{method}", call, methods=["POST"]), *map(_route_to, files)]
@@ -57,4 +61,5 @@ def _route_to(file: Path) -> Route:
 
 
 def _failed(error: WarmkilnError) -> str:
-    return json.dumps(described(error)) + "\n"
+    """With the field's own name, which the page marks."""
+    return json.dumps({"error": described(error)["error"] | {"field": error.field}}) + "\n"

@@ -147,6 +147,11 @@ class Residency:
             each = [Resident(t.label, usage([t.items]), t in held) for t in self._entries]
             return each, self._usage()
 
+    def has_room_for(self, reservation: Reservation) -> bool:
+        """Whether nothing would have to leave for it."""
+        with self._lock:
+            return self._room(reservation, self._reservations, reservation.working) == []
+
     def free_bytes(self) -> int:
         """Of the computing device's budget."""
         with self._lock:

@@ -1,5 +1,6 @@
 """Tensors that rest in files. One takes memory only while something holds it."""
 
+import fcntl
 import math
 import mmap
 import os
@@ -7,6 +8,7 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -46,6 +48,8 @@ class MappedFile:
     """Nothing writes to the mapping, so any page can be dropped, and is read again if needed."""
 
     def __init__(self, file: IO[bytes]) -> None:
+        with suppress(OSError):  # it lasts as long as the mapping, and tells `prune` of that
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         self._pages = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | _NO_RESERVE)
 
     def stored(self, start: int, shape: Iterable[int], dtype: torch.dtype) -> "Stored":

@@ -16,12 +16,14 @@ from pathlib import Path
 from warmkiln.cli.output import progress_bar
 from warmkiln.errors import FailedPreconditionError
 from warmkiln_cache.disk_table import DiskTable
-from warmkiln_cache.files import FolderLock, StagedFile, claim_folder
+from warmkiln_cache.files import DISK_FULL, FolderLock, StagedFile, claim_folder
 from warmkiln_cache.hosting.watched import identity_of
+from warmkiln_service.models.unused_weights import Unused, unused_among
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+WEIGHTS_FOLDER = "weights"
 _READ_BYTES = 8 << 20
 _LOGGED_BYTES = 256 << 20
 
@@ -31,7 +33,9 @@ class WeightStore:
         self.folder = folder
         self._copies = folder / "files"
         self._converted = folder / "converted"
+        self._uses = folder / "uses"
         self._memory = memory
+        self._asked_for: set[str] = set()  # the digests of copies and conversions
 
     def pin(self, path: Path, *, copy: bool) -> tuple[Path, str]:
         """A file with the same bytes that will not change, and their digest."""
@@ -47,13 +51,16 @@ class WeightStore:
             self._remember(path, identity, digest)
             if copy:
                 self._remember(made := self._copies.resolve() / digest, identity_of(made), digest)
+        if copy:
+            self._note_use(digest)
         return (self._copies / digest if copy else path), digest
 
     def conversions(self, digest: str) -> Path:
-        """A folder for what is made from a file, which is kept as long as that file is."""
+        """A folder for what is made from a file, which goes when that file does."""
+        self._note_use(digest)
         return self._converted / digest
 
-    def remove_unused(self) -> None:
+    def remove_orphans(self) -> None:
         """Drop copies of files that have been replaced or deleted. Those who map one keep it."""
         wanted = set()
         for name in list(self._memory.newest_first()):
@@ -67,6 +74,21 @@ class WeightStore:
         for made in self._converted.glob("*"):
             if made.name not in wanted:
                 shutil.rmtree(made)
+
+    def unused(self, but_for: Path | None = None) -> list[Unused]:
+        """All that no process has open, but for what was made from the files in that folder."""
+        spared, inside = set(self._asked_for), but_for and but_for.resolve()
+        for name in self._memory.newest_first() if inside else ():
+            if inside in Path(json.loads(name)).parents:
+                spared.add(self._remembered(name)[1])
+        made = *self._copies.iterdir(), *self._converted.glob("*")
+        for gone in {each.name for each in self._uses.iterdir()} - {each.name for each in made}:
+            (self._uses / gone).unlink()
+        return list(unused_among((each for each in made if each.name not in spared), self._uses))
+
+    def _note_use(self, digest: str) -> None:
+        self._asked_for.add(digest)
+        (self._uses / digest).touch()
 
     def _remembered(self, name: str) -> tuple[list[int] | None, str]:
         entry = self._memory.get(name)
@@ -105,12 +127,34 @@ class WeightStore:
 @contextmanager
 def open_weight_store(data_dir: Path) -> Iterator[WeightStore]:
     """One process at a time, so that none removes a copy that another is about to load."""
-    folder = data_dir / "weights"
+    folder = data_dir / WEIGHTS_FOLDER
+    claim_folder(folder, "warmkiln-weights", FORMAT_VERSION)
+    try:
+        with closing(FolderLock(folder)) as lock:
+            lock.acquire(wait=True)
+            for name in ("files", "uses"):
+                (folder / name).mkdir(exist_ok=True)
+            with closing(DiskTable(folder / "index")) as memory:
+                weight_store = WeightStore(folder, memory)
+                yield weight_store
+                weight_store.remove_orphans()
+    except OSError as error:
+        if error.errno not in DISK_FULL:
+            raise
+        raise FailedPreconditionError(
+            f"the disk of the data directory {data_dir} is full or cannot be written: "
+            "make room there, or choose another --data-dir"
+        ) from None
+
+
+@contextmanager
+def unused_weights(data_dir: Path) -> Iterator[list[Unused]]:
+    """All that no process has open, with generated models. It works on a full disk."""
+    folder = data_dir / WEIGHTS_FOLDER
     claim_folder(folder, "warmkiln-weights", FORMAT_VERSION)
     with closing(FolderLock(folder)) as lock:
         lock.acquire(wait=True)
-        (folder / "files").mkdir(exist_ok=True)
-        with closing(DiskTable(folder / "index")) as memory:
-            weight_store = WeightStore(folder, memory)
-            yield weight_store
-            weight_store.remove_unused()
+        made = (
+            each for kind in ("files/*", "converted/*", "random-*") for each in folder.glob(kind)
+        )
+        yield list(unused_among(made, folder / "uses"))

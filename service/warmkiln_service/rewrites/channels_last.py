@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from warmkiln_service.rewrites.base import Context, Rewrite
+from warmkiln_service.rewrites.convolutions import suits_kernel
 from warmkiln_service.rewrites.graph import Graph, arguments, aten
-from warmkiln_service.rewrites.winograd import suits_kernel
 
 _LAYOUT = "channels_last"
 

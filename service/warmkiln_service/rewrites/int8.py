@@ -11,14 +11,13 @@ from torch import Tensor
 from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 
-from warmkiln_service.recipe import Quantization
+from warmkiln_service.recipe import INT4_GROUP, INT8_METHODS, Quantization
 from warmkiln_service.rewrites.base import Context, Rewrite
 from warmkiln_service.rewrites.graph import Graph, arguments, aten, value
 from warmkiln_service.rewrites.linear import Sample
 from warmkiln_service.rewrites.tuning import Candidates, Tuner
 
 _VALUES, _SCALES = "int8_values", "int8_scales"
-INT4_GROUP = 32
 _FEWEST_CHANNELS = 16  # narrower layers are a model's very first and last, and cost nothing
 
 
@@ -120,5 +119,5 @@ INT8 = Rewrite(
     _find,
     {_VALUES: _values, _SCALES: _scales},
     for_profiles=True,
-    methods=(*METHODS, "int4_weights"),
+    methods=(*INT8_METHODS, "int4_weights"),
 )

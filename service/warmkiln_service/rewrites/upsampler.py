@@ -10,8 +10,9 @@ from collections.abc import Iterator
 from torch.fx import Node
 
 from warmkiln_service.rewrites.base import Context, Rewrite
+from warmkiln_service.rewrites.convolutions import suits_kernel
 from warmkiln_service.rewrites.graph import Graph, arguments, aten, before_doubling
-from warmkiln_service.rewrites.winograd import WINOGRAD, convolve, suits_kernel
+from warmkiln_service.rewrites.winograd import WINOGRAD, convolve
 
 
 def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:

@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from warmkiln_service import kernels
-from warmkiln_service.kernels.base import LINE, line_of
+from warmkiln_service.kernels.base import line_of
 from warmkiln_service.kernels.winograd import in_panels
-from warmkiln_service.kernels.winograd_forms import FORMS, PANEL
+from warmkiln_service.kernels.winograd_forms import FORMS
 from warmkiln_service.rewrites.base import Context, Rewrite
+from warmkiln_service.rewrites.convolutions import suits_kernel
 from warmkiln_service.rewrites.graph import (
     Graph,
     arguments,
@@ -27,20 +28,6 @@ from warmkiln_service.rewrites.tuning import PYTORCH, Candidates, Tuner, noise
 
 PANELS = "panels"
 _SAMPLE_PIXELS, _SAMPLE_SIDE, _SAMPLE_IN, _SAMPLE_OUT = 2048, 72, 640, 320
-
-
-def suits_kernel(graph: Graph, context: Context, given: dict[str, Any]) -> bool:
-    outputs, inputs, *size = shape(given["weight"])
-    return (
-        size == [3, 3]
-        and given["stride"] == given["padding"] == given["dilation"] == [1, 1]
-        and given["groups"] == 1
-        and given["bias"] is not None
-        and graph.is_stored_weight(given["weight"])
-        and context.suits_kernels(given["weight"], given["bias"])
-        and inputs % LINE == 0
-        and outputs % PANEL == 0
-    )
 
 
 def convolve(

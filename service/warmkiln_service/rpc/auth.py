@@ -44,6 +44,10 @@ class AuthServicer(InferenceServiceServicer):
         with self._entered("generate", context, only_looks=True):
             return await self.servicer.ListEngines(request, context)
 
+    async def ListShapes(self, request: Any, context: Any) -> Any:
+        with self._entered("generate", context, only_looks=True):
+            return await self.servicer.ListShapes(request, context)
+
     async def GetServerInfo(self, request: Any, context: Any) -> Any:
         with self._entered("generate", context, only_looks=True):
             return await self.servicer.GetServerInfo(request, context)

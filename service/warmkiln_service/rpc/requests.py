@@ -30,6 +30,7 @@ from warmkiln_service.pipeline.shape import Profile
 from warmkiln_service.rpc import effects, loras
 from warmkiln_service.rpc.checks import check_count, check_range, choice, inside
 from warmkiln_service.rpc.input_images import InputImages
+from warmkiln_service.rpc.kinds import example_of, kind_of
 from warmkiln_service.rpc.parameters import parameters_of
 from warmkiln_service.rpc.passes import PassReader
 from warmkiln_service.rpc.profiles import read_profile
@@ -102,13 +103,15 @@ class RequestReader:
         warnings += effects.warnings_for(request, job)
         has_text = request.png_text if request.HasField("png_text") else self.limits.png_text
         parameters = parameters_of(request, job, requested_loras) if has_text else None
-        return ParsedRequest(job, policy, image_format, tuple(warnings), preview_every, parameters)
+        how = policy, image_format, tuple(warnings), preview_every, parameters
+        return ParsedRequest(job, kind_of(request, job), *how)
 
     def targets(self, request: pb.CompileRequest) -> list[tuple[RequestShape, Profile | None]]:
-        count = len(request.shapes) + len(request.requests) + len(request.profiles)
+        count = len(request.shapes) + len(request.requests)
+        count += len(request.profiles) + len(request.kinds)
         if count > self.limits.max_compile_shapes:
             raise InvalidArgumentError(
-                f"shapes, requests and profiles come to {count}: "
+                f"shapes, requests, profiles and kinds come to {count}: "
                 f"send at most {self.limits.max_compile_shapes} in one call",
                 field="shapes",
             )
@@ -131,6 +134,9 @@ class RequestReader:
             with inside(f"requests[{index}]"):
                 job = self.parsed(named).job
             targets.append((replace(job.request_shape, has_loras=bool(job.patches)), None))
+        for index, kind in enumerate(request.kinds):
+            with inside(f"kinds[{index}]"):
+                targets.append((self._shape_of(kind, request.model), None))
         models = filter(None, (m for each, _ in targets for m in (each.model, each.refiner)))
         known = sorted({name for model in models for name in self.selection.components(model)})
         for name in request.components:
@@ -141,6 +147,16 @@ class RequestReader:
                     field="components",
                 )
         return targets
+
+    def _shape_of(self, kind: engine_pb2.RequestKind, usual_model: str) -> RequestShape:
+        model = self._model(kind.model or usual_model)
+        shape = read_shape(model, kind.shape, self.limits)
+        return replace(
+            self.parsed(example_of(kind, model, self.limits)).job.request_shape,
+            shape=shape,
+            has_loras=kind.has_loras,
+            has_negative=bool(kind.has_negative_prompt and model.family.prior),
+        )
 
     def _model(self, name: str) -> Model:
         return self.repository.model(name or self.repository.default_model)

@@ -62,6 +62,7 @@ async def inference_service(
         on_imported()
 
         from warmkiln_service.rpc.servicer import InferenceServicer
+        from warmkiln_service.rpc.traffic import Traffic
         from warmkiln_service.rpc.warming import Warmer
         from warmkiln_service.serving.reloader import Reloader
         from warmkiln_service.serving.replica import open_replica
@@ -72,7 +73,10 @@ async def inference_service(
         stack.push_async_callback(reloader.close)
         stack.push_async_callback(server.stop)  # while the replica can still finish what it has
         auth.servicer, auth.closed_because = InferenceServicer(replica, reloader), "warming up"
+        stack.enter_context(server.needing(*replica.files))
         await warmer.before_traffic()
+        await (traffic := Traffic(replica)).warm_start()
+        stack.callback(asyncio.create_task(traffic.follow()).cancel)
         auth.closed_because = ""
         await server.set_ready(True)
         yield Service(server, settings, auth, replica.generator.admission, reloader)

@@ -13,6 +13,7 @@ from warmkiln.v1.inference_pb2_grpc import InferenceServiceServicer
 from warmkiln_service.rpc import replies
 from warmkiln_service.rpc.request_log import log_prompts, log_served
 from warmkiln_service.rpc.requests import MAX_PROMPT_CHARACTERS, check_request_id, parse_request
+from warmkiln_service.rpc.traffic import Traffic
 from warmkiln_service.rpc.warming import Warmer
 from warmkiln_service.serving.decoding import Room
 from warmkiln_service.serving.events import Event, Heartbeat, Report
@@ -82,6 +83,11 @@ class InferenceServicer(InferenceServiceServicer):
             for each in engines.entries()
         )
         return pb.ListEnginesResponse(engines=statuses)
+
+    async def ListShapes(
+        self, request: pb.ListShapesRequest, context: Any
+    ) -> pb.ListShapesResponse:
+        return await Traffic(self._replica).listing()
 
     async def GetServerInfo(
         self, request: pb.GetServerInfoRequest, context: Any

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from warmkiln.context import span
+from warmkiln.v1.engine_pb2 import RequestKind
 from warmkiln_service.engines.entries import EngineUse, Notice
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.manager import EngineManager, MissPolicy
@@ -35,6 +36,7 @@ from warmkiln_service.tasks import mark_retrieved
 @dataclass(frozen=True)
 class ParsedRequest:
     job: Job
+    kind: RequestKind
     miss_policy: MissPolicy
     image_format: Format
     warnings: tuple[str, ...]
@@ -136,7 +138,8 @@ class ImageGenerator:
                 report(event)
 
         clock, selected = run.state.clock, snapshot.planner.selected(request.specs)
-        uses = await self._engines.for_request(selected, request.miss_policy, clock, note)
+        how = request.kind, selected, request.miss_policy
+        uses = await self._engines.for_request(*how, clock, note)
         clock.enter("queue")
         return uses
 

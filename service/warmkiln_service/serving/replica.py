@@ -2,16 +2,19 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from warmkiln.errors import FailedPreconditionError
+from warmkiln_cache.files import FORMAT_FILE
 from warmkiln_cache.hosting.telemetry import Telemetry
+from warmkiln_cache.server import CACHE_FOLDER, COPY_FOLDER
 from warmkiln_service.backends import open_backends
 from warmkiln_service.backends.base import Backend
 from warmkiln_service.config.settings import Settings
@@ -21,6 +24,7 @@ from warmkiln_service.engines.selection import select
 from warmkiln_service.engines.setup import open_engine_manager
 from warmkiln_service.memory.limits import free_memory, limits_for
 from warmkiln_service.memory.residency import Residency
+from warmkiln_service.models.weight_store import WEIGHTS_FOLDER
 from warmkiln_service.pipeline.embeddings import EmbeddingCache
 from warmkiln_service.pipeline.previews import Previewer
 from warmkiln_service.scheduling.device_thread import DeviceThread
@@ -58,6 +62,7 @@ class Replica:
     generator: ImageGenerator
     runners: Runners
     metrics: Metrics
+    files: Sequence[Path]  # if one is gone, so is a folder that it needs
 
 
 @asynccontextmanager
@@ -118,4 +123,7 @@ async def open_replica(settings: Settings, telemetry: Telemetry) -> AsyncIterato
         factory = SnapshotFactory(begin, load, bind)
         opener = CheckpointOpener(snapshots, factory)
         serving = snapshots, factory, opener, decoder, generator, runners, metrics
-        yield Replica(device, threads, name, offered, engines, *serving)
+        folders = WEIGHTS_FOLDER, COPY_FOLDER if settings.cache else CACHE_FOLDER
+        markers = (settings.data_dir / each / FORMAT_FILE for each in folders)
+        files = scratch.folder, *filter(Path.exists, markers)
+        yield Replica(device, threads, name, offered, engines, *serving, files)

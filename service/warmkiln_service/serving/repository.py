@@ -26,6 +26,7 @@ from warmkiln_service.models.hub import Hub
 from warmkiln_service.models.lora.library import LoraLibrary
 from warmkiln_service.models.parts import Part
 from warmkiln_service.models.textual_inversion import EmbeddingLibrary
+from warmkiln_service.models.unused_weights import beyond
 from warmkiln_service.models.weight_store import open_weight_store
 from warmkiln_service.pipeline.add_ons import AddOnLoader
 from warmkiln_service.pipeline.components.autoencoders import is_tiny
@@ -184,6 +185,9 @@ def load_repository(
             repository.ip_adapters.add(name, partial(add_ons.ip_adapter, source))
         for name in settings.models:
             repository.models.add(name, partial(model, name))
+        for each in beyond(settings.unused_weights_size, weight_store.unused(settings.model_dir)):
+            log.info("removing the unused copy %s, for unused_weights_size", each.path.name[:12])
+            each.remove()
     if repository.models.loaded or settings.model_dir:  # or else the caller's error says it
         for problem in (each for each in repository.problems(settings.loras) if each not in known):
             log.error("%s", problem)

@@ -62,13 +62,15 @@ class Runners:
         run.memory.reserve(allocations, working, run.stop_if_cancelled)
         return runners
 
-    def load_eager_parts(self, specs: Sequence[EngineSpec]) -> None:
+    def load_eager_parts(self, specs: Sequence[EngineSpec], may_evict: bool = True) -> None:
         """Those of the same models that are never offloaded, so that no request has to."""
         compiled = {spec.call.part for spec in specs if spec.has_engine}
         for model in dict.fromkeys(spec.model for spec in specs):
             for placed in model.placed_modules.own.values():
                 if placed.part not in compiled and placed.placement.lifetime == "kept":
                     reservation = Reservation({placed.eager: "kept"}, "call")
+                    if not (may_evict or self.residency.has_room_for(reservation)):
+                        continue
                     # With no room, a request will warn.
                     with suppress(NoRoomError), self.residency.reserving(reservation):
                         placed.eager.value()

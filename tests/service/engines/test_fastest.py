@@ -36,7 +36,7 @@ def alternatives(monkeypatch):
     both = {"hare": Paced("hare", slow_at="denoiser"), "fox": Paced("fox", slow_at="vae_decoder")}
 
     class BuildLauncher:
-        async def build(self, spec, destination):
+        async def build(self, spec, destination, is_awaited):
             await both[spec.backend].build(spec, destination)
 
     for each in both.values():

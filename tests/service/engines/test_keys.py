@@ -7,6 +7,7 @@ from tests.support.servers import cache_server
 from warmkiln import CacheClient
 from warmkiln.cache_client import Hit, Miss
 from warmkiln.manifests import check_key, nearest_mismatch
+from warmkiln_service.engines.code_digests import PlanCode
 from warmkiln_service.engines.keys import environment_fields, spec_for
 from warmkiln_service.pipeline.job import RequestShape
 from warmkiln_service.pipeline.shape import Shape
@@ -14,7 +15,7 @@ from warmkiln_service.pipeline.shape_trace import trace_shapes
 from warmkiln_service.recipe import Recipe
 from warmkiln_service.rewrites import EXACT
 
-ENVIRONMENT = environment_fields("inductor", {})
+ENVIRONMENT, CODE = environment_fields("inductor", {}), PlanCode()
 FIELDS = {
     "width": "width",
     "height": "height",
@@ -35,7 +36,7 @@ def demo(tmp_path_factory):
 
 def specs(model, shape=None, recipe=None):
     _, *calls = trace_shapes(RequestShape(model, shape or Shape(128, 128, 1, True, 77)))
-    return [spec_for(call, recipe or Recipe(), ENVIRONMENT) for call in calls]
+    return [spec_for(call, recipe or Recipe(), ENVIRONMENT, CODE) for call in calls]
 
 
 @settings(max_examples=40)
@@ -87,7 +88,8 @@ def test_changing_any_one_field_is_a_miss_that_names_it(crowded_cache, data, tex
     ],
 )
 def test_each_choice_of_the_operators_is_in_the_key(demo, recipe, fields):
-    assert nearest_mismatch(specs(demo, recipe=recipe)[0].key, [specs(demo)[0].key]) == fields
+    found = nearest_mismatch(specs(demo, recipe=recipe)[0].key, [specs(demo)[0].key])
+    assert [name for name in found if name != "rewrite_code"] == fields
 
 
 def test_deep_cache_adds_one_engine_and_every_shape_shares_the_text_encoders(demo):

@@ -77,8 +77,9 @@ def test_one_trace_runs_from_the_client_through_the_service_to_the_cache(compile
         return {each.key: each.value.string_value for each in span.attributes}
 
     others = [span for _, span in spans if int.from_bytes(span.trace_id) != root.context.trace_id]
-    # Soon after its start, and for no request, a replica looks for plans that it owes the cache.
-    assert list(map(lineage, others)) in ([], [["ListEntries"]])
+    # For no request, a replica looks for plans that it owes the cache, and deals in demand.
+    apart = ["ListEntries"], ["ReportDemand"], ["GetDemand"]
+    assert [each for each in map(lineage, others) if each not in apart] == []
     in_cache = [span for service, span in spans if service == "warmkiln-cache"]
     assert ["GenerateStream", "engines", "Lookup"] in map(lineage, in_cache)
     assert ["GenerateStream", "engines", "build", "Commit"] in map(lineage, in_cache)

@@ -30,6 +30,8 @@ _OVERVIEW = """commands:
   plan        show where models would be placed in memory
   precompile  build a deployment's engines into the cache, with no server
   cache       run or inspect the cache service
+  shapes      list the kinds of request that a fleet gets most
+  prune       remove copies of weights that no server uses
   generate    make images on a running server
   compile     get engines ready on a running server
   reload      roll new and changed models out on a running server

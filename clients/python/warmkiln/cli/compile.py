@@ -1,9 +1,8 @@
 """`warmkiln compile`"""
 
 import argparse
+import sys
 from collections.abc import Sequence
-
-from rich.progress import TaskID
 
 from warmkiln.calls import CompileOptions, Fields
 from warmkiln.cli import arguments, connection, features, output
@@ -30,15 +29,10 @@ def main(argv: Sequence[str]) -> None:
         raise InvalidArgumentError("--max-batch and --max-prompt-tokens need a --profile")
     if examples := _examples(given):
         options["requests"], sizes, batches = examples, [], []
-    bar = output.progress_bar()
-    tasks: dict[str, TaskID] = {}
 
     def show(event: CompileResponse) -> None:
-        if event.HasField("progress"):
-            status = event.progress
-            if status.key not in tasks:
-                tasks[status.key] = bar.add_task("", total=None)
-            bar.update(tasks[status.key], description=output.status_text(status))
+        if event.HasField("progress") and not given.dry_run:
+            states(event.progress.key, output.status_text(event.progress))
         elif event.HasField("warning"):
             output.warn(event.warning)
         elif event.HasField("engine") and not given.json:
@@ -49,7 +43,7 @@ def main(argv: Sequence[str]) -> None:
             statuses = kiln.compile_dry_run(sizes, batches, on_event=show, **options)
             print_engines(statuses, given.json)
             return
-        with bar:
+        with output.engine_states(sys.stderr if given.json else sys.stdout) as states:
             uses = kiln.compile(sizes, batches, on_event=show, **options)
     if given.json:
         output.print_json(uses)

@@ -1,6 +1,7 @@
 """`warmkiln generate`"""
 
 import argparse
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
@@ -35,11 +36,12 @@ def _draw_one(given: argparse.Namespace) -> None:
         arguments.check_writable("--preview", given.preview)
     image_format = _format_of(destination)
     with connection.connect(given) as kiln, output.progress_bar() as bar:
-        task = bar.add_task("queued", total=None)
+        task, lines = bar.add_task("queued", total=None), output.StateLines(sys.stderr)
 
         def show(event: GenerateStreamResponse) -> None:
             if event.HasField("compiling"):
-                bar.update(task, description=output.status_text(event.compiling))
+                bar.update(task, description=(text := output.status_text(event.compiling)))
+                lines.show(event.compiling.key, text)
             elif event.HasField("step"):
                 step = event.step
                 bar.update(

@@ -2,12 +2,14 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TextIO
 
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
 from warmkiln.v1.engine_pb2 import EngineOutcome, EngineState, EngineStatus, EngineUse, Shape
@@ -43,6 +45,33 @@ def progress_bar() -> Progress:
         disable=not sys.stderr.isatty(),
         redirect_stdout=sys.stdout.isatty(),
     )
+
+
+class StateLines:
+    """A line for each change of an engine's state, where no progress bar shows it."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file, self._shown = file, dict[str, str]()
+
+    def show(self, key: str, text: str) -> None:
+        if self._shown.get(key) != text and not (self._file.isatty() and sys.stderr.isatty()):
+            print(text, file=self._file, flush=True)
+        self._shown[key] = text
+
+
+@contextmanager
+def engine_states(file: TextIO) -> Iterator[Callable[[str, str], None]]:
+    """Takes an engine's key and state. A terminal gets bars, and a file gets lines."""
+    tasks, lines = dict[str, TaskID](), StateLines(file)
+
+    def show(key: str, text: str) -> None:
+        if key not in tasks:
+            tasks[key] = bar.add_task("", total=None)
+        bar.update(tasks[key], description=text)
+        lines.show(key, text)
+
+    with progress_bar() as bar:
+        yield show
 
 
 def warn(text: str) -> None:

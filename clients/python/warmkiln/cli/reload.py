@@ -1,5 +1,6 @@
 """`warmkiln reload`"""
 
+import sys
 from collections.abc import Sequence
 
 from warmkiln.cli import arguments, connection, output
@@ -14,12 +15,11 @@ def main(argv: Sequence[str]) -> None:
     connection.add_flags(parser)
     given, changes = parser.parse_args(argv), list[Change]()
     try:
-        with connection.connect(given) as kiln, output.progress_bar() as bar:
-            task = bar.add_task("loading", total=None)
+        with connection.connect(given) as kiln, output.engine_states(sys.stderr) as states:
 
             def show(event: ReloadResponse) -> None:
                 if event.HasField("progress"):
-                    bar.update(task, description=output.status_text(event.progress))
+                    states(event.progress.key, output.status_text(event.progress))
                 elif event.HasField("warning"):
                     output.warn(event.warning)
                 elif event.HasField("change"):

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from warmkiln.v1 import engine_pb2 as _engine_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -810,10 +811,31 @@ class ListEntriesRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class FieldsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PAGE_SIZE_FIELD_NUMBER: _builtins.int
     PAGE_TOKEN_FIELD_NUMBER: _builtins.int
     KEY_DIGEST_PREFIX_FIELD_NUMBER: _builtins.int
     PINNED_ONLY_FIELD_NUMBER: _builtins.int
+    FIELDS_FIELD_NUMBER: _builtins.int
     page_size: _builtins.int
     """At most 1,000. Zero means 100. A page of large entries may be shorter."""
     page_token: _builtins.str
@@ -822,6 +844,10 @@ class ListEntriesRequest(_message.Message):
     """List only entries whose key digest starts with this."""
     pinned_only: _builtins.bool
     """List only pinned entries."""
+    @_builtins.property
+    def fields(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """List only entries whose keys have these fields, with these values."""
+
     def __init__(
         self,
         *,
@@ -829,10 +855,11 @@ class ListEntriesRequest(_message.Message):
         page_token: _builtins.str = ...,
         key_digest_prefix: _builtins.str = ...,
         pinned_only: _builtins.bool = ...,
+        fields: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key_digest_prefix", b"key_digest_prefix", "page_size", b"page_size", "page_token", b"page_token", "pinned_only", b"pinned_only"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fields", b"fields", "key_digest_prefix", b"key_digest_prefix", "page_size", b"page_size", "page_token", b"page_token", "pinned_only", b"pinned_only"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1205,3 +1232,178 @@ class GetStatsResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetStatsResponse: _TypeAlias = GetStatsResponse  # noqa: Y015
+
+@_typing.final
+class Demand(_message.Message):
+    """How often one kind of request came. In the cache, hits and misses halve every two days."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    HITS_FIELD_NUMBER: _builtins.int
+    MISSES_FIELD_NUMBER: _builtins.int
+    UNBUILT_MISSES_FIELD_NUMBER: _builtins.int
+    PLANS_FIELD_NUMBER: _builtins.int
+    WANTED_PLANS_FIELD_NUMBER: _builtins.int
+    CACHED_FIELD_NUMBER: _builtins.int
+    hits: _builtins.float
+    """Requests that needed no build."""
+    misses: _builtins.float
+    """Requests that needed one."""
+    unbuilt_misses: _builtins.float
+    """The misses on replicas that never build. They halve every hour."""
+    cached: _builtins.bool
+    """Set by GetDemand: whether the cache has all of `plans`."""
+    @_builtins.property
+    def kind(self) -> _engine_pb2.RequestKind:
+        """At most 4 KiB. The cache compares kinds, and does not read them."""
+
+    @_builtins.property
+    def plans(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The key digests of up to 16 plans that it needed, on the replica that last reported it."""
+
+    @_builtins.property
+    def wanted_plans(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The key digests of up to 16 plans that those replicas lacked. GetDemand leaves out any that
+        the cache has by now.
+        """
+
+    def __init__(
+        self,
+        *,
+        kind: _engine_pb2.RequestKind | None = ...,
+        hits: _builtins.float = ...,
+        misses: _builtins.float = ...,
+        unbuilt_misses: _builtins.float = ...,
+        plans: _abc.Iterable[_builtins.bytes] | None = ...,
+        wanted_plans: _abc.Iterable[_builtins.bytes] | None = ...,
+        cached: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached", b"cached", "hits", b"hits", "kind", b"kind", "misses", b"misses", "plans", b"plans", "unbuilt_misses", b"unbuilt_misses", "wanted_plans", b"wanted_plans"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Demand: _TypeAlias = Demand  # noqa: Y015
+
+@_typing.final
+class ReportDemandRequest(_message.Message):
+    """What a replica has counted since its last report."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEMAND_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def demand(self) -> _containers.RepeatedCompositeFieldContainer[Global___Demand]:
+        """At most 2,048, each with counts from 0 to 1,000,000."""
+
+    def __init__(
+        self,
+        *,
+        demand: _abc.Iterable[Global___Demand] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReportDemandRequest: _TypeAlias = ReportDemandRequest  # noqa: Y015
+
+@_typing.final
+class ReportDemandResponse(_message.Message):
+    """The counts are added. They are stored within ten seconds."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReportDemandResponse: _TypeAlias = ReportDemandResponse  # noqa: Y015
+
+@_typing.final
+class GetDemandRequest(_message.Message):
+    """Which counts to list."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WANTED_ONLY_FIELD_NUMBER: _builtins.int
+    wanted_only: _builtins.bool
+    """List only kinds that have wanted_plans, with only those and their unbuilt_misses, the most
+    missed first. The counts may be a second old.
+    """
+    def __init__(
+        self,
+        *,
+        wanted_only: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["wanted_only", b"wanted_only"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetDemandRequest: _TypeAlias = GetDemandRequest  # noqa: Y015
+
+@_typing.final
+class GetDemandResponse(_message.Message):
+    """The fleet's demand."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEMAND_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def demand(self) -> _containers.RepeatedCompositeFieldContainer[Global___Demand]:
+        """The most frequent first."""
+
+    def __init__(
+        self,
+        *,
+        demand: _abc.Iterable[Global___Demand] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetDemandResponse: _TypeAlias = GetDemandResponse  # noqa: Y015
+
+@_typing.final
+class DemandRecord(_message.Message):
+    """The demand as the cache stores it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FORMAT_VERSION_FIELD_NUMBER: _builtins.int
+    UNIX_SECONDS_FIELD_NUMBER: _builtins.int
+    DEMAND_FIELD_NUMBER: _builtins.int
+    format_version: _builtins.int
+    """The version of this message's meaning: 1."""
+    unix_seconds: _builtins.float
+    """The time that its counts have decayed to, in seconds since 1970."""
+    @_builtins.property
+    def demand(self) -> _containers.RepeatedCompositeFieldContainer[Global___Demand]:
+        """The most frequent first."""
+
+    def __init__(
+        self,
+        *,
+        format_version: _builtins.int = ...,
+        unix_seconds: _builtins.float = ...,
+        demand: _abc.Iterable[Global___Demand] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand", "format_version", b"format_version", "unix_seconds", b"unix_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DemandRecord: _TypeAlias = DemandRecord  # noqa: Y015

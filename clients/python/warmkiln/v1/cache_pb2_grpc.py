@@ -30,7 +30,8 @@ class CacheServiceStub:
     Every digest is a SHA-256 in lower-case hexadecimal.
 
     A cache that has tokens wants one in an "authorization: Bearer TOKEN" header. Lookup, ReadBlob,
-    FindMissingBlobs, ListEntries and GetStats need the right to read; the rest, the right to write.
+    FindMissingBlobs, ListEntries, GetStats, ReportDemand and GetDemand need the right to read; the
+    rest, the right to write.
     """
 
     def __init__(self, channel):
@@ -109,6 +110,16 @@ class CacheServiceStub:
                 request_serializer=warmkiln_dot_v1_dot_cache__pb2.GetStatsRequest.SerializeToString,
                 response_deserializer=warmkiln_dot_v1_dot_cache__pb2.GetStatsResponse.FromString,
                 _registered_method=True)
+        self.ReportDemand = channel.unary_unary(
+                '/warmkiln.v1.CacheService/ReportDemand',
+                request_serializer=warmkiln_dot_v1_dot_cache__pb2.ReportDemandRequest.SerializeToString,
+                response_deserializer=warmkiln_dot_v1_dot_cache__pb2.ReportDemandResponse.FromString,
+                _registered_method=True)
+        self.GetDemand = channel.unary_unary(
+                '/warmkiln.v1.CacheService/GetDemand',
+                request_serializer=warmkiln_dot_v1_dot_cache__pb2.GetDemandRequest.SerializeToString,
+                response_deserializer=warmkiln_dot_v1_dot_cache__pb2.GetDemandResponse.FromString,
+                _registered_method=True)
 
 
 class CacheServiceServicer:
@@ -116,7 +127,8 @@ class CacheServiceServicer:
     Every digest is a SHA-256 in lower-case hexadecimal.
 
     A cache that has tokens wants one in an "authorization: Bearer TOKEN" header. Lookup, ReadBlob,
-    FindMissingBlobs, ListEntries and GetStats need the right to read; the rest, the right to write.
+    FindMissingBlobs, ListEntries, GetStats, ReportDemand and GetDemand need the right to read; the
+    rest, the right to write.
     """
 
     def Lookup(self, request, context):
@@ -217,6 +229,20 @@ class CacheServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReportDemand(self, request, context):
+        """Adds to the counts of how often each kind of request came.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetDemand(self, request, context):
+        """Lists those counts.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CacheServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -290,6 +316,16 @@ def add_CacheServiceServicer_to_server(servicer, server):
                     request_deserializer=warmkiln_dot_v1_dot_cache__pb2.GetStatsRequest.FromString,
                     response_serializer=warmkiln_dot_v1_dot_cache__pb2.GetStatsResponse.SerializeToString,
             ),
+            'ReportDemand': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportDemand,
+                    request_deserializer=warmkiln_dot_v1_dot_cache__pb2.ReportDemandRequest.FromString,
+                    response_serializer=warmkiln_dot_v1_dot_cache__pb2.ReportDemandResponse.SerializeToString,
+            ),
+            'GetDemand': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetDemand,
+                    request_deserializer=warmkiln_dot_v1_dot_cache__pb2.GetDemandRequest.FromString,
+                    response_serializer=warmkiln_dot_v1_dot_cache__pb2.GetDemandResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'warmkiln.v1.CacheService', rpc_method_handlers)
@@ -303,7 +339,8 @@ class CacheService:
     Every digest is a SHA-256 in lower-case hexadecimal.
 
     A cache that has tokens wants one in an "authorization: Bearer TOKEN" header. Lookup, ReadBlob,
-    FindMissingBlobs, ListEntries and GetStats need the right to read; the rest, the right to write.
+    FindMissingBlobs, ListEntries, GetStats, ReportDemand and GetDemand need the right to read; the
+    rest, the right to write.
     """
 
     @staticmethod
@@ -674,6 +711,60 @@ class CacheService:
             '/warmkiln.v1.CacheService/GetStats',
             warmkiln_dot_v1_dot_cache__pb2.GetStatsRequest.SerializeToString,
             warmkiln_dot_v1_dot_cache__pb2.GetStatsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReportDemand(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmkiln.v1.CacheService/ReportDemand',
+            warmkiln_dot_v1_dot_cache__pb2.ReportDemandRequest.SerializeToString,
+            warmkiln_dot_v1_dot_cache__pb2.ReportDemandResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetDemand(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmkiln.v1.CacheService/GetDemand',
+            warmkiln_dot_v1_dot_cache__pb2.GetDemandRequest.SerializeToString,
+            warmkiln_dot_v1_dot_cache__pb2.GetDemandResponse.FromString,
             options,
             channel_credentials,
             insecure,

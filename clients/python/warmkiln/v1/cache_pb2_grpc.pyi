@@ -31,7 +31,8 @@ class CacheServiceStub:
     Every digest is a SHA-256 in lower-case hexadecimal.
 
     A cache that has tokens wants one in an "authorization: Bearer TOKEN" header. Lookup, ReadBlob,
-    FindMissingBlobs, ListEntries and GetStats need the right to read; the rest, the right to write.
+    FindMissingBlobs, ListEntries, GetStats, ReportDemand and GetDemand need the right to read; the
+    rest, the right to write.
     """
 
     @_typing.overload
@@ -66,6 +67,10 @@ class CacheServiceStub:
     """Reads every manifest and blob, and removes what is damaged."""
     GetStats: _grpc.UnaryUnaryMultiCallable[_cache_pb2.GetStatsRequest, _cache_pb2.GetStatsResponse]
     """Says how much is stored, how the cache has been used, and what is being built."""
+    ReportDemand: _grpc.UnaryUnaryMultiCallable[_cache_pb2.ReportDemandRequest, _cache_pb2.ReportDemandResponse]
+    """Adds to the counts of how often each kind of request came."""
+    GetDemand: _grpc.UnaryUnaryMultiCallable[_cache_pb2.GetDemandRequest, _cache_pb2.GetDemandResponse]
+    """Lists those counts."""
 
 @_typing.type_check_only
 class CacheServiceAsyncStub(CacheServiceStub):
@@ -73,7 +78,8 @@ class CacheServiceAsyncStub(CacheServiceStub):
     Every digest is a SHA-256 in lower-case hexadecimal.
 
     A cache that has tokens wants one in an "authorization: Bearer TOKEN" header. Lookup, ReadBlob,
-    FindMissingBlobs, ListEntries and GetStats need the right to read; the rest, the right to write.
+    FindMissingBlobs, ListEntries, GetStats, ReportDemand and GetDemand need the right to read; the
+    rest, the right to write.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -105,13 +111,18 @@ class CacheServiceAsyncStub(CacheServiceStub):
     """Reads every manifest and blob, and removes what is damaged."""
     GetStats: _aio.UnaryUnaryMultiCallable[_cache_pb2.GetStatsRequest, _cache_pb2.GetStatsResponse]  # type: ignore[assignment]
     """Says how much is stored, how the cache has been used, and what is being built."""
+    ReportDemand: _aio.UnaryUnaryMultiCallable[_cache_pb2.ReportDemandRequest, _cache_pb2.ReportDemandResponse]  # type: ignore[assignment]
+    """Adds to the counts of how often each kind of request came."""
+    GetDemand: _aio.UnaryUnaryMultiCallable[_cache_pb2.GetDemandRequest, _cache_pb2.GetDemandResponse]  # type: ignore[assignment]
+    """Lists those counts."""
 
 class CacheServiceServicer(metaclass=_abc_1.ABCMeta):
     """Holds compiled plans for a fleet. A key points to a manifest, and a digest to a blob.
     Every digest is a SHA-256 in lower-case hexadecimal.
 
     A cache that has tokens wants one in an "authorization: Bearer TOKEN" header. Lookup, ReadBlob,
-    FindMissingBlobs, ListEntries and GetStats need the right to read; the rest, the right to write.
+    FindMissingBlobs, ListEntries, GetStats, ReportDemand and GetDemand need the right to read; the
+    rest, the right to write.
     """
 
     @_abc_1.abstractmethod
@@ -225,5 +236,21 @@ class CacheServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_cache_pb2.GetStatsResponse, _abc.Awaitable[_cache_pb2.GetStatsResponse]]:
         """Says how much is stored, how the cache has been used, and what is being built."""
+
+    @_abc_1.abstractmethod
+    def ReportDemand(
+        self,
+        request: _cache_pb2.ReportDemandRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cache_pb2.ReportDemandResponse, _abc.Awaitable[_cache_pb2.ReportDemandResponse]]:
+        """Adds to the counts of how often each kind of request came."""
+
+    @_abc_1.abstractmethod
+    def GetDemand(
+        self,
+        request: _cache_pb2.GetDemandRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_cache_pb2.GetDemandResponse, _abc.Awaitable[_cache_pb2.GetDemandResponse]]:
+        """Lists those counts."""
 
 def add_CacheServiceServicer_to_server(servicer: CacheServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -199,6 +199,78 @@ class Profile(_message.Message):
 Global___Profile: _TypeAlias = Profile  # noqa: Y015
 
 @_typing.final
+class RequestKind(_message.Message):
+    """All about a request that decides which engines it needs. It has no prompt and no image."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    SHAPE_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
+    HIRES_WIDTH_FIELD_NUMBER: _builtins.int
+    HIRES_HEIGHT_FIELD_NUMBER: _builtins.int
+    REFINER_FIELD_NUMBER: _builtins.int
+    VAE_FIELD_NUMBER: _builtins.int
+    CONTROLNETS_FIELD_NUMBER: _builtins.int
+    IP_ADAPTERS_FIELD_NUMBER: _builtins.int
+    REFERENCE_IMAGES_FIELD_NUMBER: _builtins.int
+    HAS_LORAS_FIELD_NUMBER: _builtins.int
+    HAS_NEGATIVE_PROMPT_FIELD_NUMBER: _builtins.int
+    model: _builtins.str
+    """The name of the model. Empty means the CompileRequest's."""
+    task: _builtins.str
+    """One of the model's tasks: "text", "image", "inpaint" or "edit". Empty means its first."""
+    hires_width: _builtins.int
+    """The width of its hires pass, or zero."""
+    hires_height: _builtins.int
+    """The height of its hires pass, or zero."""
+    refiner: _builtins.str
+    """The name of its refiner."""
+    vae: _builtins.str
+    """The name of a VAE in place of the model's."""
+    reference_images: _builtins.int
+    """How many reference images it has."""
+    has_loras: _builtins.bool
+    """Whether it has LoRAs. Which ones changes no engine."""
+    has_negative_prompt: _builtins.bool
+    """Whether it has a negative prompt, for a model with a prior. No other's engines depend on that."""
+    @_builtins.property
+    def shape(self) -> Global___Shape:
+        """Of its first pass."""
+
+    @_builtins.property
+    def controlnets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of its ControlNets."""
+
+    @_builtins.property
+    def ip_adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of its IP-Adapters."""
+
+    def __init__(
+        self,
+        *,
+        model: _builtins.str = ...,
+        shape: Global___Shape | None = ...,
+        task: _builtins.str = ...,
+        hires_width: _builtins.int = ...,
+        hires_height: _builtins.int = ...,
+        refiner: _builtins.str = ...,
+        vae: _builtins.str = ...,
+        controlnets: _abc.Iterable[_builtins.str] | None = ...,
+        ip_adapters: _abc.Iterable[_builtins.str] | None = ...,
+        reference_images: _builtins.int = ...,
+        has_loras: _builtins.bool = ...,
+        has_negative_prompt: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["controlnets", b"controlnets", "has_loras", b"has_loras", "has_negative_prompt", b"has_negative_prompt", "hires_height", b"hires_height", "hires_width", b"hires_width", "ip_adapters", b"ip_adapters", "model", b"model", "reference_images", b"reference_images", "refiner", b"refiner", "shape", b"shape", "task", b"task", "vae", b"vae"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RequestKind: _TypeAlias = RequestKind  # noqa: Y015
+
+@_typing.final
 class EngineUse(_message.Message):
     """What ran, or will run, one component of a model at one shape."""
 

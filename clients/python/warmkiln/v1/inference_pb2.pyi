@@ -1033,7 +1033,7 @@ Global___GenerateStreamResponse: _TypeAlias = GenerateStreamResponse  # noqa: Y0
 
 @_typing.final
 class CompileRequest(_message.Message):
-    """The engines to get ready. With no shapes and no requests, the model's default shape."""
+    """The engines to get ready. With none named, those of the model's default shape."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1043,6 +1043,7 @@ class CompileRequest(_message.Message):
     COMPONENTS_FIELD_NUMBER: _builtins.int
     DRY_RUN_FIELD_NUMBER: _builtins.int
     PROFILES_FIELD_NUMBER: _builtins.int
+    KINDS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The model for the shapes, and for requests that name none. Empty means the first model."""
     dry_run: _builtins.bool
@@ -1065,6 +1066,10 @@ class CompileRequest(_message.Message):
     def profiles(self) -> _containers.RepeatedCompositeFieldContainer[_engine_pb2.Profile]:
         """Ranges of shapes to get one engine each for. A request with no exact engine takes the nearest."""
 
+    @_builtins.property
+    def kinds(self) -> _containers.RepeatedCompositeFieldContainer[_engine_pb2.RequestKind]:
+        """Kinds of request to get engines for, as the fleet's demand lists them."""
+
     def __init__(
         self,
         *,
@@ -1074,10 +1079,11 @@ class CompileRequest(_message.Message):
         components: _abc.Iterable[_builtins.str] | None = ...,
         dry_run: _builtins.bool = ...,
         profiles: _abc.Iterable[_engine_pb2.Profile] | None = ...,
+        kinds: _abc.Iterable[_engine_pb2.RequestKind] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["components", b"components", "dry_run", b"dry_run", "model", b"model", "profiles", b"profiles", "requests", b"requests", "shapes", b"shapes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["components", b"components", "dry_run", b"dry_run", "kinds", b"kinds", "model", b"model", "profiles", b"profiles", "requests", b"requests", "shapes", b"shapes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1511,6 +1517,55 @@ class ListEnginesResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ListEnginesResponse: _TypeAlias = ListEnginesResponse  # noqa: Y015
+
+@_typing.final
+class ListShapesRequest(_message.Message):
+    """Takes no arguments."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListShapesRequest: _TypeAlias = ListShapesRequest  # noqa: Y015
+
+@_typing.final
+class ListShapesResponse(_message.Message):
+    """What the cache knows of this replica's models. Both lists are empty while it is away."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEMANDED_FIELD_NUMBER: _builtins.int
+    CACHED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def demanded(self) -> _containers.RepeatedCompositeFieldContainer[_engine_pb2.RequestKind]:
+        """Up to 64, the most frequent first."""
+
+    @_builtins.property
+    def cached(self) -> _containers.RepeatedCompositeFieldContainer[_engine_pb2.RequestKind]:
+        """For each model, up to 64 shapes at which its denoiser has an engine. Only the model and the
+        sizes are set. The engine may be for other hardware: a dry run of Compile tells.
+        """
+
+    def __init__(
+        self,
+        *,
+        demanded: _abc.Iterable[_engine_pb2.RequestKind] | None = ...,
+        cached: _abc.Iterable[_engine_pb2.RequestKind] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached", b"cached", "demanded", b"demanded"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListShapesResponse: _TypeAlias = ListShapesResponse  # noqa: Y015
 
 @_typing.final
 class GetServerInfoRequest(_message.Message):

@@ -68,6 +68,11 @@ class InferenceServiceStub:
                 request_serializer=warmkiln_dot_v1_dot_inference__pb2.ListEnginesRequest.SerializeToString,
                 response_deserializer=warmkiln_dot_v1_dot_inference__pb2.ListEnginesResponse.FromString,
                 _registered_method=True)
+        self.ListShapes = channel.unary_unary(
+                '/warmkiln.v1.InferenceService/ListShapes',
+                request_serializer=warmkiln_dot_v1_dot_inference__pb2.ListShapesRequest.SerializeToString,
+                response_deserializer=warmkiln_dot_v1_dot_inference__pb2.ListShapesResponse.FromString,
+                _registered_method=True)
         self.GetServerInfo = channel.unary_unary(
                 '/warmkiln.v1.InferenceService/GetServerInfo',
                 request_serializer=warmkiln_dot_v1_dot_inference__pb2.GetServerInfoRequest.SerializeToString,
@@ -127,6 +132,13 @@ class InferenceServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListShapes(self, request, context):
+        """Lists the shapes that the fleet is asked for most, and those that its cache has engines for.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetServerInfo(self, request, context):
         """Describes this replica: version, hardware, limits and backends.
         """
@@ -166,6 +178,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.ListEngines,
                     request_deserializer=warmkiln_dot_v1_dot_inference__pb2.ListEnginesRequest.FromString,
                     response_serializer=warmkiln_dot_v1_dot_inference__pb2.ListEnginesResponse.SerializeToString,
+            ),
+            'ListShapes': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListShapes,
+                    request_deserializer=warmkiln_dot_v1_dot_inference__pb2.ListShapesRequest.FromString,
+                    response_serializer=warmkiln_dot_v1_dot_inference__pb2.ListShapesResponse.SerializeToString,
             ),
             'GetServerInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetServerInfo,
@@ -339,6 +356,33 @@ class InferenceService:
             '/warmkiln.v1.InferenceService/ListEngines',
             warmkiln_dot_v1_dot_inference__pb2.ListEnginesRequest.SerializeToString,
             warmkiln_dot_v1_dot_inference__pb2.ListEnginesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListShapes(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmkiln.v1.InferenceService/ListShapes',
+            warmkiln_dot_v1_dot_inference__pb2.ListShapesRequest.SerializeToString,
+            warmkiln_dot_v1_dot_inference__pb2.ListShapesResponse.FromString,
             options,
             channel_credentials,
             insecure,

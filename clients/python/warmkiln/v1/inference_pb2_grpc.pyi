@@ -55,6 +55,8 @@ class InferenceServiceStub:
     """Lists the models that this replica serves."""
     ListEngines: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ListEnginesRequest, _inference_pb2.ListEnginesResponse]
     """Lists the engines that this replica has loaded, is preparing, or failed to build."""
+    ListShapes: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ListShapesRequest, _inference_pb2.ListShapesResponse]
+    """Lists the shapes that the fleet is asked for most, and those that its cache has engines for."""
     GetServerInfo: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetServerInfoRequest, _inference_pb2.GetServerInfoResponse]
     """Describes this replica: version, hardware, limits and backends."""
 
@@ -85,6 +87,8 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """Lists the models that this replica serves."""
     ListEngines: _aio.UnaryUnaryMultiCallable[_inference_pb2.ListEnginesRequest, _inference_pb2.ListEnginesResponse]  # type: ignore[assignment]
     """Lists the engines that this replica has loaded, is preparing, or failed to build."""
+    ListShapes: _aio.UnaryUnaryMultiCallable[_inference_pb2.ListShapesRequest, _inference_pb2.ListShapesResponse]  # type: ignore[assignment]
+    """Lists the shapes that the fleet is asked for most, and those that its cache has engines for."""
     GetServerInfo: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetServerInfoRequest, _inference_pb2.GetServerInfoResponse]  # type: ignore[assignment]
     """Describes this replica: version, hardware, limits and backends."""
 
@@ -148,6 +152,14 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.ListEnginesResponse, _abc.Awaitable[_inference_pb2.ListEnginesResponse]]:
         """Lists the engines that this replica has loaded, is preparing, or failed to build."""
+
+    @_abc_1.abstractmethod
+    def ListShapes(
+        self,
+        request: _inference_pb2.ListShapesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.ListShapesResponse, _abc.Awaitable[_inference_pb2.ListShapesResponse]]:
+        """Lists the shapes that the fleet is asked for most, and those that its cache has engines for."""
 
     @_abc_1.abstractmethod
     def GetServerInfo(

@@ -24,8 +24,7 @@ from warmkiln_service.backends.inductor.options import InductorOptions
 from warmkiln_service.backends.inductor.runtime import LIBRARY_FILE, PlanLibrary
 from warmkiln_service.backends.interface import Interface
 from warmkiln_service.models.weights import Weights
-from warmkiln_service.recipe import Recipe
-from warmkiln_service.rewrites.int8 import METHODS
+from warmkiln_service.recipe import INT8_METHODS, Recipe
 
 _FIRST_WITH_FP8 = 8, 9
 
@@ -63,7 +62,7 @@ class InductorBackend:
         )
 
     def adapt(self, recipe: Recipe, component: str) -> Recipe:
-        on_cpu = () if self._on_gpu else tuple(METHODS)
+        on_cpu = () if self._on_gpu else INT8_METHODS
         if recipe.quantization != "fp8":
             refuse_quantization(self.name, recipe, torchao=on_cpu)
         elif self._on_gpu and not _has_fp8(self._device):

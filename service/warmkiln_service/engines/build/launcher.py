@@ -5,21 +5,24 @@ import json
 import logging
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from warmkiln.errors import BuildFailedError
 from warmkiln_service.backends.base import Backend
 from warmkiln_service.engines.build import worker
+from warmkiln_service.engines.build.starvation import StarvationMeter
+from warmkiln_service.engines.entries import LocalBuildError
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.models.architecture import architecture_of
-from warmkiln_service.scratch import Scratch
+from warmkiln_service.scratch import Scratch, remove
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +31,24 @@ _TAIL_CHARACTERS = 900
 _FRAMES = re.compile(r"^Traceback \(most recent call last\):\n(?:[ \t].*\n)*", re.MULTILINE)
 _FOLDERS = re.compile(r"(?:/[^\s/'\":]+)+/")
 _CONTROLS = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
+_NICENESS = 10
+_NEARLY_FULL_BYTES = 256 << 20  # a compiler that fails removes what it had written
+_OF_THE_MACHINE = re.compile(
+    "no space left|disk quota|file too large|read-only file system|input/output error"
+    "|too many open files|resource temporarily unavailable|can't start new thread"
+    "|cannot allocate|can't allocate|memory exhausted|out of memory|memoryerror|bad_alloc"
+    "|killed signal|with status -9|cuda error|cuda driver",
+    re.IGNORECASE,
+)
+
+
+class _Failure(NamedTuple):
+    problem: str
+    is_local: bool
+
+
+class _StarvedError(Exception):
+    pass
 
 
 @dataclass(frozen=True)
@@ -36,7 +57,9 @@ class BuildLauncher:
     scratch: Scratch
     timeout_seconds: float
 
-    async def build(self, spec: EngineSpec, destination: Path) -> None:
+    async def build(
+        self, spec: EngineSpec, destination: Path, is_awaited: Callable[[], bool] = bool
+    ) -> None:
         """Add the plan's files to those in `destination`, or raise BuildFailedError."""
         description = {
             "backend": spec.backend,
@@ -61,19 +84,39 @@ class BuildLauncher:
                 weights = spec.call.part.weights
                 assert weights, "a module that cannot move gets no engine"
                 await asyncio.to_thread(weights.save, folder / worker.WEIGHTS_FILE)
-            if problem := await self._run(folder):
+            if failure := await self._with_its_share(folder, is_awaited):
                 ending = _ending(folder / "log")
                 log.error("the log of the build of %s ends:\n%s", spec, ending)
+                is_full = shutil.disk_usage(folder).free < _NEARLY_FULL_BYTES
+                is_local = failure.is_local or is_full or _OF_THE_MACHINE.search(ending)
+                problem = failure.problem + ", with the disk full" * is_full
                 tail = public_tail(ending, self.scratch.folder)
-                raise BuildFailedError(f"the build of {spec} {problem}\nIts log ends:\n{tail}")
+                raise (LocalBuildError if is_local else BuildFailedError)(
+                    f"the build of {spec} {problem}\nIts log ends:\n{tail}"
+                )
             (folder / worker.PLAN_FOLDER).replace(destination)
 
-    async def _run(self, folder: Path) -> str:
-        """What went wrong, or nothing."""
+    async def _with_its_share(
+        self, folder: Path, is_awaited: Callable[[], bool]
+    ) -> _Failure | None:
+        """It yields to requests, until it starves while a caller waits for it."""
+        places = folder, folder / worker.PLAN_FOLDER
+        given = {each for place in places for each in place.iterdir()}
+        try:
+            return await self._run(folder, _NICENESS, is_awaited)
+        except _StarvedError:
+            log.info("a build is starved while a caller waits: it starts again at usual priority")
+        for made in {each for place in places for each in place.iterdir()} - given:
+            await asyncio.to_thread(remove if made.is_dir() else Path.unlink, made)
+        return await self._run(folder, 0, bool)
+
+    async def _run(
+        self, folder: Path, niceness: int, is_awaited: Callable[[], bool]
+    ) -> _Failure | None:
         with (folder / "log").open("wb") as output:
             # Not the event loop's own: under Ray that is uvloop, which has no `process_group`.
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", worker.__name__, str(folder)],
+                [sys.executable, "-P", "-m", worker.__name__, str(folder), str(niceness)],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
@@ -82,18 +125,30 @@ class BuildLauncher:
             )
         try:
             async with asyncio.timeout(self.timeout_seconds):
-                while (status := process.poll()) is None:
-                    await asyncio.sleep(0.05)
+                status = await _status_of(process, is_awaited)
         except TimeoutError:
-            return f"was stopped after {self.timeout_seconds:g} s, the build_timeout_seconds"
+            problem = f"was stopped after {self.timeout_seconds:g} s, the build_timeout_seconds"
+            return _Failure(problem, is_local=True)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             await asyncio.to_thread(process.communicate)
         if status < 0:
             hint = ", perhaps for lack of memory" if -status == signal.SIGKILL else ""
-            return f"was ended by signal {-status}{hint}"
-        return f"failed with exit status {status}" if status else ""
+            is_a_crash = -status in (signal.SIGSEGV, signal.SIGABRT)
+            return _Failure(f"was ended by signal {-status}{hint}", is_local=not is_a_crash)
+        return _Failure(f"failed with exit status {status}", is_local=False) if status else None
+
+
+async def _status_of(process: subprocess.Popen[bytes], is_awaited: Callable[[], bool]) -> int:
+    meter, is_raised = None, False
+    while (status := process.poll()) is None:
+        if is_awaited() and not is_raised:
+            meter = meter or StarvationMeter(process.pid)
+            if meter.is_starved() and not (is_raised := meter.raise_priority()):
+                raise _StarvedError
+        await asyncio.sleep(0.05)
+    return status
 
 
 def _ending(path: Path) -> str:

@@ -13,6 +13,7 @@ from warmkiln.v1.cache_pb2 import Lease
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.build.budget import BuildBudget
 from warmkiln_service.engines.cache.leases import BuildLeases, FleetFailureError, Published
+from warmkiln_service.engines.entries import LocalBuildError
 from warmkiln_service.engines.keys import EngineSpec
 
 OnBuild = Callable[[EngineSpec, str, float], None]  # told how each build ended, and its seconds
@@ -99,6 +100,8 @@ class BuildQueue:
             try:
                 with self._counted(build):
                     yield
+            except LocalBuildError:
+                raise
             except BuildFailedError as error:
                 # A failed check may be the fault of these weights, and must not stop other models.
                 if lease and await self._leases.report_failure(

@@ -1,4 +1,4 @@
-"""The build subprocess: `python -m warmkiln_service.engines.build.worker FOLDER`.
+"""The build subprocess: `python -m warmkiln_service.engines.build.worker FOLDER NICENESS`.
 
 It gets a config and shapes, and weights only to bake in, so most builds cost no copy of the model.
 """
@@ -17,7 +17,6 @@ from warmkiln_service.quiet import quiet_libraries
 SPEC_FILE = "build.json"
 PLAN_FOLDER = "plan"
 WEIGHTS_FILE = "weights.safetensors"
-_NICENESS = 10
 
 
 def _end_with_the_server() -> None:
@@ -76,7 +75,7 @@ def _build(folder: Path) -> None:
 
 if __name__ == "__main__":
     quiet_libraries()
-    os.nice(_NICENESS)
+    os.nice(int(sys.argv[2]))
     threading.Thread(target=_end_with_the_server, daemon=True).start()
     sys.path[:] = map(_plain_name, sys.path)
     _build(Path(_plain_name(sys.argv[1])))

@@ -61,6 +61,11 @@ class CacheConnection:
         with self.in_use(insist=insist):
             return await asyncio.wrap_future(self._threads.submit(copy_context().run, in_thread))
 
+    async def aside(self, work: Callable[[CacheClient], T]) -> T:
+        """For a call that no engine depends on. Its failure starts no outage."""
+        self._check_up(insist=False)
+        return await asyncio.wrap_future(self._threads.submit(work, self.client))
+
     @contextmanager
     def in_use(self, *, insist: bool = False) -> Iterator[None]:
         """Fails at once during an outage, unless told to insist, and notices when one begins."""

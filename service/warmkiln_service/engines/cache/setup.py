@@ -10,21 +10,19 @@ from warmkiln_cache.hosting.accounts import server_is_trusted, trusted_uids
 from warmkiln_cache.hosting.addresses import is_loopback, split_address
 from warmkiln_cache.hosting.telemetry import Telemetry
 from warmkiln_cache.hosting.watched import Watched
-from warmkiln_cache.server import CACHE_FOLDER, embedded_cache
+from warmkiln_cache.server import CACHE_FOLDER, COPY_FOLDER, embedded_cache
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.cache.client import EngineCache
 from warmkiln_service.engines.cache.connection import CacheConnection
+from warmkiln_service.engines.cache.demand import DemandClient
 from warmkiln_service.engines.cache.leases import BuildLeases, LeaseSettings
 from warmkiln_service.engines.cache.local_copy import LocalCopy
 from warmkiln_service.scratch import Scratch
 
-# Not `cache`: a cache service may be using that, in the same data directory.
-_COPY_FOLDER = "plans"
-
 
 async def open_caches(
     settings: Settings, scratch: Scratch, telemetry: Telemetry, stack: AsyncExitStack
-) -> tuple[EngineCache, BuildLeases]:
+) -> tuple[EngineCache, BuildLeases, DemandClient]:
     async def embedded(folder: str) -> str:
         # Leases and failures from an earlier run would only make a lone replica wait for itself.
         limits = CacheLimits(settings.local_cache_size)
@@ -49,14 +47,16 @@ async def open_caches(
     )
     copy = None
     if settings.cache and settings.local_copy:
-        address = await embedded(_COPY_FOLDER)
+        address = await embedded(COPY_FOLDER)
         copy = LocalCopy(
             connection(address, "the local copy of plans", "a restart will need the cache")
         )
     holder = f"{settings.replica[:240]}/{uuid.uuid4().hex[:6]}"  # replicas may share a name
     waits = settings.build_lease_seconds, settings.build_wait_seconds, settings.max_pending_builds
     leases = stack.enter_context(closing(BuildLeases(main, LeaseSettings(holder, builds, *waits))))
-    return EngineCache(main, copy, scratch, holder, builds, check_owner), leases
+    demand = DemandClient(main, builds, settings.demand_report_seconds)
+    stack.push_async_callback(demand.close)
+    return EngineCache(main, copy, scratch, holder, builds, check_owner), leases, demand
 
 
 def _check_owner(settings: Settings, uids: frozenset[int]) -> None:

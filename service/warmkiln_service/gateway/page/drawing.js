@@ -1,4 +1,5 @@
-import { byId, call, element, lastWord } from "./shared.js";
+import * as order from "./form.js";
+import { byId, call, element, Failure, lastWord } from "./shared.js";
 
 const STAGES = {
   queueSeconds: "Queue",
@@ -23,33 +24,70 @@ function show(mimeType, base64, alt) {
   Object.assign(byId("picture"), { src: `data:${mimeType};base64,${base64}`, alt, hidden: false });
 }
 
-export async function draw(request, signal) {
-  byId("caption").textContent = request.prompt ?? "";
-  byId("account").hidden = byId("picture").hidden = true;
-  byId("warnings").replaceChildren();
-  byId("progress").value = 0;
-  say("Sending…");
-  let bytes = "";
-  try {
-    for await (const event of call("GenerateStream", { request, previewEvery: 1 }, signal)) {
-      const { queued, compiling, step, preview, imageChunk, done } = event;
-      if (queued) say(`Accepted, with ${queued.ahead ?? 0} ahead`);
-      if (compiling) say(`Waiting for the ${compiling.component}: ${lastWord(compiling.state)}`);
-      if (step) {
-        say(`Step ${step.step} of ${step.total}`);
-        byId("progress").value = step.step / step.total;
-      }
-      if (preview) show(preview.images[0].mimeType, preview.images[0].data, "A preview");
-      if (imageChunk) bytes += atob(imageChunk.data);
-      if (done) {
-        show(done.images[0].mimeType, btoa(bytes), request.prompt ?? "");
-        account(done);
+/** The result's card. It keeps the last finished picture until there is another. */
+export class Result {
+  #last = null;
+
+  constructor() {
+    byId("reuse").onclick = () => {
+      order.form.elements.seed.value = this.#last.done.images[0].seed ?? 0;
+      order.form.elements.seed.focus();
+    };
+  }
+
+  async draw(signal) {
+    order.unmark();
+    try {
+      this.#last = await drawn(order.request(), signal);
+      this.#show();
+    } catch (error) {
+      this.#show();
+      if (signal.aborted) say("Stopped");
+      else if (!order.mark(error)) {
+        say(error.message, "error");
+        byId("status").scrollIntoView({ block: "nearest" });
       }
     }
-  } catch (error) {
-    if (signal.aborted) say("Stopped");
-    else say(error.message, "error");
   }
+
+  #show() {
+    byId("progress").value = this.#last ? 1 : 0;
+    byId("picture").hidden = byId("account").hidden = byId("actions").hidden = !this.#last;
+    byId("caption").textContent = this.#last?.prompt ?? "";
+    if (!this.#last) return say("Type a prompt, and press Generate.");
+    const { done, base64, prompt } = this.#last;
+    const [{ mimeType, seed = 0 }] = done.images;
+    show(mimeType, base64, prompt);
+    Object.assign(byId("save"), { href: byId("picture").src, download: `warmkiln-${seed}.png` });
+    byId("reuse").textContent = `Reuse seed ${seed}`;
+    account(done);
+  }
+}
+
+async function drawn(request, signal) {
+  const prompt = request.prompt ?? "";
+  byId("progress").value = 0;
+  say("Sending…");
+  let [bytes, finished] = ["", null];
+  for await (const event of call("GenerateStream", { request, previewEvery: 1 }, signal)) {
+    const { queued, compiling, step, preview, imageChunk, done } = event;
+    if (queued) say(`Accepted, with ${queued.ahead ?? 0} ahead`);
+    if (compiling) say(`Waiting for the ${compiling.component}: ${lastWord(compiling.state)}`);
+    if (step) {
+      say(`Step ${step.step} of ${step.total}`);
+      byId("progress").value = step.step / step.total;
+    }
+    if (preview) {
+      show(preview.images[0].mimeType, preview.images[0].data, "A preview");
+      byId("caption").textContent = prompt;
+      byId("account").hidden = byId("actions").hidden = true;
+      byId("warnings").replaceChildren();
+    }
+    if (imageChunk) bytes += atob(imageChunk.data);
+    if (done) finished = { done, base64: btoa(bytes), prompt };
+  }
+  if (!finished) throw new Failure({ code: "unavailable" });
+  return finished;
 }
 
 function account({ images: [image], engines = [], timings, warnings = [] }) {
@@ -70,7 +108,6 @@ function account({ images: [image], engines = [], timings, warnings = [] }) {
       ),
     ),
   );
-  byId("account").hidden = false;
 }
 
 function engineLine({ component, backend, precision, outcome, reason = "" }) {

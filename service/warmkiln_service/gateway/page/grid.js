@@ -1,64 +1,103 @@
-import { all, byId, element, lastWord } from "./shared.js";
+import { all, byId, element, Failure, lastWord } from "./shared.js";
 
 const MOST_COLUMNS = 12;
 const RESURVEY_MS = 30_000; // other replicas publish too
+const PATIENCE_MS = 30_000;
 const UNDER_WAY = ["fetching", "queued", "waiting", "building", "checking"];
 
 const nameOf = ({ width, height, batchSize }) => `${width}×${height}${batchSize > 1 ? `, batch ${batchSize}` : ""}`;
 
 /** Each cell is a dry run of Compile, which is asked again only when something may have changed. */
 export class Grid {
-  #cells = new Map();
-  #layout = "";
-  #surveyed = { engines: "", at: 0 };
+  #parts = new Map(); // rows and cells by name. One that stays is never redrawn, so it keeps the focus.
+  #requests = new Map();
+  #ofTheFleet = [];
+  #surveyed = { summary: "", at: 0 };
+  #isSurveying = false;
+  #isPressed = false;
 
   constructor(onChange) {
     this.onChange = onChange;
+    // A new column would move the cell from under a click.
+    byId("grid").addEventListener("pointerdown", () => (this.#isPressed = true));
+    for (const name of ["pointerup", "pointercancel", "pointerleave"]) {
+      byId("grid").addEventListener(name, () => (this.#isPressed = false));
+    }
+  }
+
+  markStale() {
+    byId("stale").hidden = !this.#requests.size;
+    this.#surveyed.at = 0;
   }
 
   async update(models, engines, typed) {
-    const usual = models.map((model) => model.defaults);
-    const wanted = [typed, ...usual, ...engines.map((engine) => engine.shape)]
-      .filter((each) => each.width > 0 && each.height > 0)
-      .map(({ width, height, batchSize = 1 }) => ({ width, height, batchSize }));
-    const shapes = [...new Map(wanted.map((shape) => [nameOf(shape), shape])).values()]
-      .slice(0, MOST_COLUMNS)
-      .sort((a, b) => a.width * a.height - b.width * b.height || a.width - b.width || a.batchSize - b.batchSize);
-    this.#lay(models.map((model) => model.name), shapes);
-
-    const summary = JSON.stringify([this.#layout, byId("token").value, engines.map((each) => each.key + each.state)]);
-    if (summary === this.#surveyed.engines && Date.now() - this.#surveyed.at < RESURVEY_MS) return;
-    for (const [button, request] of this.#cells) await this.#survey(button, request, engines);
-    this.#surveyed = { engines: summary, at: Date.now() };
+    if (this.#isSurveying) return;
+    this.#isSurveying = true;
+    try {
+      const isDue = Date.now() - this.#surveyed.at > RESURVEY_MS;
+      if (isDue) {
+        const [{ demanded = [], cached = [] }] = await all("ListShapes", {}, PATIENCE_MS);
+        this.#ofTheFleet = [...demanded, ...cached].map((kind) => kind.shape);
+      }
+      if (this.#isPressed) return;
+      const usual = models.map((model) => model.defaults);
+      const shapes = columns([typed, ...usual, ...engines.map((engine) => engine.shape), ...this.#ofTheFleet]);
+      this.#lay(models.map((model) => model.name), shapes);
+      const states = engines.map((each) => each.key + each.state);
+      const summary = JSON.stringify([[...this.#parts.keys()], byId("token").value, states]);
+      if (summary === this.#surveyed.summary && !isDue) return;
+      this.#surveyed = { summary, at: isDue ? Date.now() : this.#surveyed.at };
+      for (const [button, request] of this.#requests) await this.#survey(button, request, engines);
+      byId("stale").hidden = true;
+    } catch (error) {
+      if (!(error instanceof Failure)) throw error;
+      this.markStale();
+    } finally {
+      this.#isSurveying = false;
+    }
   }
 
   #lay(models, shapes) {
-    const layout = JSON.stringify([models, shapes]);
-    if (layout === this.#layout) return;
-    this.#layout = layout;
-    this.#cells.clear();
-    const heads = shapes.map((shape) => element("th", { scope: "col" }, nameOf(shape)));
+    const earlier = this.#parts;
+    this.#parts = new Map();
+    this.#requests.clear();
+    const part = (name, make) => {
+      const key = JSON.stringify(name);
+      this.#parts.set(key, earlier.get(key) ?? make());
+      return this.#parts.get(key);
+    };
+    const row = (name, first, cell) =>
+      arranged(
+        part(["row", name], () => element("tr")),
+        [part(["first", name], first), ...shapes.map(cell)],
+      );
+    const head = (shape) => part([null, shape], () => element("th", { scope: "col" }, nameOf(shape)));
+    const cell = (model, shape) => {
+      const request = { model, shapes: [shape] };
+      const made = part([model, shape], () => this.#cell(request));
+      this.#requests.set(made.firstChild, request);
+      return made;
+    };
     const rows = models.map((model) =>
-      element("tr", {}, element("th", { scope: "row" }, model), ...shapes.map((shape) => this.#cell(model, shape))),
+      row(model, () => element("th", { scope: "row" }, model), (shape) => cell(model, shape)),
     );
-    byId("grid").replaceChildren(element("tr", {}, element("td", {}), ...heads), ...rows);
+    arranged(byId("grid"), [row(null, () => element("td"), head), ...rows]);
   }
 
-  #cell(model, shape) {
-    const request = { model, shapes: [shape] };
+  #cell(request) {
     const button = element("button", { onclick: () => this.#compile(button, request) }, "…");
-    button.dataset.cell = `${model} ${nameOf(shape)}`;
-    this.#cells.set(button, request);
+    button.dataset.cell = `${request.model} ${nameOf(request.shapes[0])}`;
     return element("td", {}, button);
   }
 
   async #survey(button, request, engines) {
     try {
-      const replies = await all("Compile", { ...request, dryRun: true });
+      const replies = await all("Compile", { ...request, dryRun: true }, PATIENCE_MS);
       const found = replies.flatMap((reply) => reply.progress ?? []);
       const notes = replies.flatMap((reply) => reply.warning ?? reply.progress?.error ?? []);
       mark(button, standing(found) ?? "eager", notes.join("\n"));
     } catch (error) {
+      if (error.isAway) throw error;
       // Such as a token that may not compile. The list of engines needs no such right.
       const [{ model }, name] = [request, nameOf(request.shapes[0])];
       const known = engines.filter((each) => each.model === model && nameOf(each.shape) === name);
@@ -77,6 +116,25 @@ export class Grid {
     this.#surveyed.at = 0;
     this.onChange();
   }
+}
+
+/** The first few that differ, by size. */
+function columns(wanted) {
+  const sizes = wanted
+    .filter((each) => each?.width > 0 && each.height > 0)
+    .map(({ width, height, batchSize = 1 }) => ({ width, height, batchSize }));
+  return [...new Map(sizes.map((shape) => [nameOf(shape), shape])).values()]
+    .slice(0, MOST_COLUMNS)
+    .sort((a, b) => a.width * a.height - b.width * b.height || a.width - b.width || a.batchSize - b.batchSize);
+}
+
+/** Gives `parent` these children, and moves none that is in its place. */
+function arranged(parent, children) {
+  for (const each of [...parent.children]) if (!children.includes(each)) each.remove();
+  for (const [at, each] of children.entries()) {
+    if (parent.children[at] !== each) parent.insertBefore(each, parent.children[at] ?? null);
+  }
+  return parent;
 }
 
 /** A shape is as ready as its least ready engine. */

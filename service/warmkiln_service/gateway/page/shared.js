@@ -10,30 +10,57 @@ export function element(tag, properties, ...children) {
 /** ENGINE_STATE_LOADED is "loaded". */
 export const lastWord = (constant) => constant.split("_").at(-1).toLowerCase();
 
-/** The replies of one RPC, in protobuf's JSON. */
-export async function* call(method, request = {}, signal) {
-  const token = byId("token").value.trim();
-  const headers = token ? { authorization: `Bearer ${token}` } : {};
-  const body = JSON.stringify(request);
-  const response = await fetch(`console/${method}`, { method: "POST", headers, body, signal });
-  if ([401, 403].includes(response.status)) byId("token-field").hidden = false;
-  if (!response.ok) {
-    const isOurs = response.headers.get("content-type") === "application/json";
-    throw new Error(isOurs ? (await response.json()).error.message : `HTTP ${response.status}`);
-  }
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = "", piece; !(piece = await reader.read()).done; ) {
-    const lines = (rest + piece.value).split("\n");
-    rest = lines.pop();
-    for (const reply of lines.map((line) => JSON.parse(line))) {
-      if (reply.error) throw new Error(reply.error.message);
-      yield reply;
-    }
+export const AWAY = "The server is away. This page tries again by itself.";
+
+/** A call that failed, in the page's own words. */
+export class Failure extends Error {
+  constructor({ message, code = "", field = "" }) {
+    const token = byId("token").value.trim();
+    const ours = {
+      unavailable: AWAY,
+      unauthenticated: token
+        ? "The server does not know this token. Check the Token field."
+        : "The server needs a token. Type it into the Token field.",
+      permission_denied: "This token may not compile. Type one that may into the Token field.",
+      engine_miss:
+        "No engine is ready for this shape. Click its cell in the grid, or set “If no engine is ready” to “Serve now”.",
+    };
+    super(ours[code] ?? message);
+    Object.assign(this, { field: code === "engine_miss" ? "miss_policy" : field, isAway: code === "unavailable" });
   }
 }
 
-export async function all(method, request) {
+/** The replies of one RPC, in protobuf's JSON. It throws only a Failure. */
+export async function* call(method, request = {}, signal) {
+  const token = byId("token").value.trim();
+  if (/[^ -~]/.test(token)) throw new Failure({ code: "unauthenticated" }); // no header can hold it
+  const headers = token ? { authorization: `Bearer ${token}` } : {};
+  const body = JSON.stringify(request);
+  try {
+    const response = await fetch(`console/${method}`, { method: "POST", headers, body, signal });
+    if ([401, 403].includes(response.status)) byId("token-field").hidden = false;
+    if (!response.ok) {
+      const isOurs = response.headers.get("content-type") === "application/json";
+      const fromAProxy = { message: `HTTP ${response.status}`, code: response.status > 501 ? "unavailable" : "" };
+      throw new Failure(isOurs ? (await response.json()).error : fromAProxy);
+    }
+    const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+    for (let rest = "", piece; !(piece = await reader.read()).done; ) {
+      const lines = (rest + piece.value).split("\n");
+      rest = lines.pop();
+      for (const reply of lines.map((line) => JSON.parse(line))) {
+        if (reply.error) throw new Failure(reply.error);
+        yield reply;
+      }
+    }
+  } catch (error) {
+    throw error instanceof Failure ? error : new Failure({ code: "unavailable" });
+  }
+}
+
+export async function all(method, request, milliseconds) {
   const replies = [];
-  for await (const reply of call(method, request)) replies.push(reply);
+  const signal = milliseconds && AbortSignal.timeout(milliseconds);
+  for await (const reply of call(method, request, signal)) replies.push(reply);
   return replies;
 }

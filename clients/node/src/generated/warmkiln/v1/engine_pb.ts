@@ -10,7 +10,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file warmkiln/v1/engine.proto.
  */
 export const file_warmkiln_v1_engine: GenFile = /*@__PURE__*/
-  fileDesc("Chh3YXJta2lsbi92MS9lbmdpbmUucHJvdG8SC3dhcm1raWxuLnYxIoUBCgVTaGFwZRINCgV3aWR0aBgBIAEoBRIOCgZoZWlnaHQYAiABKAUSEgoKYmF0Y2hfc2l6ZRgDIAEoBRITCgZndWlkZWQYBCABKAhIAIgBARIVCg1wcm9tcHRfdG9rZW5zGAUgASgFEhIKCmRlZXBfY2FjaGUYBiABKAhCCQoHX2d1aWRlZCJsCgdQcm9maWxlEh8KA21pbhgBIAEoCzISLndhcm1raWxuLnYxLlNoYXBlEh8KA29wdBgCIAEoCzISLndhcm1raWxuLnYxLlNoYXBlEh8KA21heBgDIAEoCzISLndhcm1raWxuLnYxLlNoYXBlIpsECglFbmdpbmVVc2USEQoJY29tcG9uZW50GAEgASgJEgsKA2tleRgCIAEoCRIhCgVzaGFwZRgDIAEoCzISLndhcm1raWxuLnYxLlNoYXBlEg8KB2JhY2tlbmQYBCABKAkSEQoJcHJlY2lzaW9uGAUgASgJEisKB291dGNvbWUYBiABKA4yGi53YXJta2lsbi52MS5FbmdpbmVPdXRjb21lEhAKCG1pc21hdGNoGAcgAygJEg4KBnJlYXNvbhgIIAEoCRI5CgprZXlfZmllbGRzGAkgAygLMiUud2FybWtpbG4udjEuRW5naW5lVXNlLktleUZpZWxkc0VudHJ5EjYKCHJld3JpdGVzGAogAygLMiQud2FybWtpbG4udjEuRW5naW5lVXNlLlJld3JpdGVzRW50cnkSDQoFbW9kZWwYCyABKAkSDQoFbG9yYXMYDCADKAkSJQoHcHJvZmlsZRgNIAEoCzIULndhcm1raWxuLnYxLlByb2ZpbGUSKAoGc2hhcmVkGA4gAygLMhgud2FybWtpbG4udjEuU2hhcmVkQ2FsbHMSEwoLbG9yYV9tZXRob2QYDyABKAkaMAoOS2V5RmllbGRzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ARovCg1SZXdyaXRlc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoBToCOAEiPQoLU2hhcmVkQ2FsbHMSCwoDa2V5GAEgASgJEhIKCmJhdGNoX3NpemUYAiABKAUSDQoFY2FsbHMYAyABKAUiiwEKBkNob2ljZRIOCgZzYW1wbGUYASABKAkSDgoGY2hvc2VuGAIgASgJEjEKB3NlY29uZHMYAyADKAsyIC53YXJta2lsbi52MS5DaG9pY2UuU2Vjb25kc0VudHJ5Gi4KDFNlY29uZHNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAE6AjgBIvUCCgxFbmdpbmVTdGF0dXMSDQoFbW9kZWwYASABKAkSEQoJY29tcG9uZW50GAIgASgJEgsKA2tleRgDIAEoCRIhCgVzaGFwZRgEIAEoCzISLndhcm1raWxuLnYxLlNoYXBlEg8KB2JhY2tlbmQYBSABKAkSEQoJcHJlY2lzaW9uGAYgASgJEicKBXN0YXRlGAcgASgOMhgud2FybWtpbG4udjEuRW5naW5lU3RhdGUSFQoNc3RhdGVfc2Vjb25kcxgIIAEoARIQCghtaXNtYXRjaBgJIAMoCRINCgVlcnJvchgKIAEoCRISCgpwbGFuX2J5dGVzGAsgASgDEhUKDWJ1aWxkX3NlY29uZHMYDCABKAESFgoOcmVsYXRpdmVfZXJyb3IYDSABKAESJAoHY2hvaWNlcxgOIAMoCzITLndhcm1raWxuLnYxLkNob2ljZRIlCgdwcm9maWxlGA8gASgLMhQud2FybWtpbG4udjEuUHJvZmlsZSq2AQoNRW5naW5lT3V0Y29tZRIeChpFTkdJTkVfT1VUQ09NRV9VTlNQRUNJRklFRBAAEhkKFUVOR0lORV9PVVRDT01FX0xPQURFRBABEhoKFkVOR0lORV9PVVRDT01FX0ZFVENIRUQQAhIaChZFTkdJTkVfT1VUQ09NRV9SRUJPVU5EEAMSGAoURU5HSU5FX09VVENPTUVfQlVJTFQQBBIYChRFTkdJTkVfT1VUQ09NRV9FQUdFUhAFKpQCCgtFbmdpbmVTdGF0ZRIcChhFTkdJTkVfU1RBVEVfVU5TUEVDSUZJRUQQABIZChVFTkdJTkVfU1RBVEVfRkVUQ0hJTkcQARIXChNFTkdJTkVfU1RBVEVfUVVFVUVEEAISGQoVRU5HSU5FX1NUQVRFX0JVSUxESU5HEAMSGQoVRU5HSU5FX1NUQVRFX0NIRUNLSU5HEAQSFwoTRU5HSU5FX1NUQVRFX0xPQURFRBAFEhcKE0VOR0lORV9TVEFURV9GQUlMRUQQBhIYChRFTkdJTkVfU1RBVEVfTUlTU0lORxAHEhcKE0VOR0lORV9TVEFURV9DQUNIRUQQCBIYChRFTkdJTkVfU1RBVEVfV0FJVElORxAJQlkKD2Rldi53YXJta2lsbi52MUILRW5naW5lUHJvdG9QAVopd2FybWtpbG4vY2xpZW50cy9nby93YXJta2lsbnYxO3dhcm1raWxudjGqAgtXYXJta2lsbi5WMWIGcHJvdG8z");
+  fileDesc("Chh3YXJta2lsbi92MS9lbmdpbmUucHJvdG8SC3dhcm1raWxuLnYxIoUBCgVTaGFwZRINCgV3aWR0aBgBIAEoBRIOCgZoZWlnaHQYAiABKAUSEgoKYmF0Y2hfc2l6ZRgDIAEoBRITCgZndWlkZWQYBCABKAhIAIgBARIVCg1wcm9tcHRfdG9rZW5zGAUgASgFEhIKCmRlZXBfY2FjaGUYBiABKAhCCQoHX2d1aWRlZCJsCgdQcm9maWxlEh8KA21pbhgBIAEoCzISLndhcm1raWxuLnYxLlNoYXBlEh8KA29wdBgCIAEoCzISLndhcm1raWxuLnYxLlNoYXBlEh8KA21heBgDIAEoCzISLndhcm1raWxuLnYxLlNoYXBlIooCCgtSZXF1ZXN0S2luZBINCgVtb2RlbBgBIAEoCRIhCgVzaGFwZRgCIAEoCzISLndhcm1raWxuLnYxLlNoYXBlEgwKBHRhc2sYAyABKAkSEwoLaGlyZXNfd2lkdGgYBCABKAUSFAoMaGlyZXNfaGVpZ2h0GAUgASgFEg8KB3JlZmluZXIYBiABKAkSCwoDdmFlGAcgASgJEhMKC2NvbnRyb2xuZXRzGAggAygJEhMKC2lwX2FkYXB0ZXJzGAkgAygJEhgKEHJlZmVyZW5jZV9pbWFnZXMYCiABKAUSEQoJaGFzX2xvcmFzGAsgASgIEhsKE2hhc19uZWdhdGl2ZV9wcm9tcHQYDCABKAgimwQKCUVuZ2luZVVzZRIRCgljb21wb25lbnQYASABKAkSCwoDa2V5GAIgASgJEiEKBXNoYXBlGAMgASgLMhIud2FybWtpbG4udjEuU2hhcGUSDwoHYmFja2VuZBgEIAEoCRIRCglwcmVjaXNpb24YBSABKAkSKwoHb3V0Y29tZRgGIAEoDjIaLndhcm1raWxuLnYxLkVuZ2luZU91dGNvbWUSEAoIbWlzbWF0Y2gYByADKAkSDgoGcmVhc29uGAggASgJEjkKCmtleV9maWVsZHMYCSADKAsyJS53YXJta2lsbi52MS5FbmdpbmVVc2UuS2V5RmllbGRzRW50cnkSNgoIcmV3cml0ZXMYCiADKAsyJC53YXJta2lsbi52MS5FbmdpbmVVc2UuUmV3cml0ZXNFbnRyeRINCgVtb2RlbBgLIAEoCRINCgVsb3JhcxgMIAMoCRIlCgdwcm9maWxlGA0gASgLMhQud2FybWtpbG4udjEuUHJvZmlsZRIoCgZzaGFyZWQYDiADKAsyGC53YXJta2lsbi52MS5TaGFyZWRDYWxscxITCgtsb3JhX21ldGhvZBgPIAEoCRowCg5LZXlGaWVsZHNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBGi8KDVJld3JpdGVzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgFOgI4ASI9CgtTaGFyZWRDYWxscxILCgNrZXkYASABKAkSEgoKYmF0Y2hfc2l6ZRgCIAEoBRINCgVjYWxscxgDIAEoBSKLAQoGQ2hvaWNlEg4KBnNhbXBsZRgBIAEoCRIOCgZjaG9zZW4YAiABKAkSMQoHc2Vjb25kcxgDIAMoCzIgLndhcm1raWxuLnYxLkNob2ljZS5TZWNvbmRzRW50cnkaLgoMU2Vjb25kc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoAToCOAEi9QIKDEVuZ2luZVN0YXR1cxINCgVtb2RlbBgBIAEoCRIRCgljb21wb25lbnQYAiABKAkSCwoDa2V5GAMgASgJEiEKBXNoYXBlGAQgASgLMhIud2FybWtpbG4udjEuU2hhcGUSDwoHYmFja2VuZBgFIAEoCRIRCglwcmVjaXNpb24YBiABKAkSJwoFc3RhdGUYByABKA4yGC53YXJta2lsbi52MS5FbmdpbmVTdGF0ZRIVCg1zdGF0ZV9zZWNvbmRzGAggASgBEhAKCG1pc21hdGNoGAkgAygJEg0KBWVycm9yGAogASgJEhIKCnBsYW5fYnl0ZXMYCyABKAMSFQoNYnVpbGRfc2Vjb25kcxgMIAEoARIWCg5yZWxhdGl2ZV9lcnJvchgNIAEoARIkCgdjaG9pY2VzGA4gAygLMhMud2FybWtpbG4udjEuQ2hvaWNlEiUKB3Byb2ZpbGUYDyABKAsyFC53YXJta2lsbi52MS5Qcm9maWxlKrYBCg1FbmdpbmVPdXRjb21lEh4KGkVOR0lORV9PVVRDT01FX1VOU1BFQ0lGSUVEEAASGQoVRU5HSU5FX09VVENPTUVfTE9BREVEEAESGgoWRU5HSU5FX09VVENPTUVfRkVUQ0hFRBACEhoKFkVOR0lORV9PVVRDT01FX1JFQk9VTkQQAxIYChRFTkdJTkVfT1VUQ09NRV9CVUlMVBAEEhgKFEVOR0lORV9PVVRDT01FX0VBR0VSEAUqlAIKC0VuZ2luZVN0YXRlEhwKGEVOR0lORV9TVEFURV9VTlNQRUNJRklFRBAAEhkKFUVOR0lORV9TVEFURV9GRVRDSElORxABEhcKE0VOR0lORV9TVEFURV9RVUVVRUQQAhIZChVFTkdJTkVfU1RBVEVfQlVJTERJTkcQAxIZChVFTkdJTkVfU1RBVEVfQ0hFQ0tJTkcQBBIXChNFTkdJTkVfU1RBVEVfTE9BREVEEAUSFwoTRU5HSU5FX1NUQVRFX0ZBSUxFRBAGEhgKFEVOR0lORV9TVEFURV9NSVNTSU5HEAcSFwoTRU5HSU5FX1NUQVRFX0NBQ0hFRBAIEhgKFEVOR0lORV9TVEFURV9XQUlUSU5HEAlCWQoPZGV2Lndhcm1raWxuLnYxQgtFbmdpbmVQcm90b1ABWil3YXJta2lsbi9jbGllbnRzL2dvL3dhcm1raWxudjE7d2FybWtpbG52MaoCC1dhcm1raWxuLlYxYgZwcm90bzM");
 
 /**
  * The size of a request in the caller's terms: pixels and images. Unset means the model's default.
@@ -106,6 +106,104 @@ export type Profile = Message<"warmkiln.v1.Profile"> & {
  */
 export const ProfileSchema: GenMessage<Profile> = /*@__PURE__*/
   messageDesc(file_warmkiln_v1_engine, 1);
+
+/**
+ * All about a request that decides which engines it needs. It has no prompt and no image.
+ *
+ * @generated from message warmkiln.v1.RequestKind
+ */
+export type RequestKind = Message<"warmkiln.v1.RequestKind"> & {
+  /**
+   * The name of the model. Empty means the CompileRequest's.
+   *
+   * @generated from field: string model = 1;
+   */
+  model: string;
+
+  /**
+   * Of its first pass.
+   *
+   * @generated from field: warmkiln.v1.Shape shape = 2;
+   */
+  shape?: Shape | undefined;
+
+  /**
+   * One of the model's tasks: "text", "image", "inpaint" or "edit". Empty means its first.
+   *
+   * @generated from field: string task = 3;
+   */
+  task: string;
+
+  /**
+   * The width of its hires pass, or zero.
+   *
+   * @generated from field: int32 hires_width = 4;
+   */
+  hiresWidth: number;
+
+  /**
+   * The height of its hires pass, or zero.
+   *
+   * @generated from field: int32 hires_height = 5;
+   */
+  hiresHeight: number;
+
+  /**
+   * The name of its refiner.
+   *
+   * @generated from field: string refiner = 6;
+   */
+  refiner: string;
+
+  /**
+   * The name of a VAE in place of the model's.
+   *
+   * @generated from field: string vae = 7;
+   */
+  vae: string;
+
+  /**
+   * The names of its ControlNets.
+   *
+   * @generated from field: repeated string controlnets = 8;
+   */
+  controlnets: string[];
+
+  /**
+   * The names of its IP-Adapters.
+   *
+   * @generated from field: repeated string ip_adapters = 9;
+   */
+  ipAdapters: string[];
+
+  /**
+   * How many reference images it has.
+   *
+   * @generated from field: int32 reference_images = 10;
+   */
+  referenceImages: number;
+
+  /**
+   * Whether it has LoRAs. Which ones changes no engine.
+   *
+   * @generated from field: bool has_loras = 11;
+   */
+  hasLoras: boolean;
+
+  /**
+   * Whether it has a negative prompt, for a model with a prior. No other's engines depend on that.
+   *
+   * @generated from field: bool has_negative_prompt = 12;
+   */
+  hasNegativePrompt: boolean;
+};
+
+/**
+ * Describes the message warmkiln.v1.RequestKind.
+ * Use `create(RequestKindSchema)` to create a new message.
+ */
+export const RequestKindSchema: GenMessage<RequestKind> = /*@__PURE__*/
+  messageDesc(file_warmkiln_v1_engine, 2);
 
 /**
  * What ran, or will run, one component of a model at one shape.
@@ -226,7 +324,7 @@ export type EngineUse = Message<"warmkiln.v1.EngineUse"> & {
  * Use `create(EngineUseSchema)` to create a new message.
  */
 export const EngineUseSchema: GenMessage<EngineUse> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_engine, 2);
+  messageDesc(file_warmkiln_v1_engine, 3);
 
 /**
  * Denoiser calls that ran in one batch with other requests'.
@@ -261,7 +359,7 @@ export type SharedCalls = Message<"warmkiln.v1.SharedCalls"> & {
  * Use `create(SharedCallsSchema)` to create a new message.
  */
 export const SharedCallsSchema: GenMessage<SharedCalls> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_engine, 3);
+  messageDesc(file_warmkiln_v1_engine, 4);
 
 /**
  * A choice that a build made by timing the candidates.
@@ -297,7 +395,7 @@ export type Choice = Message<"warmkiln.v1.Choice"> & {
  * Use `create(ChoiceSchema)` to create a new message.
  */
 export const ChoiceSchema: GenMessage<Choice> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_engine, 4);
+  messageDesc(file_warmkiln_v1_engine, 5);
 
 /**
  * An engine as one replica knows it.
@@ -416,7 +514,7 @@ export type EngineStatus = Message<"warmkiln.v1.EngineStatus"> & {
  * Use `create(EngineStatusSchema)` to create a new message.
  */
 export const EngineStatusSchema: GenMessage<EngineStatus> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_engine, 5);
+  messageDesc(file_warmkiln_v1_engine, 6);
 
 /**
  * How a call came by its engine.

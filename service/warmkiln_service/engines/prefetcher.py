@@ -1,0 +1,77 @@
+"""Gets engines that no request here has asked for yet, because the fleet's requests do."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from warmkiln.errors import BuildFailedError
+from warmkiln_service.backends.base import Backend
+from warmkiln_service.engines.cache.demand import DemandClient
+from warmkiln_service.engines.entries import EngineMiss, EngineUse
+from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.engines.registry import EngineRegistry
+from warmkiln_service.engines.resolver import EngineResolver
+from warmkiln_service.engines.tuner import EngineTuner
+from warmkiln_service.engines.warnings import collect_warnings
+from warmkiln_service.memory.residency import Reservation, Residency
+
+
+@dataclass(frozen=True)
+class Prefetcher:
+    _registry: EngineRegistry
+    _resolver: EngineResolver
+    _tuner: EngineTuner
+    demand: DemandClient
+    _residency: Residency
+    _backends: Mapping[str, Backend[Any]]
+
+    async def load_cached(self, specs: Sequence[EngineSpec]) -> list[EngineSpec]:
+        """Gives those that are loaded now. It builds nothing, and pushes nothing out of memory."""
+        loaded = []
+        with collect_warnings():
+            for asked in (each for each in specs if each.has_engine and not each.eager_reason):
+                spec = await self._tuner.winner(asked.precisions) or asked
+                spec = await self._tuner.winner(spec.candidates) or spec
+                for each in filter(None, (spec, spec.exact)):
+                    if self._has_room_for(each):
+                        found = await self._resolver.find(each)
+                        loaded += [each] * isinstance(found, EngineUse)
+        return loaded
+
+    async def build_wanted(self, specs: Sequence[EngineSpec], plans: Collection[bytes]) -> None:
+        """As a miss here would, one at a time. Raises when the budget or the queue has no room.
+
+        A plan that is not among `plans` is of no use to those who miss: they have other hardware,
+        settings or code.
+        """
+
+        def is_wanted(spec: EngineSpec) -> bool:
+            variants = (each for one in spec.precisions for each in one.candidates)
+            is_listed = any(bytes.fromhex(each.plan_digest) in plans for each in variants)
+            return is_listed and self._resolver.can_build(spec)
+
+        for asked in (each for each in specs if each.has_engine and is_wanted(each)):
+            with collect_warnings(), suppress(BuildFailedError):  # its entry shows it
+                spec = await self._fastest(asked.precisions)
+                found = await self._resolver.find(await self._fastest(spec.candidates))
+                if isinstance(found, EngineMiss):
+                    await self._resolver.start_build(found, on_a_miss=True)
+
+    async def _fastest(self, candidates: Sequence[EngineSpec]) -> EngineSpec:
+        if not await self._tuner.winner(candidates):
+            await self._tuner.tune(candidates, on_a_miss=True)
+        return await self._tuner.winner(candidates) or candidates[0]
+
+    def _has_room_for(self, spec: EngineSpec) -> bool:
+        if self._registry.is_full_for(spec):
+            return False
+        placed, engines = spec.placed, (e for e in self._registry.entries() if e.engine)
+        weights = spec.call.part.hash, spec.recipe.precision, spec.backend
+        shares_weights = not self._backends[spec.backend].capabilities.copies_weights and any(
+            (e.spec.call.part.hash, e.spec.recipe.precision, e.spec.backend) == weights
+            for e in engines
+        )
+        # Before its plan is here, eager PyTorch's weights stand for an engine's.
+        coming = {} if shares_weights else {placed.eager: placed.placement.lifetime}
+        return self._residency.has_room_for(Reservation({**coming}, "check", spec.working_bytes))

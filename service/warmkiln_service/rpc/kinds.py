@@ -1,0 +1,65 @@
+"""Kinds of request: what the fleet counts, and an example request that stands for one."""
+
+from PIL import Image
+
+from warmkiln.errors import InvalidArgumentError, quoted, suggestion
+from warmkiln.messages import message
+from warmkiln.v1.engine_pb2 import RequestKind, Shape
+from warmkiln.v1.inference_pb2 import GenerateRequest
+from warmkiln_service.config.settings import Settings
+from warmkiln_service.pipeline.components.image_attention import MAX_IMAGE_PROMPTS
+from warmkiln_service.pipeline.job import Job
+from warmkiln_service.pipeline.model import Model
+from warmkiln_service.rpc.checks import check_count, check_range
+from warmkiln_service.rpc.references import SHORTEST_SIDE
+
+_STEPS = 20  # enough for a refiner to get some
+
+
+def kind_of(request: GenerateRequest, job: Job) -> RequestKind:
+    shape = job.request_shape
+    hires_width, hires_height = shape.hires or (0, 0)
+    return RequestKind(
+        model=job.model.name,
+        shape=Shape(**vars(shape.shape)),
+        task=shape.task,
+        hires_width=hires_width,
+        hires_height=hires_height,
+        refiner=shape.refiner.name if shape.refiner else "",
+        vae=request.vae,
+        controlnets=[each.name for each in request.controls],
+        ip_adapters=[each.name for each in request.image_prompts],
+        reference_images=shape.references,
+        has_loras=bool(job.patches),
+        has_negative_prompt=shape.has_negative,
+    )
+
+
+def example_of(kind: RequestKind, model: Model, limits: Settings) -> GenerateRequest:
+    """It has the kind's sizes, passes and add-ons, for the checks that any request gets."""
+    if (task := kind.task or model.traits.tasks[0]) not in model.traits.tasks:
+        advice = suggestion(task, model.traits.tasks)
+        raise InvalidArgumentError(
+            f"{model.name} has no task {quoted(task)}; {advice}", field="task"
+        )
+    check_count("controlnets", len(kind.controlnets), limits.max_controls)
+    check_count("ip_adapters", len(kind.ip_adapters), MAX_IMAGE_PROMPTS)
+    check_range("reference_images", kind.reference_images, 0, model.traits.references)
+    picture = Image.new("RGB", (SHORTEST_SIDE, SHORTEST_SIDE), "white")
+    hires = {"width": kind.hires_width, "height": kind.hires_height, "strength": 1}
+    fields = {
+        "model": model.name,
+        "width": kind.shape.width or model.defaults.width,
+        "height": kind.shape.height or model.defaults.height,
+        "steps": min(_STEPS, limits.max_steps),
+        "strength": 1,
+        "init_image": picture if task in ("image", "inpaint") else None,
+        "mask_image": picture if task == "inpaint" else None,
+        "reference_images": [picture] * max(kind.reference_images, task == "edit"),
+        "hires": hires if kind.hires_width or kind.hires_height else None,
+        "refiner": kind.refiner,
+        "vae": kind.vae,
+        "controls": [{"name": each, "image": picture} for each in kind.controlnets],
+        "image_prompts": [{"name": each, "image": picture} for each in kind.ip_adapters],
+    }
+    return message(GenerateRequest, fields)

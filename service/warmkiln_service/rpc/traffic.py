@@ -1,0 +1,127 @@
+"""Acts on the fleet's demand. What others report is checked as any caller's request is."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+
+from cachetools import TTLCache
+
+from warmkiln.errors import ResourceExhaustedError, WarmkilnError, quoted
+from warmkiln.v1 import inference_pb2 as pb
+from warmkiln.v1.cache_pb2 import Demand
+from warmkiln.v1.engine_pb2 import RequestKind, Shape
+from warmkiln_cache.demand_table import MAX_KINDS
+from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.error_text import headline
+from warmkiln_service.rpc.warming import specs_of
+from warmkiln_service.serving.replica import Replica
+
+log = logging.getLogger(__name__)
+
+MOST_LISTED = 64
+_MOST_FOLLOWED = 16  # at one look
+_REMEMBERED_SECONDS = 600
+_SLACK = 0.9  # a count has decayed a little by the time that it is read
+
+
+@dataclass(frozen=True)
+class Traffic:
+    replica: Replica
+
+    async def warm_start(self) -> None:
+        settings, prefetcher = (
+            self.replica.snapshots.current.settings,
+            self.replica.engines.prefetcher,
+        )
+        if not (prefetcher and settings.warm_from_traffic):
+            return
+        taken, warm = 0, 0
+        try:
+            async with asyncio.timeout(settings.warm_from_traffic_seconds):
+                for each in await prefetcher.demand.of_the_fleet():
+                    if taken == settings.warm_from_traffic:
+                        break
+                    if specs := await self.specs_for(each.kind):
+                        loaded = await prefetcher.load_cached(specs)
+                        taken, warm = taken + 1, warm + bool(loaded)
+                        await asyncio.to_thread(self._load_the_rest, specs if loaded else [])
+        except TimeoutError:
+            log.warning("warm_from_traffic_seconds has passed: other shapes load when they come")
+        if taken:
+            log.info("%d of the fleet's %d most used shapes have engines loaded", warm, taken)
+
+    async def follow(self) -> None:
+        """Without end: builds what replicas that never build keep missing."""
+        settings, prefetcher = (
+            self.replica.snapshots.current.settings,
+            self.replica.engines.prefetcher,
+        )
+        # Or else what is wanted on other hardware would be looked at every time.
+        seen: TTLCache[tuple[bytes, ...], None] = TTLCache(MAX_KINDS, _REMEMBERED_SECONDS)
+        while prefetcher and settings.cache and settings.build != "never":
+            await asyncio.sleep(settings.demand_report_seconds)
+            least = _SLACK * settings.exact_after_requests
+            wanted = await prefetcher.demand.of_the_fleet(wanted_only=True)
+            kept = (e for e in wanted if e.unbuilt_misses >= least and _identity(e) not in seen)
+            for each in islice(kept, _MOST_FOLLOWED):
+                try:
+                    await prefetcher.build_wanted(
+                        await self.specs_for(each.kind), each.wanted_plans
+                    )
+                except ResourceExhaustedError as error:
+                    log.info("other replicas' misses wait, as %s", error)
+                    await asyncio.sleep(error.retry_after or 0)
+                    break
+                except WarmkilnError as error:
+                    log.warning("cannot build for other replicas: %s", headline(error))
+                seen[_identity(each)] = None
+
+    async def specs_for(self, kind: RequestKind) -> list[EngineSpec]:
+        """None for a kind that this replica would refuse."""
+
+        async def read() -> list[EngineSpec]:
+            with self.replica.snapshots.using() as snapshot:
+                request = pb.CompileRequest(kinds=[kind])
+                return await self.replica.decoder.run(partial(specs_of, snapshot, request))
+
+        try:
+            return await self.replica.opener.serving(read) if kind.model else []
+        except WarmkilnError as error:
+            log.debug("passing over a kind of request for %s: %s", quoted(kind.model), error)
+        except Exception:  # it is another's data, and must not stop a start
+            log.exception("passing over a kind of request for %s", quoted(kind.model))
+        return []
+
+    async def listing(self) -> pb.ListShapesResponse:
+        if not (prefetcher := self.replica.engines.prefetcher):
+            return pb.ListShapesResponse()
+        kinds = [e.kind for e in await prefetcher.demand.of_the_fleet() if self._is_served(e.kind)]
+        listed = pb.ListShapesResponse(demanded=kinds[:MOST_LISTED])
+        models = self.replica.snapshots.current.models
+        for name, digest in [(m.name, m.held[m.family.denoiser.part].hash) for m in models]:
+            fields = {"component": "denoiser", "model_hash": digest}
+            for key in await prefetcher.demand.cached_keys(fields, MOST_LISTED):
+                with suppress(KeyError, ValueError):  # such as a profile's range
+                    if (kind := RequestKind(model=name, shape=_sizes_in(key))) not in listed.cached:
+                        listed.cached.append(kind)
+        return listed
+
+    def _is_served(self, kind: RequestKind) -> bool:
+        snapshot = self.replica.snapshots.current
+        is_open = kind.model in snapshot.repository.models.loaded
+        return is_open or bool(kind.model and snapshot.settings.model_dir)
+
+    def _load_the_rest(self, specs: list[EngineSpec]) -> None:
+        self.replica.runners.load_eager_parts(specs, may_evict=False)
+
+
+def _identity(demand: Demand) -> tuple[bytes, ...]:
+    return demand.kind.SerializeToString(deterministic=True), *sorted(demand.wanted_plans)
+
+
+def _sizes_in(key: Mapping[str, str]) -> Shape:
+    return Shape(width=int(key["width"]), height=int(key["height"]), batch_size=int(key["batch"]))
