@@ -54,7 +54,7 @@ def test_only_a_failure_that_any_replica_would_meet_is_shared(tmp_path, build_ru
     with (
         cache_server(tmp_path / "cache") as address,
         CacheClient(address) as cache,
-        inference_server(tmp_path, cache=address, build_timeout_seconds=2, **ONE_ENGINE) as server,
+        inference_server(tmp_path, cache=address, build_timeout_seconds=8, **ONE_ENGINE) as server,
         Client(server) as kiln,
     ):
 

@@ -80,7 +80,7 @@ def test_one_trace_runs_from_the_client_through_the_service_to_the_cache(compile
     # For no request, a replica looks for plans that it owes the cache, and deals in demand.
     apart = ["ListEntries"], ["ReportDemand"], ["GetDemand"]
     assert [each for each in map(lineage, others) if each not in apart] == []
-    in_cache = [span for service, span in spans if service == "warmkiln-cache"]
+    in_cache = [span for name, span in spans if name == "warmkiln-cache" and span not in others]
     assert ["GenerateStream", "engines", "Lookup"] in map(lineage, in_cache)
     assert ["GenerateStream", "engines", "build", "Commit"] in map(lineage, in_cache)
     assert {facts(span)["request_id"] for span in in_cache} == {"r1"}
