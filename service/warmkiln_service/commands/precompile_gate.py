@@ -204,7 +204,6 @@ class PrecompileGate:
         """A cache that only restarts should not cost a build."""
         deadline = time.monotonic() + self._settings.build_lease_seconds
         while time.monotonic() < deadline:
-            specs = (each for one in spec.precisions for each in one.candidates)
-            if all(self._engines.entry(each).published for each in specs):
+            if all(self._engines.entry(each).published for each in spec.choices):
                 return
             await asyncio.sleep(_POLL_SECONDS)

@@ -43,7 +43,7 @@ class _ParsedFile(NamedTuple):
 
 
 class PlanCode:
-    """It reads each file once, so its digests are of the code as it was then."""
+    """Each digest is of the files as they were when it was first asked for."""
 
     def __init__(self, root: Path = Path(warmkiln_service.__file__).parent) -> None:
         self._root = root

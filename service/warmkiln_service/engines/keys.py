@@ -66,6 +66,11 @@ class EngineSpec:
         return (self, self.narrow) if self.narrow else (self,)
 
     @property
+    def choices(self) -> tuple["EngineSpec", ...]:
+        """At each precision, on each backend."""
+        return tuple(each for one in self.precisions for each in one.candidates)
+
+    @property
     def model(self) -> Model:
         return self.call.model
 

@@ -26,18 +26,17 @@ class Prefetcher:
     _residency: Residency
     _backends: Mapping[str, Backend[Any]]
 
-    async def load_cached(self, specs: Sequence[EngineSpec]) -> list[EngineSpec]:
-        """Gives those that are loaded now. It builds nothing, and pushes nothing out of memory."""
-        loaded = []
+    async def load_cached(self, specs: Sequence[EngineSpec]) -> bool:
+        """Whether any is loaded now. It builds nothing, and pushes nothing out of memory."""
+        has_any = False
         with collect_warnings():
             for asked in (each for each in specs if each.has_engine and not each.eager_reason):
                 spec = await self._tuner.winner(asked.precisions) or asked
                 spec = await self._tuner.winner(spec.candidates) or spec
                 for each in filter(None, (spec, spec.exact)):
                     if self._has_room_for(each):
-                        found = await self._resolver.find(each)
-                        loaded += [each] * isinstance(found, EngineUse)
-        return loaded
+                        has_any |= isinstance(await self._resolver.find(each), EngineUse)
+        return has_any
 
     async def build_wanted(self, specs: Sequence[EngineSpec], plans: Collection[bytes]) -> None:
         """As a miss here would, one at a time. Raises when the budget or the queue has no room.
@@ -47,8 +46,7 @@ class Prefetcher:
         """
 
         def is_wanted(spec: EngineSpec) -> bool:
-            variants = (each for one in spec.precisions for each in one.candidates)
-            is_listed = any(bytes.fromhex(each.plan_digest) in plans for each in variants)
+            is_listed = any(bytes.fromhex(each.plan_digest) in plans for each in spec.choices)
             return is_listed and self._resolver.can_build(spec)
 
         for asked in (each for each in specs if each.has_engine and is_wanted(each)):

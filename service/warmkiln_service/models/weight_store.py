@@ -126,12 +126,8 @@ class WeightStore:
 
 @contextmanager
 def open_weight_store(data_dir: Path) -> Iterator[WeightStore]:
-    """One process at a time, so that none removes a copy that another is about to load."""
-    folder = data_dir / WEIGHTS_FOLDER
-    claim_folder(folder, "warmkiln-weights", FORMAT_VERSION)
     try:
-        with closing(FolderLock(folder)) as lock:
-            lock.acquire(wait=True)
+        with _locked(data_dir) as folder:
             for name in ("files", "uses"):
                 (folder / name).mkdir(exist_ok=True)
             with closing(DiskTable(folder / "index")) as memory:
@@ -150,11 +146,18 @@ def open_weight_store(data_dir: Path) -> Iterator[WeightStore]:
 @contextmanager
 def unused_weights(data_dir: Path) -> Iterator[list[Unused]]:
     """All that no process has open, with generated models. It works on a full disk."""
-    folder = data_dir / WEIGHTS_FOLDER
-    claim_folder(folder, "warmkiln-weights", FORMAT_VERSION)
-    with closing(FolderLock(folder)) as lock:
-        lock.acquire(wait=True)
+    with _locked(data_dir) as folder:
         made = (
             each for kind in ("files/*", "converted/*", "random-*") for each in folder.glob(kind)
         )
         yield list(unused_among(made, folder / "uses"))
+
+
+@contextmanager
+def _locked(data_dir: Path) -> Iterator[Path]:
+    """One process at a time, so that none removes a copy that another is about to load."""
+    folder = data_dir / WEIGHTS_FOLDER
+    claim_folder(folder, "warmkiln-weights", FORMAT_VERSION)
+    with closing(FolderLock(folder)) as lock:
+        lock.acquire(wait=True)
+        yield folder

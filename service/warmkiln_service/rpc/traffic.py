@@ -45,10 +45,12 @@ class Traffic:
                 for each in await prefetcher.demand.of_the_fleet():
                     if taken == settings.warm_from_traffic:
                         break
-                    if specs := await self.specs_for(each.kind):
-                        loaded = await prefetcher.load_cached(specs)
-                        taken, warm = taken + 1, warm + bool(loaded)
-                        await asyncio.to_thread(self._load_the_rest, specs if loaded else [])
+                    specs = await self.specs_for(each.kind)
+                    taken += bool(specs)
+                    if await prefetcher.load_cached(specs):
+                        warm += 1
+                        runners = self.replica.runners
+                        await asyncio.to_thread(runners.load_eager_parts, specs, may_evict=False)
         except TimeoutError:
             log.warning("warm_from_traffic_seconds has passed: other shapes load when they come")
         if taken:
@@ -114,9 +116,6 @@ class Traffic:
         snapshot = self.replica.snapshots.current
         is_open = kind.model in snapshot.repository.models.loaded
         return is_open or bool(kind.model and snapshot.settings.model_dir)
-
-    def _load_the_rest(self, specs: list[EngineSpec]) -> None:
-        self.replica.runners.load_eager_parts(specs, may_evict=False)
 
 
 def _identity(demand: Demand) -> tuple[bytes, ...]:
