@@ -4,6 +4,7 @@ import json
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from pathlib import Path
+from typing import Any
 
 from google.protobuf import json_format
 from starlette.exceptions import HTTPException
@@ -13,7 +14,7 @@ from starlette.routing import BaseRoute, Route
 
 from warmkiln.errors import InvalidArgumentError, WarmkilnError, quoted
 from warmkiln.v1 import inference_pb2 as pb
-from warmkiln_service.gateway.failures import described, status_of
+from warmkiln_service.gateway.failures import described, response_for
 from warmkiln_service.gateway.upstream import Upstream, streamed
 
 _PAGE = Path(__file__).with_name("page")
@@ -45,7 +46,7 @@ def console_routes(upstream: Upstream) -> list[BaseRoute]:
         try:
             return await streamed(lines(), _failed, "application/x-ndjson")
         except WarmkilnError as error:
-            return Response(_failed(error), status_of(error), media_type="application/json")
+            return response_for(error, _with_its_field(error))
 
     files = (file for file in _PAGE.iterdir() if file.suffix in _MEDIA)
     return [Route("/console/{method}", call, methods=["POST"]), *map(_route_to, files)]
@@ -61,5 +62,9 @@ def _route_to(file: Path) -> Route:
 
 
 def _failed(error: WarmkilnError) -> str:
-    """With the field's own name, which the page marks."""
-    return json.dumps({"error": described(error)["error"] | {"field": error.field}}) + "\n"
+    return json.dumps(_with_its_field(error)) + "\n"
+
+
+def _with_its_field(error: WarmkilnError) -> dict[str, Any]:
+    """By the field's own name, so that the page can mark it."""
+    return {"error": described(error)["error"] | {"field": error.field}}

@@ -41,17 +41,17 @@ def described(error: WarmkilnError) -> dict[str, Any]:
     return _body(str(error), _KINDS.get(error.code, (500, _SERVER))[1], parameter, code)
 
 
-def status_of(error: WarmkilnError) -> int:
-    return _KINDS.get(error.code, (500, _SERVER))[0]
-
-
 def refusal(status: int, message: str, code: str) -> Response:
     return JSONResponse(_body(message, _REQUEST, None, code), status)
 
 
 async def for_our_error(request: Request, error: Exception) -> Response:
     assert isinstance(error, WarmkilnError)
-    response = JSONResponse(described(error), status_of(error))
+    return response_for(error, described(error))
+
+
+def response_for(error: WarmkilnError, body: dict[str, Any]) -> Response:
+    response = JSONResponse(body, _KINDS.get(error.code, (500, _SERVER))[0])
     if error.retry_after is not None:
         response.headers["retry-after"] = str(math.ceil(error.retry_after))
     elif error.code == StatusCode.RESOURCE_EXHAUSTED:

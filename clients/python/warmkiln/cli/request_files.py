@@ -3,7 +3,6 @@
 import json
 import re
 import sys
-from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +22,7 @@ class Entry:
     place: str  # for messages
     given: object  # a line, or one item of a file that is all JSON
     folder: Path  # where its images are
-    is_json: bool  # its file's name says so
+    is_json: bool = False  # it is a line, and its file's name says so
 
     def fields(self) -> dict[str, Any]:
         if isinstance(self.given, dict):
@@ -60,24 +59,27 @@ def read_entries(source: str) -> list[Entry]:
         raise InvalidArgumentError(f"cannot read {path}: {error.strerror}; check --from") from None
     if len(data) > MAX_FILE_BYTES:
         raise InvalidArgumentError(f"{path} is over 256 MiB: split it")
-    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-    entries = [Entry(*each, path.parent, is_json) for each in _items(decode_text(data, "replace"))]
+    entries = _entries(decode_text(data, "replace"), path)
     if not entries:
         raise InvalidArgumentError(f"{path} has no prompts: check --from")
     return entries
 
 
-def _items(text: str) -> Iterator[tuple[str, object]]:
+def _entries(text: str, path: Path) -> list[Entry]:
     whole = None
     with suppress(ValueError, RecursionError):  # then it is lines
         whole = json.loads(text) if "\ufffd" not in text else None
     if isinstance(whole, list):
-        items = ({"prompt": each} if isinstance(each, str) else each for each in whole)
-        return ((f"item {number}", each) for number, each in enumerate(items, 1))
+        return [Entry(f"item {n}", each, path.parent) for n, each in enumerate(whole, 1)]
     if isinstance(whole, dict):
-        return iter([("line 1", whole)])
+        return [Entry("line 1", whole, path.parent)]
     lines = (each.strip().lstrip("\ufeff") for each in text.split("\n"))
-    return ((f"line {n}", e) for n, e in enumerate(lines, 1) if e and not _FENCE.fullmatch(e))
+    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
+    return [
+        Entry(f"line {number}", each, path.parent, is_json)
+        for number, each in enumerate(lines, 1)
+        if each and not _FENCE.fullmatch(each)
+    ]
 
 
 def _with_paths(value: Any, folder: Path, is_an_image: bool = False) -> Any:
