@@ -56,6 +56,8 @@ class EnginePlanner:
             fingerprints[backend.name] = backend.fingerprint()
             fingerprints |= {each.name: each.fields for each in backend.capabilities.shared}
         self._environments = {n: environment_fields(n, each) for n, each in fingerprints.items()}
+        for name in self._environments.keys() - {EAGER}:  # so that no request has to parse them
+            self._code.of_backend(name)
         self.of = functools.lru_cache(_REMEMBERED_SHAPES)(self._trace)
 
     def selected(self, specs: Iterable[EngineSpec]) -> list[EngineSpec]:
