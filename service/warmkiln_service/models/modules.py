@@ -55,7 +55,7 @@ def empty_module(kind: Any, place: Path) -> nn.Module:
 
 def mapped_sources(module: nn.Module, files: Iterable[Path]) -> dict[str, Stored]:
     """Empty unless headers alone say where every tensor is."""
-    return _matched(module, joined(_mapped(files)))[0]
+    return _matched(module, joined(_mapped(files), type(module).__name__))[0]
 
 
 def find_sources(
@@ -66,7 +66,7 @@ def find_sources(
         found |= offload(tensor_files.read(file).tensors.items(), offload_dir)
     if is_gguf := (staged / GGUF_NAME).exists():
         found = gguf_files.encoder_tensors(module, staged / GGUF_NAME, origin)
-    found = joined(found)
+    found = joined(found, origin)
     sources, used = _matched(module, found)
     if sources:
         _refuse_unused(module, origin, found, used)

@@ -40,7 +40,9 @@ def in_gguf_type(kind: str, values: Stored) -> Stored:
     return _reading_wide(shape, Packed(kind, values))
 
 
-def joined(found: Mapping[str, Stored]) -> dict[str, Stored]:
+def joined(
+    found: Mapping[str, Stored], label: object, metadata: Mapping[str, str] | None = None
+) -> dict[str, Stored]:
     """Each weight with its scale, which is one number or one for each row. Any other is left in."""
     tensors = {name: each for name, each in found.items() if name.rpartition(".")[2] != _MARKER}
     for name, weight in found.items():

@@ -19,7 +19,7 @@ from warmkiln.manifests import key_digest
 from warmkiln_service.error_text import gist
 from warmkiln_service.models import accounting, folder, gguf_files, tensor_files
 from warmkiln_service.models.conversion import DENOISER_MARK, convert, keeps_types
-from warmkiln_service.models.mapped import Stored
+from warmkiln_service.models.mapped import Stored, map_safetensors
 from warmkiln_service.models.packed_tensors import joined
 from warmkiln_service.models.parts import digest_config
 from warmkiln_service.models.sources import Source
@@ -63,6 +63,8 @@ _OTHER_SIDE = {"down": "up", "up": "down", "A": "B", "B": "A"}
 
 def _contents_of(path: Path) -> tuple[Mapping[str, Stored], Mapping[str, str]]:
     if not gguf_files.is_gguf(path):
+        if (header := tensor_files.check(path)) is not None:
+            return map_safetensors(path, header), header.get(tensor_files.METADATA) or {}
         file = tensor_files.read(path)
         return {name: Stored.of(each) for name, each in file.tensors.items()}, file.metadata
     if (found := gguf_files.read(path, path)).is_language_model:
@@ -85,7 +87,8 @@ class SingleFile:
     def _tensors(self) -> dict[str, Stored]:
         """NovelAI's file and its merges name CLIP's tensors as an old transformers did."""
         named = self._stored.items()
-        return joined({_WITHOUT_WRAPPER.sub(r"\1text_model.", name): each for name, each in named})
+        tensors = {_WITHOUT_WRAPPER.sub(r"\1text_model.", name): each for name, each in named}
+        return joined(tensors, self.path, self._metadata)
 
     @property
     def config_beside(self) -> Path | None:
