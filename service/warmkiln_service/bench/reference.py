@@ -28,7 +28,7 @@ def diffusers_pipeline(source: str, data_dir: Path, dtype: torch.dtype = torch.f
             "the other runtimes are set up only for folders of SD, SDXL and the declared families "
             f"whose transformers list their repeated blocks, and {source} is not one"
         )
-    for kind, part in layout.parts.values():
+    for kind, part in loader.sources(layout).values():
         part.fetched(with_weights=issubclass(kind, torch.nn.Module))
     pipeline = family.pipeline.from_pretrained(found.path, dtype=dtype, **family.fixed_options)
     pipeline.set_progress_bar_config(disable=True)

@@ -33,9 +33,8 @@ def main(argv: Sequence[str]) -> None:
     from warmkiln_service.models.parts import pin_weights
     from warmkiln_service.models.weight_store import open_weight_store
     from warmkiln_service.pipeline.add_ons import AddOnLoader
-    from warmkiln_service.pipeline.loading import Loader
     from warmkiln_service.serving.checkpoints import with_checkpoints
-    from warmkiln_service.serving.repository import hub_for
+    from warmkiln_service.serving.repository import loader_for
 
     settings = with_checkpoints(settings, everything=True)
     models = {name: settings.of_model(name) for name in settings.models}
@@ -46,7 +45,7 @@ def main(argv: Sequence[str]) -> None:
     wanted += [*add_ons.items(), *((each, IpAdapter) for each in settings.ip_adapters.values())]
     failures = []
     with open_weight_store(settings.data_dir) as weight_store:
-        loader = Loader(weight_store, torch.device("cpu"), hub_for(settings))
+        loader = loader_for(settings, weight_store, torch.device("cpu"))
         others = AddOnLoader(loader, settings.image_encoders)
         for label, what in wanted:
             try:
@@ -57,8 +56,9 @@ def main(argv: Sequence[str]) -> None:
                 else:
                     layout = loader.layout(what)
                     layout.check_variant(what.variant)
-                    parts = list(layout.parts.values())
-                for kind, source in parts:
+                    parts = list(loader.sources(layout).values())
+                for kind, origin in parts:
+                    source = loader.source_of(origin)
                     source.fetched(with_weights=(is_module := issubclass(kind, torch.nn.Module)))
                     if is_module:
                         pin_weights(source, weight_store)

@@ -16,7 +16,8 @@ def main(argv: Sequence[str]) -> None:
     parser = Parser(
         "warmkiln plan",
         "Show each component's size and place, as `warmkiln serve` would have them, without\n"
-        "loading any. It takes the same flags, variables and file.",
+        "loading any, and what each file of --model-dir is. It takes the same flags, variables\n"
+        "and file.",
     )
     add_flags(parser)
     parser.add_json()
@@ -29,13 +30,19 @@ def main(argv: Sequence[str]) -> None:
 
     from warmkiln_service.commands.plan_forecast import forecast
 
-    limits, rows, warnings = forecast(settings)
+    limits, rows, files, warnings = forecast(settings)
     for warning in warnings:
         output.warn(warning)
     if given.json:
         whole = {"format_version": 1, **asdict(limits), "parts": [asdict(each) for each in rows]}
-        print(json.dumps(whole, indent=2))
+        print(json.dumps(whole | {"files": [asdict(each) for each in files]}, indent=2))
         return
+    for file in files:
+        print(output.printable(f"{file.file}: {file.recognised or 'passed over'}"))
+        for line in filter(None, [file.used_by and f"for {', '.join(file.used_by)}", file.problem]):
+            print(output.printable(f"  {line}"))
+    if files:
+        print()
     budgets = ", ".join(f"{size_text(size)} on {name}" for name, size in limits.budgets.items())
     print(f"budget: {budgets}; watermarks: {size_text(limits.low)} and {size_text(limits.high)}\n")
     output.print_table(

@@ -13,6 +13,7 @@ from torch import nn
 from warmkiln.errors import FailedPreconditionError, WarmkilnError
 from warmkiln_service.backends import FASTEST, check_backend_name, open_backends
 from warmkiln_service.backends.inductor import InductorBackend
+from warmkiln_service.commands.plan_survey import FileRow, survey
 from warmkiln_service.config.memory import DISK
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.assignment import precision_rules
@@ -21,19 +22,23 @@ from warmkiln_service.memory.limits import MemoryLimits, free_memory, limits_for
 from warmkiln_service.memory.placed_modules import PlacedModule, PlacedModules
 from warmkiln_service.models import folder, modules
 from warmkiln_service.models.casting import as_if_narrowed
+from warmkiln_service.models.conversion import Conversion
+from warmkiln_service.models.mapped import Stored
 from warmkiln_service.models.parts import Part, config_in
+from warmkiln_service.models.precision import named_tensors
 from warmkiln_service.models.sources import Source
 from warmkiln_service.models.weight_store import open_weight_store
 from warmkiln_service.models.weights import CPU, Weights
 from warmkiln_service.pipeline import placing
 from warmkiln_service.pipeline.add_ons import AddOnLoader
 from warmkiln_service.pipeline.families.base import Family
+from warmkiln_service.pipeline.layout import Origin
 from warmkiln_service.pipeline.loading import Loader
 from warmkiln_service.pipeline.precisions import PrecisionRule
 from warmkiln_service.recipe import Precision
 from warmkiln_service.serving.checkpoints import default_model, with_checkpoints
 from warmkiln_service.serving.hardware import MODERN_GPU, choose_device, fast_precisions
-from warmkiln_service.serving.repository import hub_for
+from warmkiln_service.serving.repository import loader_for
 
 _LIFETIMES = {
     "kept": "through a request",
@@ -47,19 +52,22 @@ class Row:
     model: str
     part: str
     precision: str
-    file_bytes: int  # 0 if they are not here yet, or are inside a single file
+    file_bytes: int  # 0 if they are not here yet
     memory_bytes: int
     places: dict[str, int]  # while it runs. "ram" and "disk" stream.
     stays: str
     eager_reason: str
 
 
-def forecast(settings: Settings) -> tuple[MemoryLimits, list[Row], list[str]]:
-    settings = with_checkpoints(settings, [default_model(settings)])
-    limits, rules = _machine(settings)
+def forecast(settings: Settings) -> tuple[MemoryLimits, list[Row], list[FileRow], list[str]]:
     rows, warnings = list[Row](), list[str]()
     with open_weight_store(settings.data_dir) as weight_store:
-        loader = Loader(weight_store, CPU, hub_for(settings))
+        loader = loader_for(settings, weight_store, CPU)
+        surveyed = survey(settings, loader)
+        default = default_model(settings)
+        is_passed_over = any(each.model == default and each.problem for each in surveyed)
+        settings = with_checkpoints(settings, [] if is_passed_over else [default])
+        limits, rules = _machine(settings)
         for name in settings.models:
             try:
                 family, placed_modules, files = _placed_modules(
@@ -79,7 +87,7 @@ def forecast(settings: Settings) -> tuple[MemoryLimits, list[Row], list[str]]:
                 for each in placed_modules.own.values()
             )
             warnings += (f"model {name}: {each}" for each in placed_modules.warnings())
-    return limits, rows, warnings
+    return limits, rows, surveyed, warnings
 
 
 def _machine(settings: Settings) -> tuple[MemoryLimits, dict[str, PrecisionRule]]:
@@ -103,7 +111,7 @@ def _placed_modules(
     name: str, settings: Settings, loader: Loader, rule: PrecisionRule, limits: MemoryLimits
 ) -> tuple[Family, PlacedModules, dict[str, int]]:
     own = settings.of_model(name)
-    layout = loader.layout(own, converts=False)
+    layout = loader.layout(own)
     if layout.graphs:
         raise FailedPreconditionError("it is an ONNX pipeline, which stays whole in its runtime")
     sources = {part: each for part, each in layout.parts.items() if issubclass(each[0], nn.Module)}
@@ -126,8 +134,15 @@ def _placed_modules(
 
 
 def _empty_part(
-    kind: Any, source: Source, precision_for: Callable[[Any], Precision]
+    kind: Any, source: Origin, precision_for: Callable[[Any], Precision]
 ) -> tuple[Part, int]:
+    if isinstance(source, Conversion):
+        unread = {name: Stored.of(each) for name, each in named_tensors(source.meta_module).items()}
+        weights = Weights(
+            source.meta_module, {n: source.tensors.get(n, t) for n, t in unread.items()}
+        )
+        return Part(source.meta_module, "", weights), sum(t.size for t in source.saved.values())
+    assert isinstance(source, Source), "only a tokenizer is looked for later"
     place = source.fetched(with_weights=False)
     is_here = folder.find_weights(place, source.variant)
     files = folder.weight_files(place, source.variant).values() if is_here else ()

@@ -19,7 +19,8 @@ MAX_GUIDANCE_SCALE = 100
 MAX_MASK_BLUR = 256
 Spacing = Literal["leading", "trailing", "linspace"]
 TEXT_ENCODERS = "text_encoder", "text_encoder_2", "text_encoder_3"
-_PLACES = ("source", "config", "prior", "vae", *TEXT_ENCODERS)
+TOKENIZERS = "tokenizer", "tokenizer_2", "tokenizer_3"
+_PLACES = ("source", "config", "prior", "vae", *TEXT_ENCODERS, *TOKENIZERS)
 
 
 def _for_every_component(value: object) -> object:
@@ -52,6 +53,11 @@ class ModelSettings(OffloadSettings, frozen=True):
     text_encoder: str = ""
     text_encoder_2: str = ""
     text_encoder_3: str = ""
+    # Folders or hub ids.
+    tokenizer: str = ""
+    tokenizer_2: str = ""
+    tokenizer_3: str = ""
+    flavor: str = Field(default="", max_length=64)  # which published model a single file is
     prediction_type: Literal["epsilon", "v_prediction"] | None = None
     distilled: bool | None = None
     # These are the server's own unless they are set.

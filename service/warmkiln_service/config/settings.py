@@ -28,6 +28,7 @@ from warmkiln_service.config import models as model_settings
 from warmkiln_service.config.access import AccessSettings
 from warmkiln_service.config.forms import Names, as_table
 from warmkiln_service.config.memory import BudgetSettings, OffloadSettings
+from warmkiln_service.config.model_tree import EMBEDDINGS, LORAS, ModelTree
 from warmkiln_service.config.models import Entry, ModelSettings
 from warmkiln_service.config.warmup import Warmups, with_paths_beside
 from warmkiln_service.recipe import Precision, Quantization
@@ -108,7 +109,11 @@ class Settings(
     frozen=True,
 ):
     model_dir: Annotated[File, AfterValidator(_a_folder)] = Field(
-        default=None, description="a folder of checkpoints, each named by its file"
+        default=None,
+        description="a folder of checkpoints, each named by its file, or ComfyUI's `models`",
+    )
+    tokenizer_dir: Annotated[File, AfterValidator(_a_folder)] = Field(
+        default=None, description="a folder of tokenizers, for single files with no network"
     )
     models: Annotated[dict[str, Entry], AfterValidator(_valid_models)] = Field(
         default={"demo": "demo"}
@@ -270,8 +275,15 @@ class Settings(
 
     @model_validator(mode="before")
     @classmethod
-    def _a_folder_replaces_the_demo(cls, given: dict[str, Any]) -> dict[str, Any]:
-        return {"models": {}, **given} if given.get("model_dir") else given
+    def _with_what_model_dir_has(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """It replaces the demo, and a tree's LoRAs and embeddings are offered unless others are."""
+        if not isinstance(root := given.get("model_dir"), str | Path) or not root:
+            return given
+        implied: dict[str, Any] = {"models": {}}
+        if tree := ModelTree.at(Path(root).expanduser()):
+            for setting, names in (("lora_dir", LORAS), ("embedding_dir", EMBEDDINGS)):
+                implied[setting] = next(iter(tree.folders(names)), None)
+        return implied | given
 
     @property
     def max_open_calls(self) -> int:

@@ -1,124 +1,146 @@
-"""Runs diffusers' converter on a single file's tensors, and finds out which of them it took."""
+"""One module of a single file, matched to its class from the header, and written once as a folder.
 
-import bisect
-import itertools
-from collections.abc import Iterator, Mapping
+Each tensor keeps its type or its quantisation, and only one shard is in memory at a time.
+"""
+
+import copy
+import json
+import logging
+import re
+import shutil
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import diffusers
 import torch
-from diffusers import ModelMixin
-from diffusers.loaders import single_file_utils as conversions
-from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
-from torch import Tensor
+from torch import Tensor, nn
 
+from warmkiln.errors import FailedPreconditionError
+from warmkiln.manifests import key_digest
+from warmkiln_service.models import accounting
+from warmkiln_service.models.architecture import without_weights
 from warmkiln_service.models.mapped import Stored
-from warmkiln_service.models.modules import empty_module
 from warmkiln_service.models.packed_tensors import pieces
+from warmkiln_service.models.parts import digest_config
+from warmkiln_service.models.sections import FileTensor, Section
 from warmkiln_service.models.shards import DIFFUSERS_STEM, write_shards
+from warmkiln_service.models.sources import Source
+from warmkiln_service.models.weight_store import WeightStore
 
-DENOISER_MARK = "model.diffusion_model."
-_T5_MARK = "text_encoders.t5xxl.transformer."
-_FIRST_TAG = 2  # a converter may fill in zeros and ones of its own
-_CLIP_L_PROJECTION = "text_encoders.clip_l.transformer.text_projection.weight"
+log = logging.getLogger(__name__)
 
-
-def keeps_types(kind: Any) -> bool:
-    """Whole and at fp32, a 20B model would take 80 GB of RAM."""
-    return str(kind.__name__).endswith(("Transformer2DModel", "T5EncoderModel"))
+_RECORD_FILE, _RECORD_VERSION = "conversion.json", 2
+# transformers' classes, and the files that were saved from them, differ in these.
+WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)+")
 
 
-def convert(kind: Any, held: Mapping[str, Stored], place: Path) -> list[str]:
-    """Writes weights beside the config in `place`, and names the tensors that went into them."""
-    if keeps_types(kind):
-        return _convert_by_rows(kind, held, place)
-    module, used = _convert_whole(kind, held, place)
-    module.save_pretrained(place)
-    return used
+@dataclass(frozen=True)
+class Conversion:
+    path: Path  # of the file
+    prefix: str  # of its section there
+    kind: Any
+    config: Mapping[str, Any]
+    meta_module: nn.Module
+    tensors: Mapping[str, Stored]  # by the module's names
+    accounted_for: frozenset[str]  # the file's tensors that are used, or known to have no effect
+
+    @property
+    def saved(self) -> dict[str, Stored]:
+        return dict(piece for name, each in self.tensors.items() for piece in pieces(name, each))
+
+    def source(self, store: WeightStore) -> Source:
+        """The folder, which is written unless it is there already."""
+        digest, saved = store.pin(self.path, copy=False)[1], self.saved
+        recipe = {
+            "prefix": self.prefix,
+            "config": digest_config(self.config),
+            "tensors": key_digest({n: f"{each.dtype} {each.shape}" for n, each in saved.items()}),
+            "by": diffusers.__version__,
+        }
+        done = store.conversions(digest) / key_digest(recipe)
+        if _record_in(done).get("digests", ()) != _digests(done, store):
+            log.info("converting the %s of %s, once", self.kind.__name__, self.path)
+            _remove_outdated(done)
+            (partial := done.with_suffix(".partial")).mkdir(parents=True)
+            (partial / "config.json").write_text(json.dumps(self.config))
+            stem = "model" if hasattr(self.kind, "config_class") else DIFFUSERS_STEM
+            write_shards(((name, _copied(each)) for name, each in saved.items()), partial, stem)
+            if store.pin(self.path, copy=False)[1] != digest:
+                raise FailedPreconditionError(
+                    f"{self.path} changed while it was being read: wait until it is written"
+                )
+            partial.rename(done)
+            record = {"version": _RECORD_VERSION, "digests": _digests(done, store)}
+            (done / _RECORD_FILE).write_text(json.dumps(record))
+        return Source(done, mutable=False)
 
 
-def _convert_by_rows(kind: Any, held: Mapping[str, Stored], place: Path) -> list[str]:
-    """These converters only rename, and cut or reorder rows, which a packed tensor has too.
+def matched(section: Section, kind: Any, config: Mapping[str, Any], inert: str = "") -> Conversion:
+    """`section` has the library's names. Raises ValueError if it does not hold that module.
 
-    So they run on a number for each row, and those that come out say which rows go where.
+    `inert` matches the start of the names of further tensors that have no effect.
     """
-    module, names = empty_module(kind, place), list(held)
-    rows = [(held[name].shape or [1])[0] for name in names]
-    starts = list(itertools.accumulate(rows, initial=_FIRST_TAG))
-    tags = {
-        name: torch.arange(start, start + count).view(-1, *[1] * (len(held[name].shape) - 1))
-        for name, start, count in zip(names, starts, rows, strict=False)
-    }
-    wanted, used = {name: each.shape for name, each in module.state_dict().items()}, set[str]()
-    own = {name.removeprefix(_T5_MARK).removeprefix(DENOISER_MARK): t for name, t in tags.items()}
-    is_renamed = isinstance(module, ModelMixin) and not wanted.keys() <= own.keys()
-    made = _renamed(kind, own, module.config) if is_renamed else own
-
-    def converted() -> Iterator[tuple[str, Tensor]]:
-        for key in (each for each in wanted if each in made):
-            numbers = made[key].flatten().long()
-            at = bisect.bisect(starts, int(numbers[0])) - 1
-            chosen, source = numbers - starts[at], held[names[at]]
-            is_of_one = at >= 0 and chosen.min() >= 0 and chosen.max() < rows[at]
-            if not is_of_one or len(chosen) * source.shape[1:].numel() != wanted[key].numel():
-                raise ValueError(f"{key} has another size")
-            used.add(names[at])
-            yield from _rows_of(key, source, chosen, wanted[key])
-
-    # A file has only one of the names of tied weights.
-    tied = {id(each) for name, each in module.state_dict(keep_vars=True).items() if name in made}
-    if missing := [n for n, t in module.state_dict(keep_vars=True).items() if id(t) not in tied]:
+    module = without_weights(kind, copy.deepcopy(dict(config)))
+    held = {_bare(kind, name): each for name, each in section.tensors.items()}
+    # A file needs only one of the names of tied weights.
+    tied: dict[Tensor, list[str]] = {}
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        tied.setdefault(tensor, []).append(name)
+    tensors, missing, quantised = dict[str, Stored](), list[str](), list[str]()
+    used = {each.origin for name, each in held.items() if inert and re.match(inert, name)}
+    for wanted, names in tied.items():
+        found = {name: held[key] for name in names if (key := _bare(kind, name)) in held}
+        if not found:
+            missing.append(names[0])
+            continue
+        name, first = next(iter(found.items()))
+        tensors[name] = _in_shape(first, wanted.shape)
+        used.update(each.origin for each in found.values())
+        if wanted.is_floating_point() and not first.stored.dtype.is_floating_point:
+            quantised.append(first.origin)
+    if missing:
         raise ValueError(f"{len(missing)} tensors are missing, such as {missing[0]}")
-    write_shards(converted(), place, DIFFUSERS_STEM if isinstance(module, ModelMixin) else "model")
-    return sorted(used)
+    accounting.refuse(section.path, "quantised tensor", quantised, "use a file that has its scales")
+    return Conversion(section.path, section.prefix, kind, config, module, tensors, frozenset(used))
 
 
-def _renamed(kind: Any, tags: Mapping[str, Tensor], config: Any) -> dict[str, Tensor]:
-    rename = SINGLE_FILE_LOADABLE_CLASSES[kind.__name__]["checkpoint_mapping_fn"]
-    try:
-        return dict(rename(checkpoint=dict(tags), config=config))
-    except KeyError as error:
-        raise ValueError(f"it lacks a tensor or has an unknown one, named with {error}") from None
+def _bare(kind: Any, name: str) -> str:
+    return WRAPPERS.sub("", name) if hasattr(kind, "config_class") else name
 
 
-def _rows_of(
-    key: str, source: Stored, chosen: Tensor, shape: torch.Size
-) -> Iterator[tuple[str, Tensor]]:
-    if source.shape[1:] != shape[1:] or not source.shape:
-        yield key, torch.atleast_1d(source.read())[chosen].reshape(shape)
-        return
-    for name, piece in pieces(key, source):
-        yield name, piece.read().index_select(0, chosen)
+def _in_shape(tensor: FileTensor, shape: torch.Size) -> Stored:
+    """Files add or leave out sides of 1, and store some tables flat."""
+    given = tensor.stored.shape
+    if given == shape:
+        return tensor.stored
+    is_flat = len(given) == 1 and given.numel() == shape.numel()
+    if not is_flat and [n for n in given if n != 1] != [n for n in shape if n != 1]:
+        raise ValueError(f"{tensor.origin} has the size {list(given)}, and not {list(shape)}")
+    return tensor.changed(shape, lambda values: values.reshape(shape)).stored
 
 
-def _convert_whole(kind: Any, held: Mapping[str, Stored], config: Path) -> tuple[Any, list[str]]:
-    """The module, and the names of the tensors that went into it.
-
-    Converters only rename, cut and reorder, and do not say what they leave. So a first run is on
-    tensors that are each filled with their own number, and those that come out were used.
-    """
-    names = dict(enumerate(held, _FIRST_TAG))
-    tagged = {
-        name: torch.tensor(float(tag)).expand(held[name].shape) for tag, name in names.items()
-    }
-    results = _converted(kind, tagged, config).state_dict().values()
-    corners = {int(each[(at,) * each.ndim]) for each in results for at in (0, -1) if each.numel()}
-    used = [names[tag] for tag in sorted(corners & names.keys())]
-    del results
-    # Detection reads the names and sizes of the others.
-    return _converted(kind, tagged | {name: held[name].read() for name in used}, config), used
+def _copied(stored: Stored) -> Tensor:
+    """A pickle's tensors may share their memory, which safetensors refuses."""
+    return stored.read().clone(memory_format=torch.contiguous_format)
 
 
-def _converted(kind: Any, given: Mapping[str, Tensor], config: Path) -> Any:
-    tensors = dict(given)
-    options = {"config": str(config), "local_files_only": True, "torch_dtype": torch.float32}
-    if kind.__name__.startswith("CLIP"):
-        module = conversions.create_diffusers_clip_model_from_ldm(kind, tensors, **options)
-        own, projection = given.get(_CLIP_L_PROJECTION), getattr(module, "text_projection", None)
-        if own is not None and projection is not None and own.shape == projection.weight.shape:
-            projection.weight.data = own.float().contiguous()  # diffusers puts an identity there
-    else:
-        module = kind.from_single_file(tensors, **options)
-    if missing := [name for name, tensor in module.named_parameters() if tensor.is_meta]:
-        raise ValueError(f"{len(missing)} tensors are missing, such as {missing[0]}")
-    return module
+def _record_in(place: Path) -> dict[str, Any]:
+    with suppress(FileNotFoundError, ValueError):
+        return dict(json.loads((place / _RECORD_FILE).read_bytes()))
+    return {}
+
+
+def _digests(done: Path, store: WeightStore) -> dict[str, str]:
+    files = (each for each in done.glob("*") if each.name != _RECORD_FILE)
+    return {each.name: store.pin(each, copy=False)[1] for each in files}
+
+
+def _remove_outdated(done: Path) -> None:
+    """What is left of this conversion, and the file's conversions of an earlier version."""
+    for each in done.parent.glob("*"):
+        is_earlier = _record_in(each).get("version", _RECORD_VERSION) < _RECORD_VERSION
+        if is_earlier or each.stem == done.name:
+            shutil.rmtree(each)

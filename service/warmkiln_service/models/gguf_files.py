@@ -1,6 +1,7 @@
 """GGUF files of denoisers and text encoders. Their tensors stay mapped, and packed."""
 
-from collections.abc import Mapping
+import struct
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,36 +9,69 @@ from typing import Any
 import gguf
 import numpy as np
 import torch
-from torch import nn
 
-from warmkiln.errors import FailedPreconditionError, quoted
+from warmkiln.errors import FailedPreconditionError
 from warmkiln_service.error_text import gist
 from warmkiln_service.models import accounting
 from warmkiln_service.models.gguf_types import GGUF_TYPES
 from warmkiln_service.models.mapped import FILE_TYPES, MappedFile, Stored
 from warmkiln_service.models.packed_tensors import in_gguf_type
 
+ARCHITECTURE = "general.architecture"
 _ORIGINAL_SHAPE = "comfy.gguf.orig_shape."  # of a tensor that was reshaped to fill its blocks
-# By transformers' name. Other language models have their rows or their norms changed.
-_ENCODERS = {"t5": ("t5encoder", "t5"), "qwen3": ("qwen3",)}
+_ARRAY, _STRING = gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.STRING
+_ARRAY_START, _LENGTH = struct.Struct("<IQ"), struct.Struct("<Q")
+_MAX_STRINGS = 1 << 21  # in one list
 
 
 @dataclass(frozen=True)
 class GgufFile:
-    architecture: str
     tensors: Mapping[str, Stored]
-
-    @property
-    def is_language_model(self) -> bool:
-        return "token_embd.weight" in self.tensors
+    metadata: Mapping[str, str]  # all but its lists
+    read_list: Callable[[str], list[Any]]  # empty if it has none of that name
 
 
 class _Reader(gguf.GGUFReader):
+    """It steps over lists. A tokenizer's would take the library many seconds."""
+
+    def read_list(self, name: str) -> list[Any]:
+        field = self.fields.get(name)
+        if not field or field.types != [_ARRAY]:
+            return []
+        kind, count, start = self._list_at(field.offset + sum(p.nbytes for p in field.parts[:3]))
+        if kind != _STRING:
+            return list(self._get(start, self.gguf_scalar_to_np[kind], count).tolist())
+        data = self.data.data
+        return [str(data[a:b], "utf-8", "replace") for a, b in self._strings_at(start, count)]
+
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
         """Past the end it would read nothing, as often as a damaged count says."""
         if int(offset) + int(count) * np.dtype(dtype).itemsize > len(self.data):
             raise EOFError
         return super()._get(offset, dtype, count, override_order)
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        if raw_type != _ARRAY or self.endianess != gguf.GGUFEndian.LITTLE:
+            return super()._get_field_parts(orig_offs, raw_type)
+        kind, count, end = self._list_at(orig_offs)
+        if kind == _STRING:
+            end = max((stop for _, stop in self._strings_at(end, count)), default=end)
+        else:
+            end += self._get(end, self.gguf_scalar_to_np[kind], count).nbytes
+        return end - orig_offs, [], [], [_ARRAY]
+
+    def _list_at(self, offset: int) -> tuple[gguf.GGUFValueType, int, int]:
+        kind, count = _ARRAY_START.unpack_from(self.data.data, offset)
+        return gguf.GGUFValueType(kind), count, offset + _ARRAY_START.size
+
+    def _strings_at(self, offset: int, count: int) -> Iterator[tuple[int, int]]:
+        if count > _MAX_STRINGS:
+            raise ValueError(f"a list has over {_MAX_STRINGS} texts")
+        data = self.data.data
+        for _ in range(count):
+            start = offset + _LENGTH.size
+            offset = start + _LENGTH.unpack_from(data, offset)[0]
+            yield start, offset
 
 
 def is_gguf(path: Path) -> bool:
@@ -45,55 +79,33 @@ def is_gguf(path: Path) -> bool:
         return file.read(4) == b"GGUF"
 
 
-def read(path: Path, label: object) -> GgufFile:
+def read(path: Path) -> GgufFile:
     try:
         reader = _Reader(path)
-        fields = {
-            name: each.contents()
-            for name, each in reader.fields.items()
-            if name.startswith(("general.architecture", _ORIGINAL_SHAPE))
-        }
-    except EOFError:
-        raise FailedPreconditionError(f"{label} is truncated: download or copy it again") from None
+        fields = reader.fields.items()
+        metadata = {name: str(each.contents()) for name, each in fields if each.types[0] != _ARRAY}
+    except (EOFError, struct.error):
+        raise FailedPreconditionError(f"{path} is truncated: download or copy it again") from None
     except (ValueError, LookupError, ArithmeticError, RecursionError) as error:
         raise FailedPreconditionError(
-            f"{label} is damaged, or has a type that is newer than the gguf package "
-            f"({gist(error)}): download it again, or use another quantisation of it"
+            f"{path} is a GGUF that the gguf package cannot read ({gist(error)}): if its "
+            "quantisation is a new one, use another, such as Q8_0 or Q4_K_M"
         ) from error
     if reader.endianess != gguf.GGUFEndian.LITTLE:
-        raise FailedPreconditionError(f"{label} is big-endian: use the usual file")
+        raise FailedPreconditionError(f"{path} is big-endian: use the usual file")
     kinds = {each.tensor_type.name for each in reader.tensors} - {*GGUF_TYPES, *FILE_TYPES}
     fix = f"use a file whose types are among {', '.join(GGUF_TYPES)}"
-    accounting.refuse(label, "quantisation type", sorted(kinds), fix)
+    accounting.refuse(path, "quantisation type", sorted(kinds), fix)
     with path.open("rb") as file:
         mapped = MappedFile(file)
     tensors = {
-        each.name: _stored(mapped, each, fields.get(_ORIGINAL_SHAPE + each.name))
+        each.name: _stored(mapped, each, reader.read_list(_ORIGINAL_SHAPE + each.name))
         for each in reader.tensors
     }
-    return GgufFile(str(fields.get("general.architecture", "")), tensors)
+    return GgufFile(tensors, metadata, reader.read_list)
 
 
-def encoder_tensors(module: nn.Module, path: Path, label: object) -> dict[str, Stored]:
-    """By the module's own names."""
-    file, config = read(path, label), module.config
-    known = _ENCODERS.get(getattr(config, "model_type", ""), ())
-    if file.architecture not in known:
-        fix = f"use one of a {known[0]}" if known else "use a .safetensors file, which may be fp8"
-        raise FailedPreconditionError(
-            f"{label} is a GGUF of a {quoted(file.architecture)}, and does not load as a "
-            f"{type(module).__name__}: {fix}"
-        )
-    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == known[0])
-    names = gguf.get_tensor_name_map(architecture, getattr(config, "num_hidden_layers", 0))
-    ours = {"output.weight": "lm_head.weight"}
-    for name in module.state_dict():
-        spellings = (names.get_name(each, (".weight", ".bias")) for each in (f"model.{name}", name))
-        ours.setdefault(next(filter(None, spellings), name), name)
-    return {ours.get(name, name): each for name, each in file.tensors.items()}
-
-
-def _stored(mapped: MappedFile, tensor: gguf.ReaderTensor, shape: list[int] | None) -> Stored:
+def _stored(mapped: MappedFile, tensor: gguf.ReaderTensor, shape: list[int]) -> Stored:
     kind, start = tensor.tensor_type.name, tensor.data_offset
     if kind in GGUF_TYPES:
         stored = in_gguf_type(kind, mapped.stored(start, tensor.data.shape, torch.uint8))

@@ -13,14 +13,13 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from warmkiln_service.models import accounting, folder, gguf_files, tensor_files
-from warmkiln_service.models.mapped import Stored, map_safetensors, offload
+from warmkiln_service.models import accounting, folder, tensor_files
+from warmkiln_service.models.mapped import Stored, offload
 from warmkiln_service.models.packed_tensors import joined
 from warmkiln_service.models.precision import named_tensors
 
 log = logging.getLogger(__name__)
 
-GGUF_NAME = "model.gguf"
 _WRAPPERS = re.compile(r"\b(text|vision)_model\.")  # transformers 5 has fewer than its files do
 # Positions are always 0, 1, 2 and so on. The rest are the other half of a CLIP, and heads.
 _INERT = r"position_ids$|^((vision_model|visual_projection|text_projection|lm_head)\.|logit_scale$)"
@@ -55,24 +54,21 @@ def empty_module(kind: Any, place: Path) -> nn.Module:
 
 def mapped_sources(module: nn.Module, files: Iterable[Path]) -> dict[str, Stored]:
     """Empty unless headers alone say where every tensor is."""
-    return _matched(module, joined(_mapped(files), type(module).__name__))[0]
+    found, metadata = _mapped(files)
+    return _matched(module, joined(found, type(module).__name__, metadata))[0]
 
 
 def find_sources(
     module: nn.Module, staged: Path, origin: Path, offload_dir: Path
 ) -> dict[str, Stored]:
-    found = _mapped(staged.iterdir())
+    found, metadata = _mapped(staged.iterdir())
     for file in staged.glob("*.bin"):  # a pickle does not say where its tensors are
         found |= offload(tensor_files.read(file).tensors.items(), offload_dir)
-    if is_gguf := (staged / GGUF_NAME).exists():
-        found = gguf_files.encoder_tensors(module, staged / GGUF_NAME, origin)
-    found = joined(found, origin)
+    found = joined(found, origin, metadata)
     sources, used = _matched(module, found)
     if sources:
         _refuse_unused(module, origin, found, used)
         return sources
-    if is_gguf:
-        raise ValueError("its tensors are not those of the model's own: use one of the same size")
     log.info("the tensors of a %s have old names, so it is converted in RAM", type(module).__name__)
     converted = whole_module(type(module), staged, origin)
     return offload(named_tensors(converted).items(), offload_dir)
@@ -103,14 +99,13 @@ def _refuse_unused(
     accounting.refuse(origin, "tensor", unused, fix)
 
 
-def _mapped(files: Iterable[Path]) -> dict[str, Stored]:
-    found: dict[str, Stored] = {}
+def _mapped(files: Iterable[Path]) -> tuple[dict[str, Stored], dict[str, str]]:
+    found, metadata = dict[str, Stored](), dict[str, str]()
     for file in (each for each in files if each.suffix == ".safetensors"):
-        header = tensor_files.check(file) or {}
-        found |= (mapped := map_safetensors(file, header))
-        unread = header.keys() - mapped.keys() - {tensor_files.METADATA}
-        accounting.refuse(file.name, "tensor", sorted(unread), "save it as fp16, bf16 or fp32")
-    return found
+        tensors, stated = tensor_files.mapped(file)
+        found |= tensors
+        metadata |= stated
+    return found, metadata
 
 
 def _matched(module: nn.Module, found: Mapping[str, Stored]) -> tuple[dict[str, Stored], set[str]]:

@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from warmkiln.errors import FailedPreconditionError, NotFoundError, quoted, suggestion
@@ -26,22 +26,40 @@ def by_ending(endings: tuple[str, ...]) -> Naming:
 
 
 class NamedFiles:
-    """A file is known by its path inside the folder, and by its own name if no other has that."""
+    """A file is known by its path inside the folder, and by its own name if no other has that.
 
-    def __init__(self, root: Path | None, setting: str, kind: str, naming: Naming) -> None:
+    Those of `further` folders take no name from the first's, and are also known as FOLDER/PATH.
+    """
+
+    def __init__(
+        self,
+        root: Path | None,
+        setting: str,
+        kind: str,
+        naming: Naming,
+        further: Mapping[Path, Naming] | None = None,
+    ) -> None:
         self._root, self._setting, self._kind, self._naming = root, setting, kind, naming
+        self._further = further or {}
         self.whole: dict[str, Path] = {}  # as they were last listed
-        self.listed: dict[str, list[Path]] = {}  # by both names
+        self.listed: dict[str, list[Path]] = {}  # by all their names
 
     def refresh(self) -> None:
-        named = ((found, inner) for inner in self._files() if (found := self._naming(inner)))
-        whole, short = dict[str, Path](), dict[str, list[Path]]()
-        for (name, _), inner in sorted(named):
-            text = os.fsencode(name).decode(errors="replace")  # or else it could not be sent
-            whole.setdefault(text, Path(self._root or "", inner))
-        for text, path in whole.items():
-            short.setdefault(text.rpartition("/")[2], []).append(path)
-        self.whole, self.listed = whole, short | {text: [path] for text, path in whole.items()}
+        whole = self._named(self._root, self._naming) if self._root else {}
+        listed = _by_last_name(whole.items()) | {text: [path] for text, path in whole.items()}
+        more = [
+            (root.name, text, path)
+            for root, naming in self._further.items()
+            for text, path in self._named(root, naming).items()
+        ]
+        inside = dict[str, list[Path]]()
+        for _, text, path in more:
+            inside.setdefault(text, []).append(path)
+        listed = _by_last_name((text, path) for _, text, path in more) | inside | listed
+        for folder, text, path in more:
+            listed.setdefault(f"{folder}/{text}", [path])
+            whole.setdefault(text if listed[text] == [path] else f"{folder}/{text}", path)
+        self.whole, self.listed = whole, listed
 
     def find(self, name: str, others: Collection[str] = ()) -> tuple[str, Path]:
         """Its whole name, and its file. `others` are further names to suggest."""
@@ -64,17 +82,27 @@ class NamedFiles:
         plain = _DECORATION.sub("", name[:4096]).replace("\\", "/")
         return self.listed.get(name) or self.listed.get(plain, [])
 
-    def _files(self) -> Iterator[Path]:
-        for count, inner in zip(itertools.count(1), _walk(self._root) if self._root else ()):
-            if count > MAX_FOLDER_FILES:
-                raise FailedPreconditionError(
-                    f"{self._setting} has over {MAX_FOLDER_FILES} files: "
-                    "the operator must remove some"
-                )
-            yield inner
+    def _named(self, root: Path, naming: Naming) -> dict[str, Path]:
+        files = list(itertools.islice(walk(root), MAX_FOLDER_FILES + 1))
+        if len(files) > MAX_FOLDER_FILES:
+            raise FailedPreconditionError(
+                f"{self._setting} has over {MAX_FOLDER_FILES} files: the operator must remove some"
+            )
+        whole = dict[str, Path]()
+        for (name, _), inner in sorted((found, each) for each in files if (found := naming(each))):
+            text = os.fsencode(name).decode(errors="replace")  # or else it could not be sent
+            whole.setdefault(text, root / inner)
+        return whole
 
 
-def _walk(root: Path) -> Iterator[Path]:
+def _by_last_name(files: Iterable[tuple[str, Path]]) -> dict[str, list[Path]]:
+    named = dict[str, list[Path]]()
+    for text, path in files:
+        named.setdefault(text.rpartition("/")[2], []).append(path)
+    return named
+
+
+def walk(root: Path) -> Iterator[Path]:
     """People link one tool's folders into another's, so links are followed, each folder once."""
     seen = {root.resolve()}
     for parent, folders, files in os.walk(root, followlinks=True):

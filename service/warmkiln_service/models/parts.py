@@ -15,7 +15,7 @@ from torch import nn
 from warmkiln.errors import WarmkilnError
 from warmkiln.manifests import key_digest
 from warmkiln_service.error_text import gist
-from warmkiln_service.models import folder, gguf_files, modules, tensor_files
+from warmkiln_service.models import folder, modules, tensor_files
 from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.models.sources import Source
 from warmkiln_service.models.weight_store import WeightStore
@@ -54,11 +54,15 @@ def load_part(
     texts = [file for file in folder.SMALL_FILES if (origin / file).exists()]
     if is_module and "config.json" not in texts:
         raise folder.damaged(origin / "config.json", "is missing")
-    if not texts:
+    if not (texts or source.texts):
         raise folder.damaged(origin, "is missing or empty")
     with tempfile.TemporaryDirectory(prefix="warmkiln-") as scratch:
         staged = Path(scratch)
         digests = {file: _stage_text(origin / file, staged / file) for file in texts}
+        for file in source.texts.keys() - texts:
+            (staged / file).write_text(source.texts[file], "utf-8")
+            digests[file] = hashlib.sha256(source.texts[file].encode()).hexdigest()
+        digests |= {option: repr(value) for option, value in source.options.items()}
         for file, (pinned, digest) in (
             pin_weights(source, weight_store) if is_module else {}
         ).items():
@@ -73,7 +77,8 @@ def load_part(
                 return Part(module, key_digest(digests), None, size, precision)
             if is_module:
                 return _open_module(kind, staged, origin, key_digest(digests), device, offload_dir)
-            return Part(kind.from_pretrained(staged, trust_remote_code=False), key_digest(digests))
+            value = kind.from_pretrained(staged, trust_remote_code=False, **source.options)
+            return Part(value, key_digest(digests))
         except Exception as error:  # a damaged file fails in any of a dozen libraries' own ways
             if isinstance(error, WarmkilnError) and scratch not in str(error):
                 raise
@@ -89,8 +94,6 @@ def pin_weights(source: Source, weight_store: WeightStore) -> dict[str, tuple[Pa
 
 
 def _name_for(file: Path) -> str:
-    if gguf_files.is_gguf(file):
-        return modules.GGUF_NAME
     return "pytorch_model.bin" if tensor_files.check(file) is None else "model.safetensors"
 
 

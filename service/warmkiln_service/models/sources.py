@@ -24,6 +24,10 @@ class Source:
     repository: Repository | None = None
     elsewhere: Mapping[str, "Source"] = field(default_factory=dict)  # parts that are not inside
     weights: "Source | None" = None  # for a part: a file in place of its own
+    # For a tokenizer or a scheduler: files that count as its folder's where that lacks them, and
+    # arguments of its class.
+    texts: Mapping[str, str] = field(default_factory=dict)
+    options: Mapping[str, object] = field(default_factory=dict)
 
     @property
     def place(self) -> object:
@@ -79,7 +83,7 @@ def locate(source: str, store: Path, hub: Hub, revision: str = "", variant: str 
     elif on_hub and not on_hub["repository"].endswith(tensor_files.ENDINGS):
         name, inner = on_hub["repository"], on_hub["file"] or ""
         wanted = (
-            [inner, f"{inner}/config.json"]
+            [inner, f"{inner}/config.json", f"{inner}/tokenizer_config.json"]
             if inner
             else [folder.INDEX_FILE, folder.MODULAR_INDEX_FILE, MODEL_CARD]
         )

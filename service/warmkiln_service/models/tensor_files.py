@@ -18,6 +18,8 @@ from torch.nn import ParameterDict
 
 from warmkiln.errors import FailedPreconditionError
 from warmkiln_service.error_text import gist
+from warmkiln_service.models import accounting
+from warmkiln_service.models.mapped import Stored, map_safetensors
 
 ENDINGS = (".safetensors", ".sft", ".ckpt", ".pt", ".pth", ".bin")
 MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
@@ -47,6 +49,17 @@ def read(path: Path) -> TensorFile:
         return _unpickled(path, mmap=zipfile.is_zipfile(path))
     except Exception as error:
         raise _unreadable(str(path), error) from error
+
+
+def mapped(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
+    """Its tensors, of which none is read yet, and its metadata."""
+    if (header := check(path)) is None:
+        return {name: Stored.of(each) for name, each in read(path).tensors.items()}, {}
+    tensors, metadata = map_safetensors(path, header), header.get(METADATA)
+    unread = sorted(header.keys() - tensors.keys() - {METADATA})
+    accounting.refuse(path, "tensor", unread, "save it as fp16, bf16 or fp32")
+    stated = metadata.items() if isinstance(metadata, dict) else ()
+    return tensors, {key: value for key, value in stated if isinstance(value, str)}
 
 
 def parse(data: bytes, label: str) -> TensorFile:

@@ -11,16 +11,22 @@ from diffusers import AutoencoderKL, AutoencoderTiny
 from transformers import CLIPVisionModelWithProjection
 
 from warmkiln.errors import FailedPreconditionError, NotFoundError, quoted
-from warmkiln_service.models import folder, ip_adapter, tensor_files
+from warmkiln_service.models import folder, ip_adapter, single_file, tensor_files
+from warmkiln_service.models.gguf_files import is_gguf
 from warmkiln_service.models.ip_adapter import IpAdapter
 from warmkiln_service.models.parts import Part, digest_config
 from warmkiln_service.models.single_file import SingleFile
 from warmkiln_service.models.sources import Source
+from warmkiln_service.pipeline.architectures.unets import CONTROLNET
+from warmkiln_service.pipeline.architectures.vaes import VAES
+from warmkiln_service.pipeline.files.recognition import recognise
+from warmkiln_service.pipeline.files.with_configs import config_in
 from warmkiln_service.pipeline.image_prompts import LoadedAdapter
+from warmkiln_service.pipeline.layout import Origin
 from warmkiln_service.pipeline.loading import Loader
 
-Found = tuple[Any, Source]  # a part's class, and where it is
-_USUAL_CONFIGS = {"AutoencoderKL": "stabilityai/sd-vae-ft-mse"}
+Found = tuple[Any, Origin]  # a part's class, and where it is
+_VAE_KINDS = (*(each.kind for each in VAES), AutoencoderTiny)
 _TINY_DECODER = "decoder.layers.0.weight"
 
 
@@ -35,7 +41,7 @@ class AddOnLoader:
         given = self.loader.locate(source)
         kind, found = self.find(source, kind)
         is_bare = given.path.is_file() and not given.path.with_suffix("").is_dir()
-        is_guessed = is_bare and kind is not AutoencoderTiny  # which has no scale to guess
+        is_guessed = is_bare and kind is AutoencoderKL  # the others have one scale, or none
         return replace(self._load(kind, found), has_guessed_config=is_guessed)
 
     def find(self, source: str, kind: Any) -> Found:
@@ -43,14 +49,13 @@ class AddOnLoader:
         if found.path.is_file():
             return self._in_a_file(found, kind)
         found = _innermost(found, kind)
-        named = _config_in(found).get("_class_name")
-        if kind is AutoencoderKL and named == AutoencoderTiny.__name__:
-            return AutoencoderTiny, found
-        if named not in (None, kind.__name__):
+        named = config_in(found).get("_class_name")
+        kinds = {each.__name__: each for each in (_VAE_KINDS if kind is AutoencoderKL else [kind])}
+        if named is not None and named not in kinds:
             raise FailedPreconditionError(
-                f"{found.path} is a {quoted(str(named))}: give one that is a {kind.__name__}"
+                f"{found.path} is a {quoted(str(named))}: give one that is a {' or '.join(kinds)}"
             )
-        return kind, found
+        return kinds.get(named, kind), found
 
     def ip_adapter(self, source: str) -> LoadedAdapter:
         adapter, (kind, encoder) = self.find_ip_adapter(source)
@@ -58,7 +63,7 @@ class AddOnLoader:
             self._encoders[encoder.path] = self._load(kind, encoder)
         return LoadedAdapter(self._load(*adapter), self._encoders[encoder.path])
 
-    def find_ip_adapter(self, source: str) -> tuple[Found, Found]:
+    def find_ip_adapter(self, source: str) -> tuple[Found, tuple[Any, Source]]:
         """It, and the first image encoder of the width that it reads."""
         file = self.loader.locate(source)
         if not file.path.is_file():
@@ -69,7 +74,7 @@ class AddOnLoader:
             "hidden_size" if "resampler" in config else "projection_dim",
         )
         for encoder in self._encoders_for(file):
-            if _config_in(encoder).get(key) == width:
+            if config_in(encoder).get(key) == width:
                 adapter = self._with_config(file, config)
                 return (IpAdapter, adapter), (CLIPVisionModelWithProjection, encoder)
         raise FailedPreconditionError(
@@ -90,7 +95,7 @@ class AddOnLoader:
                         yield beside
 
     def _in_a_file(self, found: Source, kind: Any) -> Found:
-        sizes = _sizes_in(found) if kind is AutoencoderKL else {}
+        sizes = _sizes_in(found) if kind is AutoencoderKL and not is_gguf(found.path) else {}
         if _TINY_DECODER in sizes:
             beside = found.path.with_suffix("") / "config.json"
             usual = {"latent_channels": sizes[_TINY_DECODER][1]}
@@ -101,11 +106,21 @@ class AddOnLoader:
                 f"{found.path} is one half of a tiny VAE: use the whole of it in diffusers' "
                 "layout, such as madebyollin/taesd"
             )
-        file = SingleFile(found.path, self.loader.weight_store)
-        place = file.config(self.loader.locate, "", _USUAL_CONFIGS.get(kind.__name__, ""))
-        converted = file.converted(kind, _innermost(place, kind))
-        file.check_add_on_is_used()
-        return kind, converted
+        file = SingleFile(found.path)
+        is_vae = kind is AutoencoderKL
+        if is_vae:
+            known = recognise(VAES, file.section(single_file.VAE), "VAE")
+        else:
+            known = recognise((CONTROLNET,), file.section(single_file.CONTROLNET), "ControlNet")
+        if configs := file.config_beside:
+            config = config_in(_innermost(Source(configs, mutable=True), kind))
+        else:
+            config = dict(known.config)
+        if not is_vae and file.yaml_says("global_average_pooling", "true"):
+            config["global_pool_conditions"] = True
+        conversion = known.conversion(config, is_given=bool(configs))
+        file.check_all_is_in(conversion)
+        return conversion.kind, conversion
 
     def _with_config(self, file: Source, config: Mapping[str, Any]) -> Source:
         store = self.loader.weight_store
@@ -116,16 +131,12 @@ class AddOnLoader:
         (place / "config.json").write_text(json.dumps(config))
         return Source(place, False, weights=file)
 
-    def _load(self, kind: Any, source: Source) -> Part:
-        return self.loader.part(source, kind, lambda config: "fp32")
+    def _load(self, kind: Any, origin: Origin) -> Part:
+        return self.loader.part(self.loader.source_of(origin), kind, lambda config: "fp32")
 
 
 def _sizes_in(file: Source) -> dict[str, Sequence[int]]:
-    return {name: each.shape for name, each in tensor_files.read(file.path).tensors.items()}
-
-
-def _config_in(found: Source) -> dict[str, Any]:
-    return folder.read_json(found.fetched(with_weights=False) / "config.json")
+    return {name: each.shape for name, each in tensor_files.mapped(file.path)[0].items()}
 
 
 def _innermost(found: Source, kind: Any) -> Source:

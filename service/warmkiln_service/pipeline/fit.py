@@ -8,7 +8,11 @@ from warmkiln.errors import FailedPreconditionError, quoted, suggestion
 from warmkiln_service.models import accounting
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import schedulers
-from warmkiln_service.pipeline.components.autoencoders import pixels_per_latent
+from warmkiln_service.pipeline.components.autoencoders import (
+    is_tiny,
+    latent_channels,
+    pixels_per_latent,
+)
 from warmkiln_service.pipeline.components.image_attention import cross_attentions
 from warmkiln_service.pipeline.families.base import PRIOR, Family
 from warmkiln_service.pipeline.model import Model
@@ -37,12 +41,15 @@ def check_parts(family: Family, parts: Mapping[str, Part]) -> None:
         fix = "name a scheduler that has them in model_index.json, or remove them"
         accounting.refuse(f"its {name}, a {type(values[name]).__name__},", "setting", dropped, fix)
     problems = [family.misfit(values)]
+    encoders = {reader.tokenizer: reader.component.part for reader in family.readers}
+    if family.chat:
+        encoders = dict.fromkeys(("tokenizer", "processor"), "text_encoder")
     # With no vocabulary file a tokenizer still loads, and knows only its special tokens.
-    for reader in family.readers:
-        if (tokenizer := values.get(reader.tokenizer)) is not None:
-            most = values[reader.component.part].config.vocab_size
-            if not len(tokenizer.added_tokens_decoder) + 1 < len(tokenizer) <= most:
-                problems.append(f"its {reader.tokenizer} has no vocabulary that fits the model")
+    for name in sorted(encoders.keys() & values.keys()):
+        tokenizer = values[name].tokenizer if name == "processor" else values[name]
+        most = values[encoders[name]].config.get_text_config().vocab_size
+        if not len(tokenizer.added_tokens_decoder) + 1 < len(tokenizer) <= most:
+            problems.append(f"its {name} has no vocabulary that fits the model")
     if problem := next(filter(None, problems), None):
         raise FailedPreconditionError(f"{problem}: check that all its parts are of one model")
 
@@ -62,13 +69,20 @@ def check_defaults(model: Model) -> None:
 
 
 def check_vae(name: str, family: Family, parts: Mapping[str, Part], vae: Part) -> None:
-    if family.decoder.kind is not AutoencoderKL or family.runtime:
+    kind = family.decoder.kind
+    if family.decoder.part != "vae" or family.runtime:
         raise FailedPreconditionError(
             f"the VAE of a {family.name} model cannot be replaced: leave vae unset", field="vae"
         )
+    if not (type(vae.value) is kind or (kind is AutoencoderKL and is_tiny(vae.value.config))):
+        raise FailedPreconditionError(
+            f"that VAE is a {type(vae.value).__name__}, and {name} needs a {kind.__name__}: "
+            "use one of its family",
+            field="vae",
+        )
     if own := parts.get("vae"):
         ours, theirs = (
-            f"{config.latent_channels} channels for {pixels_per_latent(config)} pixels a side"
+            f"{latent_channels(config)} channels for {pixels_per_latent(config)} pixels a side"
             for config in (own.value.config, vae.value.config)
         )
         if ours != theirs:

@@ -17,12 +17,15 @@ from warmkiln.manifests import key_digest
 from warmkiln_service.backends.onnxruntime import OnnxRuntimeBackend
 from warmkiln_service.backends.onnxruntime.providers import OnnxRuntimeOptions
 from warmkiln_service.config.memory import BudgetSettings, Storage
-from warmkiln_service.config.models import TEXT_ENCODERS, ModelSettings
+from warmkiln_service.config.model_tree import ModelTree
+from warmkiln_service.config.models import TEXT_ENCODERS, TOKENIZERS, ModelSettings
 from warmkiln_service.memory.limits import MemoryLimits, free_memory, limits_for
 from warmkiln_service.models import folder, sources
 from warmkiln_service.models.casting import narrowed
+from warmkiln_service.models.conversion import Conversion
 from warmkiln_service.models.hub import HUB_ID, Hub
 from warmkiln_service.models.parts import Part, load_part
+from warmkiln_service.models.shared_weights import SharedWeights
 from warmkiln_service.models.single_file import SingleFile
 from warmkiln_service.models.sources import Source
 from warmkiln_service.models.weight_store import WeightStore
@@ -35,34 +38,17 @@ from warmkiln_service.pipeline.families.base import PRIOR, Family
 from warmkiln_service.pipeline.families.exported import ONNX_SD, ONNX_SDXL
 from warmkiln_service.pipeline.families.generic import classes_in, required, run_whole
 from warmkiln_service.pipeline.families.stable_diffusion import SAFETY_PARTS
+from warmkiln_service.pipeline.files.assembly import EDM_MARKERS, layout_of_files
+from warmkiln_service.pipeline.files.pairing import Pairing
+from warmkiln_service.pipeline.files.tokenizer_sources import TokenizerSources
+from warmkiln_service.pipeline.files.with_configs import config_in, encoder_file, own_modules
 from warmkiln_service.pipeline.fit import check_defaults, check_parts, check_vae
+from warmkiln_service.pipeline.layout import Layout, Origin
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.precisions import PrecisionRule
 from warmkiln_service.recipe import Precision
 
 _DEMO_GUIDANCE = 3.0  # the scale that suits the bundled model
-
-
-@dataclass(frozen=True)
-class Layout:
-    """A model before it is loaded."""
-
-    family: Family
-    parts: Mapping[str, tuple[Any, Source]]  # the class of each, and its folder
-    options: Mapping[str, Any]
-    scheduler_settings: Mapping[str, object]
-    graphs: Mapping[str, tuple[Any, Path]] = field(default_factory=dict)  # modules that are ONNX
-    replaced_vae: Source | None = None
-
-    def check_variant(self, variant: str) -> None:
-        """A part may lack the variant. If all do, it is a slip that would serve other weights."""
-        places = (s.fetched(issubclass(kind, torch.nn.Module)) for kind, s in self.parts.values())
-        files = filter(None, (folder.find_weights(place, variant) for place in places))
-        if variant and not any(f".{variant}" in file.suffixes for file in files):
-            raise FailedPreconditionError(
-                f"it has no weights of the variant {quoted(variant)}: "
-                "check the name, or leave `variant` unset"
-            )
 
 
 @dataclass(frozen=True)
@@ -73,6 +59,10 @@ class Loader:
     onnx_options: OnnxRuntimeOptions = field(default_factory=OnnxRuntimeOptions)
     limits: MemoryLimits | None = None  # by default, what the device has
     offload_dir: Path | None = None
+    model_dir: Path | None = None
+    tokenizer_dir: Path | None = None
+    shared: SharedWeights = field(default_factory=SharedWeights)
+    _pairings: dict[ModelTree | None, Pairing] = field(default_factory=dict)
 
     def locate(self, source: str, revision: str = "", variant: str = "") -> Source:
         return sources.locate(source, self.weight_store.folder, self.hub, revision, variant)
@@ -90,7 +80,7 @@ class Loader:
         layout.check_variant(settings.variant)
         parts = {
             part: self.part(source, kind, partial(rule.of, family, family.main_component(part)))
-            for part, (kind, source) in layout.parts.items()
+            for part, (kind, source) in self.sources(layout).items()
         }
         open_graph = OnnxRuntimeBackend(self.device, self.onnx_options).open_graph
         for part, (kind, path) in layout.graphs.items():
@@ -100,14 +90,17 @@ class Loader:
         scaling = {}
         if vae:
             check_vae(name, family, parts, vae)
-            parts["vae"], scaling = vae, _scaling_for(vae, layout.replaced_vae)
+            parts["vae"], scaling = vae, _scaling_for(vae, family, layout.replaced_vae())
+        distilled = settings.distilled
+        if distilled is None and layout.recognition and layout.recognition.distilled:
+            distilled = True
         changes, own = dict(layout.scheduler_settings), parts["scheduler"].value
         # It was trained to start from pure noise, whatever config its file has borrowed. LCM
         # spaces its steps in a way of its own.
         is_spaced = (
             "timestep_spacing" in own.config and "original_inference_steps" not in own.config
         )
-        if settings.distilled and is_spaced and own.config.timestep_spacing != "trailing":
+        if distilled and is_spaced and own.config.timestep_spacing != "trailing":
             changes["timestep_spacing"] = "trailing"
         if changes:
             parts["scheduler"] = _changed(parts["scheduler"], changes)
@@ -120,8 +113,10 @@ class Loader:
 
         def made(of: Family, rule: PrecisionRule) -> Model:
             held = placing.with_packed_layers(family, parts, rule, stored)
+            for part in held.keys() & {*TEXT_ENCODERS, "vae"}:
+                held[part] = self.shared.of(held[part])
             placed_modules = placing.place_modules(name, of, held, rule, settings, limits)
-            stated = rule, settings.distilled, scaling
+            stated = rule, distilled, scaling
             return Model(name, of, held, self.device, layout.options, placed_modules, *stated)
 
         model = made(family, rule)
@@ -136,15 +131,58 @@ class Loader:
             model.defaults, scheduler=schedulers.canonical(model.defaults.scheduler)
         )
         check_defaults(model)
+        model.recognition = layout.recognition
         return model
 
-    def layout(self, settings: ModelSettings, converts: bool = True) -> Layout:
-        """Downloads no weights. Unless it `converts` a single file, parts have only configs."""
+    def layout(self, settings: ModelSettings) -> Layout:
+        """Downloads and converts no weights, but for a single file that is on the hub."""
         found = self.locate(settings.source, settings.revision, settings.variant)
-        file = None
-        if found.path.is_file():
-            file = SingleFile(found.path, self.weight_store)
-            found = file.config(self.locate, settings.config)
+        file = SingleFile(found.path) if found.path.is_file() else None
+        if file and not (settings.config or file.config_beside):
+            tree = ModelTree.around(file.path.absolute()) if not found.repository else None
+            pairing = self.pairing(tree or ModelTree.at(self.model_dir))
+            encoders = self._encoder_files(settings)
+            layout = layout_of_files(file, settings, encoders, pairing, self._tokenizers)
+        elif settings.flavor:
+            raise FailedPreconditionError(
+                "its configs say which model it is: leave `flavor` unset, or leave out its configs"
+            )
+        else:
+            configs = self.locate(settings.config or str(file.config_beside)) if file else found
+            layout = self._with_configs(settings, configs, file)
+        for name in TOKENIZERS:
+            is_read = name in layout.parts or (name == "tokenizer" and "processor" in layout.parts)
+            if getattr(settings, name) and not is_read:
+                raise FailedPreconditionError(f"it has no {name}: leave that setting out")
+        if not settings.prediction_type:
+            return layout
+        changes = {**layout.scheduler_settings, "prediction_type": settings.prediction_type}
+        return replace(layout, scheduler_settings=changes)
+
+    def sources(self, layout: Layout) -> dict[str, tuple[Any, Source]]:
+        """Converts what needs it. Tokenizers are found first, as that is quick and may fail."""
+        found = {part: each() for part, (_, each) in layout.parts.items() if callable(each)}
+        return {
+            part: (kind, found.get(part) or self.source_of(origin))
+            for part, (kind, origin) in layout.parts.items()
+        }
+
+    def source_of(self, origin: Origin) -> Source:
+        if isinstance(origin, Conversion):
+            return origin.source(self.weight_store)
+        return origin if isinstance(origin, Source) else origin()
+
+    def pairing(self, tree: ModelTree | None) -> Pairing:
+        tree = tree and ModelTree(tree.root.absolute())
+        return self._pairings.setdefault(tree, Pairing(tree))
+
+    @property
+    def _tokenizers(self) -> TokenizerSources:
+        return TokenizerSources(self.locate, self.tokenizer_dir)
+
+    def _with_configs(
+        self, settings: ModelSettings, found: Source, file: SingleFile | None
+    ) -> Layout:
         index = dict(found.index())
         if is_exported(found.path):
             family = ONNX_SDXL if _named(index, "text_encoder_2") else ONNX_SD
@@ -167,45 +205,38 @@ class Loader:
             absent.update(SAFETY_PARTS)
         if settings.vae:
             absent.add("vae")
-        held, apart = (
-            file if converts else None,
-            self._encoder_files(settings, kinds.keys() - absent),
-        )
-        parts = {
-            part: (kind, _where(found.part(part), kind, held if part not in SAFETY_PARTS else None))
-            for part, kind in kinds.items()
-            if part not in absent and part not in apart
+        parts: dict[str, tuple[Any, Origin]] = {
+            part: (kind, found.part(part)) for part, kind in kinds.items() if part not in absent
         }
-        for part, weights in apart.items():
-            parts[part] = kinds[part], replace(found.part(part), weights=weights)
-        if held:
-            unwanted = absent & {"vae", "text_encoder_3"} & kinds.keys() | apart.keys()
-            left_out = (kinds[part] for part in unwanted)
-            held.check_all_is_used(left_out, schedulers.takes(kinds["scheduler"], "sigma_data"))
+        for part in (name for name in parts if name in (*TOKENIZERS, "processor")):
+            if given := getattr(settings, "tokenizer" if part == "processor" else part):
+                parts[part] = kinds[part], self._tokenizers.given(given, part)
+        apart, conversions = self._encoder_files(settings), {}
+        for part, path in apart.items():
+            if part not in parts:
+                raise FailedPreconditionError(f"it has no {part}: leave that setting out")
+            conversions[part] = encoder_file(path, family, kinds[part], config_in(found.part(part)))
+        if file:
+            is_edm = schedulers.takes(kinds["scheduler"], "sigma_data")
+            replaced, markers = absent | apart.keys(), EDM_MARKERS if is_edm else ()
+            conversions |= own_modules(file, family, kinds, found, replaced, markers)
+            _check_none_is_missing(file, found, parts.keys() - conversions.keys())
+        parts |= {part: (each.kind, each) for part, each in conversions.items()}
         changes = file.scheduler_settings() if file else {}
-        if settings.prediction_type:
-            changes["prediction_type"] = settings.prediction_type
         options = {key: index[key] for key in family.checkpoint_options if key in index}
         graphs = {
             part: (parts.pop(part)[0], found.path)
             for part, kind in kinds.items()
             if family.runtime and part in parts and issubclass(kind, torch.nn.Module)
         }
-        return Layout(
-            family,
-            parts,
-            options,
-            changes,
-            graphs,
-            found.part("vae") if settings.vae and _named(index, "vae") else None,
-        )
+        replaced_vae = partial(_config_if_any, found.part("vae") if _named(index, "vae") else None)
+        return Layout(family, parts, options, changes, graphs, replaced_vae)
 
-    def _encoder_files(self, settings: ModelSettings, parts: Collection[str]) -> dict[str, Source]:
-        files = {n: self.locate(source) for n in TEXT_ENCODERS if (source := getattr(settings, n))}
+    def _encoder_files(self, settings: ModelSettings) -> dict[str, Path]:
+        given = {name: source for name in TEXT_ENCODERS if (source := getattr(settings, name))}
+        files = {name: self.locate(source).path for name, source in given.items()}
         for name, file in files.items():
-            if name not in parts:
-                raise FailedPreconditionError(f"it has no {name}: leave that setting out")
-            if not file.path.is_file():
+            if not file.is_file():
                 raise FailedPreconditionError(f"its {name} must be one .safetensors or .gguf file")
         return files
 
@@ -254,30 +285,37 @@ def _named_parts(index: Mapping[str, Any], family: Family, place: object) -> dic
     return kinds
 
 
-def _scaling_for(vae: Part, replaced: Source | None) -> dict[str, Any]:
-    """That of the VAE that it replaces, unless it has the same."""
-    file = replaced and replaced.fetched(with_weights=False) / "config.json"
-    if not (file and file.exists()):
+def _scaling_for(vae: Part, family: Family, stated: Mapping[str, Any] | None) -> dict[str, Any]:
+    """That of the VAE that it replaces, whose config is `stated`, unless it has the same."""
+    if stated is None:
         if vae.has_guessed_config:
             raise FailedPreconditionError(
                 "neither it nor its `vae` has a config.json for the VAE, which gives the scale of "
                 "its latents: add the model's own as vae/config.json"
             )
         return {}
-    stated, usual = folder.read_json(file), inspect.signature(AutoencoderKL).parameters
     if is_tiny(stated):
         return {}
-    scaling = {key: stated.get(key, usual[key].default) for key in LATENT_SCALING}
+    usual = inspect.signature(family.decoder.kind).parameters
+    scaling = {key: stated.get(key, usual[key].default) for key in LATENT_SCALING if key in usual}
     return (
         {} if all(vae.value.config.get(key) == each for key, each in scaling.items()) else scaling
     )
 
 
-def _where(inside: Source, kind: Any, file: SingleFile | None) -> Source:
+def _config_if_any(part: Source | None) -> dict[str, Any] | None:
+    is_there = part and (part.fetched(with_weights=False) / "config.json").exists()
+    return config_in(part) if part and is_there else None
+
+
+def _check_none_is_missing(file: SingleFile, configs: Source, parts: Collection[str]) -> None:
     """What a single file lacks, such as FLUX's text encoders, comes from beside its configs."""
-    if file and issubclass(kind, torch.nn.Module) and file.has(kind):
-        return file.converted(kind, inside)
-    return inside
+    for part in (name for name in (*TEXT_ENCODERS, "vae") if name in parts):
+        if not configs.part(part).repository and not _has_weights(configs, part):
+            raise FailedPreconditionError(
+                f"neither {file.path} nor the folder of its configs has weights for its {part}: "
+                f"set the model's `{part}` to that file"
+            )
 
 
 def _has_weights(found: Source, part: str) -> bool:

@@ -24,6 +24,7 @@ from warmkiln_service.pipeline.components.autoencoders import (
 )
 from warmkiln_service.pipeline.families.base import PRIOR, Family, Task
 from warmkiln_service.pipeline.families.generic import required
+from warmkiln_service.pipeline.layout import Recognition
 from warmkiln_service.pipeline.precisions import PrecisionRule
 from warmkiln_service.pipeline.prompts import PromptReader, shared_tokenizers
 from warmkiln_service.recipe import Precision
@@ -77,6 +78,7 @@ class Model:
             if family.chat
             else PromptReader(readers, self.parts | self.tokenizers, self.traits.prompt_tokens)
         )
+        self.recognition: Recognition | None = None  # if it came with no configs
         self.probed: dict[Precision, Any] = {}  # its blocks, which every planner asks for
         self.timesteps = functools.lru_cache(_REMEMBERED_SCHEDULES)(self._timesteps)
 

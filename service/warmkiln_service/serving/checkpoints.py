@@ -1,11 +1,14 @@
 """The models of `model_dir`. To be served, one is added to the settings' models."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from warmkiln.errors import NotFoundError
+from warmkiln_service.config import model_tree
+from warmkiln_service.config.model_tree import ModelTree
 from warmkiln_service.config.models import Entry, ModelSettings
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.models import folder
@@ -13,8 +16,6 @@ from warmkiln_service.models.named_files import NamedFiles, by_ending
 
 _ENDINGS = ".safetensors", ".sft", ".gguf", ".ckpt"
 _VAE_ENDINGS = ".vae.safetensors", ".vae.pt", ".vae.ckpt"  # AUTOMATIC1111's, beside a checkpoint
-# Inside those tools' own `models` folder, beside LoRAs and all else.
-_TOOLS_FOLDERS = "Stable-diffusion", "checkpoints"
 _INDEXES = folder.INDEX_FILE, folder.MODULAR_INDEX_FILE
 
 
@@ -26,15 +27,29 @@ class Checkpoints:
     """Listing them reads no file."""
 
     def __init__(self, root: Path | None) -> None:
-        inside = (root / each for each in _TOOLS_FOLDERS if root)
-        self._root = next(filter(Path.is_dir, inside), root)
-        self._files = NamedFiles(self._root, "model_dir", "model", self._naming)
+        tree = ModelTree.at(root)
+        self._transformers = tree.folders(model_tree.TRANSFORMERS) if tree else []
+        # AUTOMATIC1111's comes first.
+        own = tree.folders(model_tree.CHECKPOINTS)[::-1] if tree else []
+        first = own[0] if own else root
+        apart = (*model_tree.TRANSFORMERS, *model_tree.NO_MODELS) if tree and not own else ()
+        further = {each: partial(_naming, each, ()) for each in self._transformers}
+        naming = partial(_naming, first, apart)
+        self._files = NamedFiles(first, "model_dir", "model", naming, further)
         self._clock = itertools.count()
         self._used: dict[str, int] = {}
 
     def names(self) -> list[str]:
         self._files.refresh()
         return sorted(self._files.whole, key=str.casefold)
+
+    def default(self) -> str | None:
+        """The first whole checkpoint, or else the first transformer."""
+
+        def is_a_transformer(name: str) -> bool:
+            return any(map(self._files.whole[name].is_relative_to, self._transformers))
+
+        return min(self.names(), key=is_a_transformer, default=None)
 
     def find(self, name: str, others: Iterable[str] = ()) -> tuple[str, Entry]:
         """Its whole name, and its settings."""
@@ -51,22 +66,25 @@ class Checkpoints:
     def latest_first(self, names: Iterable[str]) -> list[str]:
         return sorted(names, key=lambda each: -self._used.get(each, -1))
 
-    def _naming(self, inner: Path) -> tuple[Path, int] | None:
-        """A diffusers folder is one model, unless it holds the configs of a file with its name."""
-        if inner.name in _INDEXES and inner.parent.name:
-            return inner.parent, len(_ENDINGS)
-        named = by_ending(_ENDINGS)(inner)
-        if not (named and self._root) or inner.name.lower().endswith(_VAE_ENDINGS):
-            return None
-        homes = (self._root / each for each in inner.parents[:-1])
-        return None if any((home / n).exists() for home in homes for n in _INDEXES) else named
+
+def _naming(root: Path | None, apart: Collection[str], inner: Path) -> tuple[Path, int] | None:
+    """A diffusers folder is one model, unless it holds the configs of a file with its name."""
+    if len(inner.parts) > 1 and inner.parts[0] in apart:
+        return None
+    if inner.name in _INDEXES and inner.parent.name:
+        return inner.parent, len(_ENDINGS)
+    named = by_ending(_ENDINGS)(inner)
+    if not (named and root) or inner.name.lower().endswith(_VAE_ENDINGS):
+        return None
+    homes = (root / each for each in inner.parents[:-1])
+    return None if any((home / n).exists() for home in homes for n in _INDEXES) else named
 
 
 def default_model(settings: Settings) -> str:
     """Of settings that have no checkpoint added."""
-    if not (names := list(settings.models) or Checkpoints(settings.model_dir).names()):
+    if not (name := next(iter(settings.models), None) or Checkpoints(settings.model_dir).default()):
         raise NotFoundError(f"model_dir has no {', '.join(_ENDINGS)} file, and no model is named")
-    return names[0]
+    return name
 
 
 def with_checkpoints(

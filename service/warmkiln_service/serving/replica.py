@@ -24,6 +24,7 @@ from warmkiln_service.engines.selection import select
 from warmkiln_service.engines.setup import open_engine_manager
 from warmkiln_service.memory.limits import free_memory, limits_for
 from warmkiln_service.memory.residency import Residency
+from warmkiln_service.models.shared_weights import SharedWeights
 from warmkiln_service.models.weight_store import WEIGHTS_FOLDER
 from warmkiln_service.pipeline.embeddings import EmbeddingCache
 from warmkiln_service.pipeline.previews import Previewer
@@ -83,10 +84,11 @@ async def open_replica(settings: Settings, telemetry: Telemetry) -> AsyncIterato
     async with AsyncExitStack() as stack:
         device_thread = stack.enter_context(closing(DeviceThread(threads, device)))
         scratch = stack.enter_context(closing(Scratch(settings.data_dir)))
+        shared_weights = SharedWeights()
 
         def load(chosen: Settings, begun: ModelRepository) -> ModelRepository:
             rules = precision_rules(select(chosen, device, fast), offered)
-            return load_repository(chosen, rules, device, limits, begun)
+            return load_repository(chosen, rules, device, limits, begun, shared_weights)
 
         begin = partial(ModelRepository.empty, copies=scratch.folder)
         repository = await asyncio.to_thread(begin, settings)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -25,9 +25,10 @@ from warmkiln_service.memory.limits import MemoryLimits
 from warmkiln_service.models.hub import Hub
 from warmkiln_service.models.lora.library import LoraLibrary
 from warmkiln_service.models.parts import Part
+from warmkiln_service.models.shared_weights import SharedWeights
 from warmkiln_service.models.textual_inversion import EmbeddingLibrary
 from warmkiln_service.models.unused_weights import beyond
-from warmkiln_service.models.weight_store import open_weight_store
+from warmkiln_service.models.weight_store import WeightStore, open_weight_store
 from warmkiln_service.pipeline.add_ons import AddOnLoader
 from warmkiln_service.pipeline.components.autoencoders import is_tiny
 from warmkiln_service.pipeline.fit import check_vae, passes
@@ -146,8 +147,15 @@ class ModelRepository:
         return [*self.vaes.loaded.values(), *self.controlnets.loaded.values(), *adapters]
 
 
-def hub_for(settings: Settings) -> Hub:
-    return Hub(settings.read_hub_token(), settings.offline)
+def loader_for(settings: Settings, weight_store: WeightStore, device: torch.device) -> Loader:
+    return Loader(
+        weight_store,
+        device,
+        Hub(settings.read_hub_token(), settings.offline),
+        offload_dir=settings.offload_dir,
+        model_dir=settings.model_dir,
+        tokenizer_dir=settings.tokenizer_dir,
+    )
 
 
 def load_repository(
@@ -156,15 +164,15 @@ def load_repository(
     device: torch.device,
     limits: MemoryLimits,
     repository: ModelRepository,
+    shared: SharedWeights,
 ) -> ModelRepository:
     """Adds to it all that `settings` name and it has not tried. What did not load is in the log."""
     known = repository.problems(())
     with open_weight_store(settings.data_dir) as weight_store:
         for_onnx = settings.backend_options.get(OnnxRuntimeBackend.name, {})
         options = OnnxRuntimeOptions.model_validate(for_onnx)
-        loader = Loader(
-            weight_store, device, hub_for(settings), options, limits, settings.offload_dir
-        )
+        loader = loader_for(settings, weight_store, device)
+        loader = replace(loader, onnx_options=options, limits=limits, shared=shared)
         add_ons = AddOnLoader(loader, settings.image_encoders)
 
         def model(name: str) -> Model:
@@ -197,5 +205,7 @@ def load_repository(
 def announce(*models: Model) -> None:
     for model in models:
         log.info("loaded the model %s (%s)", model.name, model.hash[:12])
+        if model.recognition:
+            log.info("model %s is %s", model.name, model.recognition)
         for warning in filter(None, [model.family.eager_reason, *model.placed_modules.warnings()]):
             log.warning("model %s: %s", model.name, warning)

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 RELOADED = (
     *("models", "model_dir", "loras", "lora_dir", "embedding_dir", "vaes", "controlnets"),
-    *("ip_adapters", "image_encoders", "warmup"),
+    *("ip_adapters", "image_encoders", "tokenizer_dir", "warmup"),
 )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from warmkiln_service.pipeline.families.base import Family
 from warmkiln_service.pipeline.families.generic import generic_family
+from warmkiln_service.pipeline.families.published import PublishedModel
 
 _FILES = (
     "stable_diffusion",
@@ -18,14 +19,11 @@ _FILES = (
     "krea2",
     "two_stage",
 )
-FAMILIES = MappingProxyType(
-    {
-        each.name: each
-        for file in _FILES
-        for each in vars(import_module(f"{__name__}.{file}")).values()
-        if isinstance(each, Family)
-    }
+_DECLARED = tuple(
+    each for file in _FILES for each in vars(import_module(f"{__name__}.{file}")).values()
 )
+FAMILIES = MappingProxyType({each.name: each for each in _DECLARED if isinstance(each, Family)})
+PUBLISHED_MODELS = tuple(each for each in _DECLARED if isinstance(each, PublishedModel))
 COMPONENT_NAMES = tuple(
     dict.fromkeys(each.name for family in FAMILIES.values() for each in family.components)
 )

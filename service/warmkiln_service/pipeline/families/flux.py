@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import diffusers
@@ -9,6 +10,9 @@ from torch import Tensor
 from transformers import CLIPTokenizer, T5Tokenizer
 
 from warmkiln_service.models.lora.aliases import QKV, Renamed, inside
+from warmkiln_service.models.sections import Section
+from warmkiln_service.pipeline.architectures import clips, text_encoders, tokenizers, vaes
+from warmkiln_service.pipeline.architectures.base import Architecture, Config, marked_by
 from warmkiln_service.pipeline.components import autoencoders, encoders, transformers
 from warmkiln_service.pipeline.families.base import (
     Defaults,
@@ -16,6 +20,13 @@ from warmkiln_service.pipeline.families.base import (
     Traits,
     channels_misfit,
     with_negative,
+)
+from warmkiln_service.pipeline.families.makers_names import renamed_by
+from warmkiln_service.pipeline.families.published import (
+    Flavor,
+    NeededEncoder,
+    PublishedModel,
+    flow_scheduler,
 )
 from warmkiln_service.pipeline.prompts import Encoded, PromptEncoder
 
@@ -143,4 +154,52 @@ FLUX_KONTEXT = replace(
         "max_area": shape.width * shape.height,
         "_auto_resize": task == "edit",
     },
+)
+
+
+def stack_sizes(transformer: Section) -> dict[str, Any]:
+    """FLUX.2 has these too."""
+    return {
+        "num_layers": transformer.count("transformer_blocks"),
+        "num_single_layers": transformer.count("single_transformer_blocks"),
+        "num_attention_heads": transformer.rows("x_embedder") // 128,
+        "joint_attention_dim": transformer.columns("context_embedder"),
+        "guidance_embeds": transformer.has(r"\w+\.guidance_embedder\."),
+    }
+
+
+def _config(transformer: Section) -> Config:
+    pooled = transformer.columns("time_text_embed.text_embedder.linear_1")
+    return stack_sizes(transformer) | {"pooled_projection_dim": pooled}
+
+
+SCHEDULER = flow_scheduler(shift=3.0, use_dynamic_shifting=True)
+DEV = PublishedModel(
+    "FLUX.1",
+    Architecture(
+        "FLUX.1 transformer",
+        diffusers.FluxTransformer2DModel,
+        marked_by(r"single_(transformer_)?blocks\.", r"vector_in\.|time_text_embed\.text_embedder"),
+        _config,
+        partial(renamed_by, _LORA_NAMES),  # diffusers' converter knows only one width
+    ),
+    (
+        Flavor("dev", FLUX, SCHEDULER, "dev|krea"),
+        Flavor("kontext", FLUX_KONTEXT, SCHEDULER, "kontext", refines=("dev",)),
+    ),
+    {
+        "text_encoder": NeededEncoder(
+            (clips.CLIP_L,), tokenizers.CLIP, "clip_l", lambda it: it["pooled_projection_dim"]
+        ),
+        "text_encoder_2": NeededEncoder(
+            (text_encoders.T5,), tokenizers.T5, "t5xxl_fp16", lambda it: it["joint_attention_dim"]
+        ),
+    },
+    vaes.FLUX_LATENTS,
+    applies=lambda config: config["guidance_embeds"],
+)
+SCHNELL = replace(
+    DEV,
+    flavors=(Flavor("schnell", FLUX, flow_scheduler(shift=1.0)),),
+    applies=lambda config: not config["guidance_embeds"],
 )

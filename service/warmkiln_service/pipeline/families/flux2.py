@@ -8,6 +8,13 @@ import diffusers
 from diffusers.pipelines.flux2.pipeline_flux2 import format_input
 
 from warmkiln_service.models.lora.aliases import Renamed
+from warmkiln_service.pipeline.architectures import text_encoders, tokenizers, vaes
+from warmkiln_service.pipeline.architectures.base import (
+    Architecture,
+    Config,
+    from_makers_names,
+    marked_by,
+)
 from warmkiln_service.pipeline.chat_prompts import ChatPrompt, chat_tokens, tokens_in
 from warmkiln_service.pipeline.components import autoencoders
 from warmkiln_service.pipeline.components.transformers import block_denoiser
@@ -19,6 +26,7 @@ from warmkiln_service.pipeline.families.base import (
     Traits,
     channels_misfit,
 )
+from warmkiln_service.pipeline.families.published import Flavor, NeededEncoder, PublishedModel
 
 _LATENT_SIDE, _PATCH, _TOKENS = 128, 2, 512
 _MOST_REFERENCES = 10
@@ -112,4 +120,58 @@ FLUX2_KLEIN = replace(
     traits=_klein_traits,
     conditions=_klein_conditions,
     checkpoint_options=("is_distilled",),
+)
+
+
+def _encoder_width(config: Config) -> int:
+    """It reads three layers of its encoder, side by side."""
+    return int(config["joint_attention_dim"]) // 3
+
+
+DEV = PublishedModel(
+    "FLUX.2",
+    Architecture(
+        "FLUX.2 transformer",
+        diffusers.Flux2Transformer2DModel,
+        marked_by(r"double_stream_modulation_img\."),
+        flux.stack_sizes,
+        from_makers_names(diffusers.Flux2Transformer2DModel, r"double_blocks\."),
+    ),
+    (Flavor("dev", FLUX2, flux.SCHEDULER),),
+    {
+        "text_encoder": NeededEncoder(
+            (text_encoders.MISTRAL,),
+            tokenizers.MISTRAL,
+            "mistral_3_small_flux2_bf16",
+            _encoder_width,
+            layers=30,
+        )
+    },
+    vaes.FLUX2_LATENTS,
+    applies=lambda config: config["guidance_embeds"],
+)
+KLEIN = replace(
+    DEV,
+    name="FLUX.2 klein",
+    flavors=(
+        Flavor(
+            "distilled",
+            FLUX2_KLEIN,
+            flux.SCHEDULER,
+            r"^(flux 2 )?klein( [49] b)?$|(?<!un )(?<!de )(?<!non )distilled",
+            distilled=True,
+            options={"is_distilled": True},
+        ),
+        Flavor("base", FLUX2_KLEIN, flux.SCHEDULER, "base", options={"is_distilled": False}),
+    ),
+    encoders={
+        "text_encoder": NeededEncoder(
+            (text_encoders.QWEN3,),
+            tokenizers.QWEN3,
+            "qwen_3_4b, or qwen_3_8b for the 9B",
+            _encoder_width,
+            layers=28,
+        )
+    },
+    applies=lambda config: not config["guidance_embeds"],
 )

@@ -7,12 +7,26 @@ from typing import Any
 import diffusers
 
 from warmkiln_service.models.lora.aliases import Renamed
+from warmkiln_service.models.sections import Section
+from warmkiln_service.pipeline.architectures import text_encoders, tokenizers, vaes
+from warmkiln_service.pipeline.architectures.base import (
+    Architecture,
+    Config,
+    from_makers_names,
+    marked_by,
+)
 from warmkiln_service.pipeline.chat_prompts import ChatPrompt, tokens_in
 from warmkiln_service.pipeline.components import autoencoders
 from warmkiln_service.pipeline.components.transformers import block_denoiser
 from warmkiln_service.pipeline.families.base import Defaults, Family, Traits, as_texts
+from warmkiln_service.pipeline.families.published import (
+    Flavor,
+    NeededEncoder,
+    PublishedModel,
+    flow_scheduler,
+)
 
-_SIDE, _TOKENS = 1024, 512
+_SIDE, _TOKENS, _HEAD_WIDTH = 1024, 512, 128
 
 
 def _traits(parts: Mapping[str, Any], options: Mapping[str, Any]) -> Traits:
@@ -67,4 +81,57 @@ KREA2 = Family(
         Renamed("txtfusion.refiner_blocks.*", "text_fusion.refiner_blocks.*", _IN_BLOCKS),
     ),
     needs_range=True,
+)
+
+
+def _config(transformer: Section) -> Config:
+    block, text = "transformer_blocks.0", "text_fusion.layerwise_blocks.0"
+    return {
+        "num_layers": transformer.count("transformer_blocks"),
+        "num_attention_heads": transformer.rows(f"{block}.attn.to_q") // _HEAD_WIDTH,
+        "num_key_value_heads": transformer.rows(f"{block}.attn.to_k") // _HEAD_WIDTH,
+        "intermediate_size": transformer.rows(f"{block}.ff.up"),
+        "text_hidden_dim": transformer.columns(f"{text}.attn.to_q"),
+        "text_num_attention_heads": transformer.rows(f"{text}.attn.to_q") // _HEAD_WIDTH,
+        "text_num_key_value_heads": transformer.rows(f"{text}.attn.to_k") // _HEAD_WIDTH,
+        "text_intermediate_size": transformer.rows(f"{text}.ff.up"),
+        "num_layerwise_text_blocks": transformer.count("text_fusion.layerwise_blocks"),
+        "num_refiner_text_blocks": transformer.count("text_fusion.refiner_blocks"),
+    }
+
+
+_SCHEDULER = flow_scheduler(use_dynamic_shifting=True, max_image_seq_len=6400)
+_OPTIONS = {"text_encoder_select_layers": list(range(2, 36, 3)), "patch_size": 2}
+
+PUBLISHED = PublishedModel(
+    "Krea 2",
+    Architecture(
+        "Krea 2 transformer",
+        diffusers.Krea2Transformer2DModel,
+        marked_by(r"(txtfusion|text_fusion)\.projector\."),
+        _config,
+        from_makers_names(diffusers.Krea2Transformer2DModel, r"txtfusion\."),
+        inert=r"last\.(up|down)\.weight",  # its makers never read them
+    ),
+    (
+        Flavor(
+            "turbo",
+            KREA2,
+            _SCHEDULER,
+            "turbo",
+            distilled=True,
+            options=_OPTIONS | {"is_distilled": True},
+        ),
+        Flavor("raw", KREA2, _SCHEDULER, "raw|base", options=_OPTIONS | {"is_distilled": False}),
+    ),
+    {
+        "text_encoder": NeededEncoder(
+            (text_encoders.QWEN3_VL, text_encoders.QWEN3_VL_TEXT),
+            tokenizers.QWEN3_VL,
+            "qwen3vl_4b_fp8_scaled",
+            lambda config: config["text_hidden_dim"],
+            layers=36,
+        )
+    },
+    vaes.QWEN_IMAGE_LATENTS,
 )

@@ -8,6 +8,14 @@ from typing import Any
 import diffusers
 
 from warmkiln_service.models.lora.aliases import Renamed
+from warmkiln_service.models.sections import Section
+from warmkiln_service.pipeline.architectures import text_encoders, tokenizers, vaes
+from warmkiln_service.pipeline.architectures.base import (
+    Architecture,
+    Config,
+    from_makers_names,
+    marked_by,
+)
 from warmkiln_service.pipeline.chat_prompts import ChatPrompt, tokens_in
 from warmkiln_service.pipeline.components import autoencoders
 from warmkiln_service.pipeline.components.transformers import block_denoiser
@@ -19,6 +27,12 @@ from warmkiln_service.pipeline.families.base import (
     Traits,
     as_texts,
     channels_misfit,
+)
+from warmkiln_service.pipeline.families.published import (
+    Flavor,
+    NeededEncoder,
+    PublishedModel,
+    flow_scheduler,
 )
 
 _SIDE, _PATCH, _TOKENS = 1024, 2, 512
@@ -100,4 +114,84 @@ QWEN_IMAGE_21 = replace(
     misfit=channels_misfit(1),
     checkpoint_options=("sample_sigmas",),
     lora_names=(Renamed(_MLP, _MLP, {"gate_up": ("gate_layer", "proj")}),),
+)
+
+
+def _config(text_width: str, text_layer: str, transformer: Section) -> Config:
+    return {
+        "num_layers": transformer.count("transformer_blocks"),
+        "num_attention_heads": transformer.rows("img_in") // 128,
+        text_width: transformer.columns(text_layer),
+    }
+
+
+_SCHEDULER = flow_scheduler(
+    use_dynamic_shifting=True, max_shift=0.9, max_image_seq_len=8192, shift_terminal=0.02
+)
+_ZERO_TIME, _ZERO_TIME_MARKER = {"zero_cond_t": True}, "__index_timestep_zero__"
+_TURBO_SIGMAS = [1.0, 0.978453, 0.95418, 0.926626, 0.89508, 0.845148, 0.704534, 0.414568]
+
+PUBLISHED = PublishedModel(
+    "Qwen-Image",
+    Architecture(
+        "Qwen-Image transformer",
+        diffusers.QwenImageTransformer2DModel,
+        marked_by(r"txt_norm\.weight", r"transformer_blocks\.0\.img_mod\."),
+        partial(_config, "joint_attention_dim", "txt_in"),
+        markers={_ZERO_TIME_MARKER: _ZERO_TIME},
+    ),
+    (
+        Flavor("base", QWEN_IMAGE, _SCHEDULER, r"^qwen image( lightning\b.*)?$|2512"),
+        Flavor("edit", QWEN_IMAGE_EDIT, _SCHEDULER, r"^qwen image edit$"),
+        Flavor("edit-2509", QWEN_IMAGE_EDIT_PLUS, _SCHEDULER, "2509", refines=("edit",)),
+        Flavor(
+            "edit-2511",
+            QWEN_IMAGE_EDIT_PLUS,
+            _SCHEDULER,
+            "2511",
+            marker=_ZERO_TIME_MARKER,
+            refines=("edit",),
+            denoiser=_ZERO_TIME,
+        ),
+    ),
+    {
+        "text_encoder": NeededEncoder(
+            (text_encoders.QWEN25_VL, text_encoders.QWEN25_VL_TEXT),
+            tokenizers.QWEN25_VL,
+            "qwen_2.5_vl_7b_fp8_scaled",
+            lambda config: config["joint_attention_dim"],
+        )
+    },
+    vaes.QWEN_IMAGE_LATENTS,
+    distilled_words="lightning|rapid",
+)
+PUBLISHED_21 = PublishedModel(
+    "Qwen-Image 2.1",
+    Architecture(
+        "Qwen-Image 2.1 transformer",
+        diffusers.QwenImage21Transformer2DModel,
+        marked_by(r"txt_in\.text_norm\.", r"modulation\.1\."),
+        partial(_config, "context_in_dim", "txt_in.in_layer"),
+        from_makers_names(diffusers.QwenImage21Transformer2DModel, r".*\.gate_up\."),
+    ),
+    (
+        Flavor("base", QWEN_IMAGE_21, _SCHEDULER, r"^qwen image (2 1|21)$|base"),
+        Flavor(
+            "turbo",
+            QWEN_IMAGE_21,
+            flow_scheduler(max_shift=0.9, max_image_seq_len=8192),
+            "turbo",
+            distilled=True,
+            options={"sample_sigmas": _TURBO_SIGMAS},
+        ),
+    ),
+    {
+        "text_encoder": NeededEncoder(
+            (text_encoders.QWEN3_VL,),
+            tokenizers.QWEN3_VL,
+            "qwen3vl_8b_int8_convrot",
+            lambda config: config["context_in_dim"],
+        )
+    },
+    vaes.QWEN_IMAGE_21_LATENTS,
 )

@@ -1,6 +1,8 @@
 """Stable Diffusion 3 and 3.5."""
 
+import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import diffusers
@@ -9,6 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import CLIPTokenizer, T5Tokenizer
 
+from warmkiln_service.models.sections import Section
+from warmkiln_service.pipeline.architectures import clips, text_encoders, tokenizers, vaes
+from warmkiln_service.pipeline.architectures.base import (
+    Architecture,
+    Config,
+    from_makers_names,
+    marked_by,
+)
 from warmkiln_service.pipeline.components import autoencoders, encoders, transformers
 from warmkiln_service.pipeline.families.base import (
     Defaults,
@@ -17,6 +27,12 @@ from warmkiln_service.pipeline.families.base import (
     Traits,
     channels_misfit,
     with_negative,
+)
+from warmkiln_service.pipeline.families.published import (
+    Flavor,
+    NeededEncoder,
+    PublishedModel,
+    flow_scheduler,
 )
 from warmkiln_service.pipeline.prompts import Encoded, PromptEncoder
 
@@ -78,4 +94,57 @@ SD3 = Family(
     misfit=channels_misfit(1),
     conditions=_sd3_conditions,
     needs_range=True,
+)
+
+
+def _config(transformer: Section) -> Config:
+    blocks, width = transformer.count("transformer_blocks"), transformer.rows("context_embedder")
+    dual = [at for at in range(blocks) if transformer.has(rf"transformer_blocks\.{at}\.attn2\.")]
+    return {
+        "num_layers": blocks,
+        "num_attention_heads": width // 64,
+        "caption_projection_dim": width,
+        "joint_attention_dim": transformer.columns("context_embedder"),
+        "pooled_projection_dim": transformer.columns("time_text_embed.text_embedder.linear_1"),
+        "pos_embed_max_size": math.isqrt(transformer.shape("pos_embed.pos_embed")[-2]),
+        "dual_attention_layers": dual,
+        "qk_norm": "rms_norm" if transformer.has(r".*\.norm_q\.") else None,
+    }
+
+
+def _is_large(config: Config) -> bool:
+    return bool(config["qk_norm"] and not config["dual_attention_layers"])
+
+
+_SCHEDULER = flow_scheduler(shift=3.0)
+
+LARGE = PublishedModel(
+    "SD3.5 Large",
+    Architecture(
+        "SD3 transformer",
+        diffusers.SD3Transformer2DModel,
+        marked_by(r"joint_blocks\.|pos_embed\.pos_embed", r"context_embedder\."),
+        _config,
+        from_makers_names(diffusers.SD3Transformer2DModel, r"joint_blocks\."),
+    ),
+    (
+        Flavor("base", SD3, _SCHEDULER, r"^(sd|stable diffusion) (3 5|35) large$|base"),
+        Flavor("turbo", SD3, _SCHEDULER, "turbo", refines=("base",), distilled=True),
+    ),
+    {
+        "text_encoder": NeededEncoder((clips.CLIP_L,), tokenizers.CLIP, "clip_l"),
+        "text_encoder_2": NeededEncoder((clips.CLIP_G,), tokenizers.OPEN_CLIP, "clip_g"),
+        "text_encoder_3": NeededEncoder(
+            (text_encoders.T5,),
+            tokenizers.T5,
+            "t5xxl_fp16",
+            lambda it: it["joint_attention_dim"],
+            is_optional=True,  # it was trained to draw without it too
+        ),
+    },
+    vaes.SD3_LATENTS,
+    applies=_is_large,
+)
+MEDIUM = replace(
+    LARGE, name="SD3 Medium", applies=lambda config: not _is_large(config), usual_flavor="base"
 )

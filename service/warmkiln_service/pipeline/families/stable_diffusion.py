@@ -13,8 +13,12 @@ from torch import Tensor
 from transformers import CLIPImageProcessorPil, CLIPTokenizer
 
 from warmkiln_service.pipeline import schedulers
+from warmkiln_service.pipeline.architectures import clips, tokenizers, vaes
+from warmkiln_service.pipeline.architectures.base import Config
+from warmkiln_service.pipeline.architectures.unets import UNET
 from warmkiln_service.pipeline.components import adapters, autoencoders, encoders, unets
 from warmkiln_service.pipeline.families.base import Defaults, Family, Task, Traits, with_negative
+from warmkiln_service.pipeline.families.published import Flavor, NeededEncoder, PublishedModel
 from warmkiln_service.pipeline.prompts import Encoded, PromptEncoder
 
 _PIPELINE_SIZE_MULTIPLE = 8  # diffusers insists on it, whatever the VAE
@@ -140,4 +144,116 @@ STABLE_DIFFUSION_XL = replace(
     conditions=lambda context: with_negative(context, _embed_xl),
     fixed_options={"add_watermarker": False},
     checkpoint_options=("force_zeros_for_empty_prompt", "requires_aesthetics_score"),
+)
+
+
+def _scheduler(name: str, **settings: Any) -> Config:
+    betas = {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012}
+    return {"_class_name": name, "steps_offset": 1, **betas, **settings}
+
+
+def _generation(config: Config) -> str:
+    if config.get("addition_embed_type"):
+        return "xl" if len(config["block_out_channels"]) == 3 else "refiner"
+    return "2" if config.get("use_linear_projection") else "1"
+
+
+def _text_width(config: Config) -> int:
+    return int(config["cross_attention_dim"])
+
+
+_UNCLIPPED = {"clip_sample": False, "set_alpha_to_one": False}
+_PNDM = _scheduler("PNDMScheduler", skip_prk_steps=True, **_UNCLIPPED)
+_EULER = _scheduler("EulerDiscreteScheduler", timestep_spacing="leading")
+_TURBO = _scheduler("EulerAncestralDiscreteScheduler", timestep_spacing="trailing")
+_AT_512, _AT_1024 = {"sample_size": 64}, {"sample_size": 128}
+_XL_OPTIONS = {"force_zeros_for_empty_prompt": True}
+_OPEN_CLIP_G = NeededEncoder((clips.CLIP_G,), tokenizers.OPEN_CLIP, "clip_g")
+_PLAYGROUND_LATENTS = {
+    "scaling_factor": 0.5,
+    "latents_mean": [-1.6574, 1.886, -1.383, 2.5155],
+    "latents_std": [8.4927, 5.9022, 6.5498, 5.2299],
+}
+
+SD1 = PublishedModel(
+    "Stable Diffusion 1.x",
+    UNET,
+    (Flavor("base", STABLE_DIFFUSION, _PNDM, denoiser=_AT_512),),
+    {"text_encoder": NeededEncoder((clips.CLIP_L,), tokenizers.SD1_CLIP, "clip_l", _text_width)},
+    vaes.SD_LATENTS,
+    applies=lambda config: _generation(config) == "1",
+)
+SD2 = PublishedModel(
+    "Stable Diffusion 2.x",
+    UNET,
+    (
+        Flavor(
+            "768",
+            STABLE_DIFFUSION,
+            _scheduler("DDIMScheduler", prediction_type="v_prediction", **_UNCLIPPED),
+            "768",
+            denoiser={"sample_size": 96, "upcast_attention": True},
+        ),
+        Flavor("base", STABLE_DIFFUSION, _PNDM, "512|base", denoiser=_AT_512),
+        Flavor(
+            "turbo",
+            STABLE_DIFFUSION,
+            _scheduler("EulerDiscreteScheduler", timestep_spacing="trailing"),
+            "turbo",
+            distilled=True,
+            denoiser=_AT_512,
+        ),
+    ),
+    {"text_encoder": NeededEncoder((clips.CLIP_H,), tokenizers.OPEN_CLIP, "clip_h", _text_width)},
+    vaes.SD_LATENTS,
+    applies=lambda config: _generation(config) == "2",
+)
+SDXL = PublishedModel(
+    "SDXL",
+    UNET,
+    (
+        Flavor("base", STABLE_DIFFUSION_XL, _EULER, options=_XL_OPTIONS, denoiser=_AT_1024),
+        Flavor(
+            "turbo",
+            STABLE_DIFFUSION_XL,
+            _TURBO,
+            "^sd ?xl turbo( 1 0)?$",
+            distilled=True,
+            options=_XL_OPTIONS,
+            denoiser=_AT_512,
+        ),
+        Flavor(
+            "playground",
+            STABLE_DIFFUSION_XL,
+            {"_class_name": "EDMDPMSolverMultistepScheduler"},
+            marker="edm_mean",
+            options=_XL_OPTIONS,
+            denoiser=_AT_1024,
+            vae=_PLAYGROUND_LATENTS,
+        ),
+    ),
+    {
+        "text_encoder": NeededEncoder((clips.CLIP_L,), tokenizers.CLIP, "clip_l"),
+        "text_encoder_2": _OPEN_CLIP_G,
+    },
+    vaes.SDXL_LATENTS,
+    applies=lambda config: _generation(config) == "xl",
+    usual_flavor="base",
+    distilled_words="turbo|lightning",
+)
+SDXL_REFINER = PublishedModel(
+    "SDXL's refiner",
+    UNET,
+    (
+        Flavor(
+            "refiner",
+            STABLE_DIFFUSION_XL,
+            _EULER,
+            options={"force_zeros_for_empty_prompt": False, "requires_aesthetics_score": True},
+            denoiser=_AT_1024,
+        ),
+    ),
+    {"text_encoder_2": replace(_OPEN_CLIP_G, width=_text_width)},
+    vaes.SDXL_LATENTS,
+    applies=lambda config: _generation(config) == "refiner",
 )

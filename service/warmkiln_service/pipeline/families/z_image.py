@@ -10,6 +10,14 @@ from torch import Tensor
 
 from warmkiln_service.backends.base import Tensors
 from warmkiln_service.models.lora.aliases import QKV, Renamed
+from warmkiln_service.models.sections import Section
+from warmkiln_service.pipeline.architectures import text_encoders, tokenizers, vaes
+from warmkiln_service.pipeline.architectures.base import (
+    Architecture,
+    Config,
+    from_makers_names,
+    marked_by,
+)
 from warmkiln_service.pipeline.chat_prompts import ChatPrompt, chat_tokens
 from warmkiln_service.pipeline.components import autoencoders, blank_like
 from warmkiln_service.pipeline.components.transformers import block_denoiser
@@ -19,6 +27,12 @@ from warmkiln_service.pipeline.families.base import (
     Traits,
     as_texts,
     channels_misfit,
+)
+from warmkiln_service.pipeline.families.published import (
+    Flavor,
+    NeededEncoder,
+    PublishedModel,
+    flow_scheduler,
 )
 
 _SIDE, _PATCH, _TOKENS = 1024, 2, 512
@@ -83,4 +97,40 @@ Z_IMAGE = Family(
         ),
     ),
     needs_range=True,
+)
+
+
+def _config(transformer: Section) -> Config:
+    width = transformer.rows("cap_embedder.1")
+    return {
+        "dim": width,
+        "n_heads": width // 128,
+        "n_kv_heads": width // 128,
+        "n_layers": transformer.count("layers"),
+        "n_refiner_layers": transformer.count("noise_refiner"),
+        "cap_feat_dim": transformer.columns("cap_embedder.1"),
+        "axes_lens": [1536, 512, 512],
+    }
+
+
+PUBLISHED = PublishedModel(
+    "Z-Image",
+    Architecture(
+        "Z-Image transformer",
+        diffusers.ZImageTransformer2DModel,
+        marked_by("cap_pad_token", r"noise_refiner\."),
+        _config,
+        from_makers_names(diffusers.ZImageTransformer2DModel, r"x_embedder\.|.*\.qkv\."),
+        inert=r"norm_final\.weight",  # its makers never read it
+    ),
+    (
+        Flavor("turbo", Z_IMAGE, flow_scheduler(shift=3.0), "(?<!de )turbo|zit", distilled=True),
+        Flavor("base", Z_IMAGE, flow_scheduler(shift=6.0), "^z ?image$|base"),
+    ),
+    {
+        "text_encoder": NeededEncoder(
+            (text_encoders.QWEN3,), tokenizers.QWEN3, "qwen_3_4b", lambda it: it["cap_feat_dim"]
+        )
+    },
+    vaes.FLUX_LATENTS,
 )
