@@ -18,7 +18,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from warmkiln.affinity import affinity_of
 from warmkiln.cli import arguments, features
-from warmkiln.errors import InvalidArgumentError, WarmkilnError, to_status
+from warmkiln.errors import FailedPreconditionError, InvalidArgumentError, WarmkilnError, to_status
 from warmkiln.transport import INFERENCE_SERVICE
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_cache.hosting.settings import Size
@@ -26,7 +26,8 @@ from warmkiln_service.config.memory import Amount
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.config.warmup import Warmups
 from warmkiln_service.gateway.server import application
-from warmkiln_service.models import mapped, tensor_files
+from warmkiln_service.models import mapped, packed_tensors, tensor_files
+from warmkiln_service.models.quantized.descriptors import HEADER_KEY
 from warmkiln_service.pipeline import prompt_syntax
 from warmkiln_service.rpc import loras, wire
 
@@ -84,6 +85,19 @@ def tensor_headers(data):
             torch.empty(shape, dtype=dtype, device="meta")
         contents = tensor_files.parse(file, "it")
         assert all(isinstance(each, str) for each in contents.metadata.values())
+
+
+def quantisation_descriptors(data):
+    """The first byte chooses the tensors that it describes, and H puts it in the header."""
+    name, tensors = _QUANTISED.get(data[:1], _QUANTISED[b"I"])
+    metadata = {HEADER_KEY: data[1:].decode(errors="replace")} if data[:1] == b"H" else None
+    own = {} if metadata else {name: torch.tensor(list(data[1:]), dtype=torch.uint8)}
+    found = {f"a.{n}": mapped.Stored.of(each) for n, each in (tensors | own).items()}
+    with suppress(FailedPreconditionError):
+        (weight,) = packed_tensors.joined(found, "it", metadata).values()
+        assert weight.read().shape == weight.shape
+        saved = dict(packed_tensors.pieces("a.weight", weight))
+        assert torch.equal(packed_tensors.joined(saved, "it")["a.weight"].read(), weight.read())
 
 
 class _Upstream:
@@ -151,6 +165,14 @@ _OPTIONS = {"prompt": "a", "n": 2, "size": "64x64", "seed": 1, "hires": 1.5, "st
 _OPTIONS |= {"model": "dall-e-3", "miss_policy": "wait", "refiner": "r", "guidance_scale": 7.5}
 _EXAMPLE = {"prompt": "é", "loras": [{"name": "a", "scale": 1}], "hires": {"scale": 2}, "seed": 3}
 _FILE = safetensors.torch.save({"a.weight": torch.ones(2, 2), "b": torch.ones(())}, {"k": "v"})
+_CODES = torch.arange(64, dtype=torch.int8).view(2, 32)
+_GROUP_SCALES = {"weight_s_rel": torch.full((2, 4), 60).byte(), "weight_s_channel": torch.ones(2)}
+_NF4_SCALES = {"weight.absmax": torch.ones(2), "weight.quant_map": torch.ones(16)}
+_QUANTISED = {
+    b"I": ("comfy_quant", {"weight": _CODES, "weight_scale": torch.ones(2, 1)}),
+    b"G": ("comfy_quant", {"weight": _CODES, **_GROUP_SCALES}),
+    b"N": ("weight.quant_state.bitsandbytes__nf4", {"weight": _CODES.byte(), **_NF4_SCALES}),
+}
 EXAMPLES = {
     prompt_tags: [b"a <lora:ink:0.8> b <LORA: oil :1e-1:-.5>, <lyco:x> <lora:y>"],
     prompt_weights: [
@@ -164,6 +186,12 @@ EXAMPLES = {
         rb'{"requests": {"hires": {"\udcff": 1}, "miss_policy": "\udcff", "vae": "\udcff"}}',
     ],
     tensor_headers: [b"F" + _FILE, _FILE[8:-20].rstrip()],
+    quantisation_descriptors: [
+        b'I{"format": "int8_tensorwise", "params": {"convrot": true, "convrot_groupsize": 16}}',
+        b'H{"format_version": "1.0", "layers": {"a": {"full_precision_matrix_mult": true}}}',
+        b'G{"format": "asym_w4a8_int8", "group_size": 16, "convrot_groupsize": 4}',
+        b'N{"quant_type": "nf4", "blocksize": 64, "dtype": "float16", "shape": [4, 32]}',
+    ],
     gateway_bodies: [
         b"G" + json.dumps(_OPTIONS | {"skip_defaults": ["clip_skip"]}).encode(),
         _form(image="x", mask="y", mask_reading="white", skip_defaults="a,b", **_OPTIONS),

@@ -1,4 +1,4 @@
-"""Files in fp8 and in GGUF, with what their tensors mean by the formats' own definitions."""
+"""Quantised files, with what their tensors mean by the formats' own definitions."""
 
 import gguf
 import numpy as np
@@ -6,17 +6,24 @@ import torch
 from diffusers.loaders.single_file_utils import convert_flux2_transformer_checkpoint_to_diffusers
 from safetensors.torch import save_file
 
+from tests.support import bnb_files, comfy_files
 from tests.support.makers_names import as_its_makers_save_it
 from tests.support.zoo import seeded
 
 FP8_FORMATS = "fp8", "fp8-e5m2", "scaled", "scaled-by-row"
 GGUF_FORMATS = "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K"
+GGUF_FORMATS += "Q2_K", "Q3_K", "IQ4_NL", "IQ4_XS"
+ALL_FORMATS = *FP8_FORMATS, *GGUF_FORMATS, *comfy_files.FORMS, *bnb_files.FORMS
 # The gguf package cannot make these, so their bytes are noise. Here is where their scales are, and
 # the values that give weights of about one in size.
 _K_SCALES = {
     "Q4_K": (0, [1 / 200, 1 / 27]),
     "Q5_K": (0, [1 / 400, 1 / 26]),
     "Q6_K": (208, [1 / 1400]),
+    "Q2_K": (80, [1 / 14, 1 / 9]),
+    "Q3_K": (108, [1 / 43]),
+    "IQ4_NL": (0, [1 / 68]),
+    "IQ4_XS": (0, [1 / 1250]),
 }
 
 
@@ -37,6 +44,10 @@ def write(tensors, form, path, architecture="flux", name_for=lambda name: name):
     """Gives the tensors that the file means."""
     if form in FP8_FORMATS:
         return _write_fp8(tensors, form, path)
+    if form in comfy_files.FORMS:
+        return comfy_files.write(tensors, form, path)
+    if form in bnb_files.FORMS:
+        return bnb_files.write(tensors, form, path)
     writer, meant, kind = gguf.GGUFWriter(path, architecture), {}, gguf.GGMLQuantizationType[form]
     for name, each in tensors.items():
         if each.ndim == 2 and each.shape[1] % gguf.GGML_QUANT_SIZES[kind][0] == 0:

@@ -25,8 +25,10 @@ _OF_EVERY_PLAN = (
     "models/fp8.py",
     "models/gguf_types.py",
     "models/packed_layers.py",
-    "models/packed_tensors.py",
     "models/precision.py",
+    "models/quantized/bits.py",
+    "models/quantized/convrot.py",
+    "models/quantized/formats.py",
     "engines/build/worker.py",
 )
 _OF_BLOCK_PLANS = "backends/blocks", "pipeline/block_probe.py", "models/lora/factors.py"

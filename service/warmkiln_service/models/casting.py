@@ -45,7 +45,7 @@ def narrowed(weights: Weights, storage: Storage, offload_dir: Path) -> Weights:
 
 
 def narrow_names(weights: Weights) -> set[str]:
-    """What its file has scaled or in a GGUF type is narrow already."""
+    """What its file has quantised is narrow already."""
     module = weights.meta_module
     own = (each for name in _OWN_PATTERNS for each in getattr(module, name, None) or ())
     skipped = re.compile("|".join([*DEFAULT_SKIP_MODULES_PATTERN, *own]))

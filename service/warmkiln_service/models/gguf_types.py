@@ -10,6 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from warmkiln_service.models.quantized.bits import looked_up
+
+_IQ4_LEVELS = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
+
 
 class GgufType(NamedTuple):
     values: int  # in a block
@@ -50,6 +54,30 @@ def _in_eight_groups(blocks: Tensor, values: Tensor) -> Tensor:
     return values.reshape(-1, 8, 32) * scale[..., None] - least[..., None]
 
 
+def _q2_k(blocks: Tensor) -> Tensor:
+    scale, least = (
+        (blocks[:, :16] & 15) * _half(blocks, 80),
+        (blocks[:, :16] >> 4) * _half(blocks, 82),
+    )
+    values = _fields(blocks[:, 16:80], 2, 32)
+    return values.reshape(-1, 16, 16) * scale[..., None] - least[..., None]
+
+
+def _q3_k(blocks: Tensor) -> Tensor:
+    values = _fields(blocks[:, 32:96], 2, 32) | _fields(blocks[:, :32], 1, 32) << 2
+    scales = _fields(blocks[:, 96:104], 4, 8) | _fields(blocks[:, 104:108], 2, 4) << 4
+    return (values - 4).reshape(-1, 16, 16) * ((scales - 32) * _half(blocks, 108))[..., None]
+
+
+def _iq4(packed: Tensor) -> Tensor:
+    return looked_up(_IQ4_LEVELS, _fields(packed, 4, 16))
+
+
+def _iq4_xs(blocks: Tensor) -> Tensor:
+    scales = _fields(blocks[:, 4:8], 4, 1) | _fields(blocks[:, 2:4], 2, 1) << 4
+    return _iq4(blocks[:, 8:]).reshape(-1, 8, 32) * ((scales - 32) * _half(blocks, 0))[..., None]
+
+
 def _q5_k(blocks: Tensor) -> Tensor:
     values = _fields(blocks[:, 48:], 4, 32) | _fields(blocks[:, 16:48], 1, 32) << 4
     return _in_eight_groups(blocks, values)
@@ -70,8 +98,12 @@ GGUF_TYPES: Mapping[str, GgufType] = MappingProxyType(
         "Q5_1": GgufType(
             32, 24, lambda b: _half(b, 0) * _five_bits(b[:, 4:8], b[:, 8:]) + _half(b, 2)
         ),
+        "Q2_K": GgufType(256, 84, _q2_k),
+        "Q3_K": GgufType(256, 110, _q3_k),
         "Q4_K": GgufType(256, 144, lambda b: _in_eight_groups(b, _fields(b[:, 16:], 4, 32))),
         "Q5_K": GgufType(256, 176, _q5_k),
         "Q6_K": GgufType(256, 210, _q6_k),
+        "IQ4_NL": GgufType(32, 18, lambda b: _half(b, 0) * _iq4(b[:, 2:])),
+        "IQ4_XS": GgufType(256, 136, _iq4_xs),
     }
 )

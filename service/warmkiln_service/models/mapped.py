@@ -30,6 +30,7 @@ FILE_TYPES: Mapping[str, torch.dtype] = MappingProxyType(
         "BF16": torch.bfloat16,
         "F8_E4M3": torch.float8_e4m3fn,
         "F8_E5M2": torch.float8_e5m2,
+        "F8_E8M0": torch.float8_e8m0fnu,
         "I64": torch.int64,
         "I32": torch.int32,
         "I16": torch.int16,
@@ -73,9 +74,19 @@ class MappedFile:
 
 
 class Packed(NamedTuple):
-    kind: str  # a type of GGUF's or of torch's
+    """Each of its tensors has the weight's rows."""
+
+    kind: str  # one of `FORMATS`
     values: "Stored"
     scales: "Stored | None" = None  # for each row
+    block_scales: "Stored | None" = None
+    levels: "Stored | None" = None  # what the codes stand for
+    group: int = 0  # the size of ConvRot's groups, if it has that
+    full_precision: bool = False  # its file says that it must not be multiplied narrow
+
+    @property
+    def beside(self) -> tuple["Stored | None", ...]:
+        return self.scales, self.block_scales, self.levels
 
 
 @dataclass(frozen=True)

@@ -7,17 +7,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from warmkiln_service.models.gguf_types import GGUF_TYPES
 from warmkiln_service.models.module_copies import copied
-from warmkiln_service.models.packed_tensors import widened
+from warmkiln_service.models.quantized.convrot import turned
+from warmkiln_service.models.quantized.formats import FORMATS, LEVELS, widened
 
 VALUES, SCALES = "packed", "packed_scales"
+BLOCK_SCALES, LEVEL_TABLE = "packed_block_scales", "packed_levels"
 FP8_SCALES = "packed_fp8_scales"  # by this name, a graph shows which layers to multiply in fp8
 
 
 class Packing(NamedTuple):
-    kind: str  # a type of GGUF's or of torch's
+    kind: str  # one of `FORMATS`
     scales: str = ""  # the name of the parameter, if it has one
+    blocks: int = 0  # in a row, if they have scales of their own
+    group: int = 0  # the size of ConvRot's groups, if it has that
+    full_precision: bool = False  # its file says that it must not be multiplied narrow
 
 
 class PackedLayer(nn.Module):
@@ -29,15 +33,23 @@ class PackedLayer(nn.Module):
     change: Callable[[Tensor], Tensor] | None = None  # LoRAs, to merge into the widened weight
 
     def widened(self, select: Callable[[Tensor], Tensor] = lambda rows: rows) -> Tensor:
-        kind, name = self.packing
-        scales = select(getattr(self, name)) if name else None
-        wide = widened(kind, select(getattr(self, VALUES)), scales)
+        wide = turned(self._as_stored(select), self.packing.group)
         return (self.change(wide) if self.change else wide).to(self.weight.dtype)
+
+    def _as_stored(self, select: Callable[[Tensor], Tensor] = lambda rows: rows) -> Tensor:
+        """In fp32, and still turned if it has ConvRot."""
+        held = (getattr(self, n, None) for n in (self.packing.scales, BLOCK_SCALES, LEVEL_TABLE))
+        beside = (None if each is None else select(each) for each in held)
+        return widened(self.packing.kind, select(getattr(self, VALUES)), *beside)
 
 
 class PackedLinear(PackedLayer, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        return F.linear(input, self.widened(), self.bias)
+        if self.change:
+            return F.linear(input, self.widened(), self.bias)
+        # The product is the same, and most calls have fewer tokens than the weight has rows.
+        tokens = turned(input, self.packing.group)
+        return F.linear(tokens, self._as_stored().to(self.weight.dtype), self.bias)
 
 
 class PackedConv2d(PackedLayer, nn.Conv2d):
@@ -67,24 +79,26 @@ def packed_layers(module: nn.Module) -> dict[str, PackedLayer]:
 def with_packed_layers(module: nn.Module, packings: Mapping[str, Packing]) -> nn.Module:
     """A copy of a meta module. `packings` are by path."""
     module, tied = copied(module), dict[int, dict[str, Any]]()
-    for path, (kind, scales) in packings.items():
+    for path, listed in packings.items():
+        packing = Packing(*listed)  # a build gets it as JSON
         layer: Any = module.get_submodule(path)
-        own = tied.setdefault(id(layer.weight), _parameters(layer.weight.shape, kind, scales))
+        own = tied.setdefault(id(layer.weight), _parameters(layer.weight.shape, packing))
         layer.__class__, layer.shape = PACKED_CLASSES[type(layer)], layer.weight.shape
-        layer.packing = Packing(kind, scales)
+        layer.packing = packing
         layer._parameters.update(own)
     return module
 
 
-def _parameters(shape: torch.Size, kind: str, scales: str) -> dict[str, nn.Parameter]:
-    (rows, *rest), gguf = shape, GGUF_TYPES.get(kind)
+def _parameters(shape: torch.Size, packing: Packing) -> dict[str, nn.Parameter]:
+    rows, form = shape[0], FORMATS[packing.kind]
     forms = {"weight": ([rows, 0], torch.float32)}
-    if gguf:
-        forms[VALUES] = [rows, rest[0] // gguf.values * gguf.size], torch.uint8
-    else:
-        forms[VALUES] = [rows, *rest], getattr(torch, kind)
-    if scales:
-        forms[scales] = [rows, *[1] * len(rest)], torch.float32
+    forms[VALUES] = [*shape[:-1], form.packed_columns(shape[-1])], form.dtype
+    if packing.scales:
+        forms[packing.scales] = [rows, *[1] * (len(shape) - 1)], torch.float32
+    if form.block_scales:
+        forms[BLOCK_SCALES] = [rows, packing.blocks], form.block_scales
+    if form.has_levels:
+        forms[LEVEL_TABLE] = [rows, LEVELS], torch.float32
     return {
         name: nn.Parameter(torch.empty(size, dtype=dtype, device="meta"), requires_grad=False)
         for name, (size, dtype) in forms.items()

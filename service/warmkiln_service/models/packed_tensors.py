@@ -1,99 +1,113 @@
-"""Tensors that a file holds packed: in fp8, with or without a scale, or in one of GGUF's types."""
+"""Joins a file's packed weights with their scales, and takes them apart to be saved by rows."""
 
+import re
 from collections.abc import Iterator, Mapping
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from warmkiln_service.models import gguf_types
-from warmkiln_service.models.gguf_types import GGUF_TYPES
 from warmkiln_service.models.mapped import Packed, Stored
+from warmkiln_service.models.quantized import published
+from warmkiln_service.models.quantized.comfy_layouts import FP8_TYPES, SCALES
+from warmkiln_service.models.quantized.convrot import GROUP_SIZES, turned
+from warmkiln_service.models.quantized.formats import FORMATS, LEVELS, type_name, widened
+from warmkiln_service.models.quantized.layer_tensors import form_of
+from warmkiln_service.models.quantized.refusals import UnusableError, refuse_foreign, refusing
 
-_SCALES = "weight_scale", "scale_weight"
-# They are for multiplying in fp8, where an engine finds the inputs' scales as they come.
-_FOR_FP8_KERNELS = "scale_input", "input_scale", "comfy_quant"
-_MARKER = "scaled_fp8"
-
-
-def is_fp8(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point and dtype.itemsize == 1
+# A saved weight has its settings in its name, as in `to_q.weight.int8-convrot256`.
+_SAVED = re.compile(
+    rf"(?P<name>.+)\.(?P<kind>{'|'.join(FORMATS)})"
+    r"(-convrot(?P<group>\d{1,4}))?(?P<full_precision>-full_precision)?"
+)
+_BESIDE = "scales", "block_scales", "levels"
 
 
 def is_packed(stored: Stored) -> bool:
-    return bool(stored.packed) or is_fp8(stored.dtype)
-
-
-def type_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def widened(kind: str, values: Tensor, scales: Tensor | None) -> Tensor:
-    """In fp32. `scales` have as many sides as `values`."""
-    wide = gguf_types.widened(kind, values) if kind in GGUF_TYPES else values.float()
-    return wide if scales is None else wide * scales
+    return bool(stored.packed) or stored.dtype in FP8_TYPES
 
 
 def in_gguf_type(kind: str, values: Stored) -> Stored:
-    *rows, size = values.shape
-    shape = torch.Size([*rows, size // GGUF_TYPES[kind].size * GGUF_TYPES[kind].values])
-    return _reading_wide(shape, Packed(kind, values))
+    return _reading_wide(Packed(kind, values))
 
 
 def joined(
     found: Mapping[str, Stored], label: object, metadata: Mapping[str, str] | None = None
 ) -> dict[str, Stored]:
-    """Each weight with its scale, which is one number or one for each row. Any other is left in."""
-    tensors = {name: each for name, each in found.items() if name.rpartition(".")[2] != _MARKER}
-    for name, weight in found.items():
-        own, _, kind = name.rpartition(".")
-        if kind in GGUF_TYPES and weight.dtype == torch.uint8:  # as `pieces` names it
-            tensors[own] = in_gguf_type(kind, tensors.pop(name))
-        if not (is_fp8(weight.dtype) and name.endswith("weight") and weight.shape):
-            continue
-        layer, rows = name.removesuffix("weight"), weight.shape[0]
-        for each in _FOR_FP8_KERNELS:
-            tensors.pop(layer + each, None)
-        for key in (layer + each for each in _SCALES):
-            if (scale := found.get(key)) and _fits(scale, rows):
-                by_row = _by_row(scale, weight.shape)
-                tensors[name] = _reading_wide(
-                    weight.shape, Packed(type_name(weight.dtype), weight, by_row)
-                )
-                del tensors[key]
-                break
+    """One for each of a model's tensors, which reads as its true values. It reads only descriptors.
+
+    `found` are a published file's, or what `pieces` gave. What cannot be used is refused.
+    """
+    refuse_foreign(label, found)
+    tensors = dict(found)
+    saved = _take_saved(tensors)
+    for name, packed in (saved | published.take_packed(tensors, label, metadata or {})).items():
+        with refusing(label, name):
+            _check(packed)
+        tensors[name] = _reading_wide(packed)
     return tensors
 
 
 def pieces(name: str, stored: Stored) -> Iterator[tuple[str, Stored]]:
     """What to save, so that `joined` gives it back. All have its rows."""
-    if not (packed := stored.packed):
+    packed = stored.packed
+    if not packed or packed.values.shape[0] != stored.shape[0]:  # a vector in blocks has no rows
         yield name, stored
-        return
-    yield f"{name}.{packed.kind}" if packed.kind in GGUF_TYPES else name, packed.values
-    if packed.scales:
-        yield name.removesuffix("weight") + _SCALES[0], packed.scales
+    elif _is_scaled_fp8(packed) and packed.scales and name.endswith("weight"):
+        yield name, packed.values
+        yield name.removesuffix("weight") + SCALES[0], packed.scales
+    else:
+        own = f"{name}.{packed.kind}" + f"-convrot{packed.group}" * bool(packed.group)
+        own += "-full_precision" * packed.full_precision
+        yield own, packed.values
+        yield from ((f"{own}.{n}", each) for n in _BESIDE if (each := getattr(packed, n)))
 
 
-def _fits(scale: Stored, rows: int) -> bool:
-    count = scale.shape.numel()
-    return scale.dtype.is_floating_point and (count == 1 or count == rows == scale.shape[0])
+def _is_scaled_fp8(packed: Packed) -> bool:
+    """Its usual names say all that there is to say."""
+    return packed.kind in map(type_name, FP8_TYPES) and not packed.full_precision
 
 
-def _by_row(scale: Stored, of: torch.Size) -> Stored:
-    shape = torch.Size([of[0], *[1] * (len(of) - 1)])
+def _take_saved(left: dict[str, Stored]) -> dict[str, Packed]:
+    found = {}
+    for saved in filter(None, map(_SAVED.fullmatch, list(left))):
+        scales, blocks, levels = (left.pop(f"{saved[0]}.{each}", None) for each in _BESIDE)
+        settings = int(saved["group"] or 0), bool(saved["full_precision"])
+        values = left.pop(saved[0])
+        found[saved["name"]] = Packed(saved["kind"], values, scales, blocks, levels, *settings)
+    return found
 
-    def read() -> Tensor:
-        return scale.read().float().flatten().expand(of[0]).reshape(shape).contiguous()
 
-    return Stored(shape, torch.float32, read)
+def _check(packed: Packed) -> None:
+    kind, values, form = packed.kind, packed.values, FORMATS[packed.kind]
+    if values.dtype != form.dtype or not values.size or not values.shape:
+        raise UnusableError(f"is {form_of(values)}, and not {kind}")
+    rows, columns = values.shape[0], form.columns(values.shape[-1])
+    count = packed.block_scales.shape[1:].numel() if packed.block_scales else 1
+    wanted = (
+        packed.scales and (torch.float32, (rows, *[1] * (len(values.shape) - 1))),
+        form.block_scales and (form.block_scales, (rows, count)),
+        (torch.float32, (rows, LEVELS)) if form.has_levels else None,
+    )
+    held = tuple(each and (each.dtype, each.shape) for each in packed.beside)
+    if held != wanted or values.shape[-1] % form.size or not count or columns % count:
+        raise UnusableError(f"is {kind} of {form_of(values)}, and its blocks or scales do not fit")
+    if packed.group and packed.group not in GROUP_SIZES:
+        raise UnusableError(
+            f"has ConvRot in groups of {packed.group}, not a power of 4 up to {GROUP_SIZES[-1]}"
+        )
+    if packed.group and (len(values.shape) != 2 or columns % packed.group):
+        raise UnusableError(
+            f"is {form_of(values)}, and ConvRot's groups of {packed.group} do not fill its rows"
+        )
 
 
-def _reading_wide(shape: torch.Size, packed: Packed) -> Stored:
+def _reading_wide(packed: Packed) -> Stored:
+    *rows, size = packed.values.shape
+    shape = torch.Size([*rows, FORMATS[packed.kind].columns(size)])
     return Stored(shape, torch.float32, partial(_read_wide, packed), packed.values.file, packed)
 
 
 def _read_wide(packed: Packed) -> Tensor:
-    return widened(
-        packed.kind, packed.values.read(), packed.scales.read() if packed.scales else None
-    )
+    beside = (each.read() if each else None for each in packed.beside)
+    return turned(widened(packed.kind, packed.values.read(), *beside), packed.group)

@@ -10,15 +10,18 @@ from warmkiln_service.models.fp8 import FP8, in_fp8, row_scales, suits_fp8
 from warmkiln_service.models.gguf_types import GGUF_TYPES
 from warmkiln_service.models.mapped import Packed, Stored
 from warmkiln_service.models.packed_layers import (
+    BLOCK_SCALES,
     FP8_SCALES,
+    LEVEL_TABLE,
     PACKED_CLASSES,
     SCALES,
     VALUES,
     Packing,
     with_packed_layers,
 )
-from warmkiln_service.models.packed_tensors import is_packed, type_name
+from warmkiln_service.models.packed_tensors import is_packed
 from warmkiln_service.models.precision import named_tensors
+from warmkiln_service.models.quantized.formats import type_name
 from warmkiln_service.models.weights import Weights
 from warmkiln_service.recipe import Precision
 
@@ -45,15 +48,17 @@ def packed(weights: Weights, kept: Collection[str], for_fp8: bool) -> Weights:
     for path, layer in ((p, each) for p, each in layers.items() if type(each) in PACKED_CLASSES):
         source, scales = weights.sources[name := names[id(layer.weight)]], SCALES
         held = source.packed or Packed(type_name(source.dtype), source)
-        if for_fp8 and suits_fp8(path, layer):
-            unrounded |= {} if held.values.dtype == FP8 else {path: source}
+        if for_fp8 and suits_fp8(path, layer) and not held.full_precision:
+            unrounded |= {} if held.kind == type_name(FP8) else {path: source}
             held, scales = _for_fp8(source, held), FP8_SCALES
         elif name not in kept or id(layer.weight) in unsuited or not _has_rows(held, source):
             continue
-        packings[path] = Packing(held.kind, scales if held.scales else "")
+        packings[path] = _packing_of(held, scales)
         sources[f"{path}.weight"] = Stored.of(torch.empty(source.shape[0], 0))
-        sources[f"{path}.{VALUES}"] = held.values
-        sources |= {f"{path}.{scales}": held.scales} if held.scales else {}
+        own = zip(
+            (VALUES, scales, BLOCK_SCALES, LEVEL_TABLE), (held.values, *held.beside), strict=True
+        )
+        sources |= {f"{path}.{ending}": each for ending, each in own if each}
     if not packings:
         return weights
     module = with_packed_layers(module, packings)
@@ -62,12 +67,19 @@ def packed(weights: Weights, kept: Collection[str], for_fp8: bool) -> Weights:
     )
 
 
+def _packing_of(held: Packed, scales: str) -> Packing:
+    blocks = held.block_scales.shape[1] if held.block_scales else 0
+    return Packing(
+        held.kind, scales if held.scales else "", blocks, held.group, held.full_precision
+    )
+
+
 def _has_rows(held: Packed, source: Stored) -> bool:
     return held.kind not in GGUF_TYPES or len(source.shape) == 2
 
 
 def _for_fp8(source: Stored, held: Packed) -> Packed:
-    if held.values.dtype == FP8:
+    if held.kind == type_name(FP8):
         return held._replace(scales=held.scales or Stored.of(torch.ones(source.shape[0], 1)))
     return rounded_to_fp8(source)
 

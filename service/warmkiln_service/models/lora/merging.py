@@ -47,9 +47,9 @@ def merge(base: Weights, patches: Sequence[Patch]) -> ChangedWeights:
     for path, source in base.unrounded.items():
         if merging := changes.pop(f"{path}.weight", None):
             wide = Stored(source.shape, torch.float32, partial(_read, source, merging))
-            _, values, scales = rounded_to_fp8(wide)
-            assert scales
-            replaced |= {f"{path}.{VALUES}": values, f"{path}.{FP8_SCALES}": scales}
+            held = rounded_to_fp8(wide)
+            assert held.scales
+            replaced |= {f"{path}.{VALUES}": held.values, f"{path}.{FP8_SCALES}": held.scales}
     return ChangedWeights(base, changes, meta_module, replaced)
 
 
