@@ -1,6 +1,7 @@
 """Layers whose weights stay packed, and are widened for each call, in eager or inside a plan."""
 
 from collections.abc import Callable, Mapping
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from warmkiln_service.models.quantized.formats import FORMATS, LEVELS, widened
 VALUES, SCALES = "packed", "packed_scales"
 BLOCK_SCALES, LEVEL_TABLE = "packed_block_scales", "packed_levels"
 FP8_SCALES = "packed_fp8_scales"  # by this name, a graph shows which layers to multiply in fp8
+_VALUES_AT_ONCE = 1 << 19
 
 
 class Packing(NamedTuple):
@@ -49,7 +51,21 @@ class PackedLinear(PackedLayer, nn.Linear):
             return F.linear(input, self.widened(), self.bias)
         # The product is the same, and most calls have fewer tokens than the weight has rows.
         tokens = turned(input, self.packing.group)
-        return F.linear(tokens, self._as_stored().to(self.weight.dtype), self.bias)
+        return F.linear(tokens, self._matrix(), self.bias)
+
+    def _matrix(self) -> Tensor:
+        """As stored, at the working type.
+
+        A compiler fuses the steps of widening. Without one, a CPU takes them a few rows at a
+        time, so that what lies between them stays in its cache.
+        """
+        if torch.compiler.is_compiling() or not getattr(self, VALUES).is_cpu:
+            return self._as_stored().to(self.weight.dtype)
+        matrix, step = self.weight.new_empty(self.shape), max(1, _VALUES_AT_ONCE // self.shape[1])
+        for start in range(0, len(matrix), step):
+            rows = slice(start, start + step)
+            matrix[rows] = self._as_stored(itemgetter(rows))
+        return matrix
 
 
 class PackedConv2d(PackedLayer, nn.Conv2d):

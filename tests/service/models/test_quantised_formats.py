@@ -114,6 +114,14 @@ def test_a_linear_layer_and_an_embedding_run_packed(form):
         assert size < 1.25 * sum(each.nbytes for each in stored.values())
 
 
+def test_a_large_layer_is_widened_in_parts():
+    stored, meant = quantised("nvfp4", (2320, 512))
+    weights = packed_block(nn.Linear(512, 2320, bias=False), read(stored)["a.weight"])
+    tensors = {name: weights.stored(name, "bf16") for name in weights.sources}
+    result = filled(weights.meta_module, tensors).blocks[0].a(torch.eye(512, dtype=torch.bfloat16))
+    torch.testing.assert_close(result, meant.T.bfloat16())
+
+
 def test_the_group_size_changes_the_weight_and_the_plan():
     stored, meant = quantised("int8-convrot")
     digests = set()
