@@ -8,7 +8,7 @@ from tests.support import fp8_twin
 from tests.support.cases import lora
 from tests.support.cases import request_for as sdxl_request
 from tests.support.pictures import EQUAL_DB, psnr
-from tests.support.quantised_files import FP8_FORMATS, GGUF_FORMATS, write_denoiser
+from tests.support.quantised_files import ALL_FORMATS, write_denoiser
 from tests.support.servers import inference_server
 from tests.support.transformer_zoo import request_for
 from warmkiln import Client
@@ -18,7 +18,7 @@ MODEL = "klein-wide"
 ON_PLANS = {"backend": "inductor", "components": ["denoiser"]}
 
 
-@pytest.mark.parametrize("form", FP8_FORMATS + GGUF_FORMATS)
+@pytest.mark.parametrize("form", ALL_FORMATS)
 def test_a_file_equals_its_dequantised_weights(transformer_zoo, tmp_path, form):
     chosen, meant = write_denoiser(transformer_zoo, MODEL, form, tmp_path / "model.bin")
     settings = transformer_zoo.settings() | chosen | ON_PLANS

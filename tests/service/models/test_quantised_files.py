@@ -1,4 +1,4 @@
-"""fp8 and GGUF files stay small, and draw what diffusers draws from their dequantised weights."""
+"""Quantised files stay small, and draw what diffusers draws from their dequantised weights."""
 
 import re
 from contextlib import contextmanager
@@ -9,10 +9,11 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
 
-from tests.support import loras, quantised_files
+from tests.support import comfy_files, loras, quantised_files
 from tests.support.pictures import EQUAL_DB, outcomes, psnr
-from tests.support.quantised_files import FP8_FORMATS, GGUF_FORMATS, write_denoiser
+from tests.support.quantised_files import ALL_FORMATS, GGUF_FORMATS, write_denoiser
 from tests.support.servers import inference_server
 from tests.support.transformer_zoo import request_for
 from warmkiln import Client, EngineMissError, FailedPreconditionError
@@ -20,6 +21,7 @@ from warmkiln_service.models import gguf_files, gguf_types
 
 SAME_DB = EQUAL_DB + 10
 MODEL = "klein-wide"
+QUICK = ["Q4_K", "int8-convrot", "nvfp4", "nf4"]
 LORA = {"loras": [{"name": MODEL, "scale": 0.5}]}
 LLAMA_CPP = {
     "qwen3": {
@@ -49,9 +51,9 @@ LLAMA_CPP = {
 }
 
 
-def resident(kiln, part):
+def resident(kiln, part, model):
     residents = (each for each in kiln.server_info().residents if each.part == part)
-    return max(each.size_bytes for each in residents if not each.loras)
+    return max(each.size_bytes for each in residents if each.model == model and not each.loras)
 
 
 @pytest.mark.parametrize("kind", GGUF_FORMATS)
@@ -68,27 +70,54 @@ def test_any_bytes_widen_as_the_gguf_package_says(kind, seed, rows, blocks):
 
 
 @pytest.mark.parametrize(
-    "form",
-    [
-        pytest.param(each, marks=[pytest.mark.slow] * (each != "Q4_K"))
-        for each in FP8_FORMATS + GGUF_FORMATS
-    ],
+    "forms",
+    [QUICK, *(pytest.param([e], marks=pytest.mark.slow) for e in ALL_FORMATS if e not in QUICK)],
+    ids="+".join,
 )
 def test_a_denoiser_stays_small_in_eager_and_on_plans(
-    block_replica, transformer_zoo, tmp_path, form
+    block_replica, transformer_zoo, tmp_path, forms
 ):
-    file, request = tmp_path / "model.bin", request_for(MODEL)
-    chosen, meant = write_denoiser(transformer_zoo, MODEL, form, file)
-    expected = [transformer_zoo.draw_with(meant, **request | each) for each in ({}, LORA)]
-    assert max(psnr(*expected), psnr(expected[0], transformer_zoo.draw(**request))) < SAME_DB
+    """On one replica, so a plan that was shared between two packings would show."""
+    request, models, expected = request_for(MODEL), {}, {}
+    unquantised = transformer_zoo.draw(**request)
+    for form in forms:
+        chosen, meant = write_denoiser(transformer_zoo, MODEL, form, tmp_path / f"{form}.bin")
+        models[form] = chosen["models"][MODEL]
+        expected[form] = [transformer_zoo.draw_with(meant, **request | each) for each in ({}, LORA)]
+        assert psnr(*expected[form]) < SAME_DB
+        assert psnr(expected[form][0], unquantised) < SAME_DB or "int8" in form
     for backend, ran in {"eager": ("eager", "merged"), "auto": ("fake", "factors")}.items():
-        with block_replica(**chosen, backend=backend) as kiln:
-            kiln.compile([(64, 64)])
-            for options, image in zip(({}, LORA), expected, strict=True):
-                result = kiln.generate(**request | options, miss_policy="fail")
-                assert (psnr(result.images[0], image) >= SAME_DB, result.warnings) == (True, [])
-            assert (result.engines[0].backend, result.engines[0].lora_method) == ran
-            assert 0.95 < resident(kiln, "transformer") / file.stat().st_size < 1.15
+        with block_replica(models=models, backend=backend) as kiln:
+            for form in forms:
+                kiln.compile([(64, 64)], model=form)
+                for options, image in zip(({}, LORA), expected[form], strict=True):
+                    result = kiln.generate(
+                        **request | options | {"model": form}, miss_policy="fail"
+                    )
+                    assert psnr(result.images[0], image) >= SAME_DB, form
+                    assert result.warnings == []
+                assert (result.engines[0].backend, result.engines[0].lora_method) == ran
+                size = resident(kiln, "transformer", form)
+                assert 0.95 < size / (tmp_path / f"{form}.bin").stat().st_size < 1.15, form
+
+
+def test_convrot_that_is_ignored_or_in_other_groups_draws_another_picture(
+    transformer_zoo, tmp_path
+):
+    request, files = request_for(MODEL), {"stated": tmp_path / "stated.safetensors"}
+    chosen, meant = write_denoiser(transformer_zoo, MODEL, "int8-convrot", files["stated"])
+    tensors = load_file(files["stated"])
+    wrong = {"ignored": {}, "regrouped": {"convrot": True, "convrot_groupsize": 64}}
+    for name, stated in wrong.items():
+        descriptor = {"format": "int8_tensorwise", **stated}
+        changed = {n: comfy_files.as_tensor(descriptor) for n in tensors if "comfy_quant" in n}
+        save_file(tensors | changed, files.setdefault(name, tmp_path / f"{name}.safetensors"))
+    models = {name: chosen["models"][MODEL] | {"source": str(file)} for name, file in files.items()}
+    expected = transformer_zoo.draw_with(meant, **request)
+    with inference_server(tmp_path, backend="eager", models=models) as address:
+        drawn = {name: Client(address).generate(**request | {"model": name}) for name in models}
+    stated, *others = (psnr(each.images[0], expected) for each in drawn.values())
+    assert max(others) < EQUAL_DB - 10 < SAME_DB <= stated
 
 
 def test_a_dora_on_packed_weights_runs_in_eager_and_says_so(
@@ -121,7 +150,7 @@ def test_storage_gets_plans_and_streams_into_them(block_replica, transformer_zoo
     assert min(psnr(images[0], each) for each in images) >= SAME_DB
 
 
-@pytest.mark.parametrize("form", ["scaled", "Q4_1"])
+@pytest.mark.parametrize("form", ["scaled", "Q4_1", "int8-convrot-16"])
 @pytest.mark.parametrize(
     ("model", "part", "architecture"),
     [
@@ -148,7 +177,7 @@ def test_a_text_encoder_in_a_file_of_its_own(
     models = {model: {"source": str(transformer_zoo.home / model), part: str(file)}}
     with inference_server(tmp_path, backend="eager", models=models) as address:
         assert psnr(Client(address).generate(**request).images[0], expected) >= SAME_DB
-        assert resident(Client(address), part) < 1.15 * file.stat().st_size
+        assert resident(Client(address), part, model) < 1.15 * file.stat().st_size
 
 
 @pytest.fixture(scope="module")
