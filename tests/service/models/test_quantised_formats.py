@@ -145,6 +145,14 @@ def test_other_spellings_of_convrot(descriptor):
     assert_same(read(stored | {"a.comfy_quant": as_tensor(descriptor)})["a.weight"].read(), meant)
 
 
+@pytest.mark.parametrize("form", ["int8-convrot", "w4a4", "w4a8", "w6a8"])
+def test_a_padded_descriptor_with_no_sizes_has_comfyuis_defaults(form):
+    stored, meant = quantised(form)
+    descriptor = as_tensor(without(comfy_files.FORMS[form].descriptor, "size"))
+    stored["a.comfy_quant"] = F.pad(descriptor, (0, 9))
+    assert_same(read(stored)["a.weight"].read(), meant)
+
+
 @pytest.mark.parametrize(
     ("in_header", "in_file"),
     [("", ""), ("", DENOISER), (DENOISER, ""), ("", ENCODER), (ENCODER, ""), (ENCODER, ENCODER)],
@@ -236,12 +244,13 @@ BAD_LAYERS = [
     ("int8", beside("_weight_qdata"), "torchao"),
     ("int8", beside("SCB"), "bitsandbytes' int8"),
     ("nvfp4", beside("pre_quant_scale"), "AWQ"),
+    ("int8", beside("scale") | {"a.weight_scale": None, "a.comfy_quant": None}, "SDNQ"),
     ("int8", {"a.weight_scale": None}, "int8 [160, 512] with no 'weight_scale'"),
     ("int8", {"a.weight_scale": None, "a.comfy_quant": None}, "with no 'weight_scale'"),
     ("int8", {"a.weight_scale": torch.ones(1, 160)}, "'weight_scale' of float32 [1, 160]"),
     ("comfy-fp8", {"a.weight_scale": torch.ones(2, 4)}, "'weight_scale' of float32 [2, 4]"),
     ("int8-by-row", {"a.comfy_quant": None}, "whether it has ConvRot"),
-    ("int8", described(INT8 | {"convrot": True}), "states no 'convrot_groupsize'"),
+    ("int8", described(CONVROT | {"convrot_groupsize": 0}), "'convrot_groupsize' of 0"),
     ("int8", described(INT8 | {"convrot_groupsize": 256}), "and no 'convrot'"),
     ("int8", described(CONVROT | {"convrot_groupsize": 128}), "128, not a power of 4"),
     ("int8", described(CONVROT | {"convrot_groupsize": 1024}), "do not fill its rows"),
@@ -261,9 +270,10 @@ BAD_LAYERS = [
     ("nvfp4", {"a.weight_scale_2": None}, "no 'weight_scale_2'"),
     ("nvfp4", {"a.weight_scale": torch.ones(160, 32).byte()}, "[256, 32] belongs"),
     ("nvfp4", described({"format": "nvfp4", "orig_shape": [150, 512]}), "padded"),
-    ("w4a4", described({"format": "convrot_w4a4"}), "states no 'convrot_groupsize'"),
-    ("w4a8", described(GROUPED), "states no 'group_size'"),
-    ("w4a8", described(GROUPED | {"group_size": 32}), "neither 4 nor 6 bits"),
+    ("w4a4", described({"format": "convrot_w4a4", "convrot": False}), "without ConvRot"),
+    ("w4a8", described(GROUPED | {"group_size": 0}), "'group_size' of 0"),
+    ("w4a8", described({"format": "w6a8_int8"}), "do not have 6 bits"),
+    ("w4a8", described(GROUPED | {"group_size": 32}), "do not have 4 bits"),
     ("w4a8", beside("weight_correction"), "'weight_correction'"),
     ("nf4", nf4_state(shape=[160, 256]), "its 'shape' is another"),
     ("nf4", nf4_state(blocksize=128), "'weight.absmax' of float32 [1280]"),

@@ -1,6 +1,7 @@
 """How ComfyUI's files lay out a quantised layer, by the format that its descriptor names."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from types import MappingProxyType
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ FP8_TYPES = torch.float8_e4m3fn, torch.float8_e5m2
 # They are for kernels that round the tokens, where an engine finds those scales as they come.
 _INPUT_SCALES = "input_scale", "scale_input"
 _TILE_ROWS, _TILE_COLUMNS = 128, 4
+_CONVROT_GROUP, _SCALE_GROUP = 256, 16  # what ComfyUI reads where a descriptor states none
 _WIDE = torch.float32, torch.float16, torch.bfloat16
 
 
@@ -54,6 +56,8 @@ def packed_of(layer: LayerTensors, descriptor: Descriptor | None) -> Packed:
 def _unstated_format(layer: LayerTensors, descriptor: Descriptor | None) -> str:
     """Only where the tensors can mean one thing."""
     weight = layer.weight
+    if layer.has("scale"):
+        raise UnusableError("is quantised with SDNQ, a format that warmkiln cannot read")
     if weight.dtype in FP8_TYPES:
         return type_name(weight.dtype)
     if layer.has("weight_scale_2"):
@@ -69,14 +73,14 @@ def _unstated_format(layer: LayerTensors, descriptor: Descriptor | None) -> str:
 
 
 def _convrot_group(name: str, layout: ComfyLayout, stated: Descriptor) -> int:
-    """Any other size gives noise and no error, so there is no default."""
+    """0 if it has no ConvRot."""
     size = stated.convrot_groupsize
     if layout.convrot is not None and stated.convrot not in (None, layout.convrot):
         raise UnusableError(f"is {name} {'with' if stated.convrot else 'without'} ConvRot")
     if layout.convrot or stated.convrot:
-        if not size:
-            raise UnusableError(f"is {name} with ConvRot, and states no 'convrot_groupsize'")
-        return size
+        if size == 0:
+            raise UnusableError(f"is {name} with ConvRot, and a 'convrot_groupsize' of 0")
+        return size or _CONVROT_GROUP
     if size and stated.convrot is None:
         raise UnusableError(f"is {name} with a 'convrot_groupsize', and no 'convrot'")
     return 0
@@ -106,21 +110,19 @@ def _mxfp8(layer: LayerTensors, stated: Descriptor) -> Packed:
     return Packed("mxfp8", layer.weight, block_scales=blocks)
 
 
-def _grouped(layer: LayerTensors, stated: Descriptor) -> Packed:
-    """The width of a row says how many bits a code has."""
+def _grouped(bits: int, layer: LayerTensors, stated: Descriptor) -> Packed:
     (rows, size), relative = layer.weight.shape, layer.left.get(layer.start + "weight_s_rel")
     if layer.has("weight_correction"):
         raise UnusableError(f"is {stated.format} with a 'weight_correction'")
-    if not stated.group_size:
-        raise UnusableError(f"is {stated.format}, and states no 'group_size'")
     count = max(1, relative.shape[1:].numel()) if relative else 1
     blocks = layer.take_as("weight_s_rel", [rows, count], torch.float8_e4m3fn, torch.uint8)
     blocks = derived(blocks.shape, torch.float8_e4m3fn, _viewed(blocks, torch.float8_e4m3fn))
-    scales, columns = layer.row_scales("weight_s_channel"), count * stated.group_size
-    if 8 * size == 6 * columns:
+    scales = layer.row_scales("weight_s_channel")
+    columns = count * (stated.group_size or _SCALE_GROUP)
+    if 8 * size != bits * columns:
+        raise UnusableError(f"is {stated.format} whose codes do not have {bits} bits")
+    if bits == 6:
         return Packed("w6a8", layer.weight, scales, blocks)
-    if 8 * size != 4 * columns:
-        raise UnusableError(f"is {stated.format} whose codes have neither 4 nor 6 bits")
     own = Stored.of(torch.arange(LEVELS) - LEVELS / 2)
     if layer.has("weight_codebook"):
         own = layer.take_as("weight_codebook", [LEVELS], *_WIDE)
@@ -150,7 +152,6 @@ def _untiled(layer: LayerTensors, block_bytes: int, *dtypes: torch.dtype) -> Sto
 
 
 _FP8 = ComfyLayout(_fp8, FP8_TYPES, is_matrix=False)
-_GROUPED = ComfyLayout(_grouped, (torch.int8,), convrot=True)
 _LAYOUTS: Mapping[str, ComfyLayout] = MappingProxyType(
     {
         "float8_e4m3fn": _FP8,
@@ -160,7 +161,7 @@ _LAYOUTS: Mapping[str, ComfyLayout] = MappingProxyType(
         "nvfp4": ComfyLayout(_nvfp4, (torch.uint8,)),
         "mxfp8": ComfyLayout(_mxfp8, (torch.float8_e4m3fn,)),
         "convrot_w4a4": ComfyLayout(_int4, (torch.int8,), convrot=True),
-        "asym_w4a8_int8": _GROUPED,
-        "w6a8_int8": _GROUPED,
+        "asym_w4a8_int8": ComfyLayout(partial(_grouped, 4), (torch.int8,), convrot=True),
+        "w6a8_int8": ComfyLayout(partial(_grouped, 6), (torch.int8,), convrot=True),
     }
 )

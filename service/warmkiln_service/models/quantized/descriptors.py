@@ -44,7 +44,7 @@ class Descriptor(NamedTuple):
 def in_tensor(stored: Stored) -> Settings:
     if stored.dtype != torch.uint8 or stored.size > MAX_BYTES:
         raise UnusableError(f"has a descriptor that is not JSON of at most {MAX_BYTES} bytes")
-    return _object(stored.read().numpy().tobytes())
+    return _object(stored.read().numpy().tobytes().rstrip(b"\0"))  # some writers pad it
 
 
 def in_header(text: object) -> dict[str, Settings]:
