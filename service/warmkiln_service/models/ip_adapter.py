@@ -17,6 +17,12 @@ from warmkiln.errors import FailedPreconditionError
 TOKENS = 16
 _HEAD = 64
 _KEYS = re.compile(r"ip_adapter\.([0-9]{1,6})\.to_k_ip\.weight")
+# Each by a tensor that none of those after it has. An adapter for a UNet has no layer 0.
+_FOR_TRANSFORMERS = {
+    "ip_adapter_proj_model.proj.weight": "XLabs' IP-Adapter for FLUX.1",
+    "ip_adapter.0.norm_ip.linear.weight": "InstantX's IP-Adapter for SD3.5",
+    "ip_adapter.0.to_k_ip.weight": "InstantX's IP-Adapter for FLUX.1",
+}
 
 
 class IpAdapter(ModelMixin, ConfigMixin):  # type: ignore[misc]
@@ -112,6 +118,7 @@ def attended(queries: Tensor, keys: Tensor, values: Tensor, head: int) -> Tensor
 
 def config_of(sizes: Mapping[str, Sequence[int]], label: object) -> dict[str, Any]:
     """A file has no config, so it is read from the sizes of its tensors."""
+    _refuse_those_for_transformers(sizes, label)
     keys = {int(found[1]): each for name, each in sizes.items() if (found := _KEYS.fullmatch(name))}
     config: dict[str, Any] = {}
     try:
@@ -135,3 +142,12 @@ def config_of(sizes: Mapping[str, Sequence[int]], label: object) -> dict[str, An
             "kinds are not served, so use another"
         )
     return config
+
+
+def _refuse_those_for_transformers(sizes: Mapping[str, Sequence[int]], label: object) -> None:
+    for tensor, kind in _FOR_TRANSFORMERS.items():
+        if tensor in sizes:
+            raise FailedPreconditionError(
+                f"{label} is {kind}, and only those for SD and SDXL are served: use one of those, "
+                "or send the picture in reference_images to FLUX.1 Kontext or FLUX.2"
+            )

@@ -1,28 +1,25 @@
-"""Embeddings: vectors that stand for a word, and where a prompt names them."""
+"""Embeddings: vectors that stand for a word."""
 
 import hashlib
 import re
 import threading
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from cachetools import LRUCache
 from torch import Tensor
 
 from warmkiln.errors import FailedPreconditionError, quoted
 from warmkiln_service.models import accounting, tensor_files
+from warmkiln_service.models.mentions import NameIndex
 from warmkiln_service.models.named_files import NamedFiles, by_ending
 
 MAX_FILE_BYTES, MAX_VECTORS = 16 << 20, 75
 _KEPT = 1024
-_PREFIX = "embedding:"
-_START = re.compile(rf"{_PREFIX}(?=\S)|\w+", re.IGNORECASE)
-_WORD, _UP_TO_A_GAP = re.compile(r"\w+"), re.compile(r"[^\s,]*")
-_ENDING = re.compile(r"(\.(safetensors|pt|bin))?(?!\w)", re.IGNORECASE)
 _ENCODERS = {"clip_l": "text_encoder", "clip_g": "text_encoder_2"}
+# These replace what an encoder gives, and not what it reads.
+_OUTPUTS = "emb_params_out", "clip_l_out", "clip_g_out", "t5_out"
 # What a trainer notes beside the vectors.
 _INERT = re.compile(r"^(string_to_token\.|step$|optimizer)")
 
@@ -32,12 +29,6 @@ class Embedding:
     name: str
     digest: str
     vectors: Mapping[str, Tensor] = field(compare=False)  # by the encoder that they are for
-
-
-class Mention(NamedTuple):
-    name: str
-    text: str  # as it is written
-    is_explicit: bool
 
 
 class EmbeddingLibrary:
@@ -50,28 +41,10 @@ class EmbeddingLibrary:
         self._kept: LRUCache[Path, Embedding] = LRUCache(_KEPT)
         self._lock = threading.Lock()
         self._folder.refresh()
-        # By their first word, with the longest first.
-        self._starting = defaultdict[str, list[str]](list)
-        for name in sorted(self._folder.listed, key=len, reverse=True):
-            if word := _WORD.match(name):
-                self._starting[word[0].lower()].append(name)
+        self.index = NameIndex(each for each in self._folder.listed if re.match(r"\w", each))
 
     def names(self) -> list[str]:
         return sorted(self._folder.listed)
-
-    def split(self, text: str) -> Iterator[str | Mention]:
-        """As in AUTOMATIC1111, a bare name may be in any letter case."""
-        done = 0
-        for start in (each for each in _START.finditer(text) if each.start() >= done):
-            is_explicit = start[0].lower() == _PREFIX
-            name, end = self._name_at(text, start.end() if is_explicit else start.start())
-            if is_explicit and not name and (rest := _UP_TO_A_GAP.match(text, start.end())):
-                name, end = rest[0].rstrip(".") or rest[0], rest.end()
-            if name or is_explicit:
-                yield text[done : start.start()]
-                yield Mention(name, text[start.start() : end], is_explicit)
-                done = end
-        yield text[done:]
 
     def get(self, name: str) -> Embedding:
         whole, path = self._folder.find(name)
@@ -82,13 +55,13 @@ class EmbeddingLibrary:
             self._kept[path] = found
         return found
 
-    def _name_at(self, text: str, at: int) -> tuple[str, int]:
-        word = _WORD.match(text, at)
-        for name in self._starting.get(word[0].lower(), ()) if word else ():
-            is_there = text[at : at + len(name)].lower() == name.lower()
-            if is_there and (ending := _ENDING.match(text, at + len(name))):
-                return name, ending.end()
-        return "", at
+
+def bundled(name: str, tensors: Mapping[str, Tensor]) -> Embedding:
+    """One that came in a LoRA's file."""
+    vectors, digest = _vectors(f"the embedding {quoted(name)}", tensors), hashlib.sha256()
+    for encoder in sorted(vectors):
+        digest.update(vectors[encoder].numpy().tobytes())
+    return Embedding(name, digest.hexdigest(), vectors)
 
 
 def _read(name: str, path: Path) -> Embedding:
@@ -100,8 +73,17 @@ def _read(name: str, path: Path) -> Embedding:
         raise FailedPreconditionError(f"{label} cannot be read ({error.strerror})") from error
     if len(data) > MAX_FILE_BYTES:
         raise FailedPreconditionError(f"{label} is over 16 MiB, so it is another kind of file")
-    held = tensor_files.parse(data, label).tensors
+    vectors = _vectors(label, tensor_files.parse(data, label).tensors)
+    return Embedding(name, hashlib.sha256(data).hexdigest(), vectors)
+
+
+def _vectors(label: str, held: Mapping[str, Tensor]) -> dict[str, Tensor]:
     tensors = {key: each for key, each in held.items() if not _INERT.match(key)}
+    if outputs := [key for key in tensors if key in _OUTPUTS]:
+        raise FailedPreconditionError(
+            f"{label} is one of OneTrainer's output embeddings ({accounting.listed(outputs)}), "
+            "which are not served: leave it out, or train it as an ordinary embedding"
+        )
     if len(tensors) != 1 and tensors.keys() != _ENCODERS.keys():
         raise FailedPreconditionError(
             f"{label} has {len(tensors)} tensors ({accounting.listed(list(tensors))}): "
@@ -112,7 +94,7 @@ def _read(name: str, path: Path) -> Embedding:
     }
     if len({len(each) for each in vectors.values()}) > 1:
         raise FailedPreconditionError(f"{label} has more vectors for one encoder than the other")
-    return Embedding(name, hashlib.sha256(data).hexdigest(), vectors)
+    return vectors
 
 
 def _rows(label: str, tensor: Tensor) -> Tensor:

@@ -23,12 +23,12 @@ from warmkiln_service.recipe import Precision
 
 @dataclass(frozen=True)
 class Call:
-    """Two are equal if one engine serves both."""
+    """Two are equal if one runner serves both."""
 
     component: Component
     part: Part
     shape: Shape
-    model: Model = field(compare=False)
+    model: Model  # two may share a part, and only one has the request's LoRAs
     signature: Signature = field(default_factory=dict, compare=False)  # a shape trace fills it in
 
     def placed_at(self, precision: Precision) -> PlacedModule:

@@ -108,9 +108,9 @@ class Model:
 
     @functools.cached_property
     def lora_parts(self) -> Mapping[str, Part]:
-        """By the names of their components."""
-        touched = self.family.denoiser, *(reader.component for reader in self.family.readers)
-        return {each.name: self.held[each.part] for each in touched if each.part in self.held}
+        """The denoiser, and the text encoders by their names."""
+        encoders = {n: part for n, part in self.held.items() if n.startswith("text_encoder")}
+        return {"denoiser": self.held[self.family.denoiser.part], **encoders}
 
     @functools.cached_property
     def layers(self) -> Layers:

@@ -4,11 +4,15 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from torch import Tensor
 
 from warmkiln.cli.arguments import NUMBER
 from warmkiln.errors import FailedPreconditionError, InvalidArgumentError, quoted
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_service.models.accounting import listed
+from warmkiln_service.models.lora.bundles import Bundles
 from warmkiln_service.models.lora.library import LoraLibrary
 from warmkiln_service.models.lora.matching import Match
 from warmkiln_service.models.lora.merging import Patch
@@ -28,6 +32,12 @@ class LoraRequest:
     scale: float
     text_encoder_scale: float
     field: str  # where it was asked for
+
+
+@dataclass(frozen=True)
+class AppliedLoras:
+    patches: Mapping[Part, tuple[Patch, ...]]
+    embeddings: Bundles  # that their files hold
 
 
 def take_tags(prompt: str) -> tuple[str, list[LoraRequest]]:
@@ -68,13 +78,14 @@ def from_field(loras: Iterable[pb.Lora]) -> list[LoraRequest]:
     return requested
 
 
-def patches_for(
+def applied_to(
     model: Model,
     requested: Sequence[LoraRequest],
     library: LoraLibrary,
     is_partial: bool,
     warnings: list[str],
-) -> Mapping[Part, tuple[Patch, ...]]:
+) -> AppliedLoras:
+    embeddings: dict[str, Mapping[str, Tensor]] = {}
     patches: defaultdict[Part, tuple[Patch, ...]] = defaultdict(tuple)
     for index, asked in enumerate(requested):
         with inside(asked.field):
@@ -95,10 +106,16 @@ def patches_for(
                 f"the file of the LoRA {quoted(asked.name)} has changed, and the version before it "
                 "ran: a reload picks the change up"
             )
+        for own_name, tensors in match.embeddings.items():
+            name = own_name or PurePosixPath(asked.name).name
+            if embeddings.setdefault(name, tensors) is not tensors:
+                warnings.append(
+                    f"two LoRAs have an embedding {quoted(name)}, and that name means the first's"
+                )
         for role, changes in match.changes.items():
             if scale := asked.scale if role == "denoiser" else asked.text_encoder_scale:
                 patches[model.lora_parts[role]] += (Patch(file.digest, scale, asked.name, changes),)
-    return dict(patches)
+    return AppliedLoras(dict(patches), embeddings)
 
 
 def _left_out(model: Model, asked: LoraRequest, match: Match, is_partial: bool) -> Iterator[str]:
@@ -115,8 +132,14 @@ def _left_out(model: Model, asked: LoraRequest, match: Match, is_partial: bool) 
         yield f"{problem}, so they were left out"
     if match.for_absent_parts:
         yield (
-            f"{len(match.for_absent_parts)} layers of {subject} are for a text encoder that "
-            f"{model.name} was loaded without, and were left out ({listed(match.for_absent_parts)})"
+            f"{len(match.for_absent_parts)} layers of {subject} are for a text encoder, or a part "
+            f"of one, that {model.name} was loaded without, and were left out "
+            f"({listed(match.for_absent_parts)})"
+        )
+    if match.overruled:
+        yield (
+            f"{subject} has two different changes for some layers, and the fused or renamed ones "
+            f"were left out ({listed(match.overruled)})"
         )
     if asked.text_encoder_scale not in (0, asked.scale) and match.changes.keys() == {"denoiser"}:
         yield f"text_encoder_scale had no effect, because {subject} changes no text encoder"

@@ -3,11 +3,15 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from warmkiln.errors import FailedPreconditionError, InvalidArgumentError, WarmkilnError, quoted
 from warmkiln.v1 import inference_pb2 as pb
-from warmkiln_service.models.textual_inversion import Embedding, EmbeddingLibrary, Mention
+from warmkiln_service.models import mentions, textual_inversion
+from warmkiln_service.models.lora.bundles import Bundles
+from warmkiln_service.models.mentions import Mention, NameIndex
+from warmkiln_service.models.textual_inversion import Embedding, EmbeddingLibrary
 from warmkiln_service.pipeline import prompt_syntax
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.prompt_pieces import Phrase, Prompt
@@ -30,6 +34,11 @@ class PromptParser:
     library: EmbeddingLibrary
     most_tokens: int
     warnings: list[str]
+    bundled: Bundles  # in the request's LoRAs. They come before the library's of the same names.
+
+    @cached_property
+    def _indexes(self) -> tuple[NameIndex, NameIndex]:
+        return NameIndex(self.bundled), self.library.index
 
     def read(self, prompt: str, negative: str) -> tuple[tuple[Prompt, Prompt] | None, int]:
         """Both, unless they are plain text, and their padded length."""
@@ -69,7 +78,7 @@ class PromptParser:
 
     def _phrases(self, field: str, span: Span) -> Iterator[Phrase]:
         text: list[str] = []
-        for each in self.library.split(span.text):
+        for each in mentions.split(span.text, self._indexes):
             if isinstance(each, Mention) and (embedding := self._embedding(field, each)):
                 yield from (Phrase("".join(text), span.weight), Phrase(embedding, span.weight))
                 text = []
@@ -79,17 +88,28 @@ class PromptParser:
 
     def _embedding(self, field: str, mention: Mention) -> Embedding | None:
         """A bare name may be an ordinary word to another family, as it is in AUTOMATIC1111."""
-        embedding, prompts = self.library.get(mention.name), self.model.prompts
-        if isinstance(prompts, PromptReader) and prompts.fits(embedding):
-            return embedding
-        problem = (
-            f"the embedding {quoted(embedding.name)} is for another architecture than that of "
-            f"{self.model.name}"
-        )
+        name, model, prompts = mention.name, self.model, self.model.prompts
+        if name in self.bundled and not (
+            isinstance(prompts, PromptReader) and prompts.for_embeddings
+        ):
+            problem = f"{quoted(name)} is a LoRA's embedding, and {model.name} takes no embeddings"
+        else:
+            embedding = self._named(name)
+            if isinstance(prompts, PromptReader) and prompts.fits(embedding):
+                return embedding
+            problem = (
+                f"the embedding {quoted(embedding.name)} is for another architecture than that of "
+                f"{model.name}"
+            )
         if mention.is_explicit:
             raise FailedPreconditionError(f"{problem}: leave it out")
         self.warnings.append(f"{problem}, so {field} has its name as plain text")
         return None
+
+    def _named(self, name: str) -> Embedding:
+        if name in self.bundled:
+            return textual_inversion.bundled(name, self.bundled[name])
+        return self.library.get(name)
 
     def _check_tokens(self, field: str, prompt: Any) -> None:
         name, prompts = self.model.name, self.model.prompts

@@ -20,6 +20,7 @@ from warmkiln_service.config.models import MAX_GUIDANCE_SCALE, MAX_MASK_BLUR
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.manager import MissPolicy
 from warmkiln_service.engines.selection import Selection
+from warmkiln_service.models.lora.bundles import Bundles
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import deep_cache, schedulers, step_cache
 from warmkiln_service.pipeline.families.base import Defaults
@@ -89,14 +90,13 @@ class RequestReader:
         check_count("loras", len(request.loras) + len(tagged), self.limits.max_loras)
         requested_loras = [*loras.from_field(request.loras), *tagged]
         is_partial = bool(self.selection.models[model.name].partial_loras)
-        patches = loras.patches_for(
+        applied = loras.applied_to(
             model, requested_loras, self.repository.loras, is_partial, warnings
         )
         with closing(InputImages(request, self.limits, self.room)) as images:
             reader = PassReader(request, model, self.repository, self.limits, images, warnings)
-            job = replace(
-                self._with_passes(self._job(request, prompt, reader), reader), patches=patches
-            )
+            job = self._job(request, prompt, reader, applied.embeddings)
+            job = replace(self._with_passes(job, reader), patches=applied.patches)
         if preview_every:
             name = self.selection.models[model.name].preview_vae
             job = replace(job, preview_vae=self.repository.preview_vae(model, name))
@@ -161,7 +161,9 @@ class RequestReader:
     def _model(self, name: str) -> Model:
         return self.repository.model(name or self.repository.default_model)
 
-    def _job(self, request: pb.GenerateRequest, prompt: str, reader: PassReader) -> Job:
+    def _job(
+        self, request: pb.GenerateRequest, prompt: str, reader: PassReader, bundled: Bundles
+    ) -> Job:
         """Its first pass, with no pictures yet."""
         model, limits, warnings = reader.model, self.limits, reader.warnings
         guidance = _guidance(request, model, warnings)
@@ -171,7 +173,7 @@ class RequestReader:
         loras.refuse_tags("negative_prompt", request.negative_prompt)
         negative = request.negative_prompt or usual.negative_prompt if guided and is_read else ""
         how = request.prompt_syntax, self.repository.embeddings, limits.max_prompt_tokens
-        parsed, tokens = PromptParser(model, *how, warnings).read(prompt, negative)
+        parsed, tokens = PromptParser(model, *how, warnings, bundled).read(prompt, negative)
         interval = request.deep_cache_interval
         check_range("deep_cache_interval", interval, 0, deep_cache.MAX_INTERVAL)
         threshold, family = request.step_cache_threshold, model.family

@@ -93,8 +93,10 @@ class MergedSets:
 
     def _get(self, placed: PlacedModule, patches: Sequence[Patch], for_factors: bool) -> MergedSet:
         if not placed.weights:
+            part, model = placed.label.part, placed.label.model
+            fix = ", so set text_encoder_scale to 0" if part.startswith("text_encoder") else ""
             raise FailedPreconditionError(
-                f"the {placed.label.part} of {placed.label.model} is quantised: it takes no LoRA"
+                f"the {part} of {model} is quantised: it takes no LoRA{fix}"
             )
         if (key := _key(placed, patches, for_factors)) not in self._kept:
             self._kept[key] = (_factored if for_factors else _merged)(placed, patches)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
@@ -12,6 +13,8 @@ from torch import Tensor, nn
 from warmkiln_service.backends.base import Tensors
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.memory.request_memory import RequestMemory
+from warmkiln_service.memory.residency import Allocation
+from warmkiln_service.models.lora.factors import Factors, adding
 from warmkiln_service.models.parts import Part
 from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.pipeline import generic_run, passes
@@ -29,6 +32,7 @@ from warmkiln_service.pipeline.working_memory import whole_pipeline_bytes
 from warmkiln_service.scheduling.batching import DenoiserStep, NamedRunner, denoiser_step
 from warmkiln_service.scheduling.run_ahead import FiniteChecks
 from warmkiln_service.scheduling.scheduler import RequestState, StepScheduler
+from warmkiln_service.serving.merged_sets import name_of
 
 T = TypeVar("T")
 _WIDEST_LATENTS = 1.3  # the deviation of a finished picture's
@@ -44,6 +48,14 @@ class SharedResources:
 
 
 @dataclass(frozen=True)
+class TunedModule:
+    """A module that is no component, such as a language model, with a request's LoRAs."""
+
+    placed: PlacedModule  # with those that are merged
+    factors: Allocation[Factors] | None
+
+
+@dataclass(frozen=True)
 class Run:
     job: Job
     shared: SharedResources
@@ -51,6 +63,7 @@ class Run:
     memory: RequestMemory
     warn: Callable[[str], None]
     step_cache: StepCache
+    tuned: dict[Part, TunedModule] = field(default_factory=dict)  # filled in with its runners
     _checks: FiniteChecks = field(default_factory=FiniteChecks)
 
     def pictures(
@@ -85,11 +98,12 @@ class Run:
     ) -> list[Picture]:
         job, model = self.job, self.job.model
         checker = model.held.get("safety_checker")
+        reader = model.hash, *(name_of(job.patches[part]) for part in self.tuned)
         hooks = Hooks(
             lambda call, inputs: self._compute(call, runners[call], inputs),
             model.device,
             self._with_module,
-            lambda key, encode: self.shared.embeddings.remembered((model.hash, key), encode),
+            lambda key, encode: self.shared.embeddings.remembered((reader, key), encode),
             on_step,
             checker and self._safety_checker(checker),
         )
@@ -178,12 +192,16 @@ class Run:
 
     def _with_module(self, part: Part, stage: Stage, work: Callable[[nn.Module], T]) -> T:
         model = self.job.model
-        placed = model.placed_modules.own[part]
+        tuned = self.tuned.get(part) or TunedModule(model.placed_modules.own[part], None)
+        placed = tuned.placed
         is_a_vae = stage == "decode" and model.family.is_generic
         working = whole_pipeline_bytes(model, self.job.request_shape.shape) if is_a_vae else 0
 
         def on_device(module: nn.Module) -> T:
-            with torch.no_grad():
+            with torch.no_grad(), ExitStack() as held:
+                if tuned.factors:
+                    factors = held.enter_context(self.memory.using(placed, tuned.factors, 0))
+                    held.enter_context(adding(module, factors))
                 return work(as_if_fp32(module, model.device, DTYPES[placed.precision]))
 
         return self._with_modules(stage, [placed], on_device, working)

@@ -5,17 +5,19 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from warmkiln_service.backends.base import Runner
+from warmkiln_service.config.memory import DISK
 from warmkiln_service.engines.entries import EngineOutcome, EngineUse
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.manager import EngineManager
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.memory.residency import Allocation, NoRoomError, Reservation, Residency
-from warmkiln_service.models.lora.merging import unmergeable
+from warmkiln_service.models.lora.merging import Patch, unmergeable
+from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.runner import ComponentRunner, EngineRunner
 from warmkiln_service.scheduling.batching import BatchEngine, NamedRunner
 from warmkiln_service.serving.merged_sets import MergedSet, MergedSets, name_of
-from warmkiln_service.serving.run import Run
+from warmkiln_service.serving.run import Run, TunedModule
 
 
 @dataclass(frozen=True)
@@ -48,16 +50,22 @@ class Runners:
 
     def for_run(self, run: Run, engines: RequestEngines) -> dict[Call, CallRunner]:
         """Call it on the request's thread: it may wait for memory."""
-        specs, patches = engines.specs, run.job.patches
-        sets = self.merged.for_request(
+        specs, patches, others = engines.specs, run.job.patches, run.job.model.uncompiled_modules
+        wanted = [
             (each.placed, own, bool(each.takes_factors and engines.uses[each.digest].plan))
             for each in specs
-            if (own := patches.get(each.call.part))
-        )
-        runners = {s.call: self._runner(run, s, engines, sets.get(s.call.part)) for s in specs}
+            if (own := _patches_of(run, each))
+        ]
+        touched = [each for each in others if each.part in patches]
+        wanted += [(each, patches[each.part], _is_on_one_device(each)) for each in touched]
+        sets = self.merged.for_request(wanted)
+        runners = {each.call: self._runner(run, each, engines, sets) for each in specs}
+        for each in touched:
+            run.tuned[each.part] = self._tuned(each, sets[each.part], patches[each.part])
+        others = [run.tuned[each.part].placed if each in touched else each for each in others]
         components = [each.component for each in runners.values()]
         allocations = {each.allocation: each.placed for each in components}
-        allocations |= {each.eager: each for each in run.job.model.uncompiled_modules}
+        allocations |= {each.eager: each for each in others}
         working = max(each.working + each.placed.placement.window for each in components)
         run.memory.reserve(allocations, working, run.stop_if_cancelled)
         return runners
@@ -75,10 +83,16 @@ class Runners:
                     with suppress(NoRoomError), self.residency.reserving(reservation):
                         placed.eager.value()
 
+    def _tuned(self, own: PlacedModule, loras: MergedSet, patches: Sequence[Patch]) -> TunedModule:
+        """It runs once for a prompt, so factors cost nothing beside a merged copy."""
+        merged, names = loras.rest if loras.factors else loras, tuple(p.name for p in patches)
+        return TunedModule(self.merged.placed(merged, own, names) if merged else own, loras.factors)
+
     def _runner(
-        self, run: Run, spec: EngineSpec, engines: RequestEngines, merged: MergedSet | None
+        self, run: Run, spec: EngineSpec, engines: RequestEngines, sets: Mapping[Part, MergedSet]
     ) -> CallRunner:
-        patches = run.job.patches.get(spec.call.part, ())
+        patches = _patches_of(run, spec)
+        merged = sets[spec.call.part] if patches else None
         use = engines.uses.get(spec.digest) or EngineUse(spec, EngineOutcome.EAGER)
         weights, loras = spec.placed.weights, tuple(patch.name for patch in patches)
         factors, bound = (
@@ -141,6 +155,15 @@ class Runners:
             if use.plan not in merged.engines:
                 merged.engines[use.plan] = self._engines.rebind(use.spec, use.plan, placed)
             return merged.engines[use.plan]
+
+
+def _patches_of(run: Run, spec: EngineSpec) -> Sequence[Patch]:
+    """A refiner gets none, even in an encoder that it shares with the request's model."""
+    return run.job.patches.get(spec.call.part, ()) if spec.call.model is run.job.model else ()
+
+
+def _is_on_one_device(placed: PlacedModule) -> bool:
+    return {*placed.placement.places.values()} <= {placed.placement.device, DISK}
 
 
 def what_ran(

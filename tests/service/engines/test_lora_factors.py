@@ -8,6 +8,7 @@ import torch
 from tests.support import loras
 from tests.support.pictures import EQUAL_DB, psnr
 from tests.support.servers import eventually
+from tests.support.trainer import Trainer
 from tests.support.transformer_zoo import request_for
 from tests.support.zoo import seeded
 
@@ -18,7 +19,7 @@ REQUEST = request_for(MODEL)
 
 @pytest.fixture(scope="module")
 def offered(transformer_zoo):
-    """Other ranks, layers outside the blocks, half precision, and a DoRA, which has no factors."""
+    """Other ranks, layers outside the blocks, half precision, a DoRA, and split keys."""
     kinds = {
         "outer": (["x_embedder", "proj_out", "to_qkv_mlp_proj"], {"r": 20}),
         "lengths": (["to_v"], {"use_dora": True}),
@@ -32,6 +33,10 @@ def offered(transformer_zoo):
             )
         halves = {key: each.to(torch.bfloat16) for key, each in tensors.items()}
         loras.save(halves, transformer_zoo.lora_file(name))
+    split, start = Trainer(transformer_zoo, MODEL, "transformer"), "single_transformer_blocks.0"
+    for name, rows in {"attn.to_v": slice(64, 96), "proj_mlp": slice(96, None)}.items():
+        split.pair(f"{start}.{name}", f"{start}.attn.to_qkv_mlp_proj", rows=rows)
+    loras.save(split.tensors, transformer_zoo.lora_file("split"))
 
 
 def with_loras(*names, scale=0.6):
@@ -43,7 +48,7 @@ def method(result):
 
 
 def test_factors_and_merging_draw_the_same(block_replica, graph_compiler, transformer_zoo, offered):
-    sets = [MODEL], ["outer"], [MODEL, "outer"], ["outer", "lengths"]
+    sets = [MODEL], ["outer"], [MODEL, "outer"], ["outer", "lengths"], ["outer", "split"]
     with block_replica(MODEL) as kiln:
         kiln.compile([(64, 64)])
         plain = kiln.generate(**REQUEST)

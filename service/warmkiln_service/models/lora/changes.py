@@ -19,6 +19,10 @@ class LowRank:
     lengths: Tensor | None = None
     lengths_axis: int = 0  # 0 if there is one for each output, and 1 for each input
 
+    @property
+    def is_plain(self) -> bool:
+        return self.mid is None and self.lengths is None
+
     def fits(self, size: torch.Size) -> bool:
         if len(size) < 2 or (
             self.lengths is not None and len(self.lengths) != size[self.lengths_axis]
@@ -96,4 +100,34 @@ class Difference:
         result.add_(self.values.to(result).reshape(result.shape), alpha=scale * self.factor)
 
 
-Change = LowRank | Product | Difference
+@dataclass(frozen=True)
+class Rescaled:
+    """Another change to a linear layer, and then a gain for each column."""
+
+    inner: "Whole"
+    columns: int
+    gains: Callable[[], Tensor]
+
+    def fits(self, size: torch.Size) -> bool:
+        return self.inner.fits(size) and size[1:] == (self.columns,)
+
+    def add_to(self, result: Tensor, base: Tensor, scale: float) -> None:
+        self.inner.add_to(turned := base.to(result, copy=True), base, 1.0)
+        result += scale * (turned * self.gains().to(result) - base)
+
+
+Whole = LowRank | Product | Difference | Rescaled
+
+
+@dataclass(frozen=True)
+class ByRows:
+    """For a layer that its trainer has as several, with a change for each."""
+
+    shares: Mapping[range, Whole]
+
+    def add_to(self, result: Tensor, base: Tensor, scale: float) -> None:
+        for rows, change in self.shares.items():
+            change.add_to(result[rows.start : rows.stop], base[rows.start : rows.stop], scale)
+
+
+Change = Whole | ByRows

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from warmkiln_service.models.lora.changes import LowRank
+from warmkiln_service.models.lora.changes import ByRows, Change, LowRank
 from warmkiln_service.models.lora.merging import Patch
 
 RANK_MULTIPLE, MAX_RANK = 16, 1024  # of all a layer's LoRAs together
@@ -35,17 +35,27 @@ class LayerFactors(NamedTuple):
 Factors = Mapping[str, LayerFactors]  # by the layer's path
 
 
+class Term(NamedTuple):
+    scale: float
+    change: LowRank
+    margins: tuple[int, int]  # the rows of its layer that it leaves alone, before and after
+
+    @property
+    def size(self) -> int:
+        down, up = self.change.down, self.change.up
+        return down.nbytes + up.nbytes + sum(self.margins) * len(down) * up.itemsize
+
+
 @dataclass(frozen=True)
 class Split:
     """A request's LoRAs for one module."""
 
-    low_rank: Mapping[str, Sequence[tuple[float, LowRank]]]  # by path, with their scales
+    low_rank: Mapping[str, Sequence[Term]]  # by path
     rest: tuple[Patch, ...]  # DoRA, convolutions and whole differences, which must be merged
 
     @property
     def size(self) -> int:
-        changes = (change for each in self.low_rank.values() for _, change in each)
-        return sum(change.down.nbytes + change.up.nbytes for change in changes)
+        return sum(term.size for each in self.low_rank.values() for term in each)
 
     def factors(self, dtype: torch.dtype, device: torch.device) -> Factors:
         """On a CPU, one LoRA of a usual rank stays in its file."""
@@ -63,16 +73,17 @@ def linear_layers(module: nn.Module) -> dict[str, nn.Linear]:
 
 
 def split(patches: Sequence[Patch], module: nn.Module) -> Split:
-    layers, low_rank, rest = linear_layers(module), defaultdict(list), []
+    layers, low_rank, rest = linear_layers(module), defaultdict[str, list[Term]](list), []
     ranks = defaultdict[str, int](int)
     for patch in patches:
         left = dict(patch.changes)
         for name, change in patch.changes.items():
-            if (path := name.removesuffix(".weight")) in layers and isinstance(change, LowRank):
-                ranks[path] += len(change.down)
-                if change.lengths is None and change.mid is None and ranks[path] <= MAX_RANK:
-                    low_rank[path].append((patch.scale, change))
-                    del left[name]
+            path = name.removesuffix(".weight")
+            terms = _terms(patch.scale, change, layers[path].out_features) if path in layers else []
+            ranks[path] += sum(len(each.change.down) for each in terms)
+            if terms and ranks[path] <= MAX_RANK:
+                low_rank[path] += terms
+                del left[name]
         rest += [replace(patch, digest=f"{patch.digest} rest", changes=left)] if left else []
     return Split(dict(low_rank), tuple(rest))
 
@@ -92,16 +103,29 @@ def _added(factors: LayerFactors, layer: nn.Module, given: tuple[Tensor], result
     return result + F.linear((F.linear(given[0], down) * gains).to(up.dtype), up)
 
 
-def _joined(
-    changes: Sequence[tuple[float, LowRank]], dtype: torch.dtype, device: torch.device
-) -> LayerFactors:
+def _terms(scale: float, change: Change, rows: int) -> list[Term]:
+    """Empty if any of it must be merged."""
+    shares = change.shares if isinstance(change, ByRows) else {range(rows): change}
+    terms = [
+        Term(scale, each, (own.start, rows - own.stop))
+        for own, each in shares.items()
+        if isinstance(each, LowRank) and each.is_plain
+    ]
+    return terms if len(terms) == len(shares) else []
+
+
+def _joined(terms: Sequence[Term], dtype: torch.dtype, device: torch.device) -> LayerFactors:
     def placed(tensor: Tensor) -> Tensor:
-        waits_narrow = changes[0][1].down.dtype == tensor.dtype and tensor.itemsize == 2
+        waits_narrow = terms[0].change.down.dtype == tensor.dtype and tensor.itemsize == 2
         kind = tensor.dtype if waits_narrow and dtype == torch.float32 else dtype
         return tensor.flatten(1).to(device, kind).contiguous()
 
-    gains = [scale * each.factor for scale, each in changes for _ in range(len(each.down))]
-    downs, ups = ([placed(getattr(each, side)) for _, each in changes] for side in ("down", "up"))
+    def for_every_row(term: Term) -> Tensor:
+        up = placed(term.change.up)
+        return F.pad(up, (0, 0, *term.margins)) if any(term.margins) else up
+
+    gains = [scale * each.factor for scale, each, _ in terms for _ in range(len(each.down))]
+    downs, ups = [placed(each.change.down) for each in terms], list(map(for_every_row, terms))
     if padding := -len(gains) % RANK_MULTIPLE:
         downs.append(downs[0].new_zeros(padding, downs[0].shape[1]))
         ups.append(ups[0].new_zeros(len(ups[0]), padding))

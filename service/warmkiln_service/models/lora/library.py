@@ -5,6 +5,7 @@ import json
 import threading
 import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from torch import Tensor
 from warmkiln.errors import FailedPreconditionError, NotFoundError, quoted
 from warmkiln_cache.hosting.watched import identity_of
 from warmkiln_service.models import folder, tensor_files
+from warmkiln_service.models.lora import control
 from warmkiln_service.models.named_files import NamedFiles, by_ending
 
 MAX_FILE_BYTES = 4 << 30
@@ -151,7 +153,8 @@ class LoraLibrary:
     def problem_with(self, name: str) -> str:
         """For the operator, about a file that was named. Reads only its header."""
         try:
-            tensor_files.check(_file_in(self._named[name]))
+            path = _file_in(self._named[name])
+            control.refuse(path, _sizes_in(tensor_files.check(path)))
         except (OSError, FailedPreconditionError) as error:
             return f"LoRA {name}: {error}"
         return ""
@@ -185,8 +188,13 @@ def _file_in(path: Path) -> Path:
 def _read(label: str, path: Path, config: Path | None = None) -> tuple[bytes, LoraFile]:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise FailedPreconditionError(f"{label} is over 4 GiB: check that it is not a whole model")
+    header = None
+    with suppress(FailedPreconditionError):  # `parse` says the same, without the path
+        header = tensor_files.check(path)
+    control.refuse(label, _sizes_in(header))
     data = path.read_bytes()
     contents = tensor_files.parse(data, label)
+    control.refuse(label, {name: each.shape for name, each in contents.tensors.items()})  # a pickle
     try:
         stated = contents.metadata.get("lora_adapter_metadata", "{}")
         settings = folder.read_json(config) if config else dict(json.loads(stated))
@@ -195,6 +203,13 @@ def _read(label: str, path: Path, config: Path | None = None) -> tuple[bytes, Lo
             f"{label} has adapter settings that are not valid JSON: save it again"
         ) from error
     return data, LoraFile(_digest(data, settings), contents.tensors, settings, len(data))
+
+
+def _sizes_in(header: Mapping[str, Any] | None) -> dict[str, list[int]]:
+    shapes = {
+        name: each.get("shape") for name, each in (header or {}).items() if isinstance(each, dict)
+    }
+    return {name: each for name, each in shapes.items() if isinstance(each, list)}
 
 
 def _digest(data: bytes, settings: Mapping[str, Any]) -> str:

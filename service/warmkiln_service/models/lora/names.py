@@ -1,35 +1,38 @@
 """The names that trainers give a model's layers. All are compared with underscores for dots."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from torch import nn
 
 from warmkiln_service.models.lora.aliases import Aliases, aliased_layers
+from warmkiln_service.models.lora.fused import Named, fused_and_split_names
 from warmkiln_service.models.lora.targets import Target
 
-# What a key starts with -> the part's role. Longer ones come first.
+# A pattern for what a key starts with -> the part's role. Longer ones come first.
 _PREFIXES = {
-    "lora_unet_": "denoiser",
-    "lora_transformer_": "denoiser",
-    "lora_te_": "text_encoder",
-    "lora_te1_": "text_encoder",
+    "lora_(unet|transformer)_": "denoiser",
+    "lora_te1?_": "text_encoder",
     "lora_te2_": "text_encoder_2",
     "lora_te3_": "text_encoder_3",
-    "text_encoders_clip_l_transformer_": "text_encoder",
-    "text_encoders_clip_h_transformer_": "text_encoder",
+    # ComfyUI's have its name for the encoder, such as clip_l or qwen3_4b, or have none.
     "text_encoders_clip_g_transformer_": "text_encoder_2",
-    "text_encoders_t5xxl_transformer_": "text_encoder_3",
+    "text_encoders_(t5xxl_)?transformer_(?=encoder_block|shared)": "text_encoder_3",
+    "text_encoders_([a-z0-9]+_){0,3}?transformer_": "text_encoder",
+    # The Open Model Initiative's.
+    "clip_l_(?=text_)": "text_encoder",
+    "clip_g_(?=text_)": "text_encoder_2",
+    "t5_(?=encoder_block)": "text_encoder_3",
     "text_encoder_2_": "text_encoder_2",
     "text_encoder_3_": "text_encoder_3",
     "text_encoder_": "text_encoder",
-    "unet_": "denoiser",
-    "transformer_": "denoiser",
-    "diffusion_model_": "denoiser",
-    "model_diffusion_model_": "denoiser",
-    "lycoris_": "denoiser",
-    "base_model_model_": "denoiser",
+    "unet_|transformer_(?!blocks)|lycoris_": "denoiser",
 }
+_PEFT = "base_model_model_"  # it comes before a prefix, or after one, or in place of one
+_AROUND_A_DENOISER = re.compile(rf"^({_PEFT}|(model_)?diffusion_model_|_)+")
+# Which of these an encoder has depends on its class, and on the version of transformers.
+_AROUND_AN_ENCODER = re.compile(rf"^({_PEFT}|(text_|language_)?model_|_)+")
+_FOR_PICTURES = re.compile("(visual|vision_tower|multi_modal_projector)_")
 # Stable Diffusion's original code, whose names kohya's SDXL LoRAs use.
 _ORIGINAL = {
     "conv_in": "input_blocks.0.0",
@@ -51,31 +54,51 @@ _IN_RESNETS = {
 _IN_A_BLOCK = re.compile(r"(down|mid|up)_blocks?(?:\.(\d+))?\.(\w+)\.(\d+)\.(.+)")
 
 
+def flat(name: str) -> str:
+    return name.replace(".", "_")
+
+
 def role_and_layer(key: str) -> tuple[str, str]:
-    flat = key.replace(".", "_").replace("_processor_", "_")
-    for prefix, role in _PREFIXES.items():
-        if flat.startswith(prefix) and not flat.startswith("transformer_blocks"):
-            return role, flat.removeprefix(prefix).removeprefix("text_model_")
-    return "denoiser", flat
+    name, role = flat(key).replace("_processor_", "_").removeprefix(_PEFT), "denoiser"
+    for prefix, meant in _PREFIXES.items():
+        if found := re.match(prefix, name):
+            name, role = name[found.end() :], meant
+            break
+    return role, (_AROUND_A_DENOISER if role == "denoiser" else _AROUND_AN_ENCODER).sub("", name)
 
 
-def layers_by_name(module: nn.Module, aliases: Aliases = ()) -> Mapping[str, tuple[Target, ...]]:
+def denoiser_layers(module: nn.Module, aliases: Aliases) -> Named:
     """What each name changes. It is several layers where the trainer has joined them."""
-    named: dict[str, tuple[Target, ...]] = {
+    aliased = aliased_layers(module, aliases)
+    named = {**fused_and_split_names(module, aliased), **_layers(module), **aliased}
+    return {flat(name): targets for name, targets in named.items()}
+
+
+def encoder_layers(module: nn.Module) -> Named:
+    return {_AROUND_AN_ENCODER.sub("", flat(name)): each for name, each in _layers(module).items()}
+
+
+def is_cut_off(name: str, layers: Named) -> bool:
+    """Whether it is of what a language model's file may lack: its last layers, or its eyes."""
+    if tower := _FOR_PICTURES.match(name):
+        return not any(each.startswith(tower[0]) for each in layers)
+    return name == "norm" or re.sub(r"^layers_\d+_", "layers_0_", name) in layers
+
+
+def _layers(module: nn.Module) -> Named:
+    return {
         name: (Target(path),)
         for path, layer in module.named_modules()
         if getattr(layer, "weight", None) is not None
         for name in _names(module, path)
     }
-    named |= aliased_layers(module, aliases)
-    return {name.replace(".", "_"): targets for name, targets in named.items()}
 
 
 def _names(module: nn.Module, path: str) -> Iterator[str]:
-    yield path.removeprefix("text_model.")
+    yield path
     if path.endswith("to_out.0"):
         yield path.removesuffix(".0")
-    if projection := re.fullmatch(r"(?:text_model\.)?(.+)\.(q|k|v|out)_proj", path):
+    if projection := re.fullmatch(r"(.+)\.(q|k|v|out)_proj", path):
         yield f"{projection[1]}.to_{projection[2]}"
     if path in _ORIGINAL:
         yield _ORIGINAL[path]

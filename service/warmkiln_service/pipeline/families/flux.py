@@ -8,7 +8,7 @@ import diffusers
 from torch import Tensor
 from transformers import CLIPTokenizer, T5Tokenizer
 
-from warmkiln_service.models.lora.aliases import QKV, Renamed, inside
+from warmkiln_service.models.lora.aliases import ADDED_QKV, QKV, Renamed, inside
 from warmkiln_service.pipeline.components import autoencoders, encoders, transformers
 from warmkiln_service.pipeline.families.base import (
     Defaults,
@@ -54,7 +54,7 @@ def _embed(encoded: Encoded) -> dict[str, Tensor]:
 # FLUX.2 has these too.
 DOUBLE_ATTENTION: Mapping[str, Any] = {
     "img_attn.qkv": inside("attn", QKV),
-    "txt_attn.qkv": inside("attn", ("add_q_proj", "add_k_proj", "add_v_proj")),
+    "txt_attn.qkv": inside("attn", ADDED_QKV),
     "img_attn.proj": "attn.to_out.0",
     "txt_attn.proj": "attn.to_add_out",
     "img_attn.norm.query_norm": "attn.norm_q",
@@ -71,6 +71,7 @@ OUTER_NAMES = (
 )
 _LORA_NAMES = (
     *OUTER_NAMES,
+    Renamed("img_in", "", {"proj": "x_embedder"}),  # the Open Model Initiative's
     Renamed("time_in", "time_text_embed.timestep_embedder", EMBEDDER_LAYERS),
     Renamed("vector_in", "time_text_embed.text_embedder", EMBEDDER_LAYERS),
     Renamed("guidance_in", "time_text_embed.guidance_embedder", EMBEDDER_LAYERS),

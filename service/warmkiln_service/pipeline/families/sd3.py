@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import CLIPTokenizer, T5Tokenizer
 
+from warmkiln_service.models.lora.aliases import ADDED_QKV, QKV, Renamed, inside
 from warmkiln_service.pipeline.components import autoencoders, encoders, transformers
 from warmkiln_service.pipeline.families.base import (
     Defaults,
@@ -52,6 +53,50 @@ def _sd3_conditions(context: PassContext) -> Mapping[str, Any]:
     return with_negative(context, embed)
 
 
+def _image_attention(path: str) -> Renamed:
+    layers = {"qkv": QKV, "proj": "to_out.0", "ln_q": "norm_q", "ln_k": "norm_k"}
+    return Renamed(f"joint_blocks.*.x_block.{path}", f"{_BLOCK}.{path}", layers)
+
+
+_BLOCK, _CONTEXT = "transformer_blocks.*", "joint_blocks.*.context_block"
+_MODULATION = "adaLN_modulation.1"
+_EMBEDDER_LAYERS = {"mlp.0": "linear_1", "mlp.2": "linear_2"}
+_LORA_NAMES = (
+    Renamed("x_embedder", "pos_embed", {"proj": "proj"}),
+    Renamed("t_embedder", "time_text_embed.timestep_embedder", _EMBEDDER_LAYERS),
+    Renamed("y_embedder", "time_text_embed.text_embedder", _EMBEDDER_LAYERS),
+    Renamed("final_layer", "", {"linear": "proj_out"}),
+    Renamed("final_layer", "", {_MODULATION: "norm_out.linear"}, is_swapped=True),
+    _image_attention("attn"),
+    _image_attention("attn2"),
+    Renamed(
+        "joint_blocks.*.x_block",
+        _BLOCK,
+        {"mlp.fc1": "ff.net.0.proj", "mlp.fc2": "ff.net.2", _MODULATION: "norm1.linear"},
+    ),
+    Renamed(
+        _CONTEXT,
+        _BLOCK,
+        {
+            "attn.qkv": inside("attn", ADDED_QKV),
+            "attn.proj": "attn.to_add_out",
+            "attn.ln_q": "attn.norm_added_q",
+            "attn.ln_k": "attn.norm_added_k",
+            "mlp.fc1": "ff_context.net.0.proj",
+            "mlp.fc2": "ff_context.net.2",
+            _MODULATION: "norm1_context.linear",
+        },
+    ),
+    # The last block only shifts and scales the prompt, as the final layer does the image.
+    Renamed(
+        _CONTEXT,
+        _BLOCK,
+        {_MODULATION: "norm1_context.linear"},
+        is_swapped=True,
+        where="context_pre_only",
+    ),
+)
+
 SD3 = Family(
     name="stable-diffusion-3",
     classes=("StableDiffusion3Pipeline",),
@@ -77,5 +122,6 @@ SD3 = Family(
     traits=_sd3_traits,
     misfit=channels_misfit(1),
     conditions=_sd3_conditions,
+    lora_names=_LORA_NAMES,
     needs_range=True,
 )
