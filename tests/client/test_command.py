@@ -142,6 +142,10 @@ def test_without_torch_help_works_and_the_rest_names_the_extra(words):
             },
         ),
         ("--model=sdxl --refiner=refiner --refiner-start=0.5", {"model": "sdxl", **REFINER}),
+        (
+            "--model=flux --scheduler=er_sde --timestep-spacing=simple --flow-shift=9",
+            {"model": "flux", "scheduler": "er_sde_simple", "flow_shift": 9},
+        ),
         ("--model=kandinsky --prior-steps=2", {"model": "kandinsky", "prior_steps": 2}),
     ],
 )

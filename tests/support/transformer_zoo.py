@@ -96,6 +96,8 @@ class TransformerZoo:
             pipeline.transformer.load_lora_adapter(self.lora_file(each["name"]), adapter_name="a")
             pipeline.transformer.set_adapters("a", each["scale"])
         request |= {"num_inference_steps": steps, "generator": torch.Generator().manual_seed(seed)}
+        if make_scheduler := request.pop("make_scheduler", None):
+            vars(pipeline)["scheduler"] = make_scheduler(pipeline.scheduler, request["generator"])
         if isinstance(pipeline, diffusers.ModularPipeline):
             pipeline.guider = pipeline.guider.new(guidance_scale=request.pop("guidance_scale"))
             return pipeline(**request, output="images")[0]

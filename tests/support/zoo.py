@@ -159,8 +159,11 @@ class Zoo:
             vars(encoder).setdefault("text_model", getattr(encoder, "text_model", encoder))
         return pipeline
 
-    def _call(self, pipeline, noise, steps, **arguments):
+    def _call(self, pipeline, noise, steps, make_scheduler=None, **arguments):
         pipeline.to(self.device).set_progress_bar_config(disable=True)
+        if make_scheduler:
+            own = diffusers.EulerDiscreteScheduler.from_config(pipeline.scheduler.config)
+            vars(pipeline)["scheduler"] = make_scheduler(own, noise)
         if "width" not in inspect.signature(pipeline.__call__).parameters:
             arguments = {k: v for k, v in arguments.items() if k not in ("width", "height")}
         return pipeline(num_inference_steps=steps, generator=noise, **arguments).images[0]

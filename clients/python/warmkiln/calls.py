@@ -58,6 +58,7 @@ class GenerateOptions(TypedDict, total=False):
     mask_reading: Literal["white", "transparent"] | int | None
     png_text: bool | None
     timestep_spacing: str | None
+    flow_shift: float | None
     guidance_rescale: float | None
     step_cache_threshold: float | None
     prompt_syntax: Literal["a1111", "literal"] | int | None

@@ -17,7 +17,8 @@ from warmkiln_service.recipe import Precision
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 MAX_GUIDANCE_SCALE = 100
 MAX_MASK_BLUR = 256
-Spacing = Literal["leading", "trailing", "linspace"]
+MIN_FLOW_SHIFT, MAX_FLOW_SHIFT = 0.01, 100
+Spacing = Literal["leading", "trailing", "linspace", "simple"]
 TEXT_ENCODERS = "text_encoder", "text_encoder_2", "text_encoder_3"
 _PLACES = ("source", "config", "prior", "vae", *TEXT_ENCODERS)
 
@@ -39,6 +40,7 @@ class RequestDefaults(BaseModel, frozen=True):
     mask_blur: int | None = Field(None, ge=0, le=MAX_MASK_BLUR)
     timestep_spacing: Spacing | None = None
     guidance_rescale: float | None = Field(None, ge=0, le=1)
+    flow_shift: float | None = Field(None, ge=MIN_FLOW_SHIFT, le=MAX_FLOW_SHIFT)
 
 
 class ModelSettings(OffloadSettings, frozen=True):

@@ -43,6 +43,7 @@ class Extras(BaseModel):
     mask_reading: str | None = None
     png_text: bool | None = None
     timestep_spacing: str | None = None
+    flow_shift: float | None = None
     guidance_rescale: float | None = None
     skip_defaults: Annotated[list[str], Field(max_length=16), BeforeValidator(_listed)] | None = (
         None

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from diffusers import AutoencoderKL
 
-from warmkiln.errors import FailedPreconditionError, quoted, suggestion
+from warmkiln.errors import FailedPreconditionError, quoted
 from warmkiln_service.models import accounting
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import schedulers
@@ -12,6 +12,7 @@ from warmkiln_service.pipeline.components.autoencoders import pixels_per_latent
 from warmkiln_service.pipeline.components.image_attention import cross_attentions
 from warmkiln_service.pipeline.families.base import PRIOR, Family
 from warmkiln_service.pipeline.model import Model
+from warmkiln_service.pipeline.schedulers.names import advice
 
 _SHARED_WITH_CONTROLNETS = (
     "block_out_channels",
@@ -52,7 +53,11 @@ def check_defaults(model: Model) -> None:
     usual, own, names = model.defaults, model.traits.defaults, model.schedulers
     multiple, problem = model.traits.size_multiple, ""
     if usual.scheduler not in names:
-        problem = f"scheduler is {quoted(usual.scheduler)}; {suggestion(usual.scheduler, names)}"
+        problem = f"scheduler is {quoted(usual.scheduler)}; {advice(usual.scheduler, names)}"
+    elif usual.timestep_spacing == "simple" and not model.can_space_simply(usual.scheduler):
+        problem = f"timestep_spacing cannot be simple with the scheduler {usual.scheduler}"
+    elif usual.flow_shift and not schedulers.shift_setting(model.parts["scheduler"]):
+        problem = "flow_shift is only for a flow model: remove it"
     elif usual.clip_skip > model.prompts.most_skipped:
         problem = f"clip_skip can be at most {model.prompts.most_skipped}"
     elif any(side % multiple for side in {usual.width, usual.height} - {own.width, own.height}):

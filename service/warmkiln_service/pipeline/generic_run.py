@@ -22,6 +22,7 @@ from warmkiln_service.pipeline.job import Job, RequestShape
 from warmkiln_service.pipeline.passes import arguments_of, generators
 from warmkiln_service.pipeline.proxies import as_if_fp32
 from warmkiln_service.pipeline.remote_modules import remote_module
+from warmkiln_service.pipeline.schedulers.paired import Paired
 
 _WORD = re.compile(r"[a-z0-9]+")
 
@@ -109,7 +110,7 @@ def draw(
     if "callback_on_step_end" not in taken:
         options["callback"] = lambda step, *others: on_step(step)
     given = {key: each for key, each in options.items() if key in taken and each is not None}
-    pipeline = model.pipeline_with(kind, job.scheduler, modules, job.timestep_spacing)
+    pipeline = model.pipeline_with(kind, job.sampling, modules, [noise])
     seen: list[tuple[str, int, int]] = []
     for name, part in model.tokenizers.items():
         if isinstance(model.parts[name], PreTrainedTokenizerBase):
@@ -120,6 +121,8 @@ def draw(
         raise InvalidArgumentError(
             f"{model.name} refused the request: {gist(error, 300)}"
         ) from error
+    if isinstance(pipeline.scheduler, Paired) and not pipeline.scheduler.has_stepped:
+        warn(f"scheduler chose only the sigmas, because {model.name} takes its steps itself")
     for warning in _what_was_not_read(job, seen):
         warn(warning)
     return output

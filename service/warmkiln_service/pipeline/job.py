@@ -73,6 +73,7 @@ class Job:
     control_scales: tuple[float, ...] = ()
     refiner_start: float = 0.0
     timestep_spacing: str = ""
+    flow_shift: float | None = None
     guidance_rescale: float = 0.0
     mask_blur: int = 0
     step_cache_threshold: float = 0.0
@@ -86,6 +87,10 @@ class Job:
     @property
     def model(self) -> Model:
         return self.request_shape.model
+
+    @property
+    def sampling(self) -> schedulers.Sampling:
+        return schedulers.Sampling(self.scheduler, self.timestep_spacing, self.flow_shift)
 
     @property
     def prompts(self) -> tuple[str | Prompt, str | Prompt]:

@@ -3,7 +3,7 @@
 import copy
 import functools
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +26,7 @@ from warmkiln_service.pipeline.families.base import PRIOR, Family, Task
 from warmkiln_service.pipeline.families.generic import required
 from warmkiln_service.pipeline.precisions import PrecisionRule
 from warmkiln_service.pipeline.prompts import PromptReader, shared_tokenizers
+from warmkiln_service.pipeline.schedulers import Sampling
 from warmkiln_service.recipe import Precision
 
 _REMEMBERED_SCHEDULES = 2048
@@ -88,15 +89,28 @@ class Model:
 
     @functools.cached_property
     def schedulers(self) -> tuple[str, ...]:
-        """Those of its family that can sample it."""
+        """Those that can sample it."""
         own = self.parts["scheduler"]
+        if schedulers.is_flow(own):
+            # A generic pipeline may count on one call of its denoiser in a step.
+            is_generic = self.family.is_generic
+            return tuple(
+                n for n in schedulers.NAMES if not (is_generic and schedulers.calls_twice(n))
+            )
 
         def can_sample(name: str) -> bool:
-            # To try each spacing too would add a second to every load.
-            runs = self.timesteps(schedulers.sampler_of(name), _USUAL_STEPS)
+            # To try each schedule too would add a second to every load.
+            runs = self.timesteps(Sampling(schedulers.stand_in(name, own)), _USUAL_STEPS)
             return bool(runs) and not schedulers.not_honoured(name, own)
 
         return tuple(n for n in self.family.schedulers if n == schedulers.DEFAULT or can_sample(n))
+
+    def can_space_simply(self, scheduler: str) -> bool:
+        """Whether that scheduler of its own can follow the spacing `simple`."""
+        sampling = Sampling(scheduler, schedulers.SIMPLE)
+        if sampling.schedule(self.parts["scheduler"]) != schedulers.SIMPLE:
+            return True  # its name's schedule comes first
+        return "euler_simple" in self.schedulers and bool(self.timesteps(sampling, _USUAL_STEPS))
 
     def vae_config(self, vae: Part) -> Any:
         """The scale of the latents is what the denoiser was trained on, whichever VAE is used."""
@@ -137,23 +151,25 @@ class Model:
         return (self.family.controlled if controlled else self.family.pipelines)[task]
 
     def pipeline_with(
-        self, kind: Any, scheduler: str, parts: Mapping[str, Any], spacing: str = ""
+        self,
+        kind: Any,
+        sampling: Sampling,
+        parts: Mapping[str, Any],
+        generators: Sequence[torch.Generator] = (),
     ) -> Any:
         """A diffusers pipeline for one request. A copy takes microseconds; a new one, 6 ms."""
         pipeline = copy.copy(self._template(kind))
         given = self._for(kind, {**self.tokenizers, **parts})
         own = {name: part for name, part in given.items() if name in vars(pipeline)}
         vars(pipeline).update(
-            own, scheduler=schedulers.new_scheduler(scheduler, pipeline.scheduler, spacing)
+            own, scheduler=schedulers.new_scheduler(sampling, pipeline.scheduler, generators)
         )
         return pipeline
 
-    def _timesteps(
-        self, scheduler: str, steps: int, spacing: str = ""
-    ) -> tuple[tuple[float, ...], int] | None:
+    def _timesteps(self, sampling: Sampling, steps: int) -> tuple[tuple[float, ...], int] | None:
         """Those, and how many make a step. None if the scheduler cannot do so many steps."""
         try:
-            made = schedulers.new_scheduler(scheduler, self.parts["scheduler"], spacing)
+            made = schedulers.new_scheduler(sampling, self.parts["scheduler"])
             shifted = {"mu": 1.0} if made.config.get("use_dynamic_shifting") else {}
             made.set_timesteps(steps, **shifted)
         except (ValueError, NotImplementedError):

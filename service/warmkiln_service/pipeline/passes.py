@@ -25,6 +25,7 @@ from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.pictures import Picture, pictures_in
 from warmkiln_service.pipeline.prompts import Encoded, PromptReader
 from warmkiln_service.pipeline.proxies import proxy_module
+from warmkiln_service.pipeline.schedulers.paired import Paired
 from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.pipeline.transfers import without_waiting
 from warmkiln_service.pipeline.unmasked import keeping
@@ -93,6 +94,13 @@ def _rescaling(unet: Callable[..., Any], scale: float, share: float) -> Callable
     return forward
 
 
+def _count_whole_steps(pipeline: Any, steps: int) -> None:
+    """A flow pipeline would take each of a step's two calls for a step, and skip too many."""
+    if pipeline.scheduler.order > 1 and hasattr(pipeline, "get_timesteps"):
+        own = pipeline.get_timesteps
+        vars(pipeline)["get_timesteps"] = lambda calls, *others: own(steps, *others)
+
+
 @dataclass(frozen=True)
 class _PassRunner:
     """One model at one size."""
@@ -155,8 +163,14 @@ class _PassRunner:
         if controlnets:
             options["image" if task == "text" else "control_image"] = list(each.controls)
             options["controlnet_conditioning_scale"] = list(job.control_scales)
+        if self.model.traits.fixed_steps and job.sampling.schedule(self.model.parts["scheduler"]):
+            options["sigmas"] = np.linspace(1, 1 / each.steps, each.steps)  # not the checkpoint's
+        if task != "text" and schedulers.is_flow(self.model.parts["scheduler"]):
+            _count_whole_steps(pipeline, each.steps)
         taken = arguments_of(kind)
         output = pipeline(**{key: value for key, value in options.items() if key in taken})
+        if "denoising_end" in given and isinstance(pipeline.scheduler, Paired):
+            output.images = pipeline.scheduler.at_a_whole_step(output.images)
         if kind in self.model.family.signed_pipelines:
             output.images = (output.images * 0.5 + 0.5).clamp(0, 1)
         return output
@@ -166,7 +180,7 @@ class _PassRunner:
 
     def _pipeline(self, kind: Any, parts: Mapping[str, Any]) -> Any:
         job, model, hooks = self.job, self.model, self.hooks
-        pipeline = model.pipeline_with(kind, job.scheduler, parts, job.timestep_spacing)
+        pipeline = model.pipeline_with(kind, job.sampling, parts, self.noise)
         if model.family.chat:
             encoder, own = model.held["text_encoder"], vars(pipeline)
             own["text_encoder"] = proxy_module(encoder.value, hooks.device)
@@ -224,7 +238,7 @@ class _PassRunner:
 
     def run_prior(self, **arguments: Any) -> Any:
         parts = self._proxies.modules((), 1)
-        pipeline = self.model.pipeline_with(self.model.family.prior, schedulers.DEFAULT, parts)
+        pipeline = self.model.pipeline_with(self.model.family.prior, schedulers.Sampling(), parts)
         steps, report = self.job.prior_steps, self._reporter("prior")
         return pipeline(**arguments, num_inference_steps=steps, callback_on_step_end=report)
 

@@ -10,7 +10,7 @@ from warmkiln.errors import InvalidArgumentError, WarmkilnError
 T = TypeVar("T")
 
 
-def check_range(field: str, value: float, low: int, high: int) -> None:
+def check_range(field: str, value: float, low: float, high: float) -> None:
     if not low <= value <= high:
         nearest = "" if math.isnan(value) else f"; the nearest is {low if value < low else high}"
         raise InvalidArgumentError(

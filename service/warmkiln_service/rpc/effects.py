@@ -4,6 +4,7 @@ A new field must be listed here, or else every request that sets it fails.
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from types import MappingProxyType
 from typing import get_args
 
@@ -12,6 +13,7 @@ from warmkiln_service.config.models import Spacing
 from warmkiln_service.pipeline.job import Job
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.passes import arguments_of
+from warmkiln_service.pipeline.schedulers import SIMPLE
 
 Reason = Callable[[pb.GenerateRequest, Job], str]  # empty if the field took effect
 
@@ -72,8 +74,19 @@ def _mask_blur(request: pb.GenerateRequest, job: Job) -> str:
 
 def _spacing(request: pb.GenerateRequest, job: Job) -> str:
     model, steps = job.model, job.passes[0].steps
-    schedules = {model.timesteps(job.scheduler, steps, each) for each in get_args(Spacing)}
-    return "" if len(schedules) > 1 else f"the scheduler {job.scheduler} spaces its steps itself"
+    if job.timestep_spacing == SIMPLE:
+        is_used = job.sampling.schedule(model.parts["scheduler"]) == SIMPLE
+    else:
+        others = (replace(job.sampling, spacing=s) for s in get_args(Spacing) if s != SIMPLE)
+        is_used = len({model.timesteps(each, steps) for each in others}) > 1
+    return "" if is_used else f"the scheduler {job.scheduler} spaces its steps itself"
+
+
+def _flow_shift(request: pb.GenerateRequest, job: Job) -> str:
+    if job.flow_shift is None:
+        is_flow = job.model.parts["scheduler"].config.get("use_flow_sigmas")
+        return f"{job.model.name} {'takes no fixed shift' if is_flow else 'is not a flow model'}"
+    return "" if any(each.steps > 1 for each in job.passes) else "one step has nothing to shift"
 
 
 def _step_cache(request: pb.GenerateRequest, job: Job) -> str:
@@ -107,6 +120,7 @@ REASONS: Mapping[str, Reason] = MappingProxyType(
         "mask_blur": _mask_blur,
         "mask_reading": lambda request, _: "" if request.init_image else "there is no image",
         "timestep_spacing": _spacing,
+        "flow_shift": _flow_shift,
         "png_text": _png_text,
         "step_cache_threshold": _step_cache,
     }

@@ -34,6 +34,7 @@ def parameters_of(
         "step_cache_threshold": job.step_cache_threshold,
         "vae": request.vae,
         "timestep_spacing": job.timestep_spacing,
+        "flow_shift": job.flow_shift,
         "guidance_rescale": request_shape.shape.guided and job.guidance_rescale,
         "mask_blur": last.kept and job.mask_blur,
         "mask_reading": first.mask

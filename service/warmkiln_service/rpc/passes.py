@@ -15,6 +15,7 @@ from warmkiln_service.pipeline.image_prompts import ImagePrompt, LoadedAdapter
 from warmkiln_service.pipeline.job import Pass
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.passes import arguments_of
+from warmkiln_service.pipeline.schedulers import Sampling
 from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.pipeline.unmasked import WHITE_FROM
 from warmkiln_service.rpc import images, references, shapes, steps
@@ -145,7 +146,7 @@ class PassReader:
         steps.check_strength(each.strength, count)
         return each
 
-    def hires(self, first: Size, count: int, scheduler: str) -> tuple[Size, Pass]:
+    def hires(self, first: Size, count: int, sampling: Sampling) -> tuple[Size, Pass]:
         hires, model = self.request.hires, self.model
         with inside("hires"):
             task: Task = "inpaint" if self.task == "inpaint" else "image"
@@ -160,11 +161,11 @@ class PassReader:
             strength = hires.strength if hires.HasField("strength") else _USUAL_HIRES_STRENGTH
             each = Pass(hires.steps or count, strength)
             check_range("steps", each.steps, 1, self.limits.max_steps)
-            steps.check_scheduler(model, scheduler, each.steps)
+            steps.check_sampling(model, sampling, each.steps)
             steps.check_strength(each.strength, each.steps)
         return size, each
 
-    def refiner(self, last: Pass, scheduler: str, spacing: str) -> tuple[Model, float]:
+    def refiner(self, last: Pass, sampling: Sampling) -> tuple[Model, float]:
         given, base = self.request.refiner, self.model
         task = self._last_task
         with inside("refiner"):
@@ -193,7 +194,7 @@ class PassReader:
                     field="model",
                 )
             start = given.start if given.HasField("start") else USUAL_REFINER_START
-            steps.check_hand_over(base, refiner, scheduler, spacing, last, start)
+            steps.check_hand_over(base, refiner, sampling, last, start)
         return refiner, start
 
     def with_pictures(self, each: Pass, shape: Shape, is_first: bool, is_last: bool) -> Pass:

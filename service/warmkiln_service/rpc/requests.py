@@ -21,7 +21,7 @@ from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.manager import MissPolicy
 from warmkiln_service.engines.selection import Selection
 from warmkiln_service.models.parts import Part
-from warmkiln_service.pipeline import deep_cache, schedulers, step_cache
+from warmkiln_service.pipeline import deep_cache, step_cache
 from warmkiln_service.pipeline.families.base import Defaults
 from warmkiln_service.pipeline.fit import check_vae
 from warmkiln_service.pipeline.job import Job, RequestShape
@@ -36,7 +36,7 @@ from warmkiln_service.rpc.passes import PassReader
 from warmkiln_service.rpc.profiles import read_profile
 from warmkiln_service.rpc.prompts import PromptParser
 from warmkiln_service.rpc.shapes import read_shape
-from warmkiln_service.rpc.steps import check_scheduler, check_spacing
+from warmkiln_service.rpc.steps import check_sampling, read_sampling
 from warmkiln_service.serving.decoding import Room
 from warmkiln_service.serving.encoding import Format
 from warmkiln_service.serving.generation import ParsedRequest
@@ -52,6 +52,7 @@ _SKIPPED: Mapping[str, Any] = {
     "clip_skip": 0,
     "mask_blur": 0,
     "timestep_spacing": "",
+    "flow_shift": None,
 }
 _POLICIES: Mapping[int, MissPolicy] = {
     pb.MISS_POLICY_UNSPECIFIED: MissPolicy.EAGER,
@@ -186,10 +187,10 @@ class RequestReader:
         check_range("seed", seed, 0, 2**64 - shape.batch_size)
         steps = request.steps or min(model.defaults.steps, limits.max_steps)
         check_range("steps", steps, 1, limits.max_steps)
-        steps = model.traits.defaults.steps if model.traits.fixed_steps else steps
-        scheduler = schedulers.canonical(request.scheduler or model.defaults.scheduler)
-        check_scheduler(model, scheduler, steps)
-        check_spacing(spacing := request.timestep_spacing or usual.timestep_spacing)
+        sampling = read_sampling(request, model, usual)
+        if model.traits.fixed_steps and not sampling.schedule(model.parts["scheduler"]):
+            steps = model.traits.defaults.steps
+        check_sampling(model, sampling, steps)
         is_set = request.HasField("guidance_rescale")
         rescale = request.guidance_rescale if is_set else usual.guidance_rescale
         check_range("guidance_rescale", rescale, 0, 1)
@@ -216,12 +217,13 @@ class RequestReader:
             prompt,
             negative,
             seed,
-            scheduler,
+            sampling.scheduler,
             interval,
             clip_skip,
             prior_steps,
             control_scales,
-            timestep_spacing=spacing,
+            timestep_spacing=sampling.spacing,
+            flow_shift=sampling.flow_shift,
             guidance_rescale=rescale if model.family.rescales_guidance else 0,
             mask_blur=blur,
             parsed=parsed,
@@ -234,10 +236,10 @@ class RequestReader:
         request_shape, passes, start = job.request_shape, list(job.passes), 0.0
         if reader.request.HasField("hires"):
             first = request_shape.shape.width, request_shape.shape.height
-            size, second = reader.hires(first, passes[0].steps, job.scheduler)
+            size, second = reader.hires(first, passes[0].steps, job.sampling)
             request_shape, passes = replace(request_shape, hires=size), [*passes, second]
         if reader.request.HasField("refiner"):
-            refiner, start = reader.refiner(passes[-1], job.scheduler, job.timestep_spacing)
+            refiner, start = reader.refiner(passes[-1], job.sampling)
             request_shape = replace(request_shape, refiner=refiner)
         filled = (
             reader.with_pictures(each, shape, each is passes[0], each is passes[-1])

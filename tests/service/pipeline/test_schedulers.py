@@ -10,6 +10,7 @@ from tests.support.checkpoints import edit_json, load
 from tests.support.pictures import EQUAL_DB, diffusers_pipeline, oracle, psnr
 from tests.support.servers import inference_server
 from warmkiln import Client, FailedPreconditionError, InvalidArgumentError
+from warmkiln_service.pipeline.schedulers import Sampling
 
 CONFIG = "scheduler/scheduler_config.json"
 
@@ -40,7 +41,8 @@ def test_an_edm_model_gets_the_edm_counterpart_and_no_other(zoo, tmp_path):
         assert psnr(kiln.generate(**request_for("m", scheduler="euler")).images[0], expected) > 55
         listed = set(kiln.list_models()[0].schedulers)
         samplers = "euler", "dpmpp_2m", "dpmpp_2m_sde"
-        assert listed == {"default", *samplers, *(f"{each}_karras" for each in samplers)}
+        ends = "", "_karras", "_normal"
+        assert listed == {"default", *(each + end for each in samplers for end in ends)}
         second = kiln.generate(**request_for("m", scheduler="dpmpp_2m")).images[0]
         assert psnr(second, drawn_by(folder)) > 55
         with pytest.raises(InvalidArgumentError, match="cannot use the setting 'sigma_data'"):
@@ -75,6 +77,13 @@ def test_a_setting_that_its_own_scheduler_lacks_is_named(zoo, tmp_path, setting)
         load(folder, tmp_path)
 
 
+def test_normal_is_the_checkpoints_own_spacing_for_a_diffusion_model(keeper):
+    plain, normal = (
+        keeper.generate(**request_for("sd", scheduler=n)) for n in ("heun", "Heun Normal")
+    )
+    assert plain.files == normal.files
+
+
 def test_a_prediction_type_is_refused_for_a_flow_model(zoo, tmp_path):
     with pytest.raises(FailedPreconditionError, match="prediction_type"):
         load(zoo.home / "flux", tmp_path, prediction_type="v_prediction")
@@ -89,6 +98,6 @@ def test_a_distilled_model_or_a_request_takes_trailing_timesteps(keeper, zoo, tm
             result = Client(address).generate(**request_for("m", scheduler=name))
             assert psnr(result.images[0], expected) > 55
     model = load(folder, tmp_path, distilled=True)
-    assert model.timesteps("default", 4)[0] == (999, 749, 499, 249)
+    assert model.timesteps(Sampling(), 4)[0] == (999, 749, 499, 249)
     asked = keeper.generate(**request_for("sdxl", timestep_spacing="trailing"))
     assert (psnr(asked.images[0], expected) > 55, asked.warnings) == (True, [])

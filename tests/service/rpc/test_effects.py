@@ -50,6 +50,7 @@ VALUES = {
     "mask_reading": st.just("transparent"),
     "png_text": st.just(True),
     "timestep_spacing": st.just("trailing"),
+    "flow_shift": st.floats(10, 20),
     "guidance_rescale": st.floats(0.5, 1),
     "step_cache_threshold": st.just(1.0),
     "image_prompts": st.just([{"name": "unknown", "image": photo()}]),

@@ -207,7 +207,7 @@ REFUSALS = [
     Refusal("prior_steps", "from 0 to 0", "sd", {"prior_steps": 3}),
     Refusal("width", "multiple of 16", "flux", {"width": 72}),
     Refusal("width", "to 192", "sd3", {"width": 208}),
-    Refusal("scheduler", "unknown scheduler", "flux", {"scheduler": "ddim"}),
+    Refusal("scheduler", "ddim does not work with", "kandinsky", {"scheduler": "ddim"}),
     Refusal("deep_cache_interval", "cannot be used", "sd3", {"deep_cache_interval": 2}),
 ]
 

@@ -6,9 +6,9 @@ from tests.support import gpu_tasks, simulated_gpu
 from tests.support import transformer_zoo as transformers
 from tests.support.cases import CASES, HIRES, IMAGE, MASK, request_for
 from tests.support.pictures import EQUAL_DB, psnr
-from warmkiln_service.pipeline import schedulers
+from warmkiln_service.pipeline.schedulers.names import SAMPLERS
 
-SCHEDULERS = *schedulers.SAMPLERS, "dpmpp_2m_karras", "euler_beta"
+SCHEDULERS = "default", *SAMPLERS, "dpmpp_2m_karras", "euler_beta", "unipc_simple"
 ONE_PASS = {
     **{
         name: case.request
@@ -21,6 +21,11 @@ ONE_PASS = {
     **{name: request_for("sd", scheduler=name) for name in SCHEDULERS},
     # Inpainting also adds noise to the picture at every step.
     **{f"{n}-inpaint": request_for("sd", scheduler=n, **IMAGE, **MASK) for n in SCHEDULERS},
+    **{f"flux-{n}": request_for("flux", scheduler=n, flow_shift=2) for n in SAMPLERS},
+    **{
+        f"flux-{n}-inpaint": request_for("flux", scheduler=f"{n}_simple", **IMAGE, **MASK)
+        for n in SAMPLERS
+    },
 }
 # The host reads an image between two passes: to enlarge it, or to find its cached embedding.
 TWO_PASSES = {
@@ -31,6 +36,7 @@ REQUESTS = ONE_PASS | TWO_PASSES
 QUICK = (
     *("sd-text", "sd-inpaint", "sd-lora", "sd-two-controls", "sdxl-refiner", "flux-text"),
     *("deep-cache", "hires", "euler", "euler_a", "dpmpp_2m_karras", "dpmpp_sde", "unipc"),
+    *("er_sde", "flux-unipc", "flux-dpmpp_sde-inpaint"),
 )
 SMALL = {"prompt": "a red circle", "width": 32, "height": 32, "steps": 8}
 LAG = 0.4  # many times what the host needs for a step

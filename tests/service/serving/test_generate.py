@@ -67,11 +67,18 @@ def test_the_measurement_refuses_other_pictures():
         assert describe(other) is None
 
 
-QUICK = *schedulers.SAMPLERS, "dpmpp_2m_karras", "dpmpp_3m_sde_exponential", "euler_beta"
+QUICK = *SCHEDULERS, "dpmpp_2m_karras", "dpmpp_3m_sde_exponential", "euler_beta"
+SPACED = [
+    f"{sampler}_{spacing}"
+    for sampler in SCHEDULERS
+    if sampler not in ("default", "euler_a", "ddim", "lcm")
+    for spacing in ("karras", "exponential", "beta")
+]
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in schedulers.NAMES]
+    "name",
+    [pytest.param(n, marks=[pytest.mark.slow] * (n not in QUICK)) for n in (*SCHEDULERS, *SPACED)],
 )
 def test_each_scheduler_equals_diffusers_for_each_image_of_a_batch(eager, name):
     sampler, _, spacing = name.rpartition("_") if name not in SCHEDULERS else (name, "", "")
@@ -103,9 +110,10 @@ def test_each_scheduler_equals_diffusers_for_each_image_of_a_batch(eager, name):
         ("DPM++ 2M Karras", "dpmpp_2m_karras"),
         ("dpm++ sde, KARRAS", "dpmpp_sde_karras"),
         ("dpmpp_3m_sde_gpu/exponential", "dpmpp_3m_sde_exponential"),
-        (" Heun normal", "heun"),
+        (" Heun normal", "heun_normal"),
         ("uni_pc_bh2 beta", "unipc_beta"),
-        ("Euler a Karras", "Euler a Karras"),
+        ("Euler a Karras", "euler_a_karras"),
+        ("DPM++ 2M Automatic", "dpmpp_2m_karras"),
         ("DPM++ 2M SDE Heun", "DPM++ 2M SDE Heun"),
     ],
 )

@@ -84,6 +84,7 @@ def _options(given: argparse.Namespace) -> GenerateOptions:
         seed=given.seed,
         scheduler=given.scheduler,
         timestep_spacing=given.timestep_spacing,
+        flow_shift=given.flow_shift,
         guidance_rescale=given.guidance_rescale,
         skip_defaults=given.skip_default,
         png_text=given.png_text,
@@ -128,7 +129,8 @@ def _parser() -> arguments.Parser:
     add("--guidance-scale", type=float, metavar="X", help="1 or less turns guidance off")
     add("--seed", type=int, metavar="N", help="default: a random one")
     add("--scheduler", metavar="NAME", help="such as euler or 'DPM++ 2M Karras'")
-    add("--timestep-spacing", metavar="NAME", help="leading, trailing or linspace")
+    add("--timestep-spacing", metavar="NAME", help="leading, trailing, linspace or simple")
+    add("--flow-shift", type=float, metavar="X", help="in place of a flow model's own shift")
     add("--guidance-rescale", type=float, metavar="X", help="from 0 to 1, against overexposure")
     add(
         "--skip-default",

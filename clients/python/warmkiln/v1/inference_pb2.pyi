@@ -236,6 +236,7 @@ class GenerateRequest(_message.Message):
     STEP_CACHE_THRESHOLD_FIELD_NUMBER: _builtins.int
     PROMPT_SYNTAX_FIELD_NUMBER: _builtins.int
     IMAGE_PROMPTS_FIELD_NUMBER: _builtins.int
+    FLOW_SHIFT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A name that the operator configured, never a path. Empty means the first model."""
     prompt: _builtins.str
@@ -267,8 +268,8 @@ class GenerateRequest(_message.Message):
     server picks a seed below 2^53.
     """
     scheduler: _builtins.str
-    """One of the model's schedulers, such as "euler" or "dpmpp_2m_karras". AUTOMATIC1111's and
-    ComfyUI's names for them work too.
+    """One of the model's schedulers, such as "euler", "res_multistep_simple" or "dpmpp_2m_karras".
+    AUTOMATIC1111's, Forge's and ComfyUI's names for them work too.
     """
     miss_policy: Global___MissPolicy.ValueType
     """What to do when an engine has to be built."""
@@ -307,7 +308,9 @@ class GenerateRequest(_message.Message):
     server's setting, which is off unless the operator turns it on.
     """
     timestep_spacing: _builtins.str
-    """"leading", "trailing" or "linspace", as in diffusers. A Lightning LoRA needs "trailing"."""
+    """"leading", "trailing" or "linspace", as in diffusers, or ComfyUI's "simple". A flow model takes
+    only "simple". A Lightning LoRA for SD or SDXL needs "trailing".
+    """
     guidance_rescale: _builtins.float
     """From 0 to 1, as in diffusers: it undoes the overexposure of strong guidance. For SD and SDXL."""
     mask_reading: Global___MaskReading.ValueType
@@ -318,6 +321,10 @@ class GenerateRequest(_message.Message):
     """
     prompt_syntax: Global___PromptSyntax.ValueType
     """How to read both prompts."""
+    flow_shift: _builtins.float
+    """From 0.01 to 100, for a flow model: each sigma becomes s * sigma / (1 + (s - 1) * sigma). It
+    replaces the checkpoint's own shifting and terminal stretch.
+    """
     @_builtins.property
     def loras(self) -> _containers.RepeatedCompositeFieldContainer[Global___Lora]:
         """LoRAs to apply, beside those in the prompt's tags. They need no compile."""
@@ -337,7 +344,7 @@ class GenerateRequest(_message.Message):
     @_builtins.property
     def skip_defaults(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Fields that are to stay empty although the model has a default for them: negative_prompt,
-        clip_skip, mask_blur or timestep_spacing.
+        clip_skip, mask_blur, timestep_spacing or flow_shift.
         """
 
     @_builtins.property
@@ -389,11 +396,14 @@ class GenerateRequest(_message.Message):
         step_cache_threshold: _builtins.float | None = ...,
         prompt_syntax: Global___PromptSyntax.ValueType = ...,
         image_prompts: _abc.Iterable[Global___ImagePrompt] | None = ...,
+        flow_shift: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_guidance_rescale", b"_guidance_rescale", "_guidance_scale", b"_guidance_scale", "_keep_unmasked", b"_keep_unmasked", "_png_text", b"_png_text", "_seed", b"_seed", "_step_cache_threshold", b"_step_cache_threshold", "_strength", b"_strength", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "hires", b"hires", "keep_unmasked", b"keep_unmasked", "png_text", b"png_text", "refiner", b"refiner", "seed", b"seed", "step_cache_threshold", b"step_cache_threshold", "strength", b"strength"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_flow_shift", b"_flow_shift", "_guidance_rescale", b"_guidance_rescale", "_guidance_scale", b"_guidance_scale", "_keep_unmasked", b"_keep_unmasked", "_png_text", b"_png_text", "_seed", b"_seed", "_step_cache_threshold", b"_step_cache_threshold", "_strength", b"_strength", "flow_shift", b"flow_shift", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "hires", b"hires", "keep_unmasked", b"keep_unmasked", "png_text", b"png_text", "refiner", b"refiner", "seed", b"seed", "step_cache_threshold", b"step_cache_threshold", "strength", b"strength"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_guidance_rescale", b"_guidance_rescale", "_guidance_scale", b"_guidance_scale", "_keep_unmasked", b"_keep_unmasked", "_png_text", b"_png_text", "_seed", b"_seed", "_step_cache_threshold", b"_step_cache_threshold", "_strength", b"_strength", "batch_size", b"batch_size", "clip_skip", b"clip_skip", "controls", b"controls", "deep_cache_interval", b"deep_cache_interval", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "height", b"height", "hires", b"hires", "image_format", b"image_format", "image_prompts", b"image_prompts", "init_image", b"init_image", "keep_unmasked", b"keep_unmasked", "loras", b"loras", "mask_blur", b"mask_blur", "mask_image", b"mask_image", "mask_reading", b"mask_reading", "miss_policy", b"miss_policy", "model", b"model", "model_hash", b"model_hash", "negative_prompt", b"negative_prompt", "png_text", b"png_text", "prior_steps", b"prior_steps", "prompt", b"prompt", "prompt_syntax", b"prompt_syntax", "reference_images", b"reference_images", "refiner", b"refiner", "scheduler", b"scheduler", "seed", b"seed", "skip_defaults", b"skip_defaults", "step_cache_threshold", b"step_cache_threshold", "steps", b"steps", "strength", b"strength", "timestep_spacing", b"timestep_spacing", "vae", b"vae", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_flow_shift", b"_flow_shift", "_guidance_rescale", b"_guidance_rescale", "_guidance_scale", b"_guidance_scale", "_keep_unmasked", b"_keep_unmasked", "_png_text", b"_png_text", "_seed", b"_seed", "_step_cache_threshold", b"_step_cache_threshold", "_strength", b"_strength", "batch_size", b"batch_size", "clip_skip", b"clip_skip", "controls", b"controls", "deep_cache_interval", b"deep_cache_interval", "flow_shift", b"flow_shift", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "height", b"height", "hires", b"hires", "image_format", b"image_format", "image_prompts", b"image_prompts", "init_image", b"init_image", "keep_unmasked", b"keep_unmasked", "loras", b"loras", "mask_blur", b"mask_blur", "mask_image", b"mask_image", "mask_reading", b"mask_reading", "miss_policy", b"miss_policy", "model", b"model", "model_hash", b"model_hash", "negative_prompt", b"negative_prompt", "png_text", b"png_text", "prior_steps", b"prior_steps", "prompt", b"prompt", "prompt_syntax", b"prompt_syntax", "reference_images", b"reference_images", "refiner", b"refiner", "scheduler", b"scheduler", "seed", b"seed", "skip_defaults", b"skip_defaults", "step_cache_threshold", b"step_cache_threshold", "steps", b"steps", "strength", b"strength", "timestep_spacing", b"timestep_spacing", "vae", b"vae", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__flow_shift: _TypeAlias = _typing.Literal["flow_shift"]  # noqa: Y015
+    _WhichOneofArgType__flow_shift: _TypeAlias = _typing.Literal["_flow_shift", b"_flow_shift"]  # noqa: Y015
     _WhichOneofReturnType__guidance_rescale: _TypeAlias = _typing.Literal["guidance_rescale"]  # noqa: Y015
     _WhichOneofArgType__guidance_rescale: _TypeAlias = _typing.Literal["_guidance_rescale", b"_guidance_rescale"]  # noqa: Y015
     _WhichOneofReturnType__guidance_scale: _TypeAlias = _typing.Literal["guidance_scale"]  # noqa: Y015
@@ -408,6 +418,8 @@ class GenerateRequest(_message.Message):
     _WhichOneofArgType__step_cache_threshold: _TypeAlias = _typing.Literal["_step_cache_threshold", b"_step_cache_threshold"]  # noqa: Y015
     _WhichOneofReturnType__strength: _TypeAlias = _typing.Literal["strength"]  # noqa: Y015
     _WhichOneofArgType__strength: _TypeAlias = _typing.Literal["_strength", b"_strength"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__flow_shift) -> _WhichOneofReturnType__flow_shift | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__guidance_rescale) -> _WhichOneofReturnType__guidance_rescale | None: ...
     @_typing.overload
@@ -1269,6 +1281,7 @@ class Model(_message.Message):
         MASK_BLUR_FIELD_NUMBER: _builtins.int
         TIMESTEP_SPACING_FIELD_NUMBER: _builtins.int
         GUIDANCE_RESCALE_FIELD_NUMBER: _builtins.int
+        FLOW_SHIFT_FIELD_NUMBER: _builtins.int
         width: _builtins.int
         """In pixels."""
         height: _builtins.int
@@ -1293,6 +1306,8 @@ class Model(_message.Message):
         """Empty for that of the checkpoint's scheduler."""
         guidance_rescale: _builtins.float
         """Used while guidance is on."""
+        flow_shift: _builtins.float
+        """Unset for the checkpoint's own shifting."""
         def __init__(
             self,
             *,
@@ -1308,12 +1323,15 @@ class Model(_message.Message):
             mask_blur: _builtins.int = ...,
             timestep_spacing: _builtins.str = ...,
             guidance_rescale: _builtins.float = ...,
+            flow_shift: _builtins.float | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_flow_shift", b"_flow_shift", "flow_shift", b"flow_shift"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["clip_skip", b"clip_skip", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "height", b"height", "keep_unmasked", b"keep_unmasked", "mask_blur", b"mask_blur", "negative_prompt", b"negative_prompt", "prior_steps", b"prior_steps", "scheduler", b"scheduler", "steps", b"steps", "timestep_spacing", b"timestep_spacing", "width", b"width"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_flow_shift", b"_flow_shift", "clip_skip", b"clip_skip", "flow_shift", b"flow_shift", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "height", b"height", "keep_unmasked", b"keep_unmasked", "mask_blur", b"mask_blur", "negative_prompt", b"negative_prompt", "prior_steps", b"prior_steps", "scheduler", b"scheduler", "steps", b"steps", "timestep_spacing", b"timestep_spacing", "width", b"width"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
+        _WhichOneofReturnType__flow_shift: _TypeAlias = _typing.Literal["flow_shift"]  # noqa: Y015
+        _WhichOneofArgType__flow_shift: _TypeAlias = _typing.Literal["_flow_shift", b"_flow_shift"]  # noqa: Y015
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__flow_shift) -> _WhichOneofReturnType__flow_shift | None: ...
 
     NAME_FIELD_NUMBER: _builtins.int
     MODEL_HASH_FIELD_NUMBER: _builtins.int

@@ -34,6 +34,7 @@ class Defaults:
     mask_blur: int = 0
     timestep_spacing: str = ""
     guidance_rescale: float = 0.0
+    flow_shift: float | None = None
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Traits:
     guided_above: float = 1  # its pipeline's guidance is off at this scale and below
     references: int = 0  # the most reference images
     enlarges_references: bool = True  # with no size given, a small one is edited at the usual area
-    fixed_steps: bool = False  # its checkpoint lists the sigmas
+    fixed_steps: bool = False  # its checkpoint lists the sigmas, unless a schedule is named
 
     @property
     def runs_negative(self) -> bool:
@@ -104,7 +105,7 @@ class Family:
     controlled: Mapping[Task, Any] = field(default_factory=dict)  # pipelines with ControlNets
     prior: Any = None  # its pipeline
     optional: tuple[tuple[str, ...], ...] = ()  # a group is loaded if the index names its first
-    schedulers: tuple[str, ...] = (schedulers.DEFAULT,)
+    schedulers: tuple[str, ...] = (schedulers.DEFAULT,)  # a flow model needs no list
     fixed_options: Mapping[str, bool] = field(default_factory=dict)  # of the pipeline
     checkpoint_options: tuple[str, ...] = ()  # those that model_index.json may set
     takes_loras: bool = True
