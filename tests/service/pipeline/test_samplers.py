@@ -1,4 +1,4 @@
-"""Any sampler on any schedule, through a server: flow models, and the pairs that diffusers lacks."""
+"""Any sampler on any schedule, through a server: flow models, and pairs that diffusers lacks."""
 
 import json
 import math

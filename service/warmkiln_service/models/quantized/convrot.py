@@ -15,7 +15,8 @@ def turned(rows: Tensor, group: int) -> Tensor:
     if not group:
         return rows
     matrix = _hadamard(group, rows.device).to(rows.dtype)  # its entries are exact in any type
-    return (rows.unflatten(-1, (-1, group)) @ matrix).flatten(-2)
+    groups: Tensor = rows.unflatten(-1, (-1, group))
+    return (groups @ matrix).flatten(-2)
 
 
 def _hadamard(size: int, device: torch.device) -> Tensor:

@@ -50,7 +50,8 @@ def widened(kind: str, values: Tensor, scales: Tensor | None, *others: Tensor | 
 
 
 def _by_blocks(wide: Tensor, scales: Tensor) -> Tensor:
-    return (wide.unflatten(-1, (scales.shape[-1], -1)) * scales.float()[..., None]).flatten(-2)
+    blocks: Tensor = wide.unflatten(-1, (scales.shape[-1], -1))
+    return (blocks * scales.float()[..., None]).flatten(-2)
 
 
 def _four_bits(levels: tuple[float, ...], values: Tensor, scales: Tensor) -> Tensor:

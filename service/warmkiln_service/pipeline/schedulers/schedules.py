@@ -49,7 +49,7 @@ def for_diffusion(schedule: str, steps: int, trained: Sigmas) -> Sigmas:
 
 
 def _strides(steps: int, levels: int) -> Sigmas:
-    return np.floor(np.arange(steps) * (levels / steps))
+    return np.asarray(np.floor(np.arange(steps) * (levels / steps)))
 
 
 def _between(schedule: str, steps: int, most: float, least: float) -> Sigmas:
