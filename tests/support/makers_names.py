@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import torch
 
-# From diffusers' names to the makers'. Layers that end with one name are joined, in their order.
+# From diffusers' names to the makers'. Layers that end with one name are joined.
 MAKERS = {
     "klein": {
         r"^transformer_blocks": "double_blocks",
@@ -29,6 +29,8 @@ MAKERS = {
         "context_embedder": "txt_in",
         r"time_guidance_embed\.timestep_embedder\.linear_1": "time_in.in_layer",
         r"time_guidance_embed\.timestep_embedder\.linear_2": "time_in.out_layer",
+        r"time_guidance_embed\.guidance_embedder\.linear_1": "guidance_in.in_layer",
+        r"time_guidance_embed\.guidance_embedder\.linear_2": "guidance_in.out_layer",
         r"(modulation\w*)\.linear": r"\1.lin",
         "proj_out": "final_layer.linear",
         r"norm_out\.linear": "final_layer.adaLN_modulation.1",
@@ -56,6 +58,10 @@ MAKERS = {
         "to_gate": "gate",
         r"\.ff\.": ".mlp.",
         r"norm_([qk])\.weight": r"qknorm.\1norm.scale",
+        r"norm1\.weight": "prenorm.scale",
+        r"norm2\.weight": "postnorm.scale",
+        r"final_layer\.scale_shift_table": "last.modulation.lin",
+        "scale_shift_table": "mod.lin",
     },
     "qwen-image": {},
     "qwen-2.1": {r"img_mlp\.(gate_layer|proj)": "img_mlp.gate_up"},
@@ -76,9 +82,11 @@ EARLIER = {
         "timestep_embedder": "t_embedder",
         "linear_1": "mlp.0",
         "linear_2": "mlp.2",
-        r"attn\.to_[qkv]\.": "x_block.attn.qkv.",
+        r"(attn2?)\.to_[qkv]\.": r"x_block.\1.qkv.",
+        r"(attn2?)\.norm_([qk])": r"x_block.\1.ln_\2",
+        r"attn\.norm_added_([qk])": r"context_block.attn.ln_\1",
         r"attn\.add_[qkv]_proj": "context_block.attn.qkv",
-        r"attn\.to_out\.0": "x_block.attn.proj",
+        r"(attn2?)\.to_out\.0": r"x_block.\1.proj",
         r"attn\.to_add_out": "context_block.attn.proj",
         r"norm1\.linear": "x_block.adaLN_modulation.1",
         r"norm1_context\.linear": "context_block.adaLN_modulation.1",
@@ -99,6 +107,7 @@ EARLIER = {
         r"net\.(.)(\.proj)?": r"\1",
         r"timestep_embedder": "time_in",
         r"^text_embedder": "vector_in",
+        r"^guidance_embedder": "guidance_in",
         "linear_1": "in_layer",
         "linear_2": "out_layer",
     }
@@ -106,15 +115,29 @@ EARLIER = {
 }
 
 
+def _place_in_a_joined_layer(name):
+    found = re.search(r"\.(?:to|add)_([qkv])[._]|\.proj_(m)lp", name)
+    return "qkvm".index(found[1] or found[2]) if found else 0
+
+
 def as_its_makers_save_it(model, tensors):
     joined = defaultdict(list)
-    for name, tensor in tensors.items():
-        for pattern, theirs in (MAKERS | EARLIER)[model].items():
-            name = re.sub(pattern, theirs, name)
-        joined[name].append(tensor)
-    if model == "klein":  # shift, then scale
-        name = "final_layer.adaLN_modulation.1.weight"
-        joined[name] = joined[name][0].chunk(2)[::-1]
+    for name in sorted(tensors, key=_place_in_a_joined_layer):
+        theirs = name
+        for pattern, replacement in (MAKERS | EARLIER)[model].items():
+            theirs = re.sub(pattern, replacement, theirs)
+        joined[theirs].append(tensors[name])
+    for name, (first, *_) in joined.items():
+        if model in ("klein", *EARLIER) and _only_shifts_and_scales(name, joined):
+            joined[name] = first.chunk(2)[::-1]  # they have the shift first
+        if name.endswith(".mod.lin"):
+            joined[name] = [first.flatten()]
     if model == "qwen-2.1":  # the gate comes first
         joined |= {n: each[::-1] for n, each in joined.items() if "gate_up" in n}
     return {name: torch.cat(each) for name, each in joined.items()}
+
+
+def _only_shifts_and_scales(name, names):
+    """The final layer does, and SD3's last block for the prompt, which has no MLP."""
+    block, is_modulation, _ = name.partition(".adaLN_modulation.1.")
+    return bool(is_modulation) and f"{block}.mlp.fc1.weight" not in names

@@ -230,18 +230,29 @@ _OTHERS = {"klein-wide": partial(_KLEIN, heads=16, is_distilled=True)}
 
 
 def make(name):
-    """Fresh weights barely heed the prompt or a picture, so some are made larger."""
     pipeline = (PIPELINES | _OTHERS)[name]()
-    gains = {"norm_q": 3, "norm_added_k": 1.5, "to_v": 2, "add_v_proj": 2, "proj_out": 2}
-    with torch.no_grad():
-        for path, weight in pipeline.transformer.named_parameters():
-            if weight.ndim == 2:
-                weight.normal_(std=weight.shape[1] ** -0.5)
-            weight *= gains.get(path.removesuffix(".weight").rpartition(".")[2], 1)
-        pipeline.vae.decoder.conv_out.weight *= 3
-        if quantiser := getattr(pipeline.vae, "quant_conv", None):
-            quantiser.weight[: len(quantiser.weight) // 2] *= 30
+    heedful(pipeline.transformer)
+    vivid(pipeline.vae)
     return pipeline
+
+
+@torch.no_grad()
+def heedful(transformer):
+    """Fresh weights barely heed the prompt or a picture, so some are made larger."""
+    gains = {"norm_q": 3, "norm_added_k": 1.5, "to_v": 2, "add_v_proj": 2, "proj_out": 2}
+    for path, weight in transformer.named_parameters():
+        if weight.ndim == 2:
+            weight.normal_(std=weight.shape[1] ** -0.5)
+        weight *= gains.get(path.removesuffix(".weight").rpartition(".")[2], 1)
+    return transformer
+
+
+@torch.no_grad()
+def vivid(vae):
+    vae.decoder.conv_out.weight *= 3
+    if quantiser := getattr(vae, "quant_conv", None):
+        quantiser.weight[: len(quantiser.weight) // 2] *= 30
+    return vae
 
 
 def save(pipeline, folder):

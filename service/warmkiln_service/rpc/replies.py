@@ -166,6 +166,7 @@ def models(repository: ModelRepository, selection: Selection) -> pb.ListModelsRe
 
 def _model(loaded: Model, repository: ModelRepository, selection: Selection) -> pb.Model:
     family, vaes, nets = loaded.family, repository.vaes.loaded, repository.controlnets.loaded
+    found = loaded.recognition
     return pb.Model(
         name=loaded.name,
         model_hash=loaded.hash,
@@ -185,6 +186,9 @@ def _model(loaded: Model, repository: ModelRepository, selection: Selection) -> 
             if passes(check_ip_adapter, loaded, name, each.adapter)
         ),
         has_safety_checker="safety_checker" in loaded.parts,
+        flavor=found.flavor if found else "",
+        flavor_from=found.flavor_from if found else "",
+        files=found.files if found else {},
     )
 
 

@@ -195,7 +195,7 @@ def test_each_bad_file_is_refused_by_name(transformer_zoo, tmp_path, small_file)
     kind = small_file.index(b"a.weight") + len("a.weight") + 4 + 2 * 8
     (tmp_path / "newer").write_bytes(small_file[:kind] + b"\x63" + small_file[kind + 1 :])
     expected = {
-        "chat": "is a GGUF of a language model ('llama')",
+        "chat": "is no diffusion model, but a Mistral or Llama",
         "ternary": "a quantisation type that warmkiln cannot use ('TQ1_0')",
         "cut": "is truncated",
         "newer": "99",
@@ -213,11 +213,11 @@ def test_each_bad_file_is_refused_by_name(transformer_zoo, tmp_path, small_file)
 
 
 @contextmanager
-def refused_or_read():
+def refused_or_read(file):
     try:
         yield
     except FailedPreconditionError as error:
-        assert str(error).startswith("the file")
+        assert str(error).startswith(str(file))
 
 
 @settings(suppress_health_check=list(HealthCheck))
@@ -227,6 +227,6 @@ def test_a_damaged_header_is_read_or_refused_at_once(small_file, tmp_path, chang
     for at, value in changes:
         data[at] = value
     (file := tmp_path / "damaged").write_bytes(data)
-    with refused_or_read():
-        for each in gguf_files.read(file, "the file").tensors.values():
+    with refused_or_read(file):
+        for each in gguf_files.read(file).tensors.values():
             assert each.read().shape == each.shape

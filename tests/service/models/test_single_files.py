@@ -12,7 +12,7 @@ from tests.support.pictures import EQUAL_DB, psnr
 from tests.support.servers import inference_server
 from tests.support.single_files import configs_alone, original_checkpoint, original_vae
 from warmkiln import Client, FailedPreconditionError, WarmkilnError
-from warmkiln_service.models.single_file import SingleFile
+from warmkiln_service.models import conversion
 
 
 def draw(home, model, **settings):
@@ -69,7 +69,7 @@ def test_a_ckpt_is_the_same_model_and_runs_no_code(zoo, file, tmp_path):
 def test_it_is_converted_once_and_again_when_overwritten(zoo, file, tmp_path, monkeypatch):
     before = draw(tmp_path, "sd", source=str(file))
     with monkeypatch.context() as patch:
-        patch.delattr(SingleFile, "_convert")
+        patch.delattr(conversion, "write_shards")
         assert draw(tmp_path, "sd", source=str(file)) == before
     tuned = {name: 1.1 * each for name, each in original_checkpoint(zoo.home / "sd", 1).items()}
     save_file(tuned, file)
@@ -94,7 +94,7 @@ def test_each_bad_model_says_what_it_is_and_the_others_are_served(zoo, file, tmp
         "pointer.safetensors": (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         "style.safetensors": (lora, "is a LoRA, not a model"),
         "page.safetensors": (b"\n<!DOCTYPE html>", "is a web page"),
-        "alone.safetensors": (whole, "needs configs"),
+        "alone.safetensors": (whole, "set the model's `flavor`"),
     }
     for name, (data, _) in bad.items():
         (tmp_path / name).write_bytes(data)

@@ -26,7 +26,8 @@ def models(argv: Sequence[str]) -> None:
         usual = model.defaults
         defaults = f"{usual.width}x{usual.height}", usual.steps, usual.guidance_scale
         more = (", ".join(each) for each in (model.tasks, model.controlnets, model.vaes))
-        rows.append((model.name, model.family, *defaults, model.model_hash, *more))
+        family = f"{model.family} ({model.flavor})" if model.flavor else model.family
+        rows.append((model.name, family, *defaults, model.model_hash, *more))
     headings = "name", "family", "size", "steps", "guidance", "hash", "tasks", "controlnets", "vaes"
     unread = sorted({*catalogue.checkpoints} - {each.name for each in found})
     rows += [(output.printable(name), "(read on first use)") for name in unread]

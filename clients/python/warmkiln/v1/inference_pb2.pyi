@@ -1333,6 +1333,26 @@ class Model(_message.Message):
         _WhichOneofArgType__flow_shift: _TypeAlias = _typing.Literal["_flow_shift", b"_flow_shift"]  # noqa: Y015
         def WhichOneof(self, oneof_group: _WhichOneofArgType__flow_shift) -> _WhichOneofReturnType__flow_shift | None: ...
 
+    @_typing.final
+    class FilesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     MODEL_HASH_FIELD_NUMBER: _builtins.int
     FAMILY_FIELD_NUMBER: _builtins.int
@@ -1347,6 +1367,9 @@ class Model(_message.Message):
     HAS_SAFETY_CHECKER_FIELD_NUMBER: _builtins.int
     MAX_REFERENCE_IMAGES_FIELD_NUMBER: _builtins.int
     IP_ADAPTERS_FIELD_NUMBER: _builtins.int
+    FLAVOR_FIELD_NUMBER: _builtins.int
+    FLAVOR_FROM_FIELD_NUMBER: _builtins.int
+    FILES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name that the operator gave it."""
     model_hash: _builtins.str
@@ -1361,6 +1384,10 @@ class Model(_message.Message):
     """Whether a safety checker runs on its images."""
     max_reference_images: _builtins.int
     """The most reference_images that it takes."""
+    flavor: _builtins.str
+    """Which published model a single file is taken for, such as "turbo". Empty if it has configs."""
+    flavor_from: _builtins.str
+    """How that is known: "setting", "tensors", "metadata", "name", or "usual" if nothing says another."""
     @_builtins.property
     def defaults(self) -> Global___Model.Defaults:
         """Its defaults."""
@@ -1391,6 +1418,10 @@ class Model(_message.Message):
     def ip_adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The IP-Adapters that fit it."""
 
+    @_builtins.property
+    def files(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The files that it is paired with, by part, such as "text_encoder" and "vae"."""
+
     def __init__(
         self,
         *,
@@ -1408,10 +1439,13 @@ class Model(_message.Message):
         has_safety_checker: _builtins.bool = ...,
         max_reference_images: _builtins.int = ...,
         ip_adapters: _abc.Iterable[_builtins.str] | None = ...,
+        flavor: _builtins.str = ...,
+        flavor_from: _builtins.str = ...,
+        files: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["defaults", b"defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["components", b"components", "controlnets", b"controlnets", "defaults", b"defaults", "family", b"family", "has_safety_checker", b"has_safety_checker", "ip_adapters", b"ip_adapters", "max_reference_images", b"max_reference_images", "model_hash", b"model_hash", "name", b"name", "schedulers", b"schedulers", "size_multiple", b"size_multiple", "takes_loras", b"takes_loras", "tasks", b"tasks", "vaes", b"vaes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["components", b"components", "controlnets", b"controlnets", "defaults", b"defaults", "family", b"family", "files", b"files", "flavor", b"flavor", "flavor_from", b"flavor_from", "has_safety_checker", b"has_safety_checker", "ip_adapters", b"ip_adapters", "max_reference_images", b"max_reference_images", "model_hash", b"model_hash", "name", b"name", "schedulers", b"schedulers", "size_multiple", b"size_multiple", "takes_loras", b"takes_loras", "tasks", b"tasks", "vaes", b"vaes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -62,6 +62,7 @@ def _config(activation: str, most_layers: int, clip: Section) -> Config:
         "vocab_size": clip.rows("embeddings.token_embedding"),
         "max_position_embeddings": clip.rows("embeddings.position_embedding"),
         "hidden_act": activation,
+        "dropout": 0.0,  # unused, but the published configs have it, and so do their plans' keys
         # As published. With 2, transformers pools at the highest token, which is the true end.
         "bos_token_id": 0,
         "pad_token_id": 1,

@@ -63,7 +63,9 @@ def _first_half(net: Section) -> dict[str, Any]:
 def _unet_config(unet: Section) -> Config:
     config = _first_half(unet)
     rising = [each.replace("Down", "Up") for each in reversed(config["down_block_types"])]
-    return config | {"up_block_types": rising}
+    # As SDXL's published config has it, so that a file and a folder share their plans.
+    unset = {"upcast_attention": None} if unet.has(r"add_embedding\.") else {}
+    return config | {"up_block_types": rising} | unset
 
 
 def _controlnet_config(net: Section) -> Config:

@@ -181,7 +181,19 @@ SD1 = PublishedModel(
     (Flavor("base", STABLE_DIFFUSION, _PNDM, denoiser=_AT_512),),
     {"text_encoder": NeededEncoder((clips.CLIP_L,), tokenizers.SD1_CLIP, "clip_l", _text_width)},
     vaes.SD_LATENTS,
-    applies=lambda config: _generation(config) == "1",
+    applies=lambda config: _generation(config) == "1" and config["in_channels"] == 4,
+)
+SD1_INPAINTING = replace(
+    SD1,
+    flavors=(
+        Flavor(
+            "inpainting",
+            STABLE_DIFFUSION,
+            _scheduler("DDIMScheduler", **_UNCLIPPED),
+            denoiser=_AT_512,
+        ),
+    ),
+    applies=lambda config: _generation(config) == "1" and config["in_channels"] != 4,
 )
 SD2 = PublishedModel(
     "Stable Diffusion 2.x",
