@@ -142,10 +142,10 @@ def write_pipeline(pipeline: Any, folder: Path, generator: torch.Generator) -> N
 
 def _weights(module: nn.Module, generator: torch.Generator) -> Iterator[tuple[str, Tensor]]:
     saved, held = module.state_dict(), named_tensors(module).items()
-    return ((name, _random(name, each, generator)) for name, each in held if name in saved)
+    return ((name, random_weight(name, each, generator)) for name, each in held if name in saved)
 
 
-def _random(name: str, like: Tensor, generator: torch.Generator) -> Tensor:
+def random_weight(name: str, like: Tensor, generator: torch.Generator) -> Tensor:
     if not like.is_floating_point():
         return torch.zeros(like.shape, dtype=like.dtype)
     is_a_gain = name.endswith(("gamma", "running_var")) or (

@@ -10,7 +10,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support import comfy_tree, sparse_files
+from tests.support import comfy_tree, sparse_files, transformer_models
 from tests.support.comfy_tree import as_downloaded, narrow, save
 from warmkiln import FailedPreconditionError, NotFoundError
 from warmkiln_service.commands import plan
@@ -268,6 +268,22 @@ def test_a_missing_tokenizer_is_named_before_anything_is_converted(root):
     with pytest.raises(NotFoundError, match="Qwen/Qwen3-4B: put that in the folder qwen3 of --tok"):
         loader.model("z", ModelSettings(source=source))
     assert not list(root.glob("weights/converted/*/*"))
+
+
+def test_qwen3s_tokenizer_is_not_replaced_by_that_of_qwen25(layout, root):
+    """Its template has a token that the earlier one would spell out."""
+    comfy_tree.write_tree(root, Z_IMAGE)
+    file, tokenizer = save(narrow("z-image"), root / "unet/z_image"), transformer_models.tokenizer()
+    tokenizer.save_pretrained(place := root / "tokenizer")
+    find = layout(file, tokenizer=str(place)).parts["tokenizer"][1]
+    assert "chat_template" not in find().options
+    tokenizer.add_tokens("<|file_sep|>")
+    tokenizer.save_pretrained(place)
+    with pytest.raises(FailedPreconditionError, match="lacks <think>, so it is an earlier model's"):
+        find()
+    tokenizer.add_tokens("<think>")
+    tokenizer.save_pretrained(place)
+    assert "<think>" in find().options["chat_template"]
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import transformers
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
 _TEXT = "{{ m.content if m.content is string else m.content | map(attribute='text') | join }}"
-# Each gives what its publisher's gives for the messages that image pipelines send. The folder's
-# own is not used, as one vocabulary is published with several.
+# Each gives what its publisher's gives for the messages that image pipelines send. It replaces a
+# folder's own, as one vocabulary is published with several.
 _QWEN_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n" + _TEXT + "<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n"
@@ -24,8 +24,6 @@ _QWEN_OPTIONS = {
     "pad_token": "<|endoftext|>",
     "padding_side": "right",
 }
-# Qwen3's vocabulary is Qwen2.5's and then these.
-_QWEN3_TOKENS = ["<tool_response>", "</tool_response>", "<think>", "</think>"]
 
 
 @dataclass(frozen=True)
@@ -36,6 +34,9 @@ class PublishedTokenizer:
     classes: str  # what its config may call it, as a regular expression
     options: Mapping[str, object]
     subfolder: str = ""
+    # Where it extends an earlier model's vocabulary: a token that it adds, and one that both have.
+    own_token: str = ""
+    earlier_token: str = ""
     processor: str = ""  # transformers' class that adds pictures to it
     picture_settings: Mapping[str, object] = field(default_factory=dict)
 
@@ -77,7 +78,9 @@ QWEN3 = PublishedTokenizer(
     "Qwen/Qwen3-4B",
     transformers.Qwen2Tokenizer,
     "Qwen",
-    _QWEN_OPTIONS | {"extra_special_tokens": _QWEN3_TOKENS},
+    _QWEN_OPTIONS,
+    own_token="<think>",
+    earlier_token="<|file_sep|>",
 )
 QWEN3_VL = replace(
     QWEN25_VL,

@@ -3,7 +3,7 @@
 import json
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -42,17 +42,11 @@ class TokenizerSources:
         if given:
             found = self.given(given, part)
         elif texts := _held_by(encoder, published):
-            found = Source(encoder.path, mutable=False, texts=texts)
+            return Source(encoder.path, mutable=False, texts=texts, options=published.options)
         else:
             found = self._in_the_folder(published) or self._on_the_hub(published, part)
-        config = found.fetched(with_weights=False) / _CONFIG_FILE
-        stated = folder.read_json(config).get("tokenizer_class") if config.exists() else None
-        if stated and not re.match(published.classes, str(stated)):
-            raise FailedPreconditionError(
-                f"its {part} is a {quoted(str(stated))}, which is another model's: "
-                f"use that of {published.repository}"
-            )
-        return replace(found, options=published.options)
+        place = found.fetched(with_weights=False)
+        return replace(found, options=_options_for(place, published, part))
 
     def _in_the_folder(self, published: PublishedTokenizer) -> Source | None:
         names = published.name, published.repository.rpartition("/")[2], published.repository
@@ -82,6 +76,30 @@ def with_pictures(tokenizer: Source, published: PublishedTokenizer) -> Source:
         _CONFIG_FILE: json.dumps({"tokenizer_class": published.kind.__name__}),
     }
     return replace(tokenizer, texts=texts | dict(tokenizer.texts))
+
+
+def _options_for(place: Path, published: PublishedTokenizer, part: str) -> Mapping[str, object]:
+    """A vocabulary that is not a published one keeps its own template."""
+    file, fix = place / _CONFIG_FILE, f"use that of {published.repository}"
+    config = folder.read_json(file) if file.exists() else {}
+    stated = config.get("tokenizer_class")
+    if stated and not re.match(published.classes, str(stated)):
+        raise FailedPreconditionError(
+            f"its {part} is a {quoted(str(stated))}, which is another model's: {fix}"
+        )
+    if not published.own_token or _has_token(place, published.own_token):
+        return published.options
+    if _has_token(place, published.earlier_token):
+        raise FailedPreconditionError(
+            f"its {part} lacks {published.own_token}, so it is an earlier model's: {fix}"
+        )
+    has_template = config.get("chat_template") or (place / "chat_template.jinja").exists()
+    return {} if has_template else published.options
+
+
+def _has_token(place: Path, token: str) -> bool:
+    files = (place / name for name in (_CONFIG_FILE, "added_tokens.json", "tokenizer.json"))
+    return any(json.dumps(token) in folder.read_text(each) for each in files if each.exists())
 
 
 def _held_by(encoder: SingleFile, published: PublishedTokenizer) -> dict[str, str]:
