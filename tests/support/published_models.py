@@ -26,10 +26,22 @@ _FLOW = diffusers.FlowMatchEulerDiscreteScheduler
 _QWEN_FLOW = {"use_dynamic_shifting": True, "max_shift": 0.9, "max_image_seq_len": 8192}
 _BETAS = {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012}
 _FIRST_QWEN_MARK = 151_643
-_QWEN_MARKS = (
-    "endoftext im_start im_end object_ref_start object_ref_end box_start box_end quad_start "
-    "quad_end vision_start vision_end vision_pad image_pad video_pad"
-).split()
+_QWEN_MARKS = [
+    "endoftext",
+    "im_start",
+    "im_end",
+    "object_ref_start",
+    "object_ref_end",
+    "box_start",
+    "box_end",
+    "quad_start",
+    "quad_end",
+    "vision_start",
+    "vision_end",
+    "vision_pad",
+    "image_pad",
+    "video_pad",
+]
 _QWEN_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{{ m.content if m.content is string else m.content[0].text }}<|im_end|>\n{% endfor %}"
@@ -37,9 +49,17 @@ _QWEN_TEMPLATE = (
     "{% if enable_thinking is defined and not enable_thinking %}<think>\n\n</think>\n\n{% endif %}"
     "{% endif %}"
 )
-_MISTRAL_MARKS = (
-    "<unk> <s> </s> [INST] [/INST] <pad> [SYSTEM_PROMPT] [/SYSTEM_PROMPT] [IMG]"
-).split()
+_MISTRAL_MARKS = [
+    "<unk>",
+    "<s>",
+    "</s>",
+    "[INST]",
+    "[/INST]",
+    "<pad>",
+    "[SYSTEM_PROMPT]",
+    "[/SYSTEM_PROMPT]",
+    "[IMG]",
+]
 _MISTRAL_TEMPLATE = (
     "<s>[SYSTEM_PROMPT]{{ messages[0].content[0].text }}[/SYSTEM_PROMPT]"
     "[INST]{{ messages[1].content[0].text }}[/INST]"

@@ -10,7 +10,7 @@ from warmkiln_service.config.models import ModelSettings, in_full
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.error_text import without_folders
 from warmkiln_service.pipeline.architectures.text_encoders import width_of
-from warmkiln_service.pipeline.files.pairing import Candidate, Pairing, latent_space_of
+from warmkiln_service.pipeline.files.pairing import Pairing, PartFile, latent_space_of
 from warmkiln_service.pipeline.loading import Loader
 from warmkiln_service.serving.checkpoints import Checkpoints
 
@@ -61,11 +61,11 @@ def _other_rows(pairing: Pairing, models: list[FileRow]) -> Iterator[FileRow]:
             yield FileRow(pairing.name_of(path), problem=without_folders(problem))
 
 
-def _encoder(encoder: Candidate) -> str:
+def _encoder(encoder: PartFile) -> str:
     return f"{encoder.recognised.architecture.name}, {width_of(encoder.recognised.config)} wide"
 
 
-def _vae(vae: Candidate) -> str:
+def _vae(vae: PartFile) -> str:
     space = latent_space_of(vae)
     unnamed = f"a {vae.recognised.architecture.name}, and nothing says whose"
     return f"the VAE of {space.name}" if space else unnamed

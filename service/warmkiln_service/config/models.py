@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, StringConstraints, ValidationError
 
 from warmkiln.errors import InvalidArgumentError, quoted, suggestion
 from warmkiln_cache.hosting.settings import Count, problem_in
@@ -59,7 +59,8 @@ class ModelSettings(OffloadSettings, frozen=True):
     tokenizer: str = ""
     tokenizer_2: str = ""
     tokenizer_3: str = ""
-    flavor: str = Field(default="", max_length=64)  # which published model a single file is
+    # Which published model a single file is.
+    flavor: Annotated[str, StringConstraints(to_lower=True, max_length=64)] = ""
     prediction_type: Literal["epsilon", "v_prediction"] | None = None
     distilled: bool | None = None
     # These are the server's own unless they are set.

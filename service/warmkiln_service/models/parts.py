@@ -112,6 +112,8 @@ def _stage_text(origin: Path, staged: Path) -> str:
         staged.write_text(json.dumps(config))
         return digest_config(config)
     text = origin.read_bytes() if origin.suffix == ".model" else folder.read_text(origin).encode()
+    if not text and origin.name == "merges.txt":  # the tokenizer would spell every word out
+        raise folder.damaged(origin, "is empty")
     staged.write_bytes(text)
     return hashlib.sha256(text).hexdigest()
 

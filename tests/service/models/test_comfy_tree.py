@@ -6,7 +6,14 @@ import shutil
 import pytest
 import torch
 
-from tests.support import comfy_files, comfy_tree, loras, published_models, quantised_files
+from tests.support import (
+    comfy_files,
+    comfy_tree,
+    loras,
+    published_models,
+    quantised_files,
+    transformer_models,
+)
 from tests.support.comfy_tree import all_in_one, checkpoint, narrow, save
 from tests.support.pictures import EQUAL_DB, outcomes, psnr
 from tests.support.published_models import module
@@ -231,7 +238,7 @@ def test_a_setting_gives_the_flavor_the_vae_and_the_tokenizer(
         "vae": str(vae),
         "tokenizer": str(tokenizer_dir / "qwen3"),
     }
-    models = {"mine": given | {"flavor": "base"}, "unsure": given}
+    models = {"mine": given | {"flavor": "Base"}, "unsure": given}
     models["wrong"] = given | {"flavor": "base", "tokenizer": str(tokenizer_dir / "clip")}
     with inference_server(tmp_path, backend="eager", offline=True, models=models) as address:
         assert_is(client := Client(address), oracle, "mine", "z-image", "base", "setting")
@@ -250,3 +257,31 @@ def test_a_unet_and_clip_are_converted_at_their_own_precision(serve, tmp_path):
     assert sum(each.stat().st_size for each in converted) == pytest.approx(
         file.stat().st_size, rel=0.01
     )
+
+
+@pytest.mark.parametrize(("model", "vae"), [("klein", "flux2-vae"), ("qwen-image", "qwen-vae")])
+def test_a_newer_familys_vae_as_a_file_or_a_folder(serve, tmp_path, model, vae):
+    own, request = Oracle(tmp_path), request_for(model)
+    transformer_models.save(own.pipeline(model), tmp_path / model)
+    usual, other = own.draw(**request), published_models.copy_of(vae)
+    other.decoder.conv_out.weight.neg_()
+    other.save_pretrained(tmp_path / "folder")
+    file = save(comfy_tree.as_downloaded(vae, other.state_dict()), tmp_path / "file")
+    own.pipeline(model).vae = other
+    expected = own.draw(**request)
+    assert psnr(expected, usual) < EQUAL_DB
+    models = {model: {"source": str(tmp_path / model), "vae": str(tmp_path / "folder")}}
+    models["plain"] = str(tmp_path / model)
+    with serve(tmp_path, backend="eager", models=models, vaes={"file": str(file)}) as address:
+        for changes in ({}, {"model": "plain", "vae": "file"}):
+            assert psnr(Client(address).generate(**request | changes).images[0], expected) > 55
+
+
+def test_one_step_has_no_last_sigma_to_stretch(kiln, oracle):
+    request = request_for("qwen-image", steps=1)
+    image = kiln.generate(**request | {"model": "qwen_image_fp8_e4m3fn"}).images[0]
+
+    def unstretched(own, _):
+        return type(own).from_config(own.config, shift_terminal=None)
+
+    assert psnr(image, oracle.draw(**request, make_scheduler=unstretched)) > 55

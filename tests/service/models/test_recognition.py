@@ -11,8 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import comfy_tree, sparse_files, transformer_models
+from tests.support.checkpoints import load
 from tests.support.comfy_tree import as_downloaded, narrow, save
-from warmkiln import FailedPreconditionError, NotFoundError
+from warmkiln import FailedPreconditionError, NotFoundError, WarmkilnError
 from warmkiln_service.commands import plan
 from warmkiln_service.config.models import ModelSettings
 from warmkiln_service.models.hub import Hub
@@ -268,6 +269,16 @@ def test_a_missing_tokenizer_is_named_before_anything_is_converted(root):
     with pytest.raises(NotFoundError, match="Qwen/Qwen3-4B: put that in the folder qwen3 of --tok"):
         loader.model("z", ModelSettings(source=source))
     assert not list(root.glob("weights/converted/*/*"))
+
+
+def test_a_tokenizer_with_an_empty_list_of_merges_is_refused(root):
+    comfy_tree.write_tree(root, Z_IMAGE)
+    source = str(save(narrow("z-image"), root / "unet/z_image"))
+    (place := root / "tokenizer").mkdir()
+    (place / "vocab.json").write_text('{"a": 0}')
+    (place / "merges.txt").touch()
+    with pytest.raises(WarmkilnError, match=r"merges\.txt is empty"):
+        load(source, root, tokenizer=str(place))
 
 
 def test_qwen3s_tokenizer_is_not_replaced_by_that_of_qwen25(layout, root):

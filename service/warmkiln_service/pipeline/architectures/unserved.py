@@ -38,7 +38,7 @@ UNSERVED = (
     Unserved("an SDXL Union ControlNet", marked_by("task_embedding$"), _NO_CONTROL),
     Unserved(
         "a ControlNet for Qwen-Image",
-        marked_by(r"controlnet_blocks\.|control_blocks\.", r".*\.img_mod\.|.*\.y_rms\."),
+        marked_by(r"controlnet_blocks\.|control_blocks\.", r"transformer_blocks.*img_mod|.*y_rms"),
         _NO_CONTROL,
     ),
     Unserved("a ControlNet for Z-Image", marked_by(r"control_all_x_embedder\."), _NO_CONTROL),

@@ -23,7 +23,7 @@ from warmkiln_service.pipeline.families.published import Flavor, NeededEncoder, 
 from warmkiln_service.pipeline.files import pairing
 from warmkiln_service.pipeline.files.file_names import descriptions, saying
 from warmkiln_service.pipeline.files.flavors import flavor_of
-from warmkiln_service.pipeline.files.pairing import Candidate, MissingPartError, Pairing
+from warmkiln_service.pipeline.files.pairing import MissingPartError, Pairing, PartFile
 from warmkiln_service.pipeline.files.recognition import DENOISERS, among, recognise
 from warmkiln_service.pipeline.files.tokenizer_sources import TokenizerSources, with_pictures
 from warmkiln_service.pipeline.layout import Layout, Origin, Recognition
@@ -111,7 +111,7 @@ class _Assembly:
         if self.settings.vae:
             self._accounted_for |= origins(own)
             return
-        vae = Candidate(self.file, recognise(VAES, own[0], "VAE")) if own else self.tree.vae(space)
+        vae = PartFile(self.file, recognise(VAES, own[0], "VAE")) if own else self.tree.vae(space)
         if not pairing.has_shape_of(space, vae.recognised):
             raise FailedPreconditionError(
                 f"the VAE in {self.file.path} is not that of {space.name}: set the model's `vae`"
@@ -127,7 +127,7 @@ class _Assembly:
             self._accounted_for |= origins(each.section for each in self._own_encoders(needed))
             encoder = pairing.text_encoder_in(given)
         elif own := self._own_encoders(needed):
-            encoder = Candidate(self.file, own[0])
+            encoder = PartFile(self.file, own[0])
         else:
             try:
                 encoder = self.tree.text_encoder(part, needed, config)
@@ -156,7 +156,7 @@ class _Assembly:
         )
         return [each for each in found if each and each.architecture in needed.architectures]
 
-    def _add(self, part: str, candidate: Candidate, config: Config) -> None:
+    def _add(self, part: str, candidate: PartFile, config: Config) -> None:
         conversion = candidate.recognised.conversion(config, self.flavor.family.parts.get(part))
         if candidate.file is self.file:
             self._accounted_for |= conversion.accounted_for

@@ -34,7 +34,7 @@ class MissingPartError(FailedPreconditionError):
 
 
 @dataclass(frozen=True)
-class Candidate:
+class PartFile:
     """A file that holds a text encoder or a VAE."""
 
     file: SingleFile
@@ -45,15 +45,15 @@ class Candidate:
         return self.file.path
 
 
-def text_encoder_in(path: Path) -> Candidate:
+def text_encoder_in(path: Path) -> PartFile:
     file = SingleFile(path)
     section = file.section(single_file.TEXT_ENCODER)
-    return Candidate(file, recognise(TEXT_ENCODERS, section, "text encoder"))
+    return PartFile(file, recognise(TEXT_ENCODERS, section, "text encoder"))
 
 
-def vae_in(path: Path) -> Candidate:
+def vae_in(path: Path) -> PartFile:
     file = SingleFile(path)
-    return Candidate(file, recognise(VAES, file.section(single_file.VAE), "VAE"))
+    return PartFile(file, recognise(VAES, file.section(single_file.VAE), "VAE"))
 
 
 def encoder_misfit(needed: NeededEncoder, denoiser: Config, encoder: Recognised) -> str:
@@ -77,7 +77,7 @@ def has_shape_of(space: LatentSpace, vae: Recognised) -> bool:
     return bool(vae.config.get("z_dim", vae.config.get("latent_channels")) == space.channels)
 
 
-def latent_space_of(vae: Candidate) -> LatentSpace | None:
+def latent_space_of(vae: PartFile) -> LatentSpace | None:
     """None if nothing in the file says which of those with its shapes it makes."""
     spaces = [each for each in LATENT_SPACES if has_shape_of(each, vae.recognised)]
     if len(spaces) > 1:
@@ -87,10 +87,10 @@ def latent_space_of(vae: Candidate) -> LatentSpace | None:
 
 
 @dataclass(frozen=True)
-class Candidates:
+class PartFiles:
     """Those of one kind, and why each other file of their folders cannot be used."""
 
-    usable: Sequence[Candidate] = ()
+    usable: Sequence[PartFile] = ()
     unusable: Sequence[tuple[Path, str]] = ()
 
 
@@ -101,21 +101,21 @@ class Pairing:
         self._tree = tree
 
     @cached_property
-    def text_encoders(self) -> Candidates:
+    def text_encoders(self) -> PartFiles:
         return self._candidates(model_tree.TEXT_ENCODERS, text_encoder_in)
 
     @cached_property
-    def vaes(self) -> Candidates:
+    def vaes(self) -> PartFiles:
         return self._candidates(model_tree.VAES, vae_in)
 
-    def text_encoder(self, part: str, needed: NeededEncoder, denoiser: Config) -> Candidate:
+    def text_encoder(self, part: str, needed: NeededEncoder, denoiser: Config) -> PartFile:
         misfit, found = partial(encoder_misfit, needed, denoiser), self.text_encoders
         if fitting := [each for each in found.usable if not misfit(each.recognised)]:
             return self._only(fitting, part)
         wanted = f"{describe(needed, denoiser)}, such as {needed.usual_file}"
         raise self._missing(part, wanted, model_tree.TEXT_ENCODERS[0], found)
 
-    def vae(self, space: LatentSpace) -> Candidate:
+    def vae(self, space: LatentSpace) -> PartFile:
         shaped = [each for each in self.vaes.usable if has_shape_of(space, each.recognised)]
         if fitting := [each for each in shaped if latent_space_of(each) is space]:
             return self._only(fitting, "vae")
@@ -133,7 +133,7 @@ class Pairing:
         is_inside = self._tree and path.is_relative_to(self._tree.root)
         return str(path.relative_to(self._tree.root)) if self._tree and is_inside else path.name
 
-    def _only(self, fitting: Sequence[Candidate], part: str) -> Candidate:
+    def _only(self, fitting: Sequence[PartFile], part: str) -> PartFile:
         """Of files whose names differ only in their precision, the largest."""
         first, *others = sorted(fitting, key=lambda each: -each.path.stat().st_size)
         models = {plain(each.path.stem).replace(" ", "") for each in fitting}
@@ -145,7 +145,7 @@ class Pairing:
             )
         return first
 
-    def _missing(self, part: str, wanted: str, folder: str, found: Candidates) -> MissingPartError:
+    def _missing(self, part: str, wanted: str, folder: str, found: PartFiles) -> MissingPartError:
         place = f"{folder}/" if self._tree else f"{folder}/ of model_dir"
         problems = [without_folders(problem) for _, problem in found.unusable[:_LISTED]]
         passed_over = f". Passed over there: {'; '.join(problems)}" if problems else ""
@@ -154,19 +154,17 @@ class Pairing:
             f"or set the model's `{part}`{passed_over}"
         )
 
-    def _names(self, candidates: Sequence[Candidate]) -> str:
+    def _names(self, candidates: Sequence[PartFile]) -> str:
         names = ", ".join(self.name_of(each.path) for each in candidates[:_LISTED])
         return names + (", and more" if len(candidates) > _LISTED else "")
 
-    def _candidates(
-        self, folders: tuple[str, ...], read: Callable[[Path], Candidate]
-    ) -> Candidates:
+    def _candidates(self, folders: tuple[str, ...], read: Callable[[Path], PartFile]) -> PartFiles:
         paths = list(itertools.islice(self._files(folders), MAX_CANDIDATES + 1))
         if len(paths) > MAX_CANDIDATES:
             raise FailedPreconditionError(
                 f"{folders[0]}/ has over {MAX_CANDIDATES} files: remove some of them"
             )
-        usable, unusable = list[Candidate](), list[tuple[Path, str]]()
+        usable, unusable = list[PartFile](), list[tuple[Path, str]]()
         for path in paths:
             try:
                 candidate = read(path)
@@ -174,7 +172,7 @@ class Pairing:
                     usable.append(candidate)
             except (WarmkilnError, OSError) as error:
                 unusable.append((path, str(error)))
-        return Candidates(usable, unusable)
+        return PartFiles(usable, unusable)
 
     def _files(self, names: tuple[str, ...]) -> Iterator[Path]:
         """A file that has several names counts once."""

@@ -116,6 +116,15 @@ def new_scheduler(
     sampling: Sampling, checkpoints_own: Any, generators: Sequence[torch.Generator] = ()
 ) -> Any:
     """It raises ValueError if the checkpoint's own sampler cannot follow the schedule."""
+    made = _made(sampling, checkpoints_own, generators)
+    if hasattr(made, "stretch_shift_to_terminal"):
+        # One step has only its first sigma, and diffusers would divide by zero to stretch that.
+        stretch = made.stretch_shift_to_terminal
+        made.stretch_shift_to_terminal = lambda each: stretch(each) if len(each) > 1 else each
+    return made
+
+
+def _made(sampling: Sampling, checkpoints_own: Any, generators: Sequence[torch.Generator]) -> Any:
     if sampling == Sampling():
         # A tensor's own deep copy is slow: for a scheduler's few, it comes to a millisecond.
         tensors = filter(torch.is_tensor, vars(checkpoints_own).values())

@@ -89,14 +89,11 @@ class PairedFlowScheduler(Paired, FlowMatchEulerDiscreteScheduler):  # type: ign
         mu: float | None = None,
         timesteps: Sequence[float] | None = None,
     ) -> None:
-        with np.errstate(invalid="ignore"):  # one step cannot be stretched, and is mended below
-            super().set_timesteps(num_inference_steps, None, sigmas, mu, timesteps)
+        super().set_timesteps(num_inference_steps, None, sigmas, mu, timesteps)
         steps, shift = len(self.timesteps), self._shift_at(mu)
         if self._schedule and (timesteps is not None or not _is_even(sigmas)):
             raise ValueError(f"it spaces its steps itself: name a sampler without {self._schedule}")
         levels = self._scheduled(steps, shift) if self._schedule else self.sigmas[:-1].tolist()
-        if math.isnan(levels[0]):
-            levels = [1.0]
         if self._kind.divides_by_alpha and steps > 1 and levels[0] > 1 - 1e-6:
             levels[0] = max(schedules.shifted(_NEARLY_ALL_NOISE, shift), (1 + levels[1]) / 2)
         self._use(levels)
@@ -112,7 +109,7 @@ class PairedFlowScheduler(Paired, FlowMatchEulerDiscreteScheduler):  # type: ign
     def _scheduled(self, steps: int, shift: float) -> list[float]:
         levels = _DYNAMIC_SHIFT_LEVELS if self.config.use_dynamic_shifting else _FIXED_SHIFT_LEVELS
         sigmas = schedules.for_flow(self._schedule, steps, shift, levels)
-        if self.config.shift_terminal and steps > 1:
+        if self.config.shift_terminal:
             sigmas = self.stretch_shift_to_terminal(sigmas)
         return [float(each) for each in sigmas]
 
