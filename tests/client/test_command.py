@@ -158,6 +158,8 @@ def test_flags_reach_every_feature(warmkiln, keeper, tmp_path, flags, options):
     expected = keeper.generate("a red circle", seed=1, steps=4, width=64, height=64, **options)
     assert (tmp_path / "out.png").read_bytes() == expected.files[0]
     assert Image.open("so-far.jpg").size == expected.images[0].size
+    # Sampling changes no engine, so `compile` has no flags for it.
+    shared = [each for each in shared if not each.startswith(("--sched", "--timestep", "--flow"))]
     warmed = json.loads(warmkiln("compile", *shared, "--json")[1])
     assert {use["key"] for use in warmed} == {use.key for use in expected.engines}
 
