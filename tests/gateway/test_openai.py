@@ -130,7 +130,7 @@ def test_a_stream_has_its_partial_images_and_then_the_whole(kiln):
         ({"n": 0}, openai.BadRequestError, "n", "1"),
         ({"background": "transparent"}, openai.BadRequestError, "background", "opaque"),
         ({"model": "dmeo"}, openai.NotFoundError, "model", "did you mean 'demo'"),
-        ({"extra_body": {"seed": -1}}, openai.BadRequestError, "seed", "cannot be"),
+        ({"extra_body": {"seed": -2}}, openai.BadRequestError, "seed", "cannot be"),
         ({"extra_body": {"sead": 1}}, openai.BadRequestError, None, "did you mean 'seed'"),
         ({"extra_body": {"init_image": __file__}}, openai.BadRequestError, None, "unknown"),
     ],

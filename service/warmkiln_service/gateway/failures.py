@@ -20,14 +20,6 @@ _KINDS = {
     StatusCode.RESOURCE_EXHAUSTED: (429, "rate_limit_error"),
     StatusCode.UNAVAILABLE: (503, _SERVER),
 }
-_PARAMETERS = {
-    "width": "size",
-    "height": "size",
-    "batch_size": "n",
-    "init_image": "image",
-    "reference_images": "image",
-    "mask_image": "mask",
-}
 
 
 class BlockedError(InvalidArgumentError):
@@ -37,8 +29,7 @@ class BlockedError(InvalidArgumentError):
 def described(error: WarmkilnError) -> dict[str, Any]:
     is_unknown_model = error.code == StatusCode.NOT_FOUND and error.field == "model"
     code = "model_not_found" if is_unknown_model else error.reason.lower()
-    parameter = _PARAMETERS.get(error.field, error.field) or None
-    return _body(str(error), _KINDS.get(error.code, (500, _SERVER))[1], parameter, code)
+    return _body(str(error), _KINDS.get(error.code, (500, _SERVER))[1], error.field or None, code)
 
 
 def refusal(status: int, message: str, code: str) -> Response:

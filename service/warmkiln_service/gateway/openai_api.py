@@ -6,26 +6,36 @@ import io
 import json
 import re
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any
 
 from google.protobuf.json_format import MessageToDict
 from PIL import Image
-from starlette.datastructures import UploadFile
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from warmkiln.calls import Reply
-from warmkiln.errors import InvalidArgumentError, NotFoundError, WarmkilnError, quoted, suggestion
+from warmkiln.cli.model_names import open_model
+from warmkiln.errors import NotFoundError, WarmkilnError, quoted, suggestion
 from warmkiln.transport import REQUEST_ID_HEADER
 from warmkiln.v1 import inference_pb2 as pb
+from warmkiln_service.gateway.bodies import read_body
 from warmkiln_service.gateway.failures import BlockedError, described
 from warmkiln_service.gateway.requests import ImageRequest
 from warmkiln_service.gateway.upstream import Upstream, streamed, while_connected
+from warmkiln_service.gateway.wording import REFERENCES, Wording
 
 _OPENAIS_MODELS = re.compile(r"(dall-e|gpt-image|chatgpt-image)-.*")
+# OpenAI's events must have these. No model here has levels of quality, or is paid by the token.
+_QUALITY = "auto"
+_USAGE = {
+    "input_tokens": 0,
+    "input_tokens_details": {"image_tokens": 0, "text_tokens": 0},
+    "output_tokens": 0,
+    "total_tokens": 0,
+}
 
 
 class OpenAiApi:
@@ -55,60 +65,48 @@ class OpenAiApi:
         return JSONResponse(models[name])
 
     async def _generate(self, caller: Request) -> Response:
-        try:
-            given = await caller.json()
-        except (ValueError, RecursionError):
-            given = None
-        if not isinstance(given, dict):
-            raise InvalidArgumentError('send a JSON object, such as {"prompt": "a red circle"}')
-        return await self._draw(caller, ImageRequest.read(given), "image_generation")
+        image_request = ImageRequest.read(await read_body(caller), is_an_edit=False)
+        return await self._draw(caller, image_request, "image_generation")
 
     async def _edit(self, caller: Request) -> Response:
-        async with caller.form(max_files=17, max_fields=64) as form:
-            parts = form.multi_items()
-            files = [(k, await v.read()) for k, v in parts if isinstance(v, UploadFile)]
-        images = [data for name, data in files if name in ("image", "image[]")]
-        masks = [data for name, data in files if name == "mask"]
-        if not images or len(files) != len(images) + len(masks[:1]):
-            raise InvalidArgumentError(
-                "send multipart/form-data with each picture as `image`, and at most one as `mask`",
-                field="image",
-            )
-        image_request = ImageRequest.read(
-            {name: value for name, value in parts if isinstance(value, str)}
-        )
-        # A mask is of the first picture. A strength asks for that one to be redrawn.
-        starts_from_it = masks or image_request.strength is not None or image_request.mask_reading
-        if not starts_from_it and (images[1:] or await self._edits(caller, image_request.model)):
-            return await self._draw(caller, image_request, "image_edit", None, None, images)
-        mask = next(iter(masks), None)
-        return await self._draw(caller, image_request, "image_edit", images[0], mask, images[1:])
+        image_request = ImageRequest.read(await read_body(caller), is_an_edit=True)
+        return await self._draw(caller, image_request, "image_edit")
 
-    async def _edits(self, caller: Request, name: str) -> bool:
-        """Whether the model that would run takes reference images."""
-        models = (await self._upstream.ask("ListModels", pb.ListModelsRequest(), caller)).models
-        named = [each for each in models if each.name == name] or models[:1]
-        return any(each.max_reference_images for each in named)
+    async def _ways(self, caller: Request, asked: ImageRequest) -> tuple[bool, ...]:
+        """Whether the first picture is redrawn or is a reference, in the order to try."""
+        if asked.redrawing_name or len(asked.pictures) != 1:
+            return (bool(asked.redrawing_name),)
+        listed = await self._upstream.ask("ListModels", pb.ListModelsRequest(), caller)
+        if model := open_model(listed, asked.model):
+            return (not model.max_reference_images,)
+        # A closed checkpoint is not described. If it takes no references, it says so at once.
+        return False, True
 
-    async def _draw(
-        self,
-        caller: Request,
-        image_request: ImageRequest,
-        kind: str,
-        image: bytes | None = None,
-        mask: bytes | None = None,
-        references: Sequence[bytes] = (),
-    ) -> Response:
-        sent, warnings = image_request.request(image, mask, references), image_request.warnings()
+    async def _events(
+        self, caller: Request, asked: ImageRequest
+    ) -> AsyncGenerator[pb.GenerateStreamResponse, None]:
+        ways = await self._ways(caller, asked)
+        for redraws in ways:
+            sent = asked.request(redraws=redraws)
+            wording = Wording(asked, sent.request)
+            try:
+                async with aclosing(self._upstream.replies("GenerateStream", sent, caller)) as got:
+                    async for event in got:
+                        if event.done.warnings:
+                            event.done.warnings[:] = map(wording.text, [*event.done.warnings])
+                        yield event
+                return
+            except WarmkilnError as error:
+                if error.field != REFERENCES or redraws == ways[-1]:
+                    raise wording.error(error) from None
+
+    async def _draw(self, caller: Request, image_request: ImageRequest, kind: str) -> Response:
+        name, warnings = image_request.model, image_request.warnings()
         # Many tools have one of these names built in.
-        if _OPENAIS_MODELS.fullmatch(
-            image_request.model
-        ) and image_request.model not in await self._models(caller):
-            sent.request.model = ""
-            warnings.append(
-                f"the default model ran, as none is named {quoted(image_request.model)}"
-            )
-        events = self._upstream.replies("GenerateStream", sent, caller)
+        if _OPENAIS_MODELS.fullmatch(name) and name not in await self._models(caller):
+            image_request.model = ""
+            warnings.append(f"the default model ran, as none is named {quoted(name)}")
+        events = self._events(caller, image_request)
         if image_request.stream:
             lines = _server_events(events, image_request, kind, warnings)
             return await streamed(lines, _failed, "text/event-stream")
@@ -180,13 +178,16 @@ async def _server_events(
                 image = event.preview.images[0]
                 held = {"b64_json": base64.b64encode(image.data).decode()}
                 fields = _facts(image, image.data) | held | {"partial_image_index": shown}
+                fields["quality"] = _QUALITY
                 yield _server_event(f"{kind}.partial_image", fields)
                 shown += 1
             elif event.WhichOneof("event") in ("queued", "compiling", "heartbeat"):
                 yield ": waiting\n\n"
     images, shared = _results(reply, image_request, warnings)
     for each in images:
-        yield _server_event(f"{kind}.completed", each | shared)
+        yield _server_event(
+            f"{kind}.completed", each | shared | {"quality": _QUALITY, "usage": _USAGE}
+        )
 
 
 def _failed(error: WarmkilnError) -> str:

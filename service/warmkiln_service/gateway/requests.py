@@ -1,8 +1,10 @@
 """OpenAI's request for images, and what it means to the service."""
 
 import argparse
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal, cast
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Annotated, Any, Literal, Self, TypeVar, cast
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
@@ -10,8 +12,20 @@ from warmkiln import calls
 from warmkiln.cli import arguments
 from warmkiln.errors import InvalidArgumentError, quoted, suggestion
 from warmkiln.v1.inference_pb2 import GenerateStreamRequest
+from warmkiln_service.gateway.pictures import Picture
 
-_WITHOUT_EFFECT = "quality", "style", "moderation", "input_fidelity", "output_compression"
+T = TypeVar("T")
+MAX_ITEMS = 64  # of a list. The service has lower limits of its own.
+_RANDOM_SEED = -1  # as in AUTOMATIC1111
+_PICTURES = "image", "images", "mask"
+_IGNORED = "user", "safety_identifier"
+_WITHOUT_EFFECT = (
+    *("quality", "complexity", "style", "moderation", "input_fidelity", "output_compression"),
+    *("store", "previous_request_id", "encrypted_edit_state"),
+    *("frame_count", "frame_duration_ms", "svg"),  # for formats that are refused
+    *("extra_headers", "extra_query"),  # LiteLLM writes these options of its own into the body
+)
+_ASKS_NOTHING: tuple[object, ...] = "auto", "", "false", {}
 
 
 def _listed(value: object) -> object:
@@ -19,8 +33,37 @@ def _listed(value: object) -> object:
     return [each.strip() for each in value.split(",", 16)] if isinstance(value, str) else value
 
 
+def _as_a_list(value: object) -> object:
+    """One item may stand alone, and a form may have the list as JSON text."""
+    if isinstance(value, str) and value.startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):  # a name may begin so too
+            value = json.loads(value)
+    return value if isinstance(value, list) else [value]
+
+
+def _named(value: object) -> object:
+    return {"name": value} if isinstance(value, str) else value
+
+
+Several = Annotated[list[T], Field(max_length=MAX_ITEMS), BeforeValidator(_as_a_list)]
+
+
+class LoraParameter(BaseModel, extra="forbid"):
+    name: str
+    scale: float | None = None
+    text_encoder_scale: float | None = None
+
+
+class PictureParameter(BaseModel, extra="forbid"):
+    """A ControlNet or an IP-Adapter."""
+
+    name: str
+    image: Picture
+    scale: float | None = None
+
+
 class Extras(BaseModel):
-    """GenerateRequest's own fields. None takes an image: the client would read a text as a path."""
+    """GenerateRequest's own fields. An image is a Picture: the client reads a text as a path."""
 
     negative_prompt: str | None = None
     model_hash: str | None = None
@@ -45,63 +88,113 @@ class Extras(BaseModel):
     timestep_spacing: str | None = None
     flow_shift: float | None = None
     guidance_rescale: float | None = None
+    loras: Several[Annotated[LoraParameter, BeforeValidator(_named)]] | None = None
+    controls: Several[PictureParameter] | None = None
+    image_prompts: Several[PictureParameter] | None = None
     skip_defaults: Annotated[list[str], Field(max_length=16), BeforeValidator(_listed)] | None = (
         None
     )
 
 
-class ImageRequest(Extras):
+class ImageRequest(Extras, extra="allow"):
     prompt: str
     model: str = ""
-    n: int = Field(default=1, ge=1)
+    n: int = Field(default=1, ge=1, lt=2**31)
     size: str = "auto"
     response_format: Literal["b64_json", "url"] = "b64_json"
     output_format: Literal["png", "jpeg", "webp"] = "png"
     background: Literal["auto", "opaque"] = "auto"
     stream: bool = False
     partial_images: int = Field(default=0, ge=0, le=3)
-    user: str = ""
-    safety_identifier: str = ""
-    quality: str = "auto"
-    style: str = "auto"
-    moderation: str = "auto"
-    input_fidelity: str = "auto"
-    output_compression: int | None = None
+    num_inference_steps: int | None = None  # diffusers' name for steps
+    image: Several[Picture] | None = None
+    images: Several[Picture] | None = None  # OpenAI's name for it in JSON
+    mask: Picture | None = None
 
     @classmethod
-    def read(cls, given: Mapping[str, Any]) -> "ImageRequest":
-        for name in given:
-            if name not in cls.model_fields:
-                hint = suggestion(name, cls.model_fields)
+    def read(cls, given: Mapping[str, Any], *, is_an_edit: bool) -> Self:
+        known = [*cls.model_fields, *_IGNORED, *_WITHOUT_EFFECT]
+        for name, value in given.items():
+            if name not in (*known, "markup"):
+                hint = suggestion(name, known)
                 raise InvalidArgumentError(f"unknown parameter {quoted(name)}; {hint}")
+            if name == "markup" and value is not None:
+                raise InvalidArgumentError("no model here reads markup: use mask", field=name)
+            if name in _PICTURES and value is not None and not is_an_edit:
+                raise InvalidArgumentError(f"{name} is for POST /v1/images/edits", field=name)
         try:
-            return cls.model_validate({k: v for k, v in given.items() if v is not None})
+            request = cls.model_validate({k: v for k, v in given.items() if v is not None})
         except ValidationError as error:
-            first = error.errors()[0]
-            name = str(first["loc"][0])
-            raise InvalidArgumentError(f"{name}: {first['msg'].lower()}", field=name) from None
+            raise _first_of(error, given) from None
+        request._check(is_an_edit)
+        return request
+
+    def _check(self, is_an_edit: bool) -> None:
+        if self.image and self.images:
+            raise InvalidArgumentError("image and images are the same: send one", field="images")
+        if len({self.steps, self.num_inference_steps} - {None}) > 1:
+            raise InvalidArgumentError(
+                "steps and num_inference_steps are the same: send one", field="num_inference_steps"
+            )
+        if is_an_edit and not self.pictures:
+            raise InvalidArgumentError(
+                "this server keeps no earlier picture: send each as a file named `image`, or in "
+                '`images` as {"image_url": "data:image/png;base64,..."}',
+                field=self.pictures_name,
+            )
+
+    @property
+    def pictures(self) -> list[bytes]:
+        return self.image or self.images or []
+
+    @property
+    def pictures_name(self) -> str:
+        return "image" if self.image or self.images is None else "images"
+
+    @property
+    def steps_name(self) -> str:
+        return "steps" if self.num_inference_steps is None else "num_inference_steps"
+
+    @property
+    def redrawing_name(self) -> str:
+        """The parameter that asks for the first picture to be redrawn, if one does."""
+        names = "mask", "strength", "mask_reading"
+        return next((name for name in names if getattr(self, name) is not None), "")
 
     def warnings(self) -> list[str]:
-        ignored = (name for name in _WITHOUT_EFFECT if getattr(self, name) not in (None, "auto"))
+        others = {name: e for name, e in (self.model_extra or {}).items() if e is not False}
+        unused = (name for name in _WITHOUT_EFFECT if others.get(name, "") not in _ASKS_NOTHING)
         unstreamed = ["partial_images has no effect without stream"] * (
             self.partial_images > 0 and not self.stream
         )
-        return [*(f"{name} has no effect here" for name in ignored), *unstreamed]
+        return [*(f"{name} has no effect here" for name in unused), *unstreamed]
 
-    def request(
-        self,
-        image: bytes | None = None,
-        mask: bytes | None = None,
-        references: Sequence[bytes] = (),
-    ) -> GenerateStreamRequest:
+    def request(self, *, redraws: bool) -> GenerateStreamRequest:
+        """If it `redraws`, that is the first picture. All others are references."""
         try:
             width, height = (0, 0) if self.size == "auto" else arguments.size(self.size)
         except argparse.ArgumentTypeError as error:
             raise InvalidArgumentError(f"size: {error}", field="size") from None
         options = self.model_dump(include={"model", *Extras.model_fields})
         options |= {"width": width, "height": height, "batch_size": self.n}
-        options |= {"image_format": self.output_format, "init_image": image, "mask_image": mask}
-        options["reference_images"] = references
-        options["mask_reading"] = self.mask_reading or ("transparent" if image else None)
+        options |= {"image_format": self.output_format, "reference_images": self.pictures}
+        options["steps"] = getattr(self, self.steps_name)
+        options["seed"] = None if self.seed == _RANDOM_SEED else self.seed
+        if redraws and self.pictures:
+            options["init_image"], *options["reference_images"] = self.pictures
+            options |= {"mask_image": self.mask, "mask_reading": self.mask_reading or "transparent"}
         previews = int(self.stream and self.partial_images > 0)
         return calls.generate_request(self.prompt, previews, cast(calls.GenerateOptions, options))
+
+
+def _first_of(errors: ValidationError, given: Mapping[str, Any]) -> InvalidArgumentError:
+    error = errors.errors(include_input=False)[0]
+    name, *inner = error["loc"]
+    # A list's places count. For a value that may be of two types, pydantic adds the type's name.
+    steps = inner if inner and isinstance(inner[0], int) else []
+    if name == "image" and not isinstance(given["image"], list):
+        steps = []
+    path = str(name) + "".join(f"[{e}]" if isinstance(e, int) else f".{e[:80]}" for e in steps)
+    causes = {"extra_forbidden": "unknown parameter", "model_type": "it must be an object"}
+    cause = error.get("ctx", {}).get("error") or causes.get(error["type"], error["msg"].lower())
+    return InvalidArgumentError(f"{path}: {cause}", field=path)

@@ -86,7 +86,7 @@ def test_openais_edit_sends_its_pictures_as_references(kiln, transformer_zoo, co
     image = Image.open(io.BytesIO(base64.b64decode(reply.data[0].b64_json)))
     expected = transformer_zoo.draw(**request_for("klein", reference_images=PICTURES[:count]))
     assert psnr(image, expected) >= EQUAL_DB + 10
-    with pytest.raises(openai.BadRequestError, match="takes no reference_images") as caught:
+    with pytest.raises(openai.BadRequestError, match="image has 2 pictures") as caught:
         kiln.openai.images.edit(image=list(map(png, PICTURES)), model="z-image-turbo", prompt="a")
     assert caught.value.param == "image"
 
