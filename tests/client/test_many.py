@@ -3,13 +3,15 @@
 import asyncio
 import io
 import json
+import os
+import subprocess
 import sys
 
 import pytest
 
 from tests.support.servers import inference_server
 from tests.support.zoo import photo
-from warmkiln import AsyncClient, Client, InvalidArgumentError, cli
+from warmkiln import AsyncClient, Client, cli
 from warmkiln.cli.request_files import read_entries
 
 SMALL = "--steps=1", "--size=32x32", "--seed=1"
@@ -25,11 +27,11 @@ def narrow(tmp_path_factory):
 
 @pytest.fixture
 def run(narrow, tmp_path, capsys):
-    def with_lines(*lines, flags=()):
-        (file := tmp_path / "prompts.txt").write_text("\n".join(lines))
+    def with_lines(*lines, flags=(), name="prompts.txt", encoding="utf-8"):
+        (file := tmp_path / name).write_text("\n".join(lines), encoding)
         places = f"--from={file}", f"--out={tmp_path / 'out'}", f"--server={narrow}"
         status = cli.main(["generate", *places, *SMALL, *flags])
-        return status, capsys.readouterr().err, sorted(p.name for p in (tmp_path / "out").iterdir())
+        return status, capsys.readouterr().err, sorted(p.name for p in tmp_path.glob("out/*"))
 
     return with_lines
 
@@ -82,17 +84,49 @@ def test_it_reads_the_same_however_it_was_saved(monkeypatch, encoding, ending):
     assert found == [("line 1", "a red circle"), ("line 3", "é"), ("line 4", "{red|blue}")]
 
 
-def test_a_fence_or_a_comment_around_json_is_not_drawn(tmp_path):
-    (file := tmp_path / "many.jsonl").write_text('```json\n// a note\n{"prompt": "a"}\n"b"\n```')
-    note, *others = read_entries(str(file))
-    assert [each.fields() for each in others] == [{"prompt": "a"}, {"prompt": "b"}]
-    with pytest.raises(InvalidArgumentError, match="not valid JSON"):
-        note.fields()
+@pytest.mark.parametrize(
+    ("name", "encoding", "between"), [("a.csv", "utf-8-sig", ","), ("a.txt", "utf-16", "\t")]
+)
+def test_a_tables_columns_are_fields(run, narrow, tmp_path, name, encoding, between):
+    rows = ("prompt", "seed", "width"), ('"red, round"', "5", "64"), ("square", "", "")
+    status, _, files = run(*map(between.join, rows), name=name, encoding=encoding)
+    wanted = {"prompt": "red, round", "seed": 5, "width": 64}, {"prompt": "square"}
+    usual = {"steps": 1, "width": 32, "height": 32, "seed": 1}
+    expected = [Client(narrow).generate(**usual | each).files[0] for each in wanted]
+    assert (status, [(tmp_path / "out" / each).read_bytes() for each in files]) == (0, expected)
 
 
-def test_a_file_that_is_one_json_list(tmp_path):
-    (file := tmp_path / "all.json").write_text(json.dumps(["a", {"prompt": "b"}], indent=2))
-    assert [each.fields() for each in read_entries(str(file))] == [{"prompt": "a"}, {"prompt": "b"}]
+def test_a_file_that_is_nearly_json_gets_one_message_and_nothing_is_drawn(run):
+    status, told, files = run("[", '  {"prompt": "a"},', '  "b",', "]")
+    assert (status, told.count("\n"), files) == (1, 1, [])
+    assert "comma" in told
+
+
+def test_a_prompt_must_be_text_and_a_number_may_be_written_in_any_way(run):
+    steps = (f'{{"prompt": "a", "steps": {each}}}' for each in ("2.0", '"2"', "2"))
+    status, told, files = run('{"prompt": null}', *steps)
+    assert (status, len(files), 'line 1: it has no "prompt"' in told) == (1, 3, True)
+    assert run(*['{"prompt": "a", "steps": 2}'] * 3)[1] == "0 drawn, 3 already there\n"
+
+
+def test_a_batch_gets_its_missing_image_and_keeps_the_others(run, tmp_path):
+    line = '{"prompt": "a", "batch_size": 2, "seed": null}'
+    first, second = (tmp_path / "out" / each for each in run(line)[2])
+    kept = first.read_bytes()
+    second.unlink()
+    assert run(line) == (0, "1 drawn, 0 already there\n", [first.name, second.name])
+    assert first.read_bytes() == kept
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [{"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}, {"PYTHONIOENCODING": "ascii"}],
+)
+def test_a_prompt_is_drawn_where_its_letters_cannot_be_written(narrow, tmp_path, variables):
+    words = "-m", "warmkiln", "generate", "--from=-", f"--out={tmp_path}", f"--server={narrow}"
+    command = [sys.executable, *words, *SMALL]
+    subprocess.run(command, input="café 猫".encode(), env=os.environ | variables, check=True)
+    assert len([*tmp_path.glob("caf*.png")]) == 1
 
 
 def test_with_a_deadline_no_call_is_lost_to_a_full_queue(narrow):

@@ -10,6 +10,7 @@ import json
 import math
 import re
 from contextlib import suppress
+from pathlib import Path
 
 import safetensors.torch
 import torch
@@ -17,8 +18,9 @@ from google.protobuf.message import DecodeError
 from pydantic import TypeAdapter, ValidationError
 
 from warmkiln.affinity import affinity_of
-from warmkiln.cli import arguments, features
+from warmkiln.cli import arguments, features, infotext, infotext_fields, request_files
 from warmkiln.errors import FailedPreconditionError, InvalidArgumentError, WarmkilnError, to_status
+from warmkiln.messages import message
 from warmkiln.transport import INFERENCE_SERVICE
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_cache.hosting.settings import Size
@@ -71,6 +73,25 @@ def sizes_and_warm_ups(data):
         for adapter in _VALUES:
             with suppress(ValidationError):
                 adapter.validate_python(value)
+
+
+def files_of_requests(data):
+    with suppress(InvalidArgumentError):
+        for place, given in request_files._requests(data.decode(errors="replace"), ""):
+            with suppress(InvalidArgumentError):
+                fields = request_files.Entry(place, given, Path()).fields()
+                if "image" not in repr(fields):  # it would be read as a path
+                    message(pb.GenerateRequest, fields)
+
+
+def parameter_blocks(data):
+    text = data.decode(errors="replace")
+    with suppress(InvalidArgumentError):
+        block = infotext.parse(text)
+        assert block.prompt in text and block.negative_prompt in text
+        for family in ("stable-diffusion", "flux"):
+            fields, _ = infotext_fields.fields_of(block, pb.Model(family=family), {}, 150)
+            message(pb.GenerateRequest, fields)
 
 
 def tensor_headers(data):
@@ -164,6 +185,7 @@ def _form(**fields):
 _OPTIONS = {"prompt": "a", "n": 2, "size": "64x64", "seed": 1, "hires": 1.5, "stream": True}
 _OPTIONS |= {"model": "dall-e-3", "miss_policy": "wait", "refiner": "r", "guidance_scale": 7.5}
 _EXAMPLE = {"prompt": "é", "loras": [{"name": "a", "scale": 1}], "hires": {"scale": 2}, "seed": 3}
+_CONTROL = {"name": "a", "image": "data:image/png;base64,AAAA", "scale": 1}
 _FILE = safetensors.torch.save({"a.weight": torch.ones(2, 2), "b": torch.ones(())}, {"k": "v"})
 _CODES = torch.arange(64, dtype=torch.int8).view(2, 32)
 _GROUP_SCALES = {"weight_s_rel": torch.full((2, 4), 60).byte(), "weight_s_channel": torch.ones(2)}
@@ -185,6 +207,15 @@ EXAMPLES = {
         b'{"profiles": {"min": {"width": 8}}, "components": "denoiser", "batch_sizes": 2}',
         rb'{"requests": {"hires": {"\udcff": 1}, "miss_policy": "\udcff", "vae": "\udcff"}}',
     ],
+    files_of_requests: [
+        json.dumps([_EXAMPLE, "a"], indent=1).encode(),
+        b'a cat\n{"prompt": "b", "steps": "4", "miss_policy": "wait", "strength": 1}',
+        b'prompt;seed;hires;loras;png_text\n"a; b";1;1,5;[{"name": "a"}];yes\n',
+    ],
+    parameter_blocks: [
+        b"a\nNegative prompt: b\nSteps: 2, Sampler: Euler, CFG scale: 1, Seed: 3, Size: 8x8, "
+        b'Clip skip: 2, VAE: a.pt, Hires upscale: 2, Denoising strength: 0.5, A: "b, c", D: [{}]'
+    ],
     tensor_headers: [b"F" + _FILE, _FILE[8:-20].rstrip()],
     quantisation_descriptors: [
         b'I{"format": "int8_tensorwise", "params": {"convrot": true, "convrot_groupsize": 16}}',
@@ -195,6 +226,9 @@ EXAMPLES = {
     gateway_bodies: [
         b"G" + json.dumps(_OPTIONS | {"skip_defaults": ["clip_skip"]}).encode(),
         _form(image="x", mask="y", mask_reading="white", skip_defaults="a,b", **_OPTIONS),
+        b"G" + json.dumps(_EXAMPLE | {"hires": 2, "controls": [_CONTROL], "store": 1}).encode(),
+        rb'G{"prompt": "", "loras": [{"name": "a", "\ud800": 1}]}',
+        _form(**{"prompt": "a", "images[][image_url]": _CONTROL["image"], "loras[][name]": "b"}),
         b"S" + json.dumps({"request": _EXAMPLE, "previewEvery": 1}).encode(),
         b"C" + json.dumps({"requests": [_EXAMPLE], "shapes": [{"width": 8}]}).encode(),
     ],

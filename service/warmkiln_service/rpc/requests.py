@@ -34,6 +34,7 @@ from warmkiln_service.rpc.input_images import InputImages
 from warmkiln_service.rpc.kinds import example_of, kind_of
 from warmkiln_service.rpc.parameters import parameters_of
 from warmkiln_service.rpc.passes import PassReader
+from warmkiln_service.rpc.pasted_blocks import refuse_pasted_blocks
 from warmkiln_service.rpc.profiles import read_profile
 from warmkiln_service.rpc.prompts import PromptParser
 from warmkiln_service.rpc.shapes import read_shape
@@ -87,6 +88,8 @@ class RequestReader:
             warnings.append(f"preview_every had no effect, because {reason}")
             preview_every = 0
         _check_length("prompt", request.prompt)
+        _check_length("negative_prompt", request.negative_prompt)
+        refuse_pasted_blocks(request)
         prompt, tagged = loras.take_tags(request.prompt)
         check_count("loras", len(request.loras) + len(tagged), self.limits.max_loras)
         requested_loras = [*loras.from_field(request.loras), *tagged]
@@ -170,7 +173,6 @@ class RequestReader:
         guidance = _guidance(request, model, warnings)
         guided = guidance > model.traits.guided_above and model.traits.runs_negative
         usual, is_read = _defaults_for(request, model), effects.takes(model, "negative_prompt")
-        _check_length("negative_prompt", request.negative_prompt)
         loras.refuse_tags("negative_prompt", request.negative_prompt)
         negative = request.negative_prompt or usual.negative_prompt if guided and is_read else ""
         how = request.prompt_syntax, self.repository.embeddings, limits.max_prompt_tokens

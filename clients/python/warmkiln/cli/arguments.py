@@ -3,7 +3,9 @@
 import argparse
 import os
 import re
+import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NoReturn
 
@@ -11,6 +13,9 @@ from warmkiln.errors import InvalidArgumentError, quoted
 
 # Each digit can match in one way only, so a long run of them takes linear time.
 NUMBER = r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)"
+MAX_INPUT_BYTES = 256 << 20
+# A chat's fence, a terminal's colours, and the byte order marks of files that were joined.
+_WRAPPING = re.compile(r"^[ \t]*```\w*[ \t]*$|\x1b\[[0-9;]{0,32}[mK]|^\ufeff", re.MULTILINE)
 
 
 class Parser(argparse.ArgumentParser):
@@ -58,6 +63,29 @@ def count(text: str) -> int:
     if not re.fullmatch(r"[0-9]{1,9}", text := text.strip()) or int(text) == 0:
         raise argparse.ArgumentTypeError(f"{quoted(text)} is not a whole number of 1 or more")
     return int(text)
+
+
+def input_name(source: str) -> str:
+    return "standard input" if source == "-" else source
+
+
+def read_input(flag: str, source: str) -> bytes:
+    """A dash is standard input."""
+    try:
+        with nullcontext(sys.stdin.buffer) if source == "-" else Path(source).open("rb") as file:
+            data = file.read(MAX_INPUT_BYTES + 1)
+    except OSError as error:
+        raise InvalidArgumentError(
+            f"cannot read {source}: {error.strerror}; check {flag}"
+        ) from None
+    if len(data) > MAX_INPUT_BYTES:
+        raise InvalidArgumentError(f"{input_name(source)} is over 256 MiB: give {flag} less")
+    return data
+
+
+def unwrapped(text: str) -> str:
+    """Without what copying adds to it. No line changes its number."""
+    return _WRAPPING.sub("", text)
 
 
 def check_writable(flag: str, path: Path) -> None:

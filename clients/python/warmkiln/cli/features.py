@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 from warmkiln.calls import Fields, GenerateOptions
@@ -62,12 +63,14 @@ def add_flags(parser: arguments.Parser) -> None:
     add("--prior-steps", type=arguments.count, metavar="N", help="Kandinsky and Stable Cascade")
 
 
-def options(given: argparse.Namespace) -> GenerateOptions:
+def options(given: argparse.Namespace, has_passes: Collection[str] = ()) -> GenerateOptions:
+    """`has_passes` may name hires and the refiner, if something other than a flag asks for them."""
     for name in ("hires_steps", "hires_strength", "refiner_start"):
         main = name.partition("_")[0]
-        if getattr(given, name) is not None and not getattr(given, main):
+        if getattr(given, name) is not None and not (getattr(given, main) or main in has_passes):
             raise InvalidArgumentError(f"--{name.replace('_', '-')} needs --{main}")
-    second = {"steps": given.hires_steps, "strength": given.hires_strength}
+    hires = (given.hires or {}) | {"steps": given.hires_steps, "strength": given.hires_strength}
+    refiner = {"model": given.refiner, "start": given.refiner_start}
     return GenerateOptions(
         loras=given.lora,
         init_image=given.init_image,
@@ -80,8 +83,8 @@ def options(given: argparse.Namespace) -> GenerateOptions:
         controls=given.control,
         image_prompts=given.image_prompt,
         prompt_syntax=given.prompt_syntax,
-        hires=given.hires and given.hires | second,
-        refiner={"model": given.refiner, "start": given.refiner_start} if given.refiner else None,
+        hires=hires if given.hires or "hires" in has_passes else None,
+        refiner=refiner if given.refiner or "refiner" in has_passes else None,
         vae=given.vae,
         clip_skip=given.clip_skip,
         prior_steps=given.prior_steps,

@@ -2,20 +2,32 @@
 
 import argparse
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, cast
 
 from warmkiln.calls import GenerateOptions
-from warmkiln.cli import arguments, connection, features, many, output, request_files
+from warmkiln.cli import (
+    arguments,
+    connection,
+    features,
+    many,
+    output,
+    parameter_files,
+    parameters,
+    request_files,
+)
+from warmkiln.client import Client
 from warmkiln.errors import InvalidArgumentError, quoted
 from warmkiln.v1.inference_pb2 import GenerateStreamResponse
 
 
 def main(argv: Sequence[str]) -> None:
     given = (parser := _parser()).parse_args(argv)
-    if (given.prompt is None) == (given.source is None):
+    if given.prompt is not None and given.source is not None:
         parser.error("give either a prompt or --from")
+    if given.prompt is None and given.source is None and given.parameters is None:
+        parser.error("give a prompt, --from or --parameters")
     if given.source is None:
         _draw_one(given)
         return
@@ -23,9 +35,8 @@ def main(argv: Sequence[str]) -> None:
         parser.error("--preview is for one prompt: leave it out")
     entries = request_files.read_entries(given.source)
     with connection.connect(given) as kiln:
-        batch = many.Batch(
-            kiln, given.out or Path("warmkiln-images"), _options(given), given.timeout
-        )
+        _, options = _request(given, kiln)
+        batch = many.Batch(kiln, given.out or Path("warmkiln-images"), options, given.timeout)
         batch.run(entries, given.concurrency)
 
 
@@ -36,6 +47,7 @@ def _draw_one(given: argparse.Namespace) -> None:
         arguments.check_writable("--preview", given.preview)
     image_format = _format_of(destination)
     with connection.connect(given) as kiln, output.progress_bar() as bar:
+        prompt, options = _request(given, kiln)
         task, lines = bar.add_task("queued", total=None), output.StateLines(sys.stderr)
 
         def show(event: GenerateStreamResponse) -> None:
@@ -53,10 +65,10 @@ def _draw_one(given: argparse.Namespace) -> None:
             elif event.HasField("preview"):
                 given.preview.write_bytes(event.preview.images[0].data)
 
-        options = _options(given) | GenerateOptions(image_format=image_format)
+        options["image_format"] = image_format
         every = given.preview_every if given.preview else 0
         result = kiln.generate(
-            given.prompt, on_event=show, preview_every=every, timeout=given.timeout, **options
+            prompt, on_event=show, preview_every=every, timeout=given.timeout, **options
         )
     for index, (file, seed) in enumerate(zip(result.files, result.seeds, strict=True)):
         path = given.out or _unused(f"warmkiln-{seed}")
@@ -70,9 +82,18 @@ def _draw_one(given: argparse.Namespace) -> None:
         output.warn(warning)
 
 
-def _options(given: argparse.Namespace) -> GenerateOptions:
+def _request(given: argparse.Namespace, kiln: Client) -> tuple[str, GenerateOptions]:
+    if given.parameters is None:
+        return given.prompt, _options(given)
+    stored = parameter_files.read_parameters(given.parameters)
+    flags = {"prompt": given.prompt, **_options(given, parameters.passes_in(stored))}
+    fields = parameters.under_flags(stored, flags, kiln, given.timeout)
+    return fields.pop("prompt"), cast(GenerateOptions, fields)
+
+
+def _options(given: argparse.Namespace, has_passes: Collection[str] = ()) -> GenerateOptions:
     width, height = given.size or (None, None)
-    return features.options(given) | GenerateOptions(
+    return features.options(given, has_passes) | GenerateOptions(
         model=given.model,
         model_hash=given.model_hash,
         negative_prompt=given.negative_prompt,
@@ -104,8 +125,13 @@ def _parser() -> arguments.Parser:
         "--from",
         dest="source",
         metavar="FILE",
-        help="a prompt or a JSON request on each line, or - for standard input; "
+        help="prompts, JSON requests or a CSV table, or - for standard input; "
         "a second run draws only what is missing",
+    )
+    add(
+        "--parameters",
+        metavar="FILE",
+        help="AUTOMATIC1111's parameters as text or in a picture, or one of our PNGs; flags win",
     )
     add(
         "--concurrency",

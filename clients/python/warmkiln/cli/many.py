@@ -36,6 +36,8 @@ _NAME_LENGTH, _DIGITS = 48, 12
 _ENDINGS = {pb.IMAGE_FORMAT_JPEG: "jpg", pb.IMAGE_FORMAT_WEBP: "webp"}
 _OF_EVERY_LINE = UnavailableError, UnauthenticatedError, PermissionDeniedError
 
+Missing = dict[int, Path]  # the files that a request lacks, by their places in its batch
+
 
 @dataclass
 class Batch:
@@ -49,7 +51,7 @@ class Batch:
     def run(self, entries: Sequence[Entry], concurrency: int | None) -> None:
         most = min(concurrency or self._room(), MAX_CONCURRENCY)
         self.folder.mkdir(parents=True, exist_ok=True)
-        running: dict[Future[Generation], tuple[Entry, list[Path]]] = {}
+        running: dict[Future[Generation], tuple[Entry, Missing]] = {}
         with output.progress_bar() as bar, ThreadPoolExecutor(most) as threads:
             task = bar.add_task("", total=len(entries))
 
@@ -78,20 +80,21 @@ class Batch:
         limits = self.kiln.server_info(self.timeout).limits
         return limits["max_running_requests"] + min(_SPARE, limits["max_queued_requests"])
 
-    def _pending(self, entry: Entry) -> tuple[dict[str, Any], list[Path]] | None:
-        """Its fields and its files, unless it is done or cannot be read."""
+    def _pending(self, entry: Entry) -> tuple[dict[str, Any], Missing] | None:
+        """Its fields and its missing files, unless it is done or cannot be read."""
         try:
             fields = {**self.common, **entry.fields()}
             request = message(pb.GenerateRequest, fields)
-            if "prompt" not in fields:
+            if fields.get("prompt") is None:
                 raise InvalidArgumentError('it has no "prompt"')
         except WarmkilnError as error:
             self._fail(entry, error)
             return None
-        if (paths := self._paths(request))[0].exists():
+        missing = {at: path for at, path in enumerate(self._paths(request)) if not path.exists()}
+        if not missing:
             self._counts["there"] += 1
             return None
-        return fields, paths
+        return fields, missing
 
     def _paths(self, request: pb.GenerateRequest) -> list[Path]:
         request.ClearField("miss_policy")  # it does not change what is drawn
@@ -99,11 +102,12 @@ class Batch:
         self._repeats[digest] += 1
         own = hashlib.sha256(digest + str(self._repeats[digest]).encode()).hexdigest()[:_DIGITS]
         words = "-".join(re.findall(r"\w+", request.prompt.lower()))[:_NAME_LENGTH]
+        words = output.encodable(words, sys.getfilesystemencoding(), "ignore")
         stem, ending = f"{words or 'image'}-{own}", _ENDINGS.get(request.image_format, "png")
         places = [f"-{at}" for at in range(min(request.batch_size, MAX_CONCURRENCY))]
         return [self.folder / f"{stem}{each}.{ending}" for each in (places if places[1:] else [""])]
 
-    def _draw(self, fields: dict[str, Any], paths: Sequence[Path]) -> Generation:
+    def _draw(self, fields: dict[str, Any], missing: Missing) -> Generation:
         while True:
             try:
                 result = self.kiln.generate(**fields, timeout=self.timeout)
@@ -112,13 +116,13 @@ class Batch:
                 if error.retry_after is None or self.timeout is not None:
                     raise
                 time.sleep(error.retry_after)  # others have filled the queue
-        # The first comes last, and appears whole, because it says that the line is done.
-        for path, file in reversed(list(zip(paths, result.files, strict=True))):
-            (staged := path.with_name(f".{path.name}")).write_bytes(file)
-            staged.replace(path)
+        # Those that are there stay: with no seed, they would come out as other pictures.
+        for at, path in missing.items():
+            (staged := path.with_name(f".{path.name}")).write_bytes(result.files[at])
+            staged.replace(path)  # it appears whole, because that says that it is done
         return result
 
-    def _finish(self, call: Future[Generation], entry: Entry, paths: Sequence[Path]) -> None:
+    def _finish(self, call: Future[Generation], entry: Entry, missing: Missing) -> None:
         try:
             result = call.result()
         except _OF_EVERY_LINE:
@@ -127,8 +131,9 @@ class Batch:
             self._fail(entry, error)
             return
         self._counts["drawn"] += 1
-        for path, seed in zip(paths, result.seeds, strict=True):
-            print(f"{entry.place}: {path} (seed {seed})", flush=True)
+        for at, path in missing.items():
+            line = f"{entry.place}: {path} (seed {result.seeds[at]})"
+            print(output.encodable(line, sys.stdout.encoding or "utf-8", "replace"), flush=True)
         for warning in result.warnings:
             output.warn(f"{entry.place}: {warning}")
 

@@ -82,6 +82,10 @@ def printable(name: str) -> str:
     return name if name.isprintable() else repr(name)
 
 
+def encodable(text: str, encoding: str, errors: str) -> str:
+    return text.encode(encoding, errors).decode(encoding)
+
+
 def megabytes(size: int) -> str:
     return f"{size / 1e6:.1f} MB"
 

@@ -1,90 +1,93 @@
-"""A file of many requests: a prompt, or a JSON object of a request's fields, on each line."""
+"""A file of many requests: lines of prompts, JSON, or a table.
 
-import json
+A fault that could make other lines be misread refuses the file. Any other fails only its entry.
+"""
+
 import re
-import sys
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from warmkiln.cli import arguments, infotext, request_json, request_tables, request_values
 from warmkiln.errors import InvalidArgumentError
 from warmkiln.text_files import decode_text
 
-MAX_FILE_BYTES = 256 << 20
-IMAGE_FIELDS = "init_image", "mask_image", "reference_images", "image"
-_LIKE_JSON = re.compile(r"""\{\s*(["'“]|\w+\s*:|\}?$)""")  # and unlike {red|blue}
-_FENCE = re.compile(r"```\w*")  # from a chat or a page of Markdown
+_JSON_ENDINGS, _TABLE_ENDINGS = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv")
 
 
 @dataclass(frozen=True)
 class Entry:
     place: str  # for messages
-    given: object  # a line, or one item of a file that is all JSON
+    given: object  # a prompt, a request's fields, or the error that reading them gave
     folder: Path  # where its images are
-    is_json: bool = False  # it is a line, and its file's name says so
 
     def fields(self) -> dict[str, Any]:
-        if isinstance(self.given, dict):
-            return dict(_with_paths(self.given, self.folder))
-        if not isinstance(line := self.given, str):
+        if isinstance(self.given, InvalidArgumentError):
+            raise self.given
+        given = {"prompt": self.given} if isinstance(self.given, str) else self.given
+        if not isinstance(given, dict):
             raise InvalidArgumentError("it must be a prompt, or an object of a request's fields")
-        if "\ufffd" in line or "\0" in line:
-            raise InvalidArgumentError("it is not UTF-8: save the file as that")
-        if re.match(r"--\w", line):
-            raise InvalidArgumentError('it has flags: write it as JSON, as in {"prompt": "a cat"}')
-        if not (self.is_json or _LIKE_JSON.match(line)):
-            return {"prompt": line}
-        try:
-            given = json.loads(line)
-            return dict(
-                _with_paths(given if isinstance(given, dict) else {"prompt": given}, self.folder)
-            )
-        except (ValueError, RecursionError) as error:
-            cause = (
-                f"{error.msg}, at column {error.colno}"
-                if isinstance(error, json.JSONDecodeError)
-                else error
-            )
-            raise InvalidArgumentError(f"it is not valid JSON: {cause}") from None
+        return request_values.typed(given, self.folder)
 
 
 def read_entries(source: str) -> list[Entry]:
     """A dash is standard input."""
-    path = Path(source)
+    path, text = Path(source), decode_text(arguments.read_input("--from", source), "replace")
     try:
-        with nullcontext(sys.stdin.buffer) if source == "-" else path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise InvalidArgumentError(f"cannot read {path}: {error.strerror}; check --from") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise InvalidArgumentError(f"{path} is over 256 MiB: split it")
-    entries = _entries(decode_text(data, "replace"), path)
+        entries = [Entry(*each, path.parent) for each in _requests(text, path.suffix.lower())]
+    except InvalidArgumentError as error:
+        raise InvalidArgumentError(f"{arguments.input_name(source)}: {error}") from None
     if not entries:
-        raise InvalidArgumentError(f"{path} has no prompts: check --from")
+        raise InvalidArgumentError(f"{arguments.input_name(source)} has no prompts: check --from")
     return entries
 
 
-def _entries(text: str, path: Path) -> list[Entry]:
-    whole = None
-    with suppress(ValueError, RecursionError):  # then it is lines
-        whole = json.loads(text) if "\ufffd" not in text else None
-    if isinstance(whole, list):
-        return [Entry(f"item {n}", each, path.parent) for n, each in enumerate(whole, 1)]
-    if isinstance(whole, dict):
-        return [Entry("line 1", whole, path.parent)]
-    lines = (each.strip().lstrip("\ufeff") for each in text.split("\n"))
-    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson")
-    return [
-        Entry(f"line {number}", each, path.parent, is_json)
-        for number, each in enumerate(lines, 1)
-        if each and not _FENCE.fullmatch(each)
-    ]
+def _requests(text: str, ending: str) -> Iterator[tuple[str, object]]:
+    if ("\0" in text and "\ufffd" in text) or text.startswith("{\\rtf"):
+        raise InvalidArgumentError("it is not plain text: save it as CSV or text, in UTF-8")
+    text = arguments.unwrapped(text)
+    lines = [stripped for each in text.split("\n") if (stripped := each.strip())]
+    if not lines:
+        return iter(())
+    if ending in _JSON_ENDINGS:
+        return _from_json(text)
+    if ending in _TABLE_ENDINGS:
+        return _from_a_table(text)
+    if request_tables.is_meant_as_a_table(lines):
+        return _from_a_table(text)
+    return _from_json(text) if request_json.is_meant_as_json(lines) else _from_lines(text)
 
 
-def _with_paths(value: Any, folder: Path, is_an_image: bool = False) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_paths(each, folder, key in IMAGE_FIELDS) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_with_paths(each, folder, is_an_image) for each in value]
-    return folder / value if is_an_image and isinstance(value, str) and value else value
+def _from_json(text: str) -> Iterator[tuple[str, object]]:
+    items = 0
+    for line, value in request_json.values_in(text):
+        if isinstance(value, list):
+            yield from ((f"item {at}", each) for at, each in enumerate(value, items + 1))
+            items += len(value)
+        else:
+            yield f"line {line}", value
+
+
+def _from_a_table(text: str) -> Iterator[tuple[str, object]]:
+    return ((f"line {line}", row) for line, row in request_tables.rows_in(text))
+
+
+def _from_lines(text: str) -> Iterator[tuple[str, object]]:
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+        if infotext.continues_a_block(line):
+            raise InvalidArgumentError(
+                f"line {number} is part of a block of AUTOMATIC1111's parameters: "
+                "give one block to --parameters"
+            )
+        if line:
+            yield f"line {number}", _from_a_line(line)
+
+
+def _from_a_line(line: str) -> object:
+    if re.match(r"--\w", line):
+        return InvalidArgumentError('it has flags: write it as JSON, as in {"prompt": "a cat"}')
+    try:
+        return request_json.value_of(line, "it") if request_json.is_like_an_object(line) else line
+    except InvalidArgumentError as error:
+        return error
