@@ -209,5 +209,6 @@ def _step_events(request: ParsedRequest, run: Run, at: Progress) -> Iterator[Eve
 
 
 def _encoded(request: ParsedRequest, picture: Picture, seed: int) -> EncodedImage:
-    image = encode(picture.pixels, request.image_format, seed, request.parameters)
+    guided_above = request.job.model.traits.guided_above
+    image = encode(picture.pixels, request.image_format, seed, request.parameters, guided_above)
     return replace(image, blocked=picture.caught)
