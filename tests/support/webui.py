@@ -11,7 +11,7 @@ from tests.support.zoo import photo, seeded
 IMAGE_WIDTH, PATCH_WIDTH = 24, 32
 
 
-def weighted_arguments(pipeline, start, pieces):
+def weighted_arguments(pipeline, start, pieces, restores=lambda factor: 0.5 <= factor <= 2):
     """The published formula. Each piece is a list of texts with their weights."""
     is_xl, encoded, made = hasattr(pipeline, "text_encoder_2"), [], {}
     for end in ("", "_2")[: 1 + is_xl]:
@@ -26,7 +26,8 @@ def weighted_arguments(pipeline, start, pieces):
             result = encoder(torch.tensor([ids]), output_hidden_states=True)
             plain = result.hidden_states[-2] if is_xl else result.last_hidden_state
             scaled = plain * torch.tensor(weights)[:, None]
-            rows.append(scaled * plain.mean() / scaled.mean())
+            factor = plain.mean() / scaled.mean()
+            rows.append(scaled * factor if restores(factor) else scaled)
             if end:
                 made.setdefault(f"{start}pooled_prompt_embeds", result.text_embeds)
         encoded.append(torch.cat(rows, 1))

@@ -9,6 +9,7 @@ from torch import Tensor
 from warmkiln_service.models.textual_inversion import Embedding
 
 _COMMA_REACH = 20  # AUTOMATIC1111's
+_MOST_RESTORED = 2  # times, either way
 
 
 class Phrase(NamedTuple):
@@ -71,4 +72,7 @@ def _after_a_comma(piece: Piece, commas: Sequence[int]) -> int:
 def emphasised(encoded: Tensor, weights: Tensor) -> Tensor:
     """Each token's result is multiplied by its weight, and the piece gets its mean back."""
     weighted = encoded * weights[:, None]
-    return weighted * (encoded.mean() / weighted.mean())
+    factor = encoded.mean() / weighted.mean()
+    # SDXL's means are near zero, so their ratio can have any size and either sign.
+    is_near_1 = (factor >= 1 / _MOST_RESTORED) & (factor <= _MOST_RESTORED)
+    return weighted * factor.where(is_near_1, 1)

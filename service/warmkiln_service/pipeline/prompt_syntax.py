@@ -12,6 +12,7 @@ from warmkiln.errors import InvalidArgumentError, quoted
 MAX_WEIGHT = 1000
 _EMPHASIS = 1.1
 _CLOSERS = {"(": ")", "[": "]"}
+_ESCAPED_BRACKETS = frozenset((r"\(", r"\)", r"\[", r"\]"))
 # An escape, a bracket, a separator, or the text between them.
 _TOKEN = re.compile(r"\\[()\[\]\\]?|[()\[\]:|]|[^\\()\[\]:|]+")
 # What people write as a weight. Not all of it is one.
@@ -62,8 +63,9 @@ class _Brackets:
 def has_marks(prompt: str) -> bool:
     """Whether it has something that only this grammar would explain."""
     brackets = _matched(prompt)
-    pairs = brackets.pairs.values()
-    return bool(_BREAK.search(prompt)) or any(_is_a_mark(brackets, each) for each in pairs)
+    if _BREAK.search(prompt) or not _ESCAPED_BRACKETS.isdisjoint(brackets.tokens):
+        return True
+    return any(_is_a_mark(brackets, each) for each in brackets.pairs.values())
 
 
 def parse(prompt: str) -> tuple[Section, ...]:

@@ -72,7 +72,8 @@ class PromptParser:
             )
         if asked is None and prompt_syntax.has_marks(text):
             self.warnings.append(
-                f"{field} seems to have weights or BREAK, which {model.name} reads as plain text"
+                f"{field} seems to have weights, escaped brackets or BREAK, which {model.name} "
+                "reads as plain text"
             )
         return False
 

@@ -49,6 +49,8 @@ def test_a_weight_reaches_across_a_break():
         "((a))",
         "[[a]]",
         "a BREAK b",
+        r"mira \(old kiln\)",
+        r"a \[b",
     ],
 )
 def test_a_mark(prompt):
@@ -60,6 +62,7 @@ def test_a_mark(prompt):
     [
         *("(16:9)", "(10:30)", "(at 10:30)", "(ratio 2.35:1)", "(John 3:16)", "(age: 25)"),
         *("a (small) [cat]", "((a) or b)", "(wait:...)", "break", "a:1.2)", "[a|b] AND c", ":))"),
+        *(r"C:\\(a)", r"\m/", "a\\"),
     ],
 )
 def test_prose_has_no_mark(prompt):
