@@ -115,6 +115,8 @@ class BlockEngine:
 
     def __call__(self, inputs: Tensors, factors: Factors | None = None) -> Tensors:
         """Only plans that are made for them take `factors`."""
+        if factors and not all(each.takes_factors for each in self._shared.specs.planned):
+            raise RuntimeError("these block plans take no factors, and would drop the LoRA")
         self.report.unplanned = ""
         self._shared.factors.update(factors or {})
         outer = {

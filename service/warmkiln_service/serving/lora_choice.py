@@ -13,6 +13,7 @@ from warmkiln_service.engines.manager import EngineManager, MissPolicy
 from warmkiln_service.models.lora.factors import split
 from warmkiln_service.models.lora.merging import Patch, unmergeable
 from warmkiln_service.models.parts import Part
+from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.serving.merged_sets import MergedSets, name_of
 
 _COUNTED_SETS = 4096
@@ -26,22 +27,35 @@ class LoraChoice:
     async def specs_for(
         self, specs: Sequence[EngineSpec], patches: Mapping[Part, Sequence[Patch]], how: MissPolicy
     ) -> list[EngineSpec]:
-        return [await self._chosen(each, patches.get(each.call.part, ()), how) for each in specs]
+        """A part has one method in all of a request's passes, as they share one set of weights."""
+        factored: dict[Call, EngineSpec] = {}
+        for part, own in patches.items():
+            passes = [each for each in specs if each.call.part is part]
+            variants = [each.factored for each in passes if each.factored]
+            can_choose = own and passes and len(variants) == len(passes)
+            if can_choose and await self._prefers_factors(variants, own, how):
+                factored |= {each.call: each for each in variants}
+        return [factored.get(each.call, each) for each in specs]
 
-    async def _chosen(
-        self, spec: EngineSpec, patches: Sequence[Patch], policy: MissPolicy
-    ) -> EngineSpec:
-        if not (patches and spec.factored and (weights := spec.placed.weights)):
-            return spec
+    async def _prefers_factors(
+        self, passes: Sequence[EngineSpec], patches: Sequence[Patch], policy: MissPolicy
+    ) -> bool:
+        """`passes` are the specs that take them."""
+        spec = passes[0]
+        if not (weights := spec.placed.weights):
+            return False
         parts = split(patches, spec.module)
         if not parts.low_rank or not spec.takes_changes_at(unmergeable(weights, parts.rest)):
-            return spec
+            return False
         if not spec.takes_changes_at(unmergeable(weights, patches)):
-            return spec.factored
+            return True
         key = spec.call.part.hash + name_of(patches)
         self._requests[key] = count = self._requests.get(key, 0) + 1
         has_room = self._merged.has_room_for(spec.placed, patches)
         if has_room and count > self._merge_after:
-            return spec
+            return False
         builds = not has_room and policy in (MissPolicy.EAGER, MissPolicy.WAIT)
-        return spec.factored if await self._engines.offers(spec.factored, builds) else spec
+        for each in passes:
+            if not await self._engines.offers(each, builds):
+                return False
+        return True

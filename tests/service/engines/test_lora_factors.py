@@ -1,16 +1,21 @@
 """LoRAs as factors beside a transformer's weights, and when they are merged in their place."""
 
 import copy
+import itertools
 
 import pytest
 import torch
 
 from tests.support import loras
+from tests.support.cases import HIRES
 from tests.support.pictures import EQUAL_DB, psnr
 from tests.support.servers import eventually
 from tests.support.trainer import Trainer
 from tests.support.transformer_zoo import request_for
 from tests.support.zoo import seeded
+from warmkiln import WarmkilnError
+from warmkiln_service.engines.manager import EngineManager
+from warmkiln_service.serving.lora_choice import LoraChoice
 
 SAME_DB = EQUAL_DB + 10
 MODEL = "klein"
@@ -84,6 +89,37 @@ def test_with_no_room_the_plan_for_factors_is_built_behind(block_replica, graph_
         assert len(graph_compiler.builds) == 1
         assert kiln.generate(**with_loras(MODEL)).engines[0].backend == "fake"
         eventually(lambda: method(kiln.generate(**with_loras(MODEL))) == "factors")
+
+
+def test_both_passes_of_hires_run_a_lora_in_one_way(block_replica, transformer_zoo, monkeypatch):
+    plain = request_for("z-image-turbo", steps=4, **HIRES)
+    request = plain | {"loras": [{"name": "z-image-turbo", "scale": 1.5}]}
+    expected = transformer_zoo.draw(**request)
+    assert psnr(expected, transformer_zoo.draw(**plain)) < EQUAL_DB
+
+    def methods():
+        result = kiln.generate(**request)
+        assert psnr(result.images[0], expected) >= SAME_DB
+        return [each.lora_method for each in result.engines]
+
+    async def arrives_between_the_passes(*arguments):
+        return next(answers)
+
+    async def one_of_each(self, specs, *others):
+        first, *rest = specs
+        return [first, *(each.factored or each for each in rest)]
+
+    answers = itertools.chain([False], itertools.repeat(True))
+    with block_replica("z-image-turbo", exact_after_requests=3) as kiln:
+        kiln.compile(requests=[request])
+        with monkeypatch.context() as patch:
+            patch.setattr(EngineManager, "offers", arrives_between_the_passes)
+            assert methods() == ["merged"] * 2
+        assert [methods() for _ in range(3)] == [["factors"] * 2] * 2 + [["merged"] * 2]
+        monkeypatch.setattr(LoraChoice, "specs_for", one_of_each)
+        with pytest.raises(WarmkilnError) as caught:
+            kiln.generate(**request)
+        assert caught.value.code.name == "INTERNAL"
 
 
 @pytest.mark.slow
