@@ -1,6 +1,6 @@
 """One request's run of diffusers' own pipelines, with the heavy calls sent to the device thread."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -98,7 +98,7 @@ class Run:
     ) -> list[Picture]:
         job, model = self.job, self.job.model
         checker = model.held.get("safety_checker")
-        reader = model.hash, *(name_of(job.patches[part]) for part in self.tuned)
+        reader = model.hash, *map(self._how_it_runs, model.uncompiled_modules)
         hooks = Hooks(
             lambda call, inputs: self._compute(call, runners[call], inputs),
             model.device,
@@ -112,6 +112,11 @@ class Run:
             return [picture for each in outputs for picture in pictures_in(each)]
         self.state.clock.enter("text")
         return passes.perform(job, hooks)
+
+    def _how_it_runs(self, placed: PlacedModule) -> Hashable:
+        """All but its model's hash that decides what a module, such as a language model, gives."""
+        packings = tuple(placed.weights.packings.items()) if placed.weights else ()
+        return placed.precision, packings, name_of(self.job.patches.get(placed.part, ()))
 
     def previews(self, progress: Progress) -> list[Pixels]:
         if progress.latents is None:
