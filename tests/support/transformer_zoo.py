@@ -3,7 +3,10 @@
 import copy
 import functools
 import inspect
+import sys
 import zlib
+from contextlib import ExitStack, contextmanager
+from unittest import mock
 
 import diffusers
 import torch
@@ -29,7 +32,7 @@ _PIPELINES = {
 }
 UNGUIDED = {"z-image-turbo": 0.0, "krea2-turbo": 0.0, "klein": 1.0, "klein-wide": 1.0}
 EDIT_ONLY = "qwen-edit", "qwen-edit-plus"
-# Their pipelines enlarge every reference to a megapixel, which takes seconds.
+# They enlarge a reference of other proportions than the output to a megapixel, which takes seconds.
 MEGAPIXEL = (*EDIT_ONLY, "qwen-2.1", "kontext")
 LONG_PROMPT = "a blue square beside a yellow triangle, " * 3
 REFERENCE = {"reference_images": [photo((96, 64))]}
@@ -81,13 +84,18 @@ class TransformerZoo:
         finally:
             vars(pipeline)[part] = own
 
-    def _pass(self, model, seed, *, steps, loras=(), reference_images=(), **request):
+    def _pass(self, model, seed, *, steps, loras=(), reference_images=(), read_at=None, **request):
+        """`read_at` is the size that the first reference is read at."""
         size, task = (request["width"], request["height"]), len(request.keys() & {*IMAGE, *MASK})
         pipeline = self._for_task(model, task - 1 if task else 0)
         pictures = request.keys() & {"init_image", "mask_image"}
         request |= {name: request[name].resize(size, Image.Resampling.LANCZOS) for name in pictures}
         request |= {"image": request.pop("init_image")} if task else {}
         if references := list(reference_images):
+            if references[0].width * size[1] == references[0].height * size[0]:
+                read_at = read_at or size
+            if read_at:
+                references[0] = references[0].resize(read_at, Image.Resampling.LANCZOS)
             request["image_reference" if task else "image"] = (
                 references if references[1:] else references[0]
             )
@@ -101,7 +109,15 @@ class TransformerZoo:
         if isinstance(pipeline, diffusers.ModularPipeline):
             pipeline.guider = pipeline.guider.new(guidance_scale=request.pop("guidance_scale"))
             return pipeline(**request, output="images")[0]
-        return pipeline(**_as_its_card_says(model, pipeline, request, task)).images[0]
+        request = _as_its_card_says(model, pipeline, request, task)
+        with ExitStack() as changes:
+            if model in EDIT_ONLY:
+                changes.enter_context(_with_positions_in_pictures(pipeline))
+            if read_at and model == "kontext":
+                request["_auto_resize"] = False
+            elif read_at:
+                changes.enter_context(_keeping_size(model, pipeline, references[0]))
+            return pipeline(**request).images[0]
 
     def _for_task(self, model, task):
         pipeline = copy.copy(self.pipeline(model))
@@ -113,6 +129,43 @@ class TransformerZoo:
             )
         pipeline.set_progress_bar_config(disable=True)
         return pipeline
+
+
+@contextmanager
+def _with_positions_in_pictures(pipeline):
+    """As in transformers 4, which Qwen-Image Edit was made with."""
+
+    def add_types(encoder, arguments, keywords):
+        types = pipeline.processor.create_mm_token_type_ids(keywords["input_ids"].tolist())
+        return arguments, keywords | {"mm_token_type_ids": torch.tensor(types)}
+
+    with pipeline.text_encoder.register_forward_pre_hook(add_types, with_kwargs=True):
+        yield
+
+
+def _keeping_size(model, pipeline, picture):
+    """Changes the function with which diffusers chooses that reference's size."""
+    if not model.startswith("qwen"):
+        processor = pipeline.image_processor
+        shrink = processor._resize_to_target_area
+        return mock.patch.object(
+            processor,
+            "_resize_to_target_area",
+            lambda image, area: image if image is picture else shrink(image, area),
+        )
+    module = sys.modules[type(pipeline).__module__]
+    usual = module.calculate_dimensions
+
+    def dimensions(area, ratio):
+        own = usual(area, ratio)
+        is_kept = area == 1024**2 and ratio == picture.width / picture.height
+        return (*picture.size, *own[2:]) if is_kept else own
+
+    if model == "qwen-edit":  # its language model still sees a megapixel
+        seen = usual(1024**2, picture.width / picture.height)[:2]
+        enlarged, encode = picture.resize(seen, Image.Resampling.LANCZOS), pipeline.encode_prompt
+        vars(pipeline)["encode_prompt"] = lambda **given: encode(**given | {"image": enlarged})
+    return mock.patch.object(module, "calculate_dimensions", dimensions)
 
 
 def _as_its_card_says(model, pipeline, request, task):
@@ -161,6 +214,9 @@ def _cases():
         add(model, "hires", HIRES, steps=4)
     for model in ("flux2", "klein", "klein-base", *MEGAPIXEL):
         add(model, "edit", {"reference_images": [turned]}, **REFERENCE)
+    for model in ("flux2", *MEGAPIXEL):
+        in_place = {"reference_images": [photo((96, 96))]}
+        add(model, "edit-in-place", {"reference_images": [photo((96, 96), 180)]}, **in_place)
     for model in ("flux2", "klein", "qwen-edit-plus", "qwen-2.1"):
         add(
             model,

@@ -166,7 +166,24 @@ class Zoo:
             vars(pipeline)["scheduler"] = make_scheduler(own, noise)
         if "width" not in inspect.signature(pipeline.__call__).parameters:
             arguments = {k: v for k, v in arguments.items() if k not in ("width", "height")}
+        if arguments.get("clip_skip"):
+            arguments |= _skipping_in_the_negative(pipeline, arguments)
         return pipeline(num_inference_steps=steps, generator=noise, **arguments).images[0]
+
+
+def _skipping_in_the_negative(pipeline, arguments):
+    """diffusers skips layers only for the prompt."""
+    text = arguments.pop("negative_prompt", "")
+    if not text and pipeline.config.get("force_zeros_for_empty_prompt"):
+        return {}
+    given = {"prompt": text, "prompt_2": None, "prompt_3": None, "device": pipeline.device}
+    given |= {"num_images_per_prompt": 1, "do_classifier_free_guidance": False}
+    taken = inspect.signature(pipeline.encode_prompt).parameters
+    embeds, _, *pooled = pipeline.encode_prompt(
+        **{name: given[name] for name in given if name in taken}, clip_skip=arguments["clip_skip"]
+    )
+    made = {"negative_prompt_embeds": embeds}
+    return made | ({"negative_pooled_prompt_embeds": pooled[0]} if pooled else {})
 
 
 def _noise(seed):

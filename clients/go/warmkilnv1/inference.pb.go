@@ -193,7 +193,7 @@ type PromptSyntax int32
 
 const (
 	// As PROMPT_SYNTAX_A1111 if the model takes that and the prompt has a mark that prose does not:
-	// words with a weight, doubled brackets or BREAK. Otherwise it is literal.
+	// words with a weight, doubled brackets, an escaped bracket or BREAK. Otherwise it is literal.
 	PromptSyntax_PROMPT_SYNTAX_UNSPECIFIED PromptSyntax = 0
 	// With AUTOMATIC1111's weights: (x:1.3), (x), [x], escapes with a backslash, and BREAK.
 	PromptSyntax_PROMPT_SYNTAX_A1111 PromptSyntax = 1
@@ -422,7 +422,8 @@ type GenerateRequest struct {
 	Refiner *Refiner `protobuf:"bytes,21,opt,name=refiner,proto3" json:"refiner,omitempty"`
 	// The name of a VAE that the operator configured, to use in place of the model's.
 	Vae string `protobuf:"bytes,22,opt,name=vae,proto3" json:"vae,omitempty"`
-	// How many of CLIP's last layers to skip, as diffusers counts: 1 is what AUTOMATIC1111 calls 2.
+	// How many of CLIP's last layers to skip in both prompts, as diffusers counts: for SD 1.x, 1 is
+	// what AUTOMATIC1111 calls 2.
 	ClipSkip int32 `protobuf:"varint,23,opt,name=clip_skip,json=clipSkip,proto3" json:"clip_skip,omitempty"`
 	// Steps of the prior, for Kandinsky and Stable Cascade. The field `steps` is their decoder's.
 	PriorSteps int32 `protobuf:"varint,24,opt,name=prior_steps,json=priorSteps,proto3" json:"prior_steps,omitempty"`
@@ -446,8 +447,8 @@ type GenerateRequest struct {
 	// Which part of the mask is repainted.
 	MaskReading MaskReading `protobuf:"varint,31,opt,name=mask_reading,json=maskReading,proto3,enum=warmkiln.v1.MaskReading" json:"mask_reading,omitempty"`
 	// Pictures to edit or to draw from, in the formats of init_image, for a model whose tasks have
-	// "edit". Each keeps its own proportions. Its sides must be at least 64 pixels, and within 8 times
-	// each other.
+	// "edit". If the first has the output's proportions, it is read at the output's size. Their sides
+	// must be at least 64 pixels, and within 8 times each other.
 	ReferenceImages [][]byte `protobuf:"bytes,32,rep,name=reference_images,json=referenceImages,proto3" json:"reference_images,omitempty"`
 	// Lossy, from 0 to 1; unset or 0 is off. A transformer skips its later blocks while what its first
 	// block adds has changed by less than this share since they last ran.

@@ -78,7 +78,7 @@ def encode_on_device(
     def encode(**keywords: Any) -> Any:
         def work(encoder: Any) -> Any:
             beside = object.__new__(kind)
-            vars(beside).update(own, text_encoder=encoder and _without_logits(encoder))
+            vars(beside).update(own, text_encoder=encoder and _with_further_arguments(encoder))
             return beside.encode_prompt(**keywords)
 
         if keywords.get("prompt_embeds") is not None:
@@ -90,10 +90,17 @@ def encode_on_device(
     return encode
 
 
-def _without_logits(encoder: Any) -> Any:
-    """Nothing reads them, and they are a tenth of the work."""
-    if "logits_to_keep" not in inspect.signature(type(encoder).forward).parameters:
-        return encoder
-    return proxy_module(
-        encoder, encoder.device, forward=functools.partial(encoder, logits_to_keep=1)
-    )
+def _with_further_arguments(encoder: Any) -> Any:
+    taken = inspect.signature(type(encoder).forward).parameters
+
+    def forward(*arguments: Any, **keywords: Any) -> Any:
+        if "logits_to_keep" in taken:  # nothing reads them, and they are a tenth of the work
+            keywords.setdefault("logits_to_keep", 1)
+        # Qwen-Image Edit's pipelines leave these out, and transformers 5 then takes a picture
+        # for one line of text, and not for the rows and columns that the model was trained on.
+        if "mm_token_type_ids" in taken and keywords.get("image_grid_thw") is not None:
+            is_picture = keywords["input_ids"] == encoder.config.image_token_id
+            keywords.setdefault("mm_token_type_ids", is_picture.long())
+        return encoder(*arguments, **keywords)
+
+    return proxy_module(encoder, encoder.device, forward=forward)

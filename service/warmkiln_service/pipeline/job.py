@@ -56,6 +56,7 @@ class Pass:
     mask: Image.Image | None = None
     controls: tuple[Image.Image, ...] = ()
     kept: Image.Image | None = None  # for the last pass: what is outside the mask stays as in this
+    references: tuple[Image.Image, ...] = ()  # these may have other sizes
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,6 @@ class Job:
     guidance_rescale: float = 0.0
     mask_blur: int = 0
     step_cache_threshold: float = 0.0
-    references: tuple[Image.Image, ...] = ()
     # The two prompts, if either has weights or embeddings. Otherwise they are read as they stand.
     parsed: tuple[Prompt, Prompt] | None = None
     image_prompts: tuple[ImagePrompt, ...] = ()

@@ -94,6 +94,8 @@ class Loader:
         distilled = settings.distilled
         if distilled is None and layout.recognition and layout.recognition.distilled:
             distilled = True
+        if distilled is False and layout.options.get("is_distilled"):  # its pipeline reads that
+            layout = replace(layout, options={**layout.options, "is_distilled": False})
         changes, own = dict(layout.scheduler_settings), parts["scheduler"].value
         # It was trained to start from pure noise, whatever config its file has borrowed. LCM
         # spaces its steps in a way of its own.

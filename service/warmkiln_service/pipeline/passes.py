@@ -117,7 +117,8 @@ class _PassRunner:
         vae = self.job.request_shape.vae or self.job.model.held.get("vae")
         parts = {**self.model.held, **({"vae": vae} if vae else {})}
         config = vae and self.job.model.vae_config(vae)
-        how = self.hooks.compute, self.hooks.device, config, bool(self.job.references)
+        has_references = bool(self.job.request_shape.references)
+        how = self.hooks.compute, self.hooks.device, config, has_references
         return ProxySet(self.model, parts, self.shape, *how)
 
     def draw(
@@ -138,7 +139,7 @@ class _PassRunner:
             unet = vars(parts["unet"])
             unet["forward"] = _rescaling(unet["forward"], job.guidance_scale, job.guidance_rescale)
         checker = {"safety_checker": self.hooks.safety_checker if is_last else None}
-        pipeline = self._pipeline(kind, parts | checker)
+        pipeline = self.model.pipeline_with(kind, job.sampling, parts | checker, self.noise)
         # Kandinsky's image-to-image pipeline would swap the two, and the image has the size.
         sized = task != "image" or not self.model.family.prior
         options = {
@@ -154,12 +155,14 @@ class _PassRunner:
             **self.model.family.pass_arguments(task, shape),
             **given,
         }
+        if each.references:
+            several = self.model.traits.references > 1 and task == "edit"
+            references = list(each.references) if several else each.references[0]
+            options["image" if task == "edit" else "image_reference"] = references
+            options |= self.model.family.read_references(pipeline, each.references, shape)
         if self.model.family.chat:  # it has one prompt, and one picture, for all the images
             options["num_images_per_prompt"] = shape.batch_size
-        if job.references:
-            several = self.model.traits.references > 1 and task == "edit"
-            references = list(job.references) if several else job.references[0]
-            options["image" if task == "edit" else "image_reference"] = references
+            self._give_language_model(pipeline)
         if controlnets:
             options["image" if task == "text" else "control_image"] = list(each.controls)
             options["controlnet_conditioning_scale"] = list(job.control_scales)
@@ -178,21 +181,18 @@ class _PassRunner:
     def _run(self, component: Component, part: Part, inputs: Tensors) -> Tensors:
         return self.hooks.compute(self._proxies.call(component, part), inputs)
 
-    def _pipeline(self, kind: Any, parts: Mapping[str, Any]) -> Any:
-        job, model, hooks = self.job, self.model, self.hooks
-        pipeline = model.pipeline_with(kind, job.sampling, parts, self.noise)
-        if model.family.chat:
-            encoder, own = model.held["text_encoder"], vars(pipeline)
-            own["text_encoder"] = proxy_module(encoder.value, hooks.device)
-            with_encoder = functools.partial(hooks.with_module, encoder, "text")
-            own["encode_prompt"] = encode_on_device(pipeline, with_encoder, hooks.remembered)
-        return pipeline
+    def _give_language_model(self, pipeline: Any) -> None:
+        hooks, encoder, own = self.hooks, self.model.held["text_encoder"], vars(pipeline)
+        own["text_encoder"] = proxy_module(encoder.value, hooks.device)
+        with_encoder = functools.partial(hooks.with_module, encoder, "text")
+        own["encode_prompt"] = encode_on_device(pipeline, with_encoder, hooks.remembered)
 
     def texts(self) -> tuple[str, str | None]:
         return self.job.prompt, self.job.negative_prompt if self.shape.guided else None
 
     def encode_prompt(self, text: str) -> Any:
-        pipeline = self._pipeline(self.model.family.pipeline, {})
+        pipeline = self.model.pipeline_with(self.model.family.pipeline, self.job.sampling, {})
+        self._give_language_model(pipeline)
         return pipeline.encode_prompt(prompt=text, device=self.hooks.device)
 
     def encoded(self, *, negative: bool = False) -> Encoded | None:
@@ -205,11 +205,9 @@ class _PassRunner:
             call = self._proxies.call(component, prompt_tokens=inputs["input_ids"].shape[1])
             return self.hooks.compute(call, inputs)
 
-        # As in diffusers, the negative prompt skips no layer.
-        text, skip = self.job.prompts[negative], 0 if negative else self.job.clip_skip
-        return prompts.encode(
-            encode, text, self.shape.prompt_tokens, min(skip, prompts.most_skipped)
-        )
+        # diffusers skips no layer for the negative prompt, and so guides towards the skipping too.
+        text, skip = self.job.prompts[negative], min(self.job.clip_skip, prompts.most_skipped)
+        return prompts.encode(encode, text, self.shape.prompt_tokens, skip)
 
     def config(self, part: str) -> Any:
         return self.model.parts[part].config

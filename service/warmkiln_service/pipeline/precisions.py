@@ -33,7 +33,7 @@ class PrecisionRule:
             return "fp32"
         # fp16 has three more bits, and bf16 has fp32's range.
         order: tuple[Precision, ...] = ("fp16", "bf16")
-        if overflows:
+        if overflows or (family.overflows_fp16 and component == family.denoiser.name):
             order = ("bf16",)
         elif family.needs_range or _needs_range(config):
             order = ("bf16", "fp16")

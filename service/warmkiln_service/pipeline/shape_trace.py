@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
+from math import prod
 from typing import Any
 
 from PIL import Image
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from warmkiln.errors import InvalidArgumentError
-from warmkiln_service.backends.base import Tensors
+from warmkiln_service.backends.base import Signature, Tensors
 from warmkiln_service.models.parts import Part
 from warmkiln_service.models.weights import CPU
 from warmkiln_service.pipeline import generic_run, passes, schedulers
@@ -41,7 +42,10 @@ def trace_shapes(request_shape: RequestShape) -> list[Call]:
 
     def record(call: Call, inputs: Tensors) -> Tensors:
         tensors = ((name, each) for name, each in inputs.items() if isinstance(each, Tensor))
-        calls[call] = replace(call, signature={name: tuple(t.shape) for name, t in tensors})
+        signature: Signature = {name: tuple(each.shape) for name, each in tensors}
+        if call in calls and call.component.name == "vae_encoder":  # references share its engine
+            signature = max(signature, calls[call].signature, key=lambda it: prod(it["sample"]))
+        calls[call] = replace(call, signature=signature)
         outputs = _blank(call, inputs)
         if call.component.name == "vae_decoder":
             _check_size(call, outputs["output"])
@@ -101,17 +105,21 @@ def _shortest_job(request_shape: RequestShape, steps: int = 1) -> Job:
     """It has every kind of step that the request shape calls for."""
     interval, model = 2 if request_shape.shape.deep_cache else 1, request_shape.model
     has_an_image = request_shape.task in ("image", "inpaint")
+    usual_size = model.traits.defaults.width, model.traits.defaults.height
 
     def shortest_pass(shape: Shape) -> Pass:
         blank = Image.new("RGB", (shape.width, shape.height))
+        # The first reference may be read at the output's size, and there must be memory for that.
+        largest = max(usual_size, blank.size, key=prod)
+        sizes = (usual_size if at else largest for at in range(request_shape.references))
         return Pass(
             steps=steps * interval * (2 if request_shape.refiner else 1),
             image=blank if has_an_image else None,
             mask=blank if request_shape.task == "inpaint" else None,
             controls=(blank,) * len(request_shape.controlnets),
+            references=tuple(Image.new("RGB", size) for size in sizes),
         )
 
-    usual_size = model.traits.defaults.width, model.traits.defaults.height
     return Job(
         request_shape,
         tuple(map(shortest_pass, request_shape.shapes)),
@@ -126,5 +134,4 @@ def _shortest_job(request_shape: RequestShape, steps: int = 1) -> Job:
             ImagePrompt(each, each.pixels_of(Image.new("RGB", (8, 8))), 1)
             for each in request_shape.ip_adapters
         ),
-        references=tuple(Image.new("RGB", usual_size) for _ in range(request_shape.references)),
     )

@@ -222,6 +222,7 @@ class PassReader:
             mask=mask,
             controls=tuple(_as_read_by(net, sized(picture)) for net, picture in nets),
             kept=image if keeps else None,
+            references=references.fitted_to(size, self.references, self.model, self.limits),
         )
 
 

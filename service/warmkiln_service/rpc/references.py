@@ -15,7 +15,7 @@ from warmkiln_service.rpc.checks import check_count, nearest_multiple
 
 FIELD = "reference_images"
 SHORTEST_SIDE, WIDEST_RATIO = 64, 8  # FLUX.2's own limits
-KEPT_SIDE = 2048  # of a square. Every model shrinks a reference to half of that.
+KEPT_SIDE = 2048  # of a square. It is as much as a server draws by default.
 _SIDE_MULTIPLE = 32  # Qwen-Image shifts a picture that it edits at any other size
 
 
@@ -64,6 +64,18 @@ def reference_from(decoded: images.Decoded, keeps_alpha: bool) -> Image.Image:
     shrink = KEPT_SIDE / math.sqrt(image.width * image.height)
     size = round(image.width * shrink), round(image.height * shrink)
     return images.resized(image, size) if shrink < 1 else image
+
+
+def fitted_to(
+    size: tuple[int, int], pictures: tuple[Image.Image, ...], model: Model, limits: Settings
+) -> tuple[Image.Image, ...]:
+    """A first picture that has the output's proportions gets its size."""
+    if not pictures:
+        return ()
+    first, *others = pictures
+    if images.is_stretched(first.size, size) and size != size_like(model, first.size, limits):
+        return pictures
+    return images.resized(first, size), *others
 
 
 def size_like(model: Model, size: tuple[int, ...], limits: Settings) -> tuple[int, int]:

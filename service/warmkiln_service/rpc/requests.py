@@ -248,7 +248,7 @@ class RequestReader:
             for each, shape in zip(passes, request_shape.shapes, strict=True)
         )
         job = replace(job, request_shape=request_shape, passes=tuple(filled), refiner_start=start)
-        return replace(job, references=reader.references, image_prompts=reader.image_prompts())
+        return replace(job, image_prompts=reader.image_prompts())
 
     def _vae(self, model: Model, name: str) -> Part | None:
         vae = self.repository.vaes.get(name, "vae") if name else None

@@ -137,7 +137,7 @@ class Runners:
         )
         is_denoiser = spec.call.component.name == "denoiser"
         # Such calls have inputs that we do not know how to join.
-        is_apart = bool(run.job.references) or spec.model.family.is_generic
+        is_apart = bool(run.job.request_shape.references) or spec.model.family.is_generic
         batch_key = (
             (spec.batch_key, name_of(patches), is_apart and id(run)) if is_denoiser else None
         )

@@ -88,6 +88,44 @@ def test_weights_in_both_prompts_equal_the_formula(draw, plain, zoo, model):
     assert (result.prompt_syntax, result.negative_prompt_syntax) == ("a1111", "a1111")
 
 
+@pytest.mark.parametrize("field", ["prompt", "negative_prompt"])
+def test_an_escaped_bracket_loses_its_backslash(plain, zoo, field):
+    request = request_for("sd", **{field: r"mira \(old kiln\), red hat"})
+    expected = zoo.draw(**request | {field: "mira (old kiln), red hat"})
+    as_typed = plain.generate(**request, prompt_syntax="literal")
+    assert_equal_and_changed(plain.generate(**request), expected, as_typed)
+
+
+@pytest.mark.parametrize("factor", [5, -5, 0.2, 1.6])
+def test_the_mean_is_restored_only_by_a_factor_near_1(plain, zoo, factor):
+    pipeline = diffusers_pipeline(zoo.home / "sdxl")
+
+    def arguments(weight, restores):
+        pieces = [[("a", 1), ("red", weight), ("circle", 1)]]
+        return webui.weighted_arguments(pipeline, "", pieces, restores)
+
+    # The first encoder's mean is linear in the weight, so two weights give the one for that factor.
+    found = []
+    arguments(0, found.append)
+    at_zero = 1 / found[0].item()
+    weight = round((1 / factor - at_zero) / (1 - at_zero), 3)
+    request = request_for("sdxl", prompt=f"a (red:{weight}) circle")
+    always, never, near = (
+        webui.drawn(pipeline, request, **arguments(weight, restores))
+        for restores in (lambda it: True, lambda it: False, lambda it: 0.5 <= it <= 2)
+    )
+    assert psnr(near, never if factor == 1.6 else always) < EQUAL_DB
+    assert psnr(plain.generate(**request).images[0], near) >= SAME_DB
+
+
+def test_clip_skip_reads_both_prompts_alike(plain):
+    """Guidance away from the prompt itself must do nothing."""
+    request = request_for("sd", clip_skip=1, negative_prompt="a red circle")
+    unguided = plain.generate(**request | {"guidance_scale": 1}).images[0]
+    other = plain.generate(**request | {"negative_prompt": "blue"})
+    assert_equal_and_changed(plain.generate(**request), unguided, other)
+
+
 def test_a_long_prompt_is_cut_at_a_break_and_back_to_a_comma(plain, zoo):
     pipeline = diffusers_pipeline(zoo.home / "sdxl")
     first, rest = "a " * 69 + ",", "red " * 9

@@ -112,7 +112,7 @@ class _PromptSyntaxEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_PromptSy
     DESCRIPTOR: _descriptor.EnumDescriptor
     PROMPT_SYNTAX_UNSPECIFIED: _PromptSyntax.ValueType  # 0
     """As PROMPT_SYNTAX_A1111 if the model takes that and the prompt has a mark that prose does not:
-    words with a weight, doubled brackets or BREAK. Otherwise it is literal.
+    words with a weight, doubled brackets, an escaped bracket or BREAK. Otherwise it is literal.
     """
     PROMPT_SYNTAX_A1111: _PromptSyntax.ValueType  # 1
     """With AUTOMATIC1111's weights: (x:1.3), (x), [x], escapes with a backslash, and BREAK."""
@@ -124,7 +124,7 @@ class PromptSyntax(_PromptSyntax, metaclass=_PromptSyntaxEnumTypeWrapper):
 
 PROMPT_SYNTAX_UNSPECIFIED: PromptSyntax.ValueType  # 0
 """As PROMPT_SYNTAX_A1111 if the model takes that and the prompt has a mark that prose does not:
-words with a weight, doubled brackets or BREAK. Otherwise it is literal.
+words with a weight, doubled brackets, an escaped bracket or BREAK. Otherwise it is literal.
 """
 PROMPT_SYNTAX_A1111: PromptSyntax.ValueType  # 1
 """With AUTOMATIC1111's weights: (x:1.3), (x), [x], escapes with a backslash, and BREAK."""
@@ -292,7 +292,9 @@ class GenerateRequest(_message.Message):
     vae: _builtins.str
     """The name of a VAE that the operator configured, to use in place of the model's."""
     clip_skip: _builtins.int
-    """How many of CLIP's last layers to skip, as diffusers counts: 1 is what AUTOMATIC1111 calls 2."""
+    """How many of CLIP's last layers to skip in both prompts, as diffusers counts: for SD 1.x, 1 is
+    what AUTOMATIC1111 calls 2.
+    """
     prior_steps: _builtins.int
     """Steps of the prior, for Kandinsky and Stable Cascade. The field `steps` is their decoder's."""
     keep_unmasked: _builtins.bool
@@ -350,8 +352,8 @@ class GenerateRequest(_message.Message):
     @_builtins.property
     def reference_images(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """Pictures to edit or to draw from, in the formats of init_image, for a model whose tasks have
-        "edit". Each keeps its own proportions. Its sides must be at least 64 pixels, and within 8 times
-        each other.
+        "edit". If the first has the output's proportions, it is read at the output's size. Their sides
+        must be at least 64 pixels, and within 8 times each other.
         """
 
     @_builtins.property

@@ -1,9 +1,10 @@
 """What a family declares: its pipelines, its parts, and how a prompt reaches its denoiser."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from PIL.Image import Image
 from torch import Tensor
 
 from warmkiln_service.models.lora.aliases import Aliases
@@ -18,6 +19,7 @@ Task = Literal["text", "image", "inpaint", "edit"]
 PRIOR = "prior_"  # starts the name of each of a prior's parts
 ADD_ONS = "controlnet", "ip_adapter", "ip_image_encoder"  # parts that no checkpoint has
 TRUE_CFG = "true_cfg_scale"  # some pipelines' name for guidance against a negative prompt
+ReadReferences = Callable[[Any, Sequence[Image], Shape], Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Traits:
     longest_side: int = 0
     t5_tokens: int = 0
     guidance_argument: str = "guidance_scale"  # its pipeline's name for it
-    guided_above: float = 1  # its pipeline's guidance is off at this scale and below
+    guided_above: float = 1  # guidance is off at this scale and below
     references: int = 0  # the most reference images
     enlarges_references: bool = True  # with no size given, a small one is edited at the usual area
     fixed_steps: bool = False  # its checkpoint lists the sigmas, unless a schedule is named
@@ -100,6 +102,7 @@ class Family:
     # In place of those, if its pipelines encode prompts. Its index then names the other parts.
     chat: ChatPrompt | None = None
     pass_arguments: Callable[[Task, Shape], Mapping[str, Any]] = lambda task, shape: {}
+    read_references: ReadReferences = lambda pipeline, references, shape: {}  # see reference_sizes
     lora_names: Aliases = ()  # what its trainers call layers, where diffusers has other names
     more: tuple[Component, ...] = ()
     controlled: Mapping[Task, Any] = field(default_factory=dict)  # pipelines with ControlNets
@@ -113,6 +116,7 @@ class Family:
     rescales_guidance: bool = False
     signed_pipelines: tuple[Any, ...] = ()  # their tensors go from -1 to 1, and not from 0
     needs_range: bool = False  # it was trained in bf16, and may overflow fp16
+    overflows_fp16: bool = False  # its denoiser is known to
     misfit: Callable[[Mapping[str, Any]], str] = lambda parts: ""  # why parts cannot work together
     is_generic: bool = False  # all that is known of it comes from diffusers' classes
     eager_reason: str = ""  # if it is set, the pipeline runs whole, with no proxy modules
@@ -159,6 +163,13 @@ def channels_misfit(latents_a_token: int) -> Callable[[Mapping[str, Any]], str]:
         return ""
 
     return misfit
+
+
+def shifts_by_size(scheduler: Any) -> bool:
+    """As the base models do. One with a fixed shift may have been saved for a distilled model."""
+    config = scheduler.config
+    is_dynamic = config.get("use_dynamic_shifting") and schedulers.shift_setting(scheduler)
+    return bool(is_dynamic and config.get("base_shift") != config.get("max_shift"))
 
 
 def as_texts(context: PassContext, no_negative: str = "") -> dict[str, Any]:

@@ -14,6 +14,7 @@ from warmkiln_service.models.sections import Section
 from warmkiln_service.pipeline.architectures import clips, text_encoders, tokenizers, vaes
 from warmkiln_service.pipeline.architectures.base import Architecture, Config, marked_by
 from warmkiln_service.pipeline.components import autoencoders, encoders, transformers
+from warmkiln_service.pipeline.families import reference_sizes
 from warmkiln_service.pipeline.families.base import (
     Defaults,
     Family,
@@ -155,6 +156,7 @@ FLUX_KONTEXT = replace(
         "max_area": shape.width * shape.height,
         "_auto_resize": task == "edit",
     },
+    read_references=reference_sizes.for_kontext,
 )
 
 

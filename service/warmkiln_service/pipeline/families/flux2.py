@@ -18,7 +18,7 @@ from warmkiln_service.pipeline.architectures.base import (
 from warmkiln_service.pipeline.chat_prompts import ChatPrompt, chat_tokens, tokens_in
 from warmkiln_service.pipeline.components import autoencoders
 from warmkiln_service.pipeline.components.transformers import block_denoiser
-from warmkiln_service.pipeline.families import flux
+from warmkiln_service.pipeline.families import flux, reference_sizes
 from warmkiln_service.pipeline.families.base import (
     Defaults,
     Family,
@@ -104,6 +104,7 @@ FLUX2 = Family(
     traits=_dev_traits,
     misfit=channels_misfit(_PATCH**2),
     conditions=lambda context: {"prompt": context.texts()[0]},
+    read_references=reference_sizes.for_flux2,
     lora_names=_LORA_NAMES,
     needs_range=True,
 )

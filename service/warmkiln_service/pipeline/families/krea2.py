@@ -1,5 +1,6 @@
 """Krea 2, and its Turbo."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -18,7 +19,13 @@ from warmkiln_service.pipeline.architectures.base import (
 from warmkiln_service.pipeline.chat_prompts import ChatPrompt, tokens_in
 from warmkiln_service.pipeline.components import autoencoders
 from warmkiln_service.pipeline.components.transformers import block_denoiser
-from warmkiln_service.pipeline.families.base import Defaults, Family, Traits, as_texts
+from warmkiln_service.pipeline.families.base import (
+    Defaults,
+    Family,
+    Traits,
+    as_texts,
+    shifts_by_size,
+)
 from warmkiln_service.pipeline.families.published import (
     Flavor,
     NeededEncoder,
@@ -27,12 +34,17 @@ from warmkiln_service.pipeline.families.published import (
 )
 
 _SIDE, _TOKENS, _HEAD_WIDTH = 1024, 512, 128
+_TURBO_SHIFT = math.exp(1.15)
 
 
 def _traits(parts: Mapping[str, Any], options: Mapping[str, Any]) -> Traits:
     is_turbo = options.get("distilled", options.get("is_distilled"))
+    usual = Defaults(_SIDE, _SIDE, 0.0, 8) if is_turbo else Defaults(_SIDE, _SIDE, 4.5, 28)
+    # Its pipeline fixes the shift only if the index says that it is distilled.
+    if is_turbo and not options.get("is_distilled") and shifts_by_size(parts["scheduler"]):
+        usual = replace(usual, flow_shift=_TURBO_SHIFT)
     return Traits(
-        Defaults(_SIDE, _SIDE, 0.0, 8) if is_turbo else Defaults(_SIDE, _SIDE, 4.5, 28),
+        usual,
         options.get("patch_size", 2) * autoencoders.pixels_per_latent(parts["vae"].config),
         ("text",),
         "distilled" if is_turbo else "negative",

@@ -19,6 +19,7 @@ from warmkiln_service.pipeline.architectures.base import (
 from warmkiln_service.pipeline.chat_prompts import ChatPrompt, tokens_in
 from warmkiln_service.pipeline.components import autoencoders
 from warmkiln_service.pipeline.components.transformers import block_denoiser
+from warmkiln_service.pipeline.families import reference_sizes
 from warmkiln_service.pipeline.families.base import (
     TRUE_CFG,
     Defaults,
@@ -27,6 +28,7 @@ from warmkiln_service.pipeline.families.base import (
     Traits,
     as_texts,
     channels_misfit,
+    shifts_by_size,
 )
 from warmkiln_service.pipeline.families.published import (
     Flavor,
@@ -36,7 +38,7 @@ from warmkiln_service.pipeline.families.published import (
 )
 
 _SIDE, _PATCH, _TOKENS = 1024, 2, 512
-_LIGHTNING_STEPS = 8
+_LIGHTNING_STEPS, _LIGHTNING_SHIFT = 8, 3.0
 _MLP = "transformer_blocks.*.img_mlp"
 
 
@@ -48,7 +50,10 @@ def _traits(
     options: Mapping[str, Any],
 ) -> Traits:
     is_distilled, sigmas = options.get("distilled"), options.get("sample_sigmas")
-    usual = replace(usual, guidance_scale=1.0, steps=_LIGHTNING_STEPS) if is_distilled else usual
+    if is_distilled:
+        usual = replace(usual, guidance_scale=1.0, steps=_LIGHTNING_STEPS)
+    if is_distilled and not sigmas and shifts_by_size(parts["scheduler"]):
+        usual = replace(usual, flow_shift=_LIGHTNING_SHIFT)
     return Traits(
         replace(usual, steps=len(sigmas)) if sigmas else usual,
         _PATCH * autoencoders.pixels_per_latent(parts["vae"].config),
@@ -83,6 +88,7 @@ QWEN_IMAGE = Family(
     # With no negative prompt its pipelines leave guidance off. The model cards send a space.
     conditions=partial(as_texts, no_negative=" "),
     needs_range=True,
+    overflows_fp16=True,
 )
 QWEN_IMAGE_EDIT = replace(
     QWEN_IMAGE,
@@ -94,6 +100,7 @@ QWEN_IMAGE_EDIT = replace(
     },
     chat=ChatPrompt(None),
     traits=partial(_traits, Defaults(_SIDE, _SIDE, 4.0, 50), ("edit", "inpaint"), 1),
+    read_references=reference_sizes.for_qwen_edit,
 )
 QWEN_IMAGE_EDIT_PLUS = replace(
     QWEN_IMAGE_EDIT,
@@ -111,7 +118,9 @@ QWEN_IMAGE_21 = replace(
     decoder=replace(autoencoders.VAE_DECODER, kind=diffusers.AutoencoderKLQwenImage21),
     more=(replace(autoencoders.VAE_ENCODER, kind=diffusers.AutoencoderKLQwenImage21),),
     traits=partial(_traits, Defaults(_SIDE, _SIDE, 1.0, 40), ("text", "edit"), 10),
+    read_references=reference_sizes.for_qwen_21,
     misfit=channels_misfit(1),
+    overflows_fp16=False,
     checkpoint_options=("sample_sigmas",),
     lora_names=(Renamed(_MLP, _MLP, {"gate_up": ("gate_layer", "proj")}),),
 )

@@ -38,6 +38,7 @@ from warmkiln_service.pipeline.families.published import (
 from warmkiln_service.pipeline.prompts import Encoded, PromptEncoder
 
 _SD3_T5_TOKENS = 256
+_MEDIUM_GUIDANCE, _LARGE_GUIDANCE = 5.0, 4.5  # its makers', where diffusers has 7
 
 
 def _sd3_traits(parts: Mapping[str, Any], options: Mapping[str, Any]) -> Traits:
@@ -45,8 +46,9 @@ def _sd3_traits(parts: Mapping[str, Any], options: Mapping[str, Any]) -> Traits:
     scale = autoencoders.pixels_per_latent(parts["vae"].config)
     side, patch = config.sample_size * scale, config.patch_size * scale
     is_turbo = options.get("distilled")
+    guidance = _LARGE_GUIDANCE if _is_large(config) else _MEDIUM_GUIDANCE
     return Traits(
-        Defaults(side, side, 0.0, 4) if is_turbo else Defaults(side, side, 7.0, 28),
+        Defaults(side, side, 0.0, 4) if is_turbo else Defaults(side, side, guidance, 28),
         patch,
         ("text", "image", "inpaint"),
         "distilled" if is_turbo else "negative",

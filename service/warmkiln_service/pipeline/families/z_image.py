@@ -21,6 +21,7 @@ from warmkiln_service.pipeline.architectures.base import (
 from warmkiln_service.pipeline.chat_prompts import ChatPrompt, chat_tokens
 from warmkiln_service.pipeline.components import autoencoders, blank_like
 from warmkiln_service.pipeline.components.transformers import block_denoiser
+from warmkiln_service.pipeline.components.z_image import ZImageTransformer2DModel
 from warmkiln_service.pipeline.families.base import (
     Defaults,
     Family,
@@ -36,19 +37,22 @@ from warmkiln_service.pipeline.families.published import (
 )
 
 _SIDE, _PATCH, _TOKENS = 1024, 2, 512
-_TURBO_SHIFT = 3  # the base model's scheduler has 6, and nothing else tells them apart
+_TURBO_SHIFT, _BASE_SHIFT = 3.0, 6.0  # nothing else tells the two apart
 
 
 def _traits(parts: Mapping[str, Any], options: Mapping[str, Any]) -> Traits:
-    is_turbo = options.get("distilled", parts["scheduler"].config.get("shift") == _TURBO_SHIFT)
+    shift = parts["scheduler"].config.get("shift")
+    is_turbo = options.get("distilled", shift == _TURBO_SHIFT)
+    usual = Defaults(_SIDE, _SIDE, 0.0, 8) if is_turbo else Defaults(_SIDE, _SIDE, 5.0, 50)
+    if is_turbo and shift == _BASE_SHIFT:
+        usual = replace(usual, flow_shift=_TURBO_SHIFT)
     multiple = _PATCH * autoencoders.pixels_per_latent(parts["vae"].config)
     return Traits(
-        Defaults(_SIDE, _SIDE, 0.0, 8) if is_turbo else Defaults(_SIDE, _SIDE, 5.0, 50),
+        usual,
         multiple,
         ("text", "image", "inpaint"),
         "distilled" if is_turbo else "negative",
         longest_side=min(parts["transformer"].config.axes_lens[1:]) * multiple,
-        guided_above=0,
     )
 
 
@@ -63,7 +67,7 @@ def _forward(transformer: Any, inputs: Tensors) -> Tensors:
 
 # Together, two prompts would need a mask, and so other plans and a slower kind of attention.
 _DENOISER = replace(
-    block_denoiser(diffusers.ZImageTransformer2DModel),
+    block_denoiser(ZImageTransformer2DModel),
     gather=_inputs,
     run=_forward,
     blank=blank_like("x"),
@@ -86,6 +90,8 @@ Z_IMAGE = Family(
     traits=_traits,
     misfit=channels_misfit(1),
     conditions=as_texts,
+    # Its makers' guidance is off at 1, which is what people send. Its pipelines' is only at 0.
+    pass_arguments=lambda task, shape: {} if shape.guided else {"guidance_scale": 0.0},
     lora_names=(
         *(
             Renamed(f"{stack}.*.attention", f"{stack}.*.attention", _ATTENTION)
@@ -117,7 +123,7 @@ PUBLISHED = PublishedModel(
     "Z-Image",
     Architecture(
         "Z-Image transformer",
-        diffusers.ZImageTransformer2DModel,
+        ZImageTransformer2DModel,
         marked_by("cap_pad_token", r"noise_refiner\."),
         _config,
         from_makers_names(diffusers.ZImageTransformer2DModel, r"x_embedder\.|.*\.qkv\."),

@@ -187,7 +187,8 @@ export type GenerateRequest = Message<"warmkiln.v1.GenerateRequest"> & {
   vae: string;
 
   /**
-   * How many of CLIP's last layers to skip, as diffusers counts: 1 is what AUTOMATIC1111 calls 2.
+   * How many of CLIP's last layers to skip in both prompts, as diffusers counts: for SD 1.x, 1 is
+   * what AUTOMATIC1111 calls 2.
    *
    * @generated from field: int32 clip_skip = 23;
    */
@@ -256,8 +257,8 @@ export type GenerateRequest = Message<"warmkiln.v1.GenerateRequest"> & {
 
   /**
    * Pictures to edit or to draw from, in the formats of init_image, for a model whose tasks have
-   * "edit". Each keeps its own proportions. Its sides must be at least 64 pixels, and within 8 times
-   * each other.
+   * "edit". If the first has the output's proportions, it is read at the output's size. Their sides
+   * must be at least 64 pixels, and within 8 times each other.
    *
    * @generated from field: repeated bytes reference_images = 32;
    */
@@ -2015,7 +2016,7 @@ export const MaskReadingSchema: GenEnum<MaskReading> = /*@__PURE__*/
 export enum PromptSyntax {
   /**
    * As PROMPT_SYNTAX_A1111 if the model takes that and the prompt has a mark that prose does not:
-   * words with a weight, doubled brackets or BREAK. Otherwise it is literal.
+   * words with a weight, doubled brackets, an escaped bracket or BREAK. Otherwise it is literal.
    *
    * @generated from enum value: PROMPT_SYNTAX_UNSPECIFIED = 0;
    */
