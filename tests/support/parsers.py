@@ -47,7 +47,7 @@ def prompt_tags(data):
 def prompt_weights(data):
     prompt = data.decode(errors="replace")
     is_marked = prompt_syntax.has_marks(prompt)
-    assert is_marked <= ("BREAK" in prompt or "(" in prompt or "[[" in prompt)
+    assert is_marked <= any(each in prompt for each in ("BREAK", "(", "[[", "\\"))
     escaped = re.sub(r"[()\[\]\\]", r"\\\g<0>", prompt.lower())
     assert prompt_syntax.parse(escaped) == (((prompt.lower(), 1),) if prompt.strip() else (),)
     with suppress(InvalidArgumentError):

@@ -61,10 +61,8 @@ class TransformerZoo:
 
     def draw(self, *, model, seed, hires=None, **request):
         """Takes the client's options, and gives the image of that seed."""
-        if hires:
-            small = self._pass(model, seed, **request)
-            request |= hires | {"init_image": small}
-        raw = self._pass(model, seed, **request)
+        again = hires | {"init_image": self._pass(model, seed, **request)} if hires else {}
+        raw = self._pass(model, seed, **request | again)
         if "mask_image" not in request:
             return raw
         image, mask = (
