@@ -4,7 +4,7 @@ import hashlib
 import re
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from cachetools import LRUCache
@@ -13,10 +13,14 @@ from torch import Tensor
 from warmkiln.errors import FailedPreconditionError, quoted
 from warmkiln_service.models import accounting, tensor_files
 from warmkiln_service.models.mentions import NameIndex
-from warmkiln_service.models.named_files import NamedFiles, by_ending
+from warmkiln_service.models.name_records import NameRecords
+from warmkiln_service.models.named_files import Kind, NamedFiles
+from warmkiln_service.models.spellings import Shelf, by_ending
 
 MAX_FILE_BYTES, MAX_VECTORS = 16 << 20, 75
 _KEPT = 1024
+_KIND = Kind("embedding", "embedding_dir", in_any_case=True)
+_MENTIONABLE = re.compile(r"(\./)?\w")  # any other name needs `embedding:` before it
 _ENCODERS = {"clip_l": "text_encoder", "clip_g": "text_encoder_2"}
 # These replace what an encoder gives, and not what it reads.
 _OUTPUTS = "emb_params_out", "clip_l_out", "clip_g_out", "t5_out"
@@ -32,28 +36,34 @@ class Embedding:
 
 
 class EmbeddingLibrary:
-    """A name means what was first read for it, until a reload makes a new library."""
+    """A file is served as it was first read, until a reload makes a new library."""
 
-    def __init__(self, root: Path | None) -> None:
-        self._folder = NamedFiles(
-            root, "embedding_dir", "embedding", by_ending(tensor_files.ENDINGS)
-        )
-        self._kept: LRUCache[Path, Embedding] = LRUCache(_KEPT)
+    def __init__(self, root: Path | None, records: NameRecords | None = None) -> None:
+        shelves = [Shelf(root, by_ending(tensor_files.ENDINGS))] if root else []
+        self._folder = NamedFiles(_KIND, shelves, records)
+        self._kept: LRUCache[str, Embedding] = LRUCache(_KEPT)  # by their anchored names
         self._lock = threading.Lock()
-        self._folder.refresh()
-        self.index = NameIndex(each for each in self._folder.listed if re.match(r"\w", each))
+        self._index = -1, NameIndex(())
+        self._folder.files()  # a folder that is too large is refused now
 
     def names(self) -> list[str]:
-        return sorted(self._folder.listed)
+        return sorted(self._folder.names())
+
+    def index(self) -> NameIndex:
+        if (version := self._folder.look()) != self._index[0]:
+            names = {name for each in self._folder.ever_listed() for _, name in each.spellings()}
+            self._index = version, NameIndex(filter(_MENTIONABLE.match, names))
+        return self._index[1]
 
     def get(self, name: str) -> Embedding:
-        whole, path = self._folder.find(name)
+        file = self._folder.find(name, self._kept)
+        own_name = self._folder.name_of(file, self._kept)
         with self._lock:
-            found = self._kept.get(path)
-        found = found or _read(whole, path)
+            found = self._kept.get(file.anchored)
+        found = found or _read(own_name, file.path)
         with self._lock:
-            self._kept[path] = found
-        return found
+            self._kept[file.anchored] = found
+        return replace(found, name=own_name)
 
 
 def bundled(name: str, tensors: Mapping[str, Tensor]) -> Embedding:

@@ -80,6 +80,7 @@ class Model:
             else PromptReader(readers, self.parts | self.tokenizers, self.traits.prompt_tokens)
         )
         self.recognition: Recognition | None = None  # if it came with no configs
+        self.file = ""  # its anchored name, if it is in model_dir
         self.probed: dict[Precision, Any] = {}  # its blocks, which every planner asks for
         self.timesteps = functools.lru_cache(_REMEMBERED_SCHEDULES)(self._timesteps)
 

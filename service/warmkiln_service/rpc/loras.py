@@ -4,7 +4,6 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import PurePosixPath
 
 from torch import Tensor
 
@@ -87,7 +86,8 @@ def applied_to(
 ) -> AppliedLoras:
     embeddings: dict[str, Mapping[str, Tensor]] = {}
     patches: defaultdict[Part, tuple[Patch, ...]] = defaultdict(tuple)
-    for index, asked in enumerate(requested):
+    keys = set[str]()
+    for asked in requested:
         with inside(asked.field):
             check_range("scale", asked.scale, -MAX_SCALE, MAX_SCALE)
             check_range("text_encoder_scale", asked.text_encoder_scale, -MAX_SCALE, MAX_SCALE)
@@ -95,19 +95,21 @@ def applied_to(
                 raise FailedPreconditionError(
                     f"LoRAs do not work with a {model.family.name} model: leave them out"
                 )
-            file = library.get(asked.name)
+            lora = library.find(asked.name)
+            file = library.get(lora)
             match = model.layers.match(asked.name, file)
             warnings += _left_out(model, asked, match, is_partial)
-        library.fitted(asked.name, model.name)
-        if any(earlier.name == asked.name for earlier in requested[:index]):
+        library.fitted(lora, model.name)
+        if lora.key in keys:
             warnings.append(f"the LoRA {quoted(asked.name)} is named twice, and is applied twice")
-        if library.is_outdated(asked.name):
+        keys.add(lora.key)
+        if library.is_outdated(lora):
             warnings.append(
                 f"the file of the LoRA {quoted(asked.name)} has changed, and the version before it "
                 "ran: a reload picks the change up"
             )
         for own_name, tensors in match.embeddings.items():
-            name = own_name or PurePosixPath(asked.name).name
+            name = own_name or lora.bare
             if embeddings.setdefault(name, tensors) is not tensors:
                 warnings.append(
                     f"two LoRAs have an embedding {quoted(name)}, and that name means the first's"

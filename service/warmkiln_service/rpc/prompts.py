@@ -6,9 +6,15 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from warmkiln.errors import FailedPreconditionError, InvalidArgumentError, WarmkilnError, quoted
+from warmkiln.errors import (
+    FailedPreconditionError,
+    InvalidArgumentError,
+    NotFoundError,
+    WarmkilnError,
+    quoted,
+)
 from warmkiln.v1 import inference_pb2 as pb
-from warmkiln_service.models import mentions, textual_inversion
+from warmkiln_service.models import mentions, tensor_files, textual_inversion
 from warmkiln_service.models.lora.bundles import Bundles
 from warmkiln_service.models.mentions import Mention, NameIndex
 from warmkiln_service.models.textual_inversion import Embedding, EmbeddingLibrary
@@ -37,8 +43,20 @@ class PromptParser:
     bundled: Bundles  # in the request's LoRAs. They come before the library's of the same names.
 
     @cached_property
+    def _bundled_names(self) -> dict[str, str]:
+        """By their spellings. Each was a file before it was bundled."""
+        ends = "", *tensor_files.ENDINGS
+        spelt = {name + end: name for end in ends[::-1] for name in self.bundled}
+        return {mentions.folded(text): name for text, name in spelt.items()} | spelt
+
+    @cached_property
     def _indexes(self) -> tuple[NameIndex, NameIndex]:
-        return NameIndex(self.bundled), self.library.index
+        return NameIndex(self._bundled_names), self.library.index()
+
+    @cached_property
+    def _looked_up(self) -> dict[tuple[str, Mention], Embedding | None]:
+        """A prompt may repeat a name thousands of times."""
+        return {}
 
     def read(self, prompt: str, negative: str) -> tuple[tuple[Prompt, Prompt] | None, int]:
         """Both, unless they are plain text, and their padded length."""
@@ -87,29 +105,39 @@ class PromptParser:
         yield Phrase("".join(text), span.weight)
 
     def _embedding(self, field: str, mention: Mention) -> Embedding | None:
-        """A bare name may be an ordinary word to another family, as it is in AUTOMATIC1111."""
-        name, model, prompts = mention.name, self.model, self.model.prompts
-        if name in self.bundled and not (
-            isinstance(prompts, PromptReader) and prompts.for_embeddings
-        ):
-            problem = f"{quoted(name)} is a LoRA's embedding, and {model.name} takes no embeddings"
-        else:
-            embedding = self._named(name)
-            if isinstance(prompts, PromptReader) and prompts.fits(embedding):
-                return embedding
-            problem = (
-                f"the embedding {quoted(embedding.name)} is for another architecture than that of "
-                f"{model.name}"
-            )
-        if mention.is_explicit:
-            raise FailedPreconditionError(f"{problem}: leave it out")
-        self.warnings.append(f"{problem}, so {field} has its name as plain text")
-        return None
+        if (field, mention) not in self._looked_up:
+            found = self._look_up(mention)
+            if isinstance(found, str) and mention.is_explicit:
+                raise FailedPreconditionError(f"{found}: leave it out")
+            if isinstance(found, str):
+                self.warnings.append(f"{found}, so {field} has its name as plain text")
+            self._looked_up[field, mention] = None if isinstance(found, str) else found
+        return self._looked_up[field, mention]
 
-    def _named(self, name: str) -> Embedding:
-        if name in self.bundled:
-            return textual_inversion.bundled(name, self.bundled[name])
-        return self.library.get(name)
+    def _look_up(self, mention: Mention) -> Embedding | str:
+        """Or why there is none. A bare name may be an ordinary word, as it is in AUTOMATIC1111."""
+        name, model, prompts = mention.name, self.model, self.model.prompts
+        own = self._bundled_names.get(name) or self._bundled_names.get(mentions.folded(name))
+        if mention.is_joined:
+            return f"the embedding {quoted(name)} is only inside a longer name"
+        if not (isinstance(prompts, PromptReader) and prompts.for_embeddings):
+            what = "a LoRA's embedding" if own else "an embedding's name"
+            return f"{quoted(name)} is {what}, and {model.name} takes no embeddings"
+        try:
+            found = (
+                textual_inversion.bundled(own, self.bundled[own]) if own else self.library.get(name)
+            )
+        except (NotFoundError, FailedPreconditionError) as error:
+            if own or mention.is_explicit:
+                raise
+            is_gone = type(error) is NotFoundError
+            return f"the file of the embedding {quoted(name)} has gone" if is_gone else str(error)
+        if prompts.fits(found):
+            return found
+        return (
+            f"the embedding {quoted(found.name)} is for another architecture than that of "
+            f"{model.name}"
+        )
 
     def _check_tokens(self, field: str, prompt: Any) -> None:
         name, prompts = self.model.name, self.model.prompts

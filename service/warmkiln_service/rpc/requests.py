@@ -160,7 +160,7 @@ class RequestReader:
         )
 
     def _model(self, name: str) -> Model:
-        return self.repository.model(name or self.repository.default_model)
+        return self.repository.model(name)
 
     def _job(
         self, request: pb.GenerateRequest, prompt: str, reader: PassReader, bundled: Bundles

@@ -15,6 +15,7 @@ from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_service.engines.entries import Notice
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.manager import MissPolicy
+from warmkiln_service.models.named_files import AmbiguousNameError
 from warmkiln_service.pipeline.fit import check_controlnet, check_ip_adapter, check_vae, passes
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.rpc.checks import inside
@@ -57,6 +58,9 @@ class Warmer:
             request = await asyncio.to_thread(snapshot.settings.warmup[index].request)
             try:
                 return await self.compile(snapshot, request, report)
+            except AmbiguousNameError as error:  # someone's new file must not stop a replica
+                report(Notice(f"warmup[{index}] was left out: {error}"))
+                return []
             except NotOpenError as lacking:  # all that the list names have been tried
                 snapshot.repository.models.get(str(lacking), "model")
                 raise

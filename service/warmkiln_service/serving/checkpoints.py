@@ -1,7 +1,8 @@
 """The models of `model_dir`. To be served, one is added to the settings' models."""
 
 import itertools
-from collections.abc import Collection, Iterable
+import os
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -9,14 +10,18 @@ from pathlib import Path
 from warmkiln.errors import NotFoundError
 from warmkiln_service.config import model_tree
 from warmkiln_service.config.model_tree import ModelTree
-from warmkiln_service.config.models import Entry, ModelSettings
+from warmkiln_service.config.models import Entry, ModelSettings, in_full
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.models import folder
-from warmkiln_service.models.named_files import NamedFiles, by_ending
+from warmkiln_service.models import folder, tensor_files
+from warmkiln_service.models.name_records import NameRecords
+from warmkiln_service.models.named_files import Kind, NamedFiles
+from warmkiln_service.models.spellings import ANCHOR, NamedFile, Shelf, as_text, by_ending
 
+_KIND = Kind("model", "model_dir")
 _ENDINGS = ".safetensors", ".sft", ".gguf", ".ckpt"
 _VAE_ENDINGS = ".vae.safetensors", ".vae.pt", ".vae.ckpt"  # AUTOMATIC1111's, beside a checkpoint
 _INDEXES = folder.INDEX_FILE, folder.MODULAR_INDEX_FILE
+_DENOISERS = "unet", "transformer"
 
 
 class NotOpenError(Exception):
@@ -24,41 +29,70 @@ class NotOpenError(Exception):
 
 
 class Checkpoints:
-    """Listing them reads no file."""
+    """Listing them reads no file. `named` are the operator's own models, whose names come first."""
 
-    def __init__(self, root: Path | None) -> None:
-        tree = ModelTree.at(root)
-        self._transformers = tree.folders(model_tree.TRANSFORMERS) if tree else []
-        # AUTOMATIC1111's comes first.
-        own = tree.folders(model_tree.CHECKPOINTS)[::-1] if tree else []
-        first = own[0] if own else root
-        apart = (*model_tree.TRANSFORMERS, *model_tree.NO_MODELS) if tree and not own else ()
-        further = {each: partial(_naming, each, ()) for each in self._transformers}
-        naming = partial(_naming, first, apart)
-        self._files = NamedFiles(first, "model_dir", "model", naming, further)
+    def __init__(
+        self,
+        root: Path | None,
+        records: NameRecords | None = None,
+        named: Mapping[str, Entry] | None = None,
+    ) -> None:
+        self._root, self._named = root and root.absolute(), dict(named or {})
+        self._shelves = _shelves(self._root) if self._root else []
+        self._files = NamedFiles(_KIND, self._shelves, records)
+        self._files.look()  # so that one that is opened at start is known if it goes
         self._clock = itertools.count()
         self._used: dict[str, int] = {}
 
+    @staticmethod
+    def of(settings: Settings) -> "Checkpoints":
+        return Checkpoints(settings.model_dir, NameRecords(settings.data_dir), settings.models)
+
     def names(self) -> list[str]:
-        self._files.refresh()
-        return sorted(self._files.whole, key=str.casefold)
+        return sorted((self._name_of(each, {}) for each in self._files.files()), key=str.casefold)
 
     def default(self) -> str | None:
-        """The first whole checkpoint, or else the first transformer."""
+        """The first in alphabetical order. A folder for whole checkpoints comes before the rest."""
+        files = self._files.files()
 
-        def is_a_transformer(name: str) -> bool:
-            return any(map(self._files.whole[name].is_relative_to, self._transformers))
+        def place(file: NamedFile) -> tuple[object, ...]:
+            is_apart = bool(self._shelves[0].prefix) and file.shelf.is_further
+            path, ending = file.shelf.prefix + file.stem, file.path.suffix.lower()
+            rank = _ENDINGS.index(ending) if ending in _ENDINGS else len(_ENDINGS)
+            return is_apart, files[file], path.casefold(), path, rank
 
-        return min(self.names(), key=is_a_transformer, default=None)
+        return self._name_of(min(files, key=place), {}) if files else None
 
-    def find(self, name: str, others: Iterable[str] = ()) -> tuple[str, Entry]:
-        """Its whole name, and its settings."""
-        whole, path = self._files.find(name, list(others))
-        if path.name in _INDEXES:
-            return whole, str(path.parent.absolute())
-        vaes = (path.with_name(path.stem + ending).absolute() for ending in _VAE_ENDINGS)
-        vae = next(filter(Path.exists, vaes), "")
-        return whole, ModelSettings(source=str(path.absolute()), vae=str(vae))
+    def find(self, name: str) -> tuple[str, Entry]:
+        """The name to serve it under, and its settings."""
+        file = self._files.find(name, others=self._named, is_request=False)
+        own, path = self._name_of(file, {}), file.path
+        if file.inner.endswith("/"):
+            return own, str(path)
+        vaes = (path.with_name(path.stem + ending) for ending in _VAE_ENDINGS)
+        return own, ModelSettings(source=str(path), vae=str(next(filter(Path.exists, vaes), "")))
+
+    def requested(self, name: str, opened: Mapping[str, str]) -> str:
+        """The name under which it is served, or would be. `opened` has each open one's file."""
+        file = self._files.find(name, set(opened.values()), self._named)
+        own = (each for each, its_file in opened.items() if its_file == file.anchored)
+        return next(own, None) or self._name_of(file, opened)
+
+    def file_of(self, entry: Entry) -> str:
+        """Its anchored name. A name may come to mean another file, and this one cannot."""
+        path = Path(in_full(entry).source)
+        if not (self._root and path.is_relative_to(self._root)):
+            return ""
+        return as_text(f"{ANCHOR}{path.relative_to(self._root)}{'/' if path.is_dir() else ''}")
+
+    def _name_of(self, file: NamedFile, opened: Collection[str]) -> str:
+        """One that the operator has given to this same file, to change its settings, is free."""
+        taken = (
+            name
+            for name in file.own_names()
+            if name in opened or (name in self._named and not _is_at(self._named[name], file))
+        )
+        return self._files.name_of(file, taken=set(taken))
 
     def note_use(self, name: str) -> None:
         self._used[name] = next(self._clock)
@@ -67,22 +101,45 @@ class Checkpoints:
         return sorted(names, key=lambda each: -self._used.get(each, -1))
 
 
-def _naming(root: Path | None, apart: Collection[str], inner: Path) -> tuple[Path, int] | None:
-    """A diffusers folder is one model, unless it holds the configs of a file with its name."""
-    if len(inner.parts) > 1 and inner.parts[0] in apart:
-        return None
-    if inner.name in _INDEXES and inner.parent.name:
-        return inner.parent, len(_ENDINGS)
-    named = by_ending(_ENDINGS)(inner)
-    if not (named and root) or inner.name.lower().endswith(_VAE_ENDINGS):
-        return None
-    homes = (root / each for each in inner.parents[:-1])
-    return None if any((home / n).exists() for home in homes for n in _INDEXES) else named
+def _is_at(entry: Entry, file: NamedFile) -> bool:
+    source = os.path.expanduser(in_full(entry).source)
+    return os.path.realpath(source) == os.path.realpath(file.path)
+
+
+def _shelves(root: Path) -> list[Shelf]:
+    if not (tree := ModelTree.at(root)):
+        return [Shelf(root, _naming)]
+    further = [
+        Shelf(each, _naming, f"{each.name}/", is_further=True)
+        for each in tree.folders(model_tree.TRANSFORMERS)
+    ]
+    # AUTOMATIC1111's comes first, also where ComfyUI's is a link to it.
+    for name in model_tree.CHECKPOINTS[::-1]:
+        if (root / name).is_dir():
+            return [Shelf(root / name, _naming, f"{name}/"), *further]
+    apart = *(each.prefix for each in further), *(f"{each}/" for each in model_tree.NO_MODELS)
+    return [Shelf(root, partial(_naming, apart=apart)), *further]
+
+
+def _naming(paths: Sequence[str], apart: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
+    """A diffusers folder is one model, unless it only serves a file with its name."""
+    paths = [each for each in paths if not each.startswith(apart)]
+    homes = {home for home, _, last in (each.rpartition("/") for each in paths) if last in _INDEXES}
+    homes.discard("")
+    stems, whole = set[str](), set[str]()
+    for path, stem in by_ending((*_ENDINGS, *tensor_files.ENDINGS))(paths):
+        pieces = path.split("/")
+        if homes.intersection("/".join(pieces[:end]) for end in range(1, len(pieces))):
+            whole.update(["/".join(pieces[:-2])] if pieces[-2] in _DENOISERS else [])
+        elif path.lower().endswith(_ENDINGS) and not path.lower().endswith(_VAE_ENDINGS):
+            stems.add(stem)
+            yield path, stem
+    yield from ((f"{each}/", each) for each in homes if each in whole or each not in stems)
 
 
 def default_model(settings: Settings) -> str:
     """Of settings that have no checkpoint added."""
-    if not (name := next(iter(settings.models), None) or Checkpoints(settings.model_dir).default()):
+    if not (name := next(iter(settings.models), None) or Checkpoints.of(settings).default()):
         raise NotFoundError(f"model_dir has no {', '.join(_ENDINGS)} file, and no model is named")
     return name
 
@@ -91,10 +148,10 @@ def with_checkpoints(
     settings: Settings, names: Iterable[str] = (), everything: bool = False
 ) -> Settings:
     """With those among its models that `names` or its warm-up list has, if the folder does."""
-    checkpoints, models = Checkpoints(settings.model_dir), dict(settings.models)
+    checkpoints, models = Checkpoints.of(settings), dict(settings.models)
     warmed = (name or default_model(settings) for each in settings.warmup for name in each.models)
     for name in (*names, *warmed, *(checkpoints.names() if everything else ())):
         with suppress(NotFoundError):  # whoever asks for it is told
-            if name not in models:
+            if name not in settings.models:
                 models.setdefault(*checkpoints.find(name))
     return settings.model_copy(update={"models": models}) if settings.model_dir else settings

@@ -24,6 +24,8 @@ from warmkiln_service.error_text import without_folders
 from warmkiln_service.memory.limits import MemoryLimits
 from warmkiln_service.models.hub import Hub
 from warmkiln_service.models.lora.library import LoraLibrary
+from warmkiln_service.models.name_records import NameRecords
+from warmkiln_service.models.named_files import AmbiguousNameError
 from warmkiln_service.models.parts import Part
 from warmkiln_service.models.shared_weights import SharedWeights
 from warmkiln_service.models.textual_inversion import EmbeddingLibrary
@@ -83,6 +85,7 @@ class ModelRepository:
     loras: LoraLibrary
     embeddings: EmbeddingLibrary
     checkpoints: Checkpoints
+    default_file: str  # its anchored name, if the default model is a checkpoint
     models: NamedEntries[Model] = field(default_factory=lambda: NamedEntries("model"))
     vaes: NamedEntries[Part] = field(default_factory=lambda: NamedEntries("VAE"))
     controlnets: NamedEntries[Part] = field(default_factory=lambda: NamedEntries("ControlNet"))
@@ -93,12 +96,15 @@ class ModelRepository:
     @staticmethod
     def empty(settings: Settings, copies: Path) -> "ModelRepository":
         """`settings` have no checkpoint added, and `copies` is a private folder."""
+        records, checkpoints = NameRecords(settings.data_dir), Checkpoints.of(settings)
+        default = default_model(settings)
         return ModelRepository(
-            default_model(settings),
+            default,
             tuple(settings.models),
-            LoraLibrary(settings.loras, settings.lora_dir, copies),
-            EmbeddingLibrary(settings.embedding_dir),
-            Checkpoints(settings.model_dir),
+            LoraLibrary(settings.loras, settings.lora_dir, copies, records),
+            EmbeddingLibrary(settings.embedding_dir, records),
+            checkpoints,
+            "" if settings.models else checkpoints.file_of(checkpoints.find(default)[1]),
         )
 
     @property
@@ -117,17 +123,28 @@ class ModelRepository:
         return self.checkpoints.latest_first(self.models.loaded.keys() - self.named)
 
     def model(self, name: str) -> Model:
-        """Raises NotOpenError for a checkpoint that is not among its models."""
-        if name not in self.named:
-            if name not in self.models.loaded:
-                try:
-                    name, _ = self.checkpoints.find(name, self.models.loaded)
-                except NotFoundError as error:
-                    raise NotFoundError(str(error), field="model") from None
-            self.checkpoints.note_use(name)
-            if name not in (*self.named, *self.models.loaded):
-                raise NotOpenError(name)
-        return self.models.get(name, "model")
+        """No name means the default. Raises NotOpenError for a checkpoint that it lacks."""
+        try:
+            own = self._own_name(name or self.default_model)
+        except AmbiguousNameError:
+            if name or not self.default_file:
+                raise
+            own = self._own_name(self.default_file)  # a file that came later shares its name
+        if own not in self.named:
+            self.checkpoints.note_use(own)
+            if own not in self.models.loaded:
+                raise NotOpenError(own)
+        return self.models.get(own, "model")
+
+    def _own_name(self, name: str) -> str:
+        """The one under which the model is served."""
+        if name in self.named:
+            return name
+        opened = {n: each.file for n, each in self.models.loaded.items() if n not in self.named}
+        try:
+            return self.checkpoints.requested(name, opened)
+        except NotFoundError as error:
+            raise type(error)(str(error), field="model") from None
 
     def preview_vae(self, model: Model, name: str) -> Part | None:
         """One name may be set for all models, and serves those that it fits."""
@@ -182,6 +199,7 @@ def load_repository(
             elif chosen.vae:
                 vae = add_ons.part(chosen.vae, AutoencoderKL)
             made = loader.model(name, chosen, vae, precisions[name])
+            made.file = repository.checkpoints.file_of(chosen)
             repository.preview_vae(made, chosen.preview_vae)
             return made
 

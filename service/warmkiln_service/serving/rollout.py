@@ -13,6 +13,7 @@ from warmkiln_service.engines.entries import Notice
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.manager import EngineManager
 from warmkiln_service.error_text import headline, without_folders
+from warmkiln_service.models.lora.library import Lora
 from warmkiln_service.serving.checkpoints import with_checkpoints
 from warmkiln_service.serving.events import Change, Report
 from warmkiln_service.serving.repository import ModelRepository, announce
@@ -77,7 +78,8 @@ class Rollout:
             settings = old.settings.model_copy(update=taken)
             settings.model_fields_set.difference_update({*RELOADED} - read.model_fields_set)
             repository = await asyncio.to_thread(self.snapshot_factory.begin, settings)
-            settings = await asyncio.to_thread(with_checkpoints, settings, old.repository.opened)
+            files = [old.repository.models.loaded[each].file for each in old.repository.opened]
+            settings = await asyncio.to_thread(with_checkpoints, settings, files)
             await asyncio.to_thread(self.snapshot_factory.load, settings, repository)
 
             async def draft() -> ServingSnapshot:
@@ -165,17 +167,17 @@ class Rollout:
 
     async def _renew_loras(self, old: ServingSnapshot, new: ServingSnapshot) -> None:
         before, library = old.repository.loras, new.repository.loras
-        offered = await asyncio.to_thread(library.names)
-        for name, (digest, models) in before.in_use().items():
-            if name not in offered:
+        for key, (digest, models) in before.in_use().items():
+            name = await asyncio.to_thread(before.name_of, key)
+            if not (lora := await asyncio.to_thread(library.successor_to, key, before)):
                 self._note(Change("lora", name, "removed"))
-            elif await asyncio.to_thread(library.inherit, name, before, only_if_unchanged=True):
+            elif await asyncio.to_thread(library.inherit, lora, before, only_if_unchanged=True):
                 self._note(Change("lora", name, "unchanged", digest))
-            elif error := await _error_of(self._validate_lora(new, name, models)):
-                library.inherit(name, before)
+            elif error := await _error_of(self._validate_lora(new, lora, models)):
+                library.inherit(lora, before)
                 self._note(Change("lora", name, "failed", digest, error))
             else:
-                now = (await asyncio.to_thread(library.get, name)).digest
+                now = (await asyncio.to_thread(library.get, lora)).digest
                 self._note(Change("lora", name, "unchanged" if now == digest else "updated", now))
         for name in sorted({*old.settings.loras, *new.settings.loras}):
             if ("lora", name) in self._changes:
@@ -187,13 +189,13 @@ class Rollout:
             elif name not in old.settings.loras:
                 self._note(Change("lora", name, "added"))
 
-    async def _validate_lora(self, new: ServingSnapshot, name: str, models: Sequence[str]) -> None:
+    async def _validate_lora(self, new: ServingSnapshot, lora: Lora, models: Sequence[str]) -> None:
         """It may have been replaced together with a model, so to fit one of them is enough."""
-        await asyncio.to_thread(new.repository.loras.get, name)
+        await asyncio.to_thread(new.repository.loras.get, lora)
         served, errors = [each for each in models if each in new.repository.models.loaded], []
         for model in served:
             try:
-                await self.validator.validate_lora(new, name, model)
+                await self.validator.validate_lora(new, lora.key, model)
             except WarmkilnError as error:
                 errors.append(error)
         if served and len(errors) == len(served):

@@ -51,9 +51,10 @@ def test_only_checkpoints_are_listed_by_the_names_that_the_tools_show(tmp_path):
     (inner / "link").symlink_to(tmp_path / "linked")
     (inner / "x/loop").symlink_to(inner)
     checkpoints = Checkpoints(tmp_path)
-    assert checkpoints.names() == ["a", "d", "link/e", "x/b c"]
+    assert checkpoints.names() == ["a.ckpt", "a.safetensors", "d", "link/e", "x/b c"]
     name, entry = checkpoints.find("a.safetensors [6ce0161689]")
-    assert (name, entry.source, entry.vae) == ("a", f"{inner}/a.safetensors", f"{inner}/a.vae.pt")
+    assert (entry.source, entry.vae) == (f"{inner}/a.safetensors", f"{inner}/a.vae.pt")
+    assert name == checkpoints.default() == "a.safetensors"
     assert {checkpoints.find(each)[0] for each in ("b c", "x\\b c.CKPT", "x/b c")} == {"x/b c"}
     with pytest.raises(NotFoundError):
         checkpoints.find("../Lora/ink")

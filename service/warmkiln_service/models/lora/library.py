@@ -4,7 +4,7 @@ import hashlib
 import json
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,11 +18,14 @@ from warmkiln.errors import FailedPreconditionError, NotFoundError, quoted
 from warmkiln_cache.hosting.watched import identity_of
 from warmkiln_service.models import folder, tensor_files
 from warmkiln_service.models.lora import control
-from warmkiln_service.models.named_files import NamedFiles, by_ending
+from warmkiln_service.models.name_records import NameRecords
+from warmkiln_service.models.named_files import Kind, NamedFiles
+from warmkiln_service.models.spellings import Shelf, by_ending
 
 MAX_FILE_BYTES = 4 << 30
 _KEPT_BYTES, _PINNED_BYTES = 1 << 30, 20 << 30  # in memory, and on disk
 _MAPPED_BYTES = 4 << 20  # what is counted for a file whose tensors stay on the disk
+_KIND = Kind("LoRA", "lora_dir")
 _PEFT_STEM = "adapter_model"
 _FOLDER_STEMS = (_PEFT_STEM, "pytorch_lora_weights")  # trainers give every LoRA these names
 
@@ -34,6 +37,16 @@ class LoraFile:
     settings: Mapping[str, Any]  # PEFT's, which keeps alpha outside the tensors
     size: int
     is_mapped: bool = False
+
+
+@dataclass(frozen=True)
+class Lora:
+    """What a name means."""
+
+    key: str  # the operator's name for it, or its file's anchored name
+    name: str  # as it was asked for
+    bare: str  # with no folder or ending
+    path: Path
 
 
 @dataclass(eq=False)
@@ -49,35 +62,64 @@ class _Pin:
 
 
 class LoraLibrary:
-    """Once a LoRA has fitted a model, its name means those bytes until it is renewed."""
+    """Once a LoRA has fitted a model, its file means those bytes until it is renewed."""
 
-    def __init__(self, named: Mapping[str, str], root: Path | None, copies: Path) -> None:
+    def __init__(
+        self, named: Mapping[str, str], root: Path | None, copies: Path, records: NameRecords
+    ) -> None:
         self._named = {name: Path(path).expanduser() for name, path in named.items()}
-        self._folder, self._copies = NamedFiles(root, "lora_dir", "LoRA", _naming), copies
-        self._pins: LRUCache[str, _Pin] = LRUCache(_PINNED_BYTES, lambda pin: pin.size)
+        self._folder = NamedFiles(_KIND, [Shelf(root, _naming)] if root else [], records)
+        self._copies = copies
+        self._pins: LRUCache[str, _Pin] = LRUCache(_PINNED_BYTES, lambda pin: pin.size)  # by key
         self._kept: LRUCache[str, LoraFile] = LRUCache(
             _KEPT_BYTES,
             lambda file: _MAPPED_BYTES if file.is_mapped else min(file.size, _KEPT_BYTES),
         )
         self._lock = threading.Lock()
 
-    def names(self) -> list[str]:
-        self._folder.refresh()
-        return sorted({*self._named, *self._folder.listed, *self.in_use()})
-
-    def get(self, name: str) -> LoraFile:
-        label = f"the LoRA {quoted(name)}"
+    def __contains__(self, key: object) -> bool:
+        """Whether a version of it is in use."""
         with self._lock:
-            pin = self._pins.get(name)
+            return bool(isinstance(key, str) and (pin := self._pins.get(key)) and pin.models)
+
+    def names(self) -> list[str]:
+        return sorted({*self._named, *self._folder.names(), *map(self.name_of, self.in_use())})
+
+    def find(self, name: str) -> Lora:
+        if name in self._named:
+            return Lora(name, name, name.rpartition("/")[2], self._named[name])
+        file = self._folder.find(name, held=self, others=self._named)
+        return Lora(file.anchored, name, file.bare, file.path)
+
+    def name_of(self, key: str) -> str:
+        """The plainest for a file that is in use."""
+        with suppress(NotFoundError):
+            if key not in self._named:
+                return self._folder.name_of(self._folder.find(key, self), self, self._named)
+        return key
+
+    def successor_to(self, key: str, earlier: "LoraLibrary") -> Lora | None:
+        """What has the place of one of its LoRAs. A file's does not depend on any other file."""
+        if key in earlier._named and key not in self._named:
+            return None
+        try:
+            return self.find(key)
+        except NotFoundError:
+            return None
+
+    def get(self, lora: Lora) -> LoraFile:
+        label = f"the LoRA {quoted(lora.name)}"
+        with self._lock:
+            pin = self._pins.get(lora.key)
         try:
             if not (pin and pin.models):
-                pin = self._pin(name, label)
+                pin = self._pin(lora, label)
             with self._lock:
                 found = self._kept.get(pin.digest)
             if not found:
                 if _digest(pin.copy.read_bytes(), pin.settings) != pin.digest:
                     self._forget(pin)  # its copy is damaged
-                    return self.get(name)
+                    return self.get(lora)
                 found = _opened(pin)
         except OSError as error:
             raise FailedPreconditionError(
@@ -88,48 +130,42 @@ class LoraLibrary:
             self._kept[pin.digest] = found
         return found
 
-    def fitted(self, name: str, model: str) -> None:
+    def fitted(self, lora: Lora, model: str) -> None:
         with self._lock:
-            if pin := self._pins.get(name):
+            if pin := self._pins.get(lora.key):
                 pin.models.add(model)
 
     def in_use(self) -> dict[str, tuple[str, list[str]]]:
-        """The digest of each that is pinned, and the models that it has fitted."""
+        """By key: the digest of each that is pinned, and the models that it has fitted."""
         with self._lock:
-            return {n: (p.digest, sorted(p.models)) for n, p in self._pins.items() if p.models}
+            return {k: (p.digest, sorted(p.models)) for k, p in self._pins.items() if p.models}
 
-    def is_outdated(self, name: str) -> bool:
+    def is_outdated(self, lora: Lora) -> bool:
         with self._lock:
-            pin = self._pins.get(name)
-        return bool(pin and not self._is_on_disk(name, pin))
+            pin = self._pins.get(lora.key)
+        return bool(pin and not _is_on_disk(lora, pin))
 
-    def inherit(self, name: str, earlier: "LoraLibrary", only_if_unchanged: bool = False) -> bool:
+    def inherit(self, lora: Lora, earlier: "LoraLibrary", only_if_unchanged: bool = False) -> bool:
         """Go on with the version that `earlier` has. False if that was not done."""
         with earlier._lock:
-            pin = earlier._pins.get(name)
+            pin = earlier._pins.get(lora.key)
             file = pin and earlier._kept.get(pin.digest)
-        if not pin or (only_if_unchanged and not self._is_on_disk(name, pin)):
+        if not pin or (only_if_unchanged and not _is_on_disk(lora, pin)):
             return False
         with self._lock:
-            self._pins[name] = pin
+            self._pins[lora.key] = pin
             self._kept.update({pin.digest: file} if file else {})
         return True
 
     def _forget(self, pin: _Pin) -> None:
         with self._lock:
-            for name in [name for name, each in self._pins.items() if each is pin]:
-                del self._pins[name]
+            for key in [key for key, each in self._pins.items() if each is pin]:
+                del self._pins[key]
 
-    def _is_on_disk(self, name: str, pin: _Pin) -> bool:
-        try:
-            return _state(self._files_of(name)) == pin.origin
-        except (OSError, NotFoundError):  # it is gone
-            return False
-
-    def _pin(self, name: str, label: str) -> _Pin:
-        files = self._files_of(name)
+    def _pin(self, lora: Lora, label: str) -> _Pin:
+        files = _files_of(lora)
         origin = _state(files)
-        with self._lock:  # a file has two names
+        with self._lock:  # a file may have several paths
             pin = next((each for each in self._pins.values() if each.origin == origin), None)
         if not pin:
             data, file = _read(label, *files)
@@ -142,13 +178,8 @@ class LoraLibrary:
             with self._lock:
                 self._kept[pin.digest] = self._kept.get(pin.digest, file)
         with self._lock:
-            self._pins[name] = pin
+            self._pins[lora.key] = pin
         return pin
-
-    def _files_of(self, name: str) -> list[Path]:
-        path = _file_in(self._path(name))
-        config = path.with_name("adapter_config.json")
-        return [path, config] if path.stem == _PEFT_STEM and config.exists() else [path]
 
     def problem_with(self, name: str) -> str:
         """For the operator, about a file that was named. Reads only its header."""
@@ -159,14 +190,24 @@ class LoraLibrary:
             return f"LoRA {name}: {error}"
         return ""
 
-    def _path(self, name: str) -> Path:
-        return self._named.get(name) or self._folder.find(name, self._named)[1]
+
+def _naming(paths: Sequence[str]) -> Iterator[tuple[str, str]]:
+    for path, stem in by_ending(tensor_files.ENDINGS)(paths):
+        home, _, last = stem.rpartition("/")
+        yield path, home if home and last in _FOLDER_STEMS else stem
 
 
-def _naming(inner: Path) -> tuple[Path, int] | None:
-    found = by_ending(tensor_files.ENDINGS)(inner)
-    is_whole_folder = inner.stem in _FOLDER_STEMS and inner.parent.name
-    return (inner.parent, found[1]) if found and is_whole_folder else found
+def _files_of(lora: Lora) -> list[Path]:
+    path = _file_in(lora.path)
+    config = path.with_name("adapter_config.json")
+    return [path, config] if path.stem == _PEFT_STEM and config.exists() else [path]
+
+
+def _is_on_disk(lora: Lora, pin: _Pin) -> bool:
+    try:
+        return _state(_files_of(lora)) == pin.origin
+    except OSError:  # it is gone
+        return False
 
 
 def _opened(pin: _Pin) -> LoraFile:
@@ -177,7 +218,7 @@ def _opened(pin: _Pin) -> LoraFile:
 
 
 def _state(files: list[Path]) -> object:
-    return [(each, identity_of(each)) for each in files]
+    return [(identity_of(each), each.resolve()) for each in files]
 
 
 def _file_in(path: Path) -> Path:
