@@ -40,6 +40,7 @@ class Shelf:
     folder: Path
     naming: Naming
     prefix: str = ""  # its path from the top, with a slash, if it is not the top itself
+    links: tuple[str, ...] = ()  # other such paths, which lead to it too
     is_further: bool = False  # then its files take no name from another shelf's
 
 
@@ -69,19 +70,20 @@ class NamedFile:
 
     def own_names(self) -> list[str]:
         """Those that have its folder in them. The plainest is first."""
-        own = as_text(self.stem), as_text(self.inner)
-        return [*own, *(self.shelf.prefix + each for each in own), self.anchored]
+        paths, starts = (as_text(self.stem), as_text(self.inner)), ("", self.shelf.prefix)
+        return [*(start + each for each in paths for start in starts), self.anchored]
 
     def spellings(self) -> Iterator[tuple[tuple[int, int], str]]:
         """Each with its rank. A name means the file for which it has the lowest."""
-        inner, stem, prefix = as_text(self.inner), as_text(self.stem), self.shelf.prefix
+        inner, stem = as_text(self.inner), as_text(self.stem)
+        prefixes = self.shelf.prefix, *self.shelf.links
         ending = "/" if inner.endswith("/") else os.path.splitext(inner)[1]
         paths, bare = (inner, stem + ending, stem), stem.rpartition("/")[2]
         own, short = (4, 5) if self.shelf.is_further else (1, 3)
         groups = {
-            0: [ANCHOR + prefix + each for each in paths],
+            0: [ANCHOR + prefix + each for prefix in prefixes for each in paths],
             own: paths,
-            2: [prefix + each for each in paths if prefix],
+            2: [prefix + each for prefix in prefixes for each in paths if prefix],
             short: [bare + ending, bare],
         }
         for group, names in groups.items():

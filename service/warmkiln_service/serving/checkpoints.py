@@ -109,15 +109,16 @@ def _is_at(entry: Entry, file: NamedFile) -> bool:
 def _shelves(root: Path) -> list[Shelf]:
     if not (tree := ModelTree.at(root)):
         return [Shelf(root, _naming)]
-    further = [
-        Shelf(each, _naming, f"{each.name}/", is_further=True)
-        for each in tree.folders(model_tree.TRANSFORMERS)
-    ]
-    # AUTOMATIC1111's comes first, also where ComfyUI's is a link to it.
-    for name in model_tree.CHECKPOINTS[::-1]:
-        if (root / name).is_dir():
-            return [Shelf(root / name, _naming, f"{name}/"), *further]
-    apart = *(each.prefix for each in further), *(f"{each}/" for each in model_tree.NO_MODELS)
+
+    def shelf(home: Path, names: Sequence[str], is_further: bool) -> Shelf:
+        links = (n for n in names if n != home.name and (root / n).resolve() == home.resolve())
+        return Shelf(home, _naming, f"{home.name}/", tuple(f"{n}/" for n in links), is_further)
+
+    transformers, whole = model_tree.TRANSFORMERS, model_tree.CHECKPOINTS
+    further = [shelf(each, transformers, True) for each in tree.folders(transformers)]
+    if own := tree.folders(whole[::-1]):  # AUTOMATIC1111's comes first
+        return [shelf(own[0], whole, False), *further]
+    apart = tuple(f"{each}/" for each in (*transformers, *model_tree.NO_MODELS))
     return [Shelf(root, partial(_naming, apart=apart)), *further]
 
 

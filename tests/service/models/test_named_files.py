@@ -51,6 +51,13 @@ def test_a_tree_with_no_folder_of_checkpoints_has_the_names_of_a_plain_folder(tm
     assert Checkpoints(tmp_path).names() == ["flux", "sd"]
 
 
+def test_a_link_to_a_trees_folder_takes_no_name_from_it(tmp_path):
+    fill(tmp_path, "unet/flux.gguf")
+    (tmp_path / "diffusion_models").symlink_to("unet")
+    assert len(set(sources(tmp_path, "unet/flux.gguf", "diffusion_models/flux", "flux"))) == 1
+    assert Checkpoints(tmp_path).names() == ["flux"]
+
+
 def test_links_to_folders_change_no_default_and_offer_no_part_as_a_model(tmp_path):
     fill(tmp_path, "a/notes.txt", "m/model_index.json", "m/unet/w.safetensors")
     fill(tmp_path, "z/photo-v3/model_index.json")
