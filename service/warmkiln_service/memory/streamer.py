@@ -26,8 +26,9 @@ class WeightStreamer:
         non_blocking: bool,
     ) -> None:
         self._weights, self._devices, self._non_blocking = weights, devices, non_blocking
-        self._precision = precision
-        self._fetcher = ThreadPoolExecutor(1, "prefetch") if prefetch else None
+        self._precision, self._prefetches = precision, prefetch
+        # Only during a call: each set of LoRAs that is kept has a streamer, and one runs at a time.
+        self._fetcher: ThreadPoolExecutor | None = None
         on_gpu = weights.device.type != "cpu"
         self._stream = torch.Stream(weights.device) if prefetch and on_gpu else None
         # Blocks run in another order than they are defined in, which the first call shows.
@@ -42,7 +43,8 @@ class WeightStreamer:
             self._leave_for(block)
             started = time.perf_counter()
             self._tensors = self._fetched(block) or self._fetch(block)
-            if self._fetcher and (following := self._after.get(block)):
+            if self._prefetches and (following := self._after.get(block)):
+                self._fetcher = self._fetcher or ThreadPoolExecutor(1, "prefetch")
                 self._ahead[following] = self._fetcher.submit(self._prefetch, following)
             self._seconds += time.perf_counter() - started
         return self._tensors
@@ -51,6 +53,9 @@ class WeightStreamer:
         """Lets go of all, and says how long the call waited for its weights."""
         self._leave_for(None)
         self._fetched(None)
+        if self._fetcher:
+            self._fetcher.shutdown()
+            self._fetcher = None
         seconds, self._seconds = self._seconds, 0
         return seconds
 

@@ -19,6 +19,9 @@ from warmkiln_service.models.parts import Part
 from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.models.weights import ChangedWeights
 
+# Beside its weights, each set has a copy of the module's layers, which no budget counts.
+MOST_SETS_OF_A_PART = 64
+
 
 @dataclass(frozen=True, eq=False)
 class MergedSet:
@@ -110,6 +113,10 @@ class MergedSets:
         return sum(each.size for each in sets) - room
 
     def _trim(self, own: Collection[MergedSet]) -> None:
+        for part in {each.part.hash for each in own}:
+            alike = [key for key, each in self._kept.items() if each.part.hash == part]
+            for key in alike[:-MOST_SETS_OF_A_PART]:
+                del self._kept[key]
         excess = self._excess()
         for key, each in list(self._kept.items()):
             if excess > 0 and each not in own:

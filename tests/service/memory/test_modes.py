@@ -1,6 +1,7 @@
 """Every way to place a model gives the image that `none` gives."""
 
 import logging
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -13,6 +14,7 @@ from tests.support.pictures import diffusers_pipeline, oracle, outcomes, psnr
 from tests.support.servers import inference_server
 from tests.support.zoo import Zoo
 from warmkiln import Client
+from warmkiln_service.serving import merged_sets
 
 SAME_DB = 80
 WAYS = {
@@ -168,3 +170,14 @@ def test_weights_really_move_between_ram_and_the_disk(
         assert while_running[0] <= seen[0] <= while_running[1]
         assert afterwards[0] <= share() <= afterwards[1]
     assert "moved in the weights of the unet of large" in caplog.text
+
+
+def test_a_sweep_of_lora_scales_leaves_no_threads_and_few_sets(zoo, tmp_path, monkeypatch):
+    monkeypatch.setattr(merged_sets, "MOST_SETS_OF_A_PART", 3, raising=False)
+    server = serving(tmp_path, zoo, ["sd"], backend="eager", **WAYS["group"])
+    with server as address, Client(address) as kiln:
+        for scale in range(1, 7):
+            kiln.generate(**request_for("sd", **lora("ink", scale / 10), steps=1))
+        prefetching = [each for each in threading.enumerate() if "prefetch" in each.name]
+        kept = [each for each in kiln.server_info().residents if each.part == "unet"]
+    assert (prefetching, len(kept)) == ([], 3)
