@@ -1,6 +1,7 @@
 """One image of a pipeline whose calls we do not know, and what became of the request's prompts."""
 
 import re
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -22,7 +23,7 @@ from warmkiln_service.pipeline.job import Job, RequestShape
 from warmkiln_service.pipeline.passes import arguments_of, generators
 from warmkiln_service.pipeline.proxies import as_if_fp32
 from warmkiln_service.pipeline.remote_modules import remote_module
-from warmkiln_service.pipeline.schedulers.paired import Paired
+from warmkiln_service.pipeline.schedulers.paired import Paired, ScheduleError
 
 _WORD = re.compile(r"[a-z0-9]+")
 
@@ -117,7 +118,9 @@ def draw(
             vars(pipeline)[name] = _WatchedTokenizer(part, seen, _most_tokens(kind, pipeline))
     try:
         output = pipeline(**given, generator=noise)
-    except ValueError as error:  # how every pipeline refuses its arguments
+    except ValueError as error:
+        if not _is_a_refusal(error):
+            raise
         raise InvalidArgumentError(
             f"{model.name} refused the request: {gist(error, 300)}"
         ) from error
@@ -126,6 +129,14 @@ def draw(
     for warning in _what_was_not_read(job, seen):
         warn(warning)
     return output
+
+
+def _is_a_refusal(error: ValueError) -> bool:
+    """diffusers refuses arguments with a ValueError. One from our own code is a fault."""
+    _, *frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    packages = [each.f_globals.get("__name__", "").partition(".")[0] for each in frames]
+    is_ours = "warmkiln_service" in packages and packages[-1] != "diffusers"
+    return isinstance(error, ScheduleError) or not is_ours
 
 
 def _most_tokens(kind: Any, pipeline: Any) -> int:

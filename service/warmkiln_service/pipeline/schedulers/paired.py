@@ -24,6 +24,10 @@ _FIXED_SHIFT_LEVELS, _DYNAMIC_SHIFT_LEVELS = 1000, 10_000
 _NEARLY_ALL_NOISE = 1 - 1e-4
 
 
+class ScheduleError(ValueError):
+    """The request's sampler cannot take these steps."""
+
+
 class Paired:
     """What the two kinds of model share."""
 
@@ -69,7 +73,7 @@ class Paired:
 
     def _use(self, sigmas: Sequence[float]) -> None:
         if not all(start > end for start, end in pairwise([*sigmas, 0])):
-            raise ValueError("with so many steps, two have the same noise: use fewer")
+            raise ScheduleError("with so many steps, two have the same noise: use fewer")
         self._calls = [*self._kind.calls(sigmas, self.is_flow), 0.0]
         self.sigmas = torch.tensor(self._calls, dtype=torch.float32)
         self._step_index, self._begin_index = None, 0
@@ -93,7 +97,9 @@ class PairedFlowScheduler(Paired, FlowMatchEulerDiscreteScheduler):  # type: ign
             super().set_timesteps(num_inference_steps, None, sigmas, mu, timesteps)
         steps, shift = len(self.timesteps), self._shift_at(mu)
         if self._schedule and (timesteps is not None or not _is_even(sigmas)):
-            raise ValueError(f"it spaces its steps itself: name a sampler without {self._schedule}")
+            raise ScheduleError(
+                f"it spaces its steps itself: name a sampler without {self._schedule}"
+            )
         levels = self._scheduled(steps, shift) if self._schedule else self.sigmas[:-1].tolist()
         if math.isnan(levels[0]):
             levels = [1.0]
