@@ -17,6 +17,7 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2, reflection_pb2_g
 
 from warmkiln.transport import LIVENESS, SERVER_OPTIONS, Tls
 from warmkiln_cache.hosting.addresses import binding, probe, split_address
+from warmkiln_cache.hosting.background import surviving
 from warmkiln_cache.hosting.guard import CheckRequest, ErrorGuard
 from warmkiln_cache.hosting.telemetry import Telemetry
 from warmkiln_cache.hosting.watched import Watched
@@ -95,7 +96,10 @@ class Server:
         await self.grpc.stop(GRACE_SECONDS)
 
     async def _fail_without(self, paths: Sequence[Path]) -> None:
-        while not (lost := await asyncio.to_thread(next, filterfalse(os.path.exists, paths), None)):
+        while True:
+            with surviving("watching the data directory"):
+                if lost := await asyncio.to_thread(next, filterfalse(os.path.exists, paths), None):
+                    break
             await asyncio.sleep(_WATCH_SECONDS)
         log.error("%s has been deleted, so this server is not ready: restart it", lost)
         self.is_alive = False

@@ -10,6 +10,7 @@ from functools import partial
 from warmkiln.cli.arguments import Parser
 from warmkiln.transport import INFERENCE_SERVICE
 from warmkiln_cache.hosting.allocator import ask_for_huge_pages, keep_freed_memory, use_one_heap
+from warmkiln_cache.hosting.background import log_failure
 from warmkiln_cache.hosting.logs import start_logging
 from warmkiln_cache.hosting.server import Server, stop_signal
 from warmkiln_cache.hosting.telemetry import Telemetry
@@ -68,6 +69,7 @@ async def _serve(settings: Settings, reread: Callable[[], Settings]) -> None:
         await stopped.wait()
         stopped.clear()
         waits = asyncio.create_task(service.drain()), asyncio.create_task(stopped.wait())
+        log_failure(waits[0], "the drain")
         await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         for each in waits:
             each.cancel()

@@ -18,6 +18,7 @@ from warmkiln.errors import (
     WarmkilnError,
 )
 from warmkiln.v1.cache_pb2 import Lease
+from warmkiln_cache.hosting.background import log_failure, surviving
 from warmkiln_service.engines.build.budget import BuildBudgetSpentError
 from warmkiln_service.engines.build.queue import Build, BuildQueue
 from warmkiln_service.engines.cache.client import EngineCache
@@ -35,7 +36,7 @@ from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.loader import EngineLoader
 from warmkiln_service.engines.registry import EngineRegistry
 from warmkiln_service.engines.warnings import collect_warnings, collected_warnings, warn
-from warmkiln_service.tasks import join, mark_retrieved
+from warmkiln_service.tasks import join
 
 log = logging.getLogger(__name__)
 
@@ -248,17 +249,18 @@ class EngineResolver:
                 self._registry.trim(self.busy)
 
         task = asyncio.create_task(run())
-        task.add_done_callback(mark_retrieved)
+        log_failure(task, "getting an engine")
         return task
 
     async def _republish(self) -> None:
         while True:
             await asyncio.sleep(_REPUBLISH_SECONDS)
-            try:
-                if self._cache.takes_entries:
-                    await self._publish_late()
-            except (WarmkilnError, OSError) as error:
-                log.warning("could not publish earlier builds, and will try again: %s", error)
+            with surviving("publishing earlier builds"):
+                try:
+                    if self._cache.takes_entries:
+                        await self._publish_late()
+                except (WarmkilnError, OSError) as error:
+                    log.warning("could not publish earlier builds, and will try again: %s", error)
 
     async def _publish_late(self) -> None:
         """Offers the cache what it has not yet taken."""

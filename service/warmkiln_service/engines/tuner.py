@@ -14,6 +14,7 @@ from cachetools import LRUCache
 from warmkiln.cache_client import Hit
 from warmkiln.errors import BuildFailedError
 from warmkiln.manifests import key_digest, number_in
+from warmkiln_cache.hosting.background import log_failure
 from warmkiln_service.backends import FASTEST
 from warmkiln_service.backends.base import MEMO, Runner
 from warmkiln_service.engines.allocations import reserving
@@ -116,6 +117,7 @@ class EngineTuner:
             self._queue.check_room(len(self._running))
             self._running[digest] = asyncio.create_task(run())
             self._running[digest].add_done_callback(ended)
+            log_failure(self._running[digest], "comparing engines")
         return join(self._running[digest])
 
     async def close(self) -> None:

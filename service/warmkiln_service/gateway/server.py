@@ -16,6 +16,7 @@ from starlette.requests import ClientDisconnect
 
 from warmkiln.errors import InvalidArgumentError, WarmkilnError
 from warmkiln_cache.hosting.addresses import binding, split_address
+from warmkiln_cache.hosting.background import log_failure
 from warmkiln_cache.hosting.server import GRACE_SECONDS
 from warmkiln_cache.hosting.watched import Watched
 from warmkiln_service.config.settings import Settings
@@ -63,6 +64,7 @@ async def gateway(channel: grpc.aio.Channel, settings: Settings) -> AsyncIterato
     log.info("the console is on %s://%s:%d/", scheme, host, listener.getsockname()[1])
     server = _Server(config)
     serving = asyncio.create_task(server.serve([listener]))
+    log_failure(serving, "the HTTP server")
     try:
         yield
     finally:

@@ -13,6 +13,7 @@ import grpc
 
 from warmkiln import CacheClient
 from warmkiln.errors import WarmkilnError
+from warmkiln_cache.hosting.background import surviving
 from warmkiln_cache.hosting.watched import Watched
 from warmkiln_service.engines.warnings import warn
 
@@ -101,17 +102,20 @@ class CacheConnection:
 
     async def _probe(self) -> None:
         rest = _FIRST_REST_SECONDS
-        while True:
+        while self._outage:
             await asyncio.sleep(rest * random.uniform(0.5, 1))  # so that a fleet does not stampede
             rest = min(2 * rest, _LONGEST_REST_SECONDS)
-            if (renewed := self._clients.current()) is not self.client:  # credentials rotated
-                self.client.close()
-                self.client = renewed
-            try:
-                await self.call(lambda cache: cache.lookup({"probe": ""}, peek=True), insist=True)
-            except WarmkilnError as error:
-                if is_outage(error):
-                    continue
-            log.info("%s answers again", self._name)
-            self._outage = None
-            return
+            with surviving(f"probing {self._name}"):
+                if await self._answers():
+                    log.info("%s answers again", self._name)
+                    self._outage = None
+
+    async def _answers(self) -> bool:
+        if (renewed := self._clients.current()) is not self.client:  # credentials rotated
+            self.client.close()
+            self.client = renewed
+        try:
+            await self.call(lambda cache: cache.lookup({"probe": ""}, peek=True), insist=True)
+        except WarmkilnError as error:
+            return not is_outage(error)
+        return True

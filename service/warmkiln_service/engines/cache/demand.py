@@ -18,6 +18,7 @@ from warmkiln_cache.demand_table import (
     Counts,
     DemandTable,
 )
+from warmkiln_cache.hosting.background import surviving
 from warmkiln_service.engines.cache.connection import CacheConnection
 from warmkiln_service.engines.keys import EngineSpec
 
@@ -56,6 +57,15 @@ class DemandClient:
 
         return await self._ask(keys)
 
+    async def keys_of(self, digests: Sequence[bytes]) -> list[Key]:
+        """Of those that are cached."""
+
+        def keys(cache: CacheClient) -> list[Key]:
+            found = (entry for each in digests for entry in cache.entries(each.hex()))
+            return [dict(each.manifest.key.fields) for each in found]
+
+        return await self._ask(keys)
+
     async def _ask(self, question: Callable[[CacheClient], list[T]]) -> list[T]:
         try:
             return await self._connection.aside(question)
@@ -68,7 +78,8 @@ class DemandClient:
         while True:
             is_last, _ = await asyncio.wait([closing], timeout=seconds)
             if self._unreported:
-                await self._report()
+                with surviving("reporting demand"):
+                    await self._report()
             if is_last:
                 return
 

@@ -22,6 +22,7 @@ from warmkiln.errors import (
 )
 from warmkiln.transport import HEARTBEAT_SECONDS, MAX_FAILURE_CHARACTERS
 from warmkiln.v1.cache_pb2 import AcquireBuildResponse, Lease
+from warmkiln_cache.hosting.background import surviving
 from warmkiln_service.engines.cache.connection import CacheConnection, is_outage
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.warnings import collect_warnings, collected_warnings
@@ -152,11 +153,12 @@ class BuildLeases:
     async def _keep_renewing(self, lease: Lease) -> None:
         while True:
             await asyncio.sleep(self._terms.lease_seconds / 4)
-            try:
-                await self._insist(partial(self._connection.client.renew_build, lease))
-            except AbortedError:
-                log.warning("the lease on %s has ended; building on", lease.key_digest[:12])
-                return
+            with surviving("renewing a lease"):
+                try:
+                    await self._insist(partial(self._connection.client.renew_build, lease))
+                except AbortedError:
+                    log.warning("the lease on %s has ended; building on", lease.key_digest[:12])
+                    return
 
     async def _insist(self, call: Callable[[], None]) -> bool:
         """Even during an outage: one that is over by now should not cost a lease."""
