@@ -1,5 +1,6 @@
 """SIGHUP reloads and SIGTERM drains, in a process of its own."""
 
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,8 +8,10 @@ import grpc
 import pytest
 
 from tests.support.pictures import outcomes
-from tests.support.servers import eventually, health
+from tests.support.servers import eventually, free_address, health, metric
 from warmkiln import UnavailableError
+from warmkiln_service.models.sources import DEMO_FOLDER
+from warmkiln_service.models.weight_store import open_weight_store
 
 pytestmark = pytest.mark.parametrize("site", ["disk"], indirect=True)
 
@@ -48,3 +51,18 @@ def test_sigterm_refuses_new_requests_and_waits_for_those_under_way(fleet, endin
         assert isinstance(waiting.exception(60), UnavailableError) == (ending != "finishes")
     replica.process.join(60)
     assert replica.process.exitcode == 0
+
+
+def test_sigterm_waits_for_a_request_that_is_opening_a_checkpoint(fleet, tmp_path):
+    shutil.copytree(DEMO_FOLDER, tmp_path / "models/mix")
+    flags = f"--model-dir={tmp_path / 'models'}", f"--metrics-listen={(pages := free_address())}"
+    replica = fleet.replica("a", fleet.cache().address, *flags, "--backend=eager")
+    with ThreadPoolExecutor(1) as caller:
+        with open_weight_store(fleet.site.home / "a"):  # its lock holds the opening up
+            waiting = caller.submit(replica.draw)
+            eventually(lambda: metric(pages, "warmkiln_calls_open"))
+            replica.client.server_info()  # the request has been read by now
+            replica.signal(signal.SIGTERM)
+            eventually(lambda: "draining" in replica.log.read_text())
+        assert waiting.result().images
+    assert "draining, with 1 requests" in replica.log.read_text()

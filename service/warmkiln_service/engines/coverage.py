@@ -19,9 +19,11 @@ def batch_sizes(engine: EngineSpec, asked: EngineSpec) -> range:
     return range(least.batch_size, most.batch_size + 1)
 
 
-def larger_batch_sizes(engine: EngineSpec, asked: EngineSpec) -> list[int]:
+def larger_batch_sizes(engine: EngineSpec, asked: EngineSpec, most: int) -> list[int]:
     """Two builds round different layers to int8, so quantised calls never share a batch."""
-    sizes = () if asked.recipe.quantization else batch_sizes(engine, asked)
+    if asked.recipe.quantization:
+        return []
+    sizes = _of_blocks(engine, asked, most) if engine.blocks else batch_sizes(engine, asked)
     return [each for each in sizes if each > asked.call.shape.batch_size]
 
 
@@ -40,6 +42,16 @@ def nearest_profile(
         return not serves_all, round(distance, 9), round(breadth, 9), engine.digest
 
     return min((each for each in engines if _covers(each, asked)), key=rank, default=None)
+
+
+def _of_blocks(engine: EngineSpec, asked: EngineSpec, most: int) -> range:
+    """A request's own block plans take any batch that there is room for."""
+    if all(engine.digest != each.digest for each in asked.candidates):
+        return range(0)
+    placed = engine.placed
+    weights = placed.placement.footprint[placed.placement.device] + placed.placement.window
+    fitting = (placed.budget - weights) * asked.call.shape.batch_size // engine.working_bytes
+    return range(1, min(most, fitting) + 1)
 
 
 def _is_same_work(engine: EngineSpec, asked: EngineSpec) -> bool:

@@ -36,6 +36,7 @@ from warmkiln_service.engines.prefetcher import Prefetcher
 from warmkiln_service.engines.registry import EngineRegistry
 from warmkiln_service.engines.resolver import EngineResolver
 from warmkiln_service.engines.selection import Selection
+from warmkiln_service.engines.traces import ShapeTraces
 from warmkiln_service.engines.tuner import EngineTuner, tuning_spec
 from warmkiln_service.engines.warnings import collect_warnings, warn
 from warmkiln_service.error_text import headline
@@ -83,6 +84,7 @@ class EngineManager:
         self._registry, self._backends, self._opened = registry, backends, sources
         self._exact_after_requests, self.prefetcher = exact_after_requests, prefetcher
         self._requests_on_a_profile: LRUCache[str, int] = LRUCache(_COUNTED_SHAPES)
+        self.traces = ShapeTraces()  # each snapshot has its own planner, and they share these
 
     def planner(
         self, selection: Selection, offered: Mapping[str, Backend[Any]], models: Iterable[Model]
@@ -95,7 +97,7 @@ class EngineManager:
                 f"{first} needs engines, and this replica started with none: restart it"
             )
         self._backends |= backends_in_use(backends)
-        return EnginePlanner(selection, backends, reasons, models)
+        return EnginePlanner(selection, backends, reasons, models, self.traces)
 
     async def at_their_precision(
         self, specs: Sequence[EngineSpec], policy: MissPolicy
@@ -176,8 +178,11 @@ class EngineManager:
             self._build_in_background(found)
         return isinstance(found, EngineUse)
 
-    def batch_engines(self, spec: EngineSpec, has_loras: bool) -> dict[int, EngineUse]:
-        """The loaded engines on which a denoiser's calls can share a batch, by its size."""
+    def batch_engines(self, spec: EngineSpec, has_loras: bool, most: int) -> dict[int, EngineUse]:
+        """The loaded engines on which a denoiser's calls can share a batch, by its size.
+
+        `most` is the largest batch for block plans, which have no limit of their own.
+        """
         if spec.call.component.name != "denoiser" or not spec.has_engine:
             return {}
         if spec.placed.placement.lifetime == "brief":  # each change of engine would move weights
@@ -188,7 +193,7 @@ class EngineManager:
             # Such a backend would compile again for each LoRA set and size, while all wait.
             if has_loras and self._backends[engine.backend].capabilities.copies_weights:
                 continue
-            sizes = coverage.larger_batch_sizes(engine, spec)
+            sizes = coverage.larger_batch_sizes(engine, spec, most)
             if sizes and (use := self._registry.use(engine)):
                 found |= dict.fromkeys(sizes, use)
         return found

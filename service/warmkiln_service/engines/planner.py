@@ -20,6 +20,7 @@ from warmkiln_service.engines.keys import (
     spec_for,
 )
 from warmkiln_service.engines.selection import Selection
+from warmkiln_service.engines.traces import REMEMBERED_SHAPES, ShapeTraces
 from warmkiln_service.memory.block_engine import unavailable_reason
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.block_probe import NoBlockPlansError, find_blocks
@@ -28,12 +29,9 @@ from warmkiln_service.pipeline.families.base import Task
 from warmkiln_service.pipeline.job import RequestShape
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.shape import Profile, Shape
-from warmkiln_service.pipeline.shape_trace import trace_shapes
 from warmkiln_service.recipe import Recipe
 
 log = logging.getLogger(__name__)
-
-_REMEMBERED_SHAPES = 1024
 
 
 class EnginePlanner:
@@ -43,10 +41,11 @@ class EnginePlanner:
         backends: Mapping[str, Sequence[Backend[Any]]],
         eager_reasons: Mapping[str, str],
         models: Iterable[Model],
+        traces: ShapeTraces,
     ) -> None:
         """The tables are by model. One has no backend, one, or several for `fastest`. It blocks."""
         self._eager_reasons = dict(eager_reasons)
-        self._selection, self._code = selection, PlanCode()
+        self._selection, self._code, self._traces = selection, PlanCode(), traces
         self._backends = dict(backends)
         self._blocks: dict[tuple[str, ...], BlockSpecs | str] = {}  # or why there are none
         for model in models:
@@ -58,7 +57,7 @@ class EnginePlanner:
         self._environments = {n: environment_fields(n, each) for n, each in fingerprints.items()}
         for name in self._environments.keys() - {EAGER}:  # so that no request has to parse them
             self._code.of_backend(name)
-        self.of = functools.lru_cache(_REMEMBERED_SHAPES)(self._trace)
+        self.of = functools.lru_cache(REMEMBERED_SHAPES)(self._trace)
 
     def selected(self, specs: Iterable[EngineSpec]) -> list[EngineSpec]:
         chosen = (n for n in specs if self._selection.compiles(n.model, n.call.component))
@@ -149,7 +148,7 @@ class EnginePlanner:
 
     def _trace(self, request_shape: RequestShape) -> tuple[EngineSpec, ...]:
         """Every component that a request runs, selected for an engine or not."""
-        return tuple(map(self._spec, trace_shapes(request_shape)))
+        return tuple(map(self._spec, self._traces.of(request_shape)))
 
     def _spec(
         self, call: Call, profile: Profile | None = None, shape_range: ShapeRange | None = None

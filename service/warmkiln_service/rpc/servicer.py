@@ -118,8 +118,7 @@ class InferenceServicer(InferenceServiceServicer):
                 log_prompts(request)
             return parsed
 
-        generate = partial(self._replica.generator.generate, parse, report)
-        result = await self._replica.opener.serving(generate)
+        result = await self._replica.generator.generate(parse, report)
         job = result.job
         log_served(result)
         self._replica.metrics.served(result)

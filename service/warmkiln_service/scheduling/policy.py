@@ -22,6 +22,7 @@ class Candidate:
     together: Mapping[int, float | None] = field(default_factory=dict)  # seconds, by batch size
     # Between steps, or at a ControlNet: the batch keys that its next denoiser call may have.
     bound_for: frozenset[Hashable] = frozenset()
+    pads: bool = True  # false if one engine takes every size, so that a larger one is no faster
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,8 @@ def _best(
                 members.append(each)
                 images += each.images
         if len(members) == 1 or (seconds is None and 2 * images <= size):
+            continue
+        if images < size and not leader.pads:
             continue
         apart = sum(each.alone or leader.alone * each.images / leader.images for each in members)
         cost = (seconds or 0) / apart, -len(members)  # an untimed engine is tried, to time it

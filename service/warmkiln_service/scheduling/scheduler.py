@@ -126,6 +126,18 @@ class StepScheduler:
             self._is_posted = True
 
     def _run_next_batch(self) -> None:
+        try:
+            self._run_batch()
+        except Exception as error:  # or else every request would wait for ever
+            log.exception("the step scheduler failed")
+            with self._changed:
+                for state in self._states.values():
+                    self._answer(state, error)
+        with self._changed:
+            self._is_posted = False
+            self._post_next_batch()
+
+    def _run_batch(self) -> None:
         self._in_flight.make_room()
         with self._changed:
             batch, oldest = self._choose(), next(iter(self._states), None)
@@ -134,9 +146,6 @@ class StepScheduler:
         if not (batch.size and self._together(states, batch, oldest in states)):
             for number, state in states.items():
                 self._alone(number, state, oldest in states)
-        with self._changed:
-            self._is_posted = False
-            self._post_next_batch()
 
     def _choose(self) -> ScheduledBatch:
         while True:
@@ -177,6 +186,7 @@ class StepScheduler:
             step.images,
             together,
             bound_for,
+            pads=step.runner.is_one_graph,
         )
 
     def _alone(self, number: int, state: RequestState, is_oldest: bool) -> None:

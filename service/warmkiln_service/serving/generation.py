@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,6 +10,7 @@ from typing import Any
 
 from warmkiln.context import span
 from warmkiln.v1.engine_pb2 import RequestKind
+from warmkiln_cache.hosting.background import log_failure
 from warmkiln_service.engines.entries import EngineUse, Notice
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.manager import EngineManager, MissPolicy
@@ -26,6 +26,7 @@ from warmkiln_service.serving.decoding import RequestDecoder, Room
 from warmkiln_service.serving.encoding import EncodedImage, Format, encode
 from warmkiln_service.serving.events import Event, Preview, Queued, Report, Step
 from warmkiln_service.serving.lora_choice import LoraChoice
+from warmkiln_service.serving.opener import CheckpointOpener
 from warmkiln_service.serving.run import Run, SharedResources
 from warmkiln_service.serving.runners import RequestEngines, Runners, what_ran
 from warmkiln_service.serving.snapshot import ServingSnapshot
@@ -62,6 +63,7 @@ class ImageGenerator:
     def __init__(
         self,
         snapshots: SnapshotManager,
+        opener: CheckpointOpener,
         decoder: RequestDecoder,
         engines: EngineManager,
         runners: Runners,
@@ -75,10 +77,10 @@ class ImageGenerator:
             decoder.on_idle,
         )
         self.running = 0
-        self._snapshots, self._decoder = snapshots, decoder
+        self._snapshots, self._opener, self._decoder = snapshots, opener, decoder
         self._engines, self._runners, self._shared = engines, runners, shared
         self._lora_choice = LoraChoice(engines, runners.merged, settings.exact_after_requests)
-        self._batches = settings.batching
+        self._batches, self._largest_batch = settings.batching, settings.max_batch_size
         # A pool's own queue would keep a cancelled request's images until its turn came.
         self._slots = asyncio.Semaphore(most)
         self._threads = ThreadPoolExecutor(most, "request")
@@ -93,9 +95,22 @@ class ImageGenerator:
     ) -> Result:
         """A request's life. A reload's trial names its snapshot, and is never refused."""
         clock = Clock("queue")
-        # Admission comes before the images are decoded, so that a refusal costs nothing.
-        admission = nullcontext(0) if trial_of else self.admission.admit()
-        with admission as ahead, self._snapshots.using(trial_of) as snapshot:
+        serve = partial(self._serve, parse, report, clock)
+        if trial_of:
+            return await serve(0, trial_of)
+        # Before images are decoded or a checkpoint is opened, so that a refusal costs nothing.
+        with self.admission.admit() as ahead:
+            return await self._opener.serving(partial(serve, ahead, None), clock)
+
+    async def _serve(
+        self,
+        parse: Parse,
+        report: Report,
+        clock: Clock,
+        ahead: int,
+        trial_of: ServingSnapshot | None,
+    ) -> Result:
+        with self._snapshots.using(trial_of) as snapshot:
             with span("read"):
                 request = await self._decoder.run(partial(parse, snapshot))
             report(Queued(ahead))
@@ -151,7 +166,9 @@ class ImageGenerator:
         loop, patches = asyncio.get_running_loop(), request.job.patches
         selected = {spec.digest: spec for spec in request.specs if spec.digest in uses}
         batch_engines = {
-            digest: self._engines.batch_engines(spec, spec.call.part in patches)
+            digest: self._engines.batch_engines(
+                spec, spec.call.part in patches, self._largest_batch
+            )
             for digest, spec in selected.items()
             if self._batches
         }
@@ -166,6 +183,9 @@ class ImageGenerator:
         drawing.add_done_callback(self._free_slot)
         try:
             return await asyncio.shield(drawing)
+        except asyncio.CancelledError:
+            log_failure(drawing, "a request whose caller had left")
+            raise
         finally:
             run.state.cancelled.set()  # if the caller has left, its next step does not run
 

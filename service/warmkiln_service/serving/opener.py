@@ -5,13 +5,16 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
+from warmkiln.context import span
 from warmkiln.errors import ResourceExhaustedError
+from warmkiln_cache.hosting.background import log_failure
+from warmkiln_service.pipeline.clock import Clock
 from warmkiln_service.serving.checkpoints import NotOpenError
 from warmkiln_service.serving.repository import NamedEntries, announce
 from warmkiln_service.serving.rollout import SnapshotFactory
 from warmkiln_service.serving.snapshot import ServingSnapshot
 from warmkiln_service.serving.snapshot_manager import SnapshotManager
-from warmkiln_service.tasks import join, mark_retrieved
+from warmkiln_service.tasks import join
 
 T = TypeVar("T")
 
@@ -22,25 +25,29 @@ class CheckpointOpener:
     factory: SnapshotFactory
     _running: dict[str, asyncio.Task[None]] = field(default_factory=dict)
 
-    async def serving(self, call: Callable[[], Awaitable[T]]) -> T:
+    async def serving(self, call: Callable[[], Awaitable[T]], clock: Clock | None = None) -> T:
         """Makes the call again, for as long as it needs another checkpoint."""
-        most = self.snapshots.current.settings.max_open_checkpoints
+        most, clock = self.snapshots.current.settings.max_open_checkpoints, clock or Clock("queue")
         for _ in range(most + 1):
             try:
                 return await call()
             except NotOpenError as lacking:
                 name = str(lacking)
-            await self._opened(name)
+            clock.enter("model_load")
+            with span("open"):
+                await self.open(name)
+            clock.enter("queue")
         raise ResourceExhaustedError(
             f"it needs more than {most} checkpoints at once: "
             "name fewer, or raise max_open_checkpoints"
         )
 
-    def _opened(self, name: str) -> Awaitable[None]:
+    def open(self, name: str) -> Awaitable[None]:
         """Callers share the work, which goes on if they leave."""
         if name not in self._running:
             self._running[name] = task = asyncio.create_task(self._open(name))
-            task.add_done_callback(lambda _: mark_retrieved(self._running.pop(name)))
+            task.add_done_callback(lambda _: self._running.pop(name))
+            log_failure(task, f"opening the checkpoint {name}")
         return join(self._running[name])
 
     async def _open(self, name: str) -> None:

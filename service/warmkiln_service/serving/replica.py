@@ -116,14 +116,14 @@ async def open_replica(settings: Settings, telemetry: Telemetry) -> AsyncIterato
         embeddings = EmbeddingCache(settings.max_cached_prompts)
         shared = SharedResources(step_scheduler, embeddings, Previewer())
         decoder = RequestDecoder(residency, settings.max_open_calls)
-        generator = ImageGenerator(snapshots, decoder, engines, runners, shared)
+        factory = SnapshotFactory(begin, load, bind)
+        opener = CheckpointOpener(snapshots, factory)
+        generator = ImageGenerator(snapshots, opener, decoder, engines, runners, shared)
         stack.push_async_callback(asyncio.to_thread, generator.close)
         stack.enter_context(telemetry.collecting(Gauges(snapshots, engines, generator, residency)))
         stack.push_async_callback(asyncio.to_thread, decoder.close)
         name = usual_backend(settings, offered)
         del repository, first  # or else no reload could free them
-        factory = SnapshotFactory(begin, load, bind)
-        opener = CheckpointOpener(snapshots, factory)
         serving = snapshots, factory, opener, decoder, generator, runners, metrics
         folders = WEIGHTS_FOLDER, COPY_FOLDER if settings.cache else CACHE_FOLDER
         markers = (settings.data_dir / each / FORMAT_FILE for each in folders)

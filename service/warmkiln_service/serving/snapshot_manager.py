@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from warmkiln_cache.hosting.allocator import return_freed_memory
+from warmkiln_cache.hosting.background import log_failure
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.manager import EngineManager
 from warmkiln_service.memory.residency import Reservation
@@ -40,7 +41,9 @@ class SnapshotManager:
             self._users -= Counter([snapshot])
             if snapshot is not self.current and snapshot not in self._users:
                 self._is_untidy = True
-                self._tidying = self._tidying or asyncio.create_task(self._tidy())
+                if not self._tidying:
+                    self._tidying = asyncio.create_task(self._tidy())
+                    log_failure(self._tidying, "letting go of closed models")
 
     def make_room(self, *models: Model) -> None:
         """For their modules that cannot move."""
@@ -54,7 +57,7 @@ class SnapshotManager:
 
     async def close(self) -> None:
         if self._tidying:
-            await self._tidying
+            await asyncio.wait([self._tidying])
 
     async def _tidy(self) -> None:
         try:
@@ -80,6 +83,7 @@ class SnapshotManager:
             if not staying:
                 residency.release(self._reservations.pop(model))
                 log.info("let go of the model %s (%s)", model.name, model.hash[:12])
+        self._engines.traces.keep_only(pairs)
         self._runners.merged.keep_only({part for _, part in pairs})
         await asyncio.to_thread(residency.dismiss, leaving)
 

@@ -1,6 +1,7 @@
 """Block plans through real servers, on the real export and rewrites, with no C++ compiler."""
 
 import logging
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,7 +9,7 @@ from diffusers.models.transformers.transformer_krea2 import Krea2TransformerBloc
 
 from tests.support.pictures import EQUAL_DB, outcomes, psnr
 from tests.support.servers import cache_server, eventually, inference_server
-from tests.support.transformer_zoo import CASES, LONG_PROMPT, MODELS, request_for
+from tests.support.transformer_zoo import CASES, EDIT_ONLY, LONG_PROMPT, MODELS, request_for
 from warmkiln import BuildFailedError, CacheClient, Client, EngineMissError
 from warmkiln_service.scheduling import scheduler
 
@@ -148,18 +149,65 @@ def test_offloaded_blocks_run_on_their_plans(block_replica, graph_compiler, tran
             assert result.timings.offload_seconds > 0
 
 
-def test_requests_share_steps_on_one_plan(
-    block_replica, graph_compiler, transformer_zoo, monkeypatch
-):
+@pytest.fixture
+def at_once(monkeypatch):
+    """Sends requests together, to a server that finds any batch worth it."""
     monkeypatch.setattr(scheduler, "_GRACE_SECONDS", 1)  # a busy machine is slow between steps
-    prompts = "a red circle", "a blue cross", LONG_PROMPT
-    requests = [
-        request_for("krea2-turbo", prompt=p, seed=n, steps=12) for n, p in enumerate(prompts)
-    ]
-    with block_replica("krea2-turbo") as kiln, ThreadPoolExecutor(3) as callers:
-        kiln.compile([(64, 64)], [1, 3])
-        results = list(callers.map(lambda each: kiln.generate(**each), requests))
-    assert sum(each.calls for r in results for use in r.engines for each in use.shared) >= 2
+    monkeypatch.setattr(scheduler.LatencyEstimate, "seconds", lambda latency, now: 1.0)
+    running, everyone = scheduler.StepScheduler.running, threading.Barrier(3)
+
+    def in_step(self, state):
+        everyone.wait(60)
+        return running(self, state)
+
+    def send(kiln, requests):
+        with monkeypatch.context() as patch, ThreadPoolExecutor(3) as callers:
+            patch.setattr(scheduler.StepScheduler, "running", in_step)
+            return list(callers.map(lambda each: kiln.generate(**each), requests))
+
+    return send
+
+
+def three(model, **options):
+    prompts = "a red circle", "a blue cross", "a red square"
+    return [request_for(model, prompt=p, seed=n, steps=6, **options) for n, p in enumerate(prompts)]
+
+
+def batch_sizes(results):
+    return {each.batch_size for r in results for use in r.engines for each in use.shared}
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        pytest.param(model, marks=[pytest.mark.slow] * (model not in ("krea2-turbo", "qwen-image")))
+        for model in MODELS
+        if model not in (*EDIT_ONLY, "chroma", "ernie")
+    ],
+)
+def test_requests_share_steps_on_one_plan(block_replica, transformer_zoo, at_once, model):
+    size, requests = {"width": 64, "height": 64}, three(model)
+    with block_replica(model) as kiln:
+        kiln.compile(profiles=[{"min": size, "opt": size, "max": size | {"batch_size": 4}}])
+        results = at_once(kiln, requests)
+    assert batch_sizes(results) in ({2}, {3}, {2, 3})
+    assert psnr(results[0].images[0], results[1].images[0]) < EQUAL_DB
+    for request, result in zip(requests, results, strict=True):
+        assert psnr(result.images[0], transformer_zoo.draw(**request)) >= SAME_DB
+
+
+@pytest.mark.parametrize("method", ["factors", "merged"])
+def test_shared_steps_keep_their_loras_and_the_limit_on_a_batch(
+    block_replica, transformer_zoo, at_once, method
+):
+    requests = three(model := "krea2-turbo", loras=[{"name": model, "scale": 1.5}])
+    settings = {"exact_after_requests": 9, "max_batch_size": 2} | OFFLOADS["group"]
+    with block_replica(model, **settings) as kiln:
+        kiln.compile(requests=requests[:1] if method == "factors" else three(model)[:1])
+        kiln.compile([(64, 64)], [2])  # the plain plans, which would drop factors
+        results = at_once(kiln, requests)
+    assert ({r.engines[0].lora_method for r in results}, batch_sizes(results)) == ({method}, {2})
+    assert psnr(results[0].images[0], transformer_zoo.draw(**three(model)[0])) < EQUAL_DB
     for request, result in zip(requests, results, strict=True):
         assert psnr(result.images[0], transformer_zoo.draw(**request)) >= SAME_DB
 

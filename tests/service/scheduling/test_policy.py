@@ -42,6 +42,12 @@ def test_a_batch_runs_only_on_a_loaded_engine_that_is_faster(count, together, ex
     assert next_batch(steppers(count, together), 0) == expected
 
 
+def test_an_engine_that_takes_every_size_is_never_padded():
+    together = {2: 1.5, 3: 2.0, 4: None}
+    assert next_batch(steppers(3, together), 0).size == 4
+    assert next_batch(steppers(3, together, pads=False), 0).size == 3
+
+
 def test_a_call_is_timed_alone_before_a_batch_is_compared_with_it():
     assert next_batch([replace(each, alone=None) for each in steppers(4)], 0) == ScheduledBatch(
         (0,)
