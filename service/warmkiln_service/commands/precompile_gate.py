@@ -155,6 +155,9 @@ class PrecompileGate:
         # A machine that can build and not run, as for a GPU that it lacks, can only give a plan.
         unavailable = spec.eager_reason
         found = await self._look_up(spec.plan_key if unavailable else spec.key)
+        # Such a plan is checked once for all sizes, and a replica that only reads lists no new one.
+        if spec.sizes and not unavailable and not isinstance(found, Hit):
+            found = await self._look_up(spec.checked_key)
         if not isinstance(found, Hit):
             return await self._missing(spec, found)
         state = "unchecked" if unavailable else self._made.get(spec.digest, "cached")

@@ -1,15 +1,22 @@
 """Gets engines that no request here has asked for yet, because the fleet's requests do."""
 
+import asyncio
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
+import diffusers
+
 from warmkiln.errors import BuildFailedError
+from warmkiln.manifests import Key
+from warmkiln.v1.cache_pb2 import Demand
 from warmkiln_service.backends.base import Backend
 from warmkiln_service.engines.cache.demand import DemandClient
+from warmkiln_service.engines.code_digests import PlanCode
 from warmkiln_service.engines.entries import EngineMiss, EngineUse
-from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.engines.keys import ANY_SHAPE, EngineSpec, environment_fields
 from warmkiln_service.engines.registry import EngineRegistry
 from warmkiln_service.engines.resolver import EngineResolver
 from warmkiln_service.engines.tuner import EngineTuner
@@ -25,6 +32,22 @@ class Prefetcher:
     demand: DemandClient
     _residency: Residency
     _backends: Mapping[str, Backend[Any]]
+    _code: PlanCode = field(default_factory=PlanCode)
+
+    async def may_have_plans_for(self, demand: Demand) -> bool:
+        """As far as can be told without its model, which a plan's whole key needs.
+
+        The cache must have a plan for its size that suits this replica's hardware and versions.
+        """
+        reported, shape = await self.demand.keys_of(demand.plans), demand.kind.shape
+        environments, architectures = await asyncio.to_thread(self._fields_here, reported)
+        exact = {"width": str(shape.width), "height": str(shape.height)}
+        for environment, size, architecture in product(
+            environments, (exact, ANY_SHAPE), architectures
+        ):
+            if await self.demand.cached_keys({**environment, **size, **architecture}, 1):
+                return True
+        return False
 
     async def load_cached(self, specs: Sequence[EngineSpec]) -> bool:
         """Whether any is loaded now. It builds nothing, and pushes nothing out of memory."""
@@ -55,6 +78,22 @@ class Prefetcher:
                 found = await self._resolver.find(await self._fastest(spec.candidates))
                 if isinstance(found, EngineMiss):
                     await self._resolver.start_build(found, on_a_miss=True)
+
+    def _fields_here(self, reported: Sequence[Key]) -> tuple[list[Key], list[Key]]:
+        """Those of each backend, and of each architecture that the model is known to have."""
+        environments: list[Key] = [
+            {**environment_fields(name, each.fingerprint()), "code": self._code.of_backend(name)}
+            for name, each in self._backends.items()
+        ]
+        # Another version may give the same model another digest.
+        architectures: list[Key] = [
+            {"architecture": each["architecture"]}
+            for each in reported
+            if each.get("diffusers_version") == diffusers.__version__
+            and self._code.could_make(each)
+            and "architecture" in each
+        ]
+        return environments, architectures or [{}]
 
     async def _fastest(self, candidates: Sequence[EngineSpec]) -> EngineSpec:
         if not await self._tuner.winner(candidates):

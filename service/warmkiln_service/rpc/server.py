@@ -63,6 +63,7 @@ async def inference_service(
 
         from warmkiln_service.rpc.servicer import InferenceServicer
         from warmkiln_service.rpc.traffic import Traffic
+        from warmkiln_service.rpc.warm_start import WarmStart
         from warmkiln_service.rpc.warming import Warmer
         from warmkiln_service.serving.reloader import Reloader
         from warmkiln_service.serving.replica import open_replica
@@ -75,8 +76,8 @@ async def inference_service(
         auth.servicer, auth.closed_because = InferenceServicer(replica, reloader), "warming up"
         stack.enter_context(server.needing(*replica.files))
         await warmer.before_traffic()
-        await (traffic := Traffic(replica)).warm_start()
-        stack.callback(asyncio.create_task(traffic.follow()).cancel)
+        await WarmStart(replica).run()
+        stack.callback(asyncio.create_task(Traffic(replica).follow()).cancel)
         auth.closed_because = ""
         await server.set_ready(True)
         yield Service(server, settings, auth, replica.generator.admission, reloader)

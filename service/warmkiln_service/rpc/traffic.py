@@ -15,6 +15,7 @@ from warmkiln.v1 import inference_pb2 as pb
 from warmkiln.v1.cache_pb2 import Demand
 from warmkiln.v1.engine_pb2 import RequestKind, Shape
 from warmkiln_cache.demand_table import MAX_KINDS
+from warmkiln_cache.hosting.background import surviving
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.error_text import headline
 from warmkiln_service.rpc.warming import specs_of
@@ -26,61 +27,39 @@ MOST_LISTED = 64
 _MOST_FOLLOWED = 16  # at one look
 _REMEMBERED_SECONDS = 600
 _SLACK = 0.9  # a count has decayed a little by the time that it is read
+_Seen = TTLCache[tuple[bytes, ...], None]
 
 
 @dataclass(frozen=True)
 class Traffic:
     replica: Replica
 
-    async def warm_start(self) -> None:
-        settings, prefetcher = (
-            self.replica.snapshots.current.settings,
-            self.replica.engines.prefetcher,
-        )
-        if not (prefetcher and settings.warm_from_traffic):
-            return
-        taken, warm = 0, 0
-        try:
-            async with asyncio.timeout(settings.warm_from_traffic_seconds):
-                for each in await prefetcher.demand.of_the_fleet():
-                    if taken == settings.warm_from_traffic:
-                        break
-                    specs = await self.specs_for(each.kind)
-                    taken += bool(specs)
-                    if await prefetcher.load_cached(specs):
-                        warm += 1
-                        runners = self.replica.runners
-                        await asyncio.to_thread(runners.load_eager_parts, specs, may_evict=False)
-        except TimeoutError:
-            log.warning("warm_from_traffic_seconds has passed: other shapes load when they come")
-        if taken:
-            log.info("%d of the fleet's %d most used shapes have engines loaded", warm, taken)
-
     async def follow(self) -> None:
         """Without end: builds what replicas that never build keep missing."""
-        settings, prefetcher = (
-            self.replica.snapshots.current.settings,
-            self.replica.engines.prefetcher,
-        )
+        settings = self.replica.snapshots.current.settings
         # Or else what is wanted on other hardware would be looked at every time.
-        seen: TTLCache[tuple[bytes, ...], None] = TTLCache(MAX_KINDS, _REMEMBERED_SECONDS)
-        while prefetcher and settings.cache and settings.build != "never":
+        seen: _Seen = TTLCache(MAX_KINDS, _REMEMBERED_SECONDS)
+        while self.replica.engines.prefetcher and settings.cache and settings.build != "never":
             await asyncio.sleep(settings.demand_report_seconds)
-            least = _SLACK * settings.exact_after_requests
-            wanted = await prefetcher.demand.of_the_fleet(wanted_only=True)
-            kept = (e for e in wanted if e.unbuilt_misses >= least and _identity(e) not in seen)
-            for each in islice(kept, _MOST_FOLLOWED):
-                try:
-                    await prefetcher.build_wanted(
-                        await self.specs_for(each.kind), each.wanted_plans
-                    )
-                except ResourceExhaustedError as error:
-                    log.info("other replicas' misses wait, as %s", error)
-                    await asyncio.sleep(error.retry_after or 0)
-                    break
-                except WarmkilnError as error:
-                    log.warning("cannot build for other replicas: %s", headline(error))
-                seen[_identity(each)] = None
+            with surviving("following demand"):
+                await self._build_wanted(_SLACK * settings.exact_after_requests, seen)
+
+    async def _build_wanted(self, least_misses: float, seen: _Seen) -> None:
+        prefetcher = self.replica.engines.prefetcher
+        assert prefetcher
+        wanted = await prefetcher.demand.of_the_fleet(wanted_only=True)
+        kept = (e for e in wanted if e.unbuilt_misses >= least_misses and _identity(e) not in seen)
+        for each in islice(kept, _MOST_FOLLOWED):
+            seen[_identity(each)] = None  # first, so that one that fails holds up no other
+            try:
+                await prefetcher.build_wanted(await self.specs_for(each.kind), each.wanted_plans)
+            except ResourceExhaustedError as error:
+                log.info("other replicas' misses wait, as %s", error)
+                seen.pop(_identity(each), None)
+                await asyncio.sleep(error.retry_after or 0)
+                break
+            except WarmkilnError as error:
+                log.warning("cannot build for other replicas: %s", headline(error))
 
     async def specs_for(self, kind: RequestKind) -> list[EngineSpec]:
         """None for a kind that this replica would refuse."""

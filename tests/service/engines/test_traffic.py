@@ -1,5 +1,7 @@
 """Replicas count their demand, start warm from the fleet's, and build for each other."""
 
+import json
+import shutil
 import time
 from contextlib import ExitStack, contextmanager
 
@@ -7,7 +9,7 @@ import grpc
 import pytest
 
 from tests.support.cases import CASES
-from tests.support.checkpoints import fine_tune
+from tests.support.checkpoints import fine_tune, write_tiny_sd2
 from tests.support.pictures import outcomes
 from tests.support.servers import cache_server, eventually, free_address, inference_server
 from tests.support.zoo import photo
@@ -15,6 +17,8 @@ from warmkiln import CacheClient, Client, EngineMissError, EngineState, cli
 from warmkiln.errors import WarmkilnError
 from warmkiln.v1.cache_pb2 import Demand
 from warmkiln_cache.servicer import CacheServicer
+from warmkiln_service.commands import precompile
+from warmkiln_service.models.sources import DEMO_FOLDER
 
 READ, WRITE = "reader-0123456789", "writer-0123456789"
 PROMPT = "a secret red circle"
@@ -124,6 +128,74 @@ def test_a_warm_start_has_a_time_limit_and_needs_no_cache(site, compiler, monkey
         assert loaded(kiln) == []
         started.append(True)
         eventually(lambda: loaded(kiln) == [32])
+
+
+def opened(kiln):
+    return sorted(each.name for each in kiln.list_models())
+
+
+def test_a_warm_start_opens_the_most_used_checkpoints_and_closes_none(site, tmp_path, caplog):
+    folder = {"model_dir": tmp_path / "models"}
+    for name in "abcd":
+        shutil.copytree(DEMO_FOLDER, tmp_path / "models" / name)
+    with site.replica(**folder) as kiln:
+        # No one kind of b's comes as often as c's.
+        for name, width, times in (
+            ("a", 32, 7),
+            ("b", 32, 3),
+            ("b", 40, 2),
+            ("c", 32, 4),
+            ("d", 32, 1),
+        ):
+            draw(kiln, width, times, model=name)
+    caplog.set_level("INFO")
+    with site.replica(**folder, max_open_checkpoints=2) as kiln:
+        assert (opened(kiln), caplog.text.count("loaded the model")) == (["a", "b"], 2)
+        assert loaded(kiln) == [32, 40]
+        kiln.compile_dry_run(model="d")
+        assert opened(kiln) == ["a", "d"]
+    (tmp_path / "models/a/model_index.json").write_text("{")
+    with site.replica(**folder, max_open_checkpoints=2, warmup="d:32x32") as kiln:
+        assert opened(kiln) == ["b", "d"]
+
+
+def test_a_warm_start_opens_no_checkpoint_that_has_no_plan_for_it(site, compiler, tmp_path):
+    folder = {"model_dir": tmp_path / "models"}
+    shutil.copytree(DEMO_FOLDER, tmp_path / "models/a")
+    write_tiny_sd2(tmp_path / "models/b")
+    with site.replica(**folder) as kiln:
+        draw(kiln, 32, model="a"), draw(kiln, 32, model="b")
+    compiler.version = "2"
+    with site.replica(**folder) as kiln:
+        assert opened(kiln) == []
+        kiln.compile([(32, 32)], model="a")  # as for an upgrade, of which demand knows nothing
+        kiln.compile([(40, 32)], model="b")
+    with site.replica(**folder) as kiln:
+        assert (opened(kiln), loaded(kiln)) == (["a"], [32])
+
+
+def test_the_gate_passes_a_size_that_a_reader_rebound(
+    tmp_path, graph_compiler, transformer_zoo, monkeypatch, capsys
+):
+    def gate(model):
+        flags = ["--check", "--from-traffic=1", "--pin", f"--data-dir={tmp_path / 'gate'}"]
+        flags += [f"--cache={site.cache.address}", f"--cache-token-file={tmp_path / 'write'}"]
+        flags += ["--components=denoiser", "--device=cpu", "--precision=fp32"]
+        capsys.readouterr()
+        status = cli.main(["precompile", *flags, f"--model=m={transformer_zoo.home / model}"])
+        (engine,) = json.loads(capsys.readouterr().out)["engines"]
+        return status, engine["state"], len(engine["pinned"]), engine["mismatch"]
+
+    monkeypatch.setattr(precompile, "prepare_process", lambda settings: None)
+    models = {"m": transformer_zoo.settings("krea2", "krea2-turbo")["models"]["krea2"]}
+    with ExitStack() as stack:
+        site = Fleet(tmp_path, stack)
+        with site.replica(models=models) as kiln:
+            kiln.compile([(64, 64)])
+        with site.replica(models=models, build="never") as kiln:
+            assert draw(kiln, 96, miss_policy="fail") == ["REBOUND"]
+        assert gate("krea2") == (0, "cached", 2, [])
+        assert gate("krea2-turbo") == (1, "missing", 0, ["model_hash"])  # its weights are unchecked
 
 
 def test_a_builder_takes_up_what_others_keep_missing(site, compiler):
