@@ -215,8 +215,9 @@ def test_a_checkpoint_is_opened_to_learn_how_its_family_counts(run, transformer_
 def test_our_pngs_text_counts_guidance_as_other_tools_do(transformer_zoo, tmp_path):
     settings = transformer_zoo.settings("z-image")
     with inference_server(tmp_path, backend="eager", **settings) as address:
-        result = Client(address).generate("a", **SMALL | {"guidance_scale": 3, "png_text": True})
-    assert "CFG scale: 4," in result.images[0].info["parameters"]
+        for guidance, cfg in ((3, 4), (1, 1), (0, 1)):
+            result = Client(address).generate("a", **SMALL, guidance_scale=guidance, png_text=True)
+            assert f"CFG scale: {cfg}," in result.images[0].info["parameters"]
 
 
 def test_our_own_png_is_drawn_again(run, keeper):

@@ -27,7 +27,7 @@ class FolderScan:
         while new and len(self.files) <= most_files:
             files, folders = self._read(new.pop())
             self.files += files
-            unseen = []
+            unseen: list[_Folder] = []
             for each in folders:
                 (again if each.chain[-1] in seen else unseen).append(each)
                 seen.add(each.chain[-1])
@@ -48,7 +48,7 @@ class FolderScan:
         return any(_stamp(path) != stamp for path, stamp in self._stamps.items())
 
     def _read(self, folder: _Folder) -> tuple[list[str], list[_Folder]]:
-        path, files, folders = os.path.join(self._root, folder.inner), [], []
+        path, files, folders = str(self._root / folder.inner), [], []
         stamp = _stamp(path)
         self._stamps[path] = "unsettled" if stamp and _is_recent(stamp[-1]) else stamp
         try:
@@ -57,7 +57,7 @@ class FolderScan:
         except OSError:  # it has gone, or is not ours to read
             return [], []
         for entry in sorted(shown, key=lambda each: each.name):
-            if entry.is_symlink() and not os.path.exists(entry):
+            if entry.is_symlink() and not _stamp(entry.path):
                 self._stamps[entry.path] = None  # what it points to may come back
             elif not entry.is_dir():
                 files.append(folder.inner + entry.name)
@@ -68,7 +68,7 @@ class FolderScan:
 
 def _stamp(path: str) -> tuple[int, int, int] | None:
     try:
-        found = os.stat(path)
+        found = Path(path).stat()
     except OSError:
         return None
     return found.st_ino, found.st_mtime_ns, found.st_ctime_ns

@@ -46,7 +46,7 @@ class Listing:
         self._scans = [FolderScan(each.folder, MAX_FOLDER_FILES) for each in self._shelves]
         if self.is_cut:
             return
-        present = {}
+        present: dict[NamedFile, bool] = {}
         for shelf, scan in zip(self._shelves, self._scans, strict=True):
             offered = list(shelf.naming([*scan.files, *scan.repeated]))
             firsts = set(shelf.naming(scan.files) if scan.repeated else offered)

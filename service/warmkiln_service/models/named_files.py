@@ -154,7 +154,7 @@ class NamedFiles:
         return list(found.values())
 
     def _is_there(self, file: NamedFile) -> bool:
-        return file in self._listing.present and os.path.exists(file.path)
+        return file in self._listing.present and os.access(file.path, os.F_OK)
 
     def _folded(self, name: str) -> str:
         return plain(name).lower() if self._kind.in_any_case else plain(name)
@@ -202,7 +202,7 @@ def _is_full_name(name: str, file: NamedFile) -> bool:
 
 
 def _is_at(file: NamedFile, real: str) -> bool:
-    return os.path.normpath(os.path.join(os.path.realpath(file.shelf.folder), file.inner)) == real
+    return Path(os.path.realpath(file.shelf.folder), file.inner) == Path(real)
 
 
 def walk(root: Path) -> Iterator[Path]:

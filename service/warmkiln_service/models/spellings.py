@@ -77,7 +77,7 @@ class NamedFile:
         """Each with its rank. A name means the file for which it has the lowest."""
         inner, stem = as_text(self.inner), as_text(self.stem)
         prefixes = self.shelf.prefix, *self.shelf.links
-        ending = "/" if inner.endswith("/") else os.path.splitext(inner)[1]
+        ending = "/" if inner.endswith("/") else Path(inner).suffix
         paths, bare = (inner, stem + ending, stem), stem.rpartition("/")[2]
         own, short = (4, 5) if self.shelf.is_further else (1, 3)
         groups = {

@@ -37,6 +37,7 @@ class LoraRequest:
 class AppliedLoras:
     patches: Mapping[Part, tuple[Patch, ...]]
     embeddings: Bundles  # that their files hold
+    has_lightning: bool  # by its name: no tensor shows that a LoRA was trained for few steps
 
 
 def take_tags(prompt: str) -> tuple[str, list[LoraRequest]]:
@@ -86,7 +87,7 @@ def applied_to(
 ) -> AppliedLoras:
     embeddings: dict[str, Mapping[str, Tensor]] = {}
     patches: defaultdict[Part, tuple[Patch, ...]] = defaultdict(tuple)
-    keys = set[str]()
+    keys, has_lightning = set[str](), False
     for asked in requested:
         with inside(asked.field):
             check_range("scale", asked.scale, -MAX_SCALE, MAX_SCALE)
@@ -103,6 +104,7 @@ def applied_to(
         if lora.key in keys:
             warnings.append(f"the LoRA {quoted(asked.name)} is named twice, and is applied twice")
         keys.add(lora.key)
+        has_lightning |= asked.scale > 0 and "lightning" in lora.key.lower()
         if library.is_outdated(lora):
             warnings.append(
                 f"the file of the LoRA {quoted(asked.name)} has changed, and the version before it "
@@ -117,7 +119,7 @@ def applied_to(
         for role, changes in match.changes.items():
             if scale := asked.scale if role == "denoiser" else asked.text_encoder_scale:
                 patches[model.lora_parts[role]] += (Patch(file.digest, scale, asked.name, changes),)
-    return AppliedLoras(dict(patches), embeddings)
+    return AppliedLoras(dict(patches), embeddings, has_lightning)
 
 
 def _left_out(model: Model, asked: LoraRequest, match: Match, is_partial: bool) -> Iterator[str]:

@@ -20,7 +20,6 @@ from warmkiln_service.config.models import MAX_GUIDANCE_SCALE, MAX_MASK_BLUR
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.manager import MissPolicy
 from warmkiln_service.engines.selection import Selection
-from warmkiln_service.models.lora.bundles import Bundles
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import deep_cache, step_cache
 from warmkiln_service.pipeline.families.base import Defaults
@@ -49,6 +48,7 @@ MAX_PROMPT_CHARACTERS = 32_768
 _FEWEST_PRIOR_STEPS = 2
 _FEWEST_HASH_DIGITS = 10  # as a PNG's text has
 # Fields that cannot be set to nothing, because that means unset.
+_MOST_LIGHTNING_STEPS = 8
 _SKIPPED: Mapping[str, Any] = {
     "negative_prompt": "",
     "clip_skip": 0,
@@ -99,7 +99,7 @@ class RequestReader:
         )
         with closing(InputImages(request, self.limits, self.room)) as images:
             reader = PassReader(request, model, self.repository, self.limits, images, warnings)
-            job = self._job(request, prompt, reader, applied.embeddings)
+            job = self._job(request, prompt, reader, applied)
             job = replace(self._with_passes(job, reader), patches=applied.patches)
         if preview_every:
             name = self.selection.models[model.name].preview_vae
@@ -166,17 +166,23 @@ class RequestReader:
         return self.repository.model(name)
 
     def _job(
-        self, request: pb.GenerateRequest, prompt: str, reader: PassReader, bundled: Bundles
+        self,
+        request: pb.GenerateRequest,
+        prompt: str,
+        reader: PassReader,
+        applied: loras.AppliedLoras,
     ) -> Job:
         """Its first pass, with no pictures yet."""
         model, limits, warnings = reader.model, self.limits, reader.warnings
         guidance = _guidance(request, model, warnings)
         guided = guidance > model.traits.guided_above and model.traits.runs_negative
-        usual, is_read = _defaults_for(request, model), effects.takes(model, "negative_prompt")
+        usual = _defaults_for(request, model, applied)
+        is_read = effects.takes(model, "negative_prompt")
         loras.refuse_tags("negative_prompt", request.negative_prompt)
         negative = request.negative_prompt or usual.negative_prompt if guided and is_read else ""
         how = request.prompt_syntax, self.repository.embeddings, limits.max_prompt_tokens
-        parsed, tokens = PromptParser(model, *how, warnings, bundled).read(prompt, negative)
+        parser = PromptParser(model, *how, warnings, applied.embeddings)
+        parsed, tokens = parser.read(prompt, negative)
         interval = request.deep_cache_interval
         check_range("deep_cache_interval", interval, 0, deep_cache.MAX_INTERVAL)
         threshold, family = request.step_cache_threshold, model.family
@@ -296,14 +302,21 @@ def _why_no_previews(model: Model) -> str:
     return f"{model.name} gives no previews" if model.family.is_generic else ""
 
 
-def _defaults_for(request: pb.GenerateRequest, model: Model) -> Defaults:
+def _defaults_for(
+    request: pb.GenerateRequest, model: Model, applied: loras.AppliedLoras
+) -> Defaults:
     for name in request.skip_defaults:
         if name not in _SKIPPED:
             raise InvalidArgumentError(
                 f"skip_defaults has {quoted(name)}; {suggestion(name, _SKIPPED)}",
                 field="skip_defaults",
             )
-    return replace(model.defaults, **{name: _SKIPPED[name] for name in request.skip_defaults})
+    usual = model.defaults
+    # The steps tell it from a LoRA that draws lightning.
+    if applied.has_lightning and (request.steps or usual.steps) <= _MOST_LIGHTNING_STEPS:
+        unset = {n: value for n, value in model.traits.lightning.items() if not getattr(usual, n)}
+        usual = replace(usual, **unset)
+    return replace(usual, **{name: _SKIPPED[name] for name in request.skip_defaults})
 
 
 def _guidance(request: pb.GenerateRequest, model: Model, warnings: list[str]) -> float:

@@ -102,7 +102,7 @@ class Checkpoints:
 
 
 def _is_at(entry: Entry, file: NamedFile) -> bool:
-    source = os.path.expanduser(in_full(entry).source)
+    source = Path(in_full(entry).source).expanduser()
     return os.path.realpath(source) == os.path.realpath(file.path)
 
 

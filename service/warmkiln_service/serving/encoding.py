@@ -31,10 +31,10 @@ def encode(
     image_format: Format,
     seed: int,
     parameters: Mapping[str, Any] | None = None,
-    guided_above: float = 1,
+    cfg_scale: float = 1,
 ) -> EncodedImage:
     if image_format == "png":
-        text = _text({**parameters, "seed": seed}, guided_above) if parameters else None
+        text = _text({**parameters, "seed": seed}, cfg_scale) if parameters else None
         data = write_png(pixels, text)
     else:
         image = Image.fromarray(pixels)
@@ -48,21 +48,21 @@ def encode(
     return EncodedImage(data, f"image/{image_format}", width, height, seed)
 
 
-def _text(parameters: Mapping[str, Any], guided_above: float) -> PngImagePlugin.PngInfo:
+def _text(parameters: Mapping[str, Any], cfg_scale: float) -> PngImagePlugin.PngInfo:
     text = PngImagePlugin.PngInfo()
-    text.add_text("parameters", _as_galleries_read_it(parameters, guided_above))
+    text.add_text("parameters", _as_galleries_read_it(parameters, cfg_scale))
     text.add_text("warmkiln", json.dumps({"version": PARAMETERS_VERSION, "request": parameters}))
     return text
 
 
-def _as_galleries_read_it(given: Mapping[str, Any], guided_above: float) -> str:
+def _as_galleries_read_it(given: Mapping[str, Any], cfg_scale: float) -> str:
     """AUTOMATIC1111's layout. A prompt is kept to one line, so that it cannot pass for settings."""
     tags = (f"<lora:{each['name']}:{each['scale']:g}>" for each in given.get("loras", ()))
     model = given["model"]
     settings = {
         "Steps": given["steps"],
         "Sampler": given["scheduler"],
-        "CFG scale": f"{given['guidance_scale'] - guided_above + 1:g}",  # there, 1 is none
+        "CFG scale": f"{cfg_scale:g}",
         "Seed": given["seed"],
         "Size": f"{given['width']}x{given['height']}",
         "Model hash": given["model_hash"][:10],

@@ -229,6 +229,6 @@ def _step_events(request: ParsedRequest, run: Run, at: Progress) -> Iterator[Eve
 
 
 def _encoded(request: ParsedRequest, picture: Picture, seed: int) -> EncodedImage:
-    guided_above = request.job.model.traits.guided_above
-    image = encode(picture.pixels, request.image_format, seed, request.parameters, guided_above)
+    cfg_scale = request.job.model.traits.as_cfg_scale(request.job.guidance_scale)
+    image = encode(picture.pixels, request.image_format, seed, request.parameters, cfg_scale)
     return replace(image, blocked=picture.caught)

@@ -32,7 +32,7 @@ def kiln(transformer_zoo, tmp_path_factory):
 )
 def test_one_from_our_code_is_internal(kiln, monkeypatch, caplog, owner, name, fault):
     monkeypatch.setattr(owner, name, fault)
-    with pytest.raises(WarmkilnError, match="^internal error") as caught:
+    with pytest.raises(WarmkilnError, match=r"^internal error") as caught:
         kiln.generate(**request_for("chroma"))
     assert (caught.value.code, "ValueError" in caplog.text) == (grpc.StatusCode.INTERNAL, True)
 

@@ -75,6 +75,31 @@ def test_a_distilled_qwen_has_lightnings_schedule(kiln, transformer_zoo, model):
     check(kiln.generate(**served, skip_defaults=["flow_shift"]), base, expected)
 
 
+def test_a_lightning_lora_in_few_steps_has_its_schedule(transformer_zoo, zoo, tmp_path):
+    transformer_zoo.pipeline("qwen-image")
+    settings = {
+        "models": {
+            "qwen-image": str(transformer_zoo.home / "qwen-image"),
+            "sdxl": str(zoo.home / "sdxl"),
+        },
+        "loras": {
+            "Qwen-Image-Lightning-4steps": str(transformer_zoo.lora_file("qwen-image")),
+            "sdxl_lightning_4step": str(zoo.home / "loras/xl-ink.safetensors"),
+        },
+    }
+    cases = [
+        ("qwen-image", "Qwen-Image-Lightning-4steps", "flow_shift", 3),
+        ("sdxl", "sdxl_lightning_4step", "timestep_spacing", "trailing"),
+    ]
+    with inference_server(tmp_path, backend="eager", **settings) as address:
+        for model, name, field, value in cases:
+            request = request_for(model, steps=4, guidance_scale=1.0, loras=[name])
+            draw = partial(Client(address).generate, **request)
+            asked, base = draw(**{field: value}), draw(skip_defaults=[field])
+            check(draw(), asked.images[0], base.images[0])
+            assert draw(steps=9).files == draw(steps=9, skip_defaults=[field]).files
+
+
 def test_a_checkpoint_that_has_a_schedule_for_few_steps_keeps_it(kiln):
     shifts = {each.name: each.defaults.flow_shift for each in kiln.list_models()}
     assert [shifts[name] for name in ("qwen-image distilled", "fixed", "listed")] == [3, 0, 0]

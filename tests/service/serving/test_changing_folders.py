@@ -4,7 +4,7 @@ import os
 import random
 from collections import Counter, defaultdict
 from contextlib import closing
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 import pytest
 
@@ -39,7 +39,7 @@ class Folder:
             for ending in self.endings
         )
         real = {each: os.path.realpath(self.root / each) for each in paths}
-        return {each: (self.hashes[r], r) for each, r in real.items() if os.path.exists(r)}
+        return {each: (self.hashes[r], r) for each, r in real.items() if Path(r).exists()}
 
     def change(self):
         """Gives the path that it changed."""
@@ -57,7 +57,7 @@ class Folder:
             if how == "link" and is_apart:
                 (self.root / path).symlink_to(source)
             elif how == "move" and is_apart:
-                os.rename(source, self.root / path)
+                Path(source).rename(self.root / path)
                 self.hashes[str(self.root / path)] = self.hashes[source]
             else:
                 self.hashes[str(self.root / path)] = self.shop.add(self.kind, path)

@@ -17,6 +17,7 @@ _USUAL_CLIP_SKIP = {"stable-diffusion": 1, "stable-diffusion-xl": 2}
 _TAKE_WEIGHTS = "stable-diffusion", "stable-diffusion-xl", "stable-cascade"
 _DISTILLED = "flux", "flux-kontext", "flux2"  # their guidance_scale is Forge's Distilled CFG Scale
 _GUIDED_FROM_ZERO = "z-image", "krea2"  # their guidance_scale is the CFG scale less 1
+_LEAST_Z_IMAGE_CFG = 2
 _USUAL_HIRES_STRENGTH = 0.7  # there
 _ONLY_A_RECORD = re.compile(r".*hash(es)?|version|user|created date|batch (size|pos)")
 _AS_HERE = re.compile(r"emphasis: original|hires upscaler: lanczos|hires .*: use same .*")
@@ -130,6 +131,11 @@ def _guidance(settings: _Unread, family: str) -> float | None:
             settings.take("CFG scale")
         return settings.take_as("Distilled CFG Scale", number)
     scale = settings.take_as("CFG scale", number)
+    if family == "z-image" and scale is not None and 1 < scale <= _LEAST_Z_IMAGE_CFG:
+        raise InvalidArgumentError(
+            f"--parameters has CFG scale {scale:g}, and Z-Image is guided only above "
+            f"{_LEAST_Z_IMAGE_CFG}: make it 1, or more than that"
+        )
     return max(0, scale - 1) if scale is not None and family in _GUIDED_FROM_ZERO else scale
 
 

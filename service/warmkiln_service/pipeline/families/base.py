@@ -53,6 +53,8 @@ class Traits:
     t5_tokens: int = 0
     guidance_argument: str = "guidance_scale"  # its pipeline's name for it
     guided_above: float = 1  # guidance is off at this scale and below
+    cfg_offset: float = 0  # what other tools call the CFG scale is more than its guidance by this
+    lightning: Mapping[str, Any] = field(default_factory=dict)  # defaults for a Lightning LoRA
     references: int = 0  # the most reference images
     enlarges_references: bool = True  # with no size given, a small one is edited at the usual area
     fixed_steps: bool = False  # its checkpoint lists the sigmas, unless a schedule is named
@@ -60,6 +62,11 @@ class Traits:
     @property
     def runs_negative(self) -> bool:
         return self.guidance in ("negative", "distilled")
+
+    def as_cfg_scale(self, guidance: float) -> float:
+        if not self.cfg_offset:
+            return guidance
+        return guidance + self.cfg_offset if guidance > self.guided_above else 1
 
 
 class PassContext(Protocol):

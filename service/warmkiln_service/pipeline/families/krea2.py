@@ -49,6 +49,7 @@ def _traits(parts: Mapping[str, Any], options: Mapping[str, Any]) -> Traits:
         ("text",),
         "distilled" if is_turbo else "negative",
         guided_above=0,
+        cfg_offset=1,
     )
 
 

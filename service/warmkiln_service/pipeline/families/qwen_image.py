@@ -52,7 +52,8 @@ def _traits(
     is_distilled, sigmas = options.get("distilled"), options.get("sample_sigmas")
     if is_distilled:
         usual = replace(usual, guidance_scale=1.0, steps=_LIGHTNING_STEPS)
-    if is_distilled and not sigmas and shifts_by_size(parts["scheduler"]):
+    has_base_schedule = not sigmas and shifts_by_size(parts["scheduler"])
+    if is_distilled and has_base_schedule:
         usual = replace(usual, flow_shift=_LIGHTNING_SHIFT)
     return Traits(
         replace(usual, steps=len(sigmas)) if sigmas else usual,
@@ -61,6 +62,7 @@ def _traits(
         "distilled" if is_distilled else "negative",
         guidance_argument=TRUE_CFG,
         references=references,
+        lightning={"flow_shift": _LIGHTNING_SHIFT} if has_base_schedule else {},
         fixed_steps=bool(sigmas),
     )
 

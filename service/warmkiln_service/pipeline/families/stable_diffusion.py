@@ -44,6 +44,8 @@ def _traits(guidance: float, parts: Mapping[str, Any], options: Mapping[str, Any
     if unet.time_cond_proj_dim is not None:
         defaults = replace(defaults, steps=_FEW_STEPS, guidance_scale=_LCM_GUIDANCE)
         return replace(traits, defaults=defaults, guidance="embedded")
+    if "original_inference_steps" not in parts["scheduler"].config:  # LCM spaces its own steps
+        traits = replace(traits, lightning={"timestep_spacing": "trailing"})
     return as_distilled(traits) if options.get("distilled", _looks_distilled(parts)) else traits
 
 

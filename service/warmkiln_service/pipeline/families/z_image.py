@@ -53,6 +53,7 @@ def _traits(parts: Mapping[str, Any], options: Mapping[str, Any]) -> Traits:
         ("text", "image", "inpaint"),
         "distilled" if is_turbo else "negative",
         longest_side=min(parts["transformer"].config.axes_lens[1:]) * multiple,
+        cfg_offset=1,
     )
 
 
