@@ -29,13 +29,14 @@ class ServerProcess:
         data_dir: Path,
         log: Path,
         environment: Mapping[str, str] | None = None,
+        python: str = sys.executable,
     ) -> None:
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("WARMKILN_")}
         listen = [] if "--listen" in command else ["--listen", "127.0.0.1:0"]
         self.log = log
         with log.open("ab") as errors:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "warmkiln", *command, *listen, "--data-dir", str(data_dir)],
+                [python, "-m", "warmkiln", *command, *listen, "--data-dir", str(data_dir)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=errors,

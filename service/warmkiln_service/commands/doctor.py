@@ -1,5 +1,6 @@
 """`warmkiln doctor`"""
 
+import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
@@ -19,7 +20,8 @@ def main(argv: Sequence[str]) -> None:
     quiet_libraries()
 
     from warmkiln_service.backends import open_backends
-    from warmkiln_service.commands import doctor_checks
+    from warmkiln_service.backends.inductor import InductorBackend
+    from warmkiln_service.commands import doctor_checks, doctor_probe
     from warmkiln_service.rpc import replies
     from warmkiln_service.serving.hardware import choose_device, fast_precisions
     from warmkiln_service.serving.threads import default_threads
@@ -33,6 +35,11 @@ def main(argv: Sequence[str]) -> None:
         backends=replies.backends(open_backends(device, {})),
         problems=doctor_checks.problems(),
     )
+    (inductor,) = (each for each in found.backends if each.name == InductorBackend.name)
+    if inductor.can_build:
+        print("building a tiny plan, which takes up to a minute", file=sys.stderr)
+        if failure := doctor_probe.failure_on(device):
+            inductor.can_build, inductor.reason = False, failure
     if given.json:
         output.print_json(found)
         return

@@ -1,24 +1,20 @@
-"""What is wrong with this machine's drivers, libraries and compilers, each with its cure."""
+"""What is wrong with this machine's drivers and libraries, each with its cure."""
 
 import ctypes
-import subprocess
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from warmkiln_service.backends.inductor import toolchain
 from warmkiln_service.backends.inductor.gpu_toolchain import INSTALL
 from warmkiln_service.backends.packages import version_of
 
 _NVIDIA_DEVICE = Path("/dev/nvidiactl")
 _CUDA_RELEASES = ("12", "13")
-_COMPILE_SECONDS = 60
 
 
 def problems() -> list[str]:
-    return [*_with_the_compiler(), *_with_the_driver(), *_with_cuda_libraries()]
+    return [*_with_the_driver(), *_with_cuda_libraries()]
 
 
 def driver_version() -> tuple[int, int] | None:
@@ -30,30 +26,6 @@ def driver_version() -> tuple[int, int] | None:
     number = ctypes.c_int()
     driver.cuDriverGetVersion(ctypes.byref(number))
     return number.value // 1000, number.value % 1000 // 10
-
-
-def _with_the_compiler() -> Iterator[str]:
-    if not (compiler := toolchain.find_compiler()):
-        return  # the inductor backend says so
-    with tempfile.TemporaryDirectory() as folder:
-        flags = "-std=c++17", "-fopenmp", f"-march={toolchain.target()}", "-xc++", "-"
-        try:
-            done = subprocess.run(
-                [compiler, *flags, "-o", Path(folder, "probe")],
-                input="#include <omp.h>\nint main() { return omp_get_max_threads(); }\n",
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=_COMPILE_SECONDS,
-            )
-            failure = (done.stderr.strip() or "it failed") if done.returncode else ""
-        except (OSError, subprocess.TimeoutExpired) as error:
-            failure = str(error)
-    if failure:
-        yield (
-            f"{compiler} cannot build C++17 with OpenMP for this CPU ({failure.splitlines()[0]}): "
-            "install GCC 11 or later, and set CXX to it"
-        )
 
 
 def _with_the_driver() -> Iterator[str]:
@@ -92,7 +64,7 @@ def _with_cuda_libraries() -> Iterator[str]:
     except RuntimeError as error:
         yield f"cuDNN does not load ({error}): take other copies out of LD_LIBRARY_PATH"
     if version_of("onnxruntime-gpu") and not _onnxruntime_finds_cuda():
-        yield f"onnxruntime-gpu cannot load its CUDA libraries: {INSTALL} brings ones that match"
+        yield "onnxruntime-gpu cannot load its CUDA libraries: pip install 'warmkiln[cuda]'"
 
 
 def _onnxruntime_finds_cuda() -> bool:

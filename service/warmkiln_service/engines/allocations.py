@@ -11,6 +11,7 @@ from torch import nn
 
 from warmkiln_service.backends.base import Backend, Runner, Tensors
 from warmkiln_service.backends.blocks import BlockSpecs
+from warmkiln_service.backends.inductor import InductorBackend
 from warmkiln_service.backends.interface import INTERFACE_FILE, Interface
 from warmkiln_service.engines.entries import Plan
 from warmkiln_service.engines.keys import EngineSpec
@@ -41,6 +42,12 @@ def engine_allocation(
     items = frozenset(_items(interface, weights, placed.precision))
     if backend.capabilities.copies_weights:
         items = frozenset([Item(object(), str(weights.device), sum(each.size for each in items))])
+    # A VAE's few and long kernels hide their launches, and its pool would take gigabytes.
+    is_vae = spec.call.component.name.startswith("vae_")
+    if isinstance(backend, InductorBackend) and backend.can_record(plan.loaded) and not is_vae:
+        pool = 1 << spec.working_bytes.bit_length()  # engines of about one size share it
+        items |= {Item(("graphs' pool", pool), str(weights.device), pool)}
+        return Allocation(label, items, partial(backend.bind_recorded, plan.loaded, weights, pool))
     return Allocation(label, items, partial(_bind, backend, plan.loaded, placed))
 
 

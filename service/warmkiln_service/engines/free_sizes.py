@@ -8,7 +8,7 @@ from warmkiln_service.engines.keys import EngineSpec, at_any_size
 from warmkiln_service.pipeline.calls import Call
 
 _MOST_ROWS, _MOST_SIDE = 256, 16384
-_TRACED_SIDE = 1024  # a GPU's kernels are tuned for it
+_TRACED_SIDE = 512  # a GPU's kernels are timed at it, which takes memory there
 
 
 def of_blocks(spec: EngineSpec, blocks: BlockSpecs, code: str) -> EngineSpec:

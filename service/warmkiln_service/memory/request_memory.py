@@ -24,7 +24,7 @@ from warmkiln_service.memory.residency import (
 
 T = TypeVar("T")
 Move = Literal["model_load", "bind", "offload"]
-# Only a GPU's allocator has an error of its own. A plan names only the call that failed.
+# Only a GPU's allocator has an error of its own. On an older torch, a plan names only the call.
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|(can't|cannot|failed to) allocate|bad_alloc|ALLOC_FAILED"
     r"|aoti_torch_empty_strided",

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from warmkiln_service.models.mapped import Stored, offload
 from warmkiln_service.models.packed_layers import Packing, packed_layers
+from warmkiln_service.models.pinned import pinned_copy
 from warmkiln_service.models.precision import named_tensors, working_dtypes
 from warmkiln_service.recipe import Precision
 
@@ -85,7 +86,7 @@ class Weights:
 
         def copy() -> Tensor:
             tensor = self.sources[name].read().to(dtype)
-            return tensor.pin_memory() if pinned else tensor.to(device)
+            return pinned_copy(tensor, self.device) if pinned else tensor.to(device)
 
         return self._shared((name, dtype, device), copy)
 

@@ -20,6 +20,7 @@ class ChatPrompt:
     # From the pipeline: how many of a prompt's own tokens it reads. None if it cuts nothing.
     room: Callable[[Any], int] | None
     padded_to: int = 0  # if the denoiser always gets so many
+    finish: Callable[[Any], Any] = lambda encoded: encoded  # once for each prompt
 
 
 class ChatPromptReader:
@@ -69,6 +70,7 @@ def chat_tokens(tokenizer: Any, **options: bool) -> int:
 
 def encode_on_device(
     pipeline: Any,
+    prompt: ChatPrompt,
     with_encoder: Callable[[Callable[[Any], Any]], Any],
     remembered: Callable[[Any, Callable[[], Any]], Any],
 ) -> Callable[..., Any]:
@@ -79,7 +81,7 @@ def encode_on_device(
         def work(encoder: Any) -> Any:
             beside = object.__new__(kind)
             vars(beside).update(own, text_encoder=encoder and _with_further_arguments(encoder))
-            return beside.encode_prompt(**keywords)
+            return prompt.finish(beside.encode_prompt(**keywords))
 
         if keywords.get("prompt_embeds") is not None:
             return work(None)

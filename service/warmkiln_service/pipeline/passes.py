@@ -185,7 +185,9 @@ class _PassRunner:
         hooks, encoder, own = self.hooks, self.model.held["text_encoder"], vars(pipeline)
         own["text_encoder"] = proxy_module(encoder.value, hooks.device)
         with_encoder = functools.partial(hooks.with_module, encoder, "text")
-        own["encode_prompt"] = encode_on_device(pipeline, with_encoder, hooks.remembered)
+        prompt = self.model.family.chat
+        assert prompt
+        own["encode_prompt"] = encode_on_device(pipeline, prompt, with_encoder, hooks.remembered)
 
     def texts(self) -> tuple[str, str | None]:
         return self.job.prompt, self.job.negative_prompt if self.shape.guided else None

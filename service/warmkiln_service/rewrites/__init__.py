@@ -15,6 +15,7 @@ from warmkiln_service.rewrites.gpu.attention import GPU_ATTENTION
 from warmkiln_service.rewrites.gpu.fused_qkv import GPU_FUSED_QKV
 from warmkiln_service.rewrites.gpu.group_norm import GPU_GROUP_NORM
 from warmkiln_service.rewrites.gpu.upsampler import GPU_UPSAMPLER
+from warmkiln_service.rewrites.gpu.widening import GPU_WIDENING
 from warmkiln_service.rewrites.graph import Graph
 from warmkiln_service.rewrites.group_norm import GROUP_NORM
 from warmkiln_service.rewrites.guidance_prefix import GUIDANCE_PREFIX
@@ -33,6 +34,7 @@ REWRITES = (
     ONE_FRAME,
     INT8,
     FP8,
+    GPU_WIDENING,
     UPSAMPLER,
     GPU_UPSAMPLER,
     WINOGRAD,

@@ -11,10 +11,12 @@ from torch import Tensor
 Candidates = Mapping[str, Callable[[], object]]
 
 PYTORCH = "pytorch"  # the candidate that leaves a layer as it is
-_ROUNDS = 5
+_ROUNDS = 4
 _GPU_CALLS = 4
 _MARGIN = 1.05  # timings are noisy: by this much a candidate must beat those listed before it
 _HOPELESS = 1.5
+_NEVER = 1e9  # seconds, in a form that JSON has
+_CALLS_AT_A_SIZE = 1000  # a request or two, which must make up for a stall
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,22 @@ class Tuner:
         self.run_kernel = run_kernel or (lambda kernel, *arguments: kernel(*arguments))
         self.choices: dict[str, Choice] = {}
 
-    def fastest(self, sample: str, candidates: Callable[[], Candidates]) -> str:
-        """`sample` describes the work. Layers that have the same one share a measurement."""
+    def fastest(
+        self,
+        sample: str,
+        candidates: Callable[[], Candidates],
+        at_a_new_size: Callable[[], Candidates] = dict,
+    ) -> str:
+        """`sample` describes the work. Layers that have the same one share a measurement.
+
+        `at_a_new_size` is for a plan with free sizes: a kernel may stall at each that it meets.
+        """
         if sample not in self.choices:
-            seconds = self._measure(candidates())
-            chosen = next(iter(seconds))
+            seconds = self._measure(_that_run(candidates()))
+            for name, run in at_a_new_size().items():
+                if name in seconds:
+                    seconds[name] += _stall_of(run) / _CALLS_AT_A_SIZE
+            chosen = next(iter(seconds), PYTORCH)
             for name in seconds:
                 if seconds[name] * _MARGIN < seconds[chosen]:
                     chosen = name
@@ -47,8 +60,7 @@ class Tuner:
         try:
             for number in range(_ROUNDS):
                 for name, run in candidates.items():
-                    # A first call may prepare code, so each gets a second.
-                    if number < 2 or seconds[name] < _HOPELESS * min(seconds.values()):
+                    if not number or seconds[name] < _HOPELESS * min(seconds.values()):
                         started = time.thread_time()
                         run()
                         seconds[name] = min(seconds[name], time.thread_time() - started)
@@ -72,7 +84,6 @@ class GpuTuner(Tuner):
             for _ in range(_GPU_CALLS):
                 run()
 
-        run()
         timed: Callable[[], None] = several
         if self._device.type == "cuda":
             graph = torch.cuda.CUDAGraph()
@@ -85,6 +96,31 @@ class GpuTuner(Tuner):
             event.record()
         torch.accelerator.synchronize(self._device)
         return min(a.elapsed_time(b) for a, b in pairwise(events)) / 1000 / _GPU_CALLS
+
+
+def _that_run(candidates: Candidates) -> Candidates:
+    """A first call may also prepare code, so it is never timed."""
+    working = {}
+    for name, run in candidates.items():
+        try:
+            run()
+        except (torch.OutOfMemoryError, MemoryError):
+            raise  # another machine would have room, and the whole fleet gets this choice
+        except Exception as error:  # noqa: BLE001 - a library's kernel may fail in any way
+            print(f"the candidate {name} drops out: {type(error).__name__}: {error}", flush=True)
+        else:
+            working[name] = run
+    return working
+
+
+def _stall_of(run: Callable[[], object]) -> float:
+    """How much longer the host takes for a first call than for a second."""
+    times = [time.perf_counter()]
+    for _ in range(2):
+        if not _that_run({"at a new size": run}):
+            return _NEVER
+        times.append(time.perf_counter())
+    return max(0, (times[1] - times[0]) - (times[2] - times[1]))
 
 
 def noise(*size: int, dtype: torch.dtype = torch.float32) -> Tensor:

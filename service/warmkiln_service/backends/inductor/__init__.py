@@ -14,7 +14,6 @@ from warmkiln_service.backends.base import (
     Availability,
     BackendCapabilities,
     BuildSpec,
-    Runner,
     refuse_quantization,
 )
 from warmkiln_service.backends.binding import BoundPlan, with_weights
@@ -25,6 +24,7 @@ from warmkiln_service.backends.inductor.runtime import LIBRARY_FILE, PlanLibrary
 from warmkiln_service.backends.interface import Interface
 from warmkiln_service.models.weights import Weights
 from warmkiln_service.recipe import INT8_METHODS, Recipe
+from warmkiln_service.rewrites.gpu.widening import generation_of
 
 _FIRST_WITH_FP8 = 8, 9
 
@@ -46,7 +46,7 @@ class InductorBackend:
             starts_cold=self._on_gpu, frees_sizes=True, unpacks=True
         )
         self._device = device
-        self._recorder = Recorder(device)
+        self._recorders: dict[int, Recorder] = {}
 
     def availability(self) -> Availability:
         if sys.platform != "linux" or toolchain.target() is None:
@@ -65,7 +65,7 @@ class InductorBackend:
         on_cpu = () if self._on_gpu else INT8_METHODS
         if recipe.quantization != "fp8":
             refuse_quantization(self.name, recipe, torchao=on_cpu)
-        elif self._on_gpu and not _has_fp8(self._device):
+        elif self._on_gpu and generation_of(self._device) < _FIRST_WITH_FP8:
             raise FailedPreconditionError(
                 f"quantize has fp8, which {self._device} cannot multiply: that takes an NVIDIA GPU "
                 f'from Ada on. To save memory alone, set storage = "{component}=fp8"'
@@ -88,16 +88,22 @@ class InductorBackend:
         interface = Interface.read(folder)
         return InductorPlan(PlanLibrary(folder / LIBRARY_FILE, self._device), interface)
 
-    def bind(self, plan: InductorPlan, weights: Weights) -> Runner:
+    def bind(self, plan: InductorPlan, weights: Weights) -> BoundPlan:
         interface = plan.interface
         run = partial(plan.library.run, output_count=len(interface.outputs))
-        launch = with_weights(run, interface, weights)
-        if self._device.type == "cuda" and self.options.cuda_graphs and not interface.has_ranges:
-            memos = {at for at, slot in enumerate(interface.inputs) if slot.source.projected}
-            launch = Replayed(self._recorder, launch, memos)
+        return BoundPlan(with_weights(run, interface, weights), interface, weights)
+
+    def can_record(self, plan: InductorPlan) -> bool:
+        is_fixed = not plan.interface.has_ranges
+        return self._device.type == "cuda" and self.options.cuda_graphs and is_fixed
+
+    def bind_recorded(self, plan: InductorPlan, weights: Weights, pool: int) -> BoundPlan:
+        """As a CUDA graph. Those with the same `pool` share their scratch memory."""
+        interface, recorder = (
+            plan.interface,
+            self._recorders.setdefault(pool, Recorder(self._device)),
+        )
+        run = partial(plan.library.run, output_count=len(interface.outputs))
+        memos = {at for at, slot in enumerate(interface.inputs) if slot.source.projected}
+        launch = Replayed(recorder, with_weights(run, interface, weights), memos)
         return BoundPlan(launch, interface, weights)
-
-
-def _has_fp8(device: torch.device) -> bool:
-    is_nvidia = device.type == "cuda" and not torch.version.hip
-    return is_nvidia and torch.cuda.get_device_capability(device) >= _FIRST_WITH_FP8

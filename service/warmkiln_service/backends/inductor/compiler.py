@@ -19,9 +19,13 @@ from warmkiln_service.backends.inductor.native import NativeKernels, declaration
 from warmkiln_service.backends.inductor.options import InductorOptions
 from warmkiln_service.backends.inductor.runtime import LIBRARY_FILE
 from warmkiln_service.kernels import KERNELS
+from warmkiln_service.rewrites.gpu import flash_libraries
 from warmkiln_service.rewrites.tuning import GpuTuner, Tuner
 
 _MOST_TRITON_WORKERS = 8
+# The embedded kernels would ask for an executable stack, which glibc 2.41 refuses. Inductor takes
+# no flags for its linker, but puts each library's name into the command as it is.
+_NO_EXECUTABLE_STACK = "c -Wl,-z,noexecstack"
 _CALLS_PYTORCH = b"aoti_torch_proxy_executor_call_function"  # which our loader does not offer
 
 
@@ -60,7 +64,8 @@ def compile_plan(
         library = torch._inductor.aot_compile(module, exported.examples, options=settings)
     if _CALLS_PYTORCH in Path(str(library)).read_bytes():
         raise RuntimeError(
-            "it has an operator that a plan cannot call, such as one on complex numbers"
+            "it has an operator that a plan cannot call, such as one on complex numbers, "
+            "or on a type that this GPU lacks"
         )
     shutil.move(str(library), folder / LIBRARY_FILE)
     exported.interface.write(folder)
@@ -71,6 +76,8 @@ def _prepare_gpu(device: torch.device, scratch: Path) -> None:
     torch.accelerator.set_device_index(device)
     if device.type == "cuda" and torch.version.cuda:
         gpu_toolchain.link_driver(scratch)
+        if flash_libraries.installed():
+            gpu_toolchain.compile_shim(scratch)
         # torch read the environment when it was imported, and does not know of the wheels.
         torch.utils.cpp_extension.CUDA_HOME = str(gpu_toolchain.cuda_home())
 
@@ -102,7 +109,11 @@ def _cpu_settings() -> dict[str, object]:
 
 def _gpu_settings() -> dict[str, object]:
     can_name_the_cpu = hasattr(torch._inductor.config.cpp, "march")
+    shims = [gpu_toolchain.SHIM_LIBRARY] if flash_libraries.installed() else []
+    attention = flash_libraries.LIBRARY_ATTENTION
     return {
+        "aot_inductor.custom_op_libs": [*shims, _NO_EXECUTABLE_STACK],
+        "aot_inductor.custom_ops_to_c_shims": {attention: [declaration(attention, "cuda")]},
         "aot_inductor.embed_kernel_binary": True,  # or else it names files in the scratch folder
         "compile_threads": min(len(os.sched_getaffinity(0)), _MOST_TRITON_WORKERS),
         **({"cpp.march": toolchain.target()} if can_name_the_cpu else {}),

@@ -10,7 +10,7 @@ from warmkiln_service.backends.binding import Launch
 
 
 class Recorder:
-    """One device's recordings run one at a time, so they share their scratch memory."""
+    """Recordings run one at a time, so they share a pool of scratch memory, until the last goes."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

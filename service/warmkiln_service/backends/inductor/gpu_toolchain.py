@@ -9,11 +9,14 @@ import psutil
 import torch
 from torch.utils.cpp_extension import CUDA_HOME
 
-from warmkiln_service.backends.inductor.toolchain import instruction_set
+from warmkiln_service.backends.inductor.toolchain import instruction_set, static_library
 from warmkiln_service.backends.packages import version_of
+from warmkiln_service.rewrites.gpu import flash_libraries
 
-INSTALL = "pip install 'warmkiln[cuda]'"
-_HEADERS = "include/cuda.h", "include/cuda_runtime_api.h", "include/crt/host_defines.h"
+INSTALL = "pip install 'warmkiln[inductor-cuda]'"
+SHIM_LIBRARY = "warmkiln_shims"
+_SHIM = Path(__file__).with_name("library_attention.cpp")
+_HEADERS = "cuda.h", "cuda_runtime_api.h", "crt/host_defines.h", "nv/target"
 
 
 def hardware_fields(device: torch.device) -> dict[str, str]:
@@ -30,16 +33,22 @@ def hardware_fields(device: torch.device) -> dict[str, str]:
         "hardware": f"{generation}x{found.multi_processor_count} {host}",
         "cuda_version": str(torch.version.cuda or torch.version.hip),
         "cudnn_version": str(torch.backends.cudnn.version()),
+        **{f"flash_attention_{n}_version": each for n, each in flash_libraries.installed().items()},
     }
 
 
 def cuda_home() -> Path | None:
-    """A folder with CUDA's headers: an installed toolkit's, or those of NVIDIA's wheels."""
-    places = [Path(CUDA_HOME)] if CUDA_HOME else []
+    """A folder with CUDA's headers. NVIDIA's wheels match torch, and a toolkit may not."""
+    places = []
     if release := version_of("nvidia-cuda-runtime"):
         inside = f"nvidia/cu{release.partition('.')[0]}"
         places.append(Path(str(distribution("nvidia-cuda-runtime").locate_file(inside))))
-    return next((each for each in places if all((each / h).exists() for h in _HEADERS)), None)
+    places += [Path(CUDA_HOME)] if CUDA_HOME else []
+    return next(filter(_has_headers, places), None)
+
+
+def _has_headers(home: Path) -> bool:
+    return all((home / "include" / each).exists() for each in _HEADERS)
 
 
 def build_unavailable_reason(device: torch.device) -> str:
@@ -57,3 +66,7 @@ def link_driver(folder: Path) -> None:
     ctypes.CDLL("libcuda.so.1")
     mapped = (Path(each.path) for each in psutil.Process().memory_maps())
     (folder / "libcuda.so").symlink_to(next(p for p in mapped if p.name.startswith("libcuda.so")))
+
+
+def compile_shim(folder: Path) -> None:
+    static_library(folder / f"lib{SHIM_LIBRARY}.a", _SHIM)

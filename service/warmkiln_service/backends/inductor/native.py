@@ -18,17 +18,17 @@ _C_TYPES: dict[str, tuple[str, Any]] = {
 }
 
 
-def _symbol(kernel: Any) -> str:
-    return f"aoti_torch_cpu_{kernel._opname}"
+def _symbol(kernel: Any, device_type: str = "cpu") -> str:
+    return f"aoti_torch_{device_type}_{kernel._opname}"
 
 
 def _types(kernel: Any) -> list[str]:
     return [str(argument.type) for argument in kernel._schema.arguments]
 
 
-def declaration(kernel: Any) -> str:
+def declaration(kernel: Any, device_type: str = "cpu") -> str:
     parameters = ", ".join(_C_TYPES[name][0] for name in _types(kernel))
-    return f"AOTITorchError {_symbol(kernel)}({parameters}, AtenTensorHandle*)"
+    return f"AOTITorchError {_symbol(kernel, device_type)}({parameters}, AtenTensorHandle*)"
 
 
 class NativeKernels:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 LIBRARY_FILE = "plan.so"
+_LAST_EXCEPTION = "torch_exception_get_what_without_backtrace"
 
 
 class PlanLibrary:
@@ -57,7 +58,16 @@ class PlanLibrary:
             message = ctypes.c_char_p()
             if hasattr(self._code, "AOTInductorGetLastError"):  # older ones only print it
                 self._code.AOTInductorGetLastError(ctypes.byref(message))
-            raise RuntimeError((message.value or b"the plan failed").decode(errors="replace"))
+            text = message.value or b"the plan failed"
+            raise RuntimeError((self._cause_of(text) + text).decode(errors="replace"))
+
+    def _cause_of(self, failure: bytes) -> bytes:
+        """A plan names only the call of torch that failed. torch keeps why, for each thread."""
+        if b"aoti_torch_" not in failure or not hasattr(self._code, _LAST_EXCEPTION):
+            return b""
+        last_exception = self._code[_LAST_EXCEPTION]
+        last_exception.restype = ctypes.c_char_p
+        return bytes(last_exception()) + b": "
 
 
 def _unload(code: ctypes.CDLL, container: ctypes.c_void_p) -> None:

@@ -75,18 +75,25 @@ def compile_kernels(folder: Path, *flags: str) -> Path:
     (folder / "winograd_forms.h").write_text(cpp_header(BF16 in flags))
     sources = *sorted(Path(kernels.__file__).parent.glob("*.cpp")), _UNLOADABLE
     # One translation unit: their common headers are then compiled once.
-    whole, compiled, shared = (folder / f"kernels.{ending}" for ending in ("cpp", "o", "so"))
+    whole, shared = folder / "kernels.cpp", folder / "kernels.so"
     if shared.exists():  # for an earlier block of the same build
         return shared
     whole.write_text("".join(f'#include "{source.name}"\n' for source in sources))
-    options = ["-std=c++17", "-O3", "-fPIC", "-fopenmp", "-ffp-contract=fast", f"-march={target()}"]
-    folders = dict.fromkeys([folder, *(source.parent for source in sources), *include_paths()])
-    includes = [f"-I{path}" for path in folders]
-    _run(compiler_name(), *options, *flags, *includes, "-c", whole, "-o", compiled)
-    _run("ar", "rcs", folder / f"lib{KERNEL_LIBRARY}.a", compiled)
+    folders = dict.fromkeys([folder, *(source.parent for source in sources)])
+    options = "-O3", "-fopenmp", "-ffp-contract=fast", *flags, *(f"-I{path}" for path in folders)
+    compiled = static_library(folder / f"lib{KERNEL_LIBRARY}.a", whole, *options)
     torch_cpu = f"-L{library_paths()[0]}", "-ltorch_cpu"
     _run(compiler_name(), "-shared", "-fopenmp", compiled, *torch_cpu, "-o", shared)
     return shared
+
+
+def static_library(library: Path, source: Path, *options: str) -> Path:
+    """Gives the object file that is in it."""
+    compiled, includes = library.with_suffix(".o"), (f"-I{path}" for path in include_paths())
+    usual = "-std=c++17", "-fPIC", f"-march={target()}"
+    _run(compiler_name(), *usual, *options, *includes, "-c", source, "-o", compiled)
+    _run("ar", "rcs", library, compiled)
+    return compiled
 
 
 def _run(program: str, *arguments: str | Path) -> None:

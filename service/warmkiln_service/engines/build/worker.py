@@ -26,7 +26,7 @@ def _end_with_the_server() -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _plain_name(folder: str) -> str:
+def plain_name(folder: str) -> str:
     """Inductor puts its own and torch's paths into commands unquoted: name them with no spaces."""
     aliases = Path(f"/proc/{os.getpid()}/fd")
     if re.fullmatch(r"[\w./+-]*", folder) or not (Path(folder).is_dir() and aliases.is_dir()):
@@ -77,5 +77,5 @@ if __name__ == "__main__":
     quiet_libraries()
     os.nice(int(sys.argv[2]))
     threading.Thread(target=_end_with_the_server, daemon=True).start()
-    sys.path[:] = map(_plain_name, sys.path)
-    _build(Path(_plain_name(sys.argv[1])))
+    sys.path[:] = map(plain_name, sys.path)
+    _build(Path(plain_name(sys.argv[1])))

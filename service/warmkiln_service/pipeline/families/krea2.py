@@ -6,7 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 import diffusers
+import torch.nn.functional as F
+from torch import Tensor
 
+from warmkiln_service.backends.base import Tensors
 from warmkiln_service.models.lora.aliases import Renamed
 from warmkiln_service.models.sections import Section
 from warmkiln_service.pipeline.architectures import text_encoders, tokenizers, vaes
@@ -60,6 +63,19 @@ def _room(pipeline: Any) -> int:
     return _TOKENS + dropped - start - int(pipeline.prompt_template_encode_num_suffix_tokens)
 
 
+def _without_padding(encoded: tuple[Tensor, Tensor]) -> tuple[Tensor, None]:
+    """No token attends to it, so this is exact. With no mask, attention takes a faster kernel."""
+    embeddings, is_text = encoded
+    return embeddings[:, is_text[0]], None
+
+
+def _inputs(*, position_ids: Tensor, **given: Any) -> Tensors:
+    """Its pipeline has one list of positions for both prompts. A prompt's are all zeros."""
+    text, image = (given[name].shape[1] for name in ("encoder_hidden_states", "hidden_states"))
+    return _PLAIN.gather(position_ids=F.pad(position_ids[-image:], (0, 0, text, 0)), **given)
+
+
+_PLAIN = block_denoiser(diffusers.Krea2Transformer2DModel)
 _IN_BLOCKS = {
     **{f"attn.w{each}": f"attn.to_{each}" for each in "qkv"},
     **{f"mlp.{each}": f"ff.{each}" for each in ("gate", "up", "down")},
@@ -88,9 +104,9 @@ KREA2 = Family(
     name="krea2",
     classes=("Krea2Pipeline",),
     pipelines={"text": diffusers.Krea2Pipeline},
-    denoiser=block_denoiser(diffusers.Krea2Transformer2DModel),
+    denoiser=replace(_PLAIN, gather=_inputs),
     decoder=replace(autoencoders.VAE_DECODER, kind=diffusers.AutoencoderKLQwenImage),
-    chat=ChatPrompt(_room, _TOKENS),
+    chat=ChatPrompt(_room, finish=_without_padding),
     traits=_traits,
     conditions=as_texts,
     checkpoint_options=("text_encoder_select_layers", "is_distilled", "patch_size"),

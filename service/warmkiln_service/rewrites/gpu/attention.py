@@ -1,16 +1,16 @@
-"""Attention with no mask, on whichever of PyTorch's CUDA kernels is fastest for its shape."""
+"""Attention with no mask, on whichever CUDA kernel is fastest for its shape."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
 from types import MappingProxyType
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.backends import cuda
 from torch.fx import Node
 
 from warmkiln_service.rewrites.base import Context, Rewrite
+from warmkiln_service.rewrites.gpu import flash_libraries
 from warmkiln_service.rewrites.graph import Graph, arguments, aten, shape, value
 from warmkiln_service.rewrites.tuning import PYTORCH, Candidates, noise
 
@@ -38,28 +38,42 @@ def efficient(query: Tensor, key: Tensor, values: Tensor, scale: float | None) -
     return found[0]
 
 
-_KERNELS = MappingProxyType(
+def from_library(
+    query: Tensor, key: Tensor, values: Tensor, scale: float | None, release: int
+) -> Tensor:
+    by_token = (each.transpose(1, 2) for each in (query, key, values))
+    factor = query.shape[-1] ** -0.5 if scale is None else scale
+    found: Tensor = flash_libraries.LIBRARY_ATTENTION(*by_token, release, factor)
+    return found.transpose(1, 2)
+
+
+# The earlier wins a tie. cuDNN is last, because it prepares a kernel for each new length.
+_OF_PYTORCH = MappingProxyType(
     {
-        "cudnn": (cudnn, cuda.can_use_cudnn_attention),
         "flash": (flash, cuda.can_use_flash_attention),
         "efficient": (efficient, cuda.can_use_efficient_attention),
+        "cudnn": (cudnn, cuda.can_use_cudnn_attention),
     }
 )
 
 
-def _candidates(examples: list[Tensor], device: torch.device) -> Candidates:
-    # As the projections leave them: tokens first, and then heads.
-    query, key, values = (
-        noise(*each.transpose(1, 2).shape, dtype=each.dtype).to(device).transpose(1, 2)
-        for each in examples
-    )
-    work = cuda.SDPAParams(query, key, values, None, 0.0, False, False)
-    usable = {
-        name: partial(kernel, query, key, values, None)
-        for name, (kernel, can_use) in _KERNELS.items()
-        if can_use(work)
+def _libraries() -> dict[str, int]:
+    return {f"flash_attention_{release}": release for release in flash_libraries.installed()}
+
+
+def _candidates(examples: list[Tensor], device: torch.device, more_tokens: int = 0) -> Candidates:
+    def like(example: Tensor) -> Tensor:
+        """As the projections leave them: tokens first, and then heads."""
+        rows, heads, tokens, size = example.shape
+        made = noise(rows, tokens + more_tokens, heads, size, dtype=example.dtype)
+        return made.to(device).transpose(1, 2)
+
+    given = *map(like, examples), None
+    work = cuda.SDPAParams(*given, 0.0, False, False)
+    return {
+        **{name: partial(from_library, *given, each) for name, each in _libraries().items()},
+        **{n: partial(run, *given) for n, (run, can_use) in _OF_PYTORCH.items() if can_use(work)},
     }
-    return usable or {PYTORCH: partial(F.scaled_dot_product_attention, query, key, values)}
 
 
 def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
@@ -72,12 +86,16 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
         if is_special or len(shape(node)) != 4 or shape(node)[-1] % _ALIGNMENT:
             continue
         (rows, heads, queries, size), keys = shape(node), shape(given["key"])[2]
+        candidates = partial(_candidates, list(map(value, tensors)), context.device)
         chosen = context.tuner.fastest(
             f"attention {rows} rows, {queries} queries, {keys} keys, {heads} heads of {size}",
-            partial(_candidates, list(map(value, tensors)), context.device),
+            candidates,
+            partial(candidates, more_tokens=1) if context.recipe.for_profile else dict,
         )
-        if chosen != PYTORCH:
-            yield node, graph.call(_KERNELS[chosen][0], *tensors, given["scale"])
+        if chosen in _OF_PYTORCH:
+            yield node, graph.call(_OF_PYTORCH[chosen][0], *tensors, given["scale"])
+        elif chosen != PYTORCH:
+            yield node, graph.call(from_library, *tensors, given["scale"], _libraries()[chosen])
 
 
 GPU_ATTENTION = Rewrite("attention", _find, targets=("gpu",), for_profiles=True)

@@ -3,6 +3,7 @@
 Its 4×4 weight needs 16 multiplications for each input pixel, in place of 36.
 """
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -16,6 +17,7 @@ from warmkiln_service.rewrites.graph import Graph, arguments, aten, before_doubl
 from warmkiln_service.rewrites.tuning import PYTORCH, Candidates, noise
 
 _LAYOUT = "transposed"
+_MOST_TIMED_VALUES = 1 << 24  # enough to fill any GPU. A VAE's own would take gigabytes.
 
 
 def _lay_out(weight: Tensor) -> Tensor:
@@ -27,9 +29,10 @@ def _lay_out(weight: Tensor) -> Tensor:
 
 
 def _candidates(picture: Tensor, weight: Tensor, device: torch.device) -> Candidates:
+    side = max(1, math.isqrt(_MOST_TIMED_VALUES // picture.shape[:2].numel()))
     picture, weight = (
         noise(*each.shape, dtype=each.dtype).to(device, memory_format=torch.channels_last)
-        for each in (picture, weight)
+        for each in (picture[..., :side, :side], weight)
     )
     return {
         _LAYOUT: partial(F.conv_transpose2d, picture, _lay_out(weight), None, 2, 1),
