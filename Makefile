@@ -1,13 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+CUDA_VENV := .venv-cuda
 SEAWEEDFS := .tools/seaweedfs
 DEPLOY_TOOLS := .tools/deploy
 GRPCURL := .tools/grpcurl
 NODE := clients/node
 CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
 
-.PHONY: install tools node demo test test-all test-gpu bench-gpu lint format protos
+.PHONY: install tools node demo test test-all test-cuda test-cuda-quick test-gpu bench-gpu gpu-report lint format protos
 
 install: $(INSTALLED)
 
@@ -40,17 +41,31 @@ demo: install
 # Without bytecode, each process that a test starts would compile the source again.
 # In the order of their paths, so that the files with real builds do not come last.
 test: lint tools
-	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not slow"
+	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not slow" --ignore tests/cuda
 
 # One file at a time: the slow tests fill two cores with builds, and time out if they share them.
 test-all: lint tools
-	$(BIN)/pytest
+	$(BIN)/pytest --ignore tests/cuda
+
+# Only what a user installs. `===` leaves out a build of torch for the CPU, whose version has a suffix.
+$(CUDA_VENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv --clear $(CUDA_VENV)
+	$(CUDA_VENV)/bin/pip install --quiet --no-compile --constraint constraints.txt --editable ".[inductor-cuda]" \
+		"$$(sed -n 's/^torch==/torch===/p' constraints.txt)"
+	touch $@
+
+# The CUDA path on a driver whose kernels do nothing. It needs no GPU.
+test-cuda test-cuda-quick: install $(CUDA_VENV)/installed
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist worksteal tests/cuda $(if $(findstring quick,$@),-m "not slow")
 
 # Tests that share a build are one group, and the groups run side by side.
 # These use the Python that has your CUDA build of torch, and the extras `cuda` and `dev`, and nvidia-ml-py.
 test-gpu:
 	$(PYTHON) -c 'import torch; assert torch.cuda.is_available(), "torch sees no GPU"'
 	OMP_NUM_THREADS=1 $(PYTHON) -m pytest --numprocesses auto --maxprocesses 12 --dist loadgroup -m gpu
+
+gpu-report:
+	$(PYTHON) -m benchmarks.gpu_report
 
 bench-gpu:
 	$(PYTHON) -m warmkiln bench --device cuda --model random:sd15 --steps 20

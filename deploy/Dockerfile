@@ -19,7 +19,9 @@ ENV EXTRAS=service,http,s3,tracing
 
 # CUDA's libraries come as wheels, and the driver from NVIDIA's container runtime.
 FROM system AS cuda
-ENV EXTRAS=cuda,http,s3,tracing NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# `inductor-cuda` leaves out TensorRT and ONNX Runtime.
+ARG CUDA_EXTRA=cuda
+ENV EXTRAS=$CUDA_EXTRA,http,s3,tracing NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # GKE mounts the driver here, and does not tell the linker.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 

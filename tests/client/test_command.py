@@ -53,8 +53,7 @@ def test_listings_print_tables_and_json(warmkiln):
     assert "128x128" in warmkiln("models")[1]
     assert json.loads(warmkiln("engines", "--json")[1]) == []
     assert json.loads(warmkiln("info", "--json")[1])["limits"]["max_steps"] == "150"
-    for command in ("info", "doctor"):
-        assert "inductor" in warmkiln(command)[1]
+    assert "inductor" in warmkiln("info")[1]
 
 
 def test_compile_takes_every_size_at_every_batch(warmkiln):

@@ -3,7 +3,7 @@
 import subprocess
 from typing import NamedTuple
 
-_FEW, _MORE = 3, 7
+_FEW, _MORE = 4, 8
 
 
 class Step(NamedTuple):

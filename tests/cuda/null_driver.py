@@ -1,11 +1,8 @@
-"""Builds the null driver, and runs a command on it: `python -m tests.cuda.null_driver COMMAND`."""
+"""Builds the null driver. A plan passes every check on it, so none may reach a real cache."""
 
 import ctypes
-import os
 import re
 import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
 SOURCES = Path(__file__).with_name("driver")
@@ -55,16 +52,3 @@ def variables(folder):
         "LD_LIBRARY_PATH": str(folder),
         "CUDA_HOME": str(folder),  # so that no toolkit of this machine hides what a wheel lacks
     }
-
-
-def main():
-    with tempfile.TemporaryDirectory(prefix="null-driver-") as name:
-        build(folder := Path(name), Path(sys.prefix))
-        # Its plans pass every check and draw nothing, so none may reach a real cache.
-        own = {n: value for n, value in os.environ.items() if not n.startswith("WARMKILN_")}
-        own |= variables(folder) | {"WARMKILN_DATA_DIR": str(folder / "data")}
-        sys.exit(subprocess.call(sys.argv[1:], env=own))
-
-
-if __name__ == "__main__":
-    main()

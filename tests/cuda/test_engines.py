@@ -1,5 +1,8 @@
 """Each kind of engine builds, loads and serves a request, on each generation of GPU."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import pytest
 
 from tests.cuda.counting import assert_a_step_never_waits, stacks_of_plans
@@ -29,13 +32,18 @@ def on_engines(kiln, request, sm):
 @pytest.mark.parametrize("sm", generations(90))
 def test_a_unet_and_its_vae(gpu, zoo, sm):
     request, components = cases.request_for("sd"), ["denoiser", "vae_decoder"]
-    with gpu.serve(sm, models={"sd": zoo.home / "sd"}, components=components) as kiln:
+    serve = partial(gpu.serve, sm, models={"sd": zoo.home / "sd"}, components=components)
+    with serve() as kiln:
         assert outcomes(kiln.compile(requests=[request])) == ["BUILT"] * 2
         denoiser, _ = on_engines(kiln, request, sm)
         assert {"attention", "fused_qkv", "group_norm"} <= set(denoiser.rewrites)
         assert stacks_of_plans(kiln) == {"RW"}
         step = assert_a_step_never_waits(kiln, request, miss_policy="fail")
         assert step.launches < 50  # the UNet is one graph, and the rest is the scheduler's
+        with_pool = kiln.server_info().memory[0].used_bytes
+    with serve(backend_options={"inductor": {"cuda_graphs": False}}) as kiln:
+        assert assert_a_step_never_waits(kiln, request, miss_policy="fail").launches > 100
+        assert kiln.server_info().memory[0].used_bytes < with_pool
 
 
 @pytest.mark.parametrize("sm", generations(90))
@@ -50,6 +58,11 @@ def test_block_plans_and_a_loras_factors(gpu, transformer_zoo, sm):
             assert denoiser.rewrites["attention"] == 1  # so it has no mask
             assert_a_step_never_waits(kiln, request, miss_policy="fail")
         assert denoiser.lora_method == "factors"
+        waits, draw = kiln.counts.waits, partial(kiln.generate, **request_for(MODEL, steps=100))
+        with ThreadPoolExecutor(2) as callers:
+            together = list(callers.map(lambda seed: draw(seed=seed), range(2)))
+        assert together[0].engines[0].shared
+        assert kiln.counts.waits - waits == 2  # each fetches its pixels
         assert stacks_of_plans(kiln) == {"RW"}
 
 

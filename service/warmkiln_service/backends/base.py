@@ -12,9 +12,9 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from warmkiln.errors import FailedPreconditionError
-from warmkiln_service.backends.packages import missing
 from warmkiln_service.models.mapped import Stored
 from warmkiln_service.models.weights import Weights
+from warmkiln_service.packages import missing
 from warmkiln_service.recipe import Precision, Quantization, Recipe
 
 Tensors = Mapping[str, Tensor]

@@ -11,7 +11,6 @@ from typing import Any, cast
 from warmkiln.errors import FailedPreconditionError, WarmkilnError
 from warmkiln.v1.inference_pb2 import GenerateRequest
 from warmkiln_service.backends import EAGER
-from warmkiln_service.backends.packages import version_of
 from warmkiln_service.bench.contenders import Contender, Peer, Servers, Warmkiln
 from warmkiln_service.bench.matmul import library_rates, matmul_gflops
 from warmkiln_service.bench.measures import psnr
@@ -19,6 +18,7 @@ from warmkiln_service.bench.peers import RUNTIMES
 from warmkiln_service.bench.timing import used_device_bytes
 from warmkiln_service.bench.trial import Measurement, Trial
 from warmkiln_service.models.weights import CPU
+from warmkiln_service.packages import version_of
 from warmkiln_service.pipeline.families import FAMILIES
 from warmkiln_service.processes import ServerProcess
 from warmkiln_service.recipe import Precision

@@ -92,6 +92,7 @@ class Resident:
 class Residency:
     limits: MemoryLimits
     wait_for_device: Callable[[], None] = lambda: None
+    peak: int = 0  # the most that the computing device was taken to hold, with working memory
     _entries: WeakKeyDictionary[Allocation[Any], _Entry] = field(default_factory=WeakKeyDictionary)
     _reservations: set[Reservation] = field(default_factory=set)
     _queue: list[Reservation] = field(default_factory=list)
@@ -122,6 +123,7 @@ class Residency:
                 self._entries[allocation] = _Entry(lifetime, next(self._clock))
             if is_change or is_close:
                 self._at_most = self._usage()[self.limits.device]
+            self.peak = max(self.peak, self._at_most + reservation.working)
         self._free(gone)
         return True
 

@@ -86,6 +86,8 @@ class Gauges(Collector):
         yield _gauge("memory_budget_bytes", "What the replica may use", "device", budgets)
         taken = {device: used[device] for device in budgets}
         yield _gauge("memory_used_bytes", "What weights, engines and builds take", "device", taken)
+        peak = {self.residency.limits.device: self.residency.peak}
+        yield _gauge("memory_peak_bytes", "The most so far, with working memory", "device", peak)
         models = GaugeMetricFamily(
             "warmkiln_model_info", "What is served", labels=["model", "hash"]
         )

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 from tests.support.servers import inference_server
 from warmkiln import FailedPreconditionError, InvalidArgumentError
-from warmkiln_service.backends import choose_backend, open_backends, packages
+from warmkiln_service import packages
+from warmkiln_service.backends import choose_backend, open_backends
 from warmkiln_service.backends.onnxruntime import providers
-from warmkiln_service.commands import doctor, doctor_checks
+from warmkiln_service.commands import doctor, doctor_checks, doctor_probe
 from warmkiln_service.config.settings import Settings, add_flags, read_settings
 from warmkiln_service.engines.allocations import build_reservation
 from warmkiln_service.memory.eviction import usage
@@ -158,14 +159,30 @@ def test_doctor_says_what_keeps_the_gpu_from_use(monkeypatch, torch_cuda, driver
     assert words in " ".join(doctor_checks.problems())
 
 
-def test_doctor_tries_the_compiler(monkeypatch, capsys):
-    def problems():
-        doctor.main(["--json", "--device=cpu"])
-        return [each for each in json.loads(capsys.readouterr().out)["problems"] if "C++" in each]
+@pytest.mark.parametrize("compiler", [pytest.param("g++", marks=pytest.mark.slow), "false"])
+def test_doctor_builds_a_plan(monkeypatch, capsys, compiler):
+    monkeypatch.setenv("CXX", compiler)
+    doctor.main(["--json", "--device=cpu"])
+    backends = json.loads(capsys.readouterr().out)["backends"]
+    (found,) = (each for each in backends if each["name"] == "inductor")
+    assert found["can_build"] == ("set CXX" not in found["reason"]) == (compiler == "g++")
 
-    assert problems() == []
-    monkeypatch.setenv("CXX", "false")
-    assert len(problems()) == 1
+
+@pytest.mark.parametrize(
+    ("line", "cure"),
+    [
+        ("cuda_fp16.h:129:10: fatal error: nv/target: No such file or directory", "inductor-cuda"),
+        ("main.c:5:10: fatal error: Python.h: No such file or directory", "python3-dev"),
+        ("OSError: plan.so: failed to map segment from shared object", "noexec"),
+        ("/usr/bin/ld: cannot find -lcuda: No such file or directory", "LD_LIBRARY_PATH"),
+        ("cc1plus: error: bad value 'x86-64-v3' for '-march=' switch", "GCC 11"),
+    ],
+)
+def test_doctor_names_the_cure_of_a_failed_build(line, cure):
+    command = "g++ plan.o -lcuda " + "-Ifolder " * 60
+    said = doctor_probe.explained(f"Command:\n{command}\nOutput:\n{line}\ncompilation terminated.")
+    assert line in said
+    assert cure in said
 
 
 def test_cuda_providers_get_the_gpus_index_and_true_fp32_unless_told_otherwise():

@@ -1,4 +1,4 @@
-"""On a GPU the host never waits between steps. A simulated one shows it, through a real server."""
+"""The host runs ahead of a simulated GPU, and the pictures stay. tests/cuda counts its waits."""
 
 import pytest
 
@@ -27,7 +27,6 @@ ONE_PASS = {
         for n in SAMPLERS
     },
 }
-# The host reads an image between two passes: to enlarge it, or to find its cached embedding.
 TWO_PASSES = {
     "hires": request_for("sd", **HIRES),
     **{name: CASES[name].request for name in ("kandinsky-text", "kandinsky-image")},
@@ -53,48 +52,34 @@ def drawn(on_gpu, zoo, request):
     """One server draws for all the tests that were selected."""
     users = (each for each in request.session.items if each.path == request.path)
     names = [each.callspec.params["name"] for each in users if "drawn" in each.fixturenames]
-    return on_gpu(gpu_tasks.waits_and_images, zoo.settings(), {n: REQUESTS[n] for n in names})
+    return on_gpu(gpu_tasks.images, zoo.settings(), {n: REQUESTS[n] for n in names})
 
 
 @pytest.mark.parametrize(
     "name",
     [pytest.param(name, marks=[pytest.mark.slow] * (name not in QUICK)) for name in REQUESTS],
 )
-def test_nothing_between_two_denoiser_calls_waits(drawn, keeper, name):
-    image, gaps = drawn[name]
-    assert len(gaps) >= 2
-    assert [len(each) for each in gaps if each] == ([1] if name in TWO_PASSES else []), gaps
-    assert psnr(image, keeper.generate(**REQUESTS[name]).images[0]) >= EQUAL_DB + 10
+def test_a_picture_is_the_cpus(drawn, keeper, name):
+    assert psnr(drawn[name], keeper.generate(**REQUESTS[name]).images[0]) >= EQUAL_DB + 10
 
 
-def test_nor_for_todays_transformers(on_gpu, transformer_zoo):
+def test_also_for_todays_transformers(on_gpu, transformer_zoo):
     models = "z-image", "flux2", "klein-base", "qwen-image", "krea2"
     requests = {model: transformers.request_for(model) for model in models}
-    drawn = on_gpu(gpu_tasks.waits_and_images, transformer_zoo.settings(*models), requests)
-    for model, (image, gaps) in drawn.items():
-        assert (model, len(gaps) >= 2, [each for each in gaps if each]) == (model, True, [])
-        assert psnr(image, transformer_zoo.draw(**requests[model])) >= EQUAL_DB + 10
-
-
-def test_nor_between_steps_that_requests_share(on_gpu, zoo, keeper):
-    requests = [request_for("sd", seed=seed, steps=16) for seed in (1, 2)]
-    settings = {"models": {"sd": str(zoo.home / "sd")}}
-    images, shared, gaps = on_gpu(gpu_tasks.shared_steps, settings, requests)
-    assert shared >= 4
-    assert [each for gap in gaps for each in gap if "to the host" not in each] == []
-    assert sum(map(len, gaps)) <= 1  # the first to end fetches its pixels
-    for image, request in zip(images, requests, strict=True):
-        assert psnr(image, keeper.generate(**request).images[0]) >= EQUAL_DB + 10
+    drawn = on_gpu(gpu_tasks.images, transformer_zoo.settings(*models), requests)
+    for model, image in drawn.items():
+        assert psnr(image, transformer_zoo.draw(**requests[model])) >= EQUAL_DB + 10, model
 
 
 def test_the_host_keeps_the_device_busy_and_is_at_most_two_steps_ahead(on_gpu):
-    assert on_gpu(gpu_tasks.on_a_slow_device, SMALL, LAG) == (2, [[]] * 7, None)
+    behind, idle_waits, error = on_gpu(gpu_tasks.on_a_slow_device, SMALL, LAG)
+    assert (behind[1:], idle_waits, error) == ([2] * 7, 0, None)
 
 
 def test_nan_ends_a_request_within_the_steps_that_were_launched(on_gpu):
-    _, gaps, error = on_gpu(gpu_tasks.on_a_slow_device, SMALL, LAG, 2)
+    calls, _, error = on_gpu(gpu_tasks.on_a_slow_device, SMALL, LAG, 2)
     assert "the denoiser of demo gave NaN" in error
-    assert 1 + len(gaps) <= 2 + 2
+    assert len(calls) <= 2 + 2
 
 
 def test_nan_at_the_last_step_is_not_missed(on_gpu):

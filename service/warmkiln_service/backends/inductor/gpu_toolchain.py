@@ -10,7 +10,7 @@ import torch
 from torch.utils.cpp_extension import CUDA_HOME
 
 from warmkiln_service.backends.inductor.toolchain import instruction_set, static_library
-from warmkiln_service.backends.packages import version_of
+from warmkiln_service.packages import version_of
 from warmkiln_service.rewrites.gpu import flash_libraries
 
 INSTALL = "pip install 'warmkiln[inductor-cuda]'"

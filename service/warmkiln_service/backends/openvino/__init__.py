@@ -24,8 +24,8 @@ from warmkiln_service.backends.binding import BoundPlan
 from warmkiln_service.backends.choices import Choices
 from warmkiln_service.backends.inductor.toolchain import instruction_set
 from warmkiln_service.backends.interface import Interface
-from warmkiln_service.backends.packages import missing, version_of
 from warmkiln_service.models.weights import ChangedWeights, Weights
+from warmkiln_service.packages import missing, version_of
 from warmkiln_service.recipe import Precision, Quantization, Recipe
 
 _MODEL_FILE, _BLOB_FILE, _SETUP_FILE = "model.xml", "compiled.blob", "openvino.json"

@@ -19,7 +19,6 @@ from warmkiln_service.backends.base import (
     refuse_quantization,
 )
 from warmkiln_service.backends.binding import BoundPlan, with_weights
-from warmkiln_service.backends.packages import is_installed, missing
 from warmkiln_service.backends.tensorrt.engine import TensorRtEngine
 from warmkiln_service.backends.tensorrt.library import (
     TIMINGS_FILE,
@@ -28,6 +27,7 @@ from warmkiln_service.backends.tensorrt.library import (
     TensorRtOptions,
 )
 from warmkiln_service.models.weights import Weights
+from warmkiln_service.packages import is_installed, missing
 from warmkiln_service.recipe import Recipe
 
 _EXTRAS = {"tensorrt": "tensorrt", "tensorrt_rtx": "tensorrt-rtx"}

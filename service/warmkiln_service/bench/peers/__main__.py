@@ -1,60 +1,14 @@
-"""One peer's turn, in a process of its own. It reads its task, and writes its result."""
+"""The process of one peer's turn. It reads its task, and writes its result."""
 
-import base64
-import importlib
-import io
 import json
-import os
 import sys
-import time
 from pathlib import Path
-from typing import Any
 
-import torch
-
-from warmkiln_cache.hosting.allocator import keep_freed_memory, use_one_heap
-from warmkiln_service.bench import memory
 from warmkiln_service.bench.peers import Setup
-from warmkiln_service.bench.peers.drawing import draw
-from warmkiln_service.bench.reference import diffusers_pipeline
-from warmkiln_service.bench.timing import time_images
-from warmkiln_service.bench.trial import WARM_UP_PROMPT, WARM_UP_STEPS, Drawn, Trial
-from warmkiln_service.models.precision import DTYPES
-
-
-def _take_turn(runtime: Any, setup: Setup, first_start: bool) -> dict[str, Any]:
-    trial = setup.trial
-    # A large model does not fit in memory at fp32. Other runtimes narrow it themselves.
-    dtype = DTYPES[setup.precision] if trial.is_transformer else torch.float32
-    pipeline = diffusers_pipeline(trial.source, Path(trial.data_dir), dtype)
-    settings = runtime.accelerate(pipeline, setup)
-    draw(pipeline, trial, WARM_UP_PROMPT, WARM_UP_STEPS)
-    result: dict[str, Any] = {"ready_at": time.monotonic(), "settings": settings}
-    if first_start:
-        if hasattr(runtime, "tune"):
-            runtime.tune(pipeline, setup)
-        return result
-
-    def draw_file(prompt: str) -> Drawn:
-        image = draw(pipeline, trial, prompt, trial.steps)
-        started, file = time.perf_counter(), io.BytesIO()
-        image.save(file, "png", compress_level=1)
-        return Drawn(file.getvalue(), time.perf_counter() - started)
-
-    png, result["figures"] = time_images(draw_file, trial)
-    result["png"] = base64.b64encode(png).decode()
-    return result | {"peak_rss_bytes": memory.counter(os.getpid(), "VmHWM")}
-
-
-def _main() -> None:
-    task = json.load(sys.stdin)
-    setup = Setup(Trial(**task["trial"]), task["precision"], Path(task["folder"]))
-    use_one_heap()
-    keep_freed_memory()
-    torch.set_num_threads(setup.trial.threads)
-    runtime = importlib.import_module(f"{__package__}.{task['module']}")
-    print("\n" + json.dumps(_take_turn(runtime, setup, task["first_start"])))
-
+from warmkiln_service.bench.peers.turn import take_turn
+from warmkiln_service.bench.trial import Trial
 
 if __name__ == "__main__":
-    _main()
+    task = json.load(sys.stdin)
+    setup = Setup(Trial(**task["trial"]), task["precision"], Path(task["folder"]))
+    print("\n" + json.dumps(take_turn(task["module"], setup, task["first_start"])))
