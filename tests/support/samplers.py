@@ -110,12 +110,31 @@ def er_sde(s, a, noise):
 FORMULAS = {
     each.__name__: each for each in (euler, euler_a, lcm, heun, res_multistep, dpmpp_sde, er_sde)
 } | {"ddim": euler}
+
+
+class ThirdOrderSde(diffusers.DPMSolverMultistepScheduler):
+    """With k-diffusion's formula for a step of the third order."""
+
+    def multistep_dpm_solver_third_order_update(self, pictures, sample, noise):
+        alpha, sigma = self._sigma_to_alpha_sigma_t(self.sigmas[self.step_index - 2 :][:4])
+        h_2, h_1, h = (alpha / sigma).log().diff()
+        m_2, m_1, m_0 = pictures[-3:]
+        r_0, r_1 = h_1 / h, h_2 / h
+        d_10, d_11 = (m_0 - m_1) / r_0, (m_1 - m_2) / r_1
+        d_1, d_2 = d_10 + (d_10 - d_11) * r_0 / (r_0 + r_1), (d_10 - d_11) / (r_0 + r_1)
+        phi_1 = -(-2 * h).expm1()
+        phi_2 = 1 - phi_1 / (2 * h)
+        phi_3 = phi_2 / (2 * h) - 0.5
+        kept = sigma[3] / sigma[2] * (-h).exp() * sample + sigma[3] * phi_1.sqrt() * noise
+        return kept + alpha[3] * (phi_1 * m_0 + phi_2 * d_1 - phi_3 * d_2)
+
+
 _SDE = {"algorithm_type": "sde-dpmsolver++"}
 IN_DIFFUSERS = {
     "unipc": (diffusers.UniPCMultistepScheduler, {}),
     "dpmpp_2m": (diffusers.DPMSolverMultistepScheduler, {}),
     "dpmpp_2m_sde": (diffusers.DPMSolverMultistepScheduler, _SDE),
-    "dpmpp_3m_sde": (diffusers.DPMSolverMultistepScheduler, _SDE | {"solver_order": 3}),
+    "dpmpp_3m_sde": (ThirdOrderSde, _SDE | {"solver_order": 3}),
 }
 NEEDS_ALPHA = "dpmpp_sde", "er_sde", *IN_DIFFUSERS
 

@@ -119,7 +119,8 @@ class WeightStore:
                 digest.update(data)
                 if staged:
                     staged.write(data)
-            if staged:
+            # A copy that is replaced would look unused, while models still map the old one.
+            if staged and not self._holds(digest.hexdigest()):
                 staged.publish(self._copies / digest.hexdigest())
         return digest.hexdigest()
 

@@ -166,16 +166,19 @@ def as_int8(tensors):
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        (with_these("edm_mean", "edm_std"), "edm_mean"),
-        (with_these("edm_vpred.sigma_max"), "edm_vpred.sigma_max"),
-        (with_these(*(f"{DENOISER}out.2.lora_{side}.weight" for side in "AB")), "lora_A"),
-        (with_these(f"{DENOISER}out.2.weight_scale"), "weight_scale"),
-        (as_int8, "out.2.weight"),
+        (with_these("edm_mean", "edm_std"), "cannot use .*edm_mean"),
+        (with_these("edm_vpred.sigma_max"), "cannot use .*edm_vpred.sigma_max"),
+        (
+            with_these(*(f"{DENOISER}out.2.lora_{side}.weight" for side in "AB")),
+            "cannot use .*lora_A",
+        ),
+        (with_these(f"{DENOISER}out.2.weight_scale"), "weight_scale', which belongs to no"),
+        (as_int8, "out.2.weight', which is int8"),
     ],
 )
 def test_what_would_change_the_picture_is_named(zoo, tmp_path, change, named):
     tensors = change(original_checkpoint(zoo.home / "sd", 1))
-    with pytest.raises(FailedPreconditionError, match=f"cannot use .*{named}"):
+    with pytest.raises(FailedPreconditionError, match=named):
         load(as_one_file(zoo, "sd", tensors, tmp_path / "m.safetensors"), tmp_path)
 
 

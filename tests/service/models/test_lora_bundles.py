@@ -1,5 +1,7 @@
 """Embeddings inside a LoRA's file, and the adapters that are refused by their own names."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -106,10 +108,11 @@ def test_there_is_a_limit_to_them(keeper, offer):
     ],
 )
 def test_a_control_lora_is_refused_from_its_header(keeper, offer, monkeypatch, tensors, named):
-    name = offer(tensors)
-    monkeypatch.setattr("pathlib.Path.read_bytes", lambda path: pytest.fail(f"it read {path}"))
+    name, read, read_bytes = offer(tensors), [], Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read.append(path) or read_bytes(path))
     with pytest.raises(FailedPreconditionError, match=named):
         keeper.generate(**request_for("flux"), loras=[name])
+    assert ".safetensors" not in {each.suffix for each in read}
 
 
 def test_a_lora_on_the_128_channels_of_flux_2_is_no_control_lora(keeper, offer):

@@ -23,6 +23,7 @@ from tests.support.pictures import (
     outcomes,
     psnr,
 )
+from tests.support.samplers import ThirdOrderSde
 from tests.support.servers import inference_server
 from warmkiln import Client, FailedPreconditionError, InvalidArgumentError
 from warmkiln.v1 import inference_pb2 as pb
@@ -93,7 +94,8 @@ def test_each_scheduler_equals_diffusers_for_each_image_of_a_batch(eager, name):
     assert psnr(*result.images) < 30
     for image, seed in zip(result.images, result.seeds, strict=True):
         own = {"noise_sampler_seed": seed} if sampler == "dpmpp_sde" else {}
-        pipeline.scheduler = getattr(diffusers, kind).from_config(config, **settings, **own)
+        chosen = ThirdOrderSde if sampler == "dpmpp_3m_sde" else getattr(diffusers, kind)
+        pipeline.scheduler = chosen.from_config(config, **settings, **own)
         assert psnr(image, oracle(PROMPT, seed, pipeline, **size)) >= EQUAL_DB
     if spacing:
         assert (
@@ -191,11 +193,11 @@ def test_recent_prompts_are_encoded_once_and_for_their_own_model(eager, tmp_path
 def test_a_request_runs_while_anothers_image_is_encoded(eager, monkeypatch):
     encoding, may_finish, encode = threading.Event(), threading.Event(), generation.encode
 
-    def held(image, image_format, seed, text):
+    def held(image, image_format, seed, *text):
         if seed == 1:
             encoding.set()
             assert may_finish.wait(60)
-        return encode(image, image_format, seed, text)
+        return encode(image, image_format, seed, *text)
 
     monkeypatch.setattr(generation, "encode", held)
     with ThreadPoolExecutor(1) as caller:

@@ -21,6 +21,7 @@ from warmkiln_service.pipeline.schedulers.paired import (
 )
 from warmkiln_service.pipeline.schedulers.seeded_sde import SeededSdeScheduler
 from warmkiln_service.pipeline.schedulers.solvers import SOLVERS
+from warmkiln_service.pipeline.schedulers.third_order import ThirdOrderSdeScheduler
 
 __all__ = ["DEFAULT", "NAMES", "canonical"]
 
@@ -39,10 +40,7 @@ _SAMPLERS: Mapping[str, tuple[Any, Mapping[str, object]]] = {
     "ddim": (diffusers.DDIMScheduler, {"clip_sample": False}),
     "dpmpp_2m": (diffusers.DPMSolverMultistepScheduler, _DPMPP | _PLAIN),
     "dpmpp_2m_sde": (diffusers.DPMSolverMultistepScheduler, _DPMPP_SDE | _PLAIN),
-    "dpmpp_3m_sde": (
-        diffusers.DPMSolverMultistepScheduler,
-        _DPMPP_SDE | _PLAIN | {"solver_order": 3},
-    ),
+    "dpmpp_3m_sde": (ThirdOrderSdeScheduler, _DPMPP_SDE | _PLAIN | {"solver_order": 3}),
     "dpmpp_sde": (SeededSdeScheduler, _PLAIN),
     "unipc": (diffusers.UniPCMultistepScheduler, _PLAIN),
     "lcm": (diffusers.LCMScheduler, {}),
@@ -199,7 +197,7 @@ def _kind_and_settings(
     kind, settings = _SCHEDULERS.get(name, (PairedDiffusionScheduler, _PLAIN))
     is_edm = takes(type(checkpoints_own), "sigma_data")
     # The counterparts lack these, and would drop them.
-    is_edm &= schedule not in ("exponential", "beta") and settings.get("solver_order") != 3
+    is_edm &= schedule not in ("exponential", "beta")
     return _EDM_COUNTERPARTS.get(kind, kind) if is_edm else kind, settings
 
 

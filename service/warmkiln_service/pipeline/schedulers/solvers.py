@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from warmkiln_service.pipeline.schedulers.third_order import ThirdOrderSdeScheduler
+
 Noise = Callable[[Tensor], Tensor]  # fresh noise of that tensor's shape
 
 _INTEGRATION_POINTS = 200  # as in ComfyUI
@@ -220,6 +222,7 @@ class DpmMultistepSde(_Borrowed):
 
 
 class DpmThirdOrderSde(DpmMultistepSde):
+    _kind = ThirdOrderSdeScheduler
     _order = 3
 
 
