@@ -100,3 +100,18 @@ def test_multiplying_in_fp8_takes_ada_or_later(gpu, transformer_zoo, sm):
     with server as kiln:
         kiln.compile(requests=[request_for(MODEL)])
         assert "fp8" in on_engines(kiln, request_for(MODEL), sm)[0].rewrites
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "sm"), [("klein", 120), ("z-image-turbo", 75), ("qwen-image", 86)]
+)
+def test_a_whole_family_at_two_sizes(gpu, transformer_zoo, model, sm):
+    with gpu.serve(sm, **transformer_zoo.settings(model)) as kiln:
+        kiln.compile(requests=[request_for(model)])
+        for request in (request_for(model), request_for(model, width=96, batch_size=2)):
+            assert [use.component for use in on_engines(kiln, request, sm)] == [
+                "denoiser",
+                "vae_decoder",
+            ]
+            assert_a_step_never_waits(kiln, request, miss_policy="fail")

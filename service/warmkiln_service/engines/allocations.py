@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from functools import partial
+from math import prod
 from typing import Any
 
 from torch import nn
@@ -25,6 +26,8 @@ from warmkiln_service.pipeline.components import Component
 from warmkiln_service.recipe import Precision
 
 _COMPILER_BYTES = 1_500_000_000  # a build of Stable Diffusion's UNet peaks at 1.35 GB
+_CONTEXT_BYTES = 600_000_000  # what the driver keeps on a GPU for each process
+_BLOCK_TENSORS = 16  # of the size of its tokens, that a block's build holds at once
 
 
 def engine_allocation(
@@ -57,9 +60,23 @@ def build_reservation(spec: EngineSpec, backend: Backend[Any]) -> Reservation:
     made_up = placed.size if backend.capabilities.builds_with_weights else 0
     items = [Item(object(), RAM, _COMPILER_BYTES + (2 * in_fp32 if spec.recipe.baked else made_up))]
     if device.type != RAM:  # kernels are timed there, on tensors of the real sizes
-        items.append(Item(object(), str(device), largest_block(spec) or placed.size))
+        tensors = (largest_block(spec) or placed.size) + _working_as_traced(spec)
+        items.append(Item(object(), str(device), _CONTEXT_BYTES + tensors))
     allocation = Allocation(replace(placed.label, kind="build"), frozenset(items), lambda: None)
     return Reservation({allocation: "kept"}, "build")
+
+
+def _working_as_traced(spec: EngineSpec) -> int:
+    """A plan with free sizes is built at its own, whatever size was asked for."""
+    if spec.blocks:
+        sizes = (size for each in spec.blocks.planned for size in each.shape_range.traced.values())
+        return max(map(prod, sizes)) * _BLOCK_TENSORS * spec.bytes_a_value
+    if not spec.shape_range:
+        return spec.working_bytes
+    traced, asked = (
+        max(map(prod, e.values())) for e in (spec.shape_range.traced, spec.call.signature)
+    )
+    return spec.working_bytes * traced // asked
 
 
 @asynccontextmanager

@@ -14,6 +14,7 @@ from warmkiln_service.rewrites.fused_qkv import FUSED_QKV
 from warmkiln_service.rewrites.gpu.attention import GPU_ATTENTION
 from warmkiln_service.rewrites.gpu.fused_qkv import GPU_FUSED_QKV
 from warmkiln_service.rewrites.gpu.group_norm import GPU_GROUP_NORM
+from warmkiln_service.rewrites.gpu.rotary import GPU_ROTARY
 from warmkiln_service.rewrites.gpu.upsampler import GPU_UPSAMPLER
 from warmkiln_service.rewrites.gpu.widening import GPU_WIDENING
 from warmkiln_service.rewrites.graph import Graph
@@ -47,6 +48,7 @@ REWRITES = (
     GPU_FUSED_QKV,
     GROUP_NORM,
     GPU_GROUP_NORM,
+    GPU_ROTARY,
     FUSED_NEIGHBOURS,
 )
 EXACT = tuple(dict.fromkeys(rewrite.name for rewrite in REWRITES if not rewrite.methods))

@@ -216,6 +216,7 @@ def test_a_gpus_build_reserves_only_the_ram_that_it_reads(name, weights, copies)
     backend = open_backends(device, {"tensorrt": {"weights": weights}})[name]
     placed = SimpleNamespace(size=size, label=Label("xl", "unet", "weights"))
     facts = {"bytes_a_value": 2, "recipe": Recipe("fp16"), "blocks": None}
+    facts |= {"shape_range": None, "working_bytes": 0}
     spec = SimpleNamespace(placed=placed, model=SimpleNamespace(device=device), **facts)
     (allocation,) = build_reservation(spec, backend).lifetimes
     assert usage([allocation.items])["cpu"] // size == copies

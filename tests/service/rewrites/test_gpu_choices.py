@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from tests.support.graphs import Rewritten
+from tests.support.transformer_zoo import request_for
 from warmkiln_service.models.packed_layers import Packing, with_packed_layers
 from warmkiln_service.models.quantized.formats import type_name
 from warmkiln_service.recipe import Recipe
@@ -71,3 +72,15 @@ def test_a_stall_at_each_new_size_must_be_made_up_for(monkeypatch, steady, chose
     monkeypatch.setattr(tuner, "_measure", lambda candidates: {"flash": 1e-3, "cudnn": steady})
     new = {"flash": list, "cudnn": lambda: clock.extend(stalls) or stalls.clear()}
     assert tuner.fastest("", dict, lambda: new) == chosen
+
+
+@pytest.mark.parametrize("model", ["klein", "flux"])
+def test_rotating_before_the_join_draws_the_same(block_replica, graph_compiler, model):
+    graph_compiler.target, pictures = "gpu", []
+    requests = request_for(model), request_for(model, width=96, batch_size=2)
+    for disabled in ([], ["rotary"]):
+        with block_replica(model, precision="bf16", disable_rewrites=disabled) as kiln:
+            results = [kiln.generate(**each, miss_policy="wait") for each in requests]
+        assert results[0].engines[0].rewrites.get("rotary", 0) == (0 if disabled else 2)
+        pictures.append([each.files for each in results])
+    assert pictures[0] == pictures[1]
