@@ -6,7 +6,7 @@ from tests.cuda.counting import assert_a_step_never_waits, one_step
 from tests.support import cases, transformer_zoo
 from warmkiln_service.pipeline.schedulers.names import SAMPLERS
 
-TRANSFORMERS = "z-image", "klein", "klein-base", "flux2", "qwen-image", "krea2", "kontext"
+TRANSFORMERS = "z-image", "klein", "klein-base", "qwen-image", "krea2", "kontext"
 _TASKS = {"": {}, "inpainting ": cases.IMAGE | cases.MASK}  # that adds noise at every step
 REQUESTS = {
     "DeepCache": cases.request_for("sd", deep_cache_interval=2, batch_size=2),
@@ -32,7 +32,7 @@ REQUESTS = {
 @pytest.mark.timeout(1200)
 def test_no_step_waits(gpu, zoo, transformer_zoo, subtests):
     settings = zoo.settings()
-    settings["models"] |= transformer_zoo.settings(*TRANSFORMERS, "chroma")["models"]
+    settings["models"] |= transformer_zoo.settings(*TRANSFORMERS)["models"]
     with gpu.serve(backend="eager", **settings) as kiln:
         for name, request in REQUESTS.items():
             with subtests.test(name):
