@@ -1,4 +1,4 @@
-"""`make gpu-report`, rehearsed. On this driver no picture is right, so its tests of pictures fail."""
+"""`make gpu-report`, rehearsed. This driver draws nothing, so its tests of pictures fail."""
 
 import json
 import os

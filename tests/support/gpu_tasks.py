@@ -43,7 +43,7 @@ def images(gpu, settings, requests):
 
 
 def on_a_slow_device(gpu, request, lag, spoilt_call=0):
-    """How many calls it was behind by at each, how often it had gone idle by then, and any error."""
+    """How many calls it was behind by at each, how often it went idle, and any error."""
     behind, idle = [], []
 
     def note(output):

@@ -68,7 +68,8 @@ def _candidates(examples: list[Tensor], device: torch.device, more_tokens: int =
         made = noise(rows, tokens + more_tokens, heads, size, dtype=example.dtype)
         return made.to(device).transpose(1, 2)
 
-    given = *map(like, examples), None
+    query, key, values = map(like, examples)
+    given = query, key, values, None
     work = cuda.SDPAParams(*given, 0.0, False, False)
     return {
         **{name: partial(from_library, *given, each) for name, each in _libraries().items()},
