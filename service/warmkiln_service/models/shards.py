@@ -16,6 +16,7 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, stem: str)
     for number, shard in enumerate(_shards(tensors), 1):
         save_file(shard, file := folder / f"{stem}-{number:05}.safetensors", {"format": "pt"})
         places |= dict.fromkeys(shard, file.name)
+        shard.clear()  # or else it would stay while the next is filled
     index = json.dumps({"metadata": {}, "weight_map": places})
     (folder / f"{stem}.safetensors.index.json").write_text(index)
 
