@@ -8,7 +8,6 @@ import argparse
 import json
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
@@ -16,26 +15,34 @@ from tests.cuda import null_driver
 from tests.cuda.counting import one_step
 from tests.cuda.null_gpu import ENVIRONMENT, NullGpu
 from tests.support.pictures import outcomes
+from warmkiln_service.bench.memory import watch
 
 PEAK, SLACK = "warmkiln_memory_peak_bytes", 0.15
+REQUEST = {"prompt": "a harbour at dawn"}
 
 
-def measure(gpu: NullGpu, source: str, **settings: object) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    request, settings = {"prompt": "a harbour at dawn"}, {"models": {"it": source}, **settings}
-    with gpu.serve(**settings) as kiln:
-        started, uses = time.monotonic(), kiln.compile(requests=[request])
-        if "BUILT" in outcomes(uses):
-            found["build_seconds"] = round(time.monotonic() - started)
-            found["building"] = {
-                "counted": kiln.metric(PEAK),
-                "peak": kiln.counts.peak_device_bytes,
-            }
-    with gpu.serve(**settings) as kiln:  # as a replica that only fetches
-        kiln.compile(requests=[request])
-        step = one_step(kiln, request, miss_policy="fail")
-        found["serving"] = {"counted": kiln.metric(PEAK), "peak": kiln.counts.peak_device_bytes}
-    return found | {"step": step._asdict()}
+def build(kiln: Any, component: str) -> dict[str, int]:
+    """What its process took of the device, and what was reserved for that."""
+
+    def reserved() -> int:
+        held = (each for each in kiln.server_info().residents if each.device != "cpu")
+        return sum(each.size_bytes for each in held if each.kind == "build")
+
+    kiln.counts.peak_of_an_ended_process = 0
+    with watch(reserved) as samples:
+        kiln.compile(requests=[REQUEST], components=[component])
+    return {"reserved": max(samples), "peak": kiln.counts.peak_of_an_ended_process}
+
+
+def measure(gpu: NullGpu, source: str) -> dict[str, Any]:
+    with gpu.serve(models={"it": source}) as kiln:
+        needed = [each.component for each in kiln.compile_dry_run(requests=[REQUEST])]
+        builds = {each: found for each in needed if (found := build(kiln, each))["reserved"]}
+    with gpu.serve(models={"it": source}) as kiln:  # as a replica that only fetches
+        assert set(outcomes(kiln.compile(requests=[REQUEST]))) == {"FETCHED"}
+        step = one_step(kiln, REQUEST, miss_policy="fail")
+        serving = {"counted": int(kiln.metric(PEAK)), "peak": kiln.counts.peak_device_bytes}
+    return {"builds": builds, "serving": serving, "step": step._asdict()}
 
 
 def main() -> None:
@@ -51,7 +58,7 @@ def main() -> None:
             print(json.dumps({"model": source} | found), flush=True)
             if abs(found["serving"]["counted"] / found["serving"]["peak"] - 1) > SLACK:
                 problems.append(f"the budget for {source} is not within {SLACK:.0%} of its peak")
-            if "building" in found and found["building"]["peak"] > found["building"]["counted"]:
+            if any(each["peak"] > each["reserved"] for each in found["builds"].values()):
                 problems.append(f"a build of {source} took more than it had reserved")
     sys.exit("\n".join(problems) or None)
 

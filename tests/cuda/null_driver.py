@@ -22,7 +22,7 @@ class Counts(ctypes.Structure):
         (name, ctypes.c_int64)
         for name in (
             *("launches", "waits", "pageable_copies"),
-            *("device_bytes", "peak_device_bytes", "pinned_bytes"),
+            *("device_bytes", "peak_device_bytes", "pinned_bytes", "peak_of_an_ended_process"),
         )
     )
 

@@ -12,6 +12,7 @@ struct counts {
   _Atomic int64_t waits;            // of the host for the device
   _Atomic int64_t pageable_copies;  // to or from host memory that is not pinned
   _Atomic int64_t device_bytes, peak_device_bytes, pinned_bytes;
+  _Atomic int64_t peak_of_an_ended_process;  // such as a build
 };
 
 struct counts* counts(void);

@@ -16,13 +16,15 @@ static struct region {
   pid_t owner;
 } regions[MOST_REGIONS];
 static int region_count;
+static int64_t own_bytes, own_peak;  // of this process, on the device
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
 static void count(struct region region, int sign) {
   struct counts* all = counts();
   int64_t change = sign * (int64_t)region.size;
   if (region.type == cudaMemoryTypeHost) all->pinned_bytes += change;
-  else all->device_bytes += change;
+  else all->device_bytes += change, own_bytes += change;
+  if (own_bytes > own_peak) own_peak = own_bytes;
   if (all->device_bytes > all->peak_device_bytes) all->peak_device_bytes = all->device_bytes;
 }
 
@@ -31,6 +33,7 @@ __attribute__((destructor)) static void free_all(void) {
   for (struct region* each = regions; each < regions + region_count; each++)
     if (each->owner == getpid()) count(*each, -1);
   region_count = 0;
+  if (own_peak > counts()->peak_of_an_ended_process) counts()->peak_of_an_ended_process = own_peak;
 }
 
 static struct region* region_of(const char* address) {
