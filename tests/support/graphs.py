@@ -28,7 +28,7 @@ class FixedTuner(Tuner):
         super().__init__()
         self.place = place
 
-    def fastest(self, sample, candidates, at_a_new_size=dict):
+    def fastest(self, sample, candidates, at_a_new_size=None):
         return list(candidates())[self.place]
 
 

@@ -16,13 +16,15 @@ def pinned_copy(tensor: Tensor, device: torch.device) -> Tensor:
     pages = mmap.mmap(-1, tensor.nbytes, mmap.MAP_PRIVATE)
     window = memoryview(pages)
     copy = torch.frombuffer(window, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
-    runtime = torch.cuda.cudart()
-    if status := int(runtime.cudaHostRegister(copy.data_ptr(), tensor.nbytes, _FOR_EVERY_GPU)):
-        raise MemoryError(f"weights could not be pinned: {torch.cuda.CudaError(status)}")
-    weakref.finalize(window, _unpin, copy.data_ptr(), pages).atexit = False
+    address, size = copy.data_ptr(), tensor.nbytes
+    with torch.cuda.device(device):  # or else the first GPU would get a context too
+        if status := int(torch.cuda.cudart().cudaHostRegister(address, size, _FOR_EVERY_GPU)):
+            raise MemoryError(f"weights could not be pinned: {torch.cuda.CudaError(status)}")
+    weakref.finalize(window, _unpin, address, device, pages).atexit = False
     return copy
 
 
-def _unpin(address: int, pages: mmap.mmap) -> None:
+def _unpin(address: int, device: torch.device, pages: mmap.mmap) -> None:
     """It is given `pages` so that they stay until this is done."""
-    torch.cuda.cudart().cudaHostUnregister(address)
+    with torch.cuda.device(device):
+        torch.cuda.cudart().cudaHostUnregister(address)

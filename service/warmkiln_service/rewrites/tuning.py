@@ -1,7 +1,9 @@
 """Chooses between ways to run a layer by timing them on this machine."""
 
 import time
-from collections.abc import Callable, Mapping
+import timeit
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -15,7 +17,6 @@ _ROUNDS = 4
 _GPU_CALLS = 4
 _MARGIN = 1.05  # timings are noisy: by this much a candidate must beat those listed before it
 _HOPELESS = 1.5
-_NEVER = 1e9  # seconds, in a form that JSON has
 _CALLS_AT_A_SIZE = 1000  # a request or two, which must make up for a stall
 
 
@@ -36,7 +37,7 @@ class Tuner:
         self,
         sample: str,
         candidates: Callable[[], Candidates],
-        at_a_new_size: Callable[[], Candidates] = dict,
+        at_a_new_size: Callable[[], Candidates] | None = None,
     ) -> str:
         """`sample` describes the work. Layers that have the same one share a measurement.
 
@@ -44,9 +45,9 @@ class Tuner:
         """
         if sample not in self.choices:
             seconds = self._measure(_that_run(candidates()))
-            for name, run in at_a_new_size().items():
-                if name in seconds:
-                    seconds[name] += _stall_of(run) / _CALLS_AT_A_SIZE
+            if at_a_new_size:
+                stalls = _stalls({n: run for n, run in at_a_new_size().items() if n in seconds})
+                seconds = {n: seconds[n] + each / _CALLS_AT_A_SIZE for n, each in stalls.items()}
             chosen = next(iter(seconds), PYTORCH)
             for name in seconds:
                 if seconds[name] * _MARGIN < seconds[chosen]:
@@ -77,7 +78,11 @@ class GpuTuner(Tuner):
         self._device = device
 
     def _measure(self, candidates: Candidates) -> dict[str, float]:
-        return {name: self._seconds(run) for name, run in candidates.items()}
+        seconds = {}
+        for name, run in candidates.items():
+            with _dropping_out(name):  # it may run, and yet not be recorded
+                seconds[name] = self._seconds(run)
+        return seconds
 
     def _seconds(self, run: Callable[[], object]) -> float:
         def several() -> None:
@@ -98,29 +103,34 @@ class GpuTuner(Tuner):
         return min(a.elapsed_time(b) for a, b in pairwise(events)) / 1000 / _GPU_CALLS
 
 
+@contextmanager
+def _dropping_out(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (torch.OutOfMemoryError, MemoryError):
+        raise  # another machine would have room, and the whole fleet gets this choice
+    except Exception as error:  # noqa: BLE001 - a library's kernel may fail in any way
+        print(f"the candidate {name} drops out: {type(error).__name__}: {error}", flush=True)
+
+
 def _that_run(candidates: Candidates) -> Candidates:
     """A first call may also prepare code, so it is never timed."""
     working = {}
     for name, run in candidates.items():
-        try:
+        with _dropping_out(name):
             run()
-        except (torch.OutOfMemoryError, MemoryError):
-            raise  # another machine would have room, and the whole fleet gets this choice
-        except Exception as error:  # noqa: BLE001 - a library's kernel may fail in any way
-            print(f"the candidate {name} drops out: {type(error).__name__}: {error}", flush=True)
-        else:
             working[name] = run
     return working
 
 
-def _stall_of(run: Callable[[], object]) -> float:
-    """How much longer the host takes for a first call than for a second."""
-    times = [time.perf_counter()]
-    for _ in range(2):
-        if not _that_run({"at a new size": run}):
-            return _NEVER
-        times.append(time.perf_counter())
-    return max(0, (times[1] - times[0]) - (times[2] - times[1]))
+def _stalls(candidates: Candidates) -> dict[str, float]:
+    """How much longer the host takes for a first call of each than for a second."""
+    stalls = {}
+    for name, run in candidates.items():
+        with _dropping_out(name):
+            first, second = timeit.repeat(run, number=1, repeat=2, timer=time.perf_counter)
+            stalls[name] = max(0, first - second)
+    return stalls
 
 
 def noise(*size: int, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -91,7 +91,7 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
         chosen = context.tuner.fastest(
             f"attention {rows} rows, {queries} queries, {keys} keys, {heads} heads of {size}",
             candidates,
-            partial(candidates, more_tokens=1) if context.recipe.for_profile else dict,
+            partial(candidates, more_tokens=1) if context.recipe.for_profile else None,
         )
         if chosen in _OF_PYTORCH:
             yield node, graph.call(_OF_PYTORCH[chosen][0], *tensors, given["scale"])
