@@ -62,6 +62,8 @@ def buildah(tmp_path_factory):
     yield made
     made("rm", "--all")
     made("rmi", "--all", "--force")
+    if (home / "root/overlay").exists():  # buildah leaves it mounted on itself
+        subprocess.run(["umount", home / "root/overlay"])
 
 
 @contextmanager

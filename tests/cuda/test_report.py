@@ -17,7 +17,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(2400)]
 def report(gpu, tmp_path):
     """It needs pytest, which comes from this environment, after all that is in the server's."""
     packages = sysconfig.get_path("purelib")
-    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.path.append({packages!r})")
+    start = f"import sys; sys.path.append({packages!r}); sys.modules['pynvml'] = None"
+    (tmp_path / "sitecustomize.py").write_text(start)  # this driver has no meters
     variables = (
         os.environ | gpu.variables() | {"PYTHONPATH": str(tmp_path), "REHEARSAL": str(tmp_path)}
     )

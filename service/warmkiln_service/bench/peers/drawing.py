@@ -23,6 +23,8 @@ def place(pipeline: Any, setup: Setup) -> None:
     """On the device, at the precision."""
     device, vae = torch.device(setup.trial.device), pipeline.vae
     pipeline.to(device, DTYPES[setup.precision])
+    if setup.trial.on_gpu:  # every drawing starts at the first step, and a search would wait
+        pipeline.scheduler.index_for_timestep = lambda *_: 0
     # Left alone, SDXL's pipeline would recast its VAE to fp32 and back for each image.
     is_recast = hasattr(pipeline, "upcast_vae") and vae.config.force_upcast
     if is_recast and setup.precision == "fp16" and "bf16" in fast_precisions(device):
