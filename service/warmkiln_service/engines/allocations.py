@@ -27,6 +27,7 @@ from warmkiln_service.recipe import Precision
 
 _COMPILER_BYTES = 1_500_000_000  # a build of Stable Diffusion's UNet peaks at 1.35 GB
 _CONTEXT_BYTES = 600_000_000  # what the driver keeps on a GPU for each process
+_TIMED_WEIGHTS_BYTES = 500_000_000  # inductor holds only those of the kernel that it is timing
 _BLOCK_TENSORS = 16  # of the size of its tokens, that a block's build holds at once
 
 
@@ -60,8 +61,11 @@ def build_reservation(spec: EngineSpec, backend: Backend[Any]) -> Reservation:
     made_up = placed.size if backend.capabilities.builds_with_weights else 0
     items = [Item(object(), RAM, _COMPILER_BYTES + (2 * in_fp32 if spec.recipe.baked else made_up))]
     if device.type != RAM:  # kernels are timed there, on tensors of the real sizes
-        tensors = (largest_block(spec) or placed.size) + _working_as_traced(spec)
-        items.append(Item(object(), str(device), _CONTEXT_BYTES + tensors))
+        weights = largest_block(spec) or placed.size
+        if isinstance(backend, InductorBackend):
+            weights = min(weights, _TIMED_WEIGHTS_BYTES)
+        size = _CONTEXT_BYTES + weights + _working_as_traced(spec)
+        items.append(Item(object(), str(device), size))
     allocation = Allocation(replace(placed.label, kind="build"), frozenset(items), lambda: None)
     return Reservation({allocation: "kept"}, "build")
 
