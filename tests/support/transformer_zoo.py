@@ -109,7 +109,7 @@ class TransformerZoo:
             return pipeline(**request, output="images")[0]
         request = _as_its_card_says(model, pipeline, request, task)
         with ExitStack() as changes:
-            if model in EDIT_ONLY:
+            if model.startswith("qwen-edit"):
                 changes.enter_context(_with_positions_in_pictures(pipeline))
             if read_at and model == "kontext":
                 request["_auto_resize"] = False

@@ -144,14 +144,6 @@ def test_sd3_has_its_makers_guidance(kiln):
         ("kontext", MASKED),
         ("klein", MASKED | {"hires": {"width": 144, "height": 96, "strength": 0.7}}),
         ("klein", {"reference_images": [photo((144, 96)), photo((64, 80), 90)]}),
-        *(
-            pytest.param(
-                model,
-                {"reference_images": [photo((144, 96)), photo((64, 80), 90)]},
-                marks=pytest.mark.slow,
-            )
-            for model in ("qwen-edit-plus", "qwen-2.1")
-        ),
     ],
     ids=lambda each: each if isinstance(each, str) else ",".join(each),
 )
@@ -161,6 +153,16 @@ def test_a_reference_with_the_outputs_proportions_is_read_at_its_size(
     request = request_for(model, **IN_PLACE | options)
     off_the_grid = transformer_zoo.draw(**request, read_at=(192, 128))
     check(kiln.generate(**request), transformer_zoo.draw(**request), off_the_grid)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["qwen-edit-plus", "qwen-2.1"])
+def test_a_second_reference_keeps_its_megapixel(kiln, transformer_zoo, model):
+    """It then has most of the tokens, so the first one's size shows only faintly."""
+    references = {"reference_images": [photo((144, 96)), photo((64, 80), 90)]}
+    request = request_for(model, **IN_PLACE | references, steps=2, guidance_scale=1.0)
+    expected, other = (transformer_zoo.draw(**request, read_at=e) for e in (None, (192, 128)))
+    assert psnr(kiln.generate(**request).images[0], expected) >= psnr(other, expected) + 10
 
 
 @pytest.mark.slow
