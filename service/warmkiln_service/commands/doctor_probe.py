@@ -13,8 +13,8 @@ from torch import nn
 from warmkiln_service.backends.base import BuildSpec, Tensors
 from warmkiln_service.backends.inductor import InductorBackend, toolchain
 from warmkiln_service.backends.inductor.gpu_toolchain import INSTALL
-from warmkiln_service.engines.build.worker import plain_name
 from warmkiln_service.models.weights import Weights
+from warmkiln_service.plain_paths import plain_name
 from warmkiln_service.quiet import quiet_libraries
 from warmkiln_service.recipe import Recipe
 

@@ -5,13 +5,13 @@ It gets a config and shapes, and weights only to bake in, so most builds cost no
 
 import json
 import os
-import re
 import signal
 import sys
 import threading
 from importlib import import_module
 from pathlib import Path
 
+from warmkiln_service.plain_paths import plain_name
 from warmkiln_service.quiet import quiet_libraries
 
 SPEC_FILE = "build.json"
@@ -24,14 +24,6 @@ def _end_with_the_server() -> None:
     while os.read(sys.stdin.fileno(), 1):
         pass
     os.killpg(0, signal.SIGKILL)
-
-
-def plain_name(folder: str) -> str:
-    """Inductor puts its own and torch's paths into commands unquoted: name them with no spaces."""
-    aliases = Path(f"/proc/{os.getpid()}/fd")
-    if re.fullmatch(r"[\w./+-]*", folder) or not (Path(folder).is_dir() and aliases.is_dir()):
-        return folder
-    return str(aliases / str(os.open(folder, os.O_RDONLY)))
 
 
 def _build(folder: Path) -> None:
