@@ -40,7 +40,7 @@ def measure(gpu: NullGpu, source: str) -> dict[str, Any]:
         builds = {each: found for each in needed if (found := build(kiln, each))["reserved"]}
     with gpu.serve(models={"it": source}) as kiln:  # as a replica that only fetches
         assert set(outcomes(kiln.compile(requests=[REQUEST]))) == {"FETCHED"}
-        step = one_step(kiln, REQUEST, miss_policy="fail")
+        step = one_step(kiln, REQUEST, further_steps=140, miss_policy="fail")
         serving = {"counted": int(kiln.metric(PEAK)), "peak": kiln.counts.peak_device_bytes}
     return {"builds": builds, "serving": serving, "step": step._asdict()}
 

@@ -3,7 +3,7 @@
 import subprocess
 from typing import NamedTuple
 
-_FEW, _MORE = 4, 8
+_FEW = 4
 
 
 class Step(NamedTuple):
@@ -13,7 +13,7 @@ class Step(NamedTuple):
     host_seconds: float
 
 
-def one_step(kiln, request, **options):
+def one_step(kiln, request, further_steps=4, **options):
     """What a request with more steps has more of, for each of them."""
 
     def counted(steps):
@@ -23,8 +23,8 @@ def one_step(kiln, request, **options):
         return *(a - b for a, b in zip(after, before, strict=True)), result.timings.total_seconds
 
     counted(_FEW)  # it loads weights, and encodes the prompt
-    few, more = counted(_FEW), counted(_MORE)
-    return Step(*((a - b) / (_MORE - _FEW) for a, b in zip(more, few, strict=True)))
+    few, more = counted(_FEW), counted(_FEW + further_steps)
+    return Step(*((a - b) / further_steps for a, b in zip(more, few, strict=True)))
 
 
 def assert_a_step_never_waits(kiln, request, **options):
