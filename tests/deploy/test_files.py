@@ -107,6 +107,8 @@ def test_each_selector_finds_one_workload_and_each_mount_a_volume(components):
 
 def test_the_dockerfile_has_what_the_wheel_needs(compose):
     dockerfile = (DEPLOY / "Dockerfile").read_text()
+    for name, usual in re.findall(r"^ARG (\w+)=(\w+)", dockerfile, re.MULTILINE):
+        dockerfile = dockerfile.replace(f"${name}", usual)
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     extras = {name for line in re.findall(r"EXTRAS=(\S+)", dockerfile) for name in line.split(",")}
     assert {"service", "cuda"} < extras <= project["project"]["optional-dependencies"].keys()

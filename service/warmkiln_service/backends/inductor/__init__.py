@@ -99,10 +99,8 @@ class InductorBackend:
 
     def bind_recorded(self, plan: InductorPlan, weights: Weights, pool: int) -> BoundPlan:
         """As a CUDA graph. Those with the same `pool` share their scratch memory."""
-        interface, recorder = (
-            plan.interface,
-            self._recorders.setdefault(pool, Recorder(self._device)),
-        )
+        interface = plan.interface
+        recorder = self._recorders.setdefault(pool, Recorder(self._device))
         run = partial(plan.library.run, output_count=len(interface.outputs))
         memos = {at for at, slot in enumerate(interface.inputs) if slot.source.projected}
         launch = Replayed(recorder, with_weights(run, interface, weights), memos)
