@@ -116,7 +116,8 @@ def test_a_starved_build_gets_its_share_once_a_caller_waits(
             f"os.nice(int(sys.argv[2])), os.sched_setaffinity(0, {core})\n"
             "os.mkdir(sys.argv[1] + '/plan/half-made')\n"
             f"print(os.getpid(), file=open({str(runs := tmp_path / 'runs')!r}, 'a'))\n"
-            f"while os.nice(0) > {os.nice(0)}: pass\n"
+            # os.nice(0) also sets it, and could undo the server's change.
+            f"while os.getpriority(os.PRIO_PROCESS, 0) > {os.nice(0)}: pass\n"
             "sys.exit('it had its share')"
         )
         Client(address).generate("a red circle", steps=1)

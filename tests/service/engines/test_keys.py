@@ -79,7 +79,7 @@ def test_changing_any_one_field_is_a_miss_that_names_it(crowded_cache, data, tex
         *(
             (Recipe(disabled_rewrites=(name,)), ["rewrites"])
             for name in EXACT
-            if name != "few_pixels"
+            if name not in ("few_pixels", "rotary", "widening")
         ),
         (Recipe(target="other"), ["rewrites"]),
         (Recipe("bf16"), ["precision"]),
@@ -90,6 +90,13 @@ def test_changing_any_one_field_is_a_miss_that_names_it(crowded_cache, data, tex
 def test_each_choice_of_the_operators_is_in_the_key(demo, recipe, fields):
     found = nearest_mismatch(specs(demo, recipe=recipe)[0].key, [specs(demo)[0].key])
     assert [name for name in found if name != "rewrite_code"] == fields
+
+
+@pytest.mark.parametrize("name", ["rotary", "widening"])
+def test_so_are_the_rewrites_that_only_a_gpu_has(demo, name):
+    usual, without = (Recipe(target="gpu", disabled_rewrites=each) for each in ((), (name,)))
+    keys = (specs(demo, recipe=each)[0].key["rewrites"].split(",") for each in (usual, without))
+    assert [name in each for each in keys] == [True, False]
 
 
 def test_deep_cache_adds_one_engine_and_every_shape_shares_the_text_encoders(demo):

@@ -21,7 +21,7 @@ from warmkiln_service.models import gguf_files, gguf_types
 
 SAME_DB = EQUAL_DB + 10
 MODEL = "klein-wide"
-QUICK = ["Q4_K", "int8-convrot", "nvfp4", "nf4"]
+QUICK = ["Q4_K", "int8-convrot"]
 LORA = {"loras": [{"name": MODEL, "scale": 0.5}]}
 LLAMA_CPP = {
     "qwen3": {

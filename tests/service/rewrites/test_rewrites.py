@@ -63,7 +63,8 @@ def test_every_component_keeps_its_result_and_a_denoiser_uses_every_rewrite(mode
     }
     assert {call.component for call in calls} == unsteered
     places = {call.component: checked(model, call)[0].places for call in calls}
-    assert set(places[step(model).component]) == set(EXACT) - {"few_pixels", "one_frame"}
+    for_others = {"few_pixels", "one_frame", "rotary", "widening"}
+    assert set(places[step(model).component]) == set(EXACT) - for_others
 
 
 @pytest.mark.parametrize("place", [0, -2], ids=["in fp32", "paired"])
