@@ -47,8 +47,8 @@ from warmkiln_service.serving.snapshot import ServingSnapshot
 MAX_PROMPT_CHARACTERS = 32_768
 _FEWEST_PRIOR_STEPS = 2
 _FEWEST_HASH_DIGITS = 10  # as a PNG's text has
-# Fields that cannot be set to nothing, because that means unset.
 _MOST_LIGHTNING_STEPS = 8
+# Fields that cannot be set to nothing, because that means unset.
 _SKIPPED: Mapping[str, Any] = {
     "negative_prompt": "",
     "clip_skip": 0,
