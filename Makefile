@@ -14,7 +14,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[service,http,s3,tracing,ray,heic,int8,nncf,olive,tensorrt-rtx,bench,dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[service,http,s3,tracing,ray,heic,nncf,olive,tensorrt-rtx,bench,dev]"
 	touch $@
 
 # Programs for the tests. Without one, those that need it skip, unless CI is set.

@@ -82,7 +82,7 @@ def contenders(given: argparse.Namespace, scratch: Path) -> dict:
         model = Loader(store, CPU).model("bench", ModelSettings(source=MODEL))
         folder = Loader(store, CPU).locate(MODEL).path / "transformer"
     denoiser, part = model.family.denoiser, model.held["transformer"]
-    backend, specs = InductorBackend(CPU), find_blocks(model, precision)
+    backend, specs = InductorBackend(CPU), find_blocks(model, denoiser, precision)
     fixed = replace(specs, planned=tuple(at_one_size(each, given.side) for each in specs.planned))
     kinds = {"warmkiln": specs, "warmkiln, a LoRA as factors": specs.factored}
     kinds |= {"warmkiln, plans for this size": fixed} if given.fixed else {}

@@ -7,7 +7,6 @@ Precision = Literal["fp32", "bf16", "fp16"]
 Quantization = Literal["int8_weights", "int8_dynamic", "int4_weights", "fp8"]
 # What runs the graph: inductor on a CPU or on a GPU, a runtime of ONNX, or any other compiler.
 Target = Literal["cpu", "gpu", "onnx", "other"]
-INT8_METHODS: tuple[Quantization, ...] = "int8_weights", "int8_dynamic"
 INT4_GROUP = 32  # weights that share a scale
 
 
@@ -21,6 +20,7 @@ class Recipe:
     target: Target = "cpu"
     for_profile: bool = False
     lean: bool = False  # memory is tight, so no rewrite may enlarge weights
+    packed_int8: bool = False  # its int8 layers are packed already, and no others are rounded
     fp32_graph: bool = False  # the runtime narrows it
     baked: bool = False  # the plan is made from one model's weights
 

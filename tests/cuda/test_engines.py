@@ -86,6 +86,7 @@ def test_a_quantised_file(gpu, transformer_zoo, tmp_path, form, sm):
         (denoiser,) = on_engines(kiln, request_for(MODEL), sm)
         has_e4m3 = form in ("scaled", "nvfp4")
         assert ("widening" in denoiser.rewrites) == (has_e4m3 and sm < 89)
+        assert ("int8" in denoiser.rewrites) == ("convrot" in form)
         assert_a_step_never_waits(kiln, request_for(MODEL), miss_policy="fail")
 
 
@@ -102,6 +103,19 @@ def test_multiplying_in_fp8_takes_ada_or_later(gpu, transformer_zoo, sm):
         assert "fp8" in on_engines(kiln, request_for(MODEL), sm)[0].rewrites
 
 
+@pytest.mark.parametrize("sm", generations(75))
+def test_int8_for_a_denoiser_and_its_language_model(gpu, transformer_zoo, sm):
+    settings = transformer_zoo.settings(MODEL) | {"components": ["denoiser", "text_encoder"]}
+    with gpu.serve(
+        sm, quantize="denoiser=int8_dynamic,text_encoder=int8_dynamic", **settings
+    ) as kiln:
+        kiln.compile(requests=[request_for(MODEL)])
+        # The first has fewer tokens than CUDA's product takes.
+        for request in (request_for(MODEL, width=32, height=32), request_for(MODEL, batch_size=3)):
+            assert ["int8" in use.rewrites for use in on_engines(kiln, request, sm)] == [True] * 2
+        assert_a_step_never_waits(kiln, request, miss_policy="fail")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "sm"), [("klein", 120), ("z-image-turbo", 75), ("qwen-image", 86)]
@@ -111,6 +125,7 @@ def test_a_whole_family_at_two_sizes(gpu, transformer_zoo, model, sm):
         kiln.compile(requests=[request_for(model)])
         for request in (request_for(model), request_for(model, width=96, batch_size=2)):
             assert [use.component for use in on_engines(kiln, request, sm)] == [
+                "text_encoder",
                 "denoiser",
                 "vae_decoder",
             ]

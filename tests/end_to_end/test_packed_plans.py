@@ -21,7 +21,7 @@ ON_PLANS = {"backend": "inductor", "components": ["denoiser"]}
 @pytest.mark.parametrize("form", ALL_FORMATS)
 def test_a_file_equals_its_dequantised_weights(transformer_zoo, tmp_path, form):
     chosen, meant = write_denoiser(transformer_zoo, MODEL, form, tmp_path / "model.bin")
-    settings = transformer_zoo.settings() | chosen | ON_PLANS
+    settings = transformer_zoo.settings() | chosen | ON_PLANS | {"disable_rewrites": ["int8"]}
     with inference_server(tmp_path, **settings) as address, Client(address) as kiln:
         kiln.compile([(128, 128)])
         for request in (request_for(MODEL), request_for(MODEL, **lora(MODEL, 0.5))):

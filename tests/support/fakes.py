@@ -102,7 +102,9 @@ class GraphCompiler(FakeCompiler):
     """It has block plans too: the real export and rewrites, whose graphs PyTorch then runs."""
 
     capabilities: BackendCapabilities = field(
-        default_factory=lambda: BackendCapabilities(frees_sizes=True, unpacks=True)
+        default_factory=lambda: BackendCapabilities(
+            frees_sizes=True, unpacks=True, multiplies_int8=True
+        )
     )
     target: str = "cpu"
     calls: int = 0  # of block plans

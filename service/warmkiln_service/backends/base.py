@@ -89,6 +89,7 @@ class BackendCapabilities:
     builds_with_weights: bool = False  # made-up ones, of the real sizes
     frees_sizes: bool = False  # it builds block plans, and VAE plans for any size
     unpacks: bool = False  # its plans widen packed weights
+    multiplies_int8: bool = False  # so a file of rotated int8 need not be widened
     shared: tuple[Shared, ...] = ()
 
 
@@ -96,19 +97,20 @@ class BakedInError(Exception):
     """This plan cannot take other weights."""
 
 
-def refuse_quantization(backend: str, recipe: Recipe, **methods: tuple[Quantization, ...]) -> None:
-    """Unless it is among `methods`, which are by the library that they need."""
+def refuse_quantization(
+    backend: str, recipe: Recipe, known: tuple[Quantization, ...] = (), library: str = ""
+) -> None:
+    """Unless it is among those that are `known`, and any library that they need is there."""
     if not recipe.quantization:
         return
-    for library, known in methods.items():
-        if recipe.quantization in known:
-            if unavailable := missing("int8" if library == "torchao" else library, library):
-                raise FailedPreconditionError(f"quantize needs {library}, and {unavailable}")
-            return
-    raise FailedPreconditionError(
-        f"quantize has {recipe.quantization}, which {backend} lacks here: inductor has fp8, and "
-        "on a CPU int8_weights and int8_dynamic, and openvino has int8_weights and int4_weights"
-    )
+    if recipe.quantization not in known:
+        raise FailedPreconditionError(
+            f"quantize has {recipe.quantization}, which {backend} lacks here: inductor has "
+            "int8_dynamic, fp8 and on a CPU int8_weights, and openvino has int8_weights and "
+            "int4_weights"
+        )
+    if library and (unavailable := missing(library, library)):
+        raise FailedPreconditionError(f"quantize needs {library}, and {unavailable}")
 
 
 @dataclass(frozen=True)

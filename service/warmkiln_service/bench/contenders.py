@@ -19,6 +19,7 @@ from warmkiln_service.backends import EAGER
 from warmkiln_service.bench import memory, peers
 from warmkiln_service.bench.timing import time_images
 from warmkiln_service.bench.trial import WARM_UP_PROMPT, WARM_UP_STEPS, Drawn, Measurement, Trial
+from warmkiln_service.pipeline.families import FAMILIES
 from warmkiln_service.processes import ServerProcess
 
 
@@ -39,12 +40,16 @@ class Peer:
     scratch: Path
 
     def label(self) -> dict[str, Any]:
-        return {"name": self.runtime.name, "precision": self.precision, "lossy": False}
+        return {
+            "name": self.runtime.name,
+            "precision": self.precision,
+            "lossy": self.runtime.is_lossy,
+        }
 
     def start_cold(self, trial: Trial) -> dict[str, Any]:
         if missing := self.runtime.missing():
             raise FailedPreconditionError(
-                f"not installed ({', '.join(missing)}): pip install 'warmkiln[bench]'"
+                f"not installed ({', '.join(missing)}): {self.runtime.install}"
             )
         return {"cold_ready_seconds": self._run(trial, first_start=True)["ready_seconds"]}
 
@@ -57,12 +62,13 @@ class Peer:
         )
 
     def _run(self, trial: Trial, first_start: bool) -> Any:
-        folder = self.scratch / f"{self.runtime.module}-{self.precision}"
+        folder = self.scratch / f"{self.runtime.flag}-{self.precision}"
         folder.mkdir(exist_ok=True)
         task = {
             "module": self.runtime.module,
             "precision": self.precision,
             "folder": str(folder),
+            "is_lossy": self.runtime.is_lossy,
             "first_start": first_start,
             "trial": asdict(trial),
         }
@@ -166,6 +172,7 @@ class Warmkiln:
         details = figures | {
             "cached_engine_ready_seconds": fetched - loaded,
             "text_seconds": stages[-1].text_seconds,
+            "loading_seconds": stages[-1].model_load_seconds + stages[-1].offload_seconds,
             "denoise_seconds": stages[-1].denoise_seconds,
             "decode_seconds": stages[-1].decode_seconds,
             "peak_anonymous_bytes": max(anonymous),
@@ -177,7 +184,12 @@ class Warmkiln:
         flags = [f"--precision={'auto' if trial.on_gpu else self.precision}"]
         flags.append(f"--threads={trial.threads}")
         flags.append(f"--backend={self.backend}")
-        flags += [f"--quantize=denoiser={self.quantization}"] if self.quantization else []
+        if self.quantization:
+            has_chat = trial.family in FAMILIES and FAMILIES[trial.family].chat
+            rounded = ("denoiser", "text_encoder") if has_chat else ("denoiser",)
+            flags.append(
+                f"--quantize={','.join(f'{name}={self.quantization}' for name in rounded)}"
+            )
         return self.servers.replica(*flags)
 
     def _compile(self, kiln: Client, trial: Trial) -> list[Any]:

@@ -4,9 +4,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 
 from warmkiln.errors import FailedPreconditionError
 from warmkiln_service.config.models import ModelSettings
+from warmkiln_service.models.mapped import FILE_TYPES
 from warmkiln_service.models.weight_store import open_weight_store
 from warmkiln_service.pipeline.families.stable_diffusion import (
     STABLE_DIFFUSION,
@@ -15,7 +17,10 @@ from warmkiln_service.pipeline.families.stable_diffusion import (
 from warmkiln_service.pipeline.loading import Loader
 
 
-def diffusers_pipeline(source: str, data_dir: Path, dtype: torch.dtype = torch.float32) -> Any:
+def diffusers_pipeline(
+    source: str, data_dir: Path, dtype: torch.dtype | None = torch.float32
+) -> Any:
+    """With no `dtype`, the VAE is in fp32, and the other modules are as their files have them."""
     with open_weight_store(data_dir) as weight_store:
         loader = Loader(weight_store, torch.device("cpu"))
         found, layout = loader.locate(source), loader.layout(ModelSettings(source=source))
@@ -30,6 +35,20 @@ def diffusers_pipeline(source: str, data_dir: Path, dtype: torch.dtype = torch.f
         )
     for kind, part in loader.sources(layout).values():
         part.fetched(with_weights=issubclass(kind, torch.nn.Module))
-    pipeline = family.pipeline.from_pretrained(found.path, dtype=dtype, **family.fixed_options)
+    dtypes = dtype or {**_stored_types(found.path), "vae": torch.float32, "default": torch.float32}
+    pipeline = family.pipeline.from_pretrained(found.path, dtype=dtypes, **family.fixed_options)
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
+
+
+def _stored_types(folder: Path) -> dict[str, torch.dtype]:
+    """The widest of each component's."""
+    found: dict[str, torch.dtype] = {}
+    for path in folder.glob("*/*.safetensors"):
+        with safe_open(path, "pt") as file:
+            names = file.keys()
+            for dtype in (FILE_TYPES[file.get_slice(name).get_dtype()] for name in names):
+                found[path.parent.name] = torch.promote_types(
+                    found.get(path.parent.name, dtype), dtype
+                )
+    return found

@@ -19,8 +19,14 @@ def speed(results: Results, row: Results, figure: str = "seconds_per_image") -> 
 
 
 def _rival(results: Results, row: Results, figure: str = "seconds_per_image") -> Results:
-    """The fastest peer of the same precision, or of any if none has it, as none has `auto`."""
+    """The fastest peer of the same precision, or of any if none has it, as none has `auto`.
+
+    An exact row meets only exact peers.
+    """
     peers: list[Results] = [each for each in results["rows"] if not _is_ours(each)]
+    if row["lossy"]:
+        return min(peers, key=lambda each: each[figure])
+    peers = [each for each in peers if not each["lossy"]]
     alike = [each for each in peers if each["precision"] == row["precision"]] or peers
     return min(alike, key=lambda each: each[figure])
 
@@ -80,7 +86,7 @@ def print_results(results: Results) -> None:
     plans = (f"{name} {output.megabytes(size)}" for name, size in ours["plan_bytes"].items())
     print(f"plans: {', '.join(plans)}")
     for row in results["rows"]:
-        if "int8" in row["name"]:
+        if _is_ours(row) and "int8" in row["name"]:
             layers = row["rewrites"]["denoiser"].get("int8", 0)
             print(f"layers of the denoiser that were faster in int8: {layers}")
 
@@ -94,7 +100,7 @@ def draw_chart(results: Results, path: Path) -> None:
     bars = axes.barh(
         [f"{row['name']}, {row['precision']}" + ", lossy" * row["lossy"] for row in rows],
         [row["seconds_per_image"] for row in rows],
-        color=[_LOSSY if row["lossy"] else _EXACT if _is_ours(row) else _PEER for row in rows],
+        color=[_PEER if not _is_ours(row) else _LOSSY if row["lossy"] else _EXACT for row in rows],
     )
     labels = [f"{row['seconds_per_image']:.3g} s, {speed(results, row):.2f}×" for row in rows]
     axes.bar_label(bars, labels, padding=4)

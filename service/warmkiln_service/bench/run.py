@@ -25,7 +25,15 @@ from warmkiln_service.recipe import Precision
 from warmkiln_service.serving.hardware import fast_precisions
 
 DEEP_CACHE_INTERVAL = 3
-_PACKAGES = ("warmkiln", "torch", "diffusers", "openvino", "onnxruntime", "torchao")
+_PACKAGES = (
+    "warmkiln",
+    "torch",
+    "diffusers",
+    "openvino",
+    "onnxruntime",
+    "nncf",
+    "stable-diffusion-cpp-python",
+)
 _REQUIRED = 2  # the reference, and ours beside it: with either missing there is nothing to say
 
 
@@ -84,7 +92,7 @@ class Benchmark:
         trial = Trial(
             self.source, str(self.data_dir), *request, server.hardware.device, is_transformer
         )
-        return trial, hardware, server.precision
+        return replace(trial, family=model.family), hardware, server.precision
 
     def _precisions(self, auto: str, trial: Trial) -> list[Precision]:
         if trial.on_gpu:
@@ -97,7 +105,11 @@ class Benchmark:
         on_gpu = trial.on_gpu
         has_a_choice = not on_gpu and len(fast_precisions(CPU)) > 1
         runtimes = (each for each in RUNTIMES if each.has_gpu or not on_gpu)
-        runtimes = (each for each in runtimes if each.has_transformers or not trial.is_transformer)
+        runtimes = (
+            each
+            for each in runtimes
+            if (each.has_transformers if trial.is_transformer else each.has_unets)
+        )
         reference, *others = (each for each in runtimes if each.flag not in self.skip)
         field: list[Contender] = []
         for precision in precisions:
@@ -112,7 +124,9 @@ class Benchmark:
         field += dict.fromkeys(ours)
         lossy = Warmkiln(servers, precisions[-1], DEEP_CACHE_INTERVAL)
         optional = {"miss": Warmkiln(servers, precisions[-1], backend=EAGER)}
-        if not trial.is_transformer:
+        if trial.is_transformer:
+            optional["int8"] = Warmkiln(servers, precisions[-1], quantization="int8_dynamic")
+        else:
             optional["deep-cache"] = lossy
             optional |= {} if on_gpu else {"int8": replace(lossy, quantization="int8_dynamic")}
         return field + [each for flag, each in optional.items() if flag not in self.skip]

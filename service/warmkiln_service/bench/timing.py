@@ -24,7 +24,7 @@ def time_images(draw: Callable[[str], Drawn], trial: Trial) -> tuple[bytes, dict
 
     def one(prompt: str) -> tuple[float, Drawn]:
         started, drawn = time.perf_counter(), draw(prompt)
-        return time.perf_counter() - started, drawn
+        return time.perf_counter() - started - drawn.loading_seconds, drawn
 
     def for_seconds(seconds: float) -> list[tuple[float, Drawn]]:
         end, done = time.perf_counter() + seconds * trial.on_gpu, []

@@ -20,6 +20,7 @@ class Trial:
     is_transformer: bool = False
     prompt: str = ""
     seed: int = 0
+    family: str = ""
 
     @property
     def on_gpu(self) -> bool:
@@ -29,6 +30,7 @@ class Trial:
 class Drawn(NamedTuple):
     png: bytes
     encoding_seconds: float
+    loading_seconds: float = 0  # of components that did not fit in memory, which is not timed
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,10 @@ from warmkiln_service.config.settings import DEVICES, Settings
 from warmkiln_service.processes import unwind_on_sigterm
 from warmkiln_service.quiet import quiet_libraries
 
-_OPTIONAL = ("torch-compile", "openvino", "onnxruntime", "bf16", "miss", "deep-cache", "int8")
+_OPTIONAL = (
+    *("torch-compile", "openvino", "openvino-int8", "onnxruntime", "sd-cpp"),
+    *("bf16", "miss", "deep-cache", "int8"),
+)
 _BACKENDS = ("torch-compile", "tensorrt", "openvino", "onnxruntime", "fastest")
 
 

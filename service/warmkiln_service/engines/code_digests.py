@@ -24,11 +24,13 @@ _OF_EVERY_PLAN = (
     "models/architecture.py",
     "models/fp8.py",
     "models/gguf_types.py",
+    "models/int8.py",
     "models/packed_layers.py",
     "models/precision.py",
     "models/quantized/bits.py",
     "models/quantized/convrot.py",
     "models/quantized/formats.py",
+    "models/rounded_layers.py",
     "engines/build/worker.py",
 )
 _OF_BLOCK_PLANS = "backends/blocks", "pipeline/block_probe.py", "models/lora/factors.py"
@@ -77,10 +79,9 @@ class PlanCode:
     def could_make(self, key: Key) -> bool:
         """Whether a plan's or an engine's key has this code's digests."""
         names = key.get("rewrites", "").split(",")
-        by_target = (
-            (each for each in REWRITES if each.name in names and target in each.targets)
-            for target in get_args(Target)
-        )
+        method = key.get("quantization", "").partition(",")[0]
+        named = [e for e in REWRITES if e.name in names and (not e.methods or method in e.methods)]
+        by_target = ((e for e in named if target in e.targets) for target in get_args(Target))
         return (
             key.get("code") == self.of_backend(key.get("backend", ""))
             and key.get("rewrite_code", "") in map(self.of_rewrites, by_target)

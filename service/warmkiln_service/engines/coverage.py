@@ -20,8 +20,8 @@ def batch_sizes(engine: EngineSpec, asked: EngineSpec) -> range:
 
 
 def larger_batch_sizes(engine: EngineSpec, asked: EngineSpec, most: int) -> list[int]:
-    """Two builds round different layers to int8, so quantised calls never share a batch."""
-    if asked.recipe.quantization:
+    """Of quantised calls, only those in rotated int8 share a batch."""
+    if asked.recipe.quantization not in (None, "int8_dynamic"):
         return []
     sizes = _of_blocks(engine, asked, most) if engine.blocks else batch_sizes(engine, asked)
     return [each for each in sizes if each > asked.call.shape.batch_size]

@@ -2,6 +2,7 @@
 
 import time
 import weakref
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -14,6 +15,7 @@ from warmkiln_service.backends.base import Runner
 from warmkiln_service.backends.choices import Choices
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.memory.residency import Allocation
+from warmkiln_service.models.packed_layers import FP8_SCALES
 
 
 class EngineState(Enum):
@@ -80,9 +82,11 @@ class EngineUse:
 
     @property
     def rewrites(self) -> Mapping[str, int]:
+        if self.plan:
+            return self.plan.choices.rewrites
         weights = self.spec.call.part.weights
-        rounded = {"fp8_weights": len(weights.unrounded)} if weights and weights.unrounded else {}
-        return self.plan.choices.rewrites if self.plan else rounded
+        rounded = (self.spec.packings[path] for path in (weights.unrounded if weights else ()))
+        return Counter("fp8_weights" if p.scales == FP8_SCALES else "int8_weights" for p in rounded)
 
     @property
     def lora_method(self) -> str:

@@ -207,8 +207,7 @@ def spec_for(
         fields["quantization"] = "fp8"
     elif recipe.quantization:
         fields["quantization"] = f"{recipe.quantization}, {recipe.quantize_layers} layers"
-        library = "nncf" if recipe.target == "onnx" else "torchao"
-        fields[f"{library}_version"] = version(library)
+        fields |= {"nncf_version": version("nncf")} if recipe.target == "onnx" else {}
     if code:
         fields["code"] = code.of_backend(environment["backend"])
         fields["rewrite_code"] = code.of_rewrites(enabled(recipe))

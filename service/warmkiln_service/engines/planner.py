@@ -25,11 +25,12 @@ from warmkiln_service.memory.block_engine import unavailable_reason
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.block_probe import NoBlockPlansError, find_blocks
 from warmkiln_service.pipeline.calls import Call
+from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.families.base import Task
 from warmkiln_service.pipeline.job import RequestShape
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.shape import Profile, Shape
-from warmkiln_service.recipe import Recipe
+from warmkiln_service.recipe import Precision, Recipe
 
 log = logging.getLogger(__name__)
 
@@ -134,17 +135,14 @@ class EnginePlanner:
                 "runs in eager PyTorch: use the backend inductor"
             )
             log.warning("model %s: %s", name, self._eager_reasons[name])
-        part, shape = model.held[family.denoiser.part], Shape(0, 0, 1, None, 0)
-        wanted = family.denoiser.blocks and self._selection.compiles(model, family.denoiser)
-        for backend in (b for b in able if b.capabilities.frees_sizes and wanted and part.weights):
-            call = Call(family.denoiser, part, shape, model)
-            for each in {self._selection.recipe(call, backend, n).precision for n in (False, True)}:
-                try:
-                    model.probed[each] = model.probed.get(each) or find_blocks(model, each)
-                    self._blocks[name, backend.name, each] = model.probed[each]
-                except NoBlockPlansError as error:
-                    self._blocks[name, backend.name, each] = str(error)
-                    log.warning("model %s: its denoiser runs in eager PyTorch, as %s", name, error)
+        wanted = [c for c in family.components if c.blocks and self._selection.compiles(model, c)]
+        for backend in (each for each in able if each.capabilities.frees_sizes):
+            for component in (each for each in wanted if model.held[each.part].weights):
+                call = Call(component, model.held[component.part], Shape(0, 0, 1, None, 0), model)
+                recipes = (self._selection.recipe(call, backend, n) for n in (False, True))
+                for precision in {each.precision for each in recipes}:
+                    key = name, component.name, backend.name, precision
+                    self._blocks[key] = _blocks_of(model, component, precision)
 
     def _trace(self, request_shape: RequestShape) -> tuple[EngineSpec, ...]:
         """Every component that a request runs, selected for an engine or not."""
@@ -194,9 +192,9 @@ class EnginePlanner:
             return unavailable_reason(spec.placed, spec.blocks)
         if spec.packings and not self._unpacks(spec):
             return f"its weights are stored narrow, and {spec.backend} cannot widen them"
-        found = self._blocks.get((spec.model.name, spec.backend, spec.recipe.precision))
-        is_untraced = isinstance(found, str) and spec.call.component.name == "denoiser"
-        return str(found) if is_untraced else spec.placed.engine_unavailable_reason()
+        key = spec.model.name, spec.call.component.name, spec.backend, spec.recipe.precision
+        found = self._blocks.get(key)
+        return found if isinstance(found, str) else spec.placed.engine_unavailable_reason()
 
     def _unpacks(self, spec: EngineSpec) -> bool:
         own = self._backends[spec.model.name]
@@ -213,8 +211,9 @@ class EnginePlanner:
         asked = self._selection.recipe(call, backend, narrow)
         keyed = functools.partial(self._keyed, backend, call)
         free = replace(asked, for_profile=True)
-        blocks = self._blocks.get((call.model.name, backend.name, asked.precision))
-        if call.component.blocks and isinstance(blocks, BlockSpecs):
+        key = call.model.name, call.component.name, backend.name, asked.precision
+        blocks = self._blocks.get(key)
+        if isinstance(blocks, BlockSpecs):
             return free_sizes.of_blocks(keyed(free), blocks, self._code.of_blocks())
         is_free = backend.capabilities.frees_sizes and call.model.family.denoiser.blocks
         if is_free and call.component.part == "vae":
@@ -244,6 +243,18 @@ class EnginePlanner:
 
         shared = tuple((key_of(each), each.files) for each in backend.capabilities.shared)
         return replace(keyed(backend.name), shared=shared)
+
+
+def _blocks_of(model: Model, component: Component, precision: Precision) -> BlockSpecs | str:
+    """Or why it has none."""
+    key = component.name, precision
+    try:
+        found: BlockSpecs = model.probed.get(key) or find_blocks(model, component, precision)
+    except NoBlockPlansError as error:
+        log.warning("model %s: its %s runs in eager PyTorch, as %s", model.name, key[0], error)
+        return str(error)
+    model.probed[key] = found
+    return found
 
 
 def _with_reason(spec: EngineSpec, eager_reason: str) -> EngineSpec:

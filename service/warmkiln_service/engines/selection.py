@@ -10,14 +10,19 @@ from warmkiln.errors import FailedPreconditionError, InvalidArgumentError, quote
 from warmkiln_service.backends.base import Backend, BackendCapabilities
 from warmkiln_service.config.models import TEXT_ENCODERS, ModelSettings
 from warmkiln_service.config.settings import Settings
+from warmkiln_service.models.packed_layers import INT8_SCALES
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.components import Component
+from warmkiln_service.pipeline.components.language_models import LANGUAGE_MODEL
 from warmkiln_service.pipeline.families import COMPONENT_NAMES
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.placing import precision_of
 from warmkiln_service.pipeline.precisions import PrecisionRule
 from warmkiln_service.recipe import Precision, Recipe
 from warmkiln_service.rewrites import EXACT
+from warmkiln_service.rewrites.int8 import INT8
+
+_PACKED = "fp8", "int8_dynamic"  # the methods that take packed weights
 
 
 @dataclass(frozen=True)
@@ -28,15 +33,20 @@ class Selection:
     on_a_cpu: bool
 
     def compiles(self, model: Model, component: Component) -> bool:
+        """A language model has block plans by default, as one serves every prompt."""
+        if component is LANGUAGE_MODEL and not self._names_components(model):
+            return True
         return component.name in (self.models[model.name].components or ())
 
     def names_the_encoder(self, model: Model) -> bool:
         """As opposed to having it by default."""
+        return self._names_components(model) and "vae_encoder" in self.components(model)
+
+    def _names_components(self, model: Model) -> bool:
         own = self.settings.models[model.name]
-        is_set = "components" in self.settings.model_fields_set or (
+        return "components" in self.settings.model_fields_set or (
             isinstance(own, ModelSettings) and own.components is not None
         )
-        return is_set and "vae_encoder" in self.components(model)
 
     def components(self, model: Model) -> list[str]:
         present = {*model.parts, *["controlnet"] * bool(self.settings.controlnets)}
@@ -57,11 +67,11 @@ class Selection:
             p for p in self.fast if p in capabilities.precisions
         )
         compiled, methods = own.components or (), self.settings.quantize if backends else {}
-        in_fp8 = [name for name in compiled if methods.get(name) == "fp8"]
+        rounded = {n: each for n, each in methods.items() if n in compiled and each in _PACKED}
         widens = backends and not capabilities.unpacks
-        widened = [name for name in compiled if widens or methods.get(name, "fp8") != "fp8"]
+        widened = [name for name in compiled if widens or name in methods.keys() - rounded]
         measures = self.on_a_cpu and "bf16" in self.fast and not capabilities.fast_elsewhere
-        return PrecisionRule(asked, self.fast, able, compiled, widened, in_fp8, measures)
+        return PrecisionRule(asked, self.fast, able, compiled, widened, rounded, measures)
 
     def recipe(
         self, call: Call, backend: Backend[Any] | None = None, narrow: bool = False
@@ -75,12 +85,24 @@ class Selection:
             rule = self.precisions(model.name, [backend])
             rule = rule if model.precisions.measures and not narrow else rule.unmeasured
             precision = precision_of(call.part, model.family, name, rule)
+        packings = call.part.weights.packings.values() if call.part.weights else ()
+        has_int8 = any(each.scales == INT8_SCALES for each in packings)
+        method = self.settings.quantize.get(name)
+        may_multiply = backend and backend.capabilities.multiplies_int8
+        if (
+            not method
+            and has_int8
+            and may_multiply
+            and INT8.name not in self.settings.disable_rewrites
+        ):
+            method = "int8_dynamic"  # as its file intends
         return Recipe(
             precision,
             self.settings.disable_rewrites,
-            self.settings.quantize.get(name),
+            method,
             self.settings.quantize_layers,
             lean=model.placed_modules.is_tight,
+            packed_int8=has_int8,
         )
 
     def check(self, model: str, backend: Backend[Any]) -> None:
@@ -98,17 +120,24 @@ class Selection:
 
 def select(settings: Settings, device: torch.device, fast: tuple[Precision, ...]) -> Selection:
     _check_names("components", settings.components, COMPONENT_NAMES)
-    _check_names("disable_rewrites", settings.disable_rewrites, EXACT)
+    _check_names("disable_rewrites", settings.disable_rewrites, (*EXACT, INT8.name))
     _check_names("quantize", settings.quantize, COMPONENT_NAMES)
     usual = settings
-    # A GPU runs a text encoder's small kernels faster than eager PyTorch can launch them.
-    if device.type != "cpu" and "components" not in settings.model_fields_set:
-        usual = settings.model_copy(update={"components": (*settings.components, *TEXT_ENCODERS)})
+    if "components" not in settings.model_fields_set:
+        # A GPU runs a text encoder's small kernels faster than eager PyTorch can launch them.
+        more = *(TEXT_ENCODERS if device.type != "cpu" else ()), *settings.quantize
+        components = tuple(dict.fromkeys([*settings.components, *more]))
+        usual = settings.model_copy(update={"components": components})
     models = {name: usual.of_model(name) for name in settings.models}
     for name, model in models.items():
         _check_names(f"models.{name}.components", model.components or (), COMPONENT_NAMES)
         _check_names(f"models.{name}.precision", model.precision, ("default", *COMPONENT_NAMES))
     for name, method in settings.quantize.items():
+        if method.startswith("int8") and INT8.name in settings.disable_rewrites:
+            raise InvalidArgumentError(
+                f"quantize has {method}, and disable_rewrites has int8: leave one of them out",
+                field="quantize",
+            )
         if method == "fp8" and name not in ("denoiser", *TEXT_ENCODERS):
             raise InvalidArgumentError(
                 f"quantize has fp8 for {name}: use it for the denoiser or a text encoder",

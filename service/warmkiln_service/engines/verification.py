@@ -7,24 +7,21 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from warmkiln.errors import BuildFailedError
 from warmkiln_service.backends.base import Runner, Signature, Tensors
 from warmkiln_service.backends.blocks import BlockSpec, run_block
 from warmkiln_service.engines.free_sizes import vae_examples
 from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.engines.rounding import RoundedToIntegers, RoundedToTf32
 from warmkiln_service.memory.block_engine import BlockEngine
 from warmkiln_service.models.module_copies import filled
 from warmkiln_service.models.weights import InnerWeights
 from warmkiln_service.recipe import Precision
 from warmkiln_service.rewrites.fp8 import rounding_to_fp8
-from warmkiln_service.rewrites.int8 import RoundedToInt8
 
 TOLERANCE = 1e-3
-_TF32_DROPPED_BITS = 13
 
 Rounding = Callable[[nn.Module], AbstractContextManager[Any]]
 EagerModule = Callable[[Precision], AbstractContextManager[nn.Module]]
@@ -122,23 +119,10 @@ def _rounding_of(spec: EngineSpec) -> Rounding | None:
     if (method := spec.recipe.quantization) == "fp8":
         return rounding_to_fp8
     if method:
-        return lambda module: RoundedToInt8(method)
+        return lambda module: RoundedToIntegers(method)
     if spec.recipe.precision != "fp32":
         return nullcontext
     return (lambda module: RoundedToTf32()) if spec.model.device.type == "cuda" else None
-
-
-class RoundedToTf32(TorchFunctionMode):
-    """cuDNN may round a convolution's operands in an engine's layout and not in eager's."""
-
-    def __torch_function__(
-        self, function: Any, types: object, given: Any = (), keywords: Any = None
-    ) -> Any:
-        if function is F.conv2d:
-            half, kept = 1 << _TF32_DROPPED_BITS - 1, -1 << _TF32_DROPPED_BITS
-            rounded = ((each.view(torch.int32) + half) & kept for each in given[:2])
-            given = *(each.view(torch.float32) for each in rounded), *given[2:]
-        return function(*given, **keywords or {})
 
 
 def block_calls(spec: EngineSpec, engine: Runner) -> list[Callable[[], Tensors]]:

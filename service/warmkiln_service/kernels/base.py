@@ -19,6 +19,23 @@ def wide(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.dtype == torch.bfloat16 else tensor
 
 
+def for_each_token(rows: Tensor, tokens: Tensor) -> Tensor:
+    """Its rows are for equal runs of the tokens: one for all, or one for each image."""
+    each = tokens.shape[:-1].numel() // rows.shape[:-1].numel()
+    return rows.reshape(-1, rows.shape[-1]).repeat_interleave(each, 0).view(tokens.shape)
+
+
+def finished(
+    output: Tensor, bias: Tensor | None, gate: Tensor | None, residual: Tensor | None
+) -> Tensor:
+    """What linear_in_parts.h does to a product."""
+    if bias is not None:
+        output = output + bias
+    if gate is not None:
+        output = output * for_each_token(gate, output)
+    return output if residual is None else output + residual
+
+
 def kernel(reference: Callable[..., Tensor]) -> CustomOpDef:
     """An operator that runs `reference` in PyTorch, and the C++ function of that name in a plan."""
     tags = (torch.Tag.needs_contiguous_strides,)

@@ -3,6 +3,7 @@
 //
 // A library packs the weights on every call, or needs a packed copy of them. Here the tokens are
 // packed, and the weights are read row by row as they are stored, straight from their mapped file.
+// An fp32 library also takes weights in bf16, and widens a few rows at a time.
 
 #include <cmath>
 
@@ -18,11 +19,12 @@ class Linear {
 
  public:
   const Element *input, *bias, *gain, *offset, *residual;
-  std::vector<const Element*> weights;
+  std::vector<const char*> weights;
   Element* output;
   int64_t tokens, channels, outputs_each;
   float epsilon;
-  bool gated;
+  bool gated, widens;
+  const int64_t word_bytes = widens ? 2 : 4, row_bytes = channels / kInWord * word_bytes;
 
   void run(int64_t most_depth) const {
     const int64_t words = channels / kInWord;
@@ -35,8 +37,9 @@ class Linear {
     const int64_t groups = groups_each * weights.size();
     const int64_t slices = std::min(groups, ceil_div(2 * omp_get_max_threads(), blocks));
     const int64_t held = depth < words ? kHeldGroups : 1, group_sums = (1 + gated) * kGroup * block;
-    on_all_threads((words + 2) * block + held * group_sums, [&](float* packed) {
+    on_all_threads((words + 2) * block + held * group_sums + kRows * depth, [&](float* packed) {
       float *moments = packed + words * block, *all_sums = moments + 2 * block;
+      float* wide = all_sums + held * group_sums;
 #pragma omp for schedule(dynamic)
       for (int64_t job = 0; job < blocks * slices; ++job) {
         const int64_t first = job / slices * block, slice = job % slices;
@@ -51,11 +54,12 @@ class Linear {
             for (int64_t g = base; g < std::min(base + held, end); ++g) {
               const int64_t row = g % groups_each * kGroup;
               const int64_t rows = std::min(kGroup, outputs_each - row);
-              const float* weight = words_of(weights[g / groups_each]) + row * words + start;
-              const float *gate = weight + outputs_each * words, *next = weight + kGroup * words;
+              const char* weight = weights[g / groups_each] + row * row_bytes + start * word_bytes;
+              const char* gate = weight + outputs_each * row_bytes;
+              const char* next = weight + kGroup * row_bytes;
               float *sums = all_sums + (g - base) * group_sums, *gates = sums + kGroup * block;
-              multiply(weight, rows, gated ? gate : next, part, span, count, sums, start > 0);
-              if (gated) multiply(gate, rows, next, part, span, count, gates, false);
+              multiply(weight, rows, gated ? gate : next, part, span, count, sums, start > 0, wide);
+              if (gated) multiply(gate, rows, next, part, span, count, gates, false, wide);
               if (start + span == words)
                 unpack(sums, gates, first, count, g / groups_each * outputs_each + row, rows);
             }
@@ -104,33 +108,43 @@ class Linear {
     }
   }
 
+  void widen(const char* weight, int64_t rows, int64_t span, float* to) const {
+    for (int64_t row = 0; row < rows; ++row, weight += row_bytes, to += span)
+      for (int64_t c = 0; c < span; c += kLanes)
+        store(to + c, load(reinterpret_cast<const Bf16*>(weight) + c));
+  }
+
   // Panels of [kGroup][kWide tokens]. Each panel's pass fetches its share of the next rows.
-  __attribute__((noinline)) void multiply(const float* weight, int64_t rows, const float* next,
+  __attribute__((noinline)) void multiply(const char* weight, int64_t rows, const char* next,
                                           const float* packed, int64_t span, int64_t count,
-                                          float* to, bool add) const {
+                                          float* to, bool add, float* wide) const {
     constexpr int64_t kStep = kOnTiles ? 2 * kTile : kRows;
-    const int64_t panels = ceil_div(count, kWide), stride = channels / kInWord;
-    for (int64_t row = 0; row < rows; row += kStep, weight += kStep * stride) {
-      const float* upcoming = row + kStep < rows ? weight + kStep * stride : next;
+    const int64_t panels = ceil_div(count, kWide), stride = widens ? span : channels / kInWord;
+    const int64_t row_bytes = this->row_bytes, word_bytes = this->word_bytes;
+    for (int64_t row = 0; row < rows; row += kStep, weight += kStep * row_bytes) {
+      const int64_t height = std::min(kStep, rows - row);
+      const char* upcoming = row + kStep < rows ? weight + kStep * row_bytes : next;
+      if (widens) widen(weight, height, span, wide);
+      const float* left = widens ? wide : reinterpret_cast<const float*>(weight);
       for (int64_t panel = 0; panel < panels; ++panel) {
         const float* values = packed + panel * span * kWide;
-        const float *from = upcoming + panel * stride, *end = upcoming + kStep * stride;
+        const char *from = upcoming + panel * row_bytes, *end = upcoming + kStep * row_bytes;
         float* own = to + (panel * kGroup + row) * kWide;
         const auto fetch_rows = [&](int64_t line) __attribute__((always_inline)) {
-          for (const float* at = from; at < end; at += panels * stride) fetch(at + line);
+          for (const char* at = from; at < end; at += panels * row_bytes)
+            fetch(at + line * word_bytes);
         };
         if constexpr (kOnTiles) {
-          const int64_t height = std::min(kStep, rows - row);
-          TileProduct{weight, values, own, height, span, kWide, stride, kWide, add}.run(fetch_rows);
+          TileProduct{left, values, own, height, span, kWide, stride, kWide, add}.run(fetch_rows);
           continue;
         }
-        with_sums<2, kNarrow>(rows - row, [&](auto sums) __attribute__((always_inline)) {
+        with_sums<2, kNarrow>(height, [&](auto sums) __attribute__((always_inline)) {
           if (add) sums.read(own, kWide);
           for (int64_t line = 0; line < span; line += kLine) {
             fetch_rows(line);
 #pragma GCC unroll 4
             for (int k = 0; k < kLine; ++k)
-              sums.add(weight + line + k, stride, values + (line + k) * kWide);
+              sums.add(left + line + k, stride, values + (line + k) * kWide);
           }
           sums.write(own, kWide);
         });
@@ -173,23 +187,26 @@ extern "C" AOTITorchError aoti_torch_cpu_fused_linear(
     AtenTensorHandle* offset, AtenTensorHandle* residual, double epsilon, int32_t gated,
     int64_t depth, AtenTensorHandle* result) {
   return answer(result, [&] {
-    const Dense in(tokens), first(weight), biases(bias), gains(gain), offsets(offset);
-    const Dense added(residual);
-    const int64_t channels = in.last(), rows = first.sizes[0], each = gated ? rows / 2 : rows;
-    std::vector<const Element*> weights;
-    for (const Dense& one : {first, Dense(second), Dense(third)}) {
+    const Dense in(tokens), biases(bias), gains(gain), offsets(offset), added(residual);
+    const bool widens = !kNarrow && holds<Bf16>(weight);
+    const int64_t channels = in.last();
+    int64_t rows = 0;
+    std::vector<const char*> weights;
+    const auto take = [&](auto one) {
+      if (!rows) rows = one.sizes[0];
       require(one.absent_or_holds(rows * channels));
-      if (one.data) weights.push_back(one.data);
-    }
-    std::vector<int64_t> sizes(in.sizes, in.sizes + in.rank);
-    sizes.back() = each * weights.size();
+      if (one.data) weights.push_back(reinterpret_cast<const char*>(one.data));
+    };
+    for (AtenTensorHandle* one : {&weight, second, third})
+      widens ? take(DenseOf<Bf16>(one)) : take(Dense(one));
+    const int64_t each = gated ? rows / 2 : rows, width = each * weights.size();
     require(channels % (kLine * kInWord) == 0 && each % kLine == 0 && depth > 0 &&
             (!gated || weights.size() == 1) && biases.absent_or_holds(rows * weights.size()) &&
             gains.absent_or_holds(channels) && offsets.count == gains.count &&
-            added.absent_or_holds(in.count / channels * sizes.back()));
-    Fresh<> out(sizes);
-    Linear{in.data,  biases.data,         gains.data, offsets.data, added.data,     weights,
-           out.data, in.count / channels, channels,   each,         float(epsilon), gated != 0}
+            added.absent_or_holds(in.rows() * width));
+    Fresh<> out(in.sizes_ending_in(width));
+    Linear{in.data,   biases.data, gains.data, offsets.data,   added.data, weights, out.data,
+           in.rows(), channels,    each,       float(epsilon), gated != 0, widens}
         .run(depth);
     return out.hand_over();
   });

@@ -1,6 +1,7 @@
-// Products of bf16 pairs on AMX, in a library that is compiled with WARMKILN_TILES.
+// Products on AMX: of bf16 in a library that is compiled with WARMKILN_TILES, and of int8 in one
+// with WARMKILN_INT8_TILES.
 //
-// Without the compiler's flags for AMX, plain C++ stands in for its five instructions. So any
+// Without the compiler's flags for AMX, plain C++ stands in for its instructions. So any
 // machine can test all the code around them.
 #pragma once
 
@@ -8,7 +9,7 @@
 
 #include "elements.h"
 
-#ifdef __AMX_BF16__
+#ifdef __AMX_TILE__
 #include <sys/syscall.h>
 #include <unistd.h>
 #endif
@@ -21,9 +22,15 @@ static_assert(kNarrow && kLanes == 16);
 #else
 constexpr bool kOnTiles = false;
 #endif
+#ifdef WARMKILN_INT8_TILES
+constexpr bool kInt8OnTiles = true;
+static_assert(kLanes == 16);
+#else
+constexpr bool kInt8OnTiles = false;
+#endif
 constexpr int kTile = 16;  // rows, and words in a row
 
-#ifdef __AMX_BF16__
+#ifdef __AMX_TILE__
 
 struct alignas(64) TileShapes {
   uint8_t palette = 1, first_row = 0, reserved[14] = {};
@@ -57,9 +64,12 @@ template <int Tile>
 ALWAYS_INLINE void store_tile(float* to, int64_t stride) {
   asm volatile("tilestored %%tmm%c2, (%0,%1,1)" ::"r"(to), "r"(4 * stride), "i"(Tile) : "memory");
 }
-template <int Sum, int Left, int Right>
+template <bool Int8, int Sum, int Left, int Right>
 ALWAYS_INLINE void add_product() {
-  asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(Sum), "i"(Left), "i"(Right));
+  if constexpr (Int8)
+    asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(Sum), "i"(Left), "i"(Right));
+  else
+    asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(Sum), "i"(Left), "i"(Right));
 }
 
 #else
@@ -81,15 +91,21 @@ template <int Tile>
 void store_tile(float* to, int64_t stride) {
   for (auto& row : tile_registers[Tile]) std::memcpy(to, row, sizeof(row)), to += stride;
 }
-template <int Sum, int Left, int Right>
+template <bool Int8, int Sum, int Left, int Right>
 void add_product() {
-  const auto pairs = [](const float* row) { return reinterpret_cast<const Bf16*>(row); };
+  using Byte = int8_t __attribute__((may_alias));
+  using Whole = uint32_t __attribute__((may_alias));
   for (int r = 0; r < kTile; ++r)
-    for (int k = 0; k < kTile; ++k) {
-      const Bf16 *left = pairs(&tile_registers[Left][r][k]), *row = pairs(tile_registers[Right][k]);
-      for (int c = 0; c < kTile; ++c)
-        tile_registers[Sum][r][c] += left[0] * row[2 * c] + left[1] * row[2 * c + 1];
-    }
+    for (int k = 0; k < kTile; ++k)
+      for (int c = 0; c < kTile; ++c) {
+        const float *left = &tile_registers[Left][r][k], *right = &tile_registers[Right][k][c];
+        float& sum = tile_registers[Sum][r][c];
+        if constexpr (Int8) {
+          for (int i = 0; i < 4; ++i) (Whole&)sum += ((Byte*)left)[i] * ((Byte*)right)[i];
+        } else {
+          sum += ((Bf16*)left)[0] * ((Bf16*)right)[0] + ((Bf16*)left)[1] * ((Bf16*)right)[1];
+        }
+      }
 }
 
 #endif
@@ -97,7 +113,8 @@ void add_product() {
 // to[rows][columns] = left[rows][depth] * right[depth][columns], and with `add` what it held.
 // `right` and `to` have one stride. The sizes are whole tiles, and the columns an even number of
 // them. meanwhile(word) is called for each tile of depth.
-struct TileProduct {
+template <bool Int8>
+struct TileProductOf {
   const float *left, *right;
   float* to;
   int64_t rows, depth, columns, left_stride, stride;
@@ -126,12 +143,12 @@ struct TileProduct {
     for (int64_t k = 0; k < depth; k += kTile) {
       load_tile<4>(from_left + k, left_stride);
       load_tile<6>(from_right + k * stride, stride);
-      add_product<0, 4, 6>();
+      add_product<Int8, 0, 4, 6>();
       load_tile<7>(from_right + k * stride + kTile, stride);
-      add_product<1, 4, 7>();
+      add_product<Int8, 1, 4, 7>();
       if (HasLower) {
         load_tile<5>(from_left + kTile * left_stride + k, left_stride);
-        add_product<2, 5, 6>(), add_product<3, 5, 7>();
+        add_product<Int8, 2, 5, 6>(), add_product<Int8, 3, 5, 7>();
       }
       meanwhile(k);
     }
@@ -144,5 +161,6 @@ struct TileProduct {
     add ? load_tile<Tile>(from, stride) : clear_tile<Tile>();
   }
 };
+using TileProduct = TileProductOf<false>;
 
 }  // namespace

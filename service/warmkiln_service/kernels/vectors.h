@@ -76,6 +76,11 @@ ALWAYS_INLINE Vec power_of_two(Vec x) {
 
 ALWAYS_INLINE Vec silu(Vec x) { return x / (1.f + power_of_two(smaller(splat(100), x * -kLog2E))); }
 
+ALWAYS_INLINE Vec gelu_by_tanh(Vec x) {
+  const Vec twice = 1.59576912f * (x + .044715f * x * x * x);
+  return x / (1.f + power_of_two(smaller(splat(100), twice * -kLog2E)));
+}
+
 // With Abramowitz and Stegun's formula 7.1.26 for the error function, good to 2e-7.
 ALWAYS_INLINE Vec gelu(Vec x) {
   constexpr float kTerms[] = {1.061405429f, -1.453152027f, 1.421413741f, -.284496736f, .254829592f};

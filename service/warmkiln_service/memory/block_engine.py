@@ -46,6 +46,8 @@ class BlockPlacement:
         places, names = placed.placement.places, set[str]()
         away = {n: s for b, at in places.items() if at == DISK for n, s in b.movable.items()}
         streamed = {}
+        for path in specs.unread:
+            names.update(InnerWeights(placed.weights, path).outer_names)
         for path in specs.by_path:
             names.update(own := InnerWeights(placed.weights, path).outer_names)
             if movable := {name: away[name] for name in own if name in away}:

@@ -31,11 +31,19 @@ def layers_digest(block: nn.Module) -> str:
     files = tuple(sorted(set(map(inspect.getfile, classes))))
     described = {name: str(tuple(each.shape)) for name, each in named_tensors(block).items()}
     for path, layer in layers.items():
-        plain = ((name, each) for name, each in vars(layer).items() if isinstance(each, _PLAIN))
+        plain = {name: each for name, each in vars(layer).items() if isinstance(each, _PLAIN)}
+        plain.pop("layer_idx", None)  # a language model's layers need it only to generate text
         # Some blocks hold their own number, and never read it.
-        settings = sorted((n, repr(each)) for n, each in plain if path or _is_read(n, files))
+        settings = sorted((n, repr(v)) for n, v in plain.items() if path or _is_read(n, files))
+        settings += _read_from(vars(layer).get("config"), files)
         described[f"{path}/"] = repr([type(layer), type(processors[path]), settings])
     return key_digest(described)
+
+
+def _read_from(config: Any, files: tuple[str, ...]) -> list[tuple[str, str]]:
+    """The layers of transformers hold their model's config."""
+    held = sorted(vars(config).items()) if hasattr(config, "to_dict") else []
+    return [(n, repr(each)) for n, each in held if n != "dtype" and _is_read(n, files)]
 
 
 @functools.cache

@@ -1,6 +1,6 @@
 """Layers whose weights stay packed, and are widened for each call, in eager or inside a plan."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -14,8 +14,10 @@ from warmkiln_service.models.quantized.formats import FORMATS, LEVELS, widened
 
 VALUES, SCALES = "packed", "packed_scales"
 BLOCK_SCALES, LEVEL_TABLE = "packed_block_scales", "packed_levels"
-FP8_SCALES = "packed_fp8_scales"  # by this name, a graph shows which layers to multiply in fp8
+# By these names, a graph shows which layers can be multiplied in fp8 or in int8.
+FP8_SCALES, INT8_SCALES = "packed_fp8_scales", "packed_int8_scales"
 _VALUES_AT_ONCE = 1 << 19
+_FEW_TOKENS = 64
 
 
 class Packing(NamedTuple):
@@ -51,21 +53,26 @@ class PackedLinear(PackedLayer, nn.Linear):
             return F.linear(input, self.widened(), self.bias)
         # The product is the same, and most calls have fewer tokens than the weight has rows.
         tokens = turned(input, self.packing.group)
-        return F.linear(tokens, self._matrix(), self.bias)
+        if torch.compiler.is_compiling() or not getattr(self, VALUES).is_cpu:
+            return F.linear(tokens, self._as_stored().to(self.weight.dtype), self.bias)
+        if tokens.shape[:-1].numel() <= _FEW_TOKENS:  # then writing the matrix would be most of it
+            output = torch.cat([F.linear(tokens, each) for _, each in self._pieces()], -1)
+            return output if self.bias is None else output + self.bias
+        matrix = self.weight.new_empty(self.shape)
+        for rows, piece in self._pieces():
+            matrix[rows] = piece
+        return F.linear(tokens, matrix, self.bias)
 
-    def _matrix(self) -> Tensor:
+    def _pieces(self) -> Iterator[tuple[slice, Tensor]]:
         """As stored, at the working type.
 
         A compiler fuses the steps of widening. Without one, a CPU takes them a few rows at a
         time, so that what lies between them stays in its cache.
         """
-        if torch.compiler.is_compiling() or not getattr(self, VALUES).is_cpu:
-            return self._as_stored().to(self.weight.dtype)
-        matrix, step = self.weight.new_empty(self.shape), max(1, _VALUES_AT_ONCE // self.shape[1])
-        for start in range(0, len(matrix), step):
+        step = max(1, _VALUES_AT_ONCE // self.shape[1])
+        for start in range(0, self.shape[0], step):
             rows = slice(start, start + step)
-            matrix[rows] = self._as_stored(itemgetter(rows))
-        return matrix
+            yield rows, self._as_stored(itemgetter(rows)).to(self.weight.dtype)
 
 
 class PackedConv2d(PackedLayer, nn.Conv2d):

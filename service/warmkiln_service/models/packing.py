@@ -1,17 +1,19 @@
-"""Gives a module packed layers: those that its file has packed, and those that fp8 is asked for."""
+"""Gives a module packed layers: those that its file has packed, and those to be rounded."""
 
-import functools
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
-from warmkiln_service.models.fp8 import FP8, in_fp8, row_scales, suits_fp8
+from warmkiln_service.models.fp8 import FP8
 from warmkiln_service.models.gguf_types import GGUF_TYPES
+from warmkiln_service.models.int8 import can_multiply
 from warmkiln_service.models.mapped import Packed, Stored
 from warmkiln_service.models.packed_layers import (
     BLOCK_SCALES,
     FP8_SCALES,
+    INT8_SCALES,
     LEVEL_TABLE,
     PACKED_CLASSES,
     SCALES,
@@ -22,8 +24,9 @@ from warmkiln_service.models.packed_layers import (
 from warmkiln_service.models.packed_tensors import is_packed
 from warmkiln_service.models.precision import named_tensors
 from warmkiln_service.models.quantized.formats import type_name
+from warmkiln_service.models.rounded_layers import is_rounded, rounded_to_fp8, rounded_to_int8
 from warmkiln_service.models.weights import Weights
-from warmkiln_service.recipe import Precision
+from warmkiln_service.recipe import Precision, Quantization
 
 
 def packed_in_file(weights: Weights, precision: Precision) -> set[str]:
@@ -33,8 +36,15 @@ def packed_in_file(weights: Weights, precision: Precision) -> set[str]:
     return names and names | {n for n, each in sources if each.size < weights.size_of(n, precision)}
 
 
-def packed(weights: Weights, kept: Collection[str], for_fp8: bool) -> Weights:
-    """The tensors named in `kept` stay as their sources have them. Nothing is read."""
+def in_bf16(weights: Weights) -> set[str]:
+    return {name for name, each in weights.sources.items() if each.dtype == torch.bfloat16}
+
+
+def packed(weights: Weights, kept: Collection[str], method: Quantization | None = None) -> Weights:
+    """The tensors named in `kept` stay as their sources have them. Nothing is read.
+
+    `method` is fp8 or int8_dynamic, if layers are to be rounded for that.
+    """
     module, packings, sources = weights.meta_module, {}, dict(weights.sources)
     names = {id(each): name for name, each in named_tensors(module).items()}
     unrounded: dict[str, Stored] = {}
@@ -48,11 +58,15 @@ def packed(weights: Weights, kept: Collection[str], for_fp8: bool) -> Weights:
     for path, layer in ((p, each) for p, each in layers.items() if type(each) in PACKED_CLASSES):
         source, scales = weights.sources[name := names[id(layer.weight)]], SCALES
         held = source.packed or Packed(type_name(source.dtype), source)
-        if for_fp8 and suits_fp8(path, layer) and not held.full_precision:
+        is_asked = method and is_rounded(path, layer) and not held.full_precision
+        if is_asked and method == "fp8":
             unrounded |= {} if held.kind == type_name(FP8) else {path: source}
             held, scales = _for_fp8(source, held), FP8_SCALES
+        elif is_asked and not _is_rotated_int8(held, layer):
+            unrounded[path], held = source, rounded_to_int8(source)
         elif name not in kept or id(layer.weight) in unsuited or not _has_rows(held, source):
             continue
+        scales = INT8_SCALES if _is_rotated_int8(held, layer) else scales
         packings[path] = _packing_of(held, scales)
         sources[f"{path}.weight"] = Stored.of(torch.empty(source.shape[0], 0))
         own = zip(
@@ -84,9 +98,10 @@ def _for_fp8(source: Stored, held: Packed) -> Packed:
     return rounded_to_fp8(source)
 
 
-def rounded_to_fp8(source: Stored) -> Packed:
-    """When it is read, so that the wide weight is never kept."""
-    rows = torch.Size([source.shape[0], 1])
-    scales = functools.cache(lambda: row_scales(source.read()))
-    values = Stored(source.shape, FP8, lambda: in_fp8(source.read(), scales()))
-    return Packed(type_name(FP8), values, Stored(rows, torch.float32, scales))
+def _is_rotated_int8(held: Packed, layer: nn.Module) -> bool:
+    """And neither its file nor its size says that it must be widened."""
+    if held.kind != type_name(torch.int8) or not (held.group and held.scales):
+        return False
+    return (
+        type(layer) is nn.Linear and not held.full_precision and can_multiply(*layer.weight.shape)
+    )

@@ -29,7 +29,7 @@ class Weights:
         device: torch.device = CPU,
         unrounded: Mapping[str, Stored] | None = None,
     ) -> None:
-        """`sources` are for a meta module. `unrounded` has, by path, what became fp8 here."""
+        """`sources` are for a meta module. `unrounded` has, by path, what was rounded here."""
         self.meta_module = meta_module
         self.sources = sources or {n: Stored.of(t) for n, t in named_tensors(meta_module).items()}
         self.device = device

@@ -1,4 +1,4 @@
-"""Finds a denoiser's kinds of block, and how they are called, from dry runs of its pipeline.
+"""Finds a component's kinds of block, and how they are called, from dry runs of its pipeline.
 
 The runs differ in size, batch and prompt. A side of a tensor that differs between them is free.
 """
@@ -28,6 +28,7 @@ from warmkiln_service.models.architecture import layers_digest
 from warmkiln_service.models.module_copies import filled
 from warmkiln_service.models.precision import named_tensors
 from warmkiln_service.pipeline.calls import Call
+from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.dry_modules import (
     SkippingArithmetic,
     dry_module,
@@ -49,12 +50,12 @@ class NoBlockPlansError(FailedPreconditionError):
     pass
 
 
-def find_blocks(model: Model, precision: Precision) -> BlockSpecs:
+def find_blocks(model: Model, component: Component, precision: Precision) -> BlockSpecs:
     try:
-        recorder = _CallLog(model, precision)
+        recorder = _CallLog(model, component, precision)
         for request_shape, prompt in _probes(model):
             recorder.run += 1
-            dry_run(request_shape, recorder.denoise, prompt)
+            dry_run(request_shape, component, recorder.compute, prompt)
     except Exception as error:  # a model's code may fail in any way without its weights
         cause = f"{type(error).__name__}: {gist(error)}"
         raise NoBlockPlansError(f"its blocks cannot be traced ({cause})") from error
@@ -64,7 +65,9 @@ def find_blocks(model: Model, precision: Precision) -> BlockSpecs:
         problem = f"{len(seen)} plans, and {MAX_PLANS} is the limit"
         raise NoBlockPlansError(f"its blocks need {problem if seen else 'a plan for each size'}")
     planned = (_spec(architecture, form, each) for (architecture, form), each in seen.items())
-    return BlockSpecs(tuple(planned), frozenset(recorder.writing))
+    # Another task may call a denoiser's other blocks.
+    unread = recorder.uncalled if component.stage == "text" else ()
+    return BlockSpecs(tuple(planned), frozenset(recorder.writing), frozenset(unread))
 
 
 def why_not_stepwise(model: Model) -> str:
@@ -74,13 +77,13 @@ def why_not_stepwise(model: Model) -> str:
     request_shape, prompt = next(_probes(model))
     try:
         module = dry_module(model.held[model.family.denoiser.part], "fp32")
-        dry_run(request_shape, partial(_denoise, module, "fp32"), prompt)
+        dry_run(request_shape, model.family.denoiser, partial(_compute, module, "fp32"), prompt)
     except Exception as error:  # noqa: BLE001 - it is the answer
         return f"{type(error).__name__}: {gist(error)}"
     return ""
 
 
-def _denoise(module: nn.Module, precision: Precision, call: Call, inputs: Tensors) -> Tensors:
+def _compute(module: nn.Module, precision: Precision, call: Call, inputs: Tensors) -> Tensors:
     with SkippingArithmetic():
         return call.component.run_eager(
             module, precision, tree_map_only(Tensor, Tensor.cpu, inputs)
@@ -114,17 +117,17 @@ class _Seen:
 
 
 class _CallLog:
-    def __init__(self, model: Model, precision: Precision) -> None:
-        denoiser = model.family.denoiser
+    def __init__(self, model: Model, component: Component, precision: Precision) -> None:
         self.run = 0
         self.seen: defaultdict[tuple[str, Form], _Seen] = defaultdict(_Seen)
         self.writing: set[Form] = set()
-        self._part = model.held[denoiser.part]
+        self._part = model.held[component.part]
         self._module = dry_module(self._part, precision)
-        self.denoise = partial(_denoise, self._module, precision)
+        self.compute = partial(_compute, self._module, precision)
         self._outcomes: dict[Hashable, tuple[Any, Any]] = {}
         self._on_meta_device: dict[str, nn.Module] = {}  # one block of each architecture
-        for path in _outermost(self._module, denoiser.blocks):
+        self.uncalled = set(paths := _outermost(self._module, component.blocks))
+        for path in paths:
             own, dry = self._part.value.get_submodule(path), self._module.get_submodule(path)
             if (architecture := layers_digest(own)) not in self._on_meta_device:
                 weights = {name: on_meta(each) for name, each in named_tensors(dry).items()}
@@ -132,6 +135,7 @@ class _CallLog:
             dry.forward = partial(self._block, path, architecture)
 
     def _block(self, path: str, architecture: str, *arguments: object, **keywords: object) -> Any:
+        self.uncalled.discard(path)
         given = arguments, dict(sorted(keywords.items()))
         form, tensors = flatten(given)
         sizes = tuple(each.shape for each in tensors)

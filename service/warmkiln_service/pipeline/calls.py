@@ -31,6 +31,9 @@ class Call:
     model: Model  # two may share a part, and only one has the request's LoRAs
     signature: Signature = field(default_factory=dict, compare=False)  # a shape trace fills it in
 
+    def __str__(self) -> str:
+        return f"the {self.component.name} of {self.model.name}"
+
     def placed_at(self, precision: Precision) -> PlacedModule:
         return self.model.placed_module(self.part, self.component, precision)
 

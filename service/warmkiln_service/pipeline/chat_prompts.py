@@ -1,14 +1,13 @@
 """Prompts that a language model reads, inside a template. Their pipelines encode them."""
 
 import functools
-import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from warmkiln_service.pipeline.language_calls import reading_only
 from warmkiln_service.pipeline.prompts import SharedTokenizer
-from warmkiln_service.pipeline.proxies import proxy_module
 
 _REMEMBERED_PROMPTS = 64
 _MOST_TOKENS = 2048  # of a prompt that is not cut
@@ -19,8 +18,9 @@ _PIECE = 64  # a length that is free is rounded up to a multiple of this in an e
 class ChatPrompt:
     # From the pipeline: how many of a prompt's own tokens it reads. None if it cuts nothing.
     room: Callable[[Any], int] | None
-    padded_to: int = 0  # if the denoiser always gets so many
+    padded_to: int = 0  # if the denoiser always gets so many. Otherwise padding is thrown away.
     finish: Callable[[Any], Any] = lambda encoded: encoded  # once for each prompt
+    last_state: Callable[[Any], int] = lambda pipeline: -1  # the last hidden state that it reads
 
 
 class ChatPromptReader:
@@ -80,7 +80,8 @@ def encode_on_device(
     def encode(**keywords: Any) -> Any:
         def work(encoder: Any) -> Any:
             beside = object.__new__(kind)
-            vars(beside).update(own, text_encoder=encoder and _with_further_arguments(encoder))
+            read = prompt.last_state(pipeline), bool(prompt.padded_to)
+            vars(beside).update(own, text_encoder=encoder and reading_only(encoder, *read))
             return prompt.finish(beside.encode_prompt(**keywords))
 
         if keywords.get("prompt_embeds") is not None:
@@ -90,19 +91,3 @@ def encode_on_device(
         return remembered((kind, repr(keywords)), lambda: with_encoder(work))
 
     return encode
-
-
-def _with_further_arguments(encoder: Any) -> Any:
-    taken = inspect.signature(type(encoder).forward).parameters
-
-    def forward(*arguments: Any, **keywords: Any) -> Any:
-        if "logits_to_keep" in taken:  # nothing reads them, and they are a tenth of the work
-            keywords.setdefault("logits_to_keep", 1)
-        # Qwen-Image Edit's pipelines leave these out, and transformers 5 then takes a picture
-        # for one line of text, and not for the rows and columns that the model was trained on.
-        if "mm_token_type_ids" in taken and keywords.get("image_grid_thw") is not None:
-            is_picture = keywords["input_ids"] == encoder.config.image_token_id
-            keywords.setdefault("mm_token_type_ids", is_picture.long())
-        return encoder(*arguments, **keywords)
-
-    return proxy_module(encoder, encoder.device, forward=forward)

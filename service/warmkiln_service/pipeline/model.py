@@ -81,7 +81,8 @@ class Model:
         )
         self.recognition: Recognition | None = None  # if it came with no configs
         self.file = ""  # its anchored name, if it is in model_dir
-        self.probed: dict[Precision, Any] = {}  # its blocks, which every planner asks for
+        # Each component's blocks, which every planner asks for.
+        self.probed: dict[tuple[str, Precision], Any] = {}
         self.timesteps = functools.lru_cache(_REMEMBERED_SCHEDULES)(self._timesteps)
 
     @functools.cached_property

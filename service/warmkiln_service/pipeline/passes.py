@@ -18,6 +18,7 @@ from warmkiln_service.pipeline import image_prompts, schedulers
 from warmkiln_service.pipeline.calls import ProxySet
 from warmkiln_service.pipeline.chat_prompts import encode_on_device
 from warmkiln_service.pipeline.components import Component
+from warmkiln_service.pipeline.components.language_models import LANGUAGE_MODEL
 from warmkiln_service.pipeline.families.base import Task
 from warmkiln_service.pipeline.hooks import Hooks, PassName, Progress
 from warmkiln_service.pipeline.job import Job, Pass
@@ -184,9 +185,14 @@ class _PassRunner:
     def _give_language_model(self, pipeline: Any) -> None:
         hooks, encoder, own = self.hooks, self.model.held["text_encoder"], vars(pipeline)
         own["text_encoder"] = proxy_module(encoder.value, hooks.device)
-        with_encoder = functools.partial(hooks.with_module, encoder, "text")
         prompt = self.model.family.chat
         assert prompt
+
+        def with_encoder(work: Callable[[Any], Any]) -> Any:
+            return LANGUAGE_MODEL.reply(
+                self._run(LANGUAGE_MODEL, encoder, LANGUAGE_MODEL.gather(work))
+            )
+
         own["encode_prompt"] = encode_on_device(pipeline, prompt, with_encoder, hooks.remembered)
 
     def texts(self) -> tuple[str, str | None]:

@@ -11,7 +11,7 @@ from warmkiln_service.config.models import TEXT_ENCODERS
 from warmkiln_service.memory.limits import MemoryLimits
 from warmkiln_service.memory.placed_modules import PlacedModules, Role
 from warmkiln_service.models.casting import narrow_names
-from warmkiln_service.models.packing import packed, packed_in_file
+from warmkiln_service.models.packing import in_bf16, packed, packed_in_file
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.families import FAMILIES
 from warmkiln_service.pipeline.families.base import Family
@@ -67,14 +67,28 @@ def with_packed_layers(
         if not (weights := part.weights):
             continue
         component, kept = family.main_component(name), set[str]()
-        if name in stored or (_is_large(family, name, part) and component not in rule.widened):
+        stays_packed = name in stored or (
+            _is_large(family, name, part) and component not in rule.widened
+        )
+        if stays_packed:
             kept = packed_in_file(weights, precision_of(part, family, component, rule))
             kept |= narrow_names(weights) if name in stored else set()
-        for_fp8 = component in components and component in rule.in_fp8 and not family.eager_reason
-        if kept or for_fp8:
-            weights = packed(weights, kept, for_fp8)
+            kept |= in_bf16(weights) if _stays_in_bf16(part, family, component, rule) else set()
+        has_engines = component in components and not family.eager_reason
+        method = rule.rounded.get(component) if has_engines else None
+        if method == "int8_dynamic" and not stays_packed:
+            method = None  # its engine rounds the weights that it gains by
+        if kept or method:
+            weights = packed(weights, kept, method)
             changed[name] = replace(part, value=weights.meta_module, weights=weights)
     return changed
+
+
+def _stays_in_bf16(part: Part, family: Family, component: str, rule: PrecisionRule) -> bool:
+    """On a CPU that will compute in fp32. A generic model's code may read any layer's weight."""
+    is_on_a_cpu = part.weights is not None and part.weights.device.type == "cpu"
+    is_wide = precision_of(part, family, component, rule.unmeasured) == "fp32"
+    return is_on_a_cpu and is_wide and not family.is_generic
 
 
 def _is_large(family: Family, name: str, part: Part) -> bool:

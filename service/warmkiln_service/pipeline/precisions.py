@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from warmkiln_service.pipeline.families.base import Family
-from warmkiln_service.recipe import Precision
+from warmkiln_service.recipe import Precision, Quantization
 
 _T5_TYPES = "t5", "mt5", "umt5"
 
@@ -19,7 +19,7 @@ class PrecisionRule:
     on_engines: tuple[Precision, ...] = ("fp32",)
     compiled: Collection[str] = ()
     widened: Collection[str] = ()  # components whose engines take no packed weights
-    in_fp8: Collection[str] = ()  # those that are multiplied so
+    rounded: Mapping[str, Quantization] = field(default_factory=dict)  # to fp8 or to rotated int8
     # On a CPU, `auto` is fp32, and an engine is bf16 only once that has been timed as faster.
     measures: bool = False
 

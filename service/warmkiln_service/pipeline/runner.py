@@ -21,6 +21,7 @@ class EngineRunner:
     placed: PlacedModule
     engine: Allocation[Runner]
     working: int  # bytes, beside the weights
+    subject: str
     factors: Allocation[Factors] | None = None  # for block plans that take them
 
     def __call__(self, inputs: Tensors) -> Tensors:
@@ -32,7 +33,7 @@ class EngineRunner:
             )
             with held as factors:
                 outputs = run(inputs, factors)
-            self.memory.note(run.report, f"the denoiser of {self.placed.label.model}")
+            self.memory.note(run.report, self.subject)
             return outputs
 
 
@@ -52,7 +53,7 @@ class ComponentRunner:
         self.fallback_reason = ""  # why it did not run as it was meant to
         self._call, self._memory, self._tile = call, memory, tile_for(call)
         self._engine = engine
-        self._subject = f"the {call.component.name} of {call.model.name}"
+        self._subject = str(call)
         self._how = "layer by layer" + (" and in tiles, which may show seams" if self._tile else "")
 
     @property

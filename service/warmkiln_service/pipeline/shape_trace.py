@@ -21,6 +21,7 @@ from warmkiln_service.models.weights import CPU
 from warmkiln_service.pipeline import generic_run, passes, schedulers
 from warmkiln_service.pipeline.calls import Call, Compute
 from warmkiln_service.pipeline.clock import Stage
+from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.dry_modules import SkippingArithmetic, dry_module
 from warmkiln_service.pipeline.hooks import Hooks
 from warmkiln_service.pipeline.image_prompts import ImagePrompt
@@ -31,8 +32,8 @@ _PRIOR_STEPS = 2  # the fewest that Kandinsky's can do
 _CACHING_STEPS = 2  # a first step may fill a cache that the others read
 
 
-class _DenoisedError(Exception):
-    """A generic pipeline has come to its VAE, and has shown all that a dry run is for."""
+class _SeenEnoughError(Exception):
+    """A pipeline has shown all that a dry run is for."""
 
 
 def trace_shapes(request_shape: RequestShape) -> list[Call]:
@@ -55,18 +56,23 @@ def trace_shapes(request_shape: RequestShape) -> list[Call]:
     return list(calls.values())
 
 
-def dry_run(request_shape: RequestShape, denoise: Compute, prompt: str) -> None:
-    """`denoise` gets the denoiser's calls."""
+def dry_run(request_shape: RequestShape, watched: Component, watch: Compute, prompt: str) -> None:
+    """`watch` gets the calls of that component."""
 
     def compute(call: Call, inputs: Tensors) -> Tensors:
-        return (denoise if call.component.name == "denoiser" else _blank)(call, inputs)
+        if watched.stage == "text" and call.component.stage == "denoise":
+            raise _SeenEnoughError
+        return (watch if call.component.name == watched.name else _blank)(call, inputs)
 
-    with suppress(_DenoisedError):
+    with suppress(_SeenEnoughError):
         _perform(replace(_shortest_job(request_shape, _CACHING_STEPS), prompt=prompt), compute)
 
 
 def _blank(call: Call, inputs: Tensors) -> Tensors:
-    return call.component.blank(call.part.value.config, inputs)
+    if call.component.blank:
+        return call.component.blank(call.part.value.config, inputs)
+    with SkippingArithmetic():
+        return call.component.run_eager(dry_module(call.part, "fp32"), "fp32", inputs)
 
 
 def _perform(job: Job, compute: Compute) -> None:
@@ -79,7 +85,7 @@ def _perform(job: Job, compute: Compute) -> None:
 
     def with_module(part: Part, stage: Stage, work: Callable[[nn.Module], Any]) -> Any:
         if stage == "decode":
-            raise _DenoisedError
+            raise _SeenEnoughError
         with SkippingArithmetic():
             return work(dry(part))
 

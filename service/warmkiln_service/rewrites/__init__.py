@@ -21,9 +21,12 @@ from warmkiln_service.rewrites.graph import Graph
 from warmkiln_service.rewrites.group_norm import GROUP_NORM
 from warmkiln_service.rewrites.guidance_prefix import GUIDANCE_PREFIX
 from warmkiln_service.rewrites.int8 import INT8
+from warmkiln_service.rewrites.int8_neighbours import INT8_NEIGHBOURS
+from warmkiln_service.rewrites.int8_weights import INT8_WEIGHTS
 from warmkiln_service.rewrites.linear import LINEAR
 from warmkiln_service.rewrites.one_frame import ONE_FRAME
 from warmkiln_service.rewrites.prompt_projections import PROMPT_PROJECTIONS
+from warmkiln_service.rewrites.strassen import STRASSEN
 from warmkiln_service.rewrites.tidy import tidy
 from warmkiln_service.rewrites.upsampler import UPSAMPLER
 from warmkiln_service.rewrites.winograd import WINOGRAD
@@ -34,6 +37,7 @@ REWRITES = (
     PROMPT_PROJECTIONS,
     ONE_FRAME,
     INT8,
+    INT8_WEIGHTS,
     FP8,
     GPU_WIDENING,
     UPSAMPLER,
@@ -41,6 +45,7 @@ REWRITES = (
     WINOGRAD,
     CHANNELS_LAST,
     FEW_PIXELS,
+    STRASSEN,
     LINEAR,
     ATTENTION,
     GPU_ATTENTION,
@@ -50,6 +55,7 @@ REWRITES = (
     GPU_GROUP_NORM,
     GPU_ROTARY,
     FUSED_NEIGHBOURS,
+    INT8_NEIGHBOURS,
 )
 EXACT = tuple(dict.fromkeys(rewrite.name for rewrite in REWRITES if not rewrite.methods))
 LAYOUTS = MappingProxyType(

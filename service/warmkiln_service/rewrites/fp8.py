@@ -36,19 +36,12 @@ def finished(product: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor
     return (product if bias is None else product + bias).to(dtype)
 
 
-def _packed_in(graph: Graph, node: Node) -> dict[str, Node]:
-    """The parameters that a weight is widened from."""
-    if source := graph.sources.get(node):
-        return {source.name.rpartition(".")[2]: node}
-    return {k: v for each in node.all_input_nodes for k, v in _packed_in(graph, each).items()}
-
-
 def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
     multiply = on_a_gpu if context.recipe.target == "gpu" else on_a_cpu
     rounded = dict[Node, tuple[Node, Node]]()  # attention's three layers read the same tokens
     for node in graph.calls(aten.linear.default):
         tokens, weight, bias = arguments(node).values()
-        if FP8_SCALES not in (held := _packed_in(graph, weight)):
+        if FP8_SCALES not in (held := graph.weights_behind(weight)):
             continue
         if tokens not in rounded:
             scales = graph.call(row_scales, tokens)

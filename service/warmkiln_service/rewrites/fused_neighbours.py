@@ -20,6 +20,7 @@ from warmkiln_service.rewrites.graph import (
     to_channels_last,
     value,
 )
+from warmkiln_service.rewrites.modulation import with_gated_residual
 
 
 def _with_norm(graph: Graph, node: Node) -> Node | None:
@@ -77,6 +78,7 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
         (kernels.LINEAR, _with_norm),
         (aten.mul.Tensor, _with_gate),
         (aten.add.Tensor, _with_residual),
+        (aten.add.Tensor, with_gated_residual),
     )
     for target, fuse in fusions:
         for node in graph.calls(target):

@@ -7,6 +7,7 @@ from torch.fx import Node
 from warmkiln_service import kernels
 from warmkiln_service.rewrites.base import Context, Rewrite
 from warmkiln_service.rewrites.graph import Graph, arguments, aten, only_call, shape
+from warmkiln_service.rewrites.graph import value as value_of
 
 
 def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
@@ -16,7 +17,8 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
         if not (query and key and value and query["tokens"] is key["tokens"] is value["tokens"]):
             continue
         biases = [each["bias"] for each in (query, key, value)]
-        if biases.count(None) not in (0, 3):
+        types = {value_of(each["weight"]).dtype for each in (query, key, value)}
+        if biases.count(None) not in (0, 3) or len(types) > 1:
             continue
         bias = None if None in biases else graph.call(aten.cat.default, biases)
         together = query | {"second": key["weight"], "third": value["weight"], "bias": bias}

@@ -78,6 +78,12 @@ class Graph:
             TensorSource("weight", source.name, layout) for layout in ("", LAST_FRAME)
         )
 
+    def weights_behind(self, node: Node) -> dict[str, Node]:
+        """The parameters that a packed weight is widened from, by the last parts of their names."""
+        if source := self.sources.get(node):
+            return {source.name.rpartition(".")[2]: node} if source.kind == "weight" else {}
+        return {k: v for each in node.all_input_nodes for k, v in self.weights_behind(each).items()}
+
     def inputs(self, names: Sequence[str]) -> list[Node]:
         wanted = [TensorSource("input", name) for name in names]
         return [node for node, source in self.sources.items() if source in wanted]

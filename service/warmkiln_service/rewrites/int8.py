@@ -1,123 +1,150 @@
-"""Linear layers and 1×1 convolutions in int8, through torchao. Lossy, so only when asked for."""
+"""Linear layers multiplied in rotated int8. Lossy, so only when asked for, or if a file is made so.
 
-from collections.abc import Callable, Iterator, Mapping
+A large module has its int8 layers packed already. Any other's weights are rounded as a layout.
+"""
+
+import math
+from collections.abc import Iterator
 from functools import partial
-from types import MappingProxyType
-from typing import Any
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
-from torch.overrides import TorchFunctionMode
 
-from warmkiln_service.recipe import INT4_GROUP, INT8_METHODS, Quantization
+from warmkiln_service import kernels
+from warmkiln_service.kernels.int8.rounding import Norm
+from warmkiln_service.models.int8 import can_multiply, group_for, in_int8, rounded_weight
+from warmkiln_service.models.packed_layers import INT8_SCALES, VALUES
+from warmkiln_service.models.quantized.convrot import turned
+from warmkiln_service.models.rounded_layers import stays_wide
 from warmkiln_service.rewrites.base import Context, Rewrite
-from warmkiln_service.rewrites.graph import Graph, arguments, aten, value
+from warmkiln_service.rewrites.graph import Graph, arguments, aten, shape, value
 from warmkiln_service.rewrites.linear import Sample
-from warmkiln_service.rewrites.tuning import Candidates, Tuner
+from warmkiln_service.rewrites.tuning import PYTORCH, Candidates, Tuner, noise
 
-_VALUES, _SCALES = "int8_values", "int8_scales"
-_FEWEST_CHANNELS = 16  # narrower layers are a model's very first and last, and cost nothing
-
-
-def quantize_rows(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """Symmetric, with a scale for each row."""
-    from torchao.quantization import MappingType, choose_qparams_affine, quantize_affine
-
-    rows = matrix.flatten(1).float()
-    block = 1, rows.shape[1]
-    scales, zeros = choose_qparams_affine(rows, MappingType.SYMMETRIC, block, torch.int8, -127, 127)
-    return quantize_affine(rows, block, scales, zeros, torch.int8, -127, 127), scales.flatten()
+_METHOD = "int8_dynamic"
+_CODES, _SCALES = "rotated_int8_values", "rotated_int8_scales"
+_LAYOUTS = {
+    _CODES: lambda weight: rounded_weight(weight)[0],
+    _SCALES: lambda weight: rounded_weight(weight)[1],
+}
+_SPARE_ROWS = 16  # CUDA's product takes no fewer than 17 rows
 
 
-def int8_weights(tokens: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-    output = F.linear(tokens, weight.to(tokens.dtype)) * scales.to(tokens.dtype)
-    return output if bias is None else output + bias
+class _Layer(NamedTuple):
+    tokens: Node  # as they are before they are turned
+    group: int
+    packed: tuple[Node, Node] | None  # its codes and their scales
 
 
-def int8_dynamic(tokens: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-    from torchao.kernel import int_scaled_matmul
-
-    rows, row_scales = quantize_rows(tokens.reshape(-1, tokens.shape[-1]))
-    products = int_scaled_matmul(rows, weight.T, row_scales[:, None]) * scales
-    output: Tensor = products.to(tokens.dtype).reshape(*tokens.shape[:-1], -1)
-    return output if bias is None else output + bias
+def rounded_by_operators(tokens: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    codes, scales = in_int8(turned(tokens, group).float())
+    return F.pad(codes.reshape(-1, codes.shape[-1]), (0, 0, 0, _SPARE_ROWS)), scales
 
 
-METHODS: Mapping[Quantization, Callable[..., Tensor]] = MappingProxyType(
-    {"int8_weights": int8_weights, "int8_dynamic": int8_dynamic}
-)
+def product_by_operators(
+    rounded: tuple[Tensor, Tensor],
+    weight: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """On a GPU's integer tensor cores. The compiler fuses all after the product with its reader."""
+    codes, token_scales = rounded
+    sums = torch._int_mm(codes, weight.T)[: token_scales.numel()]
+    output = sums.view(*token_scales.shape[:-1], -1) * (token_scales * scales.flatten())
+    return (output if bias is None else output + bias).to(dtype)
 
 
-def _values(weight: Tensor) -> Tensor:
-    return quantize_rows(weight)[0]
+def _layer_of(graph: Graph, context: Context, node: Node) -> _Layer | None:
+    tokens, weight, _ = arguments(node).values()
+    if INT8_SCALES in (held := graph.weights_behind(weight)):
+        product = tokens.args[0]  # `turned` splits the channels into groups, and joins them again
+        groups, matrix = product.args
+        return _Layer(groups.args[0], shape(matrix)[0], (held[VALUES], held[INT8_SCALES]))
+    if context.recipe.packed_int8 or not graph.is_stored_weight(weight):
+        return None
+    if stays_wide(graph.sources[weight].name) or not can_multiply(*shape(weight)):
+        return None
+    return _Layer(tokens, group_for(shape(weight)[1]), None)
 
 
-def _scales(weight: Tensor) -> Tensor:
-    return quantize_rows(weight)[1]
+def _on_kernels(tuner: Tuner, sample: Sample, layer: _Layer) -> Candidates:
+    tokens, weight, bias, residual = sample.operands()
+    codes, scales = in_int8(weight)
+
+    def in_integers() -> Tensor:
+        plain = None, None, Norm.NONE, 0.0, layer.group
+        rounded = tuner.run_kernel(kernels.ROUNDED_TOKENS, tokens, *plain)
+        rest = bias, None, residual, sample.dtype == torch.bfloat16
+        return tuner.run_kernel(kernels.INT8_LINEAR, rounded, codes, scales, *rest)
+
+    def widened() -> Tensor:
+        return F.linear(turned(tokens, layer.group), (codes * scales).to(sample.dtype), bias)
+
+    # The earlier wins a tie: a packed weight is rounded already, and another need not be.
+    if layer.packed:
+        return {_METHOD: in_integers, PYTORCH: widened}
+    return {**sample.candidates(tuner), _METHOD: in_integers}
 
 
-def _is_faster(tuner: Tuner, sample: Sample, method: Quantization) -> bool:
-    def candidates() -> Candidates:
-        tokens, weight, bias, residual = sample.operands()
-        quantized = partial(METHODS[method], tokens, *quantize_rows(weight), bias)
-        return {**sample.candidates(tuner), method: lambda: quantized().add_(residual)}
+def _by_operators(device: torch.device, sample: Sample, layer: _Layer) -> Candidates:
+    """The rounding and the scales are left out, as the compiler fuses them with other work."""
+    tokens = noise(sample.tokens + _SPARE_ROWS, sample.inputs, dtype=sample.dtype).to(device)
+    weight = noise(sample.outputs, sample.inputs, dtype=sample.dtype).to(device)
+    token_codes, codes = in_int8(tokens)[0], in_int8(weight)[0]
+    matrix = noise(layer.group, layer.group, dtype=sample.dtype).to(device)
 
-    return tuner.fastest(f"{method} {sample}", candidates) == method
+    def turn() -> Tensor:
+        return tokens.view(-1, layer.group) @ matrix
+
+    def widened() -> Tensor:
+        return F.linear(turn().view(tokens.shape), codes.to(sample.dtype))
+
+    def in_integers() -> Tensor:
+        turn()
+        return torch._int_mm(token_codes, codes.T)
+
+    if layer.packed:
+        return {_METHOD: in_integers, PYTORCH: widened}
+    return {PYTORCH: partial(F.linear, tokens, weight), _METHOD: in_integers}
+
+
+def _is_faster(context: Context, node: Node, layer: _Layer, has_kernels: bool) -> bool:
+    sample = Sample.of(node)
+    if context.recipe.target == "gpu":  # a part of the work would leave most of it idle
+        sample = Sample(math.prod(shape(node)[:-1]), sample.inputs, shape(node)[-1], sample.dtype)
+    if has_kernels:
+        candidates = partial(_on_kernels, context.tuner, sample, layer)
+    else:
+        candidates = partial(_by_operators, context.device, sample, layer)
+    return context.tuner.fastest(f"{_METHOD} {sample}", candidates) == _METHOD
 
 
 def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
-    method, every = context.recipe.quantization, context.recipe.quantize_layers == "all"
+    recipe, rounded = context.recipe, dict[object, Node]()  # several layers may read one input
     for node in graph.calls(aten.linear.default):
-        tokens, weight, bias = arguments(node).values()
-        if not (method and graph.is_stored_weight(weight) and _is_wide(value(weight))):
+        if not (layer := _layer_of(graph, context, node)):
             continue
-        if every or _is_faster(context.tuner, Sample.of(node), method):
-            values = graph.laid_out(weight, _VALUES, _values)
-            scales = graph.laid_out(weight, _SCALES, _scales)
-            yield node, graph.call(METHODS[method], tokens, values, scales, bias)
-
-
-def _is_wide(weight: Tensor) -> bool:
-    return min(weight.shape[:2]) >= _FEWEST_CHANNELS
-
-
-class RoundedToInt8(TorchFunctionMode):
-    """Eager PyTorch with the same rounding, on this thread only: it shows what error to expect."""
-
-    def __init__(self, method: Quantization) -> None:
-        super().__init__()
-        self._method = method
-
-    def __torch_function__(
-        self, function: Any, types: object, given: Any = (), keywords: Any = None
-    ) -> Any:
-        is_pointwise = function is F.conv2d and given[1].shape[2:] == (1, 1)
-        if (function is F.linear or is_pointwise) and _is_wide(given[1]):
-            tokens, weight, *rest = given
-            if self._method == "int8_dynamic":
-                tokens = _rounded(tokens, 1 if is_pointwise else -1)
-            narrow = _in_int4(weight) if self._method == "int4_weights" else _rounded(weight, 1)
-            given = tokens, narrow, *rest
-        return function(*given, **keywords or {})
-
-
-def _rounded(tensor: Tensor, channels: int, largest: int = 127) -> Tensor:
-    steps = tensor.float().abs().amax(channels, keepdim=True).clamp(min=1e-30) / largest
-    return ((tensor / steps).round() * steps).to(tensor.dtype)
-
-
-def _in_int4(weight: Tensor) -> Tensor:
-    if weight.shape[1] % INT4_GROUP:
-        return weight
-    return _rounded(weight.unflatten(1, (-1, INT4_GROUP)), 2, 7).flatten(1, 2)
+        has_kernels = recipe.target == "cpu" and recipe.precision != "fp16"
+        has_kernels &= context.suits_kernels(node)
+        if recipe.quantize_layers != "all" and not _is_faster(context, node, layer, has_kernels):
+            continue
+        _, weight, bias = arguments(node).values()
+        held = layer.packed or [graph.laid_out(weight, *each) for each in _LAYOUTS.items()]
+        key, dtype = (layer.tokens, layer.group), value(node).dtype
+        if not has_kernels:
+            rounded[key] = rounded.get(key) or graph.call(rounded_by_operators, *key)
+            yield node, graph.call(product_by_operators, rounded[key], *held, bias, dtype)
+            continue
+        plain = layer.tokens, None, None, Norm.NONE.value, 0.0, layer.group
+        rounded[key] = rounded.get(key) or graph.call(kernels.ROUNDED_TOKENS, *plain)
+        rest = bias, None, None, dtype == torch.bfloat16
+        yield node, graph.call(kernels.INT8_LINEAR, rounded[key], *held, *rest)
 
 
 INT8 = Rewrite(
-    "int8",
-    _find,
-    {_VALUES: _values, _SCALES: _scales},
-    for_profiles=True,
-    methods=(*INT8_METHODS, "int4_weights"),
+    "int8", _find, _LAYOUTS, targets=("cpu", "gpu"), for_profiles=True, methods=("int8_dynamic",)
 )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -27,6 +27,7 @@ class Sample:
     inputs: int
     outputs: int
     dtype: torch.dtype
+    widens: bool = False  # its weight is in bf16, and its tokens are in fp32
 
     @staticmethod
     def of(node: Node) -> "Sample":
@@ -37,7 +38,9 @@ class Sample:
         return Sample(min(math.prod(shape(node)[:-1]), most), inputs, outputs, value(node).dtype)
 
     def __str__(self) -> str:
-        return f"{self.tokens} tokens, {self.inputs} to {self.outputs}"
+        return (
+            f"{self.tokens} tokens, {self.inputs} to {self.outputs}" + ", from bf16" * self.widens
+        )
 
     def operands(self) -> list[torch.Tensor]:
         """Tokens, a weight, a bias, and a residual: most layers have such a neighbour to fuse."""
@@ -50,18 +53,32 @@ class Sample:
 
     def candidates(self, tuner: Tuner) -> Candidates:
         tokens, weight, bias, residual = self.operands()
+        weight = weight.bfloat16() if self.widens else weight
         rest = None, None, bias, None, None, residual, 0.0, False
         run = partial(tuner.run_kernel, kernels.LINEAR, tokens, weight, *rest)
         words = self.inputs * self.dtype.itemsize // 4
         distinct = list(_DEPTHS)[: 1 if words <= min(_DEPTHS.values()) else None]
         ours = {name: partial(run, _DEPTHS[name]) for name in distinct if self.suits_kernel()}
-        return {**ours, PYTORCH: lambda: F.linear(tokens, weight, bias).add_(residual)}
+
+        def in_pytorch() -> torch.Tensor:
+            return F.linear(tokens, weight.to(self.dtype), bias).add_(residual)
+
+        return {**ours, PYTORCH: in_pytorch}
+
+
+def held_in_bf16(graph: Graph, weight: Node) -> Node | None:
+    """The packed tensor, if this only widens it to fp32."""
+    if weight.target != aten.to.dtype or value(weight).dtype != torch.float32:
+        return None
+    held = weight.all_input_nodes[0]
+    return held if graph.is_stored_weight(held) and value(held).dtype == torch.bfloat16 else None
 
 
 def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
     for node in graph.calls(aten.linear.default):
         tokens, weight, bias = arguments(node).values()
-        sample = Sample.of(node)
+        narrow = held_in_bf16(graph, weight)
+        sample = replace(Sample.of(node), widens=bool(narrow))
         if not (sample.suits_kernel() and context.suits_kernels(node)) or shape(weight)[0] % LINE:
             continue
         chosen = context.tuner.fastest(
@@ -69,7 +86,7 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
         )
         if chosen != PYTORCH:
             rest = None, None, bias, None, None, None, 0.0, False, _DEPTHS[chosen]
-            yield node, graph.call(kernels.LINEAR, tokens, weight, *rest)
+            yield node, graph.call(kernels.LINEAR, tokens, narrow or weight, *rest)
 
 
 LINEAR = Rewrite("linear", _find, uses_kernels=True, for_profiles=True)

@@ -1,6 +1,6 @@
 """One request's run of diffusers' own pipelines, with the heavy calls sent to the device thread."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -32,7 +32,6 @@ from warmkiln_service.pipeline.working_memory import whole_pipeline_bytes
 from warmkiln_service.scheduling.batching import DenoiserStep, NamedRunner, denoiser_step
 from warmkiln_service.scheduling.run_ahead import FiniteChecks
 from warmkiln_service.scheduling.scheduler import RequestState, StepScheduler
-from warmkiln_service.serving.merged_sets import name_of
 
 T = TypeVar("T")
 _WIDEST_LATENTS = 1.3  # the deviation of a finished picture's
@@ -49,7 +48,7 @@ class SharedResources:
 
 @dataclass(frozen=True)
 class TunedModule:
-    """A module that is no component, such as a language model, with a request's LoRAs."""
+    """A module that is no component, such as a generic model's encoder, with a request's LoRAs."""
 
     placed: PlacedModule  # with those that are merged
     factors: Allocation[Factors] | None
@@ -98,7 +97,8 @@ class Run:
     ) -> list[Picture]:
         job, model = self.job, self.job.model
         checker = model.held.get("safety_checker")
-        reader = model.hash, *map(self._how_it_runs, model.uncompiled_modules)
+        # A runner's name has its precision, its packing and its LoRAs.
+        reader = model.hash, *(r.name for c, r in runners.items() if c.component.stage == "text")
         hooks = Hooks(
             lambda call, inputs: self._compute(call, runners[call], inputs),
             model.device,
@@ -112,11 +112,6 @@ class Run:
             return [picture for each in outputs for picture in pictures_in(each)]
         self.state.clock.enter("text")
         return passes.perform(job, hooks)
-
-    def _how_it_runs(self, placed: PlacedModule) -> Hashable:
-        """All but its model's hash that decides what a module, such as a language model, gives."""
-        packings = tuple(placed.weights.packings.items()) if placed.weights else ()
-        return placed.precision, packings, name_of(self.job.patches.get(placed.part, ()))
 
     def previews(self, progress: Progress) -> list[Pixels]:
         if progress.latents is None:
@@ -150,14 +145,15 @@ class Run:
             step = denoiser_step(call, runner, uploaded) if runner.batch_key else None
             return self.submit(component.stage, partial(runner.run, uploaded), step)
 
-        if component.stage == "text":
+        may_skip = component.stage == "denoise" and component.blocks and not runner.is_one_graph
+        if component.stage == "text" and component.is_plain:
             outputs = self.shared.embeddings.get(runner.name, inputs, partial(launch, inputs))
-        elif self.job.step_cache_threshold and component.blocks and not runner.is_one_graph:
+        elif self.job.step_cache_threshold and may_skip:
             rows = call.shape.batch_size * (2 if call.shape.guided else 1)
             outputs = self.step_cache.call(launch, inputs, 1 if model.family.is_generic else rows)
         else:
             outputs = launch(inputs)
-        self._checks.add(outputs["output"], f"the {component.name} of {model.name}")
+        self._checks.add(outputs["output"], str(call))
         if component.name == "vae_decoder":  # all that follows needs the pixels
             self.state.clock.enter("queue")
             self._checks.finish()

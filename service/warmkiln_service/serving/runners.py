@@ -115,7 +115,8 @@ class Runners:
             working = spec.working_bytes * images // spec.call.shape.batch_size
             if not allocation:
                 return None
-            return EngineRunner(run.memory, with_loras(bound), allocation, working, factors)
+            placed, subject = with_loras(bound), str(spec.call)
+            return EngineRunner(run.memory, placed, allocation, working, subject, factors)
 
         use, engine = replace(use, loras=loras), on(use, spec.call.shape.batch_size)
         if (

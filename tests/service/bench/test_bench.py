@@ -1,18 +1,28 @@
 """The benchmark's rounds and report. test_demo_and_bench.py runs the real contenders."""
 
+import importlib
 import io
+import itertools
 import sys
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 from PIL import Image
 
+from tests.support.makers_names import as_its_makers_save_it
+from tests.support.pictures import EQUAL_DB, psnr
+from tests.support.transformer_zoo import request_for
 from warmkiln import FailedPreconditionError
 from warmkiln_service.bench import matmul, report, run, timing
 from warmkiln_service.bench.contenders import Peer, Servers
-from warmkiln_service.bench.peers import RUNTIMES
+from warmkiln_service.bench.peers import RUNTIMES, Setup, sd_cpp, turn
+from warmkiln_service.bench.peers.drawing import draw
+from warmkiln_service.bench.peers.residence import Residence
 from warmkiln_service.bench.trial import Drawn, Measurement, Trial
 
 TRIAL = Trial("demo", "", 8, 8, 1, 3.0, 1)
@@ -120,3 +130,65 @@ def test_a_gpu_draws_many_prompts_while_its_driver_is_read(monkeypatch, device):
     assert (len(prompts) > 1, figures) == (
         (False, {}) if device == "cpu" else (True, {"peak_device_bytes": 5, "busy_share": 0.8})
     )
+
+
+def test_a_transformer_has_lossy_peers_which_only_lossy_rows_meet(tmp_path):
+    benchmark = run.Benchmark("demo", tmp_path, None, 1, 3, ["miss"], None, lambda *_: None)
+    servers, trial = (
+        Servers("demo", tmp_path, "", tmp_path, "cpu"),
+        replace(TRIAL, is_transformer=True),
+    )
+    labels = [each.label() for each in benchmark._field(servers, tmp_path, ["fp32"], trial)]
+    peers = {row["name"]: row["lossy"] for row in labels if not row["name"].startswith("warmkiln")}
+    assert peers == dict.fromkeys(["diffusers eager", "torch.compile", "OpenVINO"], False) | {
+        "OpenVINO, int8 weights": True,
+        "stable-diffusion.cpp, Q8_0": True,
+    }
+    rows = [row | {"seconds_per_image": 1 if row["lossy"] else 2} for row in labels]
+    rows[-1]["seconds_per_image"] = 0.5
+    assert rows[-1]["name"] == "warmkiln inductor + int8_dynamic"
+    assert [report.speed({"rows": rows}, rows[at]) for at in (1, -1)] == [1, 2]
+
+
+@pytest.mark.parametrize("module", ["eager", pytest.param("openvino", marks=pytest.mark.slow)])
+def test_a_peer_that_does_not_fit_loads_in_turn_and_draws_the_same(
+    transformer_zoo, tmp_path, monkeypatch, module
+):
+    request, held = request_for("klein", steps=2), []
+    source = transformer_zoo.settings("klein")["models"]["klein"]
+    trial = Trial(source, str(tmp_path), 64, 64, 2, 1.0, 1, "cpu", True, family="flux2-klein")
+    widened = Residence.widened
+
+    @contextmanager
+    def counted(residence, module):
+        held.append(module)
+        assert len(held) == 1
+        with widened(residence, module):
+            yield
+        held.remove(module)
+
+    monkeypatch.setattr(Residence, "widened", counted)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=1, available=1))
+    setup = Setup(replace(trial, seed=request["seed"]), "fp32", tmp_path)
+    pipeline = turn._pipeline(module, setup)
+    importlib.import_module(f"warmkiln_service.bench.peers.{module}").accelerate(pipeline, setup)
+    for _ in range(2):
+        image = draw(pipeline, setup.trial, request["prompt"], 2)
+        assert psnr(image, transformer_zoo.draw(**request)) >= EQUAL_DB + 10
+    assert setup.residence.loading_seconds > 0
+
+
+def test_loading_is_left_out_of_the_time(monkeypatch):
+    monkeypatch.setattr(
+        timing, "time", SimpleNamespace(perf_counter=itertools.count(step=10).__next__)
+    )
+    _, figures = timing.time_images(lambda prompt: Drawn(b"", 1, 4), TRIAL)
+    assert figures == {"seconds": 6, "unencoded_seconds": 5}
+
+
+def test_the_file_for_sd_cpp_is_as_kleins_makers_save_it(transformer_zoo):
+    transformer = transformer_zoo.pipeline("klein").transformer
+    expected = as_its_makers_save_it("klein", transformer.state_dict())
+    found = dict(sd_cpp._by_makers_names(transformer))
+    assert found.keys() == expected.keys()
+    assert all(torch.equal(each, expected[name]) for name, each in found.items())

@@ -15,7 +15,8 @@ from warmkiln_service.rewrites import REWRITES, enabled
 SOURCE = Path(warmkiln_service.__file__).parent
 PLANS = {
     "cpu": ("inductor", Recipe()),
-    "int8": ("inductor", Recipe(quantization="int8_weights")),
+    "int8": ("inductor", Recipe(quantization="int8_dynamic")),
+    "int8 weights": ("inductor", Recipe(quantization="int8_weights")),
     "gpu": ("inductor", Recipe("fp16", target="gpu")),
     "blocks": ("inductor", Recipe("bf16", quantization="fp8", target="gpu", for_profile=True)),
     "onnx": ("onnx", Recipe(target="onnx")),
@@ -84,16 +85,17 @@ def test_comments_docstrings_and_blank_lines_rebuild_nothing(rebuilt_by):
 @pytest.mark.parametrize(
     ("file", "plans"),
     [
-        ("rewrites/linear.py", {"cpu", "int8"}),
+        ("rewrites/linear.py", {"cpu", "int8", "int8 weights"}),
         ("rewrites/int8.py", {"int8"}),
+        ("rewrites/int8_weights.py", {"int8 weights"}),
         ("rewrites/gpu/group_norm.py", {"gpu"}),
         ("rewrites/fp8.py", {"blocks"}),
         ("rewrites/tidy.py", set(PLANS)),
         ("backends/tensorrt/builder.py", {"tensorrt"}),
-        ("backends/inductor/compiler.py", {"cpu", "int8", "gpu", "blocks"}),
+        ("backends/inductor/compiler.py", {"cpu", "int8", "int8 weights", "gpu", "blocks"}),
         ("backends/onnx/export.py", {"onnx", "openvino", "onnxruntime", "tensorrt"}),
         ("backends/blocks/forms.py", {"blocks"}),
-        ("kernels/vectors.h", {"cpu", "int8"}),
+        ("kernels/vectors.h", {"cpu", "int8", "int8 weights"}),
         ("pipeline/components/unets.py", set(PLANS)),
         ("serving/generation.py", set()),
     ],

@@ -13,8 +13,8 @@ from tests.support.servers import inference_server
 from tests.support.transformer_zoo import request_for
 from warmkiln import FailedPreconditionError, InvalidArgumentError
 from warmkiln_service.backends.inductor import InductorBackend
-from warmkiln_service.models.fp8 import suits_fp8
 from warmkiln_service.models.packing import packed
+from warmkiln_service.models.rounded_layers import is_rounded
 from warmkiln_service.models.weights import Weights
 from warmkiln_service.recipe import Recipe
 
@@ -42,7 +42,7 @@ def test_a_layer_equals_its_twin(target, monkeypatch):
     def run(layers, given):
         return {"output": layers["blocks"][0]["to_q"](given["x"])}
 
-    weights = packed(Weights(module), (), for_fp8=True)
+    weights = packed(Weights(module), (), "fp8")
     recipe = Recipe(quantization="fp8", target=target)
     graph = Rewritten(weights.meta_module, run, inputs, recipe, weights=weights)
     expected = run(fp8_twin.rounded(copy.deepcopy(module), "to_q"), inputs)["output"]
@@ -85,7 +85,7 @@ def test_only_attention_and_feed_forward_layers_are_rounded(transformer_zoo, mod
     layers = transformer_zoo.pipeline(model).transformer.named_modules()
     linear = {path: each for path, each in layers if isinstance(each, torch.nn.Linear)}
     heavy = re.compile(r"\.\d+\.(attn2?|attention|ff|ff_context|feed_forward|\w+_mlp|proj_out)\b")
-    chosen = {path for path, each in linear.items() if suits_fp8(path, each)}
+    chosen = {path for path, each in linear.items() if is_rounded(path, each)}
     assert chosen == set(filter(heavy.search, linear)) != set()
 
 

@@ -84,7 +84,7 @@ def test_changing_any_one_field_is_a_miss_that_names_it(crowded_cache, data, tex
         (Recipe(target="other"), ["rewrites"]),
         (Recipe("bf16"), ["precision"]),
         (Recipe("fp16"), ["precision", "rewrites"]),
-        (Recipe(quantization="int8_weights"), ["quantization", "rewrites", "torchao_version"]),
+        (Recipe(quantization="int8_weights"), ["quantization", "rewrites"]),
     ],
 )
 def test_each_choice_of_the_operators_is_in_the_key(demo, recipe, fields):

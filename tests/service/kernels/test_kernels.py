@@ -140,6 +140,27 @@ def test_linear(native, tokens, inputs, outputs, kind, extras, depth, count):
 
 
 @given(
+    tokens=st.integers(1, 300),
+    inputs=st.sampled_from([16, 336, 1296]),
+    outputs=st.sampled_from([16, 112]),
+    kind=st.sampled_from(["one", "three", "gated"]),
+    lanes=st.sampled_from([4, 8, 16]),
+)
+@settings(max_examples=30)
+def test_weights_in_bf16_give_the_same_bits_as_in_fp32(
+    libraries, tokens, inputs, outputs, kind, lanes
+):
+    gated, layers = kind == "gated", 3 if kind == "three" else 1
+    given, *weights = randoms((tokens, inputs), *[(outputs * (1 + gated), inputs)] * layers)
+
+    def result(dtype):
+        held = [each.bfloat16().to(dtype) for each in weights] + [None] * (3 - layers)
+        return libraries[f"{lanes} lanes"].run(LINEAR, given, *held, *[None] * 4, 0.0, gated, 640)
+
+    assert torch.equal(result(torch.bfloat16), result(torch.float32))
+
+
+@given(
     sizes=st.tuples(st.integers(1, 2), st.integers(1, 300), st.integers(1, 450)),
     heads=st.integers(1, 3),
     size=st.sampled_from([1, 7, 40, 64, 160]),

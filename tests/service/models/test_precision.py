@@ -17,7 +17,8 @@ from tests.support.servers import inference_server
 from tests.support.zoo import Zoo
 from warmkiln import Client
 from warmkiln_service.engines.keys import spec_for
-from warmkiln_service.engines.verification import RoundedToTf32, example_inputs
+from warmkiln_service.engines.rounding import RoundedToTf32
+from warmkiln_service.engines.verification import example_inputs
 from warmkiln_service.models.precision import DTYPES, named_tensors
 from warmkiln_service.models.sources import DEMO_FOLDER
 from warmkiln_service.pipeline.job import RequestShape

@@ -87,7 +87,8 @@ def test_a_denoiser_stays_small_in_eager_and_on_plans(
         assert psnr(*expected[form]) < SAME_DB
         assert psnr(expected[form][0], unquantised) < SAME_DB or "int8" in form
     for backend, ran in {"eager": ("eager", "merged"), "auto": ("fake", "factors")}.items():
-        with block_replica(models=models, backend=backend) as kiln:
+        # With the tokens left wide, every format gives just what its weights mean.
+        with block_replica(models=models, backend=backend, disable_rewrites=["int8"]) as kiln:
             for form in forms:
                 kiln.compile([(64, 64)], model=form)
                 for options, image in zip(({}, LORA), expected[form], strict=True):

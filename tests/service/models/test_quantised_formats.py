@@ -57,11 +57,11 @@ def without(tensors, ending):
     return {name: each for name, each in tensors.items() if not name.endswith(ending)}
 
 
-def packed_block(layer, source, for_fp8=False):
+def packed_block(layer, source, method=None):
     """The layer's weights, in a module where it is `blocks.0.a`."""
     module = nn.ModuleDict({"blocks": nn.ModuleList([nn.ModuleDict({"a": layer})])})
     sources = {"blocks.0.a.weight": source}
-    return packed(Weights(module.requires_grad_(False), sources), sources, for_fp8)
+    return packed(Weights(module.requires_grad_(False), sources), sources, method)
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -177,7 +177,7 @@ def test_a_layer_marked_for_full_precision_is_not_multiplied_in_fp8(form, is_mar
     stored, meant = quantised(form, full_precision_matrix_mult=is_marked)
     saved = {name: each.read() for name, each in pieces("a.weight", read(stored)["a.weight"])}
     source = through_a_file(saved, tmp_path / "converted")["a.weight"]
-    weights = packed_block(nn.Linear(512, 160, bias=False), source, for_fp8=True)
+    weights = packed_block(nn.Linear(512, 160, bias=False), source, "fp8")
     (packing,) = weights.packings.values()
     assert (packing.full_precision, packing.scales == FP8_SCALES) == (is_marked, not is_marked)
     tensors = {name: weights.stored(name, "fp32") for name in weights.sources}

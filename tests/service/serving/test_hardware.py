@@ -95,7 +95,14 @@ def test_modules_run_within_the_quota_unless_threads_is_set(tmp_path, monkeypatc
         ({"components": "denoser"}, "components has 'denoser'; did you mean 'denoiser'"),
         ({"disable_rewrites": "winogard"}, "did you mean 'winograd'"),
         ({"quantize": "unet=int8_weights"}, "quantize has 'unet'"),
-        ({"quantize": "text_encoder=int8_weights"}, "add it to components"),
+        (
+            {"quantize": "text_encoder=int8_weights", "components": "denoiser"},
+            "add it to components",
+        ),
+        (
+            {"quantize": "denoiser=int8_dynamic", "disable_rewrites": "int8"},
+            "leave one of them out",
+        ),
         ({"quantize": "denoiser=int8_weights", "backend": "eager"}, "quantize needs engines"),
     ],
 )

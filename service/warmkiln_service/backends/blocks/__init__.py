@@ -1,6 +1,6 @@
 """Block plans: one for each kind of a transformer's repeated blocks, with free token counts.
 
-A denoiser's plan is then a bundle of ordinary plans, whose files start with their names.
+A component's plan is then a bundle of ordinary plans, whose files start with their names.
 """
 
 import tempfile
@@ -100,11 +100,12 @@ class BlockSpec:
 
 @dataclass(frozen=True)
 class BlockSpecs:
-    """All of one denoiser's."""
+    """All of one component's."""
 
     planned: tuple[BlockSpec, ...]
     # Outlines of the calls that write to their arguments, to fill a cache. They stay in eager.
     writing: frozenset[Form] = frozenset()
+    unread: frozenset[str] = frozenset()  # the paths of blocks that never run, and are not loaded
 
     @cached_property
     def factored(self) -> "BlockSpecs":
@@ -121,6 +122,7 @@ class BlockSpecs:
             "blocks": ",".join(sorted({type(each.block).__name__ for each in self.planned})),
             "architecture": key_digest({each.architecture: "" for each in self.planned}),
             "inputs": key_digest({each.inputs: "" for each in self.planned}),
+            **({"unread_blocks": str(len(self.unread))} if self.unread else {}),
         }
 
 

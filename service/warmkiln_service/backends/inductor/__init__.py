@@ -4,7 +4,7 @@ import platform
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -23,10 +23,10 @@ from warmkiln_service.backends.inductor.options import InductorOptions
 from warmkiln_service.backends.inductor.runtime import LIBRARY_FILE, PlanLibrary
 from warmkiln_service.backends.interface import Interface
 from warmkiln_service.models.weights import Weights
-from warmkiln_service.recipe import INT8_METHODS, Recipe
+from warmkiln_service.recipe import Recipe
 from warmkiln_service.rewrites.gpu.widening import generation_of
 
-_FIRST_WITH_FP8 = 8, 9
+_FIRST_WITH_INT8, _FIRST_WITH_FP8 = (7, 5), (8, 9)
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,15 @@ class InductorBackend:
     def __init__(self, device: torch.device, options: InductorOptions | None = None) -> None:
         self.options = options or InductorOptions()
         self._on_gpu = device.type != "cpu"
-        self.capabilities = BackendCapabilities(
-            starts_cold=self._on_gpu, frees_sizes=True, unpacks=True
-        )
         self._device = device
         self._recorders: dict[int, Recorder] = {}
+
+    @cached_property
+    def capabilities(self) -> BackendCapabilities:
+        has_int8 = not self._on_gpu or generation_of(self._device) >= _FIRST_WITH_INT8
+        return BackendCapabilities(
+            starts_cold=self._on_gpu, frees_sizes=True, unpacks=True, multiplies_int8=has_int8
+        )
 
     def availability(self) -> Availability:
         if sys.platform != "linux" or toolchain.target() is None:
@@ -62,10 +66,18 @@ class InductorBackend:
         )
 
     def adapt(self, recipe: Recipe, component: str) -> Recipe:
-        on_cpu = () if self._on_gpu else INT8_METHODS
-        if recipe.quantization != "fp8":
-            refuse_quantization(self.name, recipe, torchao=on_cpu)
-        elif self._on_gpu and generation_of(self._device) < _FIRST_WITH_FP8:
+        if recipe.quantization == "int8_dynamic" and not self.capabilities.multiplies_int8:
+            raise FailedPreconditionError(
+                f"quantize has int8_dynamic, which {self._device} cannot multiply: that takes a "
+                "CPU, or an NVIDIA GPU from Turing on. Leave it out"
+            )
+        if recipe.quantization not in ("fp8", "int8_dynamic"):
+            refuse_quantization(self.name, recipe, () if self._on_gpu else ("int8_weights",))
+        elif (
+            recipe.quantization == "fp8"
+            and self._on_gpu
+            and generation_of(self._device) < _FIRST_WITH_FP8
+        ):
             raise FailedPreconditionError(
                 f"quantize has fp8, which {self._device} cannot multiply: that takes an NVIDIA GPU "
                 f'from Ada on. To save memory alone, set storage = "{component}=fp8"'

@@ -19,6 +19,8 @@ from warmkiln_service.backends.inductor.native import NativeKernels, declaration
 from warmkiln_service.backends.inductor.options import InductorOptions
 from warmkiln_service.backends.inductor.runtime import LIBRARY_FILE
 from warmkiln_service.kernels import KERNELS
+from warmkiln_service.recipe import Recipe
+from warmkiln_service.rewrites import strassen
 from warmkiln_service.rewrites.gpu import flash_libraries
 from warmkiln_service.rewrites.tuning import GpuTuner, Tuner
 
@@ -44,7 +46,7 @@ def compile_plan(
     print("exporting", flush=True)
     if device.type == "cpu":
         with ThreadPoolExecutor(1) as meanwhile:
-            flags = toolchain.kernel_flags(build_spec.recipe.precision)
+            flags = _kernel_flags(build_spec.recipe)
             kernels = meanwhile.submit(toolchain.compile_kernels, scratch, *flags)
             graph = traced(build_spec)
         tuner, own = Tuner(NativeKernels(kernels.result())), _cpu_settings()
@@ -70,6 +72,13 @@ def compile_plan(
     shutil.move(str(library), folder / LIBRARY_FILE)
     exported.interface.write(folder)
     exported.choices.write(folder)
+
+
+def _kernel_flags(recipe: Recipe) -> list[str]:
+    """A kernel takes seconds to compile, so those that this plan cannot use are left out."""
+    flags = toolchain.kernel_flags(recipe.precision)
+    flags += [toolchain.STRASSEN] if strassen.may_apply(recipe) else []
+    return flags + (toolchain.int8_flags() if recipe.quantization == "int8_dynamic" else [])
 
 
 def _prepare_gpu(device: torch.device, scratch: Path) -> None:

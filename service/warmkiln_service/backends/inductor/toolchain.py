@@ -4,6 +4,7 @@ import os
 import platform
 import shutil
 import subprocess
+from collections.abc import Collection
 from pathlib import Path
 from types import MappingProxyType
 
@@ -19,17 +20,29 @@ BF16, TILES = "-DWARMKILN_BF16", "-DWARMKILN_TILES"
 BF16_INSTRUCTIONS = MappingProxyType(
     {"avx512_bf16": ("-mavx512bf16",), "amx_bf16": (TILES, "-mamx-tile", "-mamx-bf16")}
 )
+STRASSEN = "-DWARMKILN_STRASSEN"
+INT8, VNNI, INT8_TILES = "-DWARMKILN_INT8", "-DWARMKILN_VNNI", "-DWARMKILN_INT8_TILES"
+# The best comes first. Each has the level whose vectors it works on.
+INT8_INSTRUCTIONS = MappingProxyType(
+    {
+        "amx_int8": ("x86-64-v4", (INT8_TILES, "-mamx-tile", "-mamx-int8")),
+        "avx512_vnni": ("x86-64-v4", (VNNI, "-mavx512vnni")),
+        "avx_vnni": ("x86-64-v3", (VNNI, "-mavxvnni")),
+    }
+)
 _UNLOADABLE = Path(__file__).with_name("unloadable.cpp")
 
 # Named levels, never `native`: a plan must run on every CPU that has its key.
 _X86_LEVELS = {"AVX512": "x86-64-v4", "AVX2": "x86-64-v3"}
 _BASELINES = {"x86_64": "x86-64", "aarch64": "armv8-a"}
-# Inductor turns these on by itself where it finds them.
+# Inductor, or the kernels, use these where they find them.
 _EXTENSIONS = (
+    "avx_vnni",
     "avx512_vnni",
     "avx512_bf16",
     "amx_tile",
     "amx_bf16",
+    "amx_int8",
     "amx_fp16",
     "bf16",
     "sve",
@@ -70,10 +83,25 @@ def kernel_flags(precision: Precision) -> list[str]:
     return [BF16, *(flag for name in usable for flag in BF16_INSTRUCTIONS.get(name, ()))]
 
 
-def compile_kernels(folder: Path, *flags: str) -> Path:
-    """A static library, so that a plan stays one file, and a shared one to call them directly."""
+def int8_flags() -> list[str]:
+    """They add the int8 kernels to a library."""
+    usable = (
+        flags
+        for name, (level, flags) in INT8_INSTRUCTIONS.items()
+        if name in extensions() and level == target()
+    )
+    return [INT8, *next(usable, ())]
+
+
+def compile_kernels(folder: Path, *flags: str, only: Collection[str] = ()) -> Path:
+    """A static library, so that a plan stays one file, and a shared one to call them directly.
+
+    `only` names the source files, if not all are wanted.
+    """
     (folder / "winograd_forms.h").write_text(cpp_header(BF16 in flags))
-    sources = *sorted(Path(kernels.__file__).parent.glob("*.cpp")), _UNLOADABLE
+    pattern = "**/*.cpp" if INT8 in flags else "*.cpp"
+    found = sorted(Path(kernels.__file__).parent.glob(pattern))
+    sources = *(each for each in found if each.name in only or not only), _UNLOADABLE
     # One translation unit: their common headers are then compiled once.
     whole, shared = folder / "kernels.cpp", folder / "kernels.so"
     if shared.exists():  # for an earlier block of the same build

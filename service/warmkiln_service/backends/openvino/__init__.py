@@ -93,7 +93,7 @@ class OpenVinoBackend:
         return Availability(missing("onnx", *graph.EXPORTER))
 
     def adapt(self, recipe: Recipe, component: str) -> Recipe:
-        refuse_quantization(self.name, recipe, nncf=("int8_weights", "int4_weights"))
+        refuse_quantization(self.name, recipe, ("int8_weights", "int4_weights"), "nncf")
         asked = self.options.cache_blob
         baked = bool(recipe.quantization) or (self._kind != "CPU" if asked is None else asked)
         return replace(recipe, target="onnx", fp32_graph=True, baked=baked, quantize_layers="all")

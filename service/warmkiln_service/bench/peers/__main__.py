@@ -10,5 +10,5 @@ from warmkiln_service.bench.trial import Trial
 
 if __name__ == "__main__":
     task = json.load(sys.stdin)
-    setup = Setup(Trial(**task["trial"]), task["precision"], Path(task["folder"]))
+    setup = Setup(Trial(**task["trial"]), task["precision"], Path(task["folder"]), task["is_lossy"])
     print("\n" + json.dumps(take_turn(task["module"], setup, task["first_start"])))

@@ -87,7 +87,7 @@ Converter = Callable[[Flat, tuple[Tensor, ...]], Callable[[list[Any]], Any]]
 
 
 def replace_modules(pipeline: Any, convert: Converter) -> None:
-    """`convert` sees the UNet's and the decoder's first call, and returns a NumPy function."""
+    """`convert` sees any UNet's and the decoder's first call, and returns a NumPy function."""
 
     def replacement(component: Component) -> nn.Module:
         module, converted = getattr(pipeline, component.part), None
@@ -102,4 +102,5 @@ def replace_modules(pipeline: Any, convert: Converter) -> None:
         return proxy_module(module, torch.device("cpu"), **{component.method: call})
 
     for component in (UNET_DENOISER, VAE_DECODER):
-        setattr(pipeline, component.part, replacement(component))
+        if component.part in pipeline.components:
+            setattr(pipeline, component.part, replacement(component))

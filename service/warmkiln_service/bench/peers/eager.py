@@ -9,6 +9,7 @@ import torch
 from warmkiln_service.bench.peers import Setup
 from warmkiln_service.bench.peers.drawing import draw, place
 from warmkiln_service.bench.trial import WARM_UP_PROMPT, WARM_UP_STEPS, Trial
+from warmkiln_service.pipeline.components.autoencoders import pixels_per_latent
 from warmkiln_service.scheduling.run_ahead import Marker
 
 _LAYOUTS_FILE = "layouts.json"
@@ -50,7 +51,13 @@ def _fastest_calls(pipeline: Any, trial: Trial, modules: dict[str, Any]) -> dict
 
     hooks = [module.register_forward_pre_hook(start) for module in modules.values()]
     hooks += [module.register_forward_hook(stop) for module in modules.values()]
-    draw(pipeline, trial, WARM_UP_PROMPT, WARM_UP_STEPS + 1)
+    if not trial.is_transformer:
+        draw(pipeline, trial, WARM_UP_PROMPT, WARM_UP_STEPS + 1)
+    elif modules:  # only its decoder is compared, and its steps may take minutes
+        vae, scale = pipeline.vae, pixels_per_latent(pipeline.vae.config)
+        size = 1, vae.config.latent_channels, trial.height // scale, trial.width // scale
+        with torch.no_grad():
+            vae.decode(torch.randn(size).to(vae.device, vae.dtype))
     for hook in hooks:
         hook.remove()
     return {name: min(seconds[module]) for name, module in modules.items()}

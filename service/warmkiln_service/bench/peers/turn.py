@@ -6,6 +6,7 @@ import io
 import os
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 
 from warmkiln_cache.hosting.allocator import keep_freed_memory, use_one_heap
 from warmkiln_service.bench import memory
-from warmkiln_service.bench.peers import Setup
+from warmkiln_service.bench.peers import RUNTIMES, Draw, Setup
 from warmkiln_service.bench.peers.drawing import draw
 from warmkiln_service.bench.reference import diffusers_pipeline
 from warmkiln_service.bench.timing import time_images
@@ -29,11 +30,14 @@ def take_turn(
     keep_freed_memory()
     torch.set_num_threads(trial.threads)
     runtime = importlib.import_module(f"{__package__}.{module}")
-    # A large model does not fit in memory at fp32. Other runtimes narrow it themselves.
-    dtype = DTYPES[setup.precision] if trial.is_transformer else torch.float32
-    pipeline = diffusers_pipeline(trial.source, Path(trial.data_dir), dtype)
-    settings = runtime.accelerate(pipeline, setup)
-    draw(pipeline, trial, WARM_UP_PROMPT, WARM_UP_STEPS)
+    pipeline = None if hasattr(runtime, "start") else _pipeline(module, setup)
+    if pipeline:
+        settings = runtime.accelerate(pipeline, setup)
+        drawing: Draw = partial(draw, pipeline, trial)
+    else:
+        drawing, settings = runtime.start(setup)
+    drawing(WARM_UP_PROMPT, WARM_UP_STEPS)
+    settings += "; its components are loaded in turn" * setup.residence.takes_turns
     result: dict[str, Any] = {"ready_at": time.monotonic(), "settings": settings}
     if first_start:
         if hasattr(runtime, "tune"):
@@ -41,12 +45,28 @@ def take_turn(
         return result
 
     def draw_file(prompt: str) -> Drawn:
-        image = draw(pipeline, trial, prompt, trial.steps)
+        setup.residence.loading_seconds = 0
+        image = drawing(prompt, trial.steps)
         started, file = time.perf_counter(), io.BytesIO()
         image.save(file, "png", compress_level=1)
-        return Drawn(file.getvalue(), time.perf_counter() - started)
+        return Drawn(
+            file.getvalue(), time.perf_counter() - started, setup.residence.loading_seconds
+        )
 
     when_ready()
     png, result["figures"] = time_images(draw_file, trial)
     result["png"] = base64.b64encode(png).decode()
     return result | {"peak_rss_bytes": memory.counter(os.getpid(), "VmHWM")}
+
+
+def _pipeline(module: str, setup: Setup) -> Any:
+    trial, narrows = setup.trial, any(each.narrows for each in RUNTIMES if each.module == module)
+    load = partial(diffusers_pipeline, trial.source, Path(trial.data_dir))
+    if not trial.is_transformer:
+        return load(torch.float32)
+    if trial.on_gpu or not (narrows or setup.precision == "fp32"):
+        return load(DTYPES[setup.precision])
+    setup.residence.take_over(pipeline := load(None))  # at fp32 it may not fit in memory
+    if not narrows:
+        setup.residence.widen_for_each_call()
+    return pipeline

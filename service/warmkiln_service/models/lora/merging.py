@@ -12,7 +12,7 @@ from warmkiln_service.models.lora.changes import Change
 from warmkiln_service.models.mapped import Stored
 from warmkiln_service.models.module_copies import copied
 from warmkiln_service.models.packed_layers import FP8_SCALES, VALUES
-from warmkiln_service.models.packing import rounded_to_fp8
+from warmkiln_service.models.rounded_layers import rounded_to_fp8, rounded_to_int8
 from warmkiln_service.models.weights import ChangedWeights, Weights
 
 
@@ -47,9 +47,10 @@ def merge(base: Weights, patches: Sequence[Patch]) -> ChangedWeights:
     for path, source in base.unrounded.items():
         if merging := changes.pop(f"{path}.weight", None):
             wide = Stored(source.shape, torch.float32, partial(_read, source, merging))
-            held = rounded_to_fp8(wide)
+            scales = base.packings[path].scales
+            held = rounded_to_fp8(wide) if scales == FP8_SCALES else rounded_to_int8(wide)
             assert held.scales
-            replaced |= {f"{path}.{VALUES}": held.values, f"{path}.{FP8_SCALES}": held.scales}
+            replaced |= {f"{path}.{VALUES}": held.values, f"{path}.{scales}": held.scales}
     return ChangedWeights(base, changes, meta_module, replaced)
 
 

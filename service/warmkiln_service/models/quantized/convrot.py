@@ -14,12 +14,12 @@ def turned(rows: Tensor, group: int) -> Tensor:
     """A `group` of 0 stands for no ConvRot."""
     if not group:
         return rows
-    matrix = _hadamard(group, rows.device).to(rows.dtype)  # its entries are exact in any type
+    matrix = hadamard(group, rows.device).to(rows.dtype)  # its entries are exact in any type
     groups: Tensor = rows.unflatten(-1, (-1, group))
     return (groups @ matrix).flatten(-2)
 
 
-def _hadamard(size: int, device: torch.device) -> Tensor:
+def hadamard(size: int, device: torch.device) -> Tensor:
     """The Kronecker power of the 4×4 matrix of halves whose other diagonal is negative."""
     places = torch.arange(4, device=device)
     matrix = first = 0.5 - (places[:, None] + places == 3).float()

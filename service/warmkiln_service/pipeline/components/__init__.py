@@ -38,11 +38,14 @@ def full_steps(shape: Shape) -> Shape:
 class Component:
     name: str  # in the API and in keys
     part: str  # in the checkpoint and the pipeline
-    kind: Any  # its class is ours to choose: a checkpoint never names code to import
+    # Its class is ours to choose: a checkpoint never names code to import. With None, it is the
+    # one of transformers that the checkpoint's index names.
+    kind: Any
     stage: Stage
     gather: Callable[..., Tensors]  # takes the arguments of `method`
     run: Callable[[Any, Tensors], Tensors]  # calls the real module; the main result is "output"
-    blank: Callable[[Any, Tensors], Tensors]  # from the config: outputs that cost nothing
+    # From the config: outputs that cost nothing. With None, a dry run calls a dry module.
+    blank: Callable[[Any, Tensors], Tensors] | None
     method: str = "forward"  # what the pipeline calls
     reply: Callable[[Tensors], object] = lambda outputs: (outputs["output"],)  # and what it expects
     # Less what the component does not depend on, so that requests share its engine.

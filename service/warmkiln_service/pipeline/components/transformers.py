@@ -53,9 +53,13 @@ def _given(*, return_dict: bool, **arguments: Any) -> Tensors:
 class _Opaque(Component):
     def _run_at(self, precision: Precision, module: Any, inputs: Any) -> Any:
         wide = as_if_fp32(module, module.device, DTYPES[precision])
-        result = wide(*inputs["arguments"], **inputs["keywords"])
-        first = next(each for each in tree_leaves(result) if isinstance(each, Tensor))
-        return {"output": first, "result": result}
+        return with_first_tensor(wide(*inputs["arguments"], **inputs["keywords"]))
+
+
+def with_first_tensor(result: Any) -> Any:
+    """The outputs of a call whose result may be of any kind."""
+    first = next(each for each in tree_leaves(result) if isinstance(each, Tensor))
+    return {"output": first, "result": result}
 
 
 def generic_denoiser(part: str, kind: Any, blocks: tuple[str, ...]) -> Component:

@@ -12,6 +12,7 @@ from warmkiln_service.pipeline import schedulers
 from warmkiln_service.pipeline.chat_prompts import ChatPrompt
 from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.components.autoencoders import latent_channels
+from warmkiln_service.pipeline.components.language_models import LANGUAGE_MODEL
 from warmkiln_service.pipeline.prompts import Encoded, PromptEncoder
 from warmkiln_service.pipeline.shape import Shape
 
@@ -140,12 +141,12 @@ class Family:
 
     @property
     def components(self) -> tuple[Component, ...]:
-        texts = (reader.component for reader in self.readers)
+        texts = [LANGUAGE_MODEL] if self.chat else [reader.component for reader in self.readers]
         return tuple(dict.fromkeys([*texts, self.denoiser, *self.more, self.decoder]))
 
     @property
     def parts(self) -> dict[str, Any]:
-        kinds = {each.part: each.kind for each in self.components if each.part not in ADD_ONS}
+        kinds = {c.part: c.kind for c in self.components if c.kind and c.part not in ADD_ONS}
         return {**self.other_parts, **kinds}
 
     def main_component(self, part: str) -> str:

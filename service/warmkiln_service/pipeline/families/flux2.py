@@ -1,5 +1,6 @@
 """FLUX.2 dev and klein. Both edit from reference images."""
 
+import inspect
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -66,6 +67,11 @@ def _dev_room(pipeline: Any) -> int:
     return _TOKENS - tokens_in(pipeline.tokenizer, text)
 
 
+def _last_state(pipeline: Any) -> int:
+    taken = inspect.signature(type(pipeline).encode_prompt).parameters
+    return int(max(taken["text_encoder_out_layers"].default))
+
+
 _MODULATIONS = "double_stream_modulation_img", "double_stream_modulation_txt"
 _LORA_NAMES = (
     *flux.OUTER_NAMES,
@@ -100,7 +106,7 @@ FLUX2 = Family(
     denoiser=block_denoiser(diffusers.Flux2Transformer2DModel),
     decoder=replace(autoencoders.VAE_DECODER, kind=diffusers.AutoencoderKLFlux2),
     more=(replace(autoencoders.VAE_ENCODER, kind=diffusers.AutoencoderKLFlux2),),
-    chat=ChatPrompt(_dev_room, _TOKENS),
+    chat=ChatPrompt(_dev_room, _TOKENS, last_state=_last_state),
     traits=_dev_traits,
     misfit=channels_misfit(_PATCH**2),
     conditions=lambda context: {"prompt": context.texts()[0]},
@@ -117,7 +123,11 @@ FLUX2_KLEIN = replace(
         "edit": diffusers.Flux2KleinPipeline,
         "inpaint": diffusers.Flux2KleinInpaintPipeline,
     },
-    chat=ChatPrompt(lambda it: _TOKENS - chat_tokens(it.tokenizer, enable_thinking=False), _TOKENS),
+    chat=ChatPrompt(
+        lambda it: _TOKENS - chat_tokens(it.tokenizer, enable_thinking=False),
+        _TOKENS,
+        last_state=_last_state,
+    ),
     traits=_klein_traits,
     conditions=_klein_conditions,
     checkpoint_options=("is_distilled",),

@@ -106,7 +106,9 @@ KREA2 = Family(
     pipelines={"text": diffusers.Krea2Pipeline},
     denoiser=replace(_PLAIN, gather=_inputs),
     decoder=replace(autoencoders.VAE_DECODER, kind=diffusers.AutoencoderKLQwenImage),
-    chat=ChatPrompt(_room, finish=_without_padding),
+    chat=ChatPrompt(
+        _room, finish=_without_padding, last_state=lambda it: max(it.text_encoder_select_layers)
+    ),
     traits=_traits,
     conditions=as_texts,
     checkpoint_options=("text_encoder_select_layers", "is_distilled", "patch_size"),

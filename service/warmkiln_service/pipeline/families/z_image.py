@@ -87,7 +87,10 @@ Z_IMAGE = Family(
     denoiser=_DENOISER,
     decoder=autoencoders.VAE_DECODER,
     more=(autoencoders.VAE_ENCODER,),
-    chat=ChatPrompt(lambda it: _TOKENS - chat_tokens(it.tokenizer, enable_thinking=True)),
+    chat=ChatPrompt(
+        lambda it: _TOKENS - chat_tokens(it.tokenizer, enable_thinking=True),
+        last_state=lambda it: -2,
+    ),
     traits=_traits,
     misfit=channels_misfit(1),
     conditions=as_texts,
