@@ -1,4 +1,4 @@
-"""What fp8 and the step cache cost on the model of `scripts/train_demo.py --transformer`.
+"""What fp8, int8 and the step cache cost on the model of `scripts/train_demo.py --transformer`.
 
 Run it as `python -m benchmarks.transformer_quality MODEL PICTURE`.
 """
@@ -14,7 +14,7 @@ from tests.support.pictures import COLOURS, SHAPES, diffusers_pipeline, oracle
 from warmkiln import Client
 from warmkiln_service.processes import ServerProcess
 
-THRESHOLDS_BY_METHOD = {"": (0, 0.05, 0.1, 0.2), "fp8": (0,)}
+THRESHOLDS_BY_METHOD = {"": (0, 0.05, 0.1, 0.2), "fp8": (0,), "int8_dynamic": (0,)}
 REQUEST = {"width": 128, "height": 128, "steps": 28, "guidance_scale": 1.0}
 
 
@@ -22,7 +22,8 @@ def settings(model: Path):
     """Each row's name, its server and its threshold."""
     for method, thresholds in THRESHOLDS_BY_METHOD.items():
         command = ["serve", f"--model=shapes={model}", "--device=cpu", "--precision=fp32"]
-        command += ["--components=denoiser", *[f"--quantize=denoiser={method}"] * bool(method)]
+        command += ["--components=denoiser", "--quantize-layers=all"]
+        command += [*[f"--quantize=denoiser={method}"] * bool(method)]
         with (
             tempfile.TemporaryDirectory() as home,
             ServerProcess(command, Path(home), Path(home, "log")) as server,

@@ -24,6 +24,11 @@ class Recipe:
     fp32_graph: bool = False  # the runtime narrows it
     baked: bool = False  # the plan is made from one model's weights
 
+    @property
+    def may_use_strassen(self) -> bool:
+        """Other plans have few large layers or none, and so do not compile that kernel."""
+        return self.precision == "fp32" and self.for_profile
+
     def of_graph(self) -> "Recipe":
         """Only what an ONNX graph depends on, so that backends share one."""
         precision = "fp32" if self.fp32_graph else self.precision

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.pictures import outcomes, psnr, share_drawn_right
 from tests.support.servers import inference_server
+from tests.support.transformer_zoo import request_for
 from warmkiln import Client
 
 pytestmark = pytest.mark.gpu
@@ -48,3 +49,14 @@ def test_requests_that_take_turns_on_a_graph_get_what_they_would_with_none(serve
     with server() as address, Client(address) as kiln, ThreadPoolExecutor(3) as callers:
         together = list(callers.map(lambda seed: draw(kiln, seed), range(6)))
     assert min(map(psnr, alone, together)) >= 60
+
+
+@pytest.mark.xdist_group("int8")
+def test_int8_on_tensor_cores_draws_what_diffusers_does(transformer_zoo, tmp_path):
+    request = request_for("klein-wide")
+    settings = transformer_zoo.settings("klein-wide") | {"components": ["denoiser", "text_encoder"]}
+    settings |= {"quantize": "denoiser=int8_dynamic", "quantize_layers": "all", "device": "cuda"}
+    with inference_server(tmp_path, **settings) as address, Client(address) as kiln:
+        result = kiln.generate(**request, miss_policy="wait")
+    assert [use.rewrites.get("int8") for use in result.engines] == [None, 14]
+    assert psnr(result.images[0], transformer_zoo.draw(**request)) > 30

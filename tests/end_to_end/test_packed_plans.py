@@ -10,7 +10,7 @@ from tests.support.cases import request_for as sdxl_request
 from tests.support.pictures import EQUAL_DB, psnr
 from tests.support.quantised_files import ALL_FORMATS, write_denoiser
 from tests.support.servers import inference_server
-from tests.support.transformer_zoo import request_for
+from tests.support.transformer_zoo import LONG_PROMPT, request_for
 from warmkiln import Client
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
@@ -30,6 +30,26 @@ def test_a_file_equals_its_dequantised_weights(transformer_zoo, tmp_path, form):
             expected = transformer_zoo.draw_with(meant, **request)
             assert psnr(result.images[0], expected) >= EQUAL_DB + 10
         assert result.engines[0].lora_method == "factors"
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_int8_plans_serve_any_size_and_a_lora(transformer_zoo, tmp_path, precision):
+    model, names = "z-image-turbo", ["denoiser", "text_encoder"]
+    settings = transformer_zoo.settings(model) | ON_PLANS | {"components": names}
+    settings |= {"quantize": dict.fromkeys(names, "int8_dynamic"), "quantize_layers": "all"}
+    plain, tuned = request_for(model), request_for(model, **lora(model, 1.5))
+    larger = request_for(model, width=96, height=128, batch_size=2, prompt=LONG_PROMPT)
+    unchanged = psnr(transformer_zoo.draw(**plain), transformer_zoo.draw(**tuned))
+    with inference_server(tmp_path, **settings, precision=precision) as address:
+        kiln = Client(address)
+        kiln.compile(requests=[tuned if precision == "fp32" else plain])
+        for request in (plain, larger, tuned):
+            result = kiln.generate(**request, miss_policy="fail")
+            assert ["int8" in use.rewrites for use in result.engines] == [True, True]
+            expected = transformer_zoo.draw(
+                **{n: v for n, v in request.items() if n != "batch_size"}
+            )
+            assert (psnr(result.images[0], expected) > unchanged + 6, result.warnings) == (True, [])
 
 
 def test_fp8_block_plans_equal_their_twin(transformer_zoo, tmp_path, monkeypatch):

@@ -506,7 +506,8 @@ type EngineUse struct {
 	// Every field of the engine's key.
 	KeyFields map[string]string `protobuf:"bytes,9,rep,name=key_fields,json=keyFields,proto3" json:"key_fields,omitempty" protobuf_key:"bytes,1,opt,name=key,proto3" protobuf_val:"bytes,2,opt,name=value,proto3"`
 	// In how many places each rewrite changed this engine. "fp8", "int8" or "int4" counts its
-	// quantised layers. Eager PyTorch has only "fp8_weights", if it ran on an fp8 engine's weights.
+	// quantised layers. Eager PyTorch has only "fp8_weights" or "int8_weights", if it ran on weights
+	// that were rounded for such an engine.
 	Rewrites map[string]int32 `protobuf:"bytes,10,rep,name=rewrites,proto3" json:"rewrites,omitempty" protobuf_key:"bytes,1,opt,name=key,proto3" protobuf_val:"varint,2,opt,name=value,proto3"`
 	// The name of the model that it ran for: the request's, or its refiner.
 	Model string `protobuf:"bytes,11,opt,name=model,proto3" json:"model,omitempty"`

@@ -206,7 +206,8 @@ class Settings(
         default_factory=lambda: ("denoiser", "vae_decoder", "vae_encoder", "prior", "controlnet"),
         description="those that get engines, with commas between: denoiser, vae_decoder, "
         "vae_encoder, prior, controlnet, text_encoder, text_encoder_2, text_encoder_3, "
-        "image_encoder, ip_adapter (default: the first five, and on a GPU the text encoders)",
+        "image_encoder, ip_adapter (default: the first five, a language model, "
+        "those in quantize, and on a GPU the other text encoders)",
     )
     disable_rewrites: Names = Field(
         default_factory=tuple, description="rewrites to switch off, with commas between"

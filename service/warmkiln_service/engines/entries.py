@@ -78,6 +78,7 @@ class EngineUse:
     warnings: tuple[str, ...] = ()
     plan: Plan | None = None
     loras: tuple[str, ...] = ()
+    adds_factors: bool = False  # in eager
     shared: tuple[tuple[str, int, int], ...] = ()  # a batch engine's key and size, and its calls
 
     @property
@@ -90,7 +91,7 @@ class EngineUse:
 
     @property
     def lora_method(self) -> str:
-        has_factors = self.plan and self.spec.takes_factors
+        has_factors = self.spec.takes_factors if self.plan else self.adds_factors
         return "" if not self.loras else "factors" if has_factors else "merged"
 
 

@@ -1,6 +1,6 @@
 """Runs a call on the device thread: reserves its memory, and calls an engine or a module."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ from warmkiln_service.memory.block_engine import BlockEngine
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.memory.request_memory import RequestMemory
 from warmkiln_service.memory.residency import Allocation
-from warmkiln_service.models.lora.factors import Factors
+from warmkiln_service.models.lora.factors import Factors, adding
 from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.working_memory import in_tiles, tile_for, working_bytes
@@ -47,12 +47,13 @@ class ComponentRunner:
         placed: PlacedModule,
         engine: EngineRunner | None,
         working: int,
+        factors: Allocation[Factors] | None = None,
     ) -> None:
-        """`placed` has all of the request's LoRAs merged, for eager PyTorch."""
+        """For eager PyTorch, `placed` has the request's LoRAs merged, apart from any `factors`."""
         self.placed, self.working = placed, working
         self.fallback_reason = ""  # why it did not run as it was meant to
         self._call, self._memory, self._tile = call, memory, tile_for(call)
-        self._engine = engine
+        self._engine, self._factors = engine, factors
         self._subject = str(call)
         self._how = "layer by layer" + (" and in tiles, which may show seams" if self._tile else "")
 
@@ -75,7 +76,10 @@ class ComponentRunner:
     def _run_eager(self, inputs: Tensors, low_memory: bool) -> Tensors:
         call, precision, tile = self._call, self.placed.precision, self._tile if low_memory else 0
         working = working_bytes(call, DTYPES[precision].itemsize, tile) if tile else self.working
-        with self._memory.eager(self.placed, working, low_memory) as module:
+        with self._memory.eager(self.placed, working, low_memory) as module, ExitStack() as held:
+            if self._factors:
+                factors = held.enter_context(self._memory.using(self.placed, self._factors, 0))
+                held.enter_context(adding(module, factors))
             used = in_tiles(module, tile) if tile else module
             return call.component.run_eager(used, precision, inputs)
 

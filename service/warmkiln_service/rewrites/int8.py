@@ -33,7 +33,7 @@ _LAYOUTS = {
 _SPARE_ROWS = 16  # CUDA's product takes no fewer than 17 rows
 
 
-class _Layer(NamedTuple):
+class _Int8Layer(NamedTuple):
     tokens: Node  # as they are before they are turned
     group: int
     packed: tuple[Node, Node] | None  # its codes and their scales
@@ -58,20 +58,20 @@ def product_by_operators(
     return (output if bias is None else output + bias).to(dtype)
 
 
-def _layer_of(graph: Graph, context: Context, node: Node) -> _Layer | None:
+def _layer_of(graph: Graph, context: Context, node: Node) -> _Int8Layer | None:
     tokens, weight, _ = arguments(node).values()
     if INT8_SCALES in (held := graph.weights_behind(weight)):
         product = tokens.args[0]  # `turned` splits the channels into groups, and joins them again
         groups, matrix = product.args
-        return _Layer(groups.args[0], shape(matrix)[0], (held[VALUES], held[INT8_SCALES]))
+        return _Int8Layer(groups.args[0], shape(matrix)[0], (held[VALUES], held[INT8_SCALES]))
     if context.recipe.packed_int8 or not graph.is_stored_weight(weight):
         return None
     if stays_wide(graph.sources[weight].name) or not can_multiply(*shape(weight)):
         return None
-    return _Layer(tokens, group_for(shape(weight)[1]), None)
+    return _Int8Layer(tokens, group_for(shape(weight)[1]), None)
 
 
-def _on_kernels(tuner: Tuner, sample: Sample, layer: _Layer) -> Candidates:
+def _on_kernels(tuner: Tuner, sample: Sample, layer: _Int8Layer) -> Candidates:
     tokens, weight, bias, residual = sample.operands()
     codes, scales = in_int8(weight)
 
@@ -90,7 +90,7 @@ def _on_kernels(tuner: Tuner, sample: Sample, layer: _Layer) -> Candidates:
     return {**sample.candidates(tuner), _METHOD: in_integers}
 
 
-def _by_operators(device: torch.device, sample: Sample, layer: _Layer) -> Candidates:
+def _by_operators(device: torch.device, sample: Sample, layer: _Int8Layer) -> Candidates:
     """The rounding and the scales are left out, as the compiler fuses them with other work."""
     tokens = noise(sample.tokens + _SPARE_ROWS, sample.inputs, dtype=sample.dtype).to(device)
     weight = noise(sample.outputs, sample.inputs, dtype=sample.dtype).to(device)
@@ -112,7 +112,7 @@ def _by_operators(device: torch.device, sample: Sample, layer: _Layer) -> Candid
     return {PYTORCH: partial(F.linear, tokens, weight), _METHOD: in_integers}
 
 
-def _is_faster(context: Context, node: Node, layer: _Layer, has_kernels: bool) -> bool:
+def _is_faster(context: Context, node: Node, layer: _Int8Layer, has_kernels: bool) -> bool:
     sample = Sample.of(node)
     if context.recipe.target == "gpu":  # a part of the work would leave most of it idle
         sample = Sample(math.prod(shape(node)[:-1]), sample.inputs, shape(node)[-1], sample.dtype)

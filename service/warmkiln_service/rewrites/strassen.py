@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from warmkiln_service import kernels
-from warmkiln_service.recipe import Recipe
+from warmkiln_service.kernels.base import LINE
 from warmkiln_service.rewrites.base import Context, Rewrite
 from warmkiln_service.rewrites.graph import Graph, arguments, aten, shape
 from warmkiln_service.rewrites.linear import Sample, held_in_bf16
@@ -20,11 +20,6 @@ _LEAST = Sample(256, 2048, 2048, torch.float32)
 _TIMED_TOKENS = 768
 
 
-def may_apply(recipe: Recipe) -> bool:
-    """Other plans have few such layers or none, and so do not compile the kernel."""
-    return recipe.precision == "fp32" and recipe.for_profile
-
-
 def _candidates(tuner: Tuner, sample: Sample) -> Candidates:
     tokens, weight, bias, residual = sample.operands()
     given = tokens, weight.bfloat16() if sample.widens else weight, bias, None, residual
@@ -32,12 +27,12 @@ def _candidates(tuner: Tuner, sample: Sample) -> Candidates:
 
 
 def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
-    for node in graph.calls(aten.linear.default) if may_apply(context.recipe) else ():
+    for node in graph.calls(aten.linear.default) if context.recipe.may_use_strassen else ():
         tokens, weight, bias = arguments(node).values()
         count, (outputs, inputs) = math.prod(shape(node)[:-1]), shape(weight)
         if count < _LEAST.tokens or inputs < _LEAST.inputs or outputs < _LEAST.outputs:
             continue
-        if not (Sample(count, inputs, outputs, _LEAST.dtype).suits_kernel()):
+        if inputs % LINE or outputs % LINE:
             continue
         narrow = held_in_bf16(graph, weight)
         sample = Sample(_TIMED_TOKENS, _LEAST.inputs, _LEAST.outputs, _LEAST.dtype, bool(narrow))

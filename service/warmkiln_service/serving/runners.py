@@ -14,6 +14,7 @@ from warmkiln_service.memory.residency import Allocation, NoRoomError, Reservati
 from warmkiln_service.models.lora.merging import Patch, unmergeable
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.calls import Call
+from warmkiln_service.pipeline.components.language_models import LANGUAGE_MODEL
 from warmkiln_service.pipeline.runner import ComponentRunner, EngineRunner
 from warmkiln_service.scheduling.batching import BatchEngine, NamedRunner
 from warmkiln_service.serving.merged_sets import MergedSet, MergedSets, name_of
@@ -52,7 +53,7 @@ class Runners:
         """Call it on the request's thread: it may wait for memory."""
         specs, patches, others = engines.specs, run.job.patches, run.job.model.uncompiled_modules
         wanted = [
-            (each.placed, own, bool(each.takes_factors and engines.uses[each.digest].plan))
+            (each.placed, own, _takes_factors(each, engines.uses.get(each.digest)))
             for each in specs
             if (own := _patches_of(run, each))
         ]
@@ -133,8 +134,13 @@ class Runners:
             for size, each in offered.items()
             if is_alike and (runner := on(each, size))
         }
+        beside = None if use.plan else factors  # those that eager PyTorch adds
+        placed, use = (
+            with_loras(bound if beside else merged),
+            replace(use, adds_factors=bool(beside)),
+        )
         component = ComponentRunner(
-            spec.call, run.memory, with_loras(merged), engine, spec.working_bytes
+            spec.call, run.memory, placed, engine, spec.working_bytes, beside
         )
         is_denoiser = spec.call.component.name == "denoiser"
         # Such calls have inputs that we do not know how to join.
@@ -161,6 +167,13 @@ class Runners:
 def _patches_of(run: Run, spec: EngineSpec) -> Sequence[Patch]:
     """A refiner gets none, even in an encoder that it shares with the request's model."""
     return run.job.patches.get(spec.call.part, ()) if spec.call.model is run.job.model else ()
+
+
+def _takes_factors(spec: EngineSpec, use: EngineUse | None) -> bool:
+    """A language model runs once for a prompt, so in eager too they cost less than a copy."""
+    if use and use.plan:
+        return spec.takes_factors
+    return spec.call.component is LANGUAGE_MODEL and _is_on_one_device(spec.placed)
 
 
 def _is_on_one_device(placed: PlacedModule) -> bool:

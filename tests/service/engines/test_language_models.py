@@ -101,7 +101,7 @@ def test_it_has_an_engine_by_default_without_its_unread_layers(
 
 
 def test_a_bf16_file_stays_in_bf16_and_draws_what_fp32_does(
-    block_replica, transformer_zoo, tmp_path, monkeypatch
+    block_replica, graph_compiler, transformer_zoo, tmp_path, monkeypatch
 ):
     own, request = transformer_zoo.pipeline("klein-wide"), request_for("klein-wide")
     names = "transformer", "text_encoder"
@@ -116,7 +116,10 @@ def test_a_bf16_file_stays_in_bf16_and_draws_what_fp32_does(
     expected = transformer_zoo.draw(**request)
     settings = {"models": {"klein-wide": str(tmp_path / "narrow")}, "precision": "fp32"}
     with block_replica(**settings, components=["denoiser", "text_encoder"]) as kiln:
-        results = [kiln.generate(**request, miss_policy=each) for each in ("eager", "wait")]
+        graph_compiler.may_finish.clear()  # it exports in this process, which would disturb eager
+        results = [kiln.generate(**request)]
+        graph_compiler.may_finish.set()
+        results.append(kiln.generate(**request, miss_policy="wait"))
         sizes = {name: resident(kiln, "engine", name) for name in names}
     for result in results:
         assert {use.precision for use in result.engines} == {"fp32"}

@@ -106,8 +106,8 @@ def test_both_passes_of_hires_run_a_lora_in_one_way(block_replica, transformer_z
         return next(answers)
 
     async def one_of_each(self, specs, *others):
-        first, *rest = specs
-        return [first, *(each.factored or each for each in rest)]
+        text, first, *rest = specs
+        return [text, first, *(each.factored or each for each in rest)]
 
     answers = itertools.chain([False], itertools.repeat(True))
     with block_replica("z-image-turbo", exact_after_requests=3) as kiln:

@@ -191,7 +191,7 @@ def test_the_older_marker_asks_for_full_precision_by_its_length(length, scales):
     for start in (DENOISER, ENCODER):
         stored[f"{start}a.weight"] = torch.ones(16, 16, dtype=torch.float8_e4m3fn)
         stored |= {f"{start}a.scale_{each}": torch.ones(()) for each in ("weight", "input")}
-    made = (packed_block(nn.Linear(16, 16, False), each, True) for each in read(stored).values())
+    made = (packed_block(nn.Linear(16, 16, False), each, "fp8") for each in read(stored).values())
     assert [each.packings["blocks.0.a"].scales for each in made] == [scales, FP8_SCALES]
 
 

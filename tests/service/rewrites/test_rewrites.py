@@ -63,7 +63,7 @@ def test_every_component_keeps_its_result_and_a_denoiser_uses_every_rewrite(mode
     }
     assert {call.component for call in calls} == unsteered
     places = {call.component: checked(model, call)[0].places for call in calls}
-    for_others = {"few_pixels", "one_frame", "rotary", "widening"}
+    for_others = {"few_pixels", "one_frame", "rotary", "strassen", "widening"}
     assert set(places[step(model).component]) == set(EXACT) - for_others
 
 

@@ -364,7 +364,8 @@ class EngineUse(_message.Message):
     @_builtins.property
     def rewrites(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """In how many places each rewrite changed this engine. "fp8", "int8" or "int4" counts its
-        quantised layers. Eager PyTorch has only "fp8_weights", if it ran on an fp8 engine's weights.
+        quantised layers. Eager PyTorch has only "fp8_weights" or "int8_weights", if it ran on weights
+        that were rounded for such an engine.
         """
 
     @_builtins.property

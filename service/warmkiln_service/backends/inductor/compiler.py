@@ -20,7 +20,6 @@ from warmkiln_service.backends.inductor.options import InductorOptions
 from warmkiln_service.backends.inductor.runtime import LIBRARY_FILE
 from warmkiln_service.kernels import KERNELS
 from warmkiln_service.recipe import Recipe
-from warmkiln_service.rewrites import strassen
 from warmkiln_service.rewrites.gpu import flash_libraries
 from warmkiln_service.rewrites.tuning import GpuTuner, Tuner
 
@@ -77,7 +76,7 @@ def compile_plan(
 def _kernel_flags(recipe: Recipe) -> list[str]:
     """A kernel takes seconds to compile, so those that this plan cannot use are left out."""
     flags = toolchain.kernel_flags(recipe.precision)
-    flags += [toolchain.STRASSEN] if strassen.may_apply(recipe) else []
+    flags += [toolchain.STRASSEN] if recipe.may_use_strassen else []
     return flags + (toolchain.int8_flags() if recipe.quantization == "int8_dynamic" else [])
 
 

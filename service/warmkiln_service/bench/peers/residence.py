@@ -11,6 +11,8 @@ import psutil
 import torch
 from torch import nn
 
+from warmkiln_cache.hosting.allocator import return_freed_memory
+
 T = TypeVar("T")
 _USABLE_SHARE = 0.75  # of the machine's memory
 
@@ -30,6 +32,7 @@ class Residence:
                 self._held.clear()
                 self._leaving.close()
                 gc.collect()
+                return_freed_memory()
             self._held[key] = self._leaving.enter_context(load())
             self.loading_seconds += time.perf_counter() - started
         found: T = self._held[key]

@@ -277,7 +277,8 @@ export type EngineUse = Message<"warmkiln.v1.EngineUse"> & {
 
   /**
    * In how many places each rewrite changed this engine. "fp8", "int8" or "int4" counts its
-   * quantised layers. Eager PyTorch has only "fp8_weights", if it ran on an fp8 engine's weights.
+   * quantised layers. Eager PyTorch has only "fp8_weights" or "int8_weights", if it ran on weights
+   * that were rounded for such an engine.
    *
    * @generated from field: map<string, int32> rewrites = 10;
    */
