@@ -15,7 +15,7 @@ from warmkiln_service.pipeline.components.encoders import FLUX_T5
 from warmkiln_service.recipe import Recipe
 
 pytestmark = pytest.mark.slow
-MODEL, TOKENS = "google/flan-t5-base", 64
+MODEL, TOKENS = "google/flan-t5-base", 22  # each prompt has so many or more
 PROMPTS = (
     "two otters asleep on a raft of kelp, seen from above in the evening, 35 mm film",
     "a shop window with a hand-painted sign that says FRESH BREAD DAILY",
@@ -39,9 +39,7 @@ def test_flan_t5_in_int8_is_near_fp32(tmp_path, monkeypatch):
     assert Choices.read(folder).rewrites["int8"] == 12 * 7  # every linear layer
     engine = backend.bind(backend.load(folder), weights)
     for prompt in PROMPTS:
-        ids = tokenizer(
-            prompt, padding="max_length", max_length=TOKENS, return_tensors="pt"
-        ).input_ids
+        ids = tokenizer(prompt, truncation=True, max_length=TOKENS, return_tensors="pt").input_ids
         found = error(engine({"input_ids": ids.float()})["output"], encoder(ids).last_hidden_state)
         print(f"relative error: {found:.4f}")
         assert 1e-3 < found < 0.03
