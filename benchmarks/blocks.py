@@ -32,6 +32,7 @@ from warmkiln_service.models.weight_store import open_weight_store
 from warmkiln_service.models.weights import CPU, Weights
 from warmkiln_service.pipeline.block_probe import find_blocks
 from warmkiln_service.pipeline.loading import Loader
+from warmkiln_service.pipeline.precisions import PrecisionRule
 from warmkiln_service.processes import ServerProcess
 from warmkiln_service.recipe import Recipe
 
@@ -79,7 +80,8 @@ def contenders(given: argparse.Namespace, scratch: Path) -> dict:
     """They all run on one copy of the weights, which diffusers loads."""
     precision, inputs = given.precision, inputs_for(given.side, DTYPES[given.precision])
     with open_weight_store(given.data_dir) as store:
-        model = Loader(store, CPU).model("bench", ModelSettings(source=MODEL))
+        unpacked = PrecisionRule(widened=["denoiser"])
+        model = Loader(store, CPU).model("bench", ModelSettings(source=MODEL), precisions=unpacked)
         folder = Loader(store, CPU).locate(MODEL).path / "transformer"
     denoiser, part = model.family.denoiser, model.held["transformer"]
     backend, specs = InductorBackend(CPU), find_blocks(model, denoiser, precision)

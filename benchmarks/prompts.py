@@ -45,6 +45,7 @@ def write_model(klein: Path, folder: Path) -> None:
 
 def through_grpc(folder: Path, data_dir: Path, rounds: int) -> list[float]:
     command = "serve", f"--model=z={folder}", "--device=cpu", "--precision=fp32"
+    command += ("--components=text_encoder",)
     with (
         ServerProcess(command, data_dir, folder.parent / "log") as server,
         Client(server.address) as kiln,

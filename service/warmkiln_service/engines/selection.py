@@ -71,7 +71,8 @@ class Selection:
         widens = backends and not capabilities.unpacks
         widened = [name for name in compiled if widens or name in methods.keys() - rounded]
         measures = self.on_a_cpu and "bf16" in self.fast and not capabilities.fast_elsewhere
-        return PrecisionRule(asked, self.fast, able, compiled, widened, rounded, measures)
+        ways = compiled, widened, rounded, measures, len(backends) > 1
+        return PrecisionRule(asked, self.fast, able, *ways)
 
     def recipe(
         self, call: Call, backend: Backend[Any] | None = None, narrow: bool = False

@@ -88,7 +88,8 @@ def _stays_in_bf16(part: Part, family: Family, component: str, rule: PrecisionRu
     """On a CPU that will compute in fp32. A generic model's code may read any layer's weight."""
     is_on_a_cpu = part.weights is not None and part.weights.device.type == "cpu"
     is_wide = precision_of(part, family, component, rule.unmeasured) == "fp32"
-    return is_on_a_cpu and is_wide and not family.is_generic
+    has_other_backends = rule.compares_backends and not family.needs_free_sizes
+    return is_on_a_cpu and is_wide and not (family.is_generic or has_other_backends)
 
 
 def _is_large(family: Family, name: str, part: Part) -> bool:

@@ -22,6 +22,7 @@ class PrecisionRule:
     rounded: Mapping[str, Quantization] = field(default_factory=dict)  # to fp8 or to rotated int8
     # On a CPU, `auto` is fp32, and an engine is bf16 only once that has been timed as faster.
     measures: bool = False
+    compares_backends: bool = False  # for `fastest`, of which only one may take packed weights
 
     def of(self, family: Family, component: str, config: Any) -> Precision:
         # A VAE says so if its values overflow fp16.

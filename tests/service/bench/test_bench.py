@@ -17,6 +17,7 @@ from PIL import Image
 from tests.support.makers_names import as_its_makers_save_it
 from tests.support.pictures import EQUAL_DB, psnr
 from tests.support.transformer_zoo import request_for
+from tests.support.zoo import photo
 from warmkiln import FailedPreconditionError
 from warmkiln_service.bench import matmul, report, run, timing
 from warmkiln_service.bench.contenders import Peer, Servers
@@ -192,3 +193,21 @@ def test_the_file_for_sd_cpp_is_as_kleins_makers_save_it(transformer_zoo):
     found = dict(sd_cpp._by_makers_names(transformer))
     assert found.keys() == expected.keys()
     assert all(torch.equal(each, expected[name]) for name, each in found.items())
+
+
+def test_sd_cpps_picture_can_be_compared_and_a_blank_one_is_refused(
+    transformer_zoo, tmp_path, monkeypatch
+):
+    """The library takes minutes to compile, so this stands in for it. It draws with alpha."""
+    pictures = [photo((64, 64)).convert("RGBA"), Image.new("RGBA", (64, 64), "red")]
+    model = SimpleNamespace(generate_image=lambda *given, **named: [pictures.pop(0)])
+    library = SimpleNamespace(StableDiffusion=lambda **settings: model)
+    monkeypatch.setitem(sys.modules, "stable_diffusion_cpp", library)
+    source = transformer_zoo.settings("klein")["models"]["klein"]
+    trial = Trial(source, str(tmp_path), 64, 64, 2, 1.0, 1, "cpu", True, family="flux2-klein")
+    drawing, _ = sd_cpp.start(Setup(trial, "fp32", tmp_path))
+    assert drawing("a", 1).mode == "RGB"
+    with pytest.raises(SystemExit, match="blank picture"):
+        drawing("a", 1)
+    with pytest.raises(SystemExit, match="only klein's"):
+        sd_cpp.start(Setup(replace(trial, family="flux"), "fp32", tmp_path))

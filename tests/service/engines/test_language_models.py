@@ -4,11 +4,13 @@ import copy
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
 
 from tests.support import transformer_models
 from tests.support.pictures import EQUAL_DB, outcomes, psnr
 from tests.support.servers import inference_server
+from tests.support.transformer_models import WIDTH
 from tests.support.transformer_zoo import LONG_PROMPT, REFERENCE, request_for
 from warmkiln import Client
 from warmkiln_service.pipeline.language_calls import reading_only
@@ -72,6 +74,31 @@ def test_eager_skips_the_same_work(block_replica, monkeypatch, model, layers, pa
         kiln.generate(**request | {"prompt": "a cat"})
     assert len(lengths) == layers
     assert lengths[0] == 512 if padding else lengths[0] < 64
+
+
+@pytest.mark.parametrize("offload", ["none", "sequential"])
+def test_its_plans_take_a_loras_factors_and_streamed_weights(
+    block_replica, transformer_zoo, tmp_path, offload
+):
+    encoder = copy.deepcopy(transformer_zoo.pipeline("klein").text_encoder)
+    generator, tensors = torch.Generator().manual_seed(0), {}
+    for path in (f"model.layers.{at}.mlp.down_proj" for at in (0, 20, 27)):  # the last is unread
+        weight = encoder.get_submodule(path).weight
+        down, up = (torch.randn(size, generator=generator) for size in ((4, WIDTH), (WIDTH, 4)))
+        tensors |= {f"text_encoder.{path}.lora_A.weight": down}
+        tensors |= {f"text_encoder.{path}.lora_B.weight": up}
+        weight.data += up @ down
+    save_file(tensors, tmp_path / "words.safetensors")
+    plain = request_for("klein", steps=1)
+    expected = transformer_zoo.draw_with(encoder.state_dict(), "text_encoder", **plain)
+    assert psnr(expected, transformer_zoo.draw(**plain)) < EQUAL_DB
+    request = plain | {"loras": [{"name": "words"}]}
+    with block_replica("klein", **ONLY_TEXT, lora_dir=tmp_path, offload=offload) as kiln:
+        kiln.compile(requests=[request])
+        result = kiln.generate(**request, miss_policy="fail")
+    (use,) = result.engines
+    assert (use.backend, use.lora_method, result.warnings) == ("fake", "factors", [])
+    assert psnr(result.images[0], expected) >= SAME_DB
 
 
 def test_a_state_that_was_left_out_cannot_be_read(transformer_zoo):

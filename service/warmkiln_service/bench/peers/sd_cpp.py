@@ -32,7 +32,8 @@ def start(setup: Setup) -> tuple[Draw, str]:
     def draw(prompt: str, steps: int) -> Any:
         size = {"width": trial.width, "height": trial.height}
         sampling = {"sample_method": "euler", "sample_steps": steps, "seed": trial.seed}
-        (image,) = model.generate_image(prompt, cfg_scale=trial.guidance_scale, **size, **sampling)
+        (drawn,) = model.generate_image(prompt, cfg_scale=trial.guidance_scale, **size, **sampling)
+        image = drawn.convert("RGB")  # it adds an alpha channel
         # Its tokenizer, its noise and the scale of its latents are its own, and so is its picture.
         if image.size != (trial.width, trial.height) or image.entropy() < 4:
             raise SystemExit("it drew a blank picture, or one of another size")
