@@ -15,7 +15,8 @@ from warmkiln import Client
 from warmkiln_service.processes import ServerProcess
 
 THRESHOLDS_BY_METHOD = {"": (0, 0.05, 0.1, 0.2), "fp8": (0,), "int8_dynamic": (0,)}
-REQUEST = {"width": 128, "height": 128, "steps": 28, "guidance_scale": 1.0}
+# At a guidance of just 1, diffusers guides Z-Image and the server does not.
+REQUEST = {"width": 128, "height": 128, "steps": 28, "guidance_scale": 1.001}
 
 
 def settings(model: Path):
