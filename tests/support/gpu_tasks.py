@@ -1,5 +1,6 @@
 """What tests run in the process of the simulated GPU. Each task gets the device first."""
 
+import gc
 import math
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -54,6 +55,7 @@ def on_a_slow_device(gpu, request, lag, spoilt_call=0):
 
     gpu.lag = lag
     with serving(gpu, note) as kiln, ThreadPoolExecutor(1) as caller:
+        gc.collect()  # a full collection during the request would stall the host
         error = caller.submit(kiln.generate, **request).exception()
     return behind, idle[-1] - idle[0], error and str(error)
 

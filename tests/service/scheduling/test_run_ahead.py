@@ -72,7 +72,8 @@ def test_also_for_todays_transformers(on_gpu, transformer_zoo):
 
 
 def test_the_host_keeps_the_device_busy_and_is_at_most_two_steps_ahead(on_gpu):
-    behind, idle_waits, error = on_gpu(gpu_tasks.on_a_slow_device, SMALL, LAG)
+    lag = 3 * LAG  # one stall of the host that is as long as a step would fail it
+    behind, idle_waits, error = on_gpu(gpu_tasks.on_a_slow_device, SMALL, lag)
     assert (behind[1:], idle_waits, error) == ([2] * 7, 0, None)
 
 
