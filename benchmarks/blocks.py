@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 from warmkiln import Client, EngineOutcome
-from warmkiln_cache.hosting.allocator import ask_for_huge_pages, keep_freed_memory
+from warmkiln_hosting.allocator import ask_for_huge_pages, keep_freed_memory
 from warmkiln_service.backends.base import ShapeRange
 from warmkiln_service.backends.blocks import build_blocks, load_blocks
 from warmkiln_service.backends.inductor import InductorBackend

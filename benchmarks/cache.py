@@ -25,8 +25,8 @@ from warmkiln.transport import CHUNK_BYTES
 from warmkiln.v1 import cache_pb2 as pb
 from warmkiln.v1 import cache_pb2_grpc
 from warmkiln_cache.directory import CacheDirectory
-from warmkiln_cache.hosting.allocator import keep_freed_memory
 from warmkiln_cache.storage import BLOBS, MANIFESTS, place
+from warmkiln_hosting.allocator import keep_freed_memory
 from warmkiln_service.bench.memory import counter
 from warmkiln_service.processes import ServerProcess
 

@@ -17,7 +17,7 @@ import torch
 
 from warmkiln import CacheClient
 from warmkiln.v1.inference_pb2 import GenerateRequest
-from warmkiln_cache.hosting.watched import Watched
+from warmkiln_hosting.watched import Watched
 from warmkiln_service.bench import memory
 from warmkiln_service.config.models import ModelSettings
 from warmkiln_service.engines.cache.connection import CacheConnection

@@ -21,7 +21,7 @@ from diffusers import Flux2KleinPipeline, Flux2Transformer2DModel
 from tests.support import loras
 from tests.support.servers import inference_server
 from warmkiln import Client
-from warmkiln_cache.hosting.allocator import keep_freed_memory
+from warmkiln_hosting.allocator import keep_freed_memory
 from warmkiln_service.bench import memory
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.models.lora.factors import linear_layers

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 from warmkiln import Client
-from warmkiln_cache.hosting.allocator import ask_for_huge_pages, keep_freed_memory
+from warmkiln_hosting.allocator import ask_for_huge_pages, keep_freed_memory
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.processes import ServerProcess
 

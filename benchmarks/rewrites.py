@@ -11,7 +11,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from warmkiln_cache.hosting.allocator import ask_for_huge_pages, keep_freed_memory
+from warmkiln_hosting.allocator import ask_for_huge_pages, keep_freed_memory
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.quiet import quiet_libraries
 

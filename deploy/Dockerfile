@@ -36,6 +36,7 @@ RUN python -m venv /opt/warmkiln \
 COPY pyproject.toml README.md LICENSE ./
 COPY clients/python clients/python
 COPY protos protos
+COPY hosting hosting
 COPY cache cache
 COPY service service
 RUN pip install --no-cache-dir --constraint constraints.txt ".[$EXTRAS]"

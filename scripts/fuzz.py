@@ -12,7 +12,8 @@ from warmkiln_service.quiet import quiet_libraries
 
 def main() -> None:
     quiet_libraries()
-    with atheris.instrument_imports(include=["warmkiln", "warmkiln_cache", "warmkiln_service"]):
+    packages = ["warmkiln", "warmkiln_hosting", "warmkiln_cache", "warmkiln_service"]
+    with atheris.instrument_imports(include=packages):
         from tests.support.parsers import EXAMPLES
 
     targets = {each.__name__: each for each in EXAMPLES}

@@ -5,8 +5,8 @@ from enum import IntEnum
 from typing import Any
 
 from warmkiln.errors import PermissionDeniedError, UnauthenticatedError
-from warmkiln_cache.hosting.accounts import caller_is_trusted
-from warmkiln_cache.hosting.tokens import digest, presented
+from warmkiln_hosting.accounts import caller_is_trusted
+from warmkiln_hosting.tokens import digest, presented
 
 
 class Right(IntEnum):

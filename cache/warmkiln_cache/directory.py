@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from urllib.parse import quote
 
-from warmkiln_cache.files import FolderLock, claim_folder
 from warmkiln_cache.storage import FORMAT_NAME, FORMAT_VERSION
+from warmkiln_hosting.files import FolderLock, claim_folder
 
 _SOCKET = "socket"
 _MAX_SOCKET_PATH_BYTES = 100

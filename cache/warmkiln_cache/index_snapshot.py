@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
-from warmkiln_cache.disk_table import DiskTable
+from warmkiln_hosting.disk_table import DiskTable
 
 log = logging.getLogger(__name__)
 

@@ -14,10 +14,6 @@ from warmkiln.v1 import cache_pb2, cache_pb2_grpc
 from warmkiln_cache.access import Access
 from warmkiln_cache.directory import CacheDirectory
 from warmkiln_cache.eviction import CacheLimits
-from warmkiln_cache.hosting.addresses import split_address
-from warmkiln_cache.hosting.exporters import exporting
-from warmkiln_cache.hosting.server import Server
-from warmkiln_cache.hosting.telemetry import Telemetry
 from warmkiln_cache.maintenance import maintenance
 from warmkiln_cache.metrics import StoreMetrics
 from warmkiln_cache.servicer import CacheServicer
@@ -25,6 +21,10 @@ from warmkiln_cache.settings import CacheSettings
 from warmkiln_cache.storage import Storage
 from warmkiln_cache.store import Store
 from warmkiln_cache.waiting import Waiters
+from warmkiln_hosting.addresses import split_address
+from warmkiln_hosting.exporters import exporting
+from warmkiln_hosting.server import Server
+from warmkiln_hosting.telemetry import Telemetry
 
 log = logging.getLogger(__name__)
 

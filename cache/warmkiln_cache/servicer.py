@@ -29,10 +29,10 @@ from warmkiln.v1.cache_pb2_grpc import CacheServiceServicer
 from warmkiln_cache import reports
 from warmkiln_cache.access import Access, Right
 from warmkiln_cache.demand_table import check_report
-from warmkiln_cache.files import DISK_FULL
 from warmkiln_cache.store import Store
 from warmkiln_cache.uploads import Upload
 from warmkiln_cache.waiting import Waiters
+from warmkiln_hosting.files import DISK_FULL
 
 P = ParamSpec("P")
 T = TypeVar("T")

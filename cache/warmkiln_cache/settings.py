@@ -14,17 +14,9 @@ from warmkiln.manifests import MAX_SIGNATURES
 from warmkiln.transport import CACHE_ADDRESS, TOKEN, TOKEN_RULE
 from warmkiln_cache.access import Access
 from warmkiln_cache.eviction import DEFAULT_MAX_ENTRIES, DEFAULT_MAX_SIZE, CacheLimits
-from warmkiln_cache.hosting import credentials
-from warmkiln_cache.hosting.addresses import is_loopback
-from warmkiln_cache.hosting.settings import (
-    Address,
-    Count,
-    File,
-    Files,
-    ServerSettings,
-    Size,
-    TlsSettings,
-)
+from warmkiln_hosting import credentials
+from warmkiln_hosting.addresses import is_loopback
+from warmkiln_hosting.settings import Address, Count, File, Files, ServerSettings, Size, TlsSettings
 
 log = logging.getLogger(__name__)
 

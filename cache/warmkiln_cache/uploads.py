@@ -8,7 +8,7 @@ from pathlib import Path
 
 from warmkiln.errors import DataLossError, InvalidArgumentError
 from warmkiln.transport import CHUNK_BYTES
-from warmkiln_cache.files import StagedFile
+from warmkiln_hosting.files import StagedFile
 
 _UNCACHED_FROM_BYTES = 256 << 20
 

@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
 from warmkiln.errors import FailedPreconditionError
-from warmkiln_cache.files import FolderLock, claim_folder
+from warmkiln_hosting.files import FolderLock, claim_folder
 
 
 class Scratch:

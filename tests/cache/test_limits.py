@@ -7,8 +7,8 @@ from tests.support.sites import blob_path, names
 from warmkiln import AbortedError, InvalidArgumentError, ResourceExhaustedError, manifests
 from warmkiln.v1.cache_pb2 import Lease
 from warmkiln_cache import index, maintenance
-from warmkiln_cache.hosting import settings
 from warmkiln_cache.settings import CacheSettings
+from warmkiln_hosting import settings
 
 
 def fill(site, cache, wanted, size=3000):

@@ -24,9 +24,9 @@ from warmkiln import (
 from warmkiln.cache_client import Hit
 from warmkiln.v1 import cache_pb2 as pb
 from warmkiln.v1 import cache_pb2_grpc
-from warmkiln_cache.hosting.credentials import private_pem, public_pem
 from warmkiln_cache.server import embedded_cache
 from warmkiln_cache.settings import CacheSettings, ConnectionSettings
+from warmkiln_hosting.credentials import private_pem, public_pem
 
 KEY = {"name": "plan"}
 READ, WRITE, NEW_WRITE = "reader-0123456789", "writer-0123456789", "rotated-0123456789"

@@ -15,7 +15,7 @@ from tests.support.programs import ROOT
 from tests.support.servers import free_address, inference_server, page
 from warmkiln import cli
 from warmkiln.transport import AFFINITY_HEADER, INFERENCE_SERVICE, LIVENESS
-from warmkiln_cache.hosting import settings
+from warmkiln_hosting import settings
 from warmkiln_service.config.settings import Settings
 
 OVERLAYS = [(), ("envoy",), ("istio",), ("envoy", "kubernetes/cuda")]

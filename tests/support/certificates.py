@@ -7,7 +7,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from warmkiln_cache.hosting.credentials import private_pem
+from warmkiln_hosting.credentials import private_pem
 
 
 class Authority:

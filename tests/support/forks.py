@@ -19,8 +19,9 @@ import pytest
 from tests.support.fakes import FakeCompiler
 from tests.support.servers import eventually
 from warmkiln import CacheClient, Client, cli
-from warmkiln_cache import disk_table, files, journal
+from warmkiln_cache import journal
 from warmkiln_cache.storage.bucket import Bucket
+from warmkiln_hosting import disk_table, files
 
 EXACT = "--device=cpu", "--precision=fp32", "--threads=1"
 

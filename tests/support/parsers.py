@@ -23,7 +23,7 @@ from warmkiln.errors import FailedPreconditionError, InvalidArgumentError, Warmk
 from warmkiln.messages import message
 from warmkiln.transport import INFERENCE_SERVICE
 from warmkiln.v1 import inference_pb2 as pb
-from warmkiln_cache.hosting.settings import Size
+from warmkiln_hosting.settings import Size
 from warmkiln_service.config.memory import Amount
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.config.warmup import Warmups

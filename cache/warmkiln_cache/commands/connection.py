@@ -14,10 +14,10 @@ from warmkiln.cli.arguments import Parser
 from warmkiln.errors import InvalidArgumentError
 from warmkiln.transport import CACHE_ADDRESS
 from warmkiln_cache.eviction import CacheLimits
-from warmkiln_cache.files import FORMAT_FILE
-from warmkiln_cache.hosting import settings
 from warmkiln_cache.server import CACHE_FOLDER, COPY_FOLDER, embedded_cache
 from warmkiln_cache.settings import ConnectionSettings
+from warmkiln_hosting import settings
+from warmkiln_hosting.files import FORMAT_FILE
 
 _TIMEOUT_SECONDS = 60
 # The owner's are unknown, and nothing may be evicted.

@@ -12,7 +12,7 @@ from warmkiln.cli.arguments import Parser, check_writable
 from warmkiln.errors import AbortedError, InvalidArgumentError, UntrustedEntryError
 from warmkiln.signatures import fingerprint
 from warmkiln_cache.commands.connection import connect, connection_settings, parser_for
-from warmkiln_cache.hosting.credentials import private_pem, public_pem
+from warmkiln_hosting.credentials import private_pem, public_pem
 
 
 def keygen(argv: Sequence[str]) -> None:

@@ -5,12 +5,12 @@ import os
 from collections.abc import Sequence
 
 from warmkiln.cli.arguments import Parser
-from warmkiln_cache.hosting import settings
-from warmkiln_cache.hosting.allocator import keep_freed_memory
-from warmkiln_cache.hosting.logs import start_logging
-from warmkiln_cache.hosting.server import stop_signal
 from warmkiln_cache.server import standalone_cache
 from warmkiln_cache.settings import CacheSettings
+from warmkiln_hosting import settings
+from warmkiln_hosting.allocator import keep_freed_memory
+from warmkiln_hosting.logs import start_logging
+from warmkiln_hosting.server import stop_signal
 
 
 def serve(argv: Sequence[str]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from warmkiln.manifests import is_digest
-from warmkiln_cache.files import StagedFile
+from warmkiln_hosting.files import StagedFile
 
 FORMAT_NAME = "warmkiln-cache"
 FORMAT_VERSION = 1

@@ -13,7 +13,6 @@ from obstore.store import S3Store
 
 from warmkiln.errors import FailedPreconditionError, UnavailableError
 from warmkiln.transport import CHUNK_BYTES
-from warmkiln_cache.files import FORMAT_FILE, StagedFile, check_format, format_marker
 from warmkiln_cache.storage import (
     FORMAT_NAME,
     FORMAT_VERSION,
@@ -23,6 +22,7 @@ from warmkiln_cache.storage import (
     StoredObject,
     parse_place,
 )
+from warmkiln_hosting.files import FORMAT_FILE, StagedFile, check_format, format_marker
 
 log = logging.getLogger(__name__)
 

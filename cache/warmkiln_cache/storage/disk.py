@@ -5,7 +5,6 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from warmkiln_cache.files import StagedFile, remove_durably, write_atomically
 from warmkiln_cache.storage import (
     BLOBS,
     LEASES,
@@ -17,6 +16,7 @@ from warmkiln_cache.storage import (
     StoredObject,
     parse_place,
 )
+from warmkiln_hosting.files import StagedFile, remove_durably, write_atomically
 
 
 class Disk:

@@ -9,7 +9,7 @@ import torch
 from pydantic import ValidationError
 
 from warmkiln.errors import FailedPreconditionError, InvalidArgumentError, quoted, suggestion
-from warmkiln_cache.hosting.settings import problem_in
+from warmkiln_hosting.settings import problem_in
 from warmkiln_service.backends.base import Backend, BackendClass
 from warmkiln_service.backends.inductor import InductorBackend
 from warmkiln_service.backends.onnxruntime import OnnxRuntimeBackend

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from warmkiln.cli import arguments, output
 from warmkiln.errors import FailedPreconditionError, InvalidArgumentError, quoted
-from warmkiln_cache.hosting import settings
-from warmkiln_cache.hosting.allocator import ask_for_huge_pages
+from warmkiln_hosting import settings
+from warmkiln_hosting.allocator import ask_for_huge_pages
 from warmkiln_service.config.settings import DEVICES, Settings
 from warmkiln_service.processes import unwind_on_sigterm
 from warmkiln_service.quiet import quiet_libraries

@@ -6,7 +6,7 @@ from typing import Any
 
 from warmkiln.cli.arguments import Parser
 from warmkiln.errors import FailedPreconditionError, WarmkilnError
-from warmkiln_cache.hosting.logs import start_logging
+from warmkiln_hosting.logs import start_logging
 from warmkiln_service.config.settings import add_flags, read_settings
 from warmkiln_service.quiet import quiet_libraries
 

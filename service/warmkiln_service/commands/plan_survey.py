@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from warmkiln.errors import WarmkilnError
+from warmkiln_hosting.error_text import without_folders
 from warmkiln_service.config.model_tree import ModelTree
 from warmkiln_service.config.models import ModelSettings, in_full
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.error_text import without_folders
 from warmkiln_service.pipeline.architectures.text_encoders import width_of
 from warmkiln_service.pipeline.files.pairing import Pairing, PartFile, latent_space_of
 from warmkiln_service.pipeline.loading import Loader

@@ -21,7 +21,7 @@ from warmkiln.errors import (
 )
 from warmkiln.manifests import key_digest
 from warmkiln.v1.cache_pb2 import Demand
-from warmkiln_cache.hosting.telemetry import Telemetry
+from warmkiln_hosting.telemetry import Telemetry
 from warmkiln_service.commands.serve import prepare_process
 from warmkiln_service.config.access import AccessSettings
 from warmkiln_service.config.settings import Settings, add_flags, read_settings

@@ -7,8 +7,8 @@ from contextlib import closing
 from warmkiln.cli import output
 from warmkiln.cli.arguments import Parser
 from warmkiln.errors import InvalidArgumentError
-from warmkiln_cache.files import FORMAT_FILE
-from warmkiln_cache.hosting import settings
+from warmkiln_hosting import settings
+from warmkiln_hosting.files import FORMAT_FILE
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.models.weight_store import WEIGHTS_FOLDER, unused_weights
 from warmkiln_service.scratch import Scratch

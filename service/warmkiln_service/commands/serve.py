@@ -9,11 +9,11 @@ from functools import partial
 
 from warmkiln.cli.arguments import Parser
 from warmkiln.transport import INFERENCE_SERVICE
-from warmkiln_cache.hosting.allocator import ask_for_huge_pages, keep_freed_memory, use_one_heap
-from warmkiln_cache.hosting.background import log_failure
-from warmkiln_cache.hosting.logs import start_logging
-from warmkiln_cache.hosting.server import Server, stop_signal
-from warmkiln_cache.hosting.telemetry import Telemetry
+from warmkiln_hosting.allocator import ask_for_huge_pages, keep_freed_memory, use_one_heap
+from warmkiln_hosting.background import log_failure
+from warmkiln_hosting.logs import start_logging
+from warmkiln_hosting.server import Server, stop_signal
+from warmkiln_hosting.telemetry import Telemetry
 from warmkiln_service.config.settings import Settings, add_flags, read_settings
 from warmkiln_service.quiet import quiet_libraries
 from warmkiln_service.rpc.server import inference_service

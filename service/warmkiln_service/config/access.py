@@ -7,10 +7,10 @@ from pydantic import Field
 
 from warmkiln.credentials import read_tokens
 from warmkiln.errors import InvalidArgumentError
-from warmkiln_cache.hosting.addresses import is_loopback
-from warmkiln_cache.hosting.settings import File, TlsSettings
-from warmkiln_cache.hosting.tokens import digest
-from warmkiln_cache.hosting.watched import Watched
+from warmkiln_hosting.addresses import is_loopback
+from warmkiln_hosting.settings import File, TlsSettings
+from warmkiln_hosting.tokens import digest
+from warmkiln_hosting.watched import Watched
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, TypeAdapter
 
 from warmkiln.errors import quoted, suggestion
-from warmkiln_cache.hosting.settings import Size
+from warmkiln_hosting.settings import Size
 from warmkiln_service.config.forms import Names, as_table
 
 Mode = Literal["none", "model", "sequential", "group", "balanced"]

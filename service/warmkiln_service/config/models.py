@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, Field, StringConstraints, ValidationError
 
 from warmkiln.errors import InvalidArgumentError, quoted, suggestion
-from warmkiln_cache.hosting.settings import Count, problem_in
+from warmkiln_hosting.settings import Count, problem_in
 from warmkiln_service.config.forms import Names
 from warmkiln_service.config.memory import OffloadSettings
 from warmkiln_service.recipe import Precision

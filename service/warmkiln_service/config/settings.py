@@ -21,9 +21,9 @@ from warmkiln.text_files import read_text
 from warmkiln.transport import CACHE_ADDRESS, HTTP_ADDRESS, INFERENCE_ADDRESS, MAX_LEASE_SECONDS
 from warmkiln_cache.demand_table import MAX_KINDS
 from warmkiln_cache.eviction import DEFAULT_MAX_SIZE
-from warmkiln_cache.hosting import settings
-from warmkiln_cache.hosting.settings import Address, Count, File, Size
 from warmkiln_cache.settings import ConnectionSettings
+from warmkiln_hosting import settings
+from warmkiln_hosting.settings import Address, Count, File, Size
 from warmkiln_service.config import models as model_settings
 from warmkiln_service.config.access import AccessSettings
 from warmkiln_service.config.forms import Names, as_table

@@ -11,7 +11,7 @@ from warmkiln import calls
 from warmkiln.cli import arguments
 from warmkiln.errors import WarmkilnError, quoted, suggestion
 from warmkiln.v1.inference_pb2 import CompileRequest
-from warmkiln_cache.hosting.settings import Count, beside, problem_in
+from warmkiln_hosting.settings import Count, beside, problem_in
 from warmkiln_service.config.forms import Names
 
 MAX_ENTRIES = 256

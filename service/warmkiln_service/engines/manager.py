@@ -14,6 +14,7 @@ from cachetools import LRUCache
 from warmkiln.errors import EngineMissError, FailedPreconditionError, WarmkilnError
 from warmkiln.manifests import Key
 from warmkiln.v1.engine_pb2 import RequestKind
+from warmkiln_hosting.error_text import headline
 from warmkiln_service.backends.base import Backend, Runner
 from warmkiln_service.engines import coverage
 from warmkiln_service.engines.allocations import engine_allocation
@@ -39,7 +40,6 @@ from warmkiln_service.engines.selection import Selection
 from warmkiln_service.engines.traces import ShapeTraces
 from warmkiln_service.engines.tuner import EngineTuner, tuning_spec
 from warmkiln_service.engines.warnings import collect_warnings, warn
-from warmkiln_service.error_text import headline
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.memory.residency import Allocation
 from warmkiln_service.pipeline.clock import Clock

@@ -16,6 +16,7 @@ from weakref import WeakValueDictionary
 from warmkiln.errors import BuildFailedError
 from warmkiln.manifests import nearest_mismatch
 from warmkiln.transport import MAX_RETRY_SECONDS
+from warmkiln_hosting.error_text import headline
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.cache.leases import FleetFailureError
 from warmkiln_service.engines.entries import (
@@ -27,7 +28,6 @@ from warmkiln_service.engines.entries import (
     Plan,
 )
 from warmkiln_service.engines.keys import EngineSpec
-from warmkiln_service.error_text import headline
 from warmkiln_service.memory.residency import NoRoomError
 
 log = logging.getLogger(__name__)

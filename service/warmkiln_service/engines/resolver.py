@@ -18,7 +18,8 @@ from warmkiln.errors import (
     WarmkilnError,
 )
 from warmkiln.v1.cache_pb2 import Lease
-from warmkiln_cache.hosting.background import log_failure, surviving
+from warmkiln_hosting.background import log_failure, surviving
+from warmkiln_hosting.tasks import join
 from warmkiln_service.engines.build.budget import BuildBudgetSpentError
 from warmkiln_service.engines.build.queue import Build, BuildQueue
 from warmkiln_service.engines.cache.client import EngineCache
@@ -36,7 +37,6 @@ from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.loader import EngineLoader
 from warmkiln_service.engines.registry import EngineRegistry
 from warmkiln_service.engines.warnings import collect_warnings, collected_warnings, warn
-from warmkiln_service.tasks import join
 
 log = logging.getLogger(__name__)
 

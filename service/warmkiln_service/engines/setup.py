@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Any
 
-from warmkiln_cache.hosting.telemetry import Telemetry
+from warmkiln_hosting.telemetry import Telemetry
 from warmkiln_service.backends.base import Backend
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.assignment import backends_in_use

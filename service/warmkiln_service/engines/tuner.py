@@ -14,7 +14,9 @@ from cachetools import LRUCache
 from warmkiln.cache_client import Hit
 from warmkiln.errors import BuildFailedError
 from warmkiln.manifests import key_digest, number_in
-from warmkiln_cache.hosting.background import log_failure
+from warmkiln_hosting.background import log_failure
+from warmkiln_hosting.error_text import headline
+from warmkiln_hosting.tasks import join
 from warmkiln_service.backends import FASTEST
 from warmkiln_service.backends.base import MEMO, Runner
 from warmkiln_service.engines.allocations import reserving
@@ -27,12 +29,10 @@ from warmkiln_service.engines.registry import EngineRegistry
 from warmkiln_service.engines.resolver import EngineResolver
 from warmkiln_service.engines.verification import block_calls, example_inputs
 from warmkiln_service.engines.warnings import collect_warnings
-from warmkiln_service.error_text import headline
 from warmkiln_service.memory.residency import Reservation, Residency
 from warmkiln_service.rewrites.tuning import Choice
 from warmkiln_service.scheduling.device_thread import DeviceThread
 from warmkiln_service.scheduling.run_ahead import Marker
-from warmkiln_service.tasks import join
 
 log = logging.getLogger(__name__)
 

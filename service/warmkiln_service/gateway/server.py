@@ -15,10 +15,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from warmkiln.errors import InvalidArgumentError, WarmkilnError
-from warmkiln_cache.hosting.addresses import binding, split_address
-from warmkiln_cache.hosting.background import log_failure
-from warmkiln_cache.hosting.server import GRACE_SECONDS
-from warmkiln_cache.hosting.watched import Watched
+from warmkiln_hosting.addresses import binding, split_address
+from warmkiln_hosting.background import log_failure
+from warmkiln_hosting.server import GRACE_SECONDS
+from warmkiln_hosting.watched import Watched
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.gateway import failures
 from warmkiln_service.gateway.connections import TimedConnection

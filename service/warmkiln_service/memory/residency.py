@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 from warmkiln.cli.output import size_text
 from warmkiln.errors import ResourceExhaustedError
-from warmkiln_cache.hosting.allocator import return_freed_memory
+from warmkiln_hosting.allocator import return_freed_memory
 from warmkiln_service.memory.eviction import Items, Occupant, to_evict, usage
 from warmkiln_service.memory.limits import MemoryLimits
 from warmkiln_service.memory.placement import Lifetime

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from warmkiln.errors import FailedPreconditionError
-from warmkiln_service.error_text import gist
+from warmkiln_hosting.error_text import gist
 from warmkiln_service.models import accounting
 from warmkiln_service.models.gguf_types import GGUF_TYPES
 from warmkiln_service.models.mapped import FILE_TYPES, MappedFile, Stored

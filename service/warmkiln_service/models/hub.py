@@ -9,7 +9,7 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from warmkiln.errors import NotFoundError
-from warmkiln_service.error_text import gist
+from warmkiln_hosting.error_text import gist
 from warmkiln_service.models import folder
 
 log = logging.getLogger(__name__)

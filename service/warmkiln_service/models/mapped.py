@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from warmkiln.errors import ResourceExhaustedError
-from warmkiln_cache.files import DISK_FULL
+from warmkiln_hosting.files import DISK_FULL
 
 FILE_TYPES: Mapping[str, torch.dtype] = MappingProxyType(
     {

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from warmkiln.errors import FailedPreconditionError, quoted
-from warmkiln_cache.files import FORMAT_FILE, claim_folder, write_atomically
+from warmkiln_hosting.files import FORMAT_FILE, claim_folder, write_atomically
 from warmkiln_service.models.spellings import NamedFile
 
 log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from torch import nn
 
 from warmkiln.errors import WarmkilnError
 from warmkiln.manifests import key_digest
-from warmkiln_service.error_text import gist
+from warmkiln_hosting.error_text import gist
 from warmkiln_service.models import folder, modules, tensor_files
 from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.models.sources import Source

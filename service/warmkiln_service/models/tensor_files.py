@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import ParameterDict
 
 from warmkiln.errors import FailedPreconditionError
-from warmkiln_service.error_text import gist
+from warmkiln_hosting.error_text import gist
 from warmkiln_service.models import accounting
 from warmkiln_service.models.mapped import Stored, map_safetensors
 

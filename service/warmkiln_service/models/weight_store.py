@@ -15,9 +15,9 @@ from pathlib import Path
 
 from warmkiln.cli.output import progress_bar
 from warmkiln.errors import FailedPreconditionError
-from warmkiln_cache.disk_table import DiskTable
-from warmkiln_cache.files import DISK_FULL, FolderLock, StagedFile, claim_folder
-from warmkiln_cache.hosting.watched import identity_of
+from warmkiln_hosting.disk_table import DiskTable
+from warmkiln_hosting.files import DISK_FULL, FolderLock, StagedFile, claim_folder
+from warmkiln_hosting.watched import identity_of
 from warmkiln_service.models.unused_weights import Unused, unused_among
 
 log = logging.getLogger(__name__)

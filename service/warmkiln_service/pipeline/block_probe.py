@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from warmkiln.errors import FailedPreconditionError
+from warmkiln_hosting.error_text import gist
 from warmkiln_service.backends.base import ShapeRange, Tensors
 from warmkiln_service.backends.blocks import BlockSpec, BlockSpecs, named
 from warmkiln_service.backends.blocks.forms import (
@@ -23,7 +24,6 @@ from warmkiln_service.backends.blocks.forms import (
     outline,
     unflatten,
 )
-from warmkiln_service.error_text import gist
 from warmkiln_service.models.architecture import layers_digest
 from warmkiln_service.models.module_copies import filled
 from warmkiln_service.models.precision import named_tensors

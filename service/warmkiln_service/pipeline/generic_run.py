@@ -11,8 +11,8 @@ from torch import Generator, nn
 from transformers import PreTrainedTokenizerBase
 
 from warmkiln.errors import InvalidArgumentError
+from warmkiln_hosting.error_text import gist
 from warmkiln_service.backends.base import Tensors
-from warmkiln_service.error_text import gist
 from warmkiln_service.models.parts import Part
 from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.pipeline.calls import Call

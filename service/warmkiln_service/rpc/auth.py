@@ -9,7 +9,7 @@ from typing import Any
 
 from warmkiln.errors import PermissionDeniedError, UnauthenticatedError, UnavailableError
 from warmkiln.v1.inference_pb2_grpc import InferenceServiceServicer
-from warmkiln_cache.hosting.tokens import presented
+from warmkiln_hosting.tokens import presented
 from warmkiln_service.config.access import Right
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.serving.admission import Admission

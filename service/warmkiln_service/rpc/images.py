@@ -10,8 +10,8 @@ import numpy as np
 from PIL import ExifTags, Image, ImageChops, ImageCms, ImageOps, UnidentifiedImageError
 
 from warmkiln.errors import InvalidArgumentError
+from warmkiln_hosting.error_text import gist
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.error_text import gist
 
 # Only these: Pillow opens some others by running a program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")

@@ -5,7 +5,7 @@ import logging
 from opentelemetry.trace import get_current_span
 
 from warmkiln.v1 import inference_pb2 as pb
-from warmkiln_cache.hosting.logs import fields
+from warmkiln_hosting.logs import fields
 from warmkiln_service.serving.generation import Result
 
 log = logging.getLogger(__name__)

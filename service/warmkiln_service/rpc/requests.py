@@ -15,7 +15,7 @@ from warmkiln.errors import (
 from warmkiln.transport import REQUEST_ID_HEADER, SEEDS
 from warmkiln.v1 import engine_pb2
 from warmkiln.v1 import inference_pb2 as pb
-from warmkiln_cache.hosting.telemetry import REQUEST_ID
+from warmkiln_hosting.telemetry import REQUEST_ID
 from warmkiln_service.config.models import MAX_GUIDANCE_SCALE, MAX_MASK_BLUR
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.manager import MissPolicy

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 from warmkiln.errors import FailedPreconditionError
 from warmkiln.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
-from warmkiln_cache.hosting.exporters import exporting
-from warmkiln_cache.hosting.server import Server
+from warmkiln_hosting.exporters import exporting
+from warmkiln_hosting.server import Server
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.rpc.auth import AuthServicer
 from warmkiln_service.serving.admission import Admission

@@ -15,9 +15,9 @@ from warmkiln.v1 import inference_pb2 as pb
 from warmkiln.v1.cache_pb2 import Demand
 from warmkiln.v1.engine_pb2 import RequestKind, Shape
 from warmkiln_cache.demand_table import MAX_KINDS
-from warmkiln_cache.hosting.background import surviving
+from warmkiln_hosting.background import surviving
+from warmkiln_hosting.error_text import headline
 from warmkiln_service.engines.keys import EngineSpec
-from warmkiln_service.error_text import headline
 from warmkiln_service.rpc.warming import specs_of
 from warmkiln_service.serving.replica import Replica
 

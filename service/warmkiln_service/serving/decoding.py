@@ -9,7 +9,7 @@ from contextvars import copy_context
 from functools import partial
 from typing import TypeVar
 
-from warmkiln_cache.hosting.allocator import return_freed_memory
+from warmkiln_hosting.allocator import return_freed_memory
 from warmkiln_service.memory.eviction import Item
 from warmkiln_service.memory.limits import RAM
 from warmkiln_service.memory.residency import (

@@ -10,7 +10,8 @@ from typing import Any
 
 from warmkiln.context import span
 from warmkiln.v1.engine_pb2 import RequestKind
-from warmkiln_cache.hosting.background import log_failure
+from warmkiln_hosting.background import log_failure
+from warmkiln_hosting.tasks import mark_retrieved
 from warmkiln_service.engines.entries import EngineUse, Notice
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.manager import EngineManager, MissPolicy
@@ -31,7 +32,6 @@ from warmkiln_service.serving.run import Run, SharedResources
 from warmkiln_service.serving.runners import RequestEngines, Runners, what_ran
 from warmkiln_service.serving.snapshot import ServingSnapshot
 from warmkiln_service.serving.snapshot_manager import SnapshotManager
-from warmkiln_service.tasks import mark_retrieved
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from warmkiln_cache.hosting.telemetry import SECONDS
+from warmkiln_hosting.telemetry import SECONDS
 from warmkiln_service.engines.entries import EngineState
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.manager import EngineManager

@@ -6,14 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from warmkiln.errors import FailedPreconditionError, WarmkilnError, quoted
-from warmkiln_cache.hosting.logs import fields
+from warmkiln_hosting.error_text import without_folders
+from warmkiln_hosting.logs import fields
+from warmkiln_hosting.tasks import join
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.entries import EngineEntry, Notice
-from warmkiln_service.error_text import without_folders
 from warmkiln_service.serving.events import Event, Report
 from warmkiln_service.serving.replica import Replica
 from warmkiln_service.serving.rollout import ReloadValidator, Rollout
-from warmkiln_service.tasks import join
 
 log = logging.getLogger(__name__)
 

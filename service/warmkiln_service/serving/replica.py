@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 from warmkiln.errors import FailedPreconditionError
-from warmkiln_cache.files import FORMAT_FILE
-from warmkiln_cache.hosting.telemetry import Telemetry
 from warmkiln_cache.server import CACHE_FOLDER, COPY_FOLDER
+from warmkiln_hosting.files import FORMAT_FILE
+from warmkiln_hosting.telemetry import Telemetry
 from warmkiln_service.backends import open_backends
 from warmkiln_service.backends.base import Backend
 from warmkiln_service.config.settings import Settings

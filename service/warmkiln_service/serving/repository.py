@@ -17,10 +17,10 @@ from warmkiln.errors import (
     quoted,
     suggestion,
 )
+from warmkiln_hosting.error_text import without_folders
 from warmkiln_service.backends.onnxruntime import OnnxRuntimeBackend
 from warmkiln_service.backends.onnxruntime.providers import OnnxRuntimeOptions
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.error_text import without_folders
 from warmkiln_service.memory.limits import MemoryLimits
 from warmkiln_service.models.hub import Hub
 from warmkiln_service.models.lora.library import LoraLibrary

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from warmkiln.errors import NotFoundError, WarmkilnError
+from warmkiln_hosting.error_text import headline, without_folders
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.entries import Notice
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.manager import EngineManager
-from warmkiln_service.error_text import headline, without_folders
 from warmkiln_service.models.lora.library import Lora
 from warmkiln_service.serving.checkpoints import with_checkpoints
 from warmkiln_service.serving.events import Change, Report

@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from warmkiln_cache.hosting.allocator import return_freed_memory
-from warmkiln_cache.hosting.background import log_failure
+from warmkiln_hosting.allocator import return_freed_memory
+from warmkiln_hosting.background import log_failure
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.manager import EngineManager
 from warmkiln_service.memory.residency import Reservation

@@ -8,7 +8,7 @@ import pytest
 from tests.support.pictures import states
 from tests.support.servers import cache_server, eventually, free_address, inference_server, metric
 from warmkiln import CacheClient, Client, DeadlineExceededError, WarmkilnError
-from warmkiln_cache.hosting import server as hosting
+from warmkiln_hosting import server as hosting
 from warmkiln_service.engines import resolver
 from warmkiln_service.engines.cache.client import EngineCache
 from warmkiln_service.engines.cache.demand import DemandClient

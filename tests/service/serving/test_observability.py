@@ -23,8 +23,8 @@ from tests.support.servers import (
 from warmkiln import Client, DeadlineExceededError, FailedPreconditionError, WarmkilnError
 from warmkiln.v1.inference_pb2 import GenerateRequest
 from warmkiln.v1.inference_pb2_grpc import InferenceServiceStub
-from warmkiln_cache.hosting.logs import JsonFormatter, TextFormatter
 from warmkiln_cache.settings import CacheSettings
+from warmkiln_hosting.logs import JsonFormatter, TextFormatter
 from warmkiln_service.config.settings import Settings
 
 ROOT = Path(__file__).parents[3]
@@ -157,7 +157,7 @@ def test_the_manual_has_every_setting():
 @pytest.mark.parametrize("log_prompts", [False, True])
 def test_logs_have_the_request_id_and_prompts_only_if_asked(tmp_path, caplog, log_prompts):
     caplog.handler.setFormatter(JsonFormatter())
-    for package in ("warmkiln_cache", "warmkiln_service"):
+    for package in ("warmkiln_hosting", "warmkiln_cache", "warmkiln_service"):
         caplog.set_level(logging.DEBUG, package)
     with inference_server(tmp_path, backend="eager", log_prompts=log_prompts) as address:
         kiln = Client(address)

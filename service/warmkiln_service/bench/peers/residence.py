@@ -11,7 +11,7 @@ import psutil
 import torch
 from torch import nn
 
-from warmkiln_cache.hosting.allocator import return_freed_memory
+from warmkiln_hosting.allocator import return_freed_memory
 
 T = TypeVar("T")
 _USABLE_SHARE = 0.75  # of the machine's memory

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from warmkiln_cache.hosting.allocator import keep_freed_memory, use_one_heap
+from warmkiln_hosting.allocator import keep_freed_memory, use_one_heap
 from warmkiln_service.bench import memory
 from warmkiln_service.bench.peers import RUNTIMES, Draw, Setup
 from warmkiln_service.bench.peers.drawing import draw

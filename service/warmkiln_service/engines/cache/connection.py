@@ -13,8 +13,8 @@ import grpc
 
 from warmkiln import CacheClient
 from warmkiln.errors import WarmkilnError
-from warmkiln_cache.hosting.background import surviving
-from warmkiln_cache.hosting.watched import Watched
+from warmkiln_hosting.background import surviving
+from warmkiln_hosting.watched import Watched
 from warmkiln_service.engines.warnings import warn
 
 log = logging.getLogger(__name__)

@@ -18,7 +18,7 @@ from warmkiln_cache.demand_table import (
     Counts,
     DemandTable,
 )
-from warmkiln_cache.hosting.background import surviving
+from warmkiln_hosting.background import surviving
 from warmkiln_service.engines.cache.connection import CacheConnection
 from warmkiln_service.engines.keys import EngineSpec
 

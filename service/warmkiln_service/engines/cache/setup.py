@@ -6,11 +6,11 @@ from functools import partial
 
 from warmkiln.errors import FailedPreconditionError, UntrustedEntryError
 from warmkiln_cache.eviction import CacheLimits
-from warmkiln_cache.hosting.accounts import server_is_trusted, trusted_uids
-from warmkiln_cache.hosting.addresses import is_loopback, split_address
-from warmkiln_cache.hosting.telemetry import Telemetry
-from warmkiln_cache.hosting.watched import Watched
 from warmkiln_cache.server import CACHE_FOLDER, COPY_FOLDER, embedded_cache
+from warmkiln_hosting.accounts import server_is_trusted, trusted_uids
+from warmkiln_hosting.addresses import is_loopback, split_address
+from warmkiln_hosting.telemetry import Telemetry
+from warmkiln_hosting.watched import Watched
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.cache.client import EngineCache
 from warmkiln_service.engines.cache.connection import CacheConnection

@@ -15,7 +15,7 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from warmkiln.errors import FailedPreconditionError, NotFoundError, quoted
-from warmkiln_cache.hosting.watched import identity_of
+from warmkiln_hosting.watched import identity_of
 from warmkiln_service.models import folder, tensor_files
 from warmkiln_service.models.lora import control
 from warmkiln_service.models.name_records import NameRecords

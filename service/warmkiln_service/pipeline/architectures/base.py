@@ -9,7 +9,7 @@ from typing import Any
 from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 
 from warmkiln.errors import FailedPreconditionError, WarmkilnError
-from warmkiln_service.error_text import gist
+from warmkiln_hosting.error_text import gist
 from warmkiln_service.models.conversion import Conversion, matched
 from warmkiln_service.models.sections import Section
 

@@ -7,9 +7,9 @@ from functools import cached_property, partial
 from pathlib import Path
 
 from warmkiln.errors import FailedPreconditionError, WarmkilnError
+from warmkiln_hosting.error_text import without_folders
 from warmkiln_service.config import model_tree
 from warmkiln_service.config.model_tree import ModelTree
-from warmkiln_service.error_text import without_folders
 from warmkiln_service.models import single_file, tensor_files
 from warmkiln_service.models.named_files import walk
 from warmkiln_service.models.single_file import SingleFile

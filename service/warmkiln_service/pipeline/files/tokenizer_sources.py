@@ -10,7 +10,7 @@ from pathlib import Path
 from gguf import TokenType
 
 from warmkiln.errors import FailedPreconditionError, NotFoundError, quoted
-from warmkiln_service.error_text import gist
+from warmkiln_hosting.error_text import gist
 from warmkiln_service.models import folder
 from warmkiln_service.models.gguf_files import GgufFile
 from warmkiln_service.models.mapped import Stored

@@ -14,7 +14,7 @@ from grpc_status import rpc_status
 
 from warmkiln.errors import InvalidArgumentError, UnavailableError, WarmkilnError, to_status
 from warmkiln.transport import PUSHBACK_TRAILER
-from warmkiln_cache.hosting.telemetry import Telemetry
+from warmkiln_hosting.telemetry import Telemetry
 
 log = logging.getLogger(__name__)
 

@@ -16,11 +16,11 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2, reflection_pb2_grpc
 
 from warmkiln.transport import LIVENESS, SERVER_OPTIONS, Tls
-from warmkiln_cache.hosting.addresses import binding, probe, split_address
-from warmkiln_cache.hosting.background import surviving
-from warmkiln_cache.hosting.guard import CheckRequest, ErrorGuard
-from warmkiln_cache.hosting.telemetry import Telemetry
-from warmkiln_cache.hosting.watched import Watched
+from warmkiln_hosting.addresses import binding, probe, split_address
+from warmkiln_hosting.background import surviving
+from warmkiln_hosting.guard import CheckRequest, ErrorGuard
+from warmkiln_hosting.telemetry import Telemetry
+from warmkiln_hosting.watched import Watched
 
 log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from warmkiln.credentials import read_tls
 from warmkiln.errors import InvalidArgumentError, quoted, suggestion
 from warmkiln.text_files import read_text
 from warmkiln.transport import Tls
-from warmkiln_cache.hosting.addresses import split_address
-from warmkiln_cache.hosting.watched import Watched
+from warmkiln_hosting.addresses import split_address
+from warmkiln_hosting.watched import Watched
 
 CONFIG_VERSION = 1
 _ODD_SPACE = re.compile("[\u00a0\u2000-\u200b\u202f\u3000\ufeff]")

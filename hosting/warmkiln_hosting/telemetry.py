@@ -20,7 +20,7 @@ from prometheus_client.registry import Collector
 from warmkiln.context import Origin, span, working_for
 from warmkiln.errors import WarmkilnError
 from warmkiln.transport import REQUEST_ID_HEADER
-from warmkiln_cache.hosting.logs import fields
+from warmkiln_hosting.logs import fields
 
 log = logging.getLogger(__name__)
 

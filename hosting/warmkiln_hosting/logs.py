@@ -46,7 +46,7 @@ def start_logging(level: str, form: str = "text") -> None:
     handler.setFormatter(JsonFormatter() if form == "json" else TextFormatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.captureWarnings(True)
-    for package in ("warmkiln_cache", "warmkiln_service"):
+    for package in ("warmkiln_hosting", "warmkiln_cache", "warmkiln_service"):
         logging.getLogger(package).setLevel(level.upper())
 
 

@@ -15,9 +15,9 @@ from prometheus_client import Gauge, ProcessCollector
 from prometheus_client.exposition import choose_encoder
 
 from warmkiln.errors import FailedPreconditionError
-from warmkiln_cache.hosting.addresses import binding, split_address
-from warmkiln_cache.hosting.server import Server
-from warmkiln_cache.hosting.settings import ServerSettings
+from warmkiln_hosting.addresses import binding, split_address
+from warmkiln_hosting.server import Server
+from warmkiln_hosting.settings import ServerSettings
 
 log = logging.getLogger(__name__)
 

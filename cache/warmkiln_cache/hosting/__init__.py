@@ -1,1 +1,0 @@
-"""What both services need to run as gRPC servers."""

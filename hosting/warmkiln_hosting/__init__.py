@@ -1,0 +1,1 @@
+"""What both services need to run: gRPC servers, settings, telemetry, and safe files."""
