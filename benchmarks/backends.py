@@ -15,7 +15,7 @@ from pathlib import Path
 from warmkiln import Client
 from warmkiln_hosting.allocator import ask_for_huge_pages, keep_freed_memory
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.processes import ServerProcess
+from warmkiln_service.system.processes import ServerProcess
 
 PEERS = {"openvino": "openvino", "onnxruntime": "onnxruntime", "torch-compile": "compiled"}
 MODEL, GUIDANCE = "random:sd15", 7.5

@@ -22,6 +22,7 @@ from warmkiln_service.backends.base import ShapeRange
 from warmkiln_service.backends.blocks import build_blocks, load_blocks
 from warmkiln_service.backends.inductor import InductorBackend
 from warmkiln_service.config.models import ModelSettings
+from warmkiln_service.config.recipe import Recipe
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.memory.block_engine import BlockEngine
 from warmkiln_service.models.architecture import architecture_of, without_weights
@@ -33,8 +34,7 @@ from warmkiln_service.models.weights import CPU, Weights
 from warmkiln_service.pipeline.block_probe import find_blocks
 from warmkiln_service.pipeline.loading import Loader
 from warmkiln_service.pipeline.precisions import PrecisionRule
-from warmkiln_service.processes import ServerProcess
-from warmkiln_service.recipe import Recipe
+from warmkiln_service.system.processes import ServerProcess
 
 MODEL, TOKENS = "random:klein", 512
 SPAWN = multiprocessing.get_context("spawn")

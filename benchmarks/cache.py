@@ -28,7 +28,7 @@ from warmkiln_cache.directory import CacheDirectory
 from warmkiln_cache.storage import BLOBS, MANIFESTS, place
 from warmkiln_hosting.allocator import keep_freed_memory
 from warmkiln_service.bench.memory import counter
-from warmkiln_service.processes import ServerProcess
+from warmkiln_service.system.processes import ServerProcess
 
 COUNTS = 10_000, 100_000
 MODELS_ON_A_PLAN = 10

@@ -20,6 +20,7 @@ from warmkiln.v1.inference_pb2 import GenerateRequest
 from warmkiln_hosting.watched import Watched
 from warmkiln_service.bench import memory
 from warmkiln_service.config.models import ModelSettings
+from warmkiln_service.config.recipe import Recipe
 from warmkiln_service.engines.cache.connection import CacheConnection
 from warmkiln_service.engines.cache.demand import DemandClient
 from warmkiln_service.engines.keys import spec_for
@@ -28,9 +29,8 @@ from warmkiln_service.pipeline.job import Job, RequestShape
 from warmkiln_service.pipeline.loading import Loader
 from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.pipeline.shape_trace import trace_shapes
-from warmkiln_service.processes import ServerProcess
-from warmkiln_service.recipe import Recipe
 from warmkiln_service.rpc.kinds import kind_of
+from warmkiln_service.system.processes import ServerProcess
 
 STAGES, REPORTS, REQUESTS_A_REPORT, REAL, SWEPT, LOOKUPS = 10, 100, 1000, 20, 100_000, 300
 KEY = {"name": "plan"}

@@ -67,7 +67,7 @@ def ours(listed: str, folder: str) -> None:
     from warmkiln import Client
     from warmkiln_service.bench.timing import time_images
     from warmkiln_service.bench.trial import Drawn
-    from warmkiln_service.processes import ServerProcess
+    from warmkiln_service.system.processes import ServerProcess
 
     trial, log, started = _trial(listed), Path(folder, "log"), time.monotonic()
     request = {
@@ -112,7 +112,7 @@ def peer(listed: str, folder: str) -> None:
 
 
 if __name__ == "__main__":
-    from warmkiln_service.quiet import quiet_libraries
+    from warmkiln_service.system.quiet import quiet_libraries
 
     quiet_libraries()
     jobs = {each.__name__: each for each in (machine, doctor, tests, write, ours, peer)}

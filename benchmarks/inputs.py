@@ -16,7 +16,7 @@ from PIL import Image
 from warmkiln import Client
 from warmkiln.transport import LIVENESS
 from warmkiln_service.bench import memory
-from warmkiln_service.processes import ServerProcess
+from warmkiln_service.system.processes import ServerProcess
 
 KINDS = {
     "RGBA PNG": ("RGBA", "png", {}),

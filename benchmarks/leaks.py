@@ -25,8 +25,8 @@ from tests.support.transformer_zoo import TransformerZoo
 from tests.support.zoo import seeded
 from warmkiln import Client
 from warmkiln_service.bench import memory
-from warmkiln_service.processes import ServerProcess
-from warmkiln_service.quiet import quiet_libraries
+from warmkiln_service.system.processes import ServerProcess
+from warmkiln_service.system.quiet import quiet_libraries
 
 CHECKPOINTS, MOST_OPEN, LORAS, CALLERS = 5, 2, 3, 2
 ROUND = 20  # requests, after which one checkpoint gives way to the next

@@ -16,7 +16,7 @@ from warmkiln import CacheClient, Client, EngineOutcome, Generation
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.models.hub import Hub
 from warmkiln_service.models.sources import locate
-from warmkiln_service.processes import ServerProcess
+from warmkiln_service.system.processes import ServerProcess
 
 RANK = 32
 # What kohya's trainer touches by default; LoCon adds the residual blocks and the samplers.

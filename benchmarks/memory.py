@@ -7,7 +7,7 @@ from pathlib import Path
 from warmkiln import Client
 from warmkiln_service.bench import memory
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.processes import ServerProcess
+from warmkiln_service.system.processes import ServerProcess
 
 SIZES = (512, 512), (256, 256), (768, 512), (384, 384)
 

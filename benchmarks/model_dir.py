@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from warmkiln import Client
-from warmkiln_service.processes import ServerProcess
+from warmkiln_service.system.processes import ServerProcess
 
 COUNTS, ROUNDS, FILE_BYTES = (1, 500), 3, 2 << 30
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from warmkiln import Client
 from warmkiln_hosting.allocator import ask_for_huge_pages, keep_freed_memory
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.processes import ServerProcess
+from warmkiln_service.system.processes import ServerProcess
 
 PROMPT, GUIDANCE = "a red circle", 5.0
 MODES = "balanced", "group", "sequential", "model", "none"

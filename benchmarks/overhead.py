@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from warmkiln import Client
-from warmkiln_service.processes import ServerProcess
+from warmkiln_service.system.processes import ServerProcess
 
 WORK = "text_seconds", "denoise_seconds", "decode_seconds", "image_encoding_seconds"
 

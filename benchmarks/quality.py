@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw
 
 from tests.support.pictures import COLOURS, SHAPES, describe, diffusers_pipeline, oracle, psnr
 from warmkiln import Client
-from warmkiln_service.processes import ServerProcess
+from warmkiln_service.system.processes import ServerProcess
 
 # Every layer is quantised: the worst case, and the same whatever a build would time as faster.
 INTERVALS_BY_METHOD = {"": (0, 2, 3, 5), "int8_weights": (0,), "int8_dynamic": (0, 3)}

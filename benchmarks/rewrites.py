@@ -13,7 +13,7 @@ from pathlib import Path
 
 from warmkiln_hosting.allocator import ask_for_huge_pages, keep_freed_memory
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.quiet import quiet_libraries
+from warmkiln_service.system.quiet import quiet_libraries
 
 
 async def measure(given: argparse.Namespace) -> None:
@@ -23,6 +23,7 @@ async def measure(given: argparse.Namespace) -> None:
     from warmkiln_service.backends.choices import Choices
     from warmkiln_service.backends.inductor import InductorBackend
     from warmkiln_service.config.models import ModelSettings
+    from warmkiln_service.config.recipe import Recipe
     from warmkiln_service.engines.build.launcher import BuildLauncher
     from warmkiln_service.engines.keys import environment_fields, spec_for
     from warmkiln_service.engines.verification import example_inputs
@@ -31,9 +32,8 @@ async def measure(given: argparse.Namespace) -> None:
     from warmkiln_service.pipeline.loading import Loader
     from warmkiln_service.pipeline.shape import Shape
     from warmkiln_service.pipeline.shape_trace import trace_shapes
-    from warmkiln_service.recipe import Recipe
     from warmkiln_service.rewrites import EXACT
-    from warmkiln_service.scratch import Scratch
+    from warmkiln_service.system.scratch import Scratch
 
     device = torch.device("cpu")
     with open_weight_store(given.data_dir) as weight_store:

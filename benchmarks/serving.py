@@ -17,7 +17,7 @@ import psutil
 
 from warmkiln import AsyncClient, EngineState, ResourceExhaustedError, WarmkilnError
 from warmkiln_service.bench.measures import psnr
-from warmkiln_service.processes import ServerProcess
+from warmkiln_service.system.processes import ServerProcess
 
 CALLERS, OVERLOAD, SMALL = 8, 10, {"width": 64, "height": 64}
 PROMPTS = [f"a {c} {s}" for c in ("red", "green", "blue") for s in ("circle", "square", "triangle")]

@@ -21,7 +21,7 @@ from tests.support.pictures import outcomes
 from warmkiln import Client, EngineMissError
 from warmkiln_service.bench import memory
 from warmkiln_service.models import random_transformers
-from warmkiln_service.processes import ServerProcess
+from warmkiln_service.system.processes import ServerProcess
 
 MODEL = "flux-2-klein-4b-int8-convrot"
 # By part: where it lies, whose names it has, and how its blocks are quantised.

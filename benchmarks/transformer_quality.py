@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.quality import draw_sheet, summary
 from tests.support.pictures import COLOURS, SHAPES, diffusers_pipeline, oracle
 from warmkiln import Client
-from warmkiln_service.processes import ServerProcess
+from warmkiln_service.system.processes import ServerProcess
 
 THRESHOLDS_BY_METHOD = {"": (0, 0.05, 0.1, 0.2), "fp8": (0,), "int8_dynamic": (0,)}
 # At a guidance of just 1, diffusers guides Z-Image and the server does not.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import atheris
 
-from warmkiln_service.quiet import quiet_libraries
+from warmkiln_service.system.quiet import quiet_libraries
 
 
 def main() -> None:

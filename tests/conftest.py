@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from warmkiln import Client
-from warmkiln_service.quiet import quiet_libraries
+from warmkiln_service.system.quiet import quiet_libraries
 
 quiet_libraries()
 pytest.register_assert_rewrite("tests.support.cases")

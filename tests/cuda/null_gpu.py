@@ -18,7 +18,7 @@ import tomlkit
 from tests.cuda import null_driver
 from tests.support.servers import free_address, metric
 from warmkiln import Client
-from warmkiln_service.processes import ServerProcess
+from warmkiln_service.system.processes import ServerProcess
 
 ROOT = Path(__file__).parents[2]
 ENVIRONMENT = ROOT / ".venv-cuda"

@@ -8,10 +8,10 @@ from torch import nn
 
 from warmkiln_service.backends.base import BuildSpec
 from warmkiln_service.backends.inductor import InductorBackend
+from warmkiln_service.config.recipe import Recipe
 from warmkiln_service.memory.request_memory import is_out_of_memory
 from warmkiln_service.models.pinned import pinned_copy
 from warmkiln_service.models.weights import Weights
-from warmkiln_service.recipe import Recipe
 
 DEVICE = torch.device("cuda", 0)
 

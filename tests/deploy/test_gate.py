@@ -10,7 +10,7 @@ import pytest
 from tests.support.manifests import DEPLOY, base_with, container, pods
 from tests.support.pictures import EQUAL_DB, oracle, outcomes, psnr
 from warmkiln import Client
-from warmkiln_service.processes import ServerProcess
+from warmkiln_service.system.processes import ServerProcess
 
 NO_COMPILER = {"PATH": "", "CXX": "/no/such/g++"}
 EXACT = "--device=cpu", "--precision=fp32"

@@ -15,7 +15,7 @@ from tests.support.servers import cache_server, inference_server
 from tests.support.zoo import Zoo
 from warmkiln import Client, EngineMissError
 from warmkiln_service.backends import BACKENDS, open_backends
-from warmkiln_service.processes import ServerProcess
+from warmkiln_service.system.processes import ServerProcess
 
 pytestmark = pytest.mark.timeout(1800)
 DENOISERS = {"sd": "unet", "sdxl": "unet", "sd3": "transformer"}

@@ -11,7 +11,7 @@ from tests.support.checkpoints import WEIGHTS
 from tests.support.pictures import outcomes
 from tests.support.servers import eventually, inference_server
 from warmkiln import BuildFailedError, Client, EngineState
-from warmkiln_service.processes import ServerProcess
+from warmkiln_service.system.processes import ServerProcess
 
 
 def compiler(tmp_path, script):

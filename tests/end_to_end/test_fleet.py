@@ -10,7 +10,7 @@ from tests.support.checkpoints import write_fine_tune
 from tests.support.pictures import EQUAL_DB, describe, diffusers_pipeline, oracle, outcomes, psnr
 from tests.support.servers import eventually
 from warmkiln import CacheClient, Client, EngineMissError, EngineState, FailedPreconditionError
-from warmkiln_service.processes import ServerProcess
+from warmkiln_service.system.processes import ServerProcess
 
 PROMPT = "a red circle"
 EXACT = "--device=cpu", "--precision=fp32"

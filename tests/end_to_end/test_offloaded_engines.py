@@ -11,7 +11,7 @@ from tests.support.checkpoints import fine_tune
 from tests.support.pictures import outcomes
 from tests.support.servers import inference_server
 from warmkiln import Client
-from warmkiln_service.processes import ServerProcess
+from warmkiln_service.system.processes import ServerProcess
 
 REQUESTS = [request_for("sd"), request_for("sd", **lora("ink"))]
 

@@ -24,9 +24,9 @@ from warmkiln_service.backends.onnxruntime.providers import PROVIDERS, OnnxRunti
 from warmkiln_service.backends.onnxruntime.session import Session
 from warmkiln_service.backends.tensorrt.builder import EngineBuilder
 from warmkiln_service.backends.tensorrt.library import TensorRtLibrary, TensorRtOptions
+from warmkiln_service.config.recipe import Recipe
 from warmkiln_service.models.weights import Weights
 from warmkiln_service.pipeline.families import COMPONENT_NAMES
-from warmkiln_service.recipe import Recipe
 
 CPU, PROMPT = torch.device("cpu"), "a red circle"
 WITHOUT_A_GPU = {"backend": "tensorrt", "backend_options": "tensorrt.weights=inputs"}

@@ -8,11 +8,11 @@ from tests.support.graphs import error, on_meta
 from warmkiln_service.backends.base import BuildSpec
 from warmkiln_service.backends.choices import Choices
 from warmkiln_service.backends.inductor import InductorBackend
+from warmkiln_service.config.recipe import Recipe
 from warmkiln_service.models.packing import packed
 from warmkiln_service.models.weights import CPU, Weights
 from warmkiln_service.pipeline.components import EXACT_INPUTS
 from warmkiln_service.pipeline.components.encoders import FLUX_T5
-from warmkiln_service.recipe import Recipe
 
 pytestmark = pytest.mark.slow
 MODEL, TOKENS = "google/flan-t5-base", 22  # each prompt has so many or more

@@ -10,7 +10,7 @@ import pytest
 from tests.support.pictures import EQUAL_DB, oracle, outcomes, psnr
 from tests.support.servers import eventually
 from warmkiln import Client, cli
-from warmkiln_service.processes import ServerProcess
+from warmkiln_service.system.processes import ServerProcess
 
 on_disk = pytest.mark.parametrize("site", ["disk"], indirect=True)
 SHAPES = {"width": 64, "height": 64}, {"width": 96, "height": 64}

@@ -8,8 +8,8 @@ from warmkiln_service.backends.base import BuildSpec
 from warmkiln_service.backends.binding import BoundPlan, with_weights
 from warmkiln_service.backends.exporting import traced
 from warmkiln_service.backends.interface import Interface, Slot
+from warmkiln_service.config.recipe import Recipe
 from warmkiln_service.models.weights import Weights
-from warmkiln_service.recipe import Recipe
 from warmkiln_service.rewrites import rewrite
 from warmkiln_service.rewrites.base import Context
 from warmkiln_service.rewrites.graph import value

@@ -30,7 +30,7 @@ def process():
 
 
 def _start():
-    from warmkiln_service.quiet import quiet_libraries
+    from warmkiln_service.system.quiet import quiet_libraries
 
     quiet_libraries()
     from warmkiln_service.backends.onnxruntime import providers

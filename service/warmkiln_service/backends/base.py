@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from warmkiln.errors import FailedPreconditionError
+from warmkiln_service.config.recipe import Precision, Quantization, Recipe
 from warmkiln_service.models.mapped import Stored
 from warmkiln_service.models.weights import Weights
-from warmkiln_service.packages import missing
-from warmkiln_service.recipe import Precision, Quantization, Recipe
+from warmkiln_service.system.packages import missing
 
 Tensors = Mapping[str, Tensor]
 Signature = Mapping[str, tuple[int, ...]]  # the shape of each fp32 input, by name

@@ -7,8 +7,8 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from warmkiln_service.config.recipe import Precision
 from warmkiln_service.models.precision import DTYPES
-from warmkiln_service.recipe import Precision
 from warmkiln_service.rewrites.graph import TensorSource
 
 INTERFACE_FILE = "plan.json"

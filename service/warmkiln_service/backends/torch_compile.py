@@ -27,8 +27,8 @@ from warmkiln_service.backends.base import (
 from warmkiln_service.backends.binding import BoundPlan, with_weights
 from warmkiln_service.backends.inductor import gpu_toolchain, toolchain
 from warmkiln_service.backends.interface import Interface, Slot
+from warmkiln_service.config.recipe import Recipe
 from warmkiln_service.models.weights import Weights
-from warmkiln_service.recipe import Recipe
 from warmkiln_service.rewrites.tuning import Tuner
 
 _PROGRAM_FILE, _CACHES_FILE = "program.pt2", "caches.bin"

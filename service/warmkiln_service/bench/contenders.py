@@ -20,7 +20,7 @@ from warmkiln_service.bench import memory, peers
 from warmkiln_service.bench.timing import time_images
 from warmkiln_service.bench.trial import WARM_UP_PROMPT, WARM_UP_STEPS, Drawn, Measurement, Trial
 from warmkiln_service.pipeline.families import FAMILIES
-from warmkiln_service.processes import ServerProcess
+from warmkiln_service.system.processes import ServerProcess
 
 
 class Contender(Protocol):

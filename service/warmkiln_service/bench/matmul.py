@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch.utils.mkldnn import to_mkldnn
 
+from warmkiln_service.config.recipe import Precision
 from warmkiln_service.models.precision import DTYPES
-from warmkiln_service.recipe import Precision
 
 _SIDE, _PRODUCTS = 2048, 5
 Product = Callable[[], object]

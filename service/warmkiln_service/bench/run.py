@@ -17,12 +17,12 @@ from warmkiln_service.bench.measures import psnr
 from warmkiln_service.bench.peers import RUNTIMES
 from warmkiln_service.bench.timing import used_device_bytes
 from warmkiln_service.bench.trial import Measurement, Trial
+from warmkiln_service.config.recipe import Precision
 from warmkiln_service.models.weights import CPU
-from warmkiln_service.packages import version_of
 from warmkiln_service.pipeline.families import FAMILIES
-from warmkiln_service.processes import ServerProcess
-from warmkiln_service.recipe import Precision
 from warmkiln_service.serving.hardware import fast_precisions
+from warmkiln_service.system.packages import version_of
+from warmkiln_service.system.processes import ServerProcess
 
 DEEP_CACHE_INTERVAL = 3
 _PACKAGES = (

@@ -12,8 +12,8 @@ from warmkiln.errors import FailedPreconditionError, InvalidArgumentError, quote
 from warmkiln_hosting import settings
 from warmkiln_hosting.allocator import ask_for_huge_pages
 from warmkiln_service.config.settings import DEVICES, Settings
-from warmkiln_service.processes import unwind_on_sigterm
-from warmkiln_service.quiet import quiet_libraries
+from warmkiln_service.system.processes import unwind_on_sigterm
+from warmkiln_service.system.quiet import quiet_libraries
 
 _OPTIONAL = (
     *("torch-compile", "openvino", "openvino-int8", "onnxruntime", "sd-cpp"),

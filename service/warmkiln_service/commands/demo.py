@@ -12,7 +12,7 @@ from warmkiln import Client
 from warmkiln.cli import output
 from warmkiln.cli.arguments import Parser
 from warmkiln.v1.inference_pb2 import CompileResponse
-from warmkiln_service.processes import ServerProcess, unwind_on_sigterm
+from warmkiln_service.system.processes import ServerProcess, unwind_on_sigterm
 
 _COLOURS = ("red", "green", "blue", "yellow")
 _SHAPES = ("circle", "square", "triangle")

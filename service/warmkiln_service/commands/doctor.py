@@ -9,7 +9,7 @@ from warmkiln.cli.arguments import Parser
 from warmkiln.cli.listings import print_machine
 from warmkiln.v1.inference_pb2 import GetServerInfoResponse
 from warmkiln_service.config.settings import DEVICES
-from warmkiln_service.quiet import quiet_libraries
+from warmkiln_service.system.quiet import quiet_libraries
 
 
 def main(argv: Sequence[str]) -> None:
@@ -24,7 +24,7 @@ def main(argv: Sequence[str]) -> None:
     from warmkiln_service.commands import doctor_checks, doctor_probe
     from warmkiln_service.rpc import replies
     from warmkiln_service.serving.hardware import choose_device, fast_precisions
-    from warmkiln_service.serving.threads import default_threads
+    from warmkiln_service.system.threads import default_threads
 
     device = choose_device(given.device)
     usual, *others = fast_precisions(device)

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from warmkiln_service.backends.inductor.gpu_toolchain import INSTALL
-from warmkiln_service.packages import version_of
+from warmkiln_service.system.packages import version_of
 
 _NVIDIA_DEVICE = Path("/dev/nvidiactl")
 _CUDA_RELEASES = ("12", "13")

@@ -13,10 +13,10 @@ from torch import nn
 from warmkiln_service.backends.base import BuildSpec, Tensors
 from warmkiln_service.backends.inductor import InductorBackend, toolchain
 from warmkiln_service.backends.inductor.gpu_toolchain import INSTALL
+from warmkiln_service.config.recipe import Recipe
 from warmkiln_service.models.weights import Weights
-from warmkiln_service.plain_paths import plain_name
-from warmkiln_service.quiet import quiet_libraries
-from warmkiln_service.recipe import Recipe
+from warmkiln_service.system.plain_paths import plain_name
+from warmkiln_service.system.quiet import quiet_libraries
 
 _WIDTH, _SECONDS, _TOLERANCE = 64, 600, 1e-3
 _WRONG = "the plan's result is not eager PyTorch's"

@@ -8,7 +8,7 @@ from warmkiln.cli.arguments import Parser
 from warmkiln.errors import FailedPreconditionError, WarmkilnError
 from warmkiln_hosting.logs import start_logging
 from warmkiln_service.config.settings import add_flags, read_settings
-from warmkiln_service.quiet import quiet_libraries
+from warmkiln_service.system.quiet import quiet_libraries
 
 
 def main(argv: Sequence[str]) -> None:

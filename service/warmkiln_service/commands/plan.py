@@ -9,7 +9,7 @@ from warmkiln.cli import output
 from warmkiln.cli.arguments import Parser
 from warmkiln.cli.output import size_text
 from warmkiln_service.config.settings import add_flags, read_settings
-from warmkiln_service.quiet import quiet_libraries
+from warmkiln_service.system.quiet import quiet_libraries
 
 
 def main(argv: Sequence[str]) -> None:

@@ -15,6 +15,7 @@ from warmkiln_service.backends import FASTEST, check_backend_name, open_backends
 from warmkiln_service.backends.inductor import InductorBackend
 from warmkiln_service.commands.plan_survey import FileRow, survey
 from warmkiln_service.config.memory import DISK
+from warmkiln_service.config.recipe import Precision
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.assignment import precision_rules
 from warmkiln_service.engines.selection import select
@@ -35,7 +36,6 @@ from warmkiln_service.pipeline.families.base import Family
 from warmkiln_service.pipeline.layout import Origin
 from warmkiln_service.pipeline.loading import Loader
 from warmkiln_service.pipeline.precisions import PrecisionRule
-from warmkiln_service.recipe import Precision
 from warmkiln_service.serving.checkpoints import default_model, with_checkpoints
 from warmkiln_service.serving.hardware import MODERN_GPU, choose_device, fast_precisions
 from warmkiln_service.serving.repository import loader_for

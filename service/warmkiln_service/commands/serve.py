@@ -15,9 +15,9 @@ from warmkiln_hosting.logs import start_logging
 from warmkiln_hosting.server import Server, stop_signal
 from warmkiln_hosting.telemetry import Telemetry
 from warmkiln_service.config.settings import Settings, add_flags, read_settings
-from warmkiln_service.quiet import quiet_libraries
 from warmkiln_service.rpc.server import inference_service
 from warmkiln_service.rpc.wire import check_request
+from warmkiln_service.system.quiet import quiet_libraries
 
 
 def main(argv: Sequence[str]) -> None:

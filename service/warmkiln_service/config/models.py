@@ -12,7 +12,7 @@ from warmkiln.errors import InvalidArgumentError, quoted, suggestion
 from warmkiln_hosting.settings import Count, problem_in
 from warmkiln_service.config.forms import Names
 from warmkiln_service.config.memory import OffloadSettings
-from warmkiln_service.recipe import Precision
+from warmkiln_service.config.recipe import Precision
 
 NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 MAX_GUIDANCE_SCALE = 100

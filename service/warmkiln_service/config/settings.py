@@ -30,8 +30,8 @@ from warmkiln_service.config.forms import Names, as_table
 from warmkiln_service.config.memory import BudgetSettings, OffloadSettings
 from warmkiln_service.config.model_tree import EMBEDDINGS, LORAS, ModelTree
 from warmkiln_service.config.models import Entry, ModelSettings
+from warmkiln_service.config.recipe import Precision, Quantization
 from warmkiln_service.config.warmup import Warmups, with_paths_beside
-from warmkiln_service.recipe import Precision, Quantization
 
 DEVICES = "auto, cpu, cuda, cuda:N, xpu or xpu:N"
 MAX_MODELS = 64

@@ -14,6 +14,7 @@ from warmkiln_service.backends.base import Backend, Runner, Tensors
 from warmkiln_service.backends.blocks import BlockSpecs
 from warmkiln_service.backends.inductor import InductorBackend
 from warmkiln_service.backends.interface import INTERFACE_FILE, Interface
+from warmkiln_service.config.recipe import Precision
 from warmkiln_service.engines.entries import Plan
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.memory.block_engine import BlockEngine, BlockPlacement
@@ -23,7 +24,6 @@ from warmkiln_service.memory.placed_modules import PlacedModule, items_of
 from warmkiln_service.memory.residency import POLL_SECONDS, Allocation, Reservation, Residency
 from warmkiln_service.models.weights import InnerWeights, Weights
 from warmkiln_service.pipeline.components import Component
-from warmkiln_service.recipe import Precision
 
 _COMPILER_BYTES = 1_500_000_000  # a build of Stable Diffusion's UNet peaks at 1.35 GB
 _CONTEXT_BYTES = 600_000_000  # what the driver keeps on a GPU for each process

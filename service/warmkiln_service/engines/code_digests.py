@@ -10,7 +10,7 @@ from typing import NamedTuple, get_args
 
 import warmkiln_service
 from warmkiln.manifests import Key, key_digest
-from warmkiln_service.recipe import Target
+from warmkiln_service.config.recipe import Target
 from warmkiln_service.rewrites import REWRITES
 from warmkiln_service.rewrites.base import Rewrite
 
@@ -20,7 +20,7 @@ _OF_EVERY_PLAN = (
     "pipeline/components",
     "pipeline/deep_cache.py",
     "pipeline/shape.py",
-    "recipe.py",
+    "config/recipe.py",
     "models/architecture.py",
     "models/fp8.py",
     "models/gguf_types.py",

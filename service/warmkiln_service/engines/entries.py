@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from warmkiln.errors import BuildFailedError
-from warmkiln_service import scratch
 from warmkiln_service.backends.base import Runner
 from warmkiln_service.backends.choices import Choices
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.memory.residency import Allocation
 from warmkiln_service.models.packed_layers import FP8_SCALES
+from warmkiln_service.system import scratch
 
 
 class EngineState(Enum):

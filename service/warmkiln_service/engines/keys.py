@@ -15,6 +15,7 @@ from warmkiln.manifests import Key, key_digest
 from warmkiln_service.backends import EAGER
 from warmkiln_service.backends.base import ShapeRange
 from warmkiln_service.backends.blocks import BlockSpecs
+from warmkiln_service.config.recipe import Recipe
 from warmkiln_service.engines.code_digests import PlanCode
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.models.architecture import architecture_of
@@ -25,7 +26,6 @@ from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.shape import SIZES, Profile
 from warmkiln_service.pipeline.working_memory import working_bytes
-from warmkiln_service.recipe import Recipe
 from warmkiln_service.rewrites import enabled
 
 SCHEMA_VERSION = 1

@@ -16,6 +16,7 @@ from warmkiln.manifests import Key, number_in
 from warmkiln_service.backends.base import Backend, Runner
 from warmkiln_service.backends.blocks import load_blocks
 from warmkiln_service.backends.choices import Choices
+from warmkiln_service.config.recipe import Precision
 from warmkiln_service.engines.allocations import (
     build_reservation,
     engine_allocation,
@@ -33,9 +34,8 @@ from warmkiln_service.memory.placement import Lifetime
 from warmkiln_service.memory.request_memory import RequestMemory
 from warmkiln_service.memory.residency import Allocation, NoRoomError, Reservation, Residency
 from warmkiln_service.pipeline.working_memory import working_bytes
-from warmkiln_service.recipe import Precision
 from warmkiln_service.scheduling.device_thread import DeviceThread
-from warmkiln_service.scratch import Scratch
+from warmkiln_service.system.scratch import Scratch
 
 log = logging.getLogger(__name__)
 

@@ -9,6 +9,7 @@ from typing import Any, cast
 from warmkiln_service.backends import EAGER
 from warmkiln_service.backends.base import Backend, ShapeRange, Shared
 from warmkiln_service.backends.blocks import BlockSpecs
+from warmkiln_service.config.recipe import Precision, Recipe
 from warmkiln_service.engines import free_sizes
 from warmkiln_service.engines.assignment import backends_in_use
 from warmkiln_service.engines.code_digests import PlanCode
@@ -30,7 +31,6 @@ from warmkiln_service.pipeline.families.base import Task
 from warmkiln_service.pipeline.job import RequestShape
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.shape import Profile, Shape
-from warmkiln_service.recipe import Precision, Recipe
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from warmkiln_service.recipe import INT4_GROUP, Quantization
+from warmkiln_service.config.recipe import INT4_GROUP, Quantization
 from warmkiln_service.rewrites.int8_weights import is_wide
 
 _TF32_DROPPED_BITS = 13

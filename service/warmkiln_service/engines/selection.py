@@ -9,6 +9,7 @@ import torch
 from warmkiln.errors import FailedPreconditionError, InvalidArgumentError, quoted, suggestion
 from warmkiln_service.backends.base import Backend, BackendCapabilities
 from warmkiln_service.config.models import TEXT_ENCODERS, ModelSettings
+from warmkiln_service.config.recipe import Precision, Recipe
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.models.packed_layers import INT8_SCALES
 from warmkiln_service.pipeline.calls import Call
@@ -18,7 +19,6 @@ from warmkiln_service.pipeline.families import COMPONENT_NAMES
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.placing import precision_of
 from warmkiln_service.pipeline.precisions import PrecisionRule
-from warmkiln_service.recipe import Precision, Recipe
 from warmkiln_service.rewrites import EXACT
 from warmkiln_service.rewrites.int8 import INT8
 

@@ -20,7 +20,7 @@ from warmkiln_service.engines.resolver import EngineResolver
 from warmkiln_service.engines.tuner import EngineTuner
 from warmkiln_service.memory.residency import Residency
 from warmkiln_service.scheduling.device_thread import DeviceThread
-from warmkiln_service.scratch import Scratch
+from warmkiln_service.system.scratch import Scratch
 
 log = logging.getLogger(__name__)
 

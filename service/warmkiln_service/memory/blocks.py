@@ -6,9 +6,9 @@ from functools import cached_property, partial
 
 from torch import Tensor, nn
 
+from warmkiln_service.config.recipe import Precision
 from warmkiln_service.models.precision import is_of_a_packed_layer, named_tensors
 from warmkiln_service.models.weights import Weights
-from warmkiln_service.recipe import Precision
 
 # These read a child's weight without calling the child.
 _PRELOADED = ("MultiheadAttention", "VectorQuantizer")

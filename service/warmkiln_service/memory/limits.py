@@ -9,8 +9,8 @@ import torch
 
 from warmkiln.cli.output import size_text
 from warmkiln.errors import InvalidArgumentError
-from warmkiln_service import cgroups
 from warmkiln_service.config.memory import BudgetSettings
+from warmkiln_service.system import cgroups
 
 RAM = "cpu"
 _USUAL_SHARE = 0.9

@@ -15,12 +15,12 @@ from accelerate.utils import send_to_device
 from torch import Tensor, nn
 
 from warmkiln_service.config.memory import DISK
+from warmkiln_service.config.recipe import Precision
 from warmkiln_service.memory.blocks import Block
 from warmkiln_service.memory.placement import Placement
 from warmkiln_service.memory.streamer import WeightStreamer
 from warmkiln_service.models.module_copies import filled
 from warmkiln_service.models.weights import Weights
-from warmkiln_service.recipe import Precision
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from warmkiln.cli.output import size_text
 from warmkiln_service.config.memory import DISK, OffloadSettings
+from warmkiln_service.config.recipe import Precision
 from warmkiln_service.memory import policy
 from warmkiln_service.memory.blocks import Cuts, blocks_of
 from warmkiln_service.memory.eviction import Item
@@ -20,7 +21,6 @@ from warmkiln_service.memory.residency import Allocation, Label
 from warmkiln_service.models.packed_layers import packed_layers
 from warmkiln_service.models.parts import Part
 from warmkiln_service.models.weights import CPU, Weights
-from warmkiln_service.recipe import Precision
 
 _BLOCKS_UNDER_THE_WATERMARK = 4
 _BYTES_TO_WIDEN = 8  # a value in fp32, and the one before it

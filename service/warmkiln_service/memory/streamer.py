@@ -9,9 +9,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from warmkiln_service.config.recipe import Precision
 from warmkiln_service.memory.blocks import Block
 from warmkiln_service.models.weights import Weights
-from warmkiln_service.recipe import Precision
 
 log = logging.getLogger(__name__)
 

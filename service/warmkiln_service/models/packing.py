@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from warmkiln_service.config.recipe import Precision, Quantization
 from warmkiln_service.models.fp8 import FP8
 from warmkiln_service.models.gguf_types import GGUF_TYPES
 from warmkiln_service.models.int8 import can_multiply
@@ -26,7 +27,6 @@ from warmkiln_service.models.precision import named_tensors
 from warmkiln_service.models.quantized.formats import type_name
 from warmkiln_service.models.rounded_layers import is_rounded, rounded_to_fp8, rounded_to_int8
 from warmkiln_service.models.weights import Weights
-from warmkiln_service.recipe import Precision, Quantization
 
 
 def packed_in_file(weights: Weights, precision: Precision) -> set[str]:

@@ -24,6 +24,7 @@ from warmkiln_service.backends.blocks.forms import (
     outline,
     unflatten,
 )
+from warmkiln_service.config.recipe import Precision
 from warmkiln_service.models.architecture import layers_digest
 from warmkiln_service.models.module_copies import filled
 from warmkiln_service.models.precision import named_tensors
@@ -39,7 +40,6 @@ from warmkiln_service.pipeline.job import RequestShape
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.pipeline.shape_trace import dry_run
-from warmkiln_service.recipe import Precision
 
 MAX_FREE_SIDE = 1 << 17  # tokens, or rows
 MAX_PLANS = 12

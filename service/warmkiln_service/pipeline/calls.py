@@ -10,6 +10,7 @@ from diffusers import MultiControlNetModel
 from torch import Tensor, nn
 
 from warmkiln_service.backends.base import MEMO, Signature, Tensors
+from warmkiln_service.config.recipe import Precision
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import deep_cache
@@ -18,7 +19,6 @@ from warmkiln_service.pipeline.components.image_attention import KEYS
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.proxies import proxy_module
 from warmkiln_service.pipeline.shape import Shape
-from warmkiln_service.recipe import Precision
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from warmkiln_service.backends.blocks.forms import flatten, is_record
+from warmkiln_service.config.recipe import Precision
 from warmkiln_service.models.architecture import architecture_of, without_weights
 from warmkiln_service.models.module_copies import filled
 from warmkiln_service.models.parts import Part
 from warmkiln_service.models.precision import is_of_a_packed_layer, named_tensors, working_dtypes
-from warmkiln_service.recipe import Precision
 
 _HEAVY = F.linear, F.conv2d, F.conv3d, F.embedding, F.scaled_dot_product_attention
 

@@ -19,6 +19,7 @@ from warmkiln_service.backends.onnxruntime.providers import OnnxRuntimeOptions
 from warmkiln_service.config.memory import BudgetSettings, Storage
 from warmkiln_service.config.model_tree import ModelTree
 from warmkiln_service.config.models import TEXT_ENCODERS, TOKENIZERS, ModelSettings
+from warmkiln_service.config.recipe import Precision
 from warmkiln_service.memory.limits import MemoryLimits, free_memory, limits_for
 from warmkiln_service.models import folder, sources
 from warmkiln_service.models.casting import narrowed
@@ -46,7 +47,6 @@ from warmkiln_service.pipeline.fit import check_defaults, check_parts, check_vae
 from warmkiln_service.pipeline.layout import Layout, Origin
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.precisions import PrecisionRule
-from warmkiln_service.recipe import Precision
 
 _DEMO_GUIDANCE = 3.0  # the scale that suits the bundled model
 

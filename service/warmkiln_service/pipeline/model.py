@@ -11,6 +11,7 @@ import torch
 from diffusers.configuration_utils import FrozenDict
 
 from warmkiln.manifests import key_digest
+from warmkiln_service.config.recipe import Precision
 from warmkiln_service.memory.placed_modules import PlacedModule, PlacedModules, Role
 from warmkiln_service.models.lora.matching import Layers
 from warmkiln_service.models.parts import Part
@@ -28,7 +29,6 @@ from warmkiln_service.pipeline.layout import Recognition
 from warmkiln_service.pipeline.precisions import PrecisionRule
 from warmkiln_service.pipeline.prompts import PromptReader, shared_tokenizers
 from warmkiln_service.pipeline.schedulers import Sampling
-from warmkiln_service.recipe import Precision
 
 _REMEMBERED_SCHEDULES = 2048
 _USUAL_STEPS = 20

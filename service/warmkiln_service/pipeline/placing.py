@@ -8,6 +8,7 @@ from torch import nn
 from warmkiln.errors import FailedPreconditionError, quoted, suggestion
 from warmkiln_service.config.memory import OffloadSettings, Storage
 from warmkiln_service.config.models import TEXT_ENCODERS
+from warmkiln_service.config.recipe import Precision
 from warmkiln_service.memory.limits import MemoryLimits
 from warmkiln_service.memory.placed_modules import PlacedModules, Role
 from warmkiln_service.models.casting import narrow_names
@@ -16,7 +17,6 @@ from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.families import FAMILIES
 from warmkiln_service.pipeline.families.base import Family
 from warmkiln_service.pipeline.precisions import PrecisionRule
-from warmkiln_service.recipe import Precision
 
 
 def place_modules(

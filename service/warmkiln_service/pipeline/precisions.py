@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from warmkiln_service.config.recipe import Precision, Quantization
 from warmkiln_service.pipeline.families.base import Family
-from warmkiln_service.recipe import Precision, Quantization
 
 _T5_TYPES = "t5", "mt5", "umt5"
 

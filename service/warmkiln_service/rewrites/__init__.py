@@ -3,7 +3,7 @@
 from collections import Counter
 from types import MappingProxyType
 
-from warmkiln_service.recipe import Recipe
+from warmkiln_service.config.recipe import Recipe
 from warmkiln_service.rewrites.attention import ATTENTION
 from warmkiln_service.rewrites.base import Context, Rewrite
 from warmkiln_service.rewrites.channels_last import CHANNELS_LAST

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from warmkiln_service.config.recipe import Quantization, Recipe, Target
 from warmkiln_service.models.precision import DTYPES
-from warmkiln_service.recipe import Quantization, Recipe, Target
 from warmkiln_service.rewrites.graph import Graph, value
 from warmkiln_service.rewrites.tuning import Tuner
 

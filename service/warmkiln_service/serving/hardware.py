@@ -9,8 +9,8 @@ import torch
 
 from warmkiln.errors import FailedPreconditionError, InvalidArgumentError, quoted
 from warmkiln_service.backends.inductor.toolchain import instruction_set
+from warmkiln_service.config.recipe import Precision
 from warmkiln_service.config.settings import DEVICES
-from warmkiln_service.recipe import Precision
 
 _GPUS = "cuda", "xpu"
 MODERN_GPU: tuple[Precision, ...] = ("fp16", "bf16", "fp32")

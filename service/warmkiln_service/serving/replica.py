@@ -31,7 +31,6 @@ from warmkiln_service.pipeline.previews import Previewer
 from warmkiln_service.scheduling.device_thread import DeviceThread
 from warmkiln_service.scheduling.run_ahead import Marker
 from warmkiln_service.scheduling.scheduler import StepScheduler
-from warmkiln_service.scratch import Scratch
 from warmkiln_service.serving.checkpoints import with_checkpoints
 from warmkiln_service.serving.decoding import RequestDecoder
 from warmkiln_service.serving.generation import ImageGenerator
@@ -44,7 +43,8 @@ from warmkiln_service.serving.run import SharedResources
 from warmkiln_service.serving.runners import Runners
 from warmkiln_service.serving.snapshot import ServingSnapshot
 from warmkiln_service.serving.snapshot_manager import SnapshotManager
-from warmkiln_service.serving.threads import default_threads
+from warmkiln_service.system.scratch import Scratch
+from warmkiln_service.system.threads import default_threads
 
 log = logging.getLogger(__name__)
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from warmkiln_service.config.recipe import Precision
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.planner import EnginePlanner
 from warmkiln_service.engines.selection import Selection
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.model import Model
-from warmkiln_service.recipe import Precision
 from warmkiln_service.serving.repository import ModelRepository
 
 

@@ -11,15 +11,15 @@ from hypothesis import strategies as st
 
 from tests.support.servers import inference_server
 from warmkiln import FailedPreconditionError, InvalidArgumentError
-from warmkiln_service import packages
 from warmkiln_service.backends import choose_backend, open_backends
 from warmkiln_service.backends.onnxruntime import providers
 from warmkiln_service.commands import doctor, doctor_checks, doctor_probe
+from warmkiln_service.config.recipe import Recipe
 from warmkiln_service.config.settings import Settings, add_flags, read_settings
 from warmkiln_service.engines.allocations import build_reservation
 from warmkiln_service.memory.eviction import usage
 from warmkiln_service.memory.residency import Label
-from warmkiln_service.recipe import Recipe
+from warmkiln_service.system import packages
 
 CPU = torch.device("cpu")
 

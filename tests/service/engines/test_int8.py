@@ -12,7 +12,7 @@ from tests.support.pictures import EQUAL_DB, psnr
 from tests.support.transformer_zoo import request_for
 from warmkiln import FailedPreconditionError
 from warmkiln_service.backends.inductor import InductorBackend
-from warmkiln_service.recipe import Recipe
+from warmkiln_service.config.recipe import Recipe
 
 IN_INT8 = {"quantize": "denoiser=int8_dynamic"}
 MODEL, IN_BLOCKS = "krea2-turbo", r"^transformer_blocks\.\d+\.(attn|ff)\."

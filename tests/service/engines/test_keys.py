@@ -7,12 +7,12 @@ from tests.support.servers import cache_server
 from warmkiln import CacheClient
 from warmkiln.cache_client import Hit, Miss
 from warmkiln.manifests import check_key, nearest_mismatch
+from warmkiln_service.config.recipe import Recipe
 from warmkiln_service.engines.code_digests import PlanCode
 from warmkiln_service.engines.keys import environment_fields, spec_for
 from warmkiln_service.pipeline.job import RequestShape
 from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.pipeline.shape_trace import trace_shapes
-from warmkiln_service.recipe import Recipe
 from warmkiln_service.rewrites import EXACT
 
 ENVIRONMENT, CODE = environment_fields("inductor", {}), PlanCode()

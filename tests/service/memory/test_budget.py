@@ -13,9 +13,9 @@ from tests.support.pictures import outcomes, psnr
 from tests.support.servers import eventually, inference_server
 from warmkiln import BuildFailedError, Client, ResourceExhaustedError
 from warmkiln.errors import WarmkilnError
-from warmkiln_service.processes import ServerProcess
-from warmkiln_service.recipe import Recipe
+from warmkiln_service.config.recipe import Recipe
 from warmkiln_service.rewrites import enabled
+from warmkiln_service.system.processes import ServerProcess
 
 ONE_MODEL = "50MB"  # each has 35 MB
 

@@ -16,6 +16,7 @@ from tests.support.pictures import psnr
 from tests.support.servers import inference_server
 from tests.support.zoo import Zoo
 from warmkiln import Client
+from warmkiln_service.config.recipe import Recipe
 from warmkiln_service.engines.keys import spec_for
 from warmkiln_service.engines.rounding import RoundedToTf32
 from warmkiln_service.engines.verification import example_inputs
@@ -25,7 +26,6 @@ from warmkiln_service.pipeline.job import RequestShape
 from warmkiln_service.pipeline.precisions import PrecisionRule
 from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.pipeline.shape_trace import trace_shapes
-from warmkiln_service.recipe import Recipe
 from warmkiln_service.serving.hardware import MODERN_GPU
 
 HALVES = "bf16", "fp16"

@@ -12,10 +12,10 @@ from tests.support import int8_twin
 from tests.support.graphs import FixedTuner, Rewritten, error
 from tests.support.zoo import seeded
 from warmkiln_service import kernels
+from warmkiln_service.config.recipe import Recipe
 from warmkiln_service.models.mapped import Stored
 from warmkiln_service.models.packing import in_bf16, packed
 from warmkiln_service.models.weights import Weights
-from warmkiln_service.recipe import Recipe
 
 WIDTH = 64
 

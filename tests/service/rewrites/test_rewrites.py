@@ -13,12 +13,12 @@ from tests.support.checkpoints import load, write_tiny_sdxl
 from tests.support.graphs import FixedTuner, Rewritten, error
 from tests.support.modules import whole
 from warmkiln_service.backends.base import MEMO
+from warmkiln_service.config.recipe import Recipe
 from warmkiln_service.engines.keys import spec_for
 from warmkiln_service.engines.verification import example_inputs
 from warmkiln_service.pipeline.job import RequestShape
 from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.pipeline.shape_trace import trace_shapes
-from warmkiln_service.recipe import Recipe
 from warmkiln_service.rewrites import EXACT
 from warmkiln_service.rewrites.gpu.group_norm import group_norm
 from warmkiln_service.rewrites.tuning import Tuner

@@ -8,8 +8,8 @@ from tests.support.servers import inference_server
 from warmkiln import Client, WarmkilnError
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.selection import select
-from warmkiln_service.serving import threads
 from warmkiln_service.serving.hardware import fast_precisions
+from warmkiln_service.system import threads
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,8 @@ from warmkiln_service.backends.inductor.cuda_graphs import Recorder, Replayed
 from warmkiln_service.backends.inductor.options import InductorOptions
 from warmkiln_service.backends.inductor.runtime import LIBRARY_FILE, PlanLibrary
 from warmkiln_service.backends.interface import Interface
+from warmkiln_service.config.recipe import Recipe
 from warmkiln_service.models.weights import Weights
-from warmkiln_service.recipe import Recipe
 from warmkiln_service.rewrites.gpu.widening import generation_of
 
 _FIRST_WITH_INT8, _FIRST_WITH_FP8 = (7, 5), (8, 9)

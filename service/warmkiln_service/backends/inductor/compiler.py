@@ -18,8 +18,8 @@ from warmkiln_service.backends.inductor import gpu_toolchain, toolchain
 from warmkiln_service.backends.inductor.native import NativeKernels, declaration
 from warmkiln_service.backends.inductor.options import InductorOptions
 from warmkiln_service.backends.inductor.runtime import LIBRARY_FILE
+from warmkiln_service.config.recipe import Recipe
 from warmkiln_service.kernels import KERNELS
-from warmkiln_service.recipe import Recipe
 from warmkiln_service.rewrites.gpu import flash_libraries
 from warmkiln_service.rewrites.tuning import GpuTuner, Tuner
 

@@ -10,8 +10,8 @@ import torch
 from torch.utils.cpp_extension import CUDA_HOME
 
 from warmkiln_service.backends.inductor.toolchain import instruction_set, static_library
-from warmkiln_service.packages import version_of
 from warmkiln_service.rewrites.gpu import flash_libraries
+from warmkiln_service.system.packages import version_of
 
 INSTALL = "pip install 'warmkiln[inductor-cuda]'"
 SHIM_LIBRARY = "warmkiln_shims"

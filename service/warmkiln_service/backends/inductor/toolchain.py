@@ -12,8 +12,8 @@ import torch
 from torch.utils.cpp_extension import include_paths, library_paths
 
 from warmkiln_service import kernels
+from warmkiln_service.config.recipe import Precision
 from warmkiln_service.kernels.winograd_forms import cpp_header
-from warmkiln_service.recipe import Precision
 
 KERNEL_LIBRARY = "warmkiln_kernels"
 BF16, TILES = "-DWARMKILN_BF16", "-DWARMKILN_TILES"

@@ -11,7 +11,7 @@ from warmkiln_service.backends.binding import weight_for
 from warmkiln_service.backends.choices import CHOICES_FILE
 from warmkiln_service.backends.interface import INTERFACE_FILE, Interface, Slot
 from warmkiln_service.models.weights import Weights
-from warmkiln_service.packages import version_of
+from warmkiln_service.system.packages import version_of
 
 GRAPH_FILE = "graph.onnx"
 EXPORTER = "onnx", "onnxscript"

@@ -21,9 +21,9 @@ from warmkiln_service.backends.inductor.toolchain import instruction_set
 from warmkiln_service.backends.interface import Interface
 from warmkiln_service.backends.onnxruntime import providers
 from warmkiln_service.backends.onnxruntime.providers import OnnxRuntimeOptions
+from warmkiln_service.config.recipe import Recipe
 from warmkiln_service.models.weights import ChangedWeights, Weights
-from warmkiln_service.packages import missing, version_of
-from warmkiln_service.recipe import Recipe
+from warmkiln_service.system.packages import missing, version_of
 
 _MODEL_FILE = "model.onnx"
 

@@ -10,7 +10,7 @@ import torch
 from pydantic import Field
 
 from warmkiln_service.backends.base import Options
-from warmkiln_service.packages import is_installed, missing, version_of
+from warmkiln_service.system.packages import is_installed, missing, version_of
 
 ProviderName = Literal["cpu", "cuda", "tensorrt", "rocm", "migraphx", "directml", "openvino"]
 

@@ -24,9 +24,9 @@ from warmkiln_service.backends.binding import BoundPlan
 from warmkiln_service.backends.choices import Choices
 from warmkiln_service.backends.inductor.toolchain import instruction_set
 from warmkiln_service.backends.interface import Interface
+from warmkiln_service.config.recipe import Precision, Quantization, Recipe
 from warmkiln_service.models.weights import ChangedWeights, Weights
-from warmkiln_service.packages import missing, version_of
-from warmkiln_service.recipe import Precision, Quantization, Recipe
+from warmkiln_service.system.packages import missing, version_of
 
 _MODEL_FILE, _BLOB_FILE, _SETUP_FILE = "model.xml", "compiled.blob", "openvino.json"
 _TYPES = {"fp32": "f32", "fp16": "f16", "bf16": "bf16"}

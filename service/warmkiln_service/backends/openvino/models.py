@@ -10,7 +10,7 @@ from torch import Tensor
 
 from warmkiln_service.backends.interface import Interface
 from warmkiln_service.backends.onnx import named_slots
-from warmkiln_service.recipe import INT4_GROUP, Quantization
+from warmkiln_service.config.recipe import INT4_GROUP, Quantization
 
 _COMPRESSED = {"int8_weights": ("i8", "u8"), "int4_weights": ("i4", "u4")}
 

@@ -26,9 +26,9 @@ from warmkiln_service.backends.tensorrt.library import (
     TensorRtLibrary,
     TensorRtOptions,
 )
+from warmkiln_service.config.recipe import Recipe
 from warmkiln_service.models.weights import Weights
-from warmkiln_service.packages import is_installed, missing
-from warmkiln_service.recipe import Recipe
+from warmkiln_service.system.packages import is_installed, missing
 
 _EXTRAS = {"tensorrt": "tensorrt", "tensorrt_rtx": "tensorrt-rtx"}
 

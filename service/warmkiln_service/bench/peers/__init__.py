@@ -11,7 +11,7 @@ from typing import Any
 
 from warmkiln_service.bench.peers.residence import Residence
 from warmkiln_service.bench.trial import Trial
-from warmkiln_service.recipe import Precision
+from warmkiln_service.config.recipe import Precision
 
 Draw = Callable[[str, int], Any]  # a picture, from a prompt and a number of steps
 

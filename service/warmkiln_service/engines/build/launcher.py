@@ -22,7 +22,7 @@ from warmkiln_service.engines.build.starvation import StarvationMeter
 from warmkiln_service.engines.entries import LocalBuildError
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.models.architecture import architecture_of
-from warmkiln_service.scratch import Scratch, remove
+from warmkiln_service.system.scratch import Scratch, remove
 
 log = logging.getLogger(__name__)
 

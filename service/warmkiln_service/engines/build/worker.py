@@ -11,8 +11,8 @@ import threading
 from importlib import import_module
 from pathlib import Path
 
-from warmkiln_service.plain_paths import plain_name
-from warmkiln_service.quiet import quiet_libraries
+from warmkiln_service.system.plain_paths import plain_name
+from warmkiln_service.system.quiet import quiet_libraries
 
 SPEC_FILE = "build.json"
 PLAN_FOLDER = "plan"
@@ -32,9 +32,9 @@ def _build(folder: Path) -> None:
     from warmkiln_service.backends import open_backends
     from warmkiln_service.backends.base import BuildSpec, ShapeRange, signature_from_json
     from warmkiln_service.backends.blocks import build_blocks
+    from warmkiln_service.config.recipe import Recipe
     from warmkiln_service.models.architecture import without_weights
     from warmkiln_service.models.packed_layers import with_packed_layers
-    from warmkiln_service.recipe import Recipe
 
     description = json.loads((folder / SPEC_FILE).read_bytes())
     name, recipe = description["backend"], Recipe(**description["recipe"])

@@ -24,7 +24,7 @@ from warmkiln_service.engines.cache.local_copy import LocalCopy
 from warmkiln_service.engines.entries import Engine, Plan
 from warmkiln_service.engines.keys import EngineSpec, plan_key_of
 from warmkiln_service.engines.warnings import warn
-from warmkiln_service.scratch import Scratch
+from warmkiln_service.system.scratch import Scratch
 
 log = logging.getLogger(__name__)
 

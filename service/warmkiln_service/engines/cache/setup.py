@@ -17,7 +17,7 @@ from warmkiln_service.engines.cache.connection import CacheConnection
 from warmkiln_service.engines.cache.demand import DemandClient
 from warmkiln_service.engines.cache.leases import BuildLeases, LeaseSettings
 from warmkiln_service.engines.cache.local_copy import LocalCopy
-from warmkiln_service.scratch import Scratch
+from warmkiln_service.system.scratch import Scratch
 
 
 async def open_caches(

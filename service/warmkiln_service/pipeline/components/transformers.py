@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from warmkiln_service.backends.base import Tensors
+from warmkiln_service.config.recipe import Precision
 from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.pipeline.components import (
     Component,
@@ -16,7 +17,6 @@ from warmkiln_service.pipeline.components import (
     tensors_among,
 )
 from warmkiln_service.pipeline.proxies import as_if_fp32
-from warmkiln_service.recipe import Precision
 
 SD3_DENOISER = Component(
     name="denoiser",

@@ -7,7 +7,7 @@ from types import MappingProxyType
 import torch
 from torch import Tensor
 
-from warmkiln_service.packages import version_of
+from warmkiln_service.system.packages import version_of
 
 # By release: its package, and its module.
 _LIBRARIES = MappingProxyType(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from warmkiln_service.cgroups import groups, read
+from warmkiln_service.system.cgroups import groups, read
 
 
 def default_threads() -> int:

@@ -1,0 +1,1 @@
+"""This process and its machine: limits, folders, child processes. It knows nothing of models."""
