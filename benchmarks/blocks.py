@@ -25,11 +25,11 @@ from warmkiln_service.config.models import ModelSettings
 from warmkiln_service.config.recipe import Recipe
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.memory.block_engine import BlockEngine
+from warmkiln_service.models.add_ons.lora.factors import LayerFactors, linear_layers
 from warmkiln_service.models.architecture import architecture_of, without_weights
-from warmkiln_service.models.lora.factors import LayerFactors, linear_layers
 from warmkiln_service.models.module_copies import copied
 from warmkiln_service.models.precision import DTYPES
-from warmkiln_service.models.weight_store import open_weight_store
+from warmkiln_service.models.sources.weight_store import open_weight_store
 from warmkiln_service.models.weights import CPU, Weights
 from warmkiln_service.pipeline.block_probe import find_blocks
 from warmkiln_service.pipeline.loading import Loader

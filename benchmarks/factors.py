@@ -24,9 +24,9 @@ from warmkiln import Client
 from warmkiln_hosting.allocator import keep_freed_memory
 from warmkiln_service.bench import memory
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.models.lora.factors import linear_layers
-from warmkiln_service.models.modules import empty_module
-from warmkiln_service.models.weight_store import open_weight_store
+from warmkiln_service.models.add_ons.lora.factors import linear_layers
+from warmkiln_service.models.formats.modules import empty_module
+from warmkiln_service.models.sources.weight_store import open_weight_store
 from warmkiln_service.models.weights import CPU
 from warmkiln_service.pipeline.loading import Loader
 

@@ -14,8 +14,8 @@ from safetensors.torch import save_file
 
 from warmkiln import CacheClient, Client, EngineOutcome, Generation
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.models.hub import Hub
-from warmkiln_service.models.sources import locate
+from warmkiln_service.models.sources.hub import Hub
+from warmkiln_service.models.sources.source import locate
 from warmkiln_service.system.processes import ServerProcess
 
 RANK = 32

@@ -18,7 +18,7 @@ from transformers import AutoTokenizer, Qwen3Model
 from tests.support import transformer_models
 from warmkiln import Client
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.models.weight_store import open_weight_store
+from warmkiln_service.models.sources.weight_store import open_weight_store
 from warmkiln_service.models.weights import CPU
 from warmkiln_service.pipeline.loading import Loader
 from warmkiln_service.system.processes import ServerProcess

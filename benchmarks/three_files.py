@@ -20,7 +20,7 @@ from tests.support import comfy_files, comfy_tree, published_models
 from tests.support.pictures import outcomes
 from warmkiln import Client, EngineMissError
 from warmkiln_service.bench import memory
-from warmkiln_service.models import random_transformers
+from warmkiln_service.models.random import transformers as random_transformers
 from warmkiln_service.system.processes import ServerProcess
 
 MODEL = "flux-2-klein-4b-int8-convrot"

@@ -37,7 +37,7 @@ from transformers import (
     Qwen3Model,
 )
 
-from warmkiln_service.models.sources import DEMO_FOLDER
+from warmkiln_service.models.sources.source import DEMO_FOLDER
 
 COLOURS = {
     "red": (220, 40, 40),

@@ -108,7 +108,7 @@ def block_replica(graph_compiler, transformer_zoo, tmp_path):
 @pytest.fixture
 def demo_copy(tmp_path):
     """A checkpoint folder that a test may change."""
-    from warmkiln_service.models.sources import DEMO_FOLDER
+    from warmkiln_service.models.sources.source import DEMO_FOLDER
 
     return shutil.copytree(DEMO_FOLDER, tmp_path / "checkpoint")
 
@@ -118,7 +118,7 @@ def eager(tmp_path_factory):
     """A client of a real server with no engines, which has the demo, a tiny SD 2 and SDXL."""
     from tests.support.checkpoints import write_tiny_sd2, write_tiny_sdxl
     from tests.support.servers import inference_server
-    from warmkiln_service.models.sources import DEMO_FOLDER
+    from warmkiln_service.models.sources.source import DEMO_FOLDER
 
     home = tmp_path_factory.mktemp("eager")
     sd2, sdxl = write_tiny_sd2(home / "sd2"), write_tiny_sdxl(home / "sdxl")

@@ -11,7 +11,7 @@ from PIL import ExifTags, Image, PngImagePlugin
 from tests.support.servers import inference_server
 from tests.support.zoo import mask, photo
 from warmkiln import Client, InvalidArgumentError, cli
-from warmkiln_service.models.sources import DEMO_FOLDER
+from warmkiln_service.models.sources.source import DEMO_FOLDER
 
 SIZE = 64, 48
 SMALL = {"steps": 2, "seed": 5, "width": 64, "height": 48}

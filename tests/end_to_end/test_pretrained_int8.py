@@ -9,7 +9,7 @@ from warmkiln_service.backends.base import BuildSpec
 from warmkiln_service.backends.choices import Choices
 from warmkiln_service.backends.inductor import InductorBackend
 from warmkiln_service.config.recipe import Recipe
-from warmkiln_service.models.packing import packed
+from warmkiln_service.models.quantized.packing import packed
 from warmkiln_service.models.weights import CPU, Weights
 from warmkiln_service.pipeline.components import EXACT_INPUTS
 from warmkiln_service.pipeline.components.encoders import FLUX_T5

@@ -10,8 +10,8 @@ import pytest
 from tests.support.pictures import outcomes
 from tests.support.servers import eventually, free_address, health, metric
 from warmkiln import UnavailableError
-from warmkiln_service.models.sources import DEMO_FOLDER
-from warmkiln_service.models.weight_store import open_weight_store
+from warmkiln_service.models.sources.source import DEMO_FOLDER
+from warmkiln_service.models.sources.weight_store import open_weight_store
 
 pytestmark = pytest.mark.parametrize("site", ["disk"], indirect=True)
 

@@ -23,9 +23,9 @@ from transformers import (
 )
 
 from warmkiln_service.config.models import ModelSettings
-from warmkiln_service.models.random_weights import randomised
-from warmkiln_service.models.sources import DEMO_FOLDER
-from warmkiln_service.models.weight_store import open_weight_store
+from warmkiln_service.models.random.checkpoints import randomised
+from warmkiln_service.models.sources.source import DEMO_FOLDER
+from warmkiln_service.models.sources.weight_store import open_weight_store
 from warmkiln_service.pipeline.loading import Loader
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"

@@ -18,7 +18,7 @@ from tests.support.checkpoints import (
     write_tiny_sd2,
     write_tiny_sdxl,
 )
-from warmkiln_service.models.sources import DEMO_FOLDER
+from warmkiln_service.models.sources.source import DEMO_FOLDER
 
 WIDTH = 32
 

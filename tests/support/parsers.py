@@ -28,7 +28,9 @@ from warmkiln_service.config.memory import Amount
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.config.warmup import Warmups
 from warmkiln_service.gateway.server import application
-from warmkiln_service.models import mapped, packed_tensors, tensor_files
+from warmkiln_service.models import mapped
+from warmkiln_service.models.formats import tensor_files
+from warmkiln_service.models.quantized import packed_tensors
 from warmkiln_service.models.quantized.descriptors import HEADER_KEY
 from warmkiln_service.pipeline import prompt_syntax
 from warmkiln_service.rpc import loras, wire

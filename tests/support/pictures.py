@@ -9,7 +9,7 @@ import torch
 from diffusers import DiffusionPipeline
 
 from warmkiln import EngineOutcome, EngineState
-from warmkiln_service.models.sources import DEMO_FOLDER
+from warmkiln_service.models.sources.source import DEMO_FOLDER
 
 EQUAL_DB = 40
 COLOURS = {"red": (255, 0, 0), "green": (0, 200, 0), "blue": (0, 0, 255), "yellow": (255, 220, 0)}

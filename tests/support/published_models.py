@@ -19,8 +19,8 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from tests.support import families, transformer_models
 from tests.support.families import alive
 from tests.support.zoo import seeded
-from warmkiln_service.models.processors import in_place_of
-from warmkiln_service.models.sources import DEMO_FOLDER
+from warmkiln_service.models.formats.processors import in_place_of
+from warmkiln_service.models.sources.source import DEMO_FOLDER
 
 _FLOW = diffusers.FlowMatchEulerDiscreteScheduler
 _QWEN_FLOW = {"use_dynamic_shifting": True, "max_shift": 0.9, "max_image_seq_len": 8192}

@@ -11,7 +11,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from tests.support import families
 from tests.support.checkpoints import edit_json, tiny_vae
 from tests.support.families import WIDTH, alive
-from warmkiln_service.models.processors import in_place_of
+from warmkiln_service.models.formats.processors import in_place_of
 
 _MARKS = "im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad"
 _TEMPLATE = (

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from warmkiln.errors import FailedPreconditionError
 from warmkiln_service.config.models import ModelSettings
 from warmkiln_service.models.mapped import FILE_TYPES
-from warmkiln_service.models.weight_store import open_weight_store
+from warmkiln_service.models.sources.weight_store import open_weight_store
 from warmkiln_service.pipeline.families.stable_diffusion import (
     STABLE_DIFFUSION,
     STABLE_DIFFUSION_XL,

@@ -21,14 +21,14 @@ from warmkiln_service.engines.assignment import precision_rules
 from warmkiln_service.engines.selection import select
 from warmkiln_service.memory.limits import MemoryLimits, free_memory, limits_for
 from warmkiln_service.memory.placed_modules import PlacedModule, PlacedModules
-from warmkiln_service.models import folder, modules
-from warmkiln_service.models.casting import as_if_narrowed
-from warmkiln_service.models.conversion import Conversion
+from warmkiln_service.models.formats import folder, modules
+from warmkiln_service.models.formats.conversion import Conversion
 from warmkiln_service.models.mapped import Stored
 from warmkiln_service.models.parts import Part, config_in
 from warmkiln_service.models.precision import named_tensors
-from warmkiln_service.models.sources import Source
-from warmkiln_service.models.weight_store import open_weight_store
+from warmkiln_service.models.quantized.casting import as_if_narrowed
+from warmkiln_service.models.sources.source import Source
+from warmkiln_service.models.sources.weight_store import open_weight_store
 from warmkiln_service.models.weights import CPU, Weights
 from warmkiln_service.pipeline import placing
 from warmkiln_service.pipeline.add_ons import AddOnLoader

@@ -10,7 +10,7 @@ from warmkiln.errors import InvalidArgumentError
 from warmkiln_hosting import settings
 from warmkiln_hosting.files import FORMAT_FILE
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.models.weight_store import WEIGHTS_FOLDER, unused_weights
+from warmkiln_service.models.sources.weight_store import WEIGHTS_FOLDER, unused_weights
 from warmkiln_service.system.scratch import Scratch
 
 

@@ -22,18 +22,18 @@ _OF_EVERY_PLAN = (
     "pipeline/shape.py",
     "config/recipe.py",
     "models/architecture.py",
-    "models/fp8.py",
-    "models/gguf_types.py",
-    "models/int8.py",
-    "models/packed_layers.py",
+    "models/quantized/fp8.py",
+    "models/quantized/gguf_types.py",
+    "models/quantized/int8.py",
+    "models/quantized/packed_layers.py",
     "models/precision.py",
     "models/quantized/bits.py",
     "models/quantized/convrot.py",
     "models/quantized/formats.py",
-    "models/rounded_layers.py",
+    "models/quantized/rounded_layers.py",
     "engines/build/worker.py",
 )
-_OF_BLOCK_PLANS = "backends/blocks", "pipeline/block_probe.py", "models/lora/factors.py"
+_OF_BLOCK_PLANS = "backends/blocks", "pipeline/block_probe.py", "models/add_ons/lora/factors.py"
 # They import every backend and every rewrite, of which a plan uses some.
 _BACKEND_LIST, _REWRITE_LIST = "backends/__init__.py", "rewrites/__init__.py"
 _LITERAL_OR_COMMENT = re.compile(

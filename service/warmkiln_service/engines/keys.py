@@ -19,9 +19,9 @@ from warmkiln_service.config.recipe import Recipe
 from warmkiln_service.engines.code_digests import PlanCode
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.models.architecture import architecture_of
-from warmkiln_service.models.packed_layers import Packing
 from warmkiln_service.models.parts import digest_config
 from warmkiln_service.models.precision import DTYPES
+from warmkiln_service.models.quantized.packed_layers import Packing
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.shape import SIZES, Profile

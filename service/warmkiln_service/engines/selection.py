@@ -11,7 +11,7 @@ from warmkiln_service.backends.base import Backend, BackendCapabilities
 from warmkiln_service.config.models import TEXT_ENCODERS, ModelSettings
 from warmkiln_service.config.recipe import Precision, Recipe
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.models.packed_layers import INT8_SCALES
+from warmkiln_service.models.quantized.packed_layers import INT8_SCALES
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.components.language_models import LANGUAGE_MODEL

@@ -21,7 +21,7 @@ from warmkiln_service.memory.materialized import materialize
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.memory.placement import Placement
 from warmkiln_service.memory.streamer import WeightStreamer
-from warmkiln_service.models.lora.factors import (
+from warmkiln_service.models.add_ons.lora.factors import (
     RANK_MULTIPLE,
     Factors,
     LayerFactors,

@@ -18,8 +18,8 @@ from warmkiln_service.memory.materialized import MaterializedModule, materialize
 from warmkiln_service.memory.placement import Placement
 from warmkiln_service.memory.policy import Piece
 from warmkiln_service.memory.residency import Allocation, Label
-from warmkiln_service.models.packed_layers import packed_layers
 from warmkiln_service.models.parts import Part
+from warmkiln_service.models.quantized.packed_layers import packed_layers
 from warmkiln_service.models.weights import CPU, Weights
 
 _BLOCKS_UNDER_THE_WATERMARK = 4

@@ -16,10 +16,10 @@ from warmkiln.errors import WarmkilnError
 from warmkiln.manifests import key_digest
 from warmkiln_hosting.error_text import gist
 from warmkiln_service.config.recipe import Precision
-from warmkiln_service.models import folder, modules, tensor_files
+from warmkiln_service.models.formats import folder, modules, tensor_files
 from warmkiln_service.models.precision import DTYPES
-from warmkiln_service.models.sources import Source
-from warmkiln_service.models.weight_store import WeightStore
+from warmkiln_service.models.sources.source import Source
+from warmkiln_service.models.sources.weight_store import WeightStore
 from warmkiln_service.models.weights import CPU, Weights
 
 # These say how a file was saved, and not what the model is.

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from warmkiln_service.config.recipe import Precision
 from warmkiln_service.models.mapped import Stored, offload
-from warmkiln_service.models.packed_layers import Packing, packed_layers
 from warmkiln_service.models.pinned import pinned_copy
 from warmkiln_service.models.precision import named_tensors, working_dtypes
+from warmkiln_service.models.quantized.packed_layers import Packing, packed_layers
 
 Names = tuple[str, ...]
 CPU = torch.device("cpu")

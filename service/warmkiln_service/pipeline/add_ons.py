@@ -11,12 +11,13 @@ from diffusers import AutoencoderKL, AutoencoderTiny
 from transformers import CLIPVisionModelWithProjection
 
 from warmkiln.errors import FailedPreconditionError, NotFoundError, quoted
-from warmkiln_service.models import folder, ip_adapter, single_file, tensor_files
-from warmkiln_service.models.gguf_files import is_gguf
-from warmkiln_service.models.ip_adapter import IpAdapter
+from warmkiln_service.models.add_ons import ip_adapter
+from warmkiln_service.models.add_ons.ip_adapter import IpAdapter
+from warmkiln_service.models.formats import folder, single_file, tensor_files
+from warmkiln_service.models.formats.gguf_files import is_gguf
+from warmkiln_service.models.formats.single_file import SingleFile
 from warmkiln_service.models.parts import Part, digest_config
-from warmkiln_service.models.single_file import SingleFile
-from warmkiln_service.models.sources import Source
+from warmkiln_service.models.sources.source import Source
 from warmkiln_service.pipeline.architectures.unets import CONTROLNET
 from warmkiln_service.pipeline.architectures.vaes import VAES
 from warmkiln_service.pipeline.files.recognition import recognise

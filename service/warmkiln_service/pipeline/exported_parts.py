@@ -13,10 +13,10 @@ from torch import Tensor
 from warmkiln.errors import BuildFailedError, FailedPreconditionError
 from warmkiln.manifests import key_digest
 from warmkiln_service.backends.base import Runner
-from warmkiln_service.models import folder
 from warmkiln_service.models.architecture import without_weights
+from warmkiln_service.models.formats import folder
 from warmkiln_service.models.parts import Part, digest_config
-from warmkiln_service.models.weight_store import WeightStore
+from warmkiln_service.models.sources.weight_store import WeightStore
 
 OpenGraph = Callable[[Path], Runner]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from diffusers import AutoencoderKL
 
 from warmkiln.errors import FailedPreconditionError, quoted
-from warmkiln_service.models import accounting
+from warmkiln_service.models.formats import accounting
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import schedulers
 from warmkiln_service.pipeline.components.autoencoders import (

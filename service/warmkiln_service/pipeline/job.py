@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from PIL import Image
 
-from warmkiln_service.models.lora.merging import Patch
+from warmkiln_service.models.add_ons.lora.merging import Patch
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import schedulers
 from warmkiln_service.pipeline.families.base import Task

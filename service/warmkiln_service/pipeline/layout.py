@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from warmkiln.errors import FailedPreconditionError, quoted
-from warmkiln_service.models import folder
-from warmkiln_service.models.conversion import Conversion
-from warmkiln_service.models.sources import Source
+from warmkiln_service.models.formats import folder
+from warmkiln_service.models.formats.conversion import Conversion
+from warmkiln_service.models.sources.source import Source
 from warmkiln_service.pipeline.families.base import Family
 
 # A folder, a section of a single file, or a tokenizer that is yet to be looked for.

@@ -21,15 +21,16 @@ from warmkiln_service.config.model_tree import ModelTree
 from warmkiln_service.config.models import TEXT_ENCODERS, TOKENIZERS, ModelSettings
 from warmkiln_service.config.recipe import Precision
 from warmkiln_service.memory.limits import MemoryLimits, free_memory, limits_for
-from warmkiln_service.models import folder, sources
-from warmkiln_service.models.casting import narrowed
-from warmkiln_service.models.conversion import Conversion
-from warmkiln_service.models.hub import HUB_ID, Hub
+from warmkiln_service.models.formats import folder
+from warmkiln_service.models.formats.conversion import Conversion
+from warmkiln_service.models.formats.single_file import SingleFile
 from warmkiln_service.models.parts import Part, load_part
+from warmkiln_service.models.quantized.casting import narrowed
 from warmkiln_service.models.shared_weights import SharedWeights
-from warmkiln_service.models.single_file import SingleFile
-from warmkiln_service.models.sources import Source
-from warmkiln_service.models.weight_store import WeightStore
+from warmkiln_service.models.sources import source as sources
+from warmkiln_service.models.sources.hub import HUB_ID, Hub
+from warmkiln_service.models.sources.source import Source
+from warmkiln_service.models.sources.weight_store import WeightStore
 from warmkiln_service.pipeline import placing, schedulers
 from warmkiln_service.pipeline.block_probe import why_not_stepwise
 from warmkiln_service.pipeline.components.autoencoders import LATENT_SCALING, is_tiny

@@ -13,7 +13,7 @@ from diffusers.configuration_utils import FrozenDict
 from warmkiln.manifests import key_digest
 from warmkiln_service.config.recipe import Precision
 from warmkiln_service.memory.placed_modules import PlacedModule, PlacedModules, Role
-from warmkiln_service.models.lora.matching import Layers
+from warmkiln_service.models.add_ons.lora.matching import Layers
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import placing, schedulers
 from warmkiln_service.pipeline.chat_prompts import ChatPromptReader

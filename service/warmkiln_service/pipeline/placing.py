@@ -11,9 +11,9 @@ from warmkiln_service.config.models import TEXT_ENCODERS
 from warmkiln_service.config.recipe import Precision
 from warmkiln_service.memory.limits import MemoryLimits
 from warmkiln_service.memory.placed_modules import PlacedModules, Role
-from warmkiln_service.models.casting import narrow_names
-from warmkiln_service.models.packing import in_bf16, packed, packed_in_file
 from warmkiln_service.models.parts import Part
+from warmkiln_service.models.quantized.casting import narrow_names
+from warmkiln_service.models.quantized.packing import in_bf16, packed, packed_in_file
 from warmkiln_service.pipeline.families import FAMILIES
 from warmkiln_service.pipeline.families.base import Family
 from warmkiln_service.pipeline.precisions import PrecisionRule

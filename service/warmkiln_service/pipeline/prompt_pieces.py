@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from warmkiln_service.models.textual_inversion import Embedding
+from warmkiln_service.models.add_ons.textual_inversion import Embedding
 
 _COMMA_REACH = 20  # AUTOMATIC1111's
 _MOST_RESTORED = 2  # times, either way

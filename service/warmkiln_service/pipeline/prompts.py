@@ -11,7 +11,7 @@ import torch
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from warmkiln_service.backends.base import Tensors
-from warmkiln_service.models.textual_inversion import Embedding
+from warmkiln_service.models.add_ons.textual_inversion import Embedding
 from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.components.encoders import IS_VECTOR, VECTORS
 from warmkiln_service.pipeline.prompt_pieces import Piece, Prompt, emphasised, in_pieces

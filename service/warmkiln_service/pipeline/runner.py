@@ -9,7 +9,7 @@ from warmkiln_service.memory.block_engine import BlockEngine
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.memory.request_memory import RequestMemory
 from warmkiln_service.memory.residency import Allocation
-from warmkiln_service.models.lora.factors import Factors, adding
+from warmkiln_service.models.add_ons.lora.factors import Factors, adding
 from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.working_memory import in_tiles, tile_for, working_bytes

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Node
 
-from warmkiln_service.models.fp8 import in_fp8, row_scales
-from warmkiln_service.models.packed_layers import FP8_SCALES, VALUES, packed_layers
+from warmkiln_service.models.quantized.fp8 import in_fp8, row_scales
+from warmkiln_service.models.quantized.packed_layers import FP8_SCALES, VALUES, packed_layers
 from warmkiln_service.rewrites.base import Context, Rewrite
 from warmkiln_service.rewrites.graph import Graph, arguments, aten, value
 

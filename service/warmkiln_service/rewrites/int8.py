@@ -15,10 +15,10 @@ from torch.fx import Node
 
 from warmkiln_service import kernels
 from warmkiln_service.kernels.int8.rounding import Norm
-from warmkiln_service.models.int8 import can_multiply, group_for, in_int8, rounded_weight
-from warmkiln_service.models.packed_layers import INT8_SCALES, VALUES
 from warmkiln_service.models.quantized.convrot import turned
-from warmkiln_service.models.rounded_layers import stays_wide
+from warmkiln_service.models.quantized.int8 import can_multiply, group_for, in_int8, rounded_weight
+from warmkiln_service.models.quantized.packed_layers import INT8_SCALES, VALUES
+from warmkiln_service.models.quantized.rounded_layers import stays_wide
 from warmkiln_service.rewrites.base import Context, Rewrite
 from warmkiln_service.rewrites.graph import Graph, arguments, aten, shape, value
 from warmkiln_service.rewrites.linear import Sample

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Node
 
-from warmkiln_service.models.int8 import in_int8
+from warmkiln_service.models.quantized.int8 import in_int8
 from warmkiln_service.rewrites.base import Context, Rewrite
 from warmkiln_service.rewrites.graph import Graph, arguments, aten, value
 from warmkiln_service.rewrites.linear import Sample

@@ -10,11 +10,11 @@ from torch import Tensor
 from warmkiln.cli.arguments import NUMBER
 from warmkiln.errors import FailedPreconditionError, InvalidArgumentError, quoted
 from warmkiln.v1 import inference_pb2 as pb
-from warmkiln_service.models.accounting import listed
-from warmkiln_service.models.lora.bundles import Bundles
-from warmkiln_service.models.lora.library import LoraLibrary
-from warmkiln_service.models.lora.matching import Match
-from warmkiln_service.models.lora.merging import Patch
+from warmkiln_service.models.add_ons.lora.bundles import Bundles
+from warmkiln_service.models.add_ons.lora.library import LoraLibrary
+from warmkiln_service.models.add_ons.lora.matching import Match
+from warmkiln_service.models.add_ons.lora.merging import Patch
+from warmkiln_service.models.formats.accounting import listed
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.rpc.checks import check_range, inside

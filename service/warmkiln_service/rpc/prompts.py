@@ -14,10 +14,11 @@ from warmkiln.errors import (
     quoted,
 )
 from warmkiln.v1 import inference_pb2 as pb
-from warmkiln_service.models import mentions, tensor_files, textual_inversion
-from warmkiln_service.models.lora.bundles import Bundles
-from warmkiln_service.models.mentions import Mention, NameIndex
-from warmkiln_service.models.textual_inversion import Embedding, EmbeddingLibrary
+from warmkiln_service.models.add_ons import mentions, textual_inversion
+from warmkiln_service.models.add_ons.lora.bundles import Bundles
+from warmkiln_service.models.add_ons.mentions import Mention, NameIndex
+from warmkiln_service.models.add_ons.textual_inversion import Embedding, EmbeddingLibrary
+from warmkiln_service.models.formats import tensor_files
 from warmkiln_service.pipeline import prompt_syntax
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.prompt_pieces import Phrase, Prompt

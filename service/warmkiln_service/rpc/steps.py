@@ -6,7 +6,7 @@ from typing import get_args
 from warmkiln.errors import InvalidArgumentError, quoted, suggestion
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_service.config.models import MAX_FLOW_SHIFT, MIN_FLOW_SHIFT, Spacing
-from warmkiln_service.models.accounting import listed
+from warmkiln_service.models.formats.accounting import listed
 from warmkiln_service.pipeline import schedulers
 from warmkiln_service.pipeline.families.base import Defaults
 from warmkiln_service.pipeline.job import Pass

@@ -12,10 +12,10 @@ from warmkiln_service.config import model_tree
 from warmkiln_service.config.model_tree import ModelTree
 from warmkiln_service.config.models import Entry, ModelSettings, in_full
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.models import folder, tensor_files
-from warmkiln_service.models.name_records import NameRecords
-from warmkiln_service.models.named_files import Kind, NamedFiles
-from warmkiln_service.models.spellings import ANCHOR, NamedFile, Shelf, as_text, by_ending
+from warmkiln_service.models.formats import folder, tensor_files
+from warmkiln_service.models.sources.name_records import NameRecords
+from warmkiln_service.models.sources.named_files import Kind, NamedFiles
+from warmkiln_service.models.sources.spellings import ANCHOR, NamedFile, Shelf, as_text, by_ending
 
 _KIND = Kind("model", "model_dir")
 _ENDINGS = ".safetensors", ".sft", ".gguf", ".ckpt"

@@ -10,8 +10,8 @@ from cachetools import LRUCache
 
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.manager import EngineManager, MissPolicy
-from warmkiln_service.models.lora.factors import split
-from warmkiln_service.models.lora.merging import Patch, unmergeable
+from warmkiln_service.models.add_ons.lora.factors import split
+from warmkiln_service.models.add_ons.lora.merging import Patch, unmergeable
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.serving.merged_sets import MergedSets, name_of

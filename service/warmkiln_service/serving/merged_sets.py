@@ -13,8 +13,8 @@ from warmkiln_service.engines.entries import Plan
 from warmkiln_service.memory.eviction import Item
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.memory.residency import Allocation, Residency
-from warmkiln_service.models.lora.factors import Factors, split
-from warmkiln_service.models.lora.merging import Patch, merge
+from warmkiln_service.models.add_ons.lora.factors import Factors, split
+from warmkiln_service.models.add_ons.lora.merging import Patch, merge
 from warmkiln_service.models.parts import Part
 from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.models.weights import ChangedWeights

@@ -25,7 +25,7 @@ from warmkiln_service.engines.setup import open_engine_manager
 from warmkiln_service.memory.limits import free_memory, limits_for
 from warmkiln_service.memory.residency import Residency
 from warmkiln_service.models.shared_weights import SharedWeights
-from warmkiln_service.models.weight_store import WEIGHTS_FOLDER
+from warmkiln_service.models.sources.weight_store import WEIGHTS_FOLDER
 from warmkiln_service.pipeline.embeddings import EmbeddingCache
 from warmkiln_service.pipeline.previews import Previewer
 from warmkiln_service.scheduling.device_thread import DeviceThread

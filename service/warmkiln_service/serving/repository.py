@@ -22,15 +22,15 @@ from warmkiln_service.backends.onnxruntime import OnnxRuntimeBackend
 from warmkiln_service.backends.onnxruntime.providers import OnnxRuntimeOptions
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.memory.limits import MemoryLimits
-from warmkiln_service.models.hub import Hub
-from warmkiln_service.models.lora.library import LoraLibrary
-from warmkiln_service.models.name_records import NameRecords
-from warmkiln_service.models.named_files import AmbiguousNameError
+from warmkiln_service.models.add_ons.lora.library import LoraLibrary
+from warmkiln_service.models.add_ons.textual_inversion import EmbeddingLibrary
 from warmkiln_service.models.parts import Part
 from warmkiln_service.models.shared_weights import SharedWeights
-from warmkiln_service.models.textual_inversion import EmbeddingLibrary
-from warmkiln_service.models.unused_weights import beyond
-from warmkiln_service.models.weight_store import WeightStore, open_weight_store
+from warmkiln_service.models.sources.hub import Hub
+from warmkiln_service.models.sources.name_records import NameRecords
+from warmkiln_service.models.sources.named_files import AmbiguousNameError
+from warmkiln_service.models.sources.unused_weights import beyond
+from warmkiln_service.models.sources.weight_store import WeightStore, open_weight_store
 from warmkiln_service.pipeline.add_ons import AddOnLoader
 from warmkiln_service.pipeline.components.autoencoders import is_tiny
 from warmkiln_service.pipeline.fit import check_vae, passes

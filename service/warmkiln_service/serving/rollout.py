@@ -13,7 +13,7 @@ from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.entries import Notice
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.manager import EngineManager
-from warmkiln_service.models.lora.library import Lora
+from warmkiln_service.models.add_ons.lora.library import Lora
 from warmkiln_service.serving.checkpoints import with_checkpoints
 from warmkiln_service.serving.events import Change, Report
 from warmkiln_service.serving.repository import ModelRepository, announce

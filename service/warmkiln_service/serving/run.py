@@ -14,7 +14,7 @@ from warmkiln_service.backends.base import Tensors
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.memory.request_memory import RequestMemory
 from warmkiln_service.memory.residency import Allocation
-from warmkiln_service.models.lora.factors import Factors, adding
+from warmkiln_service.models.add_ons.lora.factors import Factors, adding
 from warmkiln_service.models.parts import Part
 from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.pipeline import generic_run, passes

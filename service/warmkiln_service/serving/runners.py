@@ -11,7 +11,7 @@ from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.manager import EngineManager
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.memory.residency import Allocation, NoRoomError, Reservation, Residency
-from warmkiln_service.models.lora.merging import Patch, unmergeable
+from warmkiln_service.models.add_ons.lora.merging import Patch, unmergeable
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.components.language_models import LANGUAGE_MODEL

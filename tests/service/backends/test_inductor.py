@@ -16,7 +16,7 @@ from tests.support.servers import eventually
 from warmkiln_service.backends.base import BuildSpec
 from warmkiln_service.backends.choices import Choices
 from warmkiln_service.backends.inductor import InductorBackend
-from warmkiln_service.models.random_weights import randomised
+from warmkiln_service.models.random.checkpoints import randomised
 from warmkiln_service.models.weights import CPU, Weights
 
 pytestmark = pytest.mark.slow

@@ -14,8 +14,8 @@ from tests.support.transformer_zoo import request_for
 from warmkiln import FailedPreconditionError, InvalidArgumentError
 from warmkiln_service.backends.inductor import InductorBackend
 from warmkiln_service.config.recipe import Recipe
-from warmkiln_service.models.packing import packed
-from warmkiln_service.models.rounded_layers import is_rounded
+from warmkiln_service.models.quantized.packing import packed
+from warmkiln_service.models.quantized.rounded_layers import is_rounded
 from warmkiln_service.models.weights import Weights
 
 IN_FP8 = {"quantize": "denoiser=fp8"}

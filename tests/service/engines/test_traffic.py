@@ -18,7 +18,7 @@ from warmkiln.errors import WarmkilnError
 from warmkiln.v1.cache_pb2 import Demand
 from warmkiln_cache.servicer import CacheServicer
 from warmkiln_service.commands import precompile
-from warmkiln_service.models.sources import DEMO_FOLDER
+from warmkiln_service.models.sources.source import DEMO_FOLDER
 
 READ, WRITE = "reader-0123456789", "writer-0123456789"
 PROMPT = "a secret red circle"

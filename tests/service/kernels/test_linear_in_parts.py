@@ -16,7 +16,7 @@ from warmkiln_service.backends.inductor.native import NativeKernels
 from warmkiln_service.backends.inductor.toolchain import BF16, INT8, INT8_TILES, VNNI
 from warmkiln_service.kernels import INT8_LINEAR, ROUNDED_GATE, ROUNDED_TOKENS, STRASSEN
 from warmkiln_service.kernels.int8.rounding import Activation, Norm, apart, with_scales
-from warmkiln_service.models.int8 import rounded_weight
+from warmkiln_service.models.quantized.int8 import rounded_weight
 
 # Where this CPU lacks an instruction, plain C++ stands in for it.
 FLAGS = {

@@ -16,8 +16,8 @@ from warmkiln import Client
 from warmkiln.cli import main
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.memory.blocks import Cuts, blocks_of
-from warmkiln_service.models.sources import DEMO_FOLDER
-from warmkiln_service.models.weight_store import WeightStore
+from warmkiln_service.models.sources.source import DEMO_FOLDER
+from warmkiln_service.models.sources.weight_store import WeightStore
 
 
 @pytest.fixture

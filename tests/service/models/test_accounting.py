@@ -18,7 +18,7 @@ from tests.support.servers import inference_server
 from tests.support.single_files import configs_alone, original_checkpoint, original_vae
 from tests.support.zoo import Zoo, photo, seeded
 from warmkiln import Client, FailedPreconditionError
-from warmkiln_service.models.weight_store import open_weight_store
+from warmkiln_service.models.sources.weight_store import open_weight_store
 from warmkiln_service.pipeline.add_ons import AddOnLoader
 from warmkiln_service.pipeline.loading import Loader
 

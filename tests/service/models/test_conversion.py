@@ -9,8 +9,8 @@ from tests.support.comfy_tree import save
 from tests.support.makers_names import as_its_makers_save_it
 from tests.support.single_files import prefixed
 from tests.support.zoo import seeded
-from warmkiln_service.models import single_file
-from warmkiln_service.models.single_file import SingleFile
+from warmkiln_service.models.formats import single_file
+from warmkiln_service.models.formats.single_file import SingleFile
 from warmkiln_service.pipeline.files.pairing import text_encoder_in
 from warmkiln_service.pipeline.files.recognition import DENOISERS, recognise
 

@@ -19,7 +19,7 @@ from tests.support.servers import inference_server
 from tests.support.single_files import original_unet_name
 from tests.support.zoo import seeded
 from warmkiln import Client, FailedPreconditionError, InvalidArgumentError, NotFoundError
-from warmkiln_service.models.lora import merging
+from warmkiln_service.models.add_ons.lora import merging
 from warmkiln_service.models.weights import Weights
 from warmkiln_service.rpc.loras import take_tags
 from warmkiln_service.serving import merged_sets, replica

@@ -9,10 +9,10 @@ import unicodedata
 import pytest
 
 from warmkiln import FailedPreconditionError, NotFoundError
-from warmkiln_service.models import folder_scan, listing
-from warmkiln_service.models.name_records import NameRecords
-from warmkiln_service.models.named_files import Kind, NamedFiles, walk
-from warmkiln_service.models.spellings import Shelf, by_ending
+from warmkiln_service.models.sources import folder_scan, listing
+from warmkiln_service.models.sources.name_records import NameRecords
+from warmkiln_service.models.sources.named_files import Kind, NamedFiles, walk
+from warmkiln_service.models.sources.spellings import Shelf, by_ending
 from warmkiln_service.serving.checkpoints import Checkpoints
 
 

@@ -21,7 +21,7 @@ from warmkiln_service.engines.keys import spec_for
 from warmkiln_service.engines.rounding import RoundedToTf32
 from warmkiln_service.engines.verification import example_inputs
 from warmkiln_service.models.precision import DTYPES, named_tensors
-from warmkiln_service.models.sources import DEMO_FOLDER
+from warmkiln_service.models.sources.source import DEMO_FOLDER
 from warmkiln_service.pipeline.job import RequestShape
 from warmkiln_service.pipeline.precisions import PrecisionRule
 from warmkiln_service.pipeline.shape import Shape

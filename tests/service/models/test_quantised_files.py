@@ -17,7 +17,8 @@ from tests.support.quantised_files import ALL_FORMATS, GGUF_FORMATS, write_denoi
 from tests.support.servers import inference_server
 from tests.support.transformer_zoo import request_for
 from warmkiln import Client, EngineMissError, FailedPreconditionError
-from warmkiln_service.models import gguf_files, gguf_types
+from warmkiln_service.models.formats import gguf_files
+from warmkiln_service.models.quantized import gguf_types
 
 SAME_DB = EQUAL_DB + 10
 MODEL = "klein-wide"

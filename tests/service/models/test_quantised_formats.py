@@ -13,14 +13,14 @@ from tests.support import bnb_files, comfy_files, quantised_files
 from tests.support.comfy_files import as_tensor
 from tests.support.zoo import seeded
 from warmkiln import FailedPreconditionError
-from warmkiln_service.models import tensor_files
 from warmkiln_service.models.architecture import layers_digest
+from warmkiln_service.models.formats import tensor_files
 from warmkiln_service.models.mapped import Stored, map_safetensors
 from warmkiln_service.models.module_copies import filled
-from warmkiln_service.models.packed_layers import FP8_SCALES, SCALES
-from warmkiln_service.models.packed_tensors import in_gguf_type, joined, pieces
-from warmkiln_service.models.packing import packed
 from warmkiln_service.models.quantized.descriptors import HEADER_KEY, MAX_BYTES, MAX_HEADER_BYTES
+from warmkiln_service.models.quantized.packed_layers import FP8_SCALES, SCALES
+from warmkiln_service.models.quantized.packed_tensors import in_gguf_type, joined, pieces
+from warmkiln_service.models.quantized.packing import packed
 from warmkiln_service.models.weights import Weights
 
 FORMS = *comfy_files.FORMS, *bnb_files.FORMS

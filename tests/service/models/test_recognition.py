@@ -16,9 +16,9 @@ from tests.support.comfy_tree import as_downloaded, narrow, save
 from warmkiln import FailedPreconditionError, NotFoundError, WarmkilnError
 from warmkiln_service.commands import plan
 from warmkiln_service.config.models import ModelSettings
-from warmkiln_service.models.hub import Hub
 from warmkiln_service.models.mapped import MappedFile
-from warmkiln_service.models.weight_store import WeightStore
+from warmkiln_service.models.sources.hub import Hub
+from warmkiln_service.models.sources.weight_store import WeightStore
 from warmkiln_service.pipeline.files.file_names import plain
 from warmkiln_service.pipeline.loading import Loader
 

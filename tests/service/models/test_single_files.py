@@ -12,7 +12,7 @@ from tests.support.pictures import EQUAL_DB, psnr
 from tests.support.servers import inference_server
 from tests.support.single_files import configs_alone, original_checkpoint, original_vae
 from warmkiln import Client, FailedPreconditionError, WarmkilnError
-from warmkiln_service.models import conversion
+from warmkiln_service.models.formats import conversion
 
 
 def draw(home, model, **settings):

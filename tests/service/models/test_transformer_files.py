@@ -13,7 +13,7 @@ from tests.support.servers import inference_server
 from tests.support.transformer_zoo import request_for
 from tests.support.zoo import seeded
 from warmkiln import Client
-from warmkiln_service.models import random_transformers
+from warmkiln_service.models.random import transformers as random_transformers
 
 TRAINERS = {
     "ai-toolkit": lambda layer: (f"diffusion_model.{layer}", "lora_A", "lora_B"),

@@ -10,7 +10,7 @@ from tests.support.exports import export_pipeline
 from tests.support.pictures import outcomes
 from tests.support.servers import inference_server
 from warmkiln import Client, FailedPreconditionError, WarmkilnError
-from warmkiln_service.models.sources import DEMO_FOLDER
+from warmkiln_service.models.sources.source import DEMO_FOLDER
 
 pytestmark = pytest.mark.slow
 

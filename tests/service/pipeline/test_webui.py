@@ -23,7 +23,7 @@ from warmkiln import (
     NotFoundError,
     WarmkilnError,
 )
-from warmkiln_service.models.textual_inversion import EmbeddingLibrary
+from warmkiln_service.models.add_ons.textual_inversion import EmbeddingLibrary
 from warmkiln_service.pipeline import previews
 
 pytestmark = pytest.mark.timeout(3600)

@@ -9,8 +9,8 @@ from torch import nn
 from tests.support.graphs import Rewritten
 from tests.support.transformer_zoo import request_for
 from warmkiln_service.config.recipe import Recipe
-from warmkiln_service.models.packed_layers import Packing, with_packed_layers
 from warmkiln_service.models.quantized.formats import type_name
+from warmkiln_service.models.quantized.packed_layers import Packing, with_packed_layers
 from warmkiln_service.rewrites.gpu.widening import from_bf16, from_e4m3
 from warmkiln_service.rewrites.tuning import PYTORCH, Tuner
 

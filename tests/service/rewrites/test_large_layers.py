@@ -14,7 +14,7 @@ from tests.support.zoo import seeded
 from warmkiln_service import kernels
 from warmkiln_service.config.recipe import Recipe
 from warmkiln_service.models.mapped import Stored
-from warmkiln_service.models.packing import in_bf16, packed
+from warmkiln_service.models.quantized.packing import in_bf16, packed
 from warmkiln_service.models.weights import Weights
 
 WIDTH = 64

@@ -207,7 +207,7 @@ def test_a_full_disk_loses_no_request_and_no_name(shop, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("warmkiln_service.models.name_records.write_atomically", full)
+    monkeypatch.setattr("warmkiln_service.models.sources.name_records.write_atomically", full)
     digest = shop.add("embedding", "a/seal.pt")
     assert shop.hash_of("embedding", "seal") == digest
     shop.add("embedding", "seal.pt")

@@ -18,7 +18,7 @@ from tests.support.pictures import EQUAL_DB, diffusers_pipeline, oracle, outcome
 from tests.support.servers import eventually, inference_server
 from warmkiln import Client, FailedPreconditionError, NotFoundError
 from warmkiln.v1.inference_pb2 import ChangeOutcome
-from warmkiln_service.models.sources import DEMO_FOLDER
+from warmkiln_service.models.sources.source import DEMO_FOLDER
 from warmkiln_service.pipeline.model import Model
 
 PROMPT, STEPS = "a red circle", 3

@@ -23,7 +23,7 @@ from warmkiln_service.backends.blocks.forms import Form, flatten, from_json, unf
 from warmkiln_service.backends.choices import CHOICES_FILE, Choices
 from warmkiln_service.backends.interface import Interface
 from warmkiln_service.config.recipe import Recipe
-from warmkiln_service.models.lora.factors import RANK_MULTIPLE, adding
+from warmkiln_service.models.add_ons.lora.factors import RANK_MULTIPLE, adding
 from warmkiln_service.models.precision import working_dtypes
 from warmkiln_service.rewrites.tuning import Choice
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor, nn
 
 from warmkiln_service.backends.base import ShapeRange, Signature, Tensors
-from warmkiln_service.models.lora.factors import (
+from warmkiln_service.models.add_ons.lora.factors import (
     MAX_RANK,
     RANK_MULTIPLE,
     Factors,

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from warmkiln_service.bench.peers import Draw, Setup
 from warmkiln_service.bench.reference import diffusers_pipeline
-from warmkiln_service.models.lora.aliases import aliased_layers
+from warmkiln_service.models.add_ons.lora.aliases import aliased_layers
 from warmkiln_service.pipeline.families.flux2 import FLUX2_KLEIN
 
 _FILES = "diffusion_model", "llm", "vae"

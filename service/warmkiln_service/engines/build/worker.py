@@ -34,7 +34,7 @@ def _build(folder: Path) -> None:
     from warmkiln_service.backends.blocks import build_blocks
     from warmkiln_service.config.recipe import Recipe
     from warmkiln_service.models.architecture import without_weights
-    from warmkiln_service.models.packed_layers import with_packed_layers
+    from warmkiln_service.models.quantized.packed_layers import with_packed_layers
 
     description = json.loads((folder / SPEC_FILE).read_bytes())
     name, recipe = description["backend"], Recipe(**description["recipe"])

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from warmkiln_service.kernels.base import for_each_token, kernel
-from warmkiln_service.models.int8 import in_int8
 from warmkiln_service.models.quantized.convrot import turned
+from warmkiln_service.models.quantized.int8 import in_int8
 
 SCALE_BYTES = 16  # a rounded row ends in its scale in fp32, and then zeros
 

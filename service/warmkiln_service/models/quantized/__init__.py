@@ -1,1 +1,1 @@
-"""Quantised formats: how their files are read, and how their weights are widened."""
+"""Narrow weights: how their files are read, and how they are rounded, held and widened."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from warmkiln_service.models import gguf_types
+from warmkiln_service.models.quantized import gguf_types
 from warmkiln_service.models.quantized.bits import fields, halves, looked_up
 
 LEVELS = 16  # of four bits

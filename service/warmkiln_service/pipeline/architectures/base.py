@@ -10,8 +10,8 @@ from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 
 from warmkiln.errors import FailedPreconditionError, WarmkilnError
 from warmkiln_hosting.error_text import gist
-from warmkiln_service.models.conversion import Conversion, matched
-from warmkiln_service.models.sections import Section
+from warmkiln_service.models.formats.conversion import Conversion, matched
+from warmkiln_service.models.formats.sections import Section
 
 Config = Mapping[str, Any]
 Rename = Callable[[Section], Section]

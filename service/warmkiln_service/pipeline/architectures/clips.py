@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from transformers import CLIPTextModel
 
-from warmkiln_service.models.conversion import WRAPPERS
+from warmkiln_service.models.formats.conversion import WRAPPERS
+from warmkiln_service.models.formats.sections import FileTensor, Section
 from warmkiln_service.models.mapped import Stored
-from warmkiln_service.models.sections import FileTensor, Section
 from warmkiln_service.pipeline.architectures.base import Architecture, Config
 
 _SPELLINGS = {

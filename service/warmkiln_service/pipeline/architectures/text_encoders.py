@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import transformers
 
-from warmkiln_service.models.conversion import WRAPPERS
-from warmkiln_service.models.gguf_files import ARCHITECTURE
-from warmkiln_service.models.sections import Section
+from warmkiln_service.models.formats.conversion import WRAPPERS
+from warmkiln_service.models.formats.gguf_files import ARCHITECTURE
+from warmkiln_service.models.formats.sections import Section
 from warmkiln_service.pipeline.architectures.base import Architecture, Config
 from warmkiln_service.pipeline.architectures.clips import CLIPS
 from warmkiln_service.pipeline.architectures.language_models import MistralLayers, Qwen3VLEncoder

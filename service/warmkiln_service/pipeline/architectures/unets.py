@@ -6,7 +6,7 @@ from typing import Any
 
 import diffusers
 
-from warmkiln_service.models.sections import Section
+from warmkiln_service.models.formats.sections import Section
 from warmkiln_service.pipeline.architectures.base import (
     Architecture,
     Config,

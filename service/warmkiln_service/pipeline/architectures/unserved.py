@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from warmkiln_service.models.sections import Section
+from warmkiln_service.models.formats.sections import Section
 from warmkiln_service.pipeline.architectures.base import marked_by
 
 _OTHER_MODEL = "use a model of one of the families that are served"

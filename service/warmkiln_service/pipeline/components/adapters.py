@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from warmkiln_service.backends.base import Tensors
-from warmkiln_service.models.ip_adapter import TOKENS, IpAdapter
+from warmkiln_service.models.add_ons.ip_adapter import TOKENS, IpAdapter
 from warmkiln_service.pipeline.components.encoders import IMAGE_ENCODER
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from warmkiln_service.backends.base import Tensors
-from warmkiln_service.models.ip_adapter import attended
+from warmkiln_service.models.add_ons.ip_adapter import attended
 
 MAX_IMAGE_PROMPTS = 8
 KEYS, VALUES = "image_keys", "image_values"  # [rows, prompts, tokens, all layers' channels]

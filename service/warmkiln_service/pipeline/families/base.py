@@ -7,7 +7,7 @@ from typing import Any, Literal, Protocol
 from PIL.Image import Image
 from torch import Tensor
 
-from warmkiln_service.models.lora.aliases import Aliases
+from warmkiln_service.models.add_ons.lora.aliases import Aliases
 from warmkiln_service.pipeline import schedulers
 from warmkiln_service.pipeline.chat_prompts import ChatPrompt
 from warmkiln_service.pipeline.components import Component

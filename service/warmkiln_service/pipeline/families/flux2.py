@@ -8,7 +8,7 @@ from typing import Any
 import diffusers
 from diffusers.pipelines.flux2.pipeline_flux2 import format_input
 
-from warmkiln_service.models.lora.aliases import Renamed
+from warmkiln_service.models.add_ons.lora.aliases import Renamed
 from warmkiln_service.pipeline.architectures import text_encoders, tokenizers, vaes
 from warmkiln_service.pipeline.architectures.base import (
     Architecture,

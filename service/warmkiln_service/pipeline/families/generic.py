@@ -14,7 +14,7 @@ import diffusers
 import transformers
 
 from warmkiln.errors import FailedPreconditionError, quoted
-from warmkiln_service.models.processors import in_place_of
+from warmkiln_service.models.formats.processors import in_place_of
 from warmkiln_service.pipeline.components.transformers import generic_denoiser
 from warmkiln_service.pipeline.families.base import TRUE_CFG, Defaults, Family, Traits
 from warmkiln_service.pipeline.families.modular import as_classic, is_classic

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from warmkiln_service.backends.base import Tensors
-from warmkiln_service.models.lora.aliases import Renamed
-from warmkiln_service.models.sections import Section
+from warmkiln_service.models.add_ons.lora.aliases import Renamed
+from warmkiln_service.models.formats.sections import Section
 from warmkiln_service.pipeline.architectures import text_encoders, tokenizers, vaes
 from warmkiln_service.pipeline.architectures.base import (
     Architecture,

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import torch
 
-from warmkiln_service.models.lora.aliases import Aliases, Renamed
-from warmkiln_service.models.sections import FileTensor, Section
+from warmkiln_service.models.add_ons.lora.aliases import Aliases, Renamed
+from warmkiln_service.models.formats.sections import FileTensor, Section
 
 _SHARES = {"proj_mlp": 4}  # of a joined tensor's rows, where a layer has more than the others
 

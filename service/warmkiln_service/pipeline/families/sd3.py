@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import CLIPTokenizer, T5Tokenizer
 
-from warmkiln_service.models.lora.aliases import ADDED_QKV, QKV, Renamed, inside
-from warmkiln_service.models.sections import Section
+from warmkiln_service.models.add_ons.lora.aliases import ADDED_QKV, QKV, Renamed, inside
+from warmkiln_service.models.formats.sections import Section
 from warmkiln_service.pipeline.architectures import clips, text_encoders, tokenizers, vaes
 from warmkiln_service.pipeline.architectures.base import (
     Architecture,

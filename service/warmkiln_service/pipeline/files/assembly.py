@@ -10,10 +10,10 @@ from typing import Any
 
 from warmkiln.errors import FailedPreconditionError
 from warmkiln_service.config.models import ModelSettings
-from warmkiln_service.models import single_file
-from warmkiln_service.models.processors import in_place_of
-from warmkiln_service.models.single_file import SingleFile, origins
-from warmkiln_service.models.sources import Source
+from warmkiln_service.models.formats import single_file
+from warmkiln_service.models.formats.processors import in_place_of
+from warmkiln_service.models.formats.single_file import SingleFile, origins
+from warmkiln_service.models.sources.source import Source
 from warmkiln_service.pipeline import schedulers
 from warmkiln_service.pipeline.architectures.base import Config, Recognised
 from warmkiln_service.pipeline.architectures.text_encoders import TEXT_ENCODERS

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from warmkiln.errors import FailedPreconditionError, quoted
 from warmkiln_service.config.models import ModelSettings
-from warmkiln_service.models.single_file import SingleFile
+from warmkiln_service.models.formats.single_file import SingleFile
 from warmkiln_service.pipeline.families.published import Flavor, PublishedModel
 from warmkiln_service.pipeline.files.file_names import descriptions, saying
 

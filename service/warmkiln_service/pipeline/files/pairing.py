@@ -10,9 +10,9 @@ from warmkiln.errors import FailedPreconditionError, WarmkilnError
 from warmkiln_hosting.error_text import without_folders
 from warmkiln_service.config import model_tree
 from warmkiln_service.config.model_tree import ModelTree
-from warmkiln_service.models import single_file, tensor_files
-from warmkiln_service.models.named_files import walk
-from warmkiln_service.models.single_file import SingleFile
+from warmkiln_service.models.formats import single_file, tensor_files
+from warmkiln_service.models.formats.single_file import SingleFile
+from warmkiln_service.models.sources.named_files import walk
 from warmkiln_service.pipeline.architectures.base import Config, Recognised
 from warmkiln_service.pipeline.architectures.text_encoders import (
     TEXT_ENCODERS,

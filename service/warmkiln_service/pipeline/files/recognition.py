@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Sequence
 
 from warmkiln.errors import FailedPreconditionError, quoted
-from warmkiln_service.models.gguf_files import ARCHITECTURE
-from warmkiln_service.models.sections import Section
+from warmkiln_service.models.formats.gguf_files import ARCHITECTURE
+from warmkiln_service.models.formats.sections import Section
 from warmkiln_service.pipeline.architectures.base import Architecture, Recognised
 from warmkiln_service.pipeline.architectures.text_encoders import TEXT_ENCODERS
 from warmkiln_service.pipeline.architectures.unets import CONTROLNET

@@ -11,11 +11,11 @@ from gguf import TokenType
 
 from warmkiln.errors import FailedPreconditionError, NotFoundError, quoted
 from warmkiln_hosting.error_text import gist
-from warmkiln_service.models import folder
-from warmkiln_service.models.gguf_files import GgufFile
+from warmkiln_service.models.formats import folder
+from warmkiln_service.models.formats.gguf_files import GgufFile
+from warmkiln_service.models.formats.single_file import SingleFile
 from warmkiln_service.models.mapped import Stored
-from warmkiln_service.models.single_file import SingleFile
-from warmkiln_service.models.sources import Source
+from warmkiln_service.models.sources.source import Source
 from warmkiln_service.pipeline.architectures import tokenizers
 from warmkiln_service.pipeline.architectures.text_encoders import TEKKEN
 from warmkiln_service.pipeline.architectures.tokenizers import PublishedTokenizer

@@ -9,13 +9,13 @@ from typing import Any
 from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 
 from warmkiln.errors import FailedPreconditionError, quoted
-from warmkiln_service.models import folder, single_file
 from warmkiln_service.models.architecture import without_weights
-from warmkiln_service.models.conversion import Conversion
-from warmkiln_service.models.gguf_files import ARCHITECTURE
-from warmkiln_service.models.sections import Section
-from warmkiln_service.models.single_file import SingleFile, origins
-from warmkiln_service.models.sources import Source
+from warmkiln_service.models.formats import folder, single_file
+from warmkiln_service.models.formats.conversion import Conversion
+from warmkiln_service.models.formats.gguf_files import ARCHITECTURE
+from warmkiln_service.models.formats.sections import Section
+from warmkiln_service.models.formats.single_file import SingleFile, origins
+from warmkiln_service.models.sources.source import Source
 from warmkiln_service.pipeline.architectures import text_encoders
 from warmkiln_service.pipeline.architectures.base import (
     Architecture,

@@ -12,7 +12,7 @@ from typing import Any
 import diffusers
 import torch
 
-from warmkiln_service.models import accounting
+from warmkiln_service.models.formats import accounting
 from warmkiln_service.pipeline.schedulers.names import DEFAULT, NAMES, canonical, parts_of
 from warmkiln_service.pipeline.schedulers.paired import (
     Paired,

@@ -1,0 +1,1 @@
+"""The files that add to a model: LoRAs, embeddings and IP-Adapters."""
