@@ -31,9 +31,9 @@ from warmkiln_service.models.module_copies import copied
 from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.models.sources.weight_store import open_weight_store
 from warmkiln_service.models.weights import CPU, Weights
-from warmkiln_service.pipeline.block_probe import find_blocks
-from warmkiln_service.pipeline.loading import Loader
+from warmkiln_service.pipeline.loading.loader import Loader
 from warmkiln_service.pipeline.precisions import PrecisionRule
+from warmkiln_service.pipeline.tracing.block_probe import find_blocks
 from warmkiln_service.system.processes import ServerProcess
 
 MODEL, TOKENS = "random:klein", 512

@@ -26,9 +26,9 @@ from warmkiln_service.engines.cache.demand import DemandClient
 from warmkiln_service.engines.keys import spec_for
 from warmkiln_service.models.sources.weight_store import open_weight_store
 from warmkiln_service.pipeline.job import Job, RequestShape
-from warmkiln_service.pipeline.loading import Loader
+from warmkiln_service.pipeline.loading.loader import Loader
 from warmkiln_service.pipeline.shape import Shape
-from warmkiln_service.pipeline.shape_trace import trace_shapes
+from warmkiln_service.pipeline.tracing.shape_trace import trace_shapes
 from warmkiln_service.rpc.kinds import kind_of
 from warmkiln_service.system.processes import ServerProcess
 

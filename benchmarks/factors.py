@@ -28,7 +28,7 @@ from warmkiln_service.models.add_ons.lora.factors import linear_layers
 from warmkiln_service.models.formats.modules import empty_module
 from warmkiln_service.models.sources.weight_store import open_weight_store
 from warmkiln_service.models.weights import CPU
-from warmkiln_service.pipeline.loading import Loader
+from warmkiln_service.pipeline.loading.loader import Loader
 
 COUNT, RANK, TOKENS = 20, 32, 16
 OWN_STAGES = "text", "denoise", "decode", "image_encoding"

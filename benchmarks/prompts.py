@@ -20,7 +20,7 @@ from warmkiln import Client
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.models.sources.weight_store import open_weight_store
 from warmkiln_service.models.weights import CPU
-from warmkiln_service.pipeline.loading import Loader
+from warmkiln_service.pipeline.loading.loader import Loader
 from warmkiln_service.system.processes import ServerProcess
 
 REQUEST = {"width": 64, "height": 64, "steps": 1, "miss_policy": "wait"}

@@ -29,9 +29,9 @@ async def measure(given: argparse.Namespace) -> None:
     from warmkiln_service.engines.verification import example_inputs
     from warmkiln_service.models.sources.weight_store import open_weight_store
     from warmkiln_service.pipeline.job import RequestShape
-    from warmkiln_service.pipeline.loading import Loader
+    from warmkiln_service.pipeline.loading.loader import Loader
     from warmkiln_service.pipeline.shape import Shape
-    from warmkiln_service.pipeline.shape_trace import trace_shapes
+    from warmkiln_service.pipeline.tracing.shape_trace import trace_shapes
     from warmkiln_service.rewrites import EXACT
     from warmkiln_service.system.scratch import Scratch
 

@@ -26,7 +26,7 @@ from warmkiln_service.config.models import ModelSettings
 from warmkiln_service.models.random.checkpoints import randomised
 from warmkiln_service.models.sources.source import DEMO_FOLDER
 from warmkiln_service.models.sources.weight_store import open_weight_store
-from warmkiln_service.pipeline.loading import Loader
+from warmkiln_service.pipeline.loading.loader import Loader
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 

@@ -32,7 +32,7 @@ from warmkiln_service.models import mapped
 from warmkiln_service.models.formats import tensor_files
 from warmkiln_service.models.quantized import packed_tensors
 from warmkiln_service.models.quantized.descriptors import HEADER_KEY
-from warmkiln_service.pipeline import prompt_syntax
+from warmkiln_service.pipeline.prompts import syntax as prompt_syntax
 from warmkiln_service.rpc import loras, wire
 
 _VALUES = [TypeAdapter(each) for each in (Size, Amount, Warmups)]

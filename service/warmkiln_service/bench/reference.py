@@ -14,7 +14,7 @@ from warmkiln_service.pipeline.families.stable_diffusion import (
     STABLE_DIFFUSION,
     STABLE_DIFFUSION_XL,
 )
-from warmkiln_service.pipeline.loading import Loader
+from warmkiln_service.pipeline.loading.loader import Loader
 
 
 def diffusers_pipeline(

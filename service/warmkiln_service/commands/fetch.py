@@ -32,7 +32,7 @@ def main(argv: Sequence[str]) -> None:
     from warmkiln_service.models.add_ons.ip_adapter import IpAdapter
     from warmkiln_service.models.parts import pin_weights
     from warmkiln_service.models.sources.weight_store import open_weight_store
-    from warmkiln_service.pipeline.add_ons import AddOnLoader
+    from warmkiln_service.pipeline.loading.add_ons import AddOnLoader
     from warmkiln_service.serving.checkpoints import with_checkpoints
     from warmkiln_service.serving.repository import loader_for
 

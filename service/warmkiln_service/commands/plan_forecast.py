@@ -31,10 +31,10 @@ from warmkiln_service.models.sources.source import Source
 from warmkiln_service.models.sources.weight_store import open_weight_store
 from warmkiln_service.models.weights import CPU, Weights
 from warmkiln_service.pipeline import placing
-from warmkiln_service.pipeline.add_ons import AddOnLoader
 from warmkiln_service.pipeline.families.base import Family
-from warmkiln_service.pipeline.layout import Origin
-from warmkiln_service.pipeline.loading import Loader
+from warmkiln_service.pipeline.loading.add_ons import AddOnLoader
+from warmkiln_service.pipeline.loading.layout import Origin
+from warmkiln_service.pipeline.loading.loader import Loader
 from warmkiln_service.pipeline.precisions import PrecisionRule
 from warmkiln_service.serving.checkpoints import default_model, with_checkpoints
 from warmkiln_service.serving.hardware import MODERN_GPU, choose_device, fast_precisions

@@ -10,8 +10,8 @@ from warmkiln_service.config.model_tree import ModelTree
 from warmkiln_service.config.models import ModelSettings, in_full
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.pipeline.architectures.text_encoders import width_of
-from warmkiln_service.pipeline.files.pairing import Pairing, PartFile, latent_space_of
-from warmkiln_service.pipeline.loading import Loader
+from warmkiln_service.pipeline.loading.files.pairing import Pairing, PartFile, latent_space_of
+from warmkiln_service.pipeline.loading.loader import Loader
 from warmkiln_service.serving.checkpoints import Checkpoints
 
 

@@ -18,7 +18,7 @@ _PACKAGE = warmkiln_service.__name__
 # What goes into any plan, and how weights are laid out for it. Imports are not followed from here.
 _OF_EVERY_PLAN = (
     "pipeline/components",
-    "pipeline/deep_cache.py",
+    "pipeline/step_caches/deep_cache.py",
     "pipeline/shape.py",
     "config/recipe.py",
     "models/architecture.py",
@@ -33,7 +33,11 @@ _OF_EVERY_PLAN = (
     "models/quantized/rounded_layers.py",
     "engines/build/worker.py",
 )
-_OF_BLOCK_PLANS = "backends/blocks", "pipeline/block_probe.py", "models/add_ons/lora/factors.py"
+_OF_BLOCK_PLANS = (
+    "backends/blocks",
+    "pipeline/tracing/block_probe.py",
+    "models/add_ons/lora/factors.py",
+)
 # They import every backend and every rewrite, of which a plan uses some.
 _BACKEND_LIST, _REWRITE_LIST = "backends/__init__.py", "rewrites/__init__.py"
 _LITERAL_OR_COMMENT = re.compile(

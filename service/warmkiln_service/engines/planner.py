@@ -24,13 +24,13 @@ from warmkiln_service.engines.selection import Selection
 from warmkiln_service.engines.traces import REMEMBERED_SHAPES, ShapeTraces
 from warmkiln_service.memory.block_engine import unavailable_reason
 from warmkiln_service.models.parts import Part
-from warmkiln_service.pipeline.block_probe import NoBlockPlansError, find_blocks
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.families.base import Task
 from warmkiln_service.pipeline.job import RequestShape
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.shape import Profile, Shape
+from warmkiln_service.pipeline.tracing.block_probe import NoBlockPlansError, find_blocks
 
 log = logging.getLogger(__name__)
 

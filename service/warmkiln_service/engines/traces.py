@@ -9,7 +9,7 @@ from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.job import RequestShape
 from warmkiln_service.pipeline.model import Model
-from warmkiln_service.pipeline.shape_trace import trace_shapes
+from warmkiln_service.pipeline.tracing.shape_trace import trace_shapes
 
 REMEMBERED_SHAPES = 1024
 

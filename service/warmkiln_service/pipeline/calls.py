@@ -13,12 +13,12 @@ from warmkiln_service.backends.base import MEMO, Signature, Tensors
 from warmkiln_service.config.recipe import Precision
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.models.parts import Part
-from warmkiln_service.pipeline import deep_cache
 from warmkiln_service.pipeline.components import Component, autoencoders, priors, unets
 from warmkiln_service.pipeline.components.image_attention import KEYS
 from warmkiln_service.pipeline.model import Model
-from warmkiln_service.pipeline.proxies import proxy_module
+from warmkiln_service.pipeline.proxies.modules import proxy_module
 from warmkiln_service.pipeline.shape import Shape
+from warmkiln_service.pipeline.step_caches import deep_cache
 
 
 @dataclass(frozen=True)

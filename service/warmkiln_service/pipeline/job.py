@@ -9,9 +9,9 @@ from warmkiln_service.models.add_ons.lora.merging import Patch
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import schedulers
 from warmkiln_service.pipeline.families.base import Task
-from warmkiln_service.pipeline.image_prompts import ImagePrompt, LoadedAdapter
+from warmkiln_service.pipeline.images.image_prompts import ImagePrompt, LoadedAdapter
 from warmkiln_service.pipeline.model import Model
-from warmkiln_service.pipeline.prompt_pieces import Prompt
+from warmkiln_service.pipeline.prompts.pieces import Prompt
 from warmkiln_service.pipeline.shape import Shape
 
 

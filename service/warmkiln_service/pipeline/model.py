@@ -16,7 +16,6 @@ from warmkiln_service.memory.placed_modules import PlacedModule, PlacedModules, 
 from warmkiln_service.models.add_ons.lora.matching import Layers
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import placing, schedulers
-from warmkiln_service.pipeline.chat_prompts import ChatPromptReader
 from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.components.autoencoders import (
     LATENT_SCALING,
@@ -25,9 +24,10 @@ from warmkiln_service.pipeline.components.autoencoders import (
 )
 from warmkiln_service.pipeline.families.base import PRIOR, Family, Task
 from warmkiln_service.pipeline.families.generic import required
-from warmkiln_service.pipeline.layout import Recognition
+from warmkiln_service.pipeline.loading.layout import Recognition
 from warmkiln_service.pipeline.precisions import PrecisionRule
-from warmkiln_service.pipeline.prompts import PromptReader, shared_tokenizers
+from warmkiln_service.pipeline.prompts.chat import ChatPromptReader
+from warmkiln_service.pipeline.prompts.reader import PromptReader, shared_tokenizers
 from warmkiln_service.pipeline.schedulers import Sampling
 
 _REMEMBERED_SCHEDULES = 2048

@@ -9,7 +9,7 @@ from PIL import Image
 from warmkiln.errors import InvalidArgumentError
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.pipeline.unmasked import WHITE_FROM
+from warmkiln_service.pipeline.images.unmasked import WHITE_FROM
 from warmkiln_service.rpc import images
 from warmkiln_service.rpc.checks import choice
 from warmkiln_service.rpc.lazy import lazy_property

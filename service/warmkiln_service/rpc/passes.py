@@ -10,14 +10,14 @@ from warmkiln_service.config.settings import Settings
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.components.image_attention import MAX_IMAGE_PROMPTS
 from warmkiln_service.pipeline.families.base import Task
-from warmkiln_service.pipeline.fit import check_controlnet, check_ip_adapter
-from warmkiln_service.pipeline.image_prompts import ImagePrompt, LoadedAdapter
+from warmkiln_service.pipeline.images.image_prompts import ImagePrompt, LoadedAdapter
+from warmkiln_service.pipeline.images.unmasked import WHITE_FROM
 from warmkiln_service.pipeline.job import Pass
+from warmkiln_service.pipeline.loading.fit import check_controlnet, check_ip_adapter
 from warmkiln_service.pipeline.model import Model
-from warmkiln_service.pipeline.passes import arguments_of
 from warmkiln_service.pipeline.schedulers import Sampling
 from warmkiln_service.pipeline.shape import Shape
-from warmkiln_service.pipeline.unmasked import WHITE_FROM
+from warmkiln_service.pipeline.stages.passes import arguments_of
 from warmkiln_service.rpc import images, references, shapes, steps
 from warmkiln_service.rpc.checks import check_count, check_range, inside
 from warmkiln_service.rpc.input_images import FlatImage, InputImages

@@ -19,11 +19,11 @@ from warmkiln_service.models.add_ons.lora.bundles import Bundles
 from warmkiln_service.models.add_ons.mentions import Mention, NameIndex
 from warmkiln_service.models.add_ons.textual_inversion import Embedding, EmbeddingLibrary
 from warmkiln_service.models.formats import tensor_files
-from warmkiln_service.pipeline import prompt_syntax
 from warmkiln_service.pipeline.model import Model
-from warmkiln_service.pipeline.prompt_pieces import Phrase, Prompt
-from warmkiln_service.pipeline.prompt_syntax import Span
-from warmkiln_service.pipeline.prompts import PromptReader
+from warmkiln_service.pipeline.prompts import syntax as prompt_syntax
+from warmkiln_service.pipeline.prompts.pieces import Phrase, Prompt
+from warmkiln_service.pipeline.prompts.reader import PromptReader
+from warmkiln_service.pipeline.prompts.syntax import Span
 from warmkiln_service.rpc import references
 from warmkiln_service.rpc.checks import choice
 

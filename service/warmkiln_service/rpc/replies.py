@@ -16,10 +16,15 @@ from warmkiln_service.engines.entries import EngineEntry, EngineOutcome, EngineU
 from warmkiln_service.engines.selection import Selection
 from warmkiln_service.memory.residency import Residency
 from warmkiln_service.pipeline.clock import Clock
-from warmkiln_service.pipeline.fit import check_controlnet, check_ip_adapter, check_vae, passes
 from warmkiln_service.pipeline.job import Job
+from warmkiln_service.pipeline.loading.fit import (
+    check_controlnet,
+    check_ip_adapter,
+    check_vae,
+    passes,
+)
 from warmkiln_service.pipeline.model import Model
-from warmkiln_service.pipeline.prompt_pieces import Prompt
+from warmkiln_service.pipeline.prompts.pieces import Prompt
 from warmkiln_service.rewrites.tuning import Choice
 from warmkiln_service.serving import events, hardware
 from warmkiln_service.serving.encoding import EncodedImage

@@ -21,12 +21,12 @@ from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.manager import MissPolicy
 from warmkiln_service.engines.selection import Selection
 from warmkiln_service.models.parts import Part
-from warmkiln_service.pipeline import deep_cache, step_cache
 from warmkiln_service.pipeline.families.base import Defaults
-from warmkiln_service.pipeline.fit import check_vae
 from warmkiln_service.pipeline.job import Job, RequestShape
+from warmkiln_service.pipeline.loading.fit import check_vae
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.shape import Profile
+from warmkiln_service.pipeline.step_caches import deep_cache, step_cache
 from warmkiln_service.rpc import effects, loras
 from warmkiln_service.rpc.checks import check_count, check_range, choice, inside
 from warmkiln_service.rpc.input_images import InputImages

@@ -6,10 +6,10 @@ from warmkiln.errors import InvalidArgumentError
 from warmkiln.v1 import engine_pb2
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.pipeline import deep_cache
 from warmkiln_service.pipeline.components.unets import UNET_DENOISER
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.shape import Shape
+from warmkiln_service.pipeline.step_caches import deep_cache
 from warmkiln_service.rpc.checks import check_multiple, check_range, nearest_multiple
 
 Size = tuple[int, int]

@@ -16,7 +16,12 @@ from warmkiln_service.engines.entries import Notice
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.manager import MissPolicy
 from warmkiln_service.models.sources.named_files import AmbiguousNameError
-from warmkiln_service.pipeline.fit import check_controlnet, check_ip_adapter, check_vae, passes
+from warmkiln_service.pipeline.loading.fit import (
+    check_controlnet,
+    check_ip_adapter,
+    check_vae,
+    passes,
+)
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.rpc.checks import inside
 from warmkiln_service.rpc.requests import parse_request, reader_for

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from warmkiln_service.backends.base import MEMO, Runner, Tensors
 from warmkiln_service.pipeline.calls import Call
-from warmkiln_service.pipeline.step_cache import THRESHOLD
+from warmkiln_service.pipeline.step_caches.step_cache import THRESHOLD
 
 _ROWLESS = "img_ids", "txt_ids", "position_ids"  # they follow from the shape
 

@@ -17,10 +17,10 @@ from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.manager import EngineManager, MissPolicy
 from warmkiln_service.memory.request_memory import RequestMemory
 from warmkiln_service.pipeline.clock import Clock
-from warmkiln_service.pipeline.hooks import Progress
+from warmkiln_service.pipeline.images.pictures import Picture
 from warmkiln_service.pipeline.job import Job
-from warmkiln_service.pipeline.pictures import Picture
-from warmkiln_service.pipeline.step_cache import StepCache
+from warmkiln_service.pipeline.stages.hooks import Progress
+from warmkiln_service.pipeline.step_caches.step_cache import StepCache
 from warmkiln_service.scheduling.scheduler import RequestState
 from warmkiln_service.serving.admission import Admission
 from warmkiln_service.serving.decoding import RequestDecoder, Room

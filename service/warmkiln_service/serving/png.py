@@ -7,7 +7,7 @@ import numpy as np
 from isal import isal_zlib
 from PIL import PngImagePlugin
 
-from warmkiln_service.pipeline.pictures import Pixels
+from warmkiln_service.pipeline.images.pictures import Pixels
 
 _SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _BITS, _RGB, _RGBA = 8, 2, 6

@@ -26,8 +26,8 @@ from warmkiln_service.memory.limits import free_memory, limits_for
 from warmkiln_service.memory.residency import Residency
 from warmkiln_service.models.shared_weights import SharedWeights
 from warmkiln_service.models.sources.weight_store import WEIGHTS_FOLDER
-from warmkiln_service.pipeline.embeddings import EmbeddingCache
-from warmkiln_service.pipeline.previews import Previewer
+from warmkiln_service.pipeline.images.previews import Previewer
+from warmkiln_service.pipeline.prompts.embedding_cache import EmbeddingCache
 from warmkiln_service.scheduling.device_thread import DeviceThread
 from warmkiln_service.scheduling.run_ahead import Marker
 from warmkiln_service.scheduling.scheduler import StepScheduler

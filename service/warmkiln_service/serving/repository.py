@@ -31,11 +31,11 @@ from warmkiln_service.models.sources.name_records import NameRecords
 from warmkiln_service.models.sources.named_files import AmbiguousNameError
 from warmkiln_service.models.sources.unused_weights import beyond
 from warmkiln_service.models.sources.weight_store import WeightStore, open_weight_store
-from warmkiln_service.pipeline.add_ons import AddOnLoader
 from warmkiln_service.pipeline.components.autoencoders import is_tiny
-from warmkiln_service.pipeline.fit import check_vae, passes
-from warmkiln_service.pipeline.image_prompts import LoadedAdapter
-from warmkiln_service.pipeline.loading import Loader
+from warmkiln_service.pipeline.images.image_prompts import LoadedAdapter
+from warmkiln_service.pipeline.loading.add_ons import AddOnLoader
+from warmkiln_service.pipeline.loading.fit import check_vae, passes
+from warmkiln_service.pipeline.loading.loader import Loader
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.precisions import PrecisionRule
 from warmkiln_service.serving.checkpoints import Checkpoints, NotOpenError, default_model

@@ -17,17 +17,17 @@ from warmkiln_service.memory.residency import Allocation
 from warmkiln_service.models.add_ons.lora.factors import Factors, adding
 from warmkiln_service.models.parts import Part
 from warmkiln_service.models.precision import DTYPES
-from warmkiln_service.pipeline import generic_run, passes
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.clock import Stage
-from warmkiln_service.pipeline.embeddings import EmbeddingCache
-from warmkiln_service.pipeline.hooks import Hooks, Progress
+from warmkiln_service.pipeline.images.pictures import Picture, Pixels, pictures_in
+from warmkiln_service.pipeline.images.previews import Previewer, decoded_previews, decodes_previews
 from warmkiln_service.pipeline.job import Job
-from warmkiln_service.pipeline.pictures import Picture, Pixels, pictures_in
-from warmkiln_service.pipeline.previews import Previewer, decoded_previews, decodes_previews
-from warmkiln_service.pipeline.proxies import as_if_fp32, proxy_module
-from warmkiln_service.pipeline.step_cache import StepCache
-from warmkiln_service.pipeline.transfers import upload
+from warmkiln_service.pipeline.prompts.embedding_cache import EmbeddingCache
+from warmkiln_service.pipeline.proxies.modules import as_if_fp32, proxy_module
+from warmkiln_service.pipeline.proxies.transfers import upload
+from warmkiln_service.pipeline.stages import generic_run, passes
+from warmkiln_service.pipeline.stages.hooks import Hooks, Progress
+from warmkiln_service.pipeline.step_caches.step_cache import StepCache
 from warmkiln_service.pipeline.working_memory import whole_pipeline_bytes
 from warmkiln_service.scheduling.batching import DenoiserStep, NamedRunner, denoiser_step
 from warmkiln_service.scheduling.run_ahead import FiniteChecks

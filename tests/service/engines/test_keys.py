@@ -12,7 +12,7 @@ from warmkiln_service.engines.code_digests import PlanCode
 from warmkiln_service.engines.keys import environment_fields, spec_for
 from warmkiln_service.pipeline.job import RequestShape
 from warmkiln_service.pipeline.shape import Shape
-from warmkiln_service.pipeline.shape_trace import trace_shapes
+from warmkiln_service.pipeline.tracing.shape_trace import trace_shapes
 from warmkiln_service.rewrites import EXACT
 
 ENVIRONMENT, CODE = environment_fields("inductor", {}), PlanCode()

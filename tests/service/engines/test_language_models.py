@@ -13,7 +13,7 @@ from tests.support.servers import inference_server
 from tests.support.transformer_models import WIDTH
 from tests.support.transformer_zoo import LONG_PROMPT, REFERENCE, request_for
 from warmkiln import Client
-from warmkiln_service.pipeline.language_calls import reading_only
+from warmkiln_service.pipeline.prompts.language_calls import reading_only
 
 SAME_DB = EQUAL_DB + 10
 ONLY_TEXT = {"components": ["text_encoder"]}

@@ -19,8 +19,8 @@ from tests.support.single_files import configs_alone, original_checkpoint, origi
 from tests.support.zoo import Zoo, photo, seeded
 from warmkiln import Client, FailedPreconditionError
 from warmkiln_service.models.sources.weight_store import open_weight_store
-from warmkiln_service.pipeline.add_ons import AddOnLoader
-from warmkiln_service.pipeline.loading import Loader
+from warmkiln_service.pipeline.loading.add_ons import AddOnLoader
+from warmkiln_service.pipeline.loading.loader import Loader
 
 DENOISER = "model.diffusion_model."
 VERSIONS = {"sd1": ("sd", 1), "sd2": ("sd", 2), "sdxl": ("sdxl", "xl")}

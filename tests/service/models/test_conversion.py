@@ -11,8 +11,8 @@ from tests.support.single_files import prefixed
 from tests.support.zoo import seeded
 from warmkiln_service.models.formats import single_file
 from warmkiln_service.models.formats.single_file import SingleFile
-from warmkiln_service.pipeline.files.pairing import text_encoder_in
-from warmkiln_service.pipeline.files.recognition import DENOISERS, recognise
+from warmkiln_service.pipeline.loading.files.pairing import text_encoder_in
+from warmkiln_service.pipeline.loading.files.recognition import DENOISERS, recognise
 
 TEXT = {"joint_attention_dim": 16, "pooled_projection_dim": 8}
 SD3 = {"num_attention_heads": 1, "caption_projection_dim": 64, "qk_norm": "rms_norm"}

@@ -22,7 +22,7 @@ from tests.support.checkpoints import (
 from tests.support.modules import whole
 from warmkiln import WarmkilnError
 from warmkiln_service.models.sources.weight_store import WeightStore
-from warmkiln_service.pipeline.proxies import proxy_module
+from warmkiln_service.pipeline.proxies.modules import proxy_module
 
 
 @pytest.fixture(scope="module")

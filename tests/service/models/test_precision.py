@@ -25,7 +25,7 @@ from warmkiln_service.models.sources.source import DEMO_FOLDER
 from warmkiln_service.pipeline.job import RequestShape
 from warmkiln_service.pipeline.precisions import PrecisionRule
 from warmkiln_service.pipeline.shape import Shape
-from warmkiln_service.pipeline.shape_trace import trace_shapes
+from warmkiln_service.pipeline.tracing.shape_trace import trace_shapes
 from warmkiln_service.serving.hardware import MODERN_GPU
 
 HALVES = "bf16", "fp16"

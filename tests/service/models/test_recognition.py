@@ -19,8 +19,8 @@ from warmkiln_service.config.models import ModelSettings
 from warmkiln_service.models.mapped import MappedFile
 from warmkiln_service.models.sources.hub import Hub
 from warmkiln_service.models.sources.weight_store import WeightStore
-from warmkiln_service.pipeline.files.file_names import plain
-from warmkiln_service.pipeline.loading import Loader
+from warmkiln_service.pipeline.loading.files.file_names import plain
+from warmkiln_service.pipeline.loading.loader import Loader
 
 Z_IMAGE = {"text_encoders/qwen_3_4b": "qwen3", "vae/ae": "flux-vae"}
 

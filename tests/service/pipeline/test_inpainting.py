@@ -50,7 +50,7 @@ def test_a_blurred_seam_is_stored_with_the_request(keeper):
     st.integers(1, 12), st.tuples(*[st.integers(0, 40)] * 2), st.tuples(*[st.integers(1, 50)] * 2)
 )
 def test_a_blur_reaches_no_further_than_three_times_its_size(blur, corner, sides):
-    from warmkiln_service.pipeline.unmasked import repainted_share
+    from warmkiln_service.pipeline.images.unmasked import repainted_share
 
     sharp = Image.new("L", (128, 128))
     sharp.paste(255, (*corner, corner[0] + sides[0], corner[1] + sides[1]))

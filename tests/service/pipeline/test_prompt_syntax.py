@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tests.support.parsers import prompt_weights
 from warmkiln import InvalidArgumentError
-from warmkiln_service.pipeline.prompt_syntax import has_marks, parse
+from warmkiln_service.pipeline.prompts.syntax import has_marks, parse
 
 
 def flat(prompt):

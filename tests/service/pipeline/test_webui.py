@@ -24,7 +24,7 @@ from warmkiln import (
     WarmkilnError,
 )
 from warmkiln_service.models.add_ons.textual_inversion import EmbeddingLibrary
-from warmkiln_service.pipeline import previews
+from warmkiln_service.pipeline.images import previews
 
 pytestmark = pytest.mark.timeout(3600)
 SAME_DB = EQUAL_DB + 10

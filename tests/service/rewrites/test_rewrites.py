@@ -18,7 +18,7 @@ from warmkiln_service.engines.keys import spec_for
 from warmkiln_service.engines.verification import example_inputs
 from warmkiln_service.pipeline.job import RequestShape
 from warmkiln_service.pipeline.shape import Shape
-from warmkiln_service.pipeline.shape_trace import trace_shapes
+from warmkiln_service.pipeline.tracing.shape_trace import trace_shapes
 from warmkiln_service.rewrites import EXACT
 from warmkiln_service.rewrites.gpu.group_norm import group_norm
 from warmkiln_service.rewrites.tuning import Tuner

@@ -15,7 +15,7 @@ from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.components.autoencoders import VAE_DECODER
 from warmkiln_service.pipeline.components.unets import UNET_DENOISER
 from warmkiln_service.pipeline.families.base import TRUE_CFG
-from warmkiln_service.pipeline.proxies import floats_as, proxy_module
+from warmkiln_service.pipeline.proxies.modules import floats_as, proxy_module
 from warmkiln_service.serving.hardware import fast_precisions
 
 

@@ -18,7 +18,7 @@ from warmkiln_service.bench.peers import Setup
 from warmkiln_service.bench.peers.drawing import Flat, replace_modules
 from warmkiln_service.bench.peers.residence import large_modules
 from warmkiln_service.pipeline.families import FAMILIES
-from warmkiln_service.pipeline.proxies import proxy_module
+from warmkiln_service.pipeline.proxies.modules import proxy_module
 
 
 def accelerate(pipeline: Any, setup: Setup) -> str:

@@ -11,9 +11,9 @@ from torch import Tensor
 from warmkiln_service.backends.base import MEMO, Tensors
 from warmkiln_service.config.recipe import Precision
 from warmkiln_service.models.precision import DTYPES
-from warmkiln_service.pipeline import step_cache
 from warmkiln_service.pipeline.clock import Stage
 from warmkiln_service.pipeline.shape import Shape
+from warmkiln_service.pipeline.step_caches import step_cache
 
 # Whole numbers and positions, which bf16 and fp16 would round.
 EXACT_INPUTS = (

@@ -7,7 +7,7 @@ from warmkiln_service.config.recipe import Precision
 from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.components.transformers import with_first_tensor
-from warmkiln_service.pipeline.proxies import as_if_fp32
+from warmkiln_service.pipeline.proxies.modules import as_if_fp32
 from warmkiln_service.pipeline.shape import Shape
 
 

@@ -16,7 +16,7 @@ from warmkiln_service.pipeline.components import (
     plain_forward,
     tensors_among,
 )
-from warmkiln_service.pipeline.proxies import as_if_fp32
+from warmkiln_service.pipeline.proxies.modules import as_if_fp32
 
 SD3_DENOISER = Component(
     name="denoiser",

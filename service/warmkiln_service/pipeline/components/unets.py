@@ -12,7 +12,6 @@ from diffusers import ControlNetModel, UNet2DConditionModel
 from torch import Tensor
 
 from warmkiln_service.backends.base import Tensors
-from warmkiln_service.pipeline import deep_cache
 from warmkiln_service.pipeline.components import Component, for_each_row, tensors_among
 from warmkiln_service.pipeline.components.image_attention import (
     KEYS,
@@ -20,6 +19,7 @@ from warmkiln_service.pipeline.components.image_attention import (
     VALUES,
     attending,
 )
+from warmkiln_service.pipeline.step_caches import deep_cache
 
 _ADDED_CONDITIONS = ("text_embeds", "time_ids", "image_embeds")
 # Between engines they are NHWC, as the kernels make and want them.

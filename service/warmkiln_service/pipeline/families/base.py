@@ -9,11 +9,11 @@ from torch import Tensor
 
 from warmkiln_service.models.add_ons.lora.aliases import Aliases
 from warmkiln_service.pipeline import schedulers
-from warmkiln_service.pipeline.chat_prompts import ChatPrompt
 from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.components.autoencoders import latent_channels
 from warmkiln_service.pipeline.components.language_models import LANGUAGE_MODEL
-from warmkiln_service.pipeline.prompts import Encoded, PromptEncoder
+from warmkiln_service.pipeline.prompts.chat import ChatPrompt
+from warmkiln_service.pipeline.prompts.reader import Encoded, PromptEncoder
 from warmkiln_service.pipeline.shape import Shape
 
 Task = Literal["text", "image", "inpaint", "edit"]

@@ -16,7 +16,7 @@ from warmkiln_service.pipeline.families.stable_diffusion import (
     STABLE_DIFFUSION,
     STABLE_DIFFUSION_XL,
 )
-from warmkiln_service.pipeline.prompts import PromptEncoder
+from warmkiln_service.pipeline.prompts.reader import PromptEncoder
 
 _NO_VARIANCE = -30.0  # the lowest logarithm of one that diffusers takes
 

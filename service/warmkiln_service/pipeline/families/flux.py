@@ -29,7 +29,7 @@ from warmkiln_service.pipeline.families.published import (
     PublishedModel,
     flow_scheduler,
 )
-from warmkiln_service.pipeline.prompts import Encoded, PromptEncoder
+from warmkiln_service.pipeline.prompts.reader import Encoded, PromptEncoder
 
 _T5_TOKENS, _SCHNELL_T5_TOKENS = 512, 256
 _LATENT_SIDE, _PATCH = 128, 2

@@ -16,7 +16,6 @@ from warmkiln_service.pipeline.architectures.base import (
     from_makers_names,
     marked_by,
 )
-from warmkiln_service.pipeline.chat_prompts import ChatPrompt, chat_tokens, tokens_in
 from warmkiln_service.pipeline.components import autoencoders
 from warmkiln_service.pipeline.components.transformers import block_denoiser
 from warmkiln_service.pipeline.families import flux, reference_sizes
@@ -28,6 +27,7 @@ from warmkiln_service.pipeline.families.base import (
     channels_misfit,
 )
 from warmkiln_service.pipeline.families.published import Flavor, NeededEncoder, PublishedModel
+from warmkiln_service.pipeline.prompts.chat import ChatPrompt, chat_tokens, tokens_in
 
 _LATENT_SIDE, _PATCH, _TOKENS = 128, 2, 512
 _MOST_REFERENCES = 10

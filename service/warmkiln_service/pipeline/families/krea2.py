@@ -19,7 +19,6 @@ from warmkiln_service.pipeline.architectures.base import (
     from_makers_names,
     marked_by,
 )
-from warmkiln_service.pipeline.chat_prompts import ChatPrompt, tokens_in
 from warmkiln_service.pipeline.components import autoencoders
 from warmkiln_service.pipeline.components.transformers import block_denoiser
 from warmkiln_service.pipeline.families.base import (
@@ -35,6 +34,7 @@ from warmkiln_service.pipeline.families.published import (
     PublishedModel,
     flow_scheduler,
 )
+from warmkiln_service.pipeline.prompts.chat import ChatPrompt, tokens_in
 
 _SIDE, _TOKENS, _HEAD_WIDTH = 1024, 512, 128
 _TURBO_SHIFT = math.exp(1.15)

@@ -16,7 +16,6 @@ from warmkiln_service.pipeline.architectures.base import (
     from_makers_names,
     marked_by,
 )
-from warmkiln_service.pipeline.chat_prompts import ChatPrompt, tokens_in
 from warmkiln_service.pipeline.components import autoencoders
 from warmkiln_service.pipeline.components.transformers import block_denoiser
 from warmkiln_service.pipeline.families import reference_sizes
@@ -36,6 +35,7 @@ from warmkiln_service.pipeline.families.published import (
     PublishedModel,
     flow_scheduler,
 )
+from warmkiln_service.pipeline.prompts.chat import ChatPrompt, tokens_in
 
 _SIDE, _PATCH, _TOKENS = 1024, 2, 512
 _LIGHTNING_STEPS, _LIGHTNING_SHIFT = 8, 3.0

@@ -35,7 +35,7 @@ from warmkiln_service.pipeline.families.published import (
     PublishedModel,
     flow_scheduler,
 )
-from warmkiln_service.pipeline.prompts import Encoded, PromptEncoder
+from warmkiln_service.pipeline.prompts.reader import Encoded, PromptEncoder
 
 _SD3_T5_TOKENS = 256
 _MEDIUM_GUIDANCE, _LARGE_GUIDANCE = 5.0, 4.5  # its makers', where diffusers has 7

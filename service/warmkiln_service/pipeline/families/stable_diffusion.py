@@ -19,7 +19,7 @@ from warmkiln_service.pipeline.architectures.unets import UNET
 from warmkiln_service.pipeline.components import adapters, autoencoders, encoders, unets
 from warmkiln_service.pipeline.families.base import Defaults, Family, Task, Traits, with_negative
 from warmkiln_service.pipeline.families.published import Flavor, NeededEncoder, PublishedModel
-from warmkiln_service.pipeline.prompts import Encoded, PromptEncoder
+from warmkiln_service.pipeline.prompts.reader import Encoded, PromptEncoder
 
 _PIPELINE_SIZE_MULTIPLE = 8  # diffusers insists on it, whatever the VAE
 _FEW_STEPS, _LCM_GUIDANCE = 4, 8.5

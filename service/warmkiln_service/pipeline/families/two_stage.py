@@ -15,7 +15,7 @@ from warmkiln_service.pipeline.families.base import (
     Traits,
     with_negative,
 )
-from warmkiln_service.pipeline.prompts import Encoded, PromptEncoder
+from warmkiln_service.pipeline.prompts.reader import Encoded, PromptEncoder
 
 _CASCADE_SIZE_MULTIPLE = 128  # at other sizes, its two stages round to another one
 

@@ -18,7 +18,6 @@ from warmkiln_service.pipeline.architectures.base import (
     from_makers_names,
     marked_by,
 )
-from warmkiln_service.pipeline.chat_prompts import ChatPrompt, chat_tokens
 from warmkiln_service.pipeline.components import autoencoders, blank_like
 from warmkiln_service.pipeline.components.transformers import block_denoiser
 from warmkiln_service.pipeline.components.z_image import ZImageTransformer2DModel
@@ -35,6 +34,7 @@ from warmkiln_service.pipeline.families.published import (
     PublishedModel,
     flow_scheduler,
 )
+from warmkiln_service.pipeline.prompts.chat import ChatPrompt, chat_tokens
 
 _SIDE, _PATCH, _TOKENS = 1024, 2, 512
 _TURBO_SHIFT, _BASE_SHIFT = 3.0, 6.0  # nothing else tells the two apart

@@ -15,9 +15,9 @@ from diffusers.schedulers.scheduling_utils import SchedulerOutput
 from diffusers.utils.torch_utils import randn_tensor
 from torch import Tensor
 
+from warmkiln_service.pipeline.proxies.transfers import upload
 from warmkiln_service.pipeline.schedulers import schedules
 from warmkiln_service.pipeline.schedulers.solvers import Solver
-from warmkiln_service.pipeline.transfers import upload
 
 # These three are ComfyUI's.
 _FIXED_SHIFT_LEVELS, _DYNAMIC_SHIFT_LEVELS = 1000, 10_000

@@ -8,7 +8,7 @@ from diffusers import DPMSolverSDEScheduler
 from diffusers.schedulers.scheduling_dpmsolver_sde import BrownianTreeNoiseSampler
 from torch import Tensor
 
-from warmkiln_service.pipeline.transfers import upload
+from warmkiln_service.pipeline.proxies.transfers import upload
 
 
 class SeededSdeScheduler(DPMSolverSDEScheduler):  # type: ignore[misc]

@@ -6,7 +6,7 @@ from warmkiln.errors import FailedPreconditionError, quoted
 from warmkiln_service.config.models import ModelSettings
 from warmkiln_service.models.formats.single_file import SingleFile
 from warmkiln_service.pipeline.families.published import Flavor, PublishedModel
-from warmkiln_service.pipeline.files.file_names import descriptions, saying
+from warmkiln_service.pipeline.loading.files.file_names import descriptions, saying
 
 
 def flavor_of(

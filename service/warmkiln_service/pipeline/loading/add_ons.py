@@ -20,11 +20,11 @@ from warmkiln_service.models.parts import Part, digest_config
 from warmkiln_service.models.sources.source import Source
 from warmkiln_service.pipeline.architectures.unets import CONTROLNET
 from warmkiln_service.pipeline.architectures.vaes import VAES
-from warmkiln_service.pipeline.files.recognition import recognise
-from warmkiln_service.pipeline.files.with_configs import config_in
-from warmkiln_service.pipeline.image_prompts import LoadedAdapter
-from warmkiln_service.pipeline.layout import Origin
-from warmkiln_service.pipeline.loading import Loader
+from warmkiln_service.pipeline.images.image_prompts import LoadedAdapter
+from warmkiln_service.pipeline.loading.files.recognition import recognise
+from warmkiln_service.pipeline.loading.files.with_configs import config_in
+from warmkiln_service.pipeline.loading.layout import Origin
+from warmkiln_service.pipeline.loading.loader import Loader
 
 Found = tuple[Any, Origin]  # a part's class, and where it is
 _VAE_KINDS = (*(each.kind for each in VAES), AutoencoderTiny)

@@ -32,22 +32,26 @@ from warmkiln_service.models.sources.hub import HUB_ID, Hub
 from warmkiln_service.models.sources.source import Source
 from warmkiln_service.models.sources.weight_store import WeightStore
 from warmkiln_service.pipeline import placing, schedulers
-from warmkiln_service.pipeline.block_probe import why_not_stepwise
 from warmkiln_service.pipeline.components.autoencoders import LATENT_SCALING, is_tiny
-from warmkiln_service.pipeline.exported_parts import is_exported, load_exported
 from warmkiln_service.pipeline.families import family_of
 from warmkiln_service.pipeline.families.base import PRIOR, Family
 from warmkiln_service.pipeline.families.exported import ONNX_SD, ONNX_SDXL
 from warmkiln_service.pipeline.families.generic import classes_in, required, run_whole
 from warmkiln_service.pipeline.families.stable_diffusion import SAFETY_PARTS
-from warmkiln_service.pipeline.files.assembly import EDM_MARKERS, layout_of_files
-from warmkiln_service.pipeline.files.pairing import Pairing
-from warmkiln_service.pipeline.files.tokenizer_sources import TokenizerSources
-from warmkiln_service.pipeline.files.with_configs import config_in, encoder_file, own_modules
-from warmkiln_service.pipeline.fit import check_defaults, check_parts, check_vae
-from warmkiln_service.pipeline.layout import Layout, Origin
+from warmkiln_service.pipeline.loading.exported_parts import is_exported, load_exported
+from warmkiln_service.pipeline.loading.files.assembly import EDM_MARKERS, layout_of_files
+from warmkiln_service.pipeline.loading.files.pairing import Pairing
+from warmkiln_service.pipeline.loading.files.tokenizer_sources import TokenizerSources
+from warmkiln_service.pipeline.loading.files.with_configs import (
+    config_in,
+    encoder_file,
+    own_modules,
+)
+from warmkiln_service.pipeline.loading.fit import check_defaults, check_parts, check_vae
+from warmkiln_service.pipeline.loading.layout import Layout, Origin
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.precisions import PrecisionRule
+from warmkiln_service.pipeline.tracing.block_probe import why_not_stepwise
 
 _DEMO_GUIDANCE = 3.0  # the scale that suits the bundled model
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from warmkiln_service.models.parts import Part
-from warmkiln_service.pipeline.proxies import Proxy, proxy_module
+from warmkiln_service.pipeline.proxies.modules import Proxy, proxy_module
 
 # Takes a submodule's path, a method's name, and its arguments.
 Send = Callable[..., Any]

@@ -21,8 +21,8 @@ from warmkiln_service.pipeline.architectures.text_encoders import (
 )
 from warmkiln_service.pipeline.architectures.vaes import LATENT_SPACES, VAES, LatentSpace
 from warmkiln_service.pipeline.families.published import NeededEncoder
-from warmkiln_service.pipeline.files.file_names import descriptions, plain, saying
-from warmkiln_service.pipeline.files.recognition import recognise
+from warmkiln_service.pipeline.loading.files.file_names import descriptions, plain, saying
+from warmkiln_service.pipeline.loading.files.recognition import recognise
 
 MAX_CANDIDATES = 1000  # of each kind
 _ENDINGS = (*tensor_files.ENDINGS, ".gguf")

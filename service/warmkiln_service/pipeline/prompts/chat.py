@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from warmkiln_service.pipeline.language_calls import reading_only
-from warmkiln_service.pipeline.prompts import SharedTokenizer
+from warmkiln_service.pipeline.prompts.language_calls import reading_only
+from warmkiln_service.pipeline.prompts.reader import SharedTokenizer
 
 _REMEMBERED_PROMPTS = 64
 _MOST_TOKENS = 2048  # of a prompt that is not cut

@@ -17,7 +17,7 @@ from warmkiln_service.pipeline.components.autoencoders import (
     latent_channels,
     pixels_per_latent,
 )
-from warmkiln_service.pipeline.pictures import Pixels
+from warmkiln_service.pipeline.images.pictures import Pixels
 from warmkiln_service.pipeline.shape import Shape
 
 _LONGEST_SIDE, _LONGEST_DECODED_SIDE = 128, 512

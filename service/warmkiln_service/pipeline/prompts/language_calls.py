@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from warmkiln_service.pipeline.components.language_models import LANGUAGE_MODEL
-from warmkiln_service.pipeline.proxies import proxy_module
+from warmkiln_service.pipeline.proxies.modules import proxy_module
 
 
 def reading_only(encoder: Any, last_state: int, reads_padding: bool) -> nn.Module:

@@ -18,12 +18,12 @@ from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.clock import Stage
 from warmkiln_service.pipeline.families.base import TRUE_CFG
-from warmkiln_service.pipeline.hooks import Hooks
 from warmkiln_service.pipeline.job import Job, RequestShape
-from warmkiln_service.pipeline.passes import arguments_of, generators
-from warmkiln_service.pipeline.proxies import as_if_fp32
-from warmkiln_service.pipeline.remote_modules import remote_module
+from warmkiln_service.pipeline.proxies.modules import as_if_fp32
+from warmkiln_service.pipeline.proxies.remote_modules import remote_module
 from warmkiln_service.pipeline.schedulers.paired import Paired, ScheduleError
+from warmkiln_service.pipeline.stages.hooks import Hooks
+from warmkiln_service.pipeline.stages.passes import arguments_of, generators
 
 _WORD = re.compile(r"[a-z0-9]+")
 

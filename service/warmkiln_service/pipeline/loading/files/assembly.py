@@ -20,13 +20,16 @@ from warmkiln_service.pipeline.architectures.text_encoders import TEXT_ENCODERS
 from warmkiln_service.pipeline.architectures.vaes import VAES
 from warmkiln_service.pipeline.families import PUBLISHED_MODELS
 from warmkiln_service.pipeline.families.published import Flavor, NeededEncoder, PublishedModel
-from warmkiln_service.pipeline.files import pairing
-from warmkiln_service.pipeline.files.file_names import descriptions, saying
-from warmkiln_service.pipeline.files.flavors import flavor_of
-from warmkiln_service.pipeline.files.pairing import MissingPartError, Pairing, PartFile
-from warmkiln_service.pipeline.files.recognition import DENOISERS, among, recognise
-from warmkiln_service.pipeline.files.tokenizer_sources import TokenizerSources, with_pictures
-from warmkiln_service.pipeline.layout import Layout, Origin, Recognition
+from warmkiln_service.pipeline.loading.files import pairing
+from warmkiln_service.pipeline.loading.files.file_names import descriptions, saying
+from warmkiln_service.pipeline.loading.files.flavors import flavor_of
+from warmkiln_service.pipeline.loading.files.pairing import MissingPartError, Pairing, PartFile
+from warmkiln_service.pipeline.loading.files.recognition import DENOISERS, among, recognise
+from warmkiln_service.pipeline.loading.files.tokenizer_sources import (
+    TokenizerSources,
+    with_pictures,
+)
+from warmkiln_service.pipeline.loading.layout import Layout, Origin, Recognition
 
 EDM_MARKERS = "edm_mean", "edm_std"
 

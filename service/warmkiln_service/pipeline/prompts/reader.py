@@ -14,7 +14,7 @@ from warmkiln_service.backends.base import Tensors
 from warmkiln_service.models.add_ons.textual_inversion import Embedding
 from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.components.encoders import IS_VECTOR, VECTORS
-from warmkiln_service.pipeline.prompt_pieces import Piece, Prompt, emphasised, in_pieces
+from warmkiln_service.pipeline.prompts.pieces import Piece, Prompt, emphasised, in_pieces
 
 Encode = Callable[[Component, Tensors], Tensors]
 Encoded = Mapping[str, Tensors]  # by the component's name

@@ -26,7 +26,11 @@ from warmkiln_service.pipeline.architectures.base import (
 from warmkiln_service.pipeline.architectures.unets import CONTROLNET
 from warmkiln_service.pipeline.architectures.vaes import VAES
 from warmkiln_service.pipeline.families.base import Family
-from warmkiln_service.pipeline.files.recognition import DENOISERS, among, refuse_another_kind
+from warmkiln_service.pipeline.loading.files.recognition import (
+    DENOISERS,
+    among,
+    refuse_another_kind,
+)
 
 
 def config_in(part: Source) -> dict[str, Any]:

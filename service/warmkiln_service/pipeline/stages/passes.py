@@ -14,22 +14,23 @@ from torch import Tensor
 
 from warmkiln_service.backends.base import Tensors
 from warmkiln_service.models.parts import Part
-from warmkiln_service.pipeline import image_prompts, schedulers
+from warmkiln_service.pipeline import schedulers
 from warmkiln_service.pipeline.calls import ProxySet
-from warmkiln_service.pipeline.chat_prompts import encode_on_device
 from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.components.language_models import LANGUAGE_MODEL
 from warmkiln_service.pipeline.families.base import Task
-from warmkiln_service.pipeline.hooks import Hooks, PassName, Progress
+from warmkiln_service.pipeline.images import image_prompts
+from warmkiln_service.pipeline.images.pictures import Picture, pictures_in
+from warmkiln_service.pipeline.images.unmasked import keeping
 from warmkiln_service.pipeline.job import Job, Pass
 from warmkiln_service.pipeline.model import Model
-from warmkiln_service.pipeline.pictures import Picture, pictures_in
-from warmkiln_service.pipeline.prompts import Encoded, PromptReader
-from warmkiln_service.pipeline.proxies import proxy_module
+from warmkiln_service.pipeline.prompts.chat import encode_on_device
+from warmkiln_service.pipeline.prompts.reader import Encoded, PromptReader
+from warmkiln_service.pipeline.proxies.modules import proxy_module
+from warmkiln_service.pipeline.proxies.transfers import without_waiting
 from warmkiln_service.pipeline.schedulers.paired import Paired
 from warmkiln_service.pipeline.shape import Shape
-from warmkiln_service.pipeline.transfers import without_waiting
-from warmkiln_service.pipeline.unmasked import keeping
+from warmkiln_service.pipeline.stages.hooks import Hooks, PassName, Progress
 
 
 @functools.cache

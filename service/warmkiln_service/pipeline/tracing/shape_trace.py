@@ -18,15 +18,16 @@ from warmkiln.errors import InvalidArgumentError
 from warmkiln_service.backends.base import Signature, Tensors
 from warmkiln_service.models.parts import Part
 from warmkiln_service.models.weights import CPU
-from warmkiln_service.pipeline import generic_run, passes, schedulers
+from warmkiln_service.pipeline import schedulers
 from warmkiln_service.pipeline.calls import Call, Compute
 from warmkiln_service.pipeline.clock import Stage
 from warmkiln_service.pipeline.components import Component
-from warmkiln_service.pipeline.dry_modules import SkippingArithmetic, dry_module
-from warmkiln_service.pipeline.hooks import Hooks
-from warmkiln_service.pipeline.image_prompts import ImagePrompt
+from warmkiln_service.pipeline.images.image_prompts import ImagePrompt
 from warmkiln_service.pipeline.job import Job, Pass, RequestShape
 from warmkiln_service.pipeline.shape import Shape
+from warmkiln_service.pipeline.stages import generic_run, passes
+from warmkiln_service.pipeline.stages.hooks import Hooks
+from warmkiln_service.pipeline.tracing.dry_modules import SkippingArithmetic, dry_module
 
 _PRIOR_STEPS = 2  # the fewest that Kandinsky's can do
 _CACHING_STEPS = 2  # a first step may fill a cache that the others read

@@ -30,16 +30,16 @@ from warmkiln_service.models.module_copies import filled
 from warmkiln_service.models.precision import named_tensors
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.components import Component
-from warmkiln_service.pipeline.dry_modules import (
+from warmkiln_service.pipeline.job import RequestShape
+from warmkiln_service.pipeline.model import Model
+from warmkiln_service.pipeline.shape import Shape
+from warmkiln_service.pipeline.tracing.dry_modules import (
     SkippingArithmetic,
     dry_module,
     on_meta,
     zeros_like,
 )
-from warmkiln_service.pipeline.job import RequestShape
-from warmkiln_service.pipeline.model import Model
-from warmkiln_service.pipeline.shape import Shape
-from warmkiln_service.pipeline.shape_trace import dry_run
+from warmkiln_service.pipeline.tracing.shape_trace import dry_run
 
 MAX_FREE_SIDE = 1 << 17  # tokens, or rows
 MAX_PLANS = 12

@@ -1,0 +1,1 @@
+"""From an operator's settings to a loaded model or add-on, checked to fit."""

@@ -1,0 +1,1 @@
+"""Lossy ways to skip part of a denoiser at some steps."""

@@ -1,0 +1,1 @@
+"""Runs pipelines with no weights, to learn which calls they make."""
