@@ -29,7 +29,7 @@ from warmkiln_service.pipeline.job import Job, RequestShape
 from warmkiln_service.pipeline.loading.loader import Loader
 from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.pipeline.tracing.shape_trace import trace_shapes
-from warmkiln_service.rpc.kinds import kind_of
+from warmkiln_service.rpc.requests.kinds import kind_of
 from warmkiln_service.system.processes import ServerProcess
 
 STAGES, REPORTS, REQUESTS_A_REPORT, REAL, SWEPT, LOOKUPS = 10, 100, 1000, 20, 100_000, 300

@@ -33,7 +33,8 @@ from warmkiln_service.models.formats import tensor_files
 from warmkiln_service.models.quantized import packed_tensors
 from warmkiln_service.models.quantized.descriptors import HEADER_KEY
 from warmkiln_service.pipeline.prompts import syntax as prompt_syntax
-from warmkiln_service.rpc import loras, wire
+from warmkiln_service.rpc import wire
+from warmkiln_service.rpc.requests import loras
 
 _VALUES = [TypeAdapter(each) for each in (Size, Amount, Warmups)]
 

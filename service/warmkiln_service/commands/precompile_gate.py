@@ -22,9 +22,9 @@ from warmkiln_service.config.warmup import Warmup
 from warmkiln_service.engines.entries import EngineOutcome, EngineState, EngineUse, Notice
 from warmkiln_service.engines.keys import EngineSpec, plan_key_of
 from warmkiln_service.engines.manager import EngineManager
-from warmkiln_service.rpc.checks import inside
-from warmkiln_service.rpc.traffic import Traffic
-from warmkiln_service.rpc.warming import specs_of
+from warmkiln_service.rpc.requests.checks import inside
+from warmkiln_service.rpc.warmup.traffic import Traffic
+from warmkiln_service.rpc.warmup.warmer import specs_of
 from warmkiln_service.serving.events import Event, Report
 from warmkiln_service.serving.replica import Replica
 from warmkiln_service.serving.snapshot import ServingSnapshot

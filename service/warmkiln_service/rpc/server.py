@@ -62,9 +62,9 @@ async def inference_service(
         on_imported()
 
         from warmkiln_service.rpc.servicer import InferenceServicer
-        from warmkiln_service.rpc.traffic import Traffic
-        from warmkiln_service.rpc.warm_start import WarmStart
-        from warmkiln_service.rpc.warming import Warmer
+        from warmkiln_service.rpc.warmup.traffic import Traffic
+        from warmkiln_service.rpc.warmup.warm_start import WarmStart
+        from warmkiln_service.rpc.warmup.warmer import Warmer
         from warmkiln_service.serving.reloader import Reloader
         from warmkiln_service.serving.replica import open_replica
 

@@ -12,9 +12,13 @@ from warmkiln.v1 import inference_pb2 as pb
 from warmkiln.v1.inference_pb2_grpc import InferenceServiceServicer
 from warmkiln_service.rpc import replies
 from warmkiln_service.rpc.request_log import log_prompts, log_served
-from warmkiln_service.rpc.requests import MAX_PROMPT_CHARACTERS, check_request_id, parse_request
-from warmkiln_service.rpc.traffic import Traffic
-from warmkiln_service.rpc.warming import Warmer
+from warmkiln_service.rpc.requests.reader import (
+    MAX_PROMPT_CHARACTERS,
+    check_request_id,
+    parse_request,
+)
+from warmkiln_service.rpc.warmup.traffic import Traffic
+from warmkiln_service.rpc.warmup.warmer import Warmer
 from warmkiln_service.serving.decoding import Room
 from warmkiln_service.serving.events import Event, Heartbeat, Report
 from warmkiln_service.serving.generation import ParsedRequest

@@ -21,7 +21,7 @@ from tests.support.zoo import seeded
 from warmkiln import Client, FailedPreconditionError, InvalidArgumentError, NotFoundError
 from warmkiln_service.models.add_ons.lora import merging
 from warmkiln_service.models.weights import Weights
-from warmkiln_service.rpc.loras import take_tags
+from warmkiln_service.rpc.requests.loras import take_tags
 from warmkiln_service.serving import merged_sets, replica
 
 PROMPT = "a red circle"

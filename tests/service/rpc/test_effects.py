@@ -15,7 +15,7 @@ from warmkiln import Client, FailedPreconditionError, InvalidArgumentError, Warm
 from warmkiln.errors import typed_errors
 from warmkiln.transport import INFERENCE_SERVICE
 from warmkiln.v1 import inference_pb2 as pb
-from warmkiln_service.rpc.loras import take_tags
+from warmkiln_service.rpc.requests.loras import take_tags
 
 MODELS = "sd", "lcm", "sdxl", "sd3", "flux", "schnell", "kandinsky", "cascade", "pixart"
 TRANSFORMERS = "z-image", "klein", "flux2", "qwen-image", "krea2", "chroma", "ernie"

@@ -20,7 +20,7 @@ from tests.support.servers import inference_server
 from tests.support.zoo import mask, photo
 from warmkiln import Client, InvalidArgumentError, ResourceExhaustedError
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.rpc.images import InputImage, open_image
+from warmkiln_service.rpc.requests.images import InputImage, open_image
 
 SIZE = (64, 48)
 PHOTO = photo(SIZE)

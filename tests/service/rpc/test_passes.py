@@ -16,7 +16,7 @@ from tests.support.servers import inference_server
 from tests.support.zoo import photo
 from warmkiln import Client, EngineMissError, WarmkilnError
 from warmkiln.v1 import inference_pb2 as pb
-from warmkiln_service.rpc.shapes import hires_size
+from warmkiln_service.rpc.requests.shapes import hires_size
 
 
 def draw(kiln, model="sd", **options):

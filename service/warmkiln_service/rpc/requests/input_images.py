@@ -10,10 +10,10 @@ from warmkiln.errors import InvalidArgumentError
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.pipeline.images.unmasked import WHITE_FROM
-from warmkiln_service.rpc import images
-from warmkiln_service.rpc.checks import choice
-from warmkiln_service.rpc.lazy import lazy_property
-from warmkiln_service.rpc.references import FIELD, KEPT_SIDE, reference_from
+from warmkiln_service.rpc.requests import images
+from warmkiln_service.rpc.requests.checks import choice
+from warmkiln_service.rpc.requests.lazy import lazy_property
+from warmkiln_service.rpc.requests.references import FIELD, KEPT_SIDE, reference_from
 from warmkiln_service.serving.decoding import Room
 
 # A picture is reduced to no less than this many times the size that it is then resized to.

@@ -10,8 +10,8 @@ from warmkiln_service.config.settings import Settings
 from warmkiln_service.pipeline.components.image_attention import MAX_IMAGE_PROMPTS
 from warmkiln_service.pipeline.job import Job
 from warmkiln_service.pipeline.model import Model
-from warmkiln_service.rpc.checks import check_count, check_range
-from warmkiln_service.rpc.references import SHORTEST_SIDE
+from warmkiln_service.rpc.requests.checks import check_count, check_range
+from warmkiln_service.rpc.requests.references import SHORTEST_SIDE
 
 _STEPS = 20  # enough for a refiner to get some
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_service.pipeline.job import Job
-from warmkiln_service.rpc.loras import LoraRequest
+from warmkiln_service.rpc.requests.loras import LoraRequest
 
 
 def parameters_of(

@@ -10,7 +10,7 @@ from warmkiln_service.pipeline.components.unets import UNET_DENOISER
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.pipeline.step_caches import deep_cache
-from warmkiln_service.rpc.checks import check_multiple, check_range, nearest_multiple
+from warmkiln_service.rpc.requests.checks import check_multiple, check_range, nearest_multiple
 
 Size = tuple[int, int]
 MAX_HIRES_SCALE = 8

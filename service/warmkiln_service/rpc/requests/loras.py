@@ -17,7 +17,7 @@ from warmkiln_service.models.add_ons.lora.merging import Patch
 from warmkiln_service.models.formats.accounting import listed
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.model import Model
-from warmkiln_service.rpc.checks import check_range, inside
+from warmkiln_service.rpc.requests.checks import check_range, inside
 
 MAX_SCALE = 100
 _TAG = re.compile(r"<(?:lora|lyco):([^<>]*)(>?)", re.IGNORECASE)

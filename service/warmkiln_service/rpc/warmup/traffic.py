@@ -18,7 +18,7 @@ from warmkiln_cache.demand_table import MAX_KINDS
 from warmkiln_hosting.background import surviving
 from warmkiln_hosting.error_text import headline
 from warmkiln_service.engines.keys import EngineSpec
-from warmkiln_service.rpc.warming import specs_of
+from warmkiln_service.rpc.warmup.warmer import specs_of
 from warmkiln_service.serving.replica import Replica
 
 log = logging.getLogger(__name__)

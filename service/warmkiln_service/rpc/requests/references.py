@@ -10,8 +10,8 @@ from warmkiln_service.config.settings import Settings
 from warmkiln_service.pipeline.families.base import Task
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.stages.passes import arguments_of
-from warmkiln_service.rpc import images
-from warmkiln_service.rpc.checks import check_count, nearest_multiple
+from warmkiln_service.rpc.requests import images
+from warmkiln_service.rpc.requests.checks import check_count, nearest_multiple
 
 FIELD = "reference_images"
 SHORTEST_SIDE, WIDEST_RATIO = 64, 8  # FLUX.2's own limits

@@ -27,17 +27,17 @@ from warmkiln_service.pipeline.loading.fit import check_vae
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.shape import Profile
 from warmkiln_service.pipeline.step_caches import deep_cache, step_cache
-from warmkiln_service.rpc import effects, loras
-from warmkiln_service.rpc.checks import check_count, check_range, choice, inside
-from warmkiln_service.rpc.input_images import InputImages
-from warmkiln_service.rpc.kinds import example_of, kind_of
-from warmkiln_service.rpc.parameters import parameters_of
-from warmkiln_service.rpc.passes import PassReader
-from warmkiln_service.rpc.pasted_blocks import refuse_pasted_blocks
-from warmkiln_service.rpc.profiles import read_profile
-from warmkiln_service.rpc.prompts import PromptParser
-from warmkiln_service.rpc.shapes import read_shape
-from warmkiln_service.rpc.steps import check_sampling, read_sampling
+from warmkiln_service.rpc.requests import effects, loras
+from warmkiln_service.rpc.requests.checks import check_count, check_range, choice, inside
+from warmkiln_service.rpc.requests.input_images import InputImages
+from warmkiln_service.rpc.requests.kinds import example_of, kind_of
+from warmkiln_service.rpc.requests.parameters import parameters_of
+from warmkiln_service.rpc.requests.passes import PassReader
+from warmkiln_service.rpc.requests.pasted_blocks import refuse_pasted_blocks
+from warmkiln_service.rpc.requests.profiles import read_profile
+from warmkiln_service.rpc.requests.prompts import PromptParser
+from warmkiln_service.rpc.requests.shapes import read_shape
+from warmkiln_service.rpc.requests.steps import check_sampling, read_sampling
 from warmkiln_service.serving.decoding import Room
 from warmkiln_service.serving.encoding import Format
 from warmkiln_service.serving.generation import ParsedRequest

@@ -24,8 +24,8 @@ from warmkiln_service.pipeline.prompts import syntax as prompt_syntax
 from warmkiln_service.pipeline.prompts.pieces import Phrase, Prompt
 from warmkiln_service.pipeline.prompts.reader import PromptReader
 from warmkiln_service.pipeline.prompts.syntax import Span
-from warmkiln_service.rpc import references
-from warmkiln_service.rpc.checks import choice
+from warmkiln_service.rpc.requests import references
+from warmkiln_service.rpc.requests.checks import choice
 
 _IS_A1111: Mapping[int, bool | None] = {
     pb.PROMPT_SYNTAX_UNSPECIFIED: None,

@@ -5,8 +5,8 @@ from warmkiln.v1 import engine_pb2
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.shape import SIZES, Profile, Shape
-from warmkiln_service.rpc.checks import inside
-from warmkiln_service.rpc.shapes import read_shape
+from warmkiln_service.rpc.requests.checks import inside
+from warmkiln_service.rpc.requests.shapes import read_shape
 
 
 def read_profile(model: Model, given: engine_pb2.Profile, limits: Settings) -> Profile:

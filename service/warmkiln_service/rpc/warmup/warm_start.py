@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from warmkiln.v1.cache_pb2 import Demand
 from warmkiln.v1.engine_pb2 import RequestKind
-from warmkiln_service.rpc.traffic import Traffic
+from warmkiln_service.rpc.warmup.traffic import Traffic
 from warmkiln_service.serving.replica import Replica
 
 log = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ from warmkiln_service.pipeline.job import Pass
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.schedulers import Sampling
 from warmkiln_service.pipeline.schedulers.names import advice, summary
-from warmkiln_service.rpc.checks import check_range
+from warmkiln_service.rpc.requests.checks import check_range
 
 
 def read_sampling(request: pb.GenerateRequest, model: Model, usual: Defaults) -> Sampling:

@@ -23,8 +23,8 @@ from warmkiln_service.pipeline.loading.fit import (
     passes,
 )
 from warmkiln_service.pipeline.model import Model
-from warmkiln_service.rpc.checks import inside
-from warmkiln_service.rpc.requests import parse_request, reader_for
+from warmkiln_service.rpc.requests.checks import inside
+from warmkiln_service.rpc.requests.reader import parse_request, reader_for
 from warmkiln_service.serving.checkpoints import NotOpenError
 from warmkiln_service.serving.decoding import Room
 from warmkiln_service.serving.events import Event, Report

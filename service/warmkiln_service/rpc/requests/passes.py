@@ -18,11 +18,11 @@ from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.schedulers import Sampling
 from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.pipeline.stages.passes import arguments_of
-from warmkiln_service.rpc import images, references, shapes, steps
-from warmkiln_service.rpc.checks import check_count, check_range, inside
-from warmkiln_service.rpc.input_images import FlatImage, InputImages
-from warmkiln_service.rpc.lazy import lazy_property
-from warmkiln_service.rpc.shapes import Size
+from warmkiln_service.rpc.requests import images, references, shapes, steps
+from warmkiln_service.rpc.requests.checks import check_count, check_range, inside
+from warmkiln_service.rpc.requests.input_images import FlatImage, InputImages
+from warmkiln_service.rpc.requests.lazy import lazy_property
+from warmkiln_service.rpc.requests.shapes import Size
 from warmkiln_service.serving.repository import ModelRepository
 
 MAX_CONTROL_SCALE = 10
