@@ -7,7 +7,7 @@ import timeit
 import numpy as np
 from PIL import Image
 
-from warmkiln_service.serving.png import write_png
+from warmkiln_service.serving.output.png import write_png
 
 
 def compare(image: Image.Image) -> str:

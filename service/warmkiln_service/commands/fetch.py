@@ -33,8 +33,8 @@ def main(argv: Sequence[str]) -> None:
     from warmkiln_service.models.parts import pin_weights
     from warmkiln_service.models.sources.weight_store import open_weight_store
     from warmkiln_service.pipeline.loading.add_ons import AddOnLoader
-    from warmkiln_service.serving.checkpoints import with_checkpoints
-    from warmkiln_service.serving.repository import loader_for
+    from warmkiln_service.serving.catalog.checkpoints import with_checkpoints
+    from warmkiln_service.serving.catalog.repository import loader_for
 
     settings = with_checkpoints(settings, everything=True)
     models = {name: settings.of_model(name) for name in settings.models}

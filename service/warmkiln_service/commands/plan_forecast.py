@@ -36,9 +36,9 @@ from warmkiln_service.pipeline.loading.add_ons import AddOnLoader
 from warmkiln_service.pipeline.loading.layout import Origin
 from warmkiln_service.pipeline.loading.loader import Loader
 from warmkiln_service.pipeline.precisions import PrecisionRule
-from warmkiln_service.serving.checkpoints import default_model, with_checkpoints
+from warmkiln_service.serving.catalog.checkpoints import default_model, with_checkpoints
+from warmkiln_service.serving.catalog.repository import loader_for
 from warmkiln_service.serving.hardware import MODERN_GPU, choose_device, fast_precisions
-from warmkiln_service.serving.repository import loader_for
 
 _LIFETIMES = {
     "kept": "through a request",

@@ -12,7 +12,7 @@ from warmkiln_service.config.settings import Settings
 from warmkiln_service.pipeline.architectures.text_encoders import width_of
 from warmkiln_service.pipeline.loading.files.pairing import Pairing, PartFile, latent_space_of
 from warmkiln_service.pipeline.loading.loader import Loader
-from warmkiln_service.serving.checkpoints import Checkpoints
+from warmkiln_service.serving.catalog.checkpoints import Checkpoints
 
 
 @dataclass(frozen=True)

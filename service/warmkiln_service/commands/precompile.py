@@ -103,7 +103,7 @@ async def _run(
 ) -> list["Finding"]:
     from warmkiln_service.commands.precompile_gate import PrecompileGate, most_used, specs_in
     from warmkiln_service.engines.entries import EngineEntry
-    from warmkiln_service.serving.checkpoints import with_checkpoints
+    from warmkiln_service.serving.catalog.checkpoints import with_checkpoints
     from warmkiln_service.serving.replica import open_replica
 
     is_for_every_model = given.size or given.batch or not (settings.warmup or demand)

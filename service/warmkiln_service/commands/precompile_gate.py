@@ -25,9 +25,9 @@ from warmkiln_service.engines.manager import EngineManager
 from warmkiln_service.rpc.requests.checks import inside
 from warmkiln_service.rpc.warmup.traffic import Traffic
 from warmkiln_service.rpc.warmup.warmer import specs_of
+from warmkiln_service.serving.catalog.snapshot import ServingSnapshot
 from warmkiln_service.serving.events import Event, Report
 from warmkiln_service.serving.replica import Replica
-from warmkiln_service.serving.snapshot import ServingSnapshot
 
 Standing = Literal["built", "rebound", "cached", "unchecked", "missing", "failed", "eager"]
 _STANDINGS: dict[EngineOutcome, Standing] = {

@@ -12,7 +12,7 @@ from warmkiln.v1.inference_pb2_grpc import InferenceServiceServicer
 from warmkiln_hosting.tokens import presented
 from warmkiln_service.config.access import Right
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.serving.admission import Admission
+from warmkiln_service.serving.generation.admission import Admission
 
 
 class AuthServicer(InferenceServiceServicer):

@@ -27,8 +27,8 @@ from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.prompts.pieces import Prompt
 from warmkiln_service.rewrites.tuning import Choice
 from warmkiln_service.serving import events, hardware
-from warmkiln_service.serving.encoding import EncodedImage
-from warmkiln_service.serving.repository import ModelRepository
+from warmkiln_service.serving.catalog.repository import ModelRepository
+from warmkiln_service.serving.output.encoding import EncodedImage
 
 MAX_LISTED_LORAS = 10_000
 _Stream = pb.GenerateStreamResponse

@@ -6,7 +6,7 @@ from opentelemetry.trace import get_current_span
 
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_hosting.logs import fields
-from warmkiln_service.serving.generation import Result
+from warmkiln_service.serving.generation.generator import Result
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from warmkiln_hosting.exporters import exporting
 from warmkiln_hosting.server import Server
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.rpc.auth import AuthServicer
-from warmkiln_service.serving.admission import Admission
+from warmkiln_service.serving.generation.admission import Admission
 
 if TYPE_CHECKING:
     from warmkiln_service.serving.reloader import Reloader

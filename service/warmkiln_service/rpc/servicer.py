@@ -19,12 +19,12 @@ from warmkiln_service.rpc.requests.reader import (
 )
 from warmkiln_service.rpc.warmup.traffic import Traffic
 from warmkiln_service.rpc.warmup.warmer import Warmer
-from warmkiln_service.serving.decoding import Room
+from warmkiln_service.serving.catalog.snapshot import ServingSnapshot
 from warmkiln_service.serving.events import Event, Heartbeat, Report
-from warmkiln_service.serving.generation import ParsedRequest
+from warmkiln_service.serving.generation.decoding import Room
+from warmkiln_service.serving.generation.generator import ParsedRequest
 from warmkiln_service.serving.reloader import Reloader
 from warmkiln_service.serving.replica import Replica
-from warmkiln_service.serving.snapshot import ServingSnapshot
 
 Work = Callable[[Report], Coroutine[Any, Any, object]]
 

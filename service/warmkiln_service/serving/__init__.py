@@ -1,1 +1,1 @@
-"""The queue, the device thread and the life of a request."""
+"""A replica: what it offers, and the life of a request."""

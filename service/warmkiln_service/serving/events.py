@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from warmkiln_service.engines.entries import EngineEntry, EngineUse, Notice
-from warmkiln_service.serving.encoding import EncodedImage
+from warmkiln_service.serving.output.encoding import EncodedImage
 
 
 @dataclass(frozen=True)

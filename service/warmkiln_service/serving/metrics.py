@@ -13,8 +13,8 @@ from warmkiln_service.engines.entries import EngineState
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.manager import EngineManager
 from warmkiln_service.memory.residency import Residency
-from warmkiln_service.serving.generation import ImageGenerator, Result
-from warmkiln_service.serving.snapshot_manager import SnapshotManager
+from warmkiln_service.serving.catalog.snapshot_manager import SnapshotManager
+from warmkiln_service.serving.generation.generator import ImageGenerator, Result
 
 
 class Metrics:

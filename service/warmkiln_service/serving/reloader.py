@@ -11,9 +11,9 @@ from warmkiln_hosting.logs import fields
 from warmkiln_hosting.tasks import join
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.entries import EngineEntry, Notice
+from warmkiln_service.serving.catalog.rollout import ReloadValidator, Rollout
 from warmkiln_service.serving.events import Event, Report
 from warmkiln_service.serving.replica import Replica
-from warmkiln_service.serving.rollout import ReloadValidator, Rollout
 
 log = logging.getLogger(__name__)
 

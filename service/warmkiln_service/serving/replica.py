@@ -31,18 +31,18 @@ from warmkiln_service.pipeline.prompts.embedding_cache import EmbeddingCache
 from warmkiln_service.scheduling.device_thread import DeviceThread
 from warmkiln_service.scheduling.run_ahead import Marker
 from warmkiln_service.scheduling.scheduler import StepScheduler
-from warmkiln_service.serving.checkpoints import with_checkpoints
-from warmkiln_service.serving.decoding import RequestDecoder
-from warmkiln_service.serving.generation import ImageGenerator
+from warmkiln_service.serving.catalog.checkpoints import with_checkpoints
+from warmkiln_service.serving.catalog.opener import CheckpointOpener
+from warmkiln_service.serving.catalog.repository import ModelRepository, announce, load_repository
+from warmkiln_service.serving.catalog.rollout import SnapshotFactory
+from warmkiln_service.serving.catalog.snapshot import ServingSnapshot
+from warmkiln_service.serving.catalog.snapshot_manager import SnapshotManager
+from warmkiln_service.serving.generation.decoding import RequestDecoder
+from warmkiln_service.serving.generation.generator import ImageGenerator
+from warmkiln_service.serving.generation.run import SharedResources
+from warmkiln_service.serving.generation.runners import Runners
 from warmkiln_service.serving.hardware import choose_device, fast_precisions
 from warmkiln_service.serving.metrics import Gauges, Metrics
-from warmkiln_service.serving.opener import CheckpointOpener
-from warmkiln_service.serving.repository import ModelRepository, announce, load_repository
-from warmkiln_service.serving.rollout import SnapshotFactory
-from warmkiln_service.serving.run import SharedResources
-from warmkiln_service.serving.runners import Runners
-from warmkiln_service.serving.snapshot import ServingSnapshot
-from warmkiln_service.serving.snapshot_manager import SnapshotManager
 from warmkiln_service.system.scratch import Scratch
 from warmkiln_service.system.threads import default_threads
 

@@ -97,7 +97,7 @@ def test_comments_docstrings_and_blank_lines_rebuild_nothing(rebuilt_by):
         ("backends/blocks/forms.py", {"blocks"}),
         ("kernels/vectors.h", {"cpu", "int8", "int8 weights"}),
         ("pipeline/components/unets.py", set(PLANS)),
-        ("serving/generation.py", set()),
+        ("serving/generation/generator.py", set()),
     ],
 )
 def test_a_change_of_code_rebuilds_the_plans_that_use_it(rebuilt_by, file, plans):

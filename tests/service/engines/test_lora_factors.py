@@ -15,7 +15,7 @@ from tests.support.transformer_zoo import request_for
 from tests.support.zoo import seeded
 from warmkiln import WarmkilnError
 from warmkiln_service.engines.manager import EngineManager
-from warmkiln_service.serving.lora_choice import LoraChoice
+from warmkiln_service.serving.loras.lora_choice import LoraChoice
 
 SAME_DB = EQUAL_DB + 10
 MODEL = "klein"

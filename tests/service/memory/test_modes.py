@@ -14,7 +14,7 @@ from tests.support.pictures import diffusers_pipeline, oracle, outcomes, psnr
 from tests.support.servers import inference_server
 from tests.support.zoo import Zoo
 from warmkiln import Client
-from warmkiln_service.serving import merged_sets
+from warmkiln_service.serving.loras import merged_sets
 
 SAME_DB = 80
 WAYS = {

@@ -22,7 +22,8 @@ from warmkiln import Client, FailedPreconditionError, InvalidArgumentError, NotF
 from warmkiln_service.models.add_ons.lora import merging
 from warmkiln_service.models.weights import Weights
 from warmkiln_service.rpc.requests.loras import take_tags
-from warmkiln_service.serving import merged_sets, replica
+from warmkiln_service.serving import replica
+from warmkiln_service.serving.loras import merged_sets
 
 PROMPT = "a red circle"
 EVERYWHERE = loras.ATTENTION + loras.CONVOLUTIONS

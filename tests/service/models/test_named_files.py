@@ -13,7 +13,7 @@ from warmkiln_service.models.sources import folder_scan, listing
 from warmkiln_service.models.sources.name_records import NameRecords
 from warmkiln_service.models.sources.named_files import Kind, NamedFiles, walk
 from warmkiln_service.models.sources.spellings import Shelf, by_ending
-from warmkiln_service.serving.checkpoints import Checkpoints
+from warmkiln_service.serving.catalog.checkpoints import Checkpoints
 
 
 def fill(root, *paths):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from warmkiln import FailedPreconditionError, InvalidArgumentError, NotFoundError, WarmkilnError
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln.v1.inference_pb2_grpc import InferenceServiceStub
-from warmkiln_service.serving.run import Run
+from warmkiln_service.serving.generation.run import Run
 
 
 @pytest.mark.parametrize(

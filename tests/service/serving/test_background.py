@@ -14,7 +14,7 @@ from warmkiln_service.engines.cache.client import EngineCache
 from warmkiln_service.engines.cache.demand import DemandClient
 from warmkiln_service.engines.prefetcher import Prefetcher
 from warmkiln_service.scheduling.scheduler import StepScheduler
-from warmkiln_service.serving.runners import Runners
+from warmkiln_service.serving.generation.runners import Runners
 
 SMALL = {"prompt": "a", "steps": 1, "width": 32, "height": 32}
 SOON = 20

@@ -29,7 +29,7 @@ from warmkiln import Client, FailedPreconditionError, InvalidArgumentError
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln.v1.inference_pb2_grpc import InferenceServiceStub
 from warmkiln_service.pipeline import schedulers
-from warmkiln_service.serving import generation
+from warmkiln_service.serving.generation import generator as generation
 
 PROMPT = "a blue triangle"
 SDE = {"algorithm_type": "sde-dpmsolver++"}

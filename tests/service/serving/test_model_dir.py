@@ -11,7 +11,7 @@ from tests.support.pictures import outcomes
 from tests.support.servers import eventually, inference_server
 from warmkiln import Client, FailedPreconditionError, NotFoundError, ResourceExhaustedError
 from warmkiln_service.models.sources.source import DEMO_FOLDER
-from warmkiln_service.serving.checkpoints import Checkpoints
+from warmkiln_service.serving.catalog.checkpoints import Checkpoints
 
 SMALL = {"steps": 1, "width": 32, "height": 32, "seed": 1}
 SHAPES, OTHER = "real/Shapes (v2) [fp16]", "z, other"

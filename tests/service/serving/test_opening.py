@@ -16,7 +16,7 @@ from warmkiln import Client, DeadlineExceededError, ResourceExhaustedError
 from warmkiln_service.models.sources.source import DEMO_FOLDER
 from warmkiln_service.pipeline.loading.loader import Loader
 from warmkiln_service.pipeline.tracing import shape_trace
-from warmkiln_service.serving.snapshot_manager import SnapshotManager
+from warmkiln_service.serving.catalog.snapshot_manager import SnapshotManager
 
 SMALL = {"prompt": "a", "steps": 1, "width": 32, "height": 32}
 

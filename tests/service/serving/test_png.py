@@ -9,7 +9,7 @@ from hypothesis.extra.numpy import arrays
 from PIL import Image, PngImagePlugin
 
 from tests.support.pictures import oracle
-from warmkiln_service.serving.png import write_png
+from warmkiln_service.serving.output.png import write_png
 
 SIZES = st.tuples(st.integers(1, 40), st.integers(1, 40), st.just(3))
 

@@ -14,7 +14,7 @@ from warmkiln_service.rpc.requests import images
 from warmkiln_service.rpc.requests.checks import choice
 from warmkiln_service.rpc.requests.lazy import lazy_property
 from warmkiln_service.rpc.requests.references import FIELD, KEPT_SIDE, reference_from
-from warmkiln_service.serving.decoding import Room
+from warmkiln_service.serving.generation.decoding import Room
 
 # A picture is reduced to no less than this many times the size that it is then resized to.
 _OVERSAMPLING = 3

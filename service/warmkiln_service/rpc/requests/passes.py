@@ -23,7 +23,7 @@ from warmkiln_service.rpc.requests.checks import check_count, check_range, insid
 from warmkiln_service.rpc.requests.input_images import FlatImage, InputImages
 from warmkiln_service.rpc.requests.lazy import lazy_property
 from warmkiln_service.rpc.requests.shapes import Size
-from warmkiln_service.serving.repository import ModelRepository
+from warmkiln_service.serving.catalog.repository import ModelRepository
 
 MAX_CONTROL_SCALE = 10
 USUAL_REFINER_START = 0.8

@@ -38,11 +38,11 @@ from warmkiln_service.rpc.requests.profiles import read_profile
 from warmkiln_service.rpc.requests.prompts import PromptParser
 from warmkiln_service.rpc.requests.shapes import read_shape
 from warmkiln_service.rpc.requests.steps import check_sampling, read_sampling
-from warmkiln_service.serving.decoding import Room
-from warmkiln_service.serving.encoding import Format
-from warmkiln_service.serving.generation import ParsedRequest
-from warmkiln_service.serving.repository import ModelRepository
-from warmkiln_service.serving.snapshot import ServingSnapshot
+from warmkiln_service.serving.catalog.repository import ModelRepository
+from warmkiln_service.serving.catalog.snapshot import ServingSnapshot
+from warmkiln_service.serving.generation.decoding import Room
+from warmkiln_service.serving.generation.generator import ParsedRequest
+from warmkiln_service.serving.output.encoding import Format
 
 MAX_PROMPT_CHARACTERS = 32_768
 _FEWEST_PRIOR_STEPS = 2

@@ -25,12 +25,12 @@ from warmkiln_service.pipeline.loading.fit import (
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.rpc.requests.checks import inside
 from warmkiln_service.rpc.requests.reader import parse_request, reader_for
-from warmkiln_service.serving.checkpoints import NotOpenError
-from warmkiln_service.serving.decoding import Room
+from warmkiln_service.serving.catalog.checkpoints import NotOpenError
+from warmkiln_service.serving.catalog.snapshot import ServingSnapshot
 from warmkiln_service.serving.events import Event, Report
-from warmkiln_service.serving.generation import ParsedRequest
+from warmkiln_service.serving.generation.decoding import Room
+from warmkiln_service.serving.generation.generator import ParsedRequest
 from warmkiln_service.serving.replica import Replica
-from warmkiln_service.serving.snapshot import ServingSnapshot
 
 log = logging.getLogger(__name__)
 

@@ -22,16 +22,16 @@ from warmkiln_service.pipeline.job import Job
 from warmkiln_service.pipeline.stages.hooks import Progress
 from warmkiln_service.pipeline.step_caches.step_cache import StepCache
 from warmkiln_service.scheduling.scheduler import RequestState
-from warmkiln_service.serving.admission import Admission
-from warmkiln_service.serving.decoding import RequestDecoder, Room
-from warmkiln_service.serving.encoding import EncodedImage, Format, encode
+from warmkiln_service.serving.catalog.opener import CheckpointOpener
+from warmkiln_service.serving.catalog.snapshot import ServingSnapshot
+from warmkiln_service.serving.catalog.snapshot_manager import SnapshotManager
 from warmkiln_service.serving.events import Event, Preview, Queued, Report, Step
-from warmkiln_service.serving.lora_choice import LoraChoice
-from warmkiln_service.serving.opener import CheckpointOpener
-from warmkiln_service.serving.run import Run, SharedResources
-from warmkiln_service.serving.runners import RequestEngines, Runners, what_ran
-from warmkiln_service.serving.snapshot import ServingSnapshot
-from warmkiln_service.serving.snapshot_manager import SnapshotManager
+from warmkiln_service.serving.generation.admission import Admission
+from warmkiln_service.serving.generation.decoding import RequestDecoder, Room
+from warmkiln_service.serving.generation.run import Run, SharedResources
+from warmkiln_service.serving.generation.runners import RequestEngines, Runners, what_ran
+from warmkiln_service.serving.loras.lora_choice import LoraChoice
+from warmkiln_service.serving.output.encoding import EncodedImage, Format, encode
 
 
 @dataclass(frozen=True)

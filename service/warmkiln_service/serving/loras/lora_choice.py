@@ -14,7 +14,7 @@ from warmkiln_service.models.add_ons.lora.factors import split
 from warmkiln_service.models.add_ons.lora.merging import Patch, unmergeable
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.calls import Call
-from warmkiln_service.serving.merged_sets import MergedSets, name_of
+from warmkiln_service.serving.loras.merged_sets import MergedSets, name_of
 
 _COUNTED_SETS = 4096
 

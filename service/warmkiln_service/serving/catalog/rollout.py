@@ -14,11 +14,11 @@ from warmkiln_service.engines.entries import Notice
 from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.manager import EngineManager
 from warmkiln_service.models.add_ons.lora.library import Lora
-from warmkiln_service.serving.checkpoints import with_checkpoints
+from warmkiln_service.serving.catalog.checkpoints import with_checkpoints
+from warmkiln_service.serving.catalog.repository import ModelRepository, announce
+from warmkiln_service.serving.catalog.snapshot import ServingSnapshot
+from warmkiln_service.serving.catalog.snapshot_manager import SnapshotManager
 from warmkiln_service.serving.events import Change, Report
-from warmkiln_service.serving.repository import ModelRepository, announce
-from warmkiln_service.serving.snapshot import ServingSnapshot
-from warmkiln_service.serving.snapshot_manager import SnapshotManager
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from warmkiln_service.engines.planner import EnginePlanner
 from warmkiln_service.engines.selection import Selection
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.model import Model
-from warmkiln_service.serving.repository import ModelRepository
+from warmkiln_service.serving.catalog.repository import ModelRepository
 
 
 @dataclass(frozen=True, eq=False)

@@ -13,8 +13,8 @@ from warmkiln_service.engines.keys import EngineSpec
 from warmkiln_service.engines.manager import EngineManager
 from warmkiln_service.memory.residency import Reservation
 from warmkiln_service.pipeline.model import Model
-from warmkiln_service.serving.runners import Runners
-from warmkiln_service.serving.snapshot import ServingSnapshot
+from warmkiln_service.serving.catalog.snapshot import ServingSnapshot
+from warmkiln_service.serving.generation.runners import Runners
 
 log = logging.getLogger(__name__)
 

@@ -10,11 +10,11 @@ from warmkiln.errors import ResourceExhaustedError
 from warmkiln_hosting.background import log_failure
 from warmkiln_hosting.tasks import join
 from warmkiln_service.pipeline.clock import Clock
-from warmkiln_service.serving.checkpoints import NotOpenError
-from warmkiln_service.serving.repository import NamedEntries, announce
-from warmkiln_service.serving.rollout import SnapshotFactory
-from warmkiln_service.serving.snapshot import ServingSnapshot
-from warmkiln_service.serving.snapshot_manager import SnapshotManager
+from warmkiln_service.serving.catalog.checkpoints import NotOpenError
+from warmkiln_service.serving.catalog.repository import NamedEntries, announce
+from warmkiln_service.serving.catalog.rollout import SnapshotFactory
+from warmkiln_service.serving.catalog.snapshot import ServingSnapshot
+from warmkiln_service.serving.catalog.snapshot_manager import SnapshotManager
 
 T = TypeVar("T")
 

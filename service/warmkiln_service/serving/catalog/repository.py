@@ -38,7 +38,7 @@ from warmkiln_service.pipeline.loading.fit import check_vae, passes
 from warmkiln_service.pipeline.loading.loader import Loader
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.precisions import PrecisionRule
-from warmkiln_service.serving.checkpoints import Checkpoints, NotOpenError, default_model
+from warmkiln_service.serving.catalog.checkpoints import Checkpoints, NotOpenError, default_model
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from PIL import Image, PngImagePlugin
 
 from warmkiln_service.pipeline.images.pictures import Pixels
-from warmkiln_service.serving.png import write_png
+from warmkiln_service.serving.output.png import write_png
 
 Format = Literal["png", "jpeg", "webp"]
 PARAMETERS_VERSION = 1

@@ -16,9 +16,9 @@ from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.calls import Call
 from warmkiln_service.pipeline.components.language_models import LANGUAGE_MODEL
 from warmkiln_service.scheduling.batching import BatchEngine, NamedRunner
-from warmkiln_service.serving.component_runner import ComponentRunner, EngineRunner
-from warmkiln_service.serving.merged_sets import MergedSet, MergedSets, name_of
-from warmkiln_service.serving.run import Run, TunedModule
+from warmkiln_service.serving.generation.component_runner import ComponentRunner, EngineRunner
+from warmkiln_service.serving.generation.run import Run, TunedModule
+from warmkiln_service.serving.loras.merged_sets import MergedSet, MergedSets, name_of
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""What a replica offers by name, in snapshots that a reload replaces."""

@@ -1,0 +1,1 @@
+"""Requests' sets of LoRAs, merged or as factors."""
