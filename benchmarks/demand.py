@@ -23,7 +23,7 @@ from warmkiln_service.config.models import ModelSettings
 from warmkiln_service.config.recipe import Recipe
 from warmkiln_service.engines.cache.connection import CacheConnection
 from warmkiln_service.engines.cache.demand import DemandClient
-from warmkiln_service.engines.keys import spec_for
+from warmkiln_service.engines.keys.spec import spec_for
 from warmkiln_service.models.sources.weight_store import open_weight_store
 from warmkiln_service.pipeline.job import Job, RequestShape
 from warmkiln_service.pipeline.loading.loader import Loader

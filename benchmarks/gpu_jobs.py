@@ -100,7 +100,7 @@ def peer(listed: str, folder: str) -> None:
 
     from warmkiln_service.bench.peers import Setup
     from warmkiln_service.bench.peers.turn import take_turn
-    from warmkiln_service.serving.hardware import fast_precisions
+    from warmkiln_service.engines.hardware import fast_precisions
 
     trial, started = _trial(listed), time.monotonic()
     has_bf16 = "bf16" in fast_precisions(torch.device(trial.device))

@@ -31,7 +31,7 @@ def without_tf32():
     """
     import torch
 
-    from warmkiln_service.engines.verification import true_fp32
+    from warmkiln_service.engines.loading.verification import true_fp32
 
     with true_fp32(torch.device("cuda" if torch.cuda.is_available() else "cpu")):
         yield

@@ -19,8 +19,9 @@ from warmkiln_service.backends.base import Availability, BackendCapabilities
 from warmkiln_service.backends.binding import BoundPlan, with_weights
 from warmkiln_service.backends.blocks import build_blocks
 from warmkiln_service.backends.exporting import rewritten, traced
-from warmkiln_service.engines import assignment, setup
+from warmkiln_service.engines import setup
 from warmkiln_service.engines.entries import LocalBuildError
+from warmkiln_service.engines.planning import assignment
 from warmkiln_service.models.architecture import architecture_of, without_weights
 from warmkiln_service.models.quantized.packed_layers import with_packed_layers
 from warmkiln_service.pipeline.families import FAMILIES

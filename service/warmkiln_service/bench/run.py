@@ -18,9 +18,9 @@ from warmkiln_service.bench.peers import RUNTIMES
 from warmkiln_service.bench.timing import used_device_bytes
 from warmkiln_service.bench.trial import Measurement, Trial
 from warmkiln_service.config.recipe import Precision
+from warmkiln_service.engines.hardware import fast_precisions
 from warmkiln_service.models.weights import CPU
 from warmkiln_service.pipeline.families import FAMILIES
-from warmkiln_service.serving.hardware import fast_precisions
 from warmkiln_service.system.packages import version_of
 from warmkiln_service.system.processes import ServerProcess
 

@@ -22,8 +22,8 @@ def main(argv: Sequence[str]) -> None:
     from warmkiln_service.backends import open_backends
     from warmkiln_service.backends.inductor import InductorBackend
     from warmkiln_service.commands import doctor_checks, doctor_probe
+    from warmkiln_service.engines.hardware import choose_device, fast_precisions
     from warmkiln_service.rpc import replies
-    from warmkiln_service.serving.hardware import choose_device, fast_precisions
     from warmkiln_service.system.threads import default_threads
 
     device = choose_device(given.device)

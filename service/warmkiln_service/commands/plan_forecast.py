@@ -17,8 +17,9 @@ from warmkiln_service.commands.plan_survey import FileRow, survey
 from warmkiln_service.config.memory import DISK
 from warmkiln_service.config.recipe import Precision
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.engines.assignment import precision_rules
-from warmkiln_service.engines.selection import select
+from warmkiln_service.engines.hardware import MODERN_GPU, choose_device, fast_precisions
+from warmkiln_service.engines.planning.assignment import precision_rules
+from warmkiln_service.engines.planning.engine_settings import engine_settings_for
 from warmkiln_service.memory.limits import MemoryLimits, free_memory, limits_for
 from warmkiln_service.memory.placed_modules import PlacedModule, PlacedModules
 from warmkiln_service.models.formats import folder, modules
@@ -38,7 +39,6 @@ from warmkiln_service.pipeline.loading.loader import Loader
 from warmkiln_service.pipeline.precisions import PrecisionRule
 from warmkiln_service.serving.catalog.checkpoints import default_model, with_checkpoints
 from warmkiln_service.serving.catalog.repository import loader_for
-from warmkiln_service.serving.hardware import MODERN_GPU, choose_device, fast_precisions
 
 _LIFETIMES = {
     "kept": "through a request",
@@ -96,14 +96,17 @@ def _machine(settings: Settings) -> tuple[MemoryLimits, dict[str, PrecisionRule]
     stated = {named: settings.memory_budget, **settings.max_memory}
     sizes = {name: each for name, each in stated.items() if isinstance(each, int)}
     if named.startswith(("cuda:", "xpu:")) and named in sizes:
-        selection = select(settings, torch.device(named), MODERN_GPU)
-        for backend in (settings.backend, *(each.backend for each in selection.models.values())):
+        engine_settings = engine_settings_for(settings, torch.device(named), MODERN_GPU)
+        for backend in (
+            settings.backend,
+            *(each.backend for each in engine_settings.models.values()),
+        ):
             check_backend_name(backend)
-        rules = {name: selection.precisions(name) for name in settings.models}
+        rules = {name: engine_settings.precisions(name) for name in settings.models}
         return limits_for(settings, named, sizes | free_memory(CPU)), rules
     device = choose_device(settings.device)
-    selection = select(settings, device, fast_precisions(device))
-    rules = precision_rules(selection, open_backends(device, settings.backend_options))
+    engine_settings = engine_settings_for(settings, device, fast_precisions(device))
+    rules = precision_rules(engine_settings, open_backends(device, settings.backend_options))
     return limits_for(settings, str(device), free_memory(device)), rules
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from warmkiln import CacheClient
 from warmkiln.errors import NotFoundError
 from warmkiln.manifests import Key
-from warmkiln_service.engines.code_digests import PlanCode
+from warmkiln_service.engines.keys.code_digests import PlanCode
 
 
 def unpin_old(cache: CacheClient, ours: Sequence[Key]) -> list[str]:

@@ -12,7 +12,7 @@ from typing import Any
 from warmkiln.errors import BuildFailedError
 from warmkiln_service.backends.base import Runner
 from warmkiln_service.backends.choices import Choices
-from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.engines.keys.spec import EngineSpec
 from warmkiln_service.memory.residency import Allocation
 from warmkiln_service.models.quantized.packed_layers import FP8_SCALES
 from warmkiln_service.system import scratch

@@ -17,10 +17,9 @@ from warmkiln.v1.engine_pb2 import RequestKind
 from warmkiln_hosting.error_text import headline
 from warmkiln_service.backends.base import Backend, Runner
 from warmkiln_service.engines import coverage
-from warmkiln_service.engines.allocations import engine_allocation
-from warmkiln_service.engines.assignment import assign, backends_in_use
 from warmkiln_service.engines.cache.client import EngineCache
 from warmkiln_service.engines.cache.demand import DemandClient
+from warmkiln_service.engines.comparer import EngineComparer, tuning_spec
 from warmkiln_service.engines.entries import (
     EngineEntry,
     EngineMiss,
@@ -31,14 +30,15 @@ from warmkiln_service.engines.entries import (
     Notice,
     Plan,
 )
-from warmkiln_service.engines.keys import EngineSpec
-from warmkiln_service.engines.planner import EnginePlanner
+from warmkiln_service.engines.keys.spec import EngineSpec
+from warmkiln_service.engines.loading.allocations import engine_allocation
+from warmkiln_service.engines.planning.assignment import assign, backends_in_use
+from warmkiln_service.engines.planning.engine_settings import EngineSettings
+from warmkiln_service.engines.planning.planner import EnginePlanner
+from warmkiln_service.engines.planning.traces import ShapeTraces
 from warmkiln_service.engines.prefetcher import Prefetcher
 from warmkiln_service.engines.registry import EngineRegistry
 from warmkiln_service.engines.resolver import EngineResolver
-from warmkiln_service.engines.selection import Selection
-from warmkiln_service.engines.traces import ShapeTraces
-from warmkiln_service.engines.tuner import EngineTuner, tuning_spec
 from warmkiln_service.engines.warnings import collect_warnings, warn
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.memory.residency import Allocation
@@ -65,7 +65,7 @@ class EngineSources:
     """A replica whose models all run eager opens no cache, and has none of these."""
 
     resolver: EngineResolver
-    tuner: EngineTuner
+    comparer: EngineComparer
     cache: EngineCache
     demand: DemandClient
     builds: bool
@@ -87,17 +87,20 @@ class EngineManager:
         self.traces = ShapeTraces()  # each snapshot has its own planner, and they share these
 
     def planner(
-        self, selection: Selection, offered: Mapping[str, Backend[Any]], models: Iterable[Model]
+        self,
+        engine_settings: EngineSettings,
+        offered: Mapping[str, Backend[Any]],
+        models: Iterable[Model],
     ) -> EnginePlanner:
         """For the models of a start or a reload. It blocks."""
-        backends, reasons = assign(selection.settings, selection, offered)
+        backends, reasons = assign(engine_settings.settings, engine_settings, offered)
         if backends and not self._opened:
             first = next(iter(backends))
             raise FailedPreconditionError(
                 f"{first} needs engines, and this replica started with none: restart it"
             )
         self._backends |= backends_in_use(backends)
-        return EnginePlanner(selection, backends, reasons, models, self.traces)
+        return EnginePlanner(engine_settings, backends, reasons, models, self.traces)
 
     async def at_their_precision(
         self, specs: Sequence[EngineSpec], policy: MissPolicy
@@ -137,7 +140,7 @@ class EngineManager:
         with _reporting_warnings(report):
             for asked in (each for each in specs if each.has_engine):
                 asked, made = await self._settled(asked, report)
-                winner = await self._sources.tuner.winner(asked.candidates)
+                winner = await self._sources.comparer.winner(asked.candidates)
                 found = winner and (made or await self._find(winner, report))
                 try:
                     if isinstance(found, EngineUse):
@@ -145,7 +148,7 @@ class EngineManager:
                     elif found:
                         builds.append((asked, self._sources.resolver.start_build(found)))
                     else:
-                        builds.append((asked, self._sources.tuner.tune(asked.candidates)))
+                        builds.append((asked, self._sources.comparer.tune(asked.candidates)))
                 except WarmkilnError as error:
                     failures.append((asked, error))
             for asked, build in builds:
@@ -226,14 +229,14 @@ class EngineManager:
     ) -> EngineSpec | None:
         """Of a spec's `candidates` or `precisions`. None if the fleet has not compared them yet."""
         with _reporting_warnings(report):
-            return await self._sources.tuner.winner(candidates)
+            return await self._sources.comparer.winner(candidates)
 
     def comparison_key(self, candidates: Sequence[EngineSpec]) -> Key:
         """Under which the cache holds their timings."""
         return tuning_spec(candidates).plan_key
 
     def comparisons_won_by(self, spec: EngineSpec) -> dict[str, Choice]:
-        return self._sources.tuner.verdicts_for(spec)
+        return self._sources.comparer.verdicts_for(spec)
 
     @property
     def _sources(self) -> EngineSources:
@@ -241,15 +244,15 @@ class EngineManager:
         return self._opened
 
     async def _left_of(self, candidates: Sequence[EngineSpec]) -> Sequence[EngineSpec]:
-        winner = await self._sources.tuner.winner(candidates)
+        winner = await self._sources.comparer.winner(candidates)
         return [winner] if winner else candidates
 
     async def _timed(self, spec: EngineSpec, may_build: bool) -> EngineSpec:
-        tuner = self._sources.tuner
-        winner = await tuner.winner(spec.precisions)
+        comparer = self._sources.comparer
+        winner = await comparer.winner(spec.precisions)
         if not winner and may_build and self._sources.resolver.can_build(spec):
             with suppress(WarmkilnError):  # the queue is full, and a later request will try
-                tuner.tune(spec.precisions, on_a_miss=True)
+                comparer.tune(spec.precisions, on_a_miss=True)
         # An fp32 engine from before the verdict serves until its successor is there.
         if winner and winner is not spec and self.entry(spec).engine:
             return winner if await self.offers(winner, may_build) else spec
@@ -259,13 +262,13 @@ class EngineManager:
         self, spec: EngineSpec, report: EngineReport
     ) -> tuple[EngineSpec, EngineUse | None]:
         """At the precision that requests will keep to, with its engine if that was timed now."""
-        tuner, made = self._sources.tuner, None
+        comparer, made = self._sources.comparer, None
         try:
-            if not await tuner.winner(spec.precisions):
-                made = await self._watch(spec.precisions, tuner.tune(spec.precisions), report)
+            if not await comparer.winner(spec.precisions):
+                made = await self._watch(spec.precisions, comparer.tune(spec.precisions), report)
         except WarmkilnError as error:
             warn(f"{spec} stays at fp32, because bf16 could not be timed: {headline(error)}")
-        chosen = await tuner.winner(spec.precisions) or spec
+        chosen = await comparer.winner(spec.precisions) or spec
         is_own = made and made.spec.digest == chosen.digest and not chosen.alternatives
         return chosen, made if is_own else None
 
@@ -275,9 +278,9 @@ class EngineManager:
         """The exact engine if it needs no build, or else a profile's."""
         if asked.eager_reason:
             return _eager(asked, asked.eager_reason)
-        tuner = self._sources.tuner
-        winner = await tuner.winner(asked.candidates)
-        spec = winner or tuner.leader(asked.candidates)
+        comparer = self._sources.comparer
+        winner = await comparer.winner(asked.candidates)
+        spec = winner or comparer.leader(asked.candidates)
         if spec.exact and (use := self._registry.use(spec.exact)):
             return use
         found = self._registry.use(spec) or await self._find(spec, report)
@@ -288,7 +291,7 @@ class EngineManager:
             return replace(use, mismatch=found.mismatch)
         if may_build and not winner:
             try:
-                tuner.tune(asked.candidates, on_a_miss=True)
+                comparer.tune(asked.candidates, on_a_miss=True)
             except WarmkilnError as error:
                 warn(f"the backends are not being compared yet: {error}")
         return found

@@ -14,12 +14,12 @@ from warmkiln.manifests import Key
 from warmkiln.v1.cache_pb2 import Demand
 from warmkiln_service.backends.base import Backend
 from warmkiln_service.engines.cache.demand import DemandClient
-from warmkiln_service.engines.code_digests import PlanCode
+from warmkiln_service.engines.comparer import EngineComparer
 from warmkiln_service.engines.entries import EngineMiss, EngineUse
-from warmkiln_service.engines.keys import ANY_SHAPE, EngineSpec, environment_fields
+from warmkiln_service.engines.keys.code_digests import PlanCode
+from warmkiln_service.engines.keys.spec import ANY_SHAPE, EngineSpec, environment_fields
 from warmkiln_service.engines.registry import EngineRegistry
 from warmkiln_service.engines.resolver import EngineResolver
-from warmkiln_service.engines.tuner import EngineTuner
 from warmkiln_service.engines.warnings import collect_warnings
 from warmkiln_service.memory.residency import Reservation, Residency
 
@@ -28,7 +28,7 @@ from warmkiln_service.memory.residency import Reservation, Residency
 class Prefetcher:
     _registry: EngineRegistry
     _resolver: EngineResolver
-    _tuner: EngineTuner
+    _comparer: EngineComparer
     demand: DemandClient
     _residency: Residency
     _backends: Mapping[str, Backend[Any]]
@@ -54,8 +54,8 @@ class Prefetcher:
         has_any = False
         with collect_warnings():
             for asked in (each for each in specs if each.has_engine and not each.eager_reason):
-                spec = await self._tuner.winner(asked.precisions) or asked
-                spec = await self._tuner.winner(spec.candidates) or spec
+                spec = await self._comparer.winner(asked.precisions) or asked
+                spec = await self._comparer.winner(spec.candidates) or spec
                 for each in filter(None, (spec, spec.exact)):
                     if self._has_room_for(each):
                         has_any |= isinstance(await self._resolver.find(each), EngineUse)
@@ -96,9 +96,9 @@ class Prefetcher:
         return environments, architectures or [{}]
 
     async def _fastest(self, candidates: Sequence[EngineSpec]) -> EngineSpec:
-        if not await self._tuner.winner(candidates):
-            await self._tuner.tune(candidates, on_a_miss=True)
-        return await self._tuner.winner(candidates) or candidates[0]
+        if not await self._comparer.winner(candidates):
+            await self._comparer.tune(candidates, on_a_miss=True)
+        return await self._comparer.winner(candidates) or candidates[0]
 
     def _has_room_for(self, spec: EngineSpec) -> bool:
         if self._registry.is_full_for(spec):

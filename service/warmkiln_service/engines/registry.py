@@ -27,7 +27,7 @@ from warmkiln_service.engines.entries import (
     EngineUse,
     Plan,
 )
-from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.engines.keys.spec import EngineSpec
 from warmkiln_service.memory.residency import NoRoomError
 
 log = logging.getLogger(__name__)

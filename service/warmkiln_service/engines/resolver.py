@@ -33,8 +33,8 @@ from warmkiln_service.engines.entries import (
     EngineUse,
     Plan,
 )
-from warmkiln_service.engines.keys import EngineSpec
-from warmkiln_service.engines.loader import EngineLoader
+from warmkiln_service.engines.keys.spec import EngineSpec
+from warmkiln_service.engines.loading.loader import EngineLoader
 from warmkiln_service.engines.registry import EngineRegistry
 from warmkiln_service.engines.warnings import collect_warnings, collected_warnings, warn
 

@@ -8,16 +8,16 @@ from typing import Any
 from warmkiln_hosting.telemetry import Telemetry
 from warmkiln_service.backends.base import Backend
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.engines.assignment import backends_in_use
 from warmkiln_service.engines.build.launcher import BuildLauncher
 from warmkiln_service.engines.build.queue import BuildQueue, OnBuild
 from warmkiln_service.engines.cache.setup import open_caches
-from warmkiln_service.engines.loader import EngineLoader
+from warmkiln_service.engines.comparer import EngineComparer
+from warmkiln_service.engines.loading.loader import EngineLoader
 from warmkiln_service.engines.manager import EngineManager, EngineSources
+from warmkiln_service.engines.planning.assignment import backends_in_use
 from warmkiln_service.engines.prefetcher import Prefetcher
 from warmkiln_service.engines.registry import EngineRegistry
 from warmkiln_service.engines.resolver import EngineResolver
-from warmkiln_service.engines.tuner import EngineTuner
 from warmkiln_service.memory.residency import Residency
 from warmkiln_service.scheduling.device_thread import DeviceThread
 from warmkiln_service.system.scratch import Scratch
@@ -52,8 +52,10 @@ async def open_engine_manager(
             queue = BuildQueue(leases, settings, on_build)
             resolver = EngineResolver(registry, loader, queue, cache)
             stack.push_async_callback(resolver.close)
-            tuner = EngineTuner(registry, resolver, queue, cache, leases, device_thread, residency)
-            stack.push_async_callback(tuner.close)
-            sources = EngineSources(resolver, tuner, cache, demand, leases.builds)
-            ahead = Prefetcher(registry, resolver, tuner, demand, residency, backends)
+            comparer = EngineComparer(
+                registry, resolver, queue, cache, leases, device_thread, residency
+            )
+            stack.push_async_callback(comparer.close)
+            sources = EngineSources(resolver, comparer, cache, demand, leases.builds)
+            ahead = Prefetcher(registry, resolver, comparer, demand, residency, backends)
         yield EngineManager(registry, backends, sources, settings.exact_after_requests, ahead)

@@ -12,8 +12,9 @@ from warmkiln.v1 import engine_pb2
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_service.backends import EAGER
 from warmkiln_service.backends.base import Backend
+from warmkiln_service.engines import hardware
 from warmkiln_service.engines.entries import EngineEntry, EngineOutcome, EngineUse, Notice
-from warmkiln_service.engines.selection import Selection
+from warmkiln_service.engines.planning.engine_settings import EngineSettings
 from warmkiln_service.memory.residency import Residency
 from warmkiln_service.pipeline.clock import Clock
 from warmkiln_service.pipeline.job import Job
@@ -26,7 +27,7 @@ from warmkiln_service.pipeline.loading.fit import (
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.prompts.pieces import Prompt
 from warmkiln_service.rewrites.tuning import Choice
-from warmkiln_service.serving import events, hardware
+from warmkiln_service.serving import events
 from warmkiln_service.serving.catalog.repository import ModelRepository
 from warmkiln_service.serving.output.encoding import EncodedImage
 
@@ -154,10 +155,12 @@ def reload_event(event: events.Event) -> pb.ReloadResponse:
     raise TypeError(f"Reload has no message for {type(event).__name__}")
 
 
-def models(repository: ModelRepository, selection: Selection) -> pb.ListModelsResponse:
+def models(repository: ModelRepository, engine_settings: EngineSettings) -> pb.ListModelsResponse:
     loras = repository.loras.names()[:MAX_LISTED_LORAS]
     return pb.ListModelsResponse(
-        models=(_model(each, repository, selection) for each in repository.models.loaded.values()),
+        models=(
+            _model(each, repository, engine_settings) for each in repository.models.loaded.values()
+        ),
         loras=loras,
         checkpoints=repository.checkpoints.names()[:MAX_LISTED_LORAS],
         embeddings=repository.embeddings.names()[:MAX_LISTED_LORAS],
@@ -169,7 +172,7 @@ def models(repository: ModelRepository, selection: Selection) -> pb.ListModelsRe
     )
 
 
-def _model(loaded: Model, repository: ModelRepository, selection: Selection) -> pb.Model:
+def _model(loaded: Model, repository: ModelRepository, engine_settings: EngineSettings) -> pb.Model:
     family, vaes, nets = loaded.family, repository.vaes.loaded, repository.controlnets.loaded
     found = loaded.recognition
     return pb.Model(
@@ -179,7 +182,7 @@ def _model(loaded: Model, repository: ModelRepository, selection: Selection) -> 
         defaults=pb.Model.Defaults(**asdict(loaded.defaults)),
         size_multiple=loaded.traits.size_multiple,
         schedulers=loaded.schedulers,
-        components=selection.components(loaded),
+        components=engine_settings.components(loaded),
         tasks=loaded.traits.tasks,
         max_reference_images=loaded.traits.references,
         takes_loras=family.takes_loras,

@@ -76,7 +76,9 @@ class InferenceServicer(InferenceServiceServicer):
         self, request: pb.ListModelsRequest, context: Any
     ) -> pb.ListModelsResponse:
         snapshot = self._snapshots.current
-        return await asyncio.to_thread(replies.models, snapshot.repository, snapshot.selection)
+        return await asyncio.to_thread(
+            replies.models, snapshot.repository, snapshot.engine_settings
+        )
 
     async def ListEngines(
         self, request: pb.ListEnginesRequest, context: Any

@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 
 from warmkiln_hosting.telemetry import SECONDS
 from warmkiln_service.engines.entries import EngineState
-from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.engines.keys.spec import EngineSpec
 from warmkiln_service.engines.manager import EngineManager
 from warmkiln_service.memory.residency import Residency
 from warmkiln_service.serving.catalog.snapshot_manager import SnapshotManager

@@ -18,9 +18,10 @@ from warmkiln_hosting.telemetry import Telemetry
 from warmkiln_service.backends import open_backends
 from warmkiln_service.backends.base import Backend
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.engines.assignment import assign, precision_rules, usual_backend
+from warmkiln_service.engines.hardware import choose_device, fast_precisions
 from warmkiln_service.engines.manager import EngineManager
-from warmkiln_service.engines.selection import select
+from warmkiln_service.engines.planning.assignment import assign, precision_rules, usual_backend
+from warmkiln_service.engines.planning.engine_settings import engine_settings_for
 from warmkiln_service.engines.setup import open_engine_manager
 from warmkiln_service.memory.limits import free_memory, limits_for
 from warmkiln_service.memory.residency import Residency
@@ -41,7 +42,6 @@ from warmkiln_service.serving.generation.decoding import RequestDecoder
 from warmkiln_service.serving.generation.generator import ImageGenerator
 from warmkiln_service.serving.generation.run import SharedResources
 from warmkiln_service.serving.generation.runners import Runners
-from warmkiln_service.serving.hardware import choose_device, fast_precisions
 from warmkiln_service.serving.metrics import Gauges, Metrics
 from warmkiln_service.system.scratch import Scratch
 from warmkiln_service.system.threads import default_threads
@@ -72,14 +72,14 @@ async def open_replica(settings: Settings, telemetry: Telemetry) -> AsyncIterato
     fast, threads = fast_precisions(device), settings.threads or default_threads()
     # A checkpoint that is opened later has the server's own settings.
     later = {"a checkpoint": "model_dir"} if settings.model_dir else {}
-    selection = select(
+    engine_settings = engine_settings_for(
         settings.model_copy(update={"models": later | settings.models}), device, fast
     )
     limits = limits_for(settings, str(device), free_memory(device))
     residency = Residency(limits, lambda: Marker(device).wait())
     offered = open_backends(device, settings.backend_options)
-    backends, reasons = await asyncio.to_thread(assign, settings, selection, offered)
-    if len(reasons) == len(selection.models):
+    backends, reasons = await asyncio.to_thread(assign, settings, engine_settings, offered)
+    if len(reasons) == len(engine_settings.models):
         log.warning("serving in eager PyTorch: %s", next(iter(reasons.values())))
     async with AsyncExitStack() as stack:
         device_thread = stack.enter_context(closing(DeviceThread(threads, device)))
@@ -87,7 +87,7 @@ async def open_replica(settings: Settings, telemetry: Telemetry) -> AsyncIterato
         shared_weights = SharedWeights()
 
         def load(chosen: Settings, begun: ModelRepository) -> ModelRepository:
-            rules = precision_rules(select(chosen, device, fast), offered)
+            rules = precision_rules(engine_settings_for(chosen, device, fast), offered)
             return load_repository(chosen, rules, device, limits, begun, shared_weights)
 
         begin = partial(ModelRepository.empty, copies=scratch.folder)
@@ -104,7 +104,7 @@ async def open_replica(settings: Settings, telemetry: Telemetry) -> AsyncIterato
         )
 
         def bind(chosen: Settings, loaded: ModelRepository) -> ServingSnapshot:
-            own = select(chosen, device, fast)
+            own = engine_settings_for(chosen, device, fast)
             planner = engines.planner(own, offered, loaded.models.loaded.values())
             return ServingSnapshot(chosen, loaded, own, planner)
 

@@ -16,7 +16,7 @@ from warmkiln_service.backends.onnxruntime import providers
 from warmkiln_service.commands import doctor, doctor_checks, doctor_probe
 from warmkiln_service.config.recipe import Recipe
 from warmkiln_service.config.settings import Settings, add_flags, read_settings
-from warmkiln_service.engines.allocations import build_reservation
+from warmkiln_service.engines.loading.allocations import build_reservation
 from warmkiln_service.memory.eviction import usage
 from warmkiln_service.memory.residency import Label
 from warmkiln_service.system import packages

@@ -9,7 +9,7 @@ import pytest
 import warmkiln_service
 from warmkiln_service.backends import BACKENDS
 from warmkiln_service.config.recipe import Recipe
-from warmkiln_service.engines.code_digests import PlanCode
+from warmkiln_service.engines.keys.code_digests import PlanCode
 from warmkiln_service.rewrites import REWRITES, enabled
 
 SOURCE = Path(warmkiln_service.__file__).parent

@@ -12,7 +12,8 @@ from tests.support.pictures import outcomes, states
 from tests.support.servers import cache_server, eventually, inference_server
 from warmkiln import Client, cli
 from warmkiln_service.commands import precompile
-from warmkiln_service.engines import assignment, setup
+from warmkiln_service.engines import setup
+from warmkiln_service.engines.planning import assignment
 
 
 @dataclass(eq=False)

@@ -8,8 +8,8 @@ from warmkiln import CacheClient
 from warmkiln.cache_client import Hit, Miss
 from warmkiln.manifests import check_key, nearest_mismatch
 from warmkiln_service.config.recipe import Recipe
-from warmkiln_service.engines.code_digests import PlanCode
-from warmkiln_service.engines.keys import environment_fields, spec_for
+from warmkiln_service.engines.keys.code_digests import PlanCode
+from warmkiln_service.engines.keys.spec import environment_fields, spec_for
 from warmkiln_service.pipeline.job import RequestShape
 from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.pipeline.tracing.shape_trace import trace_shapes

@@ -11,7 +11,7 @@ from tests.support.transformer_zoo import request_for
 from warmkiln import Client, cli
 from warmkiln_service.commands import plan_forecast, precompile
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.engines import tuner
+from warmkiln_service.engines import comparer
 from warmkiln_service.serving import replica as replicas
 
 SIZE = 32, 32
@@ -21,14 +21,14 @@ SIZE = 32, 32
 def timings(monkeypatch):
     """What each call is taken to cost. The calls are really made."""
     seconds = {"denoiser": {"fp32": 2, "bf16": 1}, "vae_decoder": {"fp32": 1, "bf16": 0.95}}
-    real, calls = tuner._seconds, []
+    real, calls = comparer._seconds, []
 
     def scripted(spec, *rest):
         calls.append(real(spec, *rest))
         return seconds[spec.call.component.name][spec.recipe.precision]
 
     monkeypatch.setattr(replicas, "fast_precisions", lambda device: ("bf16", "fp32"))
-    monkeypatch.setattr(tuner, "_seconds", scripted)
+    monkeypatch.setattr(comparer, "_seconds", scripted)
     return calls
 
 

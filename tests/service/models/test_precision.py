@@ -17,16 +17,16 @@ from tests.support.servers import inference_server
 from tests.support.zoo import Zoo
 from warmkiln import Client
 from warmkiln_service.config.recipe import Recipe
-from warmkiln_service.engines.keys import spec_for
-from warmkiln_service.engines.rounding import RoundedToTf32
-from warmkiln_service.engines.verification import example_inputs
+from warmkiln_service.engines.hardware import MODERN_GPU
+from warmkiln_service.engines.keys.spec import spec_for
+from warmkiln_service.engines.loading.rounding import RoundedToTf32
+from warmkiln_service.engines.loading.verification import example_inputs
 from warmkiln_service.models.precision import DTYPES, named_tensors
 from warmkiln_service.models.sources.source import DEMO_FOLDER
 from warmkiln_service.pipeline.job import RequestShape
 from warmkiln_service.pipeline.precisions import PrecisionRule
 from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.pipeline.tracing.shape_trace import trace_shapes
-from warmkiln_service.serving.hardware import MODERN_GPU
 
 HALVES = "bf16", "fp16"
 

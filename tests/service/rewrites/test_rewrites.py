@@ -14,8 +14,8 @@ from tests.support.graphs import FixedTuner, Rewritten, error
 from tests.support.modules import whole
 from warmkiln_service.backends.base import MEMO
 from warmkiln_service.config.recipe import Recipe
-from warmkiln_service.engines.keys import spec_for
-from warmkiln_service.engines.verification import example_inputs
+from warmkiln_service.engines.keys.spec import spec_for
+from warmkiln_service.engines.loading.verification import example_inputs
 from warmkiln_service.pipeline.job import RequestShape
 from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.pipeline.tracing.shape_trace import trace_shapes

@@ -7,8 +7,8 @@ from tests.support.pictures import describe, oracle, psnr
 from tests.support.servers import inference_server
 from warmkiln import Client, WarmkilnError
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.engines.selection import select
-from warmkiln_service.serving.hardware import fast_precisions
+from warmkiln_service.engines.hardware import fast_precisions
+from warmkiln_service.engines.planning.engine_settings import engine_settings_for
 from warmkiln_service.system import threads
 
 
@@ -32,7 +32,11 @@ def test_a_gpu_has_fp16_and_from_ampere_on_bf16(monkeypatch, generation, has_bf1
 
 def test_text_encoders_get_engines_on_a_gpu_unless_components_is_set():
     def compiled(device, **settings):
-        return select(Settings(**settings), torch.device(device), ()).models["demo"].components
+        return (
+            engine_settings_for(Settings(**settings), torch.device(device), ())
+            .models["demo"]
+            .components
+        )
 
     assert set(compiled("cuda")) - set(compiled("cpu")) == {
         *("text_encoder", "text_encoder_2", "text_encoder_3")

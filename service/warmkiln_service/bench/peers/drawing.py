@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from warmkiln_service.bench.peers import Setup
 from warmkiln_service.bench.trial import Trial
+from warmkiln_service.engines.hardware import fast_precisions
 from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.components.autoencoders import VAE_DECODER
 from warmkiln_service.pipeline.components.unets import UNET_DENOISER
 from warmkiln_service.pipeline.families.base import TRUE_CFG
 from warmkiln_service.pipeline.proxies.modules import floats_as, proxy_module
-from warmkiln_service.serving.hardware import fast_precisions
 
 
 def place(pipeline: Any, setup: Setup) -> None:

@@ -20,7 +20,7 @@ from warmkiln_service.backends.base import Backend
 from warmkiln_service.engines.build import worker
 from warmkiln_service.engines.build.starvation import StarvationMeter
 from warmkiln_service.engines.entries import LocalBuildError
-from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.engines.keys.spec import EngineSpec
 from warmkiln_service.models.architecture import architecture_of
 from warmkiln_service.system.scratch import Scratch, remove
 

@@ -14,7 +14,7 @@ from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.build.budget import BuildBudget
 from warmkiln_service.engines.cache.leases import BuildLeases, FleetFailureError, Published
 from warmkiln_service.engines.entries import LocalBuildError
-from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.engines.keys.spec import EngineSpec
 
 OnBuild = Callable[[EngineSpec, str, float], None]  # told how each build ended, and its seconds
 

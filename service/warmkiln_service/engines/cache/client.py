@@ -22,7 +22,7 @@ from warmkiln.v1.cache_pb2 import Lease
 from warmkiln_service.engines.cache.connection import CacheConnection, is_outage
 from warmkiln_service.engines.cache.local_copy import LocalCopy
 from warmkiln_service.engines.entries import Engine, Plan
-from warmkiln_service.engines.keys import EngineSpec, plan_key_of
+from warmkiln_service.engines.keys.spec import EngineSpec, plan_key_of
 from warmkiln_service.engines.warnings import warn
 from warmkiln_service.system.scratch import Scratch
 

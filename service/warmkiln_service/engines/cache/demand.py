@@ -20,7 +20,7 @@ from warmkiln_cache.demand_table import (
 )
 from warmkiln_hosting.background import surviving
 from warmkiln_service.engines.cache.connection import CacheConnection
-from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.engines.keys.spec import EngineSpec
 
 log = logging.getLogger(__name__)
 

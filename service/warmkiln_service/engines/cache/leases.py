@@ -24,7 +24,7 @@ from warmkiln.transport import HEARTBEAT_SECONDS, MAX_FAILURE_CHARACTERS
 from warmkiln.v1.cache_pb2 import AcquireBuildResponse, Lease
 from warmkiln_hosting.background import surviving
 from warmkiln_service.engines.cache.connection import CacheConnection, is_outage
-from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.engines.keys.spec import EngineSpec
 from warmkiln_service.engines.warnings import collect_warnings, collected_warnings
 
 log = logging.getLogger(__name__)

@@ -19,7 +19,7 @@ from warmkiln_hosting.telemetry import REQUEST_ID
 from warmkiln_service.config.models import MAX_GUIDANCE_SCALE, MAX_MASK_BLUR
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.manager import MissPolicy
-from warmkiln_service.engines.selection import Selection
+from warmkiln_service.engines.planning.engine_settings import EngineSettings
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.families.base import Defaults
 from warmkiln_service.pipeline.job import Job, RequestShape
@@ -74,7 +74,7 @@ _FORMATS: Mapping[int, Format] = {
 class RequestReader:
     repository: ModelRepository
     limits: Settings
-    selection: Selection
+    engine_settings: EngineSettings
     room: Room
 
     def parsed(self, request: pb.GenerateRequest, preview_every: int = 0) -> ParsedRequest:
@@ -93,7 +93,7 @@ class RequestReader:
         prompt, tagged = loras.take_tags(request.prompt)
         check_count("loras", len(request.loras) + len(tagged), self.limits.max_loras)
         requested_loras = [*loras.from_field(request.loras), *tagged]
-        is_partial = bool(self.selection.models[model.name].partial_loras)
+        is_partial = bool(self.engine_settings.models[model.name].partial_loras)
         applied = loras.applied_to(
             model, requested_loras, self.repository.loras, is_partial, warnings
         )
@@ -102,7 +102,7 @@ class RequestReader:
             job = self._job(request, prompt, reader, applied)
             job = replace(self._with_passes(job, reader), patches=applied.patches)
         if preview_every:
-            name = self.selection.models[model.name].preview_vae
+            name = self.engine_settings.models[model.name].preview_vae
             job = replace(job, preview_vae=self.repository.preview_vae(model, name))
         warnings += effects.warnings_for(request, job)
         has_text = request.png_text if request.HasField("png_text") else self.limits.png_text
@@ -142,7 +142,9 @@ class RequestReader:
             with inside(f"kinds[{index}]"):
                 targets.append((self._shape_of(kind, request.model), None))
         models = filter(None, (m for each, _ in targets for m in (each.model, each.refiner)))
-        known = sorted({name for model in models for name in self.selection.components(model)})
+        known = sorted(
+            {name for model in models for name in self.engine_settings.components(model)}
+        )
         for name in request.components:
             if name not in known:
                 raise InvalidArgumentError(
@@ -266,7 +268,7 @@ class RequestReader:
 
 
 def reader_for(snapshot: ServingSnapshot, room: Room) -> RequestReader:
-    return RequestReader(snapshot.repository, snapshot.settings, snapshot.selection, room)
+    return RequestReader(snapshot.repository, snapshot.settings, snapshot.engine_settings, room)
 
 
 def parse_request(

@@ -17,7 +17,7 @@ from warmkiln.v1.engine_pb2 import RequestKind, Shape
 from warmkiln_cache.demand_table import MAX_KINDS
 from warmkiln_hosting.background import surviving
 from warmkiln_hosting.error_text import headline
-from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.engines.keys.spec import EngineSpec
 from warmkiln_service.rpc.warmup.warmer import specs_of
 from warmkiln_service.serving.replica import Replica
 

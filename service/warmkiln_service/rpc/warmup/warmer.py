@@ -13,7 +13,7 @@ from warmkiln.errors import InvalidArgumentError
 from warmkiln.messages import message
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_service.engines.entries import Notice
-from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.engines.keys.spec import EngineSpec
 from warmkiln_service.engines.manager import MissPolicy
 from warmkiln_service.models.sources.named_files import AmbiguousNameError
 from warmkiln_service.pipeline.loading.fit import (
@@ -137,7 +137,7 @@ class Warmer:
 def specs_of(snapshot: ServingSnapshot, request: pb.CompileRequest, room: Room) -> list[EngineSpec]:
     wanted, specs = set(request.components), []
     for request_shape, profile in reader_for(snapshot, room).targets(request):
-        encodes = "vae_encoder" in wanted or snapshot.selection.names_the_encoder(
+        encodes = "vae_encoder" in wanted or snapshot.engine_settings.names_the_encoder(
             request_shape.model
         )
         if profile:

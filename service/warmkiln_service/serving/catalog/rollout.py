@@ -11,7 +11,7 @@ from warmkiln.errors import NotFoundError, WarmkilnError
 from warmkiln_hosting.error_text import headline, without_folders
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.entries import Notice
-from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.engines.keys.spec import EngineSpec
 from warmkiln_service.engines.manager import EngineManager
 from warmkiln_service.models.add_ons.lora.library import Lora
 from warmkiln_service.serving.catalog.checkpoints import with_checkpoints

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from warmkiln_service.config.recipe import Precision
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.engines.keys import EngineSpec
-from warmkiln_service.engines.planner import EnginePlanner
-from warmkiln_service.engines.selection import Selection
+from warmkiln_service.engines.keys.spec import EngineSpec
+from warmkiln_service.engines.planning.engine_settings import EngineSettings
+from warmkiln_service.engines.planning.planner import EnginePlanner
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.serving.catalog.repository import ModelRepository
@@ -17,7 +17,7 @@ from warmkiln_service.serving.catalog.repository import ModelRepository
 class ServingSnapshot:
     settings: Settings
     repository: ModelRepository
-    selection: Selection
+    engine_settings: EngineSettings
     planner: EnginePlanner
 
     @property

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 from warmkiln_hosting.allocator import return_freed_memory
 from warmkiln_hosting.background import log_failure
-from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.engines.keys.spec import EngineSpec
 from warmkiln_service.engines.manager import EngineManager
 from warmkiln_service.memory.residency import Reservation
 from warmkiln_service.pipeline.model import Model

@@ -13,7 +13,7 @@ from warmkiln.v1.engine_pb2 import RequestKind
 from warmkiln_hosting.background import log_failure
 from warmkiln_hosting.tasks import mark_retrieved
 from warmkiln_service.engines.entries import EngineUse, Notice
-from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.engines.keys.spec import EngineSpec
 from warmkiln_service.engines.manager import EngineManager, MissPolicy
 from warmkiln_service.memory.request_memory import RequestMemory
 from warmkiln_service.pipeline.clock import Clock

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from warmkiln_service.backends.base import Runner
 from warmkiln_service.config.memory import DISK
 from warmkiln_service.engines.entries import EngineOutcome, EngineUse
-from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.engines.keys.spec import EngineSpec
 from warmkiln_service.engines.manager import EngineManager
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.memory.residency import Allocation, NoRoomError, Reservation, Residency

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from cachetools import LRUCache
 
-from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.engines.keys.spec import EngineSpec
 from warmkiln_service.engines.manager import EngineManager, MissPolicy
 from warmkiln_service.models.add_ons.lora.factors import split
 from warmkiln_service.models.add_ons.lora.merging import Patch, unmergeable

@@ -19,15 +19,15 @@ from warmkiln_hosting.error_text import headline
 from warmkiln_hosting.tasks import join
 from warmkiln_service.backends import FASTEST
 from warmkiln_service.backends.base import MEMO, Runner
-from warmkiln_service.engines.allocations import reserving
 from warmkiln_service.engines.build.queue import BuildQueue
 from warmkiln_service.engines.cache.client import EngineCache
 from warmkiln_service.engines.cache.leases import BuildLeases, Published
 from warmkiln_service.engines.entries import EngineMiss, EngineUse
-from warmkiln_service.engines.keys import ANY_SHAPE, EngineSpec
+from warmkiln_service.engines.keys.spec import ANY_SHAPE, EngineSpec
+from warmkiln_service.engines.loading.allocations import reserving
+from warmkiln_service.engines.loading.verification import block_calls, example_inputs
 from warmkiln_service.engines.registry import EngineRegistry
 from warmkiln_service.engines.resolver import EngineResolver
-from warmkiln_service.engines.verification import block_calls, example_inputs
 from warmkiln_service.engines.warnings import collect_warnings
 from warmkiln_service.memory.residency import Reservation, Residency
 from warmkiln_service.rewrites.tuning import Choice
@@ -48,7 +48,7 @@ _OF_ONE_PLAN = (
 )
 
 
-class EngineTuner:
+class EngineComparer:
     def __init__(
         self,
         registry: EngineRegistry,

@@ -16,7 +16,7 @@ from warmkiln_service.backends import EAGER
 from warmkiln_service.backends.base import ShapeRange
 from warmkiln_service.backends.blocks import BlockSpecs
 from warmkiln_service.config.recipe import Recipe
-from warmkiln_service.engines.code_digests import PlanCode
+from warmkiln_service.engines.keys.code_digests import PlanCode
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.models.architecture import architecture_of
 from warmkiln_service.models.parts import digest_config

@@ -17,19 +17,19 @@ from warmkiln_service.backends.base import Backend, Runner
 from warmkiln_service.backends.blocks import load_blocks
 from warmkiln_service.backends.choices import Choices
 from warmkiln_service.config.recipe import Precision
-from warmkiln_service.engines.allocations import (
-    build_reservation,
-    engine_allocation,
-    largest_block,
-    reserving,
-)
 from warmkiln_service.engines.cache.client import EngineCache
 from warmkiln_service.engines.entries import (
     Engine,
     Plan,
 )
-from warmkiln_service.engines.keys import EngineSpec
-from warmkiln_service.engines.verification import verify, warm
+from warmkiln_service.engines.keys.spec import EngineSpec
+from warmkiln_service.engines.loading.allocations import (
+    build_reservation,
+    engine_allocation,
+    largest_block,
+    reserving,
+)
+from warmkiln_service.engines.loading.verification import verify, warm
 from warmkiln_service.memory.placement import Lifetime
 from warmkiln_service.memory.request_memory import RequestMemory
 from warmkiln_service.memory.residency import Allocation, NoRoomError, Reservation, Residency

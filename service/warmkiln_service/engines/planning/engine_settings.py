@@ -26,7 +26,7 @@ _PACKED = "fp8", "int8_dynamic"  # the methods that take packed weights
 
 
 @dataclass(frozen=True)
-class Selection:
+class EngineSettings:
     settings: Settings
     models: Mapping[str, ModelSettings]
     fast: tuple[Precision, ...]  # on this device
@@ -119,7 +119,9 @@ class Selection:
             backend.adapt(Recipe(quantization=method), component)
 
 
-def select(settings: Settings, device: torch.device, fast: tuple[Precision, ...]) -> Selection:
+def engine_settings_for(
+    settings: Settings, device: torch.device, fast: tuple[Precision, ...]
+) -> EngineSettings:
     _check_names("components", settings.components, COMPONENT_NAMES)
     _check_names("disable_rewrites", settings.disable_rewrites, (*EXACT, INT8.name))
     _check_names("quantize", settings.quantize, COMPONENT_NAMES)
@@ -149,7 +151,7 @@ def select(settings: Settings, device: torch.device, fast: tuple[Precision, ...]
                 f"quantize has {name}, and only engines are quantised: add it to components",
                 field="quantize",
             )
-    return Selection(settings, models, fast, device.type == "cpu")
+    return EngineSettings(settings, models, fast, device.type == "cpu")
 
 
 def _check_names(setting: str, given: Iterable[str], known: tuple[str, ...]) -> None:

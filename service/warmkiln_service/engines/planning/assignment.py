@@ -8,7 +8,7 @@ from warmkiln.errors import FailedPreconditionError
 from warmkiln_service.backends import EAGER, FASTEST, choose_backend
 from warmkiln_service.backends.base import Backend
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.engines.selection import Selection
+from warmkiln_service.engines.planning.engine_settings import EngineSettings
 from warmkiln_service.pipeline.precisions import PrecisionRule
 
 log = logging.getLogger(__name__)
@@ -21,18 +21,20 @@ def usual_backend(settings: Settings, offered: Mapping[str, Backend[Any]]) -> st
 
 
 def assign(
-    settings: Settings, selection: Selection, offered: Mapping[str, Backend[Any]]
+    settings: Settings, engine_settings: EngineSettings, offered: Mapping[str, Backend[Any]]
 ) -> tuple[dict[str, list[Backend[Any]]], dict[str, str]]:
     """By model: its backends, and why it runs eager. One that can only be built for has both."""
-    names = dict.fromkeys([settings.backend, *(each.backend for each in selection.models.values())])
+    names = dict.fromkeys(
+        [settings.backend, *(each.backend for each in engine_settings.models.values())]
+    )
     choices = {name: choose_backend(name, offered) for name in names}
     backends, reasons = {}, {}
-    for model, own in selection.models.items():
+    for model, own in engine_settings.models.items():
         if isinstance(chosen := choices[own.backend], str):
             by_choice = own.backend == EAGER != settings.backend
             reasons[model] = f"the backend of {model} is set to eager" if by_choice else chosen
             continue
-        backends[model] = _able(chosen, selection, model)
+        backends[model] = _able(chosen, engine_settings, model)
         if unavailable := chosen[0].availability().cannot_load:
             reasons[model] = unavailable
     if settings.quantize and reasons and not backends:
@@ -47,18 +49,23 @@ def backends_in_use(by_model: Mapping[str, Sequence[Backend[Any]]]) -> dict[str,
 
 
 def precision_rules(
-    selection: Selection, offered: Mapping[str, Backend[Any]]
+    engine_settings: EngineSettings, offered: Mapping[str, Backend[Any]]
 ) -> dict[str, PrecisionRule]:
     """By model."""
-    backends, _ = assign(selection.settings, selection, offered)
-    return {name: selection.precisions(name, backends.get(name, ())) for name in selection.models}
+    backends, _ = assign(engine_settings.settings, engine_settings, offered)
+    return {
+        name: engine_settings.precisions(name, backends.get(name, ()))
+        for name in engine_settings.models
+    }
 
 
-def _able(chosen: list[Backend[Any]], selection: Selection, model: str) -> list[Backend[Any]]:
+def _able(
+    chosen: list[Backend[Any]], engine_settings: EngineSettings, model: str
+) -> list[Backend[Any]]:
     able, refusals = [], []
     for each in chosen:
         try:
-            selection.check(model, each)
+            engine_settings.check(model, each)
             able.append(each)
         except FailedPreconditionError as refusal:
             refusals.append(refusal)

@@ -13,9 +13,9 @@ from warmkiln.errors import BuildFailedError
 from warmkiln_service.backends.base import Runner, Signature, Tensors
 from warmkiln_service.backends.blocks import BlockSpec, run_block
 from warmkiln_service.config.recipe import Precision
-from warmkiln_service.engines.free_sizes import vae_examples
-from warmkiln_service.engines.keys import EngineSpec
-from warmkiln_service.engines.rounding import RoundedToIntegers, RoundedToTf32
+from warmkiln_service.engines.keys.free_sizes import vae_examples
+from warmkiln_service.engines.keys.spec import EngineSpec
+from warmkiln_service.engines.loading.rounding import RoundedToIntegers, RoundedToTf32
 from warmkiln_service.memory.block_engine import BlockEngine
 from warmkiln_service.models.module_copies import filled
 from warmkiln_service.models.weights import InnerWeights

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from warmkiln_service.backends.base import ShapeRange, Signature
 from warmkiln_service.backends.blocks import BlockSpecs
-from warmkiln_service.engines.keys import EngineSpec, at_any_size
+from warmkiln_service.engines.keys.spec import EngineSpec, at_any_size
 from warmkiln_service.pipeline.calls import Call
 
 _MOST_ROWS, _MOST_SIDE = 256, 16384

@@ -16,7 +16,7 @@ from warmkiln_service.backends.inductor import InductorBackend
 from warmkiln_service.backends.interface import INTERFACE_FILE, Interface
 from warmkiln_service.config.recipe import Precision
 from warmkiln_service.engines.entries import Plan
-from warmkiln_service.engines.keys import EngineSpec
+from warmkiln_service.engines.keys.spec import EngineSpec
 from warmkiln_service.memory.block_engine import BlockEngine, BlockPlacement
 from warmkiln_service.memory.eviction import Item
 from warmkiln_service.memory.limits import RAM

@@ -10,18 +10,18 @@ from warmkiln_service.backends import EAGER
 from warmkiln_service.backends.base import Backend, ShapeRange, Shared
 from warmkiln_service.backends.blocks import BlockSpecs
 from warmkiln_service.config.recipe import Precision, Recipe
-from warmkiln_service.engines import free_sizes
-from warmkiln_service.engines.assignment import backends_in_use
-from warmkiln_service.engines.code_digests import PlanCode
-from warmkiln_service.engines.keys import (
+from warmkiln_service.engines.keys import free_sizes
+from warmkiln_service.engines.keys.code_digests import PlanCode
+from warmkiln_service.engines.keys.spec import (
     SCHEMA_VERSION,
     EngineSpec,
     environment_fields,
     over_profile,
     spec_for,
 )
-from warmkiln_service.engines.selection import Selection
-from warmkiln_service.engines.traces import REMEMBERED_SHAPES, ShapeTraces
+from warmkiln_service.engines.planning.assignment import backends_in_use
+from warmkiln_service.engines.planning.engine_settings import EngineSettings
+from warmkiln_service.engines.planning.traces import REMEMBERED_SHAPES, ShapeTraces
 from warmkiln_service.memory.block_engine import unavailable_reason
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.calls import Call
@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 class EnginePlanner:
     def __init__(
         self,
-        selection: Selection,
+        engine_settings: EngineSettings,
         backends: Mapping[str, Sequence[Backend[Any]]],
         eager_reasons: Mapping[str, str],
         models: Iterable[Model],
@@ -46,7 +46,7 @@ class EnginePlanner:
     ) -> None:
         """The tables are by model. One has no backend, one, or several for `fastest`. It blocks."""
         self._eager_reasons = dict(eager_reasons)
-        self._selection, self._code, self._traces = selection, PlanCode(), traces
+        self._engine_settings, self._code, self._traces = engine_settings, PlanCode(), traces
         self._backends = dict(backends)
         self._blocks: dict[tuple[str, ...], BlockSpecs | str] = {}  # or why there are none
         for model in models:
@@ -61,7 +61,7 @@ class EnginePlanner:
         self.of = functools.lru_cache(REMEMBERED_SHAPES)(self._trace)
 
     def selected(self, specs: Iterable[EngineSpec]) -> list[EngineSpec]:
-        chosen = (n for n in specs if self._selection.compiles(n.model, n.call.component))
+        chosen = (n for n in specs if self._engine_settings.compiles(n.model, n.call.component))
         return list({spec.digest: spec for spec in chosen}.values())
 
     def to_compile(self, request_shape: RequestShape, with_encoder: bool) -> list[EngineSpec]:
@@ -115,7 +115,7 @@ class EnginePlanner:
 
     def _cannot_merge(self, spec: EngineSpec) -> bool:
         """Whether the server offers LoRAs that would need the plans for factors."""
-        settings, placed = self._selection.settings, spec.placed
+        settings, placed = self._engine_settings.settings, spec.placed
         is_packed = bool(placed.weights and spec.packings.keys() - placed.weights.unrounded.keys())
         # Merged copies get half of the room that is left.
         has_no_room = placed.size > (placed.budget - placed.size) // 2
@@ -135,11 +135,13 @@ class EnginePlanner:
                 "runs in eager PyTorch: use the backend inductor"
             )
             log.warning("model %s: %s", name, self._eager_reasons[name])
-        wanted = [c for c in family.components if c.blocks and self._selection.compiles(model, c)]
+        wanted = [
+            c for c in family.components if c.blocks and self._engine_settings.compiles(model, c)
+        ]
         for backend in (each for each in able if each.capabilities.frees_sizes):
             for component in (each for each in wanted if model.held[each.part].weights):
                 call = Call(component, model.held[component.part], Shape(0, 0, 1, None, 0), model)
-                recipes = (self._selection.recipe(call, backend, n) for n in (False, True))
+                recipes = (self._engine_settings.recipe(call, backend, n) for n in (False, True))
                 for precision in {each.precision for each in recipes}:
                     key = name, component.name, backend.name, precision
                     self._blocks[key] = _blocks_of(model, component, precision)
@@ -158,7 +160,7 @@ class EnginePlanner:
             own = {"backend": runtime, "precision": precision}
             return replace(spec, plan_key={**spec.plan_key, **own}, eager_reason=eager_reason)
         backends = self._backends.get(call.model.name)
-        if backends and self._selection.compiles(call.model, call.component):
+        if backends and self._engine_settings.compiles(call.model, call.component):
             usual = self._among(backends, call, profile, shape_range, False)
             if isinstance(usual, str):
                 eager_reason = usual
@@ -168,7 +170,7 @@ class EnginePlanner:
                 narrow = self._among(backends, call, profile, shape_range, True)
                 is_other = not isinstance(narrow, str) and narrow.recipe != usual.recipe
                 return replace(usual, narrow=cast(EngineSpec, narrow) if is_other else None)
-        spec = spec_for(call, self._selection.recipe(call), self._environments[EAGER])
+        spec = spec_for(call, self._engine_settings.recipe(call), self._environments[EAGER])
         return replace(spec, eager_reason=eager_reason)
 
     def _among(
@@ -208,7 +210,7 @@ class EnginePlanner:
         shape_range: ShapeRange | None,
         narrow: bool,
     ) -> EngineSpec:
-        asked = self._selection.recipe(call, backend, narrow)
+        asked = self._engine_settings.recipe(call, backend, narrow)
         keyed = functools.partial(self._keyed, backend, call)
         free = replace(asked, for_profile=True)
         key = call.model.name, call.component.name, backend.name, asked.precision

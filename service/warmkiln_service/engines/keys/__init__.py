@@ -1,0 +1,1 @@
+"""What names a plan and an engine."""
