@@ -9,6 +9,7 @@ from warmkiln import CacheClient
 from warmkiln.cli import output
 from warmkiln.errors import DataLossError, InvalidArgumentError, NotFoundError, quoted
 from warmkiln.manifests import is_digest
+from warmkiln.progress import progress_bar
 from warmkiln_cache.commands.connection import connect, parser_for
 
 
@@ -37,7 +38,7 @@ def verify(argv: Sequence[str]) -> None:
     parser.add_json()
     given = parser.parse_args(argv)
     damage, total = [], 0
-    with connect(given) as cache, output.progress_bar() as bar:
+    with connect(given) as cache, progress_bar() as bar:
         task = bar.add_task("verifying", total=None)
         for event in cache.verify(dry_run=given.dry_run):
             total = event.total

@@ -10,6 +10,7 @@ from warmkiln.cache_client import Hit
 from warmkiln.cli import output
 from warmkiln.cli.arguments import Parser, check_writable
 from warmkiln.errors import AbortedError, InvalidArgumentError, UntrustedEntryError
+from warmkiln.progress import progress_bar
 from warmkiln.signatures import fingerprint
 from warmkiln_cache.commands.connection import connect, connection_settings, parser_for
 from warmkiln_hosting.credentials import private_pem, public_pem
@@ -45,7 +46,7 @@ def sign(argv: Sequence[str]) -> None:
     if not chosen.signing_key or not chosen.trusted_keys:
         parser.error("give the new key as --signing-key, and the old as --trusted-keys")
     signed = left = 0
-    with connect(given) as cache, output.progress_bar() as bar:
+    with connect(given) as cache, progress_bar() as bar:
         for entry in bar.track(list(cache.entries()), description="signing"):
             try:
                 if isinstance(found := cache.lookup(entry.manifest.key.fields, peek=True), Hit):

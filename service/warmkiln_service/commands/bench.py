@@ -9,6 +9,7 @@ from pathlib import Path
 
 from warmkiln.cli import arguments, output
 from warmkiln.errors import FailedPreconditionError, InvalidArgumentError, quoted
+from warmkiln.progress import progress_bar
 from warmkiln_hosting import settings
 from warmkiln_hosting.allocator import ask_for_huge_pages
 from warmkiln_service.config.settings import DEVICES, Settings
@@ -58,7 +59,7 @@ def main(argv: Sequence[str]) -> None:
     from warmkiln_service.bench import report
     from warmkiln_service.bench.run import Benchmark
 
-    with output.progress_bar() as bar:
+    with progress_bar() as bar:
         task = bar.add_task("", completed=-1)
 
         def announce(text: str, total: int) -> None:

@@ -11,6 +11,7 @@ from PIL import Image
 from warmkiln import Client
 from warmkiln.cli import output
 from warmkiln.cli.arguments import Parser
+from warmkiln.progress import progress_bar
 from warmkiln.v1.inference_pb2 import CompileResponse
 from warmkiln_service.system.processes import ServerProcess, unwind_on_sigterm
 
@@ -82,7 +83,7 @@ def _unavailable_reason(kiln: Client) -> str:
 
 
 def _await_engines(kiln: Client) -> None:
-    with output.progress_bar() as bar:
+    with progress_bar() as bar:
         task = bar.add_task("", total=None)
 
         def show(event: CompileResponse) -> None:

@@ -1,12 +1,13 @@
 """`warmkiln fetch`"""
 
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from warmkiln.cli.arguments import Parser
 from warmkiln.errors import FailedPreconditionError, WarmkilnError
 from warmkiln_hosting.logs import start_logging
+from warmkiln_service.config.models import ModelSettings
 from warmkiln_service.config.settings import add_flags, read_settings
 from warmkiln_service.system.quiet import quiet_libraries
 
@@ -27,44 +28,44 @@ def main(argv: Sequence[str]) -> None:
     quiet_libraries()
 
     import torch
-    from diffusers import AutoencoderKL, ControlNetModel
 
-    from warmkiln_service.models.add_ons.ip_adapter import IpAdapter
     from warmkiln_service.models.parts import pin_weights
     from warmkiln_service.models.sources.weight_store import open_weight_store
-    from warmkiln_service.pipeline.loading.add_ons import AddOnLoader
+    from warmkiln_service.pipeline.loading.add_on_kinds import ADD_ON_KINDS, VAE
+    from warmkiln_service.pipeline.loading.add_ons import AddOnLoader, Found
+    from warmkiln_service.pipeline.loading.loader import Loader
     from warmkiln_service.serving.catalog.checkpoints import with_checkpoints
-    from warmkiln_service.serving.catalog.repository import loader_for
 
     settings = with_checkpoints(settings, everything=True)
-    models = {name: settings.of_model(name) for name in settings.models}
-    own_vaes = (each.vae for each in models.values() if each.vae not in ("", *settings.vaes))
-    add_ons = dict.fromkeys([*settings.vaes.values(), *own_vaes], AutoencoderKL)
-    add_ons |= dict.fromkeys(settings.controlnets.values(), ControlNetModel)
-    wanted: list[tuple[str, Any]] = [(each.source, each) for each in models.values()]
-    wanted += [*add_ons.items(), *((each, IpAdapter) for each in settings.ip_adapters.values())]
+    models = [settings.of_model(name) for name in settings.models]
+    add_ons = [(kind, each) for kind in ADD_ON_KINDS for each in kind.sources(settings).values()]
+    add_ons += [(VAE, each.vae) for each in models if each.vae not in ("", *settings.vaes)]
     failures = []
     with open_weight_store(settings.data_dir) as weight_store:
-        loader = loader_for(settings, weight_store, torch.device("cpu"))
+        loader = Loader.of(settings, weight_store, torch.device("cpu"))
         others = AddOnLoader(loader, settings.image_encoders)
-        for label, what in wanted:
+
+        def parts_of(model: ModelSettings) -> Sequence[Found]:
+            layout = loader.layout(model)
+            layout.check_variant(model.variant)
+            return list(loader.sources(layout).values())
+
+        def fetch(label: str, find: Callable[[], Sequence[Found]]) -> None:
             try:
-                if what is IpAdapter:
-                    parts = list(others.find_ip_adapter(label))
-                elif isinstance(what, type):
-                    parts = [others.find(label, what)]
-                else:
-                    layout = loader.layout(what)
-                    layout.check_variant(what.variant)
-                    parts = list(loader.sources(layout).values())
-                for kind, origin in parts:
+                for kind, origin in find():
                     source = loader.source_of(origin)
-                    source.fetched(with_weights=(is_module := issubclass(kind, torch.nn.Module)))
+                    is_module = issubclass(kind, torch.nn.Module)
+                    source.fetched(with_weights=is_module)
                     if is_module:
                         pin_weights(source, weight_store)
             except (WarmkilnError, OSError) as error:
                 failures.append(f"{label}: {error}")
             else:
                 print(f"{label} is ready")
+
+        for model in models:
+            fetch(model.source, partial(parts_of, model))
+        for kind, source in dict.fromkeys(add_ons):
+            fetch(source, partial(kind.find, others, source))
     if failures:
         raise FailedPreconditionError("; ".join(failures))

@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 from warmkiln.cli import output
 from warmkiln.cli.arguments import Parser
-from warmkiln.cli.output import size_text
+from warmkiln.sizes import size_text
 from warmkiln_service.config.settings import add_flags, read_settings
 from warmkiln_service.system.quiet import quiet_libraries
 

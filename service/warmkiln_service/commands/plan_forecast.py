@@ -38,7 +38,6 @@ from warmkiln_service.pipeline.loading.layout import Origin
 from warmkiln_service.pipeline.loading.loader import Loader
 from warmkiln_service.pipeline.precisions import PrecisionRule
 from warmkiln_service.serving.catalog.checkpoints import default_model, with_checkpoints
-from warmkiln_service.serving.catalog.repository import loader_for
 
 _LIFETIMES = {
     "kept": "through a request",
@@ -62,7 +61,7 @@ class Row:
 def forecast(settings: Settings) -> tuple[MemoryLimits, list[Row], list[FileRow], list[str]]:
     rows, warnings = list[Row](), list[str]()
     with open_weight_store(settings.data_dir) as weight_store:
-        loader = loader_for(settings, weight_store, CPU)
+        loader = Loader.of(settings, weight_store, CPU)
         surveyed = survey(settings, loader)
         default = default_model(settings)
         is_passed_over = any(each.model == default and each.problem for each in surveyed)

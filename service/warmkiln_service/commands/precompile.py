@@ -26,6 +26,7 @@ from warmkiln_service.commands.serve import prepare_process
 from warmkiln_service.config.access import AccessSettings
 from warmkiln_service.config.settings import Settings, add_flags, read_settings
 from warmkiln_service.config.warmup import Warmup
+from warmkiln_service.pipeline.shape import Profile, Shape
 
 if TYPE_CHECKING:
     from warmkiln_service.commands.precompile_gate import Finding
@@ -101,7 +102,7 @@ async def _run(
     demand: Sequence[Demand],
     warnings: list[str],
 ) -> list["Finding"]:
-    from warmkiln_service.commands.precompile_gate import PrecompileGate, most_used, specs_in
+    from warmkiln_service.commands.precompile_gate import PrecompileGate, most_used, requirements_in
     from warmkiln_service.engines.entries import EngineEntry
     from warmkiln_service.serving.catalog.checkpoints import with_checkpoints
     from warmkiln_service.serving.replica import open_replica
@@ -118,7 +119,7 @@ async def _run(
         snapshot = replica.snapshots.current
         used = await most_used(replica, demand, given.from_traffic, warnings)
         entries = _entries(settings, given, bool(used))
-        specs = await asyncio.to_thread(specs_in, snapshot, entries, used)
+        requirements = await asyncio.to_thread(requirements_in, snapshot, entries, used)
         gate = PrecompileGate(replica.engines, settings, cache, given.pin, warnings)
         if not given.check:
             with output.engine_states(sys.stderr) as states:
@@ -127,8 +128,8 @@ async def _run(
                     if isinstance(event, EngineEntry):
                         states(event.spec.digest, f"{event.spec}: {event.state.name.lower()}")
 
-                await gate.build(specs, show)
-        return [await gate.find(spec) for spec in specs]
+                await gate.build(requirements, show)
+        return [await gate.find(each) for each in requirements]
 
 
 def _described(finding: "Finding") -> dict[str, object]:
@@ -136,8 +137,8 @@ def _described(finding: "Finding") -> dict[str, object]:
     return {
         "model": spec.model.name,
         "component": spec.call.component.name,
-        "shape": asdict(spec.call.shape),
-        "profile": asdict(spec.profile) if spec.profile else None,
+        "shape": _shape(spec.call.shape),
+        "profile": _profile(spec.profile),
         "backend": spec.backend,
         "precision": spec.key["precision"],
         "key": spec.digest if spec.has_engine else None,
@@ -146,6 +147,14 @@ def _described(finding: "Finding") -> dict[str, object]:
         "mismatch": list(finding.mismatch),
         "pinned": finding.pinned,
     }
+
+
+def _shape(shape: Shape) -> dict[str, object]:
+    return {name: each for name, each in asdict(shape).items() if name != "frames" or each}
+
+
+def _profile(profile: Profile | None) -> dict[str, object] | None:
+    return {name: _shape(each) for name, each in vars(profile).items()} if profile else None
 
 
 def _complaint(lacking: Sequence["Finding"], only_checked: bool) -> str:

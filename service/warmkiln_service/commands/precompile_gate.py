@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Literal
@@ -22,9 +22,10 @@ from warmkiln_service.config.warmup import Warmup
 from warmkiln_service.engines.entries import EngineOutcome, EngineState, EngineUse, Notice
 from warmkiln_service.engines.keys.spec import EngineSpec, plan_key_of
 from warmkiln_service.engines.manager import EngineManager
+from warmkiln_service.engines.planning.requirements import Requirement
 from warmkiln_service.rpc.requests.checks import inside
 from warmkiln_service.rpc.warmup.traffic import Traffic
-from warmkiln_service.rpc.warmup.warmer import specs_of
+from warmkiln_service.rpc.warmup.warmer import requirements_of
 from warmkiln_service.serving.catalog.snapshot import ServingSnapshot
 from warmkiln_service.serving.events import Event, Report
 from warmkiln_service.serving.replica import Replica
@@ -52,14 +53,18 @@ class Finding:
 
 async def most_used(
     replica: Replica, demand: Sequence[Demand], count: int, warnings: list[str]
-) -> list[EngineSpec]:
+) -> list[Requirement]:
     """The engines of the `count` most frequent kinds that these settings serve."""
-    specs, taken, refused = list[EngineSpec](), 0, 0
+    requirements: list[Requirement] = []
+    taken = refused = 0
     for each in demand:
         if taken == count:
             break
-        found = await Traffic(replica).specs_for(each.kind)
-        specs, taken, refused = specs + found, taken + bool(found), refused + (not found)
+        if found := await Traffic(replica).requirements_for(each.kind):
+            requirements += found
+            taken += 1
+        else:
+            refused += 1
     if refused:
         warnings.append(
             f"{refused} kinds of request were left out, because these settings refuse them: "
@@ -67,29 +72,30 @@ async def most_used(
         )
     if count and not taken:
         warnings.append("--from-traffic added nothing: no request for these models is on record")
-    return specs
+    return requirements
 
 
-def specs_in(
-    snapshot: ServingSnapshot, entries: Sequence[tuple[str, Warmup]], others: Sequence[EngineSpec]
-) -> list[EngineSpec]:
+def requirements_in(
+    snapshot: ServingSnapshot, entries: Sequence[tuple[str, Warmup]], others: Sequence[Requirement]
+) -> list[Requirement]:
     """Each entry comes with where it was given. All are read before the first build."""
     if problems := snapshot.repository.problems(snapshot.settings.loras):
         raise FailedPreconditionError("; ".join(problems))
-    listed, specs = list[EngineSpec](), dict[str, EngineSpec]()
+    listed: list[Requirement] = []
     for origin, entry in entries:
         with inside(origin):
-            listed += specs_of(snapshot, entry.request(), lambda size: nullcontext())
-    for spec in (*listed, *others):
+            listed += requirements_of(snapshot, entry.request(), lambda size: nullcontext())
+    kept: dict[Hashable, Requirement] = {}
+    for each in (*listed, *others):
         # Models that share a part share its engine, but not always their reasons for none.
-        specs.setdefault(spec.digest if spec.has_engine else str(spec), spec)
-    if not any(spec.has_engine for spec in specs.values()):
-        reason = next((each.eager_reason for each in specs.values() if each.eager_reason), "")
+        kept.setdefault(each.identity if each.has_engine else str(each.usual), each)
+    if not any(each.has_engine for each in kept.values()):
+        reasons = (each.usual.eager_reason for each in kept.values())
+        reason = next(filter(None, reasons), "no component is selected")
         raise FailedPreconditionError(
-            f"no engine would be used, as {reason or 'no component is selected'}: "
-            "change the settings, or leave this step out"
+            f"no engine would be used, as {reason}: change the settings, or leave this step out"
         )
-    return list(specs.values())
+    return list(kept.values())
 
 
 class PrecompileGate:
@@ -104,66 +110,60 @@ class PrecompileGate:
         self._warnings = warnings
         self._engines, self._settings = engines, settings
         self._cache, self._pins = cache, pins
-        self._made: dict[str, Standing] = {}
-        self._failures: dict[str, str] = {}
+        self._made: dict[Hashable, Standing] = {}
+        self._failures: dict[Requirement, str] = {}
 
-    async def build(self, specs: Sequence[EngineSpec], report: Report) -> None:
+    async def build(self, requirements: Sequence[Requirement], report: Report) -> None:
         """A failure does not stop the rest, unless it is the cache's."""
 
         def hear(event: Event) -> None:
             self._keep_warning(event)
             if isinstance(event, EngineUse) and event.outcome in _STANDINGS:
-                self._made[event.spec.digest] = _STANDINGS[event.outcome]
+                self._made[event.spec.identity] = _STANDINGS[event.outcome]
             report(event)
 
         # Few at a time, so that a long list stays under max_pending_builds.
         slots = asyncio.Semaphore(min(self._settings.max_builds, self._settings.max_pending_builds))
 
-        async def build_one(spec: EngineSpec) -> None:
+        async def build_one(requirement: Requirement) -> None:
             async with slots:
                 try:
-                    await self._engines.compile([spec], hear)
+                    await self._engines.compile([requirement], hear)
                 except WarmkilnError as error:
-                    self._failures[spec.digest] = str(error)
-                await self._await_publishing(spec)
-                await self.find(spec)  # pins it, before later ones can evict it
+                    self._failures[requirement] = str(error)
+                await self._await_publishing(requirement)
+                await self.find(requirement)  # pins it, before later ones can evict it
 
-        tasks = [asyncio.create_task(build_one(spec)) for spec in specs if spec.has_engine]
+        tasks = [asyncio.create_task(build_one(each)) for each in requirements if each.has_engine]
         try:
             await asyncio.gather(*tasks)
         finally:
             for task in tasks:
                 task.cancel()
 
-    async def find(self, asked: EngineSpec) -> Finding:
+    async def find(self, requirement: Requirement) -> Finding:
         """Raises if the cache does not answer."""
-        if not asked.has_engine:
-            return Finding(asked, "eager", asked.eager_reason)
-        if failure := self._failures.get(asked.digest):
-            return Finding(asked, "failed", failure)
-        spec, keys = asked, list[Key]()
-        for choice in ("precision", "backend"):
-            candidates = spec.precisions if choice == "precision" else spec.candidates
-            if candidates[1:]:
-                keys.append(self._engines.comparison_key(candidates))
-                verdict = await self._look_up(keys[-1])
-                winner = await self._engines.fastest(candidates, self._keep_warning)
-                if not (winner and isinstance(verdict, Hit)):
-                    reason = f"the cache does not say which {choice} is fastest"
-                    return Finding(asked, "missing", reason)
-                spec = winner
+        if not requirement.has_engine:
+            return Finding(requirement.usual, "eager", requirement.usual.eager_reason)
+        expected = await self._engines.expectation(requirement, self._keep_warning)
+        spec = expected.spec
+        if failure := self._failures.get(requirement):
+            return Finding(spec, "failed", failure)
+        untimed = [expected.untimed] if expected.untimed else []
+        for compared, key in expected.timings.items():
+            if not isinstance(await self._look_up(key), Hit):
+                untimed.append(compared)
+        if untimed:
+            return Finding(spec, "missing", f"the cache does not say which {untimed[0]} is fastest")
         # A machine that can build and not run, as for a GPU that it lacks, can only give a plan.
         unavailable = spec.eager_reason
         found = await self._look_up(spec.plan_key if unavailable else spec.key)
-        # Such a plan is checked once for all sizes, and a replica that only reads lists no new one.
-        if spec.sizes and not unavailable and not isinstance(found, Hit):
-            found = await self._look_up(spec.checked_key)
         if not isinstance(found, Hit):
             return await self._missing(spec, found)
-        state = "unchecked" if unavailable else self._made.get(spec.digest, "cached")
+        state = "unchecked" if unavailable else self._made.get(spec.identity, "cached")
         finding = Finding(spec, state, unavailable)
         if self._pins:
-            keys = [spec.key, *[spec.checked_key] * bool(spec.sizes), spec.plan_key, *keys]
+            keys = [spec.key, spec.plan_key, *expected.timings.values()]
             finding.pinned = await asyncio.to_thread(lambda: list(self._pin(keys)))
         return finding
 
@@ -203,10 +203,10 @@ class PrecompileGate:
                 self._cache.pin(digest)
                 yield digest
 
-    async def _await_publishing(self, spec: EngineSpec) -> None:
+    async def _await_publishing(self, requirement: Requirement) -> None:
         """A cache that only restarts should not cost a build."""
         deadline = time.monotonic() + self._settings.build_lease_seconds
         while time.monotonic() < deadline:
-            if all(self._engines.entry(each).published for each in spec.choices):
+            if all(self._engines.entry(each).published for each in requirement.specs):
                 return
             await asyncio.sleep(_POLL_SECONDS)

@@ -4,9 +4,9 @@ import os
 from collections.abc import Sequence
 from contextlib import closing
 
-from warmkiln.cli import output
 from warmkiln.cli.arguments import Parser
 from warmkiln.errors import InvalidArgumentError
+from warmkiln.sizes import size_text
 from warmkiln_hosting import settings
 from warmkiln_hosting.files import FORMAT_FILE
 from warmkiln_service.config.settings import Settings
@@ -33,9 +33,9 @@ def main(argv: Sequence[str]) -> None:
         for each in unused:
             if not given.dry_run:
                 each.remove()
-            print(f"{each.path.relative_to(data_dir)}: {output.size_text(each.size)}")
+            print(f"{each.path.relative_to(data_dir)}: {size_text(each.size)}")
     if not given.dry_run:
         with closing(Scratch(data_dir)):  # it clears up after killed servers
             pass
-    total = output.size_text(sum(each.size for each in unused))
+    total = size_text(sum(each.size for each in unused))
     print(f"{total} {'would be' if given.dry_run else 'was'} freed")

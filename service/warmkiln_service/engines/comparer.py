@@ -5,8 +5,8 @@ They differ in their backend, for `fastest`, or in their precision, for `auto` o
 
 import asyncio
 import logging
-from collections.abc import Sequence
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import torch
 from cachetools import LRUCache
@@ -36,7 +36,6 @@ from warmkiln_service.scheduling.run_ahead import Marker
 
 log = logging.getLogger(__name__)
 
-Candidates = Sequence[EngineSpec]  # the same work on each backend, or at each precision
 _REMEMBERED, _ROUNDS = 4096, 3
 _SHOWN_FIELDS = "component", "variant", "width", "height", "batch", "schema_version"
 _PRECISION = "precision"
@@ -44,8 +43,32 @@ _WORTH_ROUNDING = 1.15  # how many times as fast bf16 must be
 # A precision is chosen once for a component, and holds for all its shapes and variants.
 _OF_ONE_PLAN = (
     *("precision", "inputs", "rewrites", "rewrite_code"),
-    *("free_sizes", "loras", "weights_hash"),
+    *("free_sizes", "loras", "weights_hash", "frames"),
 )
+
+
+@dataclass(frozen=True)
+class Contest:
+    """Engines that do the same work."""
+
+    field: str  # the one of their keys by which they are told apart
+    specs: tuple[EngineSpec, ...]
+
+    @property
+    def by_name(self) -> dict[str, EngineSpec]:
+        return {each.key[self.field]: each for each in self.specs}
+
+    @cached_property
+    def record(self) -> EngineSpec:
+        """The cache holds their timings as if those were this one's plan."""
+        first = self.specs[0]
+        if self.field == _PRECISION:
+            key = {name: each for name, each in first.plan_key.items() if name not in _OF_ONE_PLAN}
+            key |= {**ANY_SHAPE, "backend": _PRECISION, "candidates": first.backend}
+        else:
+            key = {name: first.sized_key[name] for name in _SHOWN_FIELDS} | {"backend": FASTEST}
+            key["candidates"] = key_digest({each.backend: each.plan_digest for each in self.specs})
+        return EngineSpec(first.call, first.recipe, key)
 
 
 class EngineComparer:
@@ -69,21 +92,20 @@ class EngineComparer:
         self._running: dict[str, asyncio.Task[EngineUse]] = {}
         self._lock = asyncio.Lock()  # one comparison's builds would slow another's timings
 
-    async def winner(self, candidates: Candidates) -> EngineSpec | None:
-        if len(candidates) == 1:
-            return candidates[0]
-        tuning, named = tuning_spec(candidates), _named(candidates)
-        if tuning.plan_digest not in self._verdicts:
-            found = await self._cache.lookup(tuning.plan_key, follow_up=True)
+    async def winner(self, contest: Contest) -> EngineSpec | None:
+        """None if the fleet has not timed them yet."""
+        record, named = contest.record, contest.by_name
+        if record.plan_digest not in self._verdicts:
+            found = await self._cache.lookup(record.plan_key, follow_up=True)
             if not isinstance(found, Hit):
                 return None
             seconds = {name: number_in(found.manifest, name) for name in named}
             timed = {name: each for name, each in seconds.items() if each > 0}  # the rest are NaN
             if not timed:
                 return None
-            self._verdicts[tuning.plan_digest] = _verdict(timed)
-        verdict = self._verdicts[tuning.plan_digest]
-        self._won[named[verdict.chosen].plan_digest, _field(candidates)] = verdict
+            self._verdicts[record.plan_digest] = _verdict(timed)
+        verdict = self._verdicts[record.plan_digest]
+        self._won[named[verdict.chosen].plan_digest, contest.field] = verdict
         return named[verdict.chosen]
 
     def verdicts_for(self, winner: EngineSpec) -> dict[str, Choice]:
@@ -93,25 +115,19 @@ class EngineComparer:
         }
         return {name: each for name, each in found.items() if each}
 
-    def leader(self, candidates: Candidates) -> EngineSpec:
-        """The one to serve from until there is a winner: it is ready, or will be first."""
-        ready = (each for each in candidates if self._registry.use(each))
-        hopeful = (each for each in candidates if self._resolver.can_build(each))
-        return next(ready, None) or next(hopeful, candidates[0])
-
-    def tune(self, candidates: Candidates, on_a_miss: bool = False) -> asyncio.Future[EngineUse]:
+    def time(self, contest: Contest, on_a_miss: bool = False) -> asyncio.Future[EngineUse]:
         """Start or join the comparison, which goes on if the result is cancelled."""
-        digest = tuning_spec(candidates).plan_digest
+        digest = contest.record.plan_digest
 
         def ended(task: asyncio.Task[EngineUse]) -> None:
             del self._running[digest]
             if not task.cancelled() and (error := task.exception()):
-                chosen = _field(candidates), candidates[0], headline(error)
-                log.warning("no %s was chosen for %s: %s", *chosen)
+                subject = contest.specs[0]
+                log.warning("no %s was chosen for %s: %s", contest.field, subject, headline(error))
 
         async def run() -> EngineUse:
             with collect_warnings():  # it may outlive the call that started it
-                return await self._tune(candidates, on_a_miss)
+                return await self._run(contest, on_a_miss)
 
         if digest not in self._running:
             self._queue.check_room(len(self._running))
@@ -125,35 +141,35 @@ class EngineComparer:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _tune(self, candidates: Candidates, on_a_miss: bool) -> EngineUse:
-        tuning, unwanted = tuning_spec(candidates), ""
+    async def _run(self, contest: Contest, on_a_miss: bool) -> EngineUse:
+        record, unwanted = contest.record, ""
         made: dict[str, EngineUse] = {}
-        while not (winner := await self.winner(candidates)):
+        while not (winner := await self.winner(contest)):
             if not self._leases.builds:
-                unwanted = (await self._leases.await_another(tuning, unwanted)).digest
+                unwanted = (await self._leases.await_another(record, unwanted)).digest
                 continue
             async with self._lock:
                 grant = await self._leases.acquire(
-                    tuning, unwanted, lambda: not on_a_miss, lambda: None
+                    record, unwanted, lambda: not on_a_miss, lambda: None
                 )
                 if isinstance(grant, Published):
                     unwanted = grant.digest  # if we come round again, it was of no use
                     continue
                 async with self._leases.holding(grant):
-                    made = await self._build_all(candidates, on_a_miss)
-                    verdict = self._verdicts[tuning.plan_digest] = await self._compare(made)
+                    made = await self._build_all(contest, on_a_miss)
+                    verdict = self._verdicts[record.plan_digest] = await self._compare(made)
                     figures = {name: f"{each:.6g}" for name, each in verdict.seconds.items()}
-                    await self._cache.publish_facts(tuning.plan_key, figures, grant)
-        use = made.get(winner.key[_field(candidates)]) or await self._engine(winner, on_a_miss)
-        for each in candidates:
+                    await self._cache.publish_facts(record.plan_key, figures, grant)
+        use = made.get(winner.key[contest.field]) or await self._engine(winner, on_a_miss)
+        for each in contest.specs:
             if each is not winner:
                 self._registry.unload(each)
         return use
 
-    async def _build_all(self, candidates: Candidates, on_a_miss: bool) -> dict[str, EngineUse]:
+    async def _build_all(self, contest: Contest, on_a_miss: bool) -> dict[str, EngineUse]:
         """One by one, so that all but the first to need the ONNX graph find it in the cache."""
         made, failures = {}, []
-        for name, each in _named(candidates).items():
+        for name, each in contest.by_name.items():
             try:
                 made[name] = await self._engine(each, on_a_miss)
             except BuildFailedError as error:
@@ -165,8 +181,8 @@ class EngineComparer:
     async def _engine(self, spec: EngineSpec, on_a_miss: bool) -> EngineUse:
         found = await self._resolver.find(spec)
         if isinstance(found, EngineMiss):
-            return await self._resolver.start_build(found, on_a_miss)
-        return found
+            found = await self._resolver.start_build(found, on_a_miss)
+        return replace(found, spec=spec)  # a loaded one may have been asked for at another size
 
     async def _compare(self, made: dict[str, EngineUse]) -> Choice:
         """Each call takes its turn on the device, so requests go on meanwhile."""
@@ -177,38 +193,18 @@ class EngineComparer:
         seconds: dict[str, list[float]] = {name: [] for name in made}
         for _ in range(1 + _ROUNDS):
             for name, use in made.items():
-                seconds[name].append(await self._time(use, inputs[name]))
+                seconds[name].append(await self._time_a_call(use, inputs[name]))
         verdict = _verdict({name: min(times[1:]) for name, times in seconds.items()})
         log.info("%s is fastest for %s: %s", verdict.chosen, spec, verdict.seconds)
         return verdict
 
-    async def _time(self, use: EngineUse, inputs: dict[str, torch.Tensor]) -> float:
+    async def _time_a_call(self, use: EngineUse, inputs: dict[str, torch.Tensor]) -> float:
         assert use.engine, "every candidate can run here"
         reservation = Reservation({use.engine: "kept"}, "check", use.spec.working_bytes)
         async with reserving(self._residency, reservation):
             run = await asyncio.to_thread(use.engine.value)
             timing = partial(_seconds, use.spec, run, inputs)
             return await asyncio.wrap_future(self._device_thread.submit(timing))
-
-
-def tuning_spec(candidates: Candidates) -> EngineSpec:
-    first = candidates[0]
-    if _field(candidates) == _PRECISION:
-        key = {name: each for name, each in first.plan_key.items() if name not in _OF_ONE_PLAN}
-        key |= {**ANY_SHAPE, "backend": _PRECISION, "candidates": first.backend}
-    else:
-        key = {name: first.key[name] for name in _SHOWN_FIELDS} | {"backend": FASTEST}
-        key["candidates"] = key_digest({each.backend: each.plan_digest for each in candidates})
-    return EngineSpec(first.call, first.recipe, key)
-
-
-def _field(candidates: Candidates) -> str:
-    """The one of their keys by which they are told apart."""
-    return _PRECISION if candidates[0].narrow is candidates[-1] else "backend"
-
-
-def _named(candidates: Candidates) -> dict[str, EngineSpec]:
-    return {each.key[_field(candidates)]: each for each in candidates}
 
 
 def _verdict(seconds: dict[str, float]) -> Choice:

@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from warmkiln.errors import BuildFailedError
-from warmkiln_service.backends.base import Runner
+from warmkiln.manifests import Key
 from warmkiln_service.backends.choices import Choices
 from warmkiln_service.engines.keys.spec import EngineSpec
+from warmkiln_service.memory.bound_engine import BoundEngine
 from warmkiln_service.memory.residency import Allocation
 from warmkiln_service.models.quantized.packed_layers import FP8_SCALES
 from warmkiln_service.system import scratch
@@ -60,9 +61,10 @@ class Plan:
 @dataclass(frozen=True)
 class Engine:
     plan: Plan
-    bound: Allocation[Runner]
+    bound: Allocation[BoundEngine]
     relative_error: float
     bind_seconds: float
+    first_sizes: Key  # if it serves any size: the one for which it was built or checked
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ class EngineUse:
 
     spec: EngineSpec
     outcome: EngineOutcome
-    engine: Allocation[Runner] | None = None
+    engine: Allocation[BoundEngine] | None = None
     mismatch: tuple[str, ...] = ()
     reason: str = ""  # why it is eager
     bind_seconds: float = 0

@@ -14,21 +14,18 @@ from warmkiln.manifests import Key
 from warmkiln.v1.cache_pb2 import Demand
 from warmkiln_service.backends.base import Backend
 from warmkiln_service.engines.cache.demand import DemandClient
-from warmkiln_service.engines.comparer import EngineComparer
 from warmkiln_service.engines.entries import EngineMiss, EngineUse
 from warmkiln_service.engines.keys.code_digests import PlanCode
 from warmkiln_service.engines.keys.spec import ANY_SHAPE, EngineSpec, environment_fields
-from warmkiln_service.engines.registry import EngineRegistry
-from warmkiln_service.engines.resolver import EngineResolver
+from warmkiln_service.engines.planning.requirements import Requirement
+from warmkiln_service.engines.search import EngineSearch, EngineSources
 from warmkiln_service.engines.warnings import collect_warnings
 from warmkiln_service.memory.residency import Reservation, Residency
 
 
 @dataclass(frozen=True)
 class Prefetcher:
-    _registry: EngineRegistry
-    _resolver: EngineResolver
-    _comparer: EngineComparer
+    _sources: EngineSources
     demand: DemandClient
     _residency: Residency
     _backends: Mapping[str, Backend[Any]]
@@ -49,35 +46,39 @@ class Prefetcher:
                 return True
         return False
 
-    async def load_cached(self, specs: Sequence[EngineSpec]) -> bool:
+    async def load_cached(self, requirements: Sequence[Requirement]) -> bool:
         """Whether any is loaded now. It builds nothing, and pushes nothing out of memory."""
         has_any = False
+        search = EngineSearch(self._sources, requirements)
         with collect_warnings():
-            for asked in (each for each in specs if each.has_engine and not each.eager_reason):
-                spec = await self._comparer.winner(asked.precisions) or asked
-                spec = await self._comparer.winner(spec.candidates) or spec
-                for each in filter(None, (spec, spec.exact)):
-                    if self._has_room_for(each):
-                        has_any |= isinstance(await self._resolver.find(each), EngineUse)
+            for requirement in (each for each in requirements if each.runs_on_an_engine):
+                prepared = await search.prepare(requirement)
+                for variant in filter(None, (prepared.variant, prepared.exact)):
+                    if self._has_room_for(search.spec(variant)):
+                        has_any |= isinstance(await search.find(variant), EngineUse)
         return has_any
 
-    async def build_wanted(self, specs: Sequence[EngineSpec], plans: Collection[bytes]) -> None:
+    async def build_wanted(
+        self, requirements: Sequence[Requirement], plans: Collection[bytes]
+    ) -> None:
         """As a miss here would, one at a time. Raises when the budget or the queue has no room.
 
         A plan that is not among `plans` is of no use to those who miss: they have other hardware,
         settings or code.
         """
+        resolver = self._sources.resolver
 
-        def is_wanted(spec: EngineSpec) -> bool:
-            is_listed = any(bytes.fromhex(each.plan_digest) in plans for each in spec.choices)
-            return is_listed and self._resolver.can_build(spec)
+        def is_wanted(requirement: Requirement) -> bool:
+            digests = (bytes.fromhex(each.plan_digest) for each in requirement.specs)
+            is_listed = any(each in plans for each in digests)
+            return is_listed and resolver.can_build(requirement.usual)
 
-        for asked in (each for each in specs if each.has_engine and is_wanted(each)):
+        for requirement in (each for each in requirements if each.has_engine and is_wanted(each)):
+            search = EngineSearch(self._sources, [requirement])
             with collect_warnings(), suppress(BuildFailedError):  # its entry shows it
-                spec = await self._fastest(asked.precisions)
-                found = await self._resolver.find(await self._fastest(spec.candidates))
+                found = await search.find(await search.settle(requirement, on_a_miss=True))
                 if isinstance(found, EngineMiss):
-                    await self._resolver.start_build(found, on_a_miss=True)
+                    await resolver.start_build(found, on_a_miss=True)
 
     def _fields_here(self, reported: Sequence[Key]) -> tuple[list[Key], list[Key]]:
         """Those of each backend, and of each architecture that the model is known to have."""
@@ -95,20 +96,19 @@ class Prefetcher:
         ]
         return environments, architectures or [{}]
 
-    async def _fastest(self, candidates: Sequence[EngineSpec]) -> EngineSpec:
-        if not await self._comparer.winner(candidates):
-            await self._comparer.tune(candidates, on_a_miss=True)
-        return await self._comparer.winner(candidates) or candidates[0]
-
     def _has_room_for(self, spec: EngineSpec) -> bool:
-        if self._registry.is_full_for(spec):
+        registry = self._sources.registry
+        if registry.entry(spec).engine:
+            return True
+        if registry.is_full:
             return False
-        placed, engines = spec.placed, (e for e in self._registry.entries() if e.engine)
-        weights = spec.call.part.hash, spec.recipe.precision, spec.backend
-        shares_weights = not self._backends[spec.backend].capabilities.copies_weights and any(
-            (e.spec.call.part.hash, e.spec.recipe.precision, e.spec.backend) == weights
-            for e in engines
-        )
+        placed = spec.placed
+        held = {_weights_of(each) for each in registry.loaded()}
+        shares_weights = not spec.copies_weights and _weights_of(spec) in held
         # Before its plan is here, eager PyTorch's weights stand for an engine's.
         coming = {} if shares_weights else {placed.eager: placed.placement.lifetime}
         return self._residency.has_room_for(Reservation({**coming}, "check", spec.working_bytes))
+
+
+def _weights_of(spec: EngineSpec) -> tuple[str, ...]:
+    return spec.call.part.hash, spec.recipe.precision, spec.backend

@@ -4,17 +4,16 @@ All of this runs on the event loop and never waits, so it needs no locks.
 """
 
 import errno
-import itertools
 import logging
 import time
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Container
 from dataclasses import replace
-from typing import Any
-from weakref import WeakValueDictionary
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from warmkiln.errors import BuildFailedError
-from warmkiln.manifests import nearest_mismatch
+from warmkiln.manifests import Key, nearest_mismatch
 from warmkiln.transport import MAX_RETRY_SECONDS
 from warmkiln_hosting.error_text import headline
 from warmkiln_service.config.settings import Settings
@@ -22,6 +21,7 @@ from warmkiln_service.engines.cache.leases import FleetFailureError
 from warmkiln_service.engines.entries import (
     Engine,
     EngineEntry,
+    EngineMiss,
     EngineOutcome,
     EngineState,
     EngineUse,
@@ -32,6 +32,8 @@ from warmkiln_service.memory.residency import NoRoomError
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T", bound=EngineUse | EngineMiss)
+_REMEMBERED_SIZES = 1024
 _SETTLED = EngineState.LOADED, EngineState.FAILED, EngineState.MISSING, EngineState.CACHED
 
 
@@ -41,6 +43,7 @@ class EngineRegistry:
         self._cache_is_shared = bool(settings.cache)
         self._entries: OrderedDict[str, EngineEntry] = OrderedDict()  # least recently used first
         self._plans: WeakValueDictionary[str, Plan] = WeakValueDictionary()
+        self._served_sizes: WeakKeyDictionary[Any, deque[Key]] = WeakKeyDictionary()
 
     def entries(self) -> list[EngineEntry]:
         """Any thread may call it."""
@@ -53,14 +56,27 @@ class EngineRegistry:
         """If an engine here has its plan, with any weights."""
         return self._plans.get(spec.plan_digest)
 
-    def at_another_size(self, spec: EngineSpec) -> Engine | None:
-        """A loaded engine that is this one, but for the sizes in its key."""
-        return next((each.engine for each in self._siblings(spec) if each.engine), None)
+    def loaded(self) -> list[EngineSpec]:
+        return [each.spec for each in self.entries() if each.engine]
 
-    def is_full_for(self, spec: EngineSpec) -> bool:
-        """Whether one more engine of its kind would push another out."""
-        loaded = (each.spec for each in self._entries.values() if each.engine)
-        return sum(bool(each.sizes) == bool(spec.sizes) for each in loaded) >= self._max_engines
+    @property
+    def is_full(self) -> bool:
+        """Whether one more engine would push another out."""
+        return len(self.loaded()) >= self._max_engines
+
+    def at_size_of(self, spec: EngineSpec, found: T) -> T:
+        """An engine that serves any size is REBOUND the first time that it meets each."""
+        if not spec.sizes:
+            return found
+        found = replace(found, spec=spec)
+        if isinstance(found, EngineMiss) or not found.plan:
+            return found
+        served = self._served_sizes.get(found.engine)
+        if served is None or spec.sizes in served:
+            return found
+        mismatch = tuple(nearest_mismatch(spec.sizes, reversed(served)))
+        served.append(spec.sizes)
+        return replace(found, outcome=EngineOutcome.REBOUND, mismatch=mismatch)
 
     def nearest_mismatch(self, spec: EngineSpec) -> tuple[str, ...]:
         loaded = (each.spec.key for each in reversed(self._entries.values()) if each.engine)
@@ -74,9 +90,8 @@ class EngineRegistry:
     def touch(self, spec: EngineSpec) -> EngineEntry:
         """Makes it the most recently used. Models that share an engine share the first's spec."""
         entry = self.entry(spec)
-        if spec.digest not in self._entries:  # a new size is no reason to try a failed plan again
-            failed = (replace(each, spec=spec) for each in self._siblings(spec) if each.failure)
-            entry = next(failed, entry)
+        if spec.sizes and entry.state is EngineState.MISSING:  # the size of whoever may build it
+            entry = replace(entry, spec=spec)
         self._entries[spec.digest] = entry
         self._entries.move_to_end(spec.digest)
         return entry
@@ -99,11 +114,18 @@ class EngineRegistry:
         self, spec: EngineSpec, engine: Engine, outcome: EngineOutcome, is_published: bool
     ) -> EngineUse:
         self._plans[spec.plan_digest] = engine.plan
+        self._served_sizes[engine.bound] = deque([engine.first_sizes], _REMEMBERED_SIZES)
         self._update(spec, engine=engine, published=is_published, failure="", retry_at=0)
         self.enter(spec, EngineState.LOADED)
         log.info("loaded the engine for %s", spec)
-        mismatch, seconds = self.entry(spec).mismatch, engine.bind_seconds
-        return EngineUse(spec, outcome, engine.bound, mismatch, "", seconds, plan=engine.plan)
+        return EngineUse(
+            spec,
+            outcome,
+            engine.bound,
+            mismatch=self.entry(spec).mismatch,
+            bind_seconds=engine.bind_seconds,
+            plan=engine.plan,
+        )
 
     def set_published(self, spec: EngineSpec) -> None:
         if spec.digest in self._entries:
@@ -111,15 +133,14 @@ class EngineRegistry:
 
     def fail(self, spec: EngineSpec, error: Exception) -> None:
         wait = error.retry_after if isinstance(error, FleetFailureError) else None
-        failure = {
-            "failure": _logged(spec, error),
-            "failures": self.entry(spec).failures + 1,
-            "retry_at": time.monotonic() + (self.retry_seconds(spec) if wait is None else wait),
-            "fleet_remembers": self._cache_is_shared and isinstance(error, FleetFailureError),
-        }
-        for each in (spec, *(other.spec for other in self._siblings(spec) if not other.engine)):
-            self._update(each, **failure)
-            self.enter(each, EngineState.FAILED)
+        self._update(
+            spec,
+            failure=_logged(spec, error),
+            failures=self.entry(spec).failures + 1,
+            retry_at=time.monotonic() + (self.retry_seconds(spec) if wait is None else wait),
+            fleet_remembers=self._cache_is_shared and isinstance(error, FleetFailureError),
+        )
+        self.enter(spec, EngineState.FAILED)
 
     def fleet_has_no_failure(self, spec: EngineSpec) -> None:
         """If it had one, an operator has cleared it, and the build may be tried at once."""
@@ -144,20 +165,12 @@ class EngineRegistry:
                 del self._entries[digest]
 
     def trim(self, busy: Container[str]) -> None:
-        """Each kind has its own limit, so that misses and cheap sizes push out no built engine."""
-        for kind in itertools.product(_SETTLED, (False, True)):
-            held = [
-                d
-                for d, each in self._entries.items()
-                if (each.state, bool(each.spec.sizes)) == kind
-            ]
+        """Each state has its own limit, so that misses push out no built engine."""
+        for state in _SETTLED:
+            held = [digest for digest, each in self._entries.items() if each.state is state]
             for digest in held[: -self._max_engines]:
                 if digest not in busy:
                     del self._entries[digest]
-
-    def _siblings(self, spec: EngineSpec) -> list[EngineEntry]:
-        entries = self._entries.values() if spec.sizes else ()
-        return [each for each in entries if each.spec.checked_digest == spec.checked_digest]
 
     def _update(self, spec: EngineSpec, **changes: Any) -> None:
         self._entries[spec.digest] = replace(self.entry(spec), **changes)

@@ -25,7 +25,6 @@ from warmkiln_service.engines.build.queue import Build, BuildQueue
 from warmkiln_service.engines.cache.client import EngineCache
 from warmkiln_service.engines.cache.leases import NobodyBuildsError, Published
 from warmkiln_service.engines.entries import (
-    Engine,
     EngineEntry,
     EngineMiss,
     EngineOutcome,
@@ -100,7 +99,7 @@ class EngineResolver:
     async def inspect(self, spec: EngineSpec) -> EngineEntry:
         """Where an engine stands. It loads nothing, and changes nothing."""
         if (entry := self._registry.entry(spec)).state is not EngineState.MISSING:
-            return entry
+            return replace(entry, spec=spec) if spec.sizes else entry
         found = await self._cache.lookup(spec.key, peek=True)
         has_plan = (
             isinstance(found, Hit)
@@ -149,7 +148,7 @@ class EngineResolver:
             return use
         if not registry.entry(spec).failed_recently:
             registry.enter(spec, EngineState.QUEUED)
-        # Another model or size of this replica's may be building the same plan.
+        # Another model of this replica's may be building the same plan.
         async with self._plan_locks.setdefault(spec.plan_digest, asyncio.Lock()):
             if registry.entry(spec).failed_recently:
                 raise BuildFailedError(registry.entry(spec).error)
@@ -183,8 +182,6 @@ class EngineResolver:
             # Reading the plan back shows that it is whole, and keeps a local copy.
             has_plan = await self._loader.download(spec.plan_key)
             return self._unchecked(spec, EngineOutcome.FETCHED) if has_plan else None
-        if engine := registry.at_another_size(spec):
-            return await self._resized(spec, replace(engine, bind_seconds=0))
         found = await self._cache.lookup(spec.key, follow_up=again)
         if isinstance(found, Miss):
             registry.set_mismatch(spec, found.mismatch or registry.entry(spec).mismatch)
@@ -193,15 +190,8 @@ class EngineResolver:
         if isinstance(found, Hit) and (engine := await self._loader.fetch(spec, found)):
             registry.set_mismatch(spec, ())
             return registry.install(spec, engine, EngineOutcome.FETCHED, is_published=True)
-        if spec.sizes and (engine := await self._loader.fetch_checked(spec)):
-            return await self._resized(spec, engine)
         # A plan that failed its check with these weights would only fail it again.
         return None if registry.entry(spec).failed_recently else await self._rebind(spec)
-
-    async def _resized(self, spec: EngineSpec, engine: Engine) -> EngineUse:
-        """Its plan has been checked with these weights, so only its key is new."""
-        is_published = await self._cache.publish(spec, engine, None)
-        return self._registry.install(spec, engine, EngineOutcome.REBOUND, is_published)
 
     async def _rebind(self, spec: EngineSpec) -> EngineUse | None:
         """From a plan that was built for other weights."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from warmkiln.cli.output import size_text
+from warmkiln.sizes import size_text
 from warmkiln_service.backends.base import Backend, Runner, Tensors
 from warmkiln_service.backends.binding import pieces_of
 from warmkiln_service.backends.blocks import BlockPlan, BlockSpec, BlockSpecs, named
@@ -17,6 +17,7 @@ from warmkiln_service.backends.blocks.forms import flatten, outline, unflatten
 from warmkiln_service.backends.blocks.lora_inputs import as_inputs
 from warmkiln_service.config.memory import DISK
 from warmkiln_service.memory.blocks import Block, without
+from warmkiln_service.memory.bound_engine import CallReport
 from warmkiln_service.memory.materialized import materialize
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.memory.placement import Placement
@@ -76,12 +77,6 @@ def unavailable_reason(placed: PlacedModule, specs: BlockSpecs) -> str:
             f"its plans need whole blocks, which take {size_text(needed)}, over the memory budget"
         )
     return ""
-
-
-@dataclass
-class CallReport:
-    waited: float = 0  # seconds, for weights to arrive
-    unplanned: str = ""  # the class of a block that was called in a way that no plan takes
 
 
 class BlockEngine:

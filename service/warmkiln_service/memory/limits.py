@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from warmkiln.cli.output import size_text
 from warmkiln.errors import InvalidArgumentError
+from warmkiln.sizes import size_text
 from warmkiln_service.config.memory import BudgetSettings
 from warmkiln_service.system import cgroups
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from warmkiln.cli.output import size_text
+from warmkiln.sizes import size_text
 from warmkiln_service.config.memory import DISK, OffloadSettings
 from warmkiln_service.config.recipe import Precision
 from warmkiln_service.memory import policy

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from warmkiln.cli.output import size_text
 from warmkiln.errors import FailedPreconditionError
+from warmkiln.sizes import size_text
 from warmkiln_service.config.memory import DISK, Mode, OffloadSettings
 from warmkiln_service.memory import device_maps
 from warmkiln_service.memory.blocks import Block, inside

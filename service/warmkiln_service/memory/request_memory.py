@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from warmkiln.errors import ResourceExhaustedError
-from warmkiln_service.memory.block_engine import CallReport
+from warmkiln_service.memory.bound_engine import CallReport
 from warmkiln_service.memory.limits import RAM
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.memory.residency import (
@@ -106,7 +106,7 @@ class RequestMemory:
                     self._spent(materialized.streamer.end_call(), "offload")
 
     def note(self, report: CallReport, subject: str) -> None:
-        """What a block engine's call met."""
+        """What an engine's call met."""
         self._spent(report.waited, "offload")
         if report.unplanned:
             self._warn(

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 from weakref import WeakKeyDictionary
 
-from warmkiln.cli.output import size_text
 from warmkiln.errors import ResourceExhaustedError
+from warmkiln.sizes import size_text
 from warmkiln_hosting.allocator import return_freed_memory
 from warmkiln_service.memory.eviction import Items, Occupant, to_evict, usage
 from warmkiln_service.memory.limits import MemoryLimits

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Literal
 
-Stage = Literal[
+TimedStage = Literal[
     "queue",
     "engine_fetch",
     "compile_wait",
@@ -20,13 +20,13 @@ Stage = Literal[
 
 
 class Clock:
-    def __init__(self, stage: Stage) -> None:
-        self.seconds: defaultdict[Stage, float] = defaultdict(float)
-        self._reassigned: defaultdict[Stage, float] = defaultdict(float)
+    def __init__(self, stage: TimedStage) -> None:
+        self.seconds: defaultdict[TimedStage, float] = defaultdict(float)
+        self._reassigned: defaultdict[TimedStage, float] = defaultdict(float)
         self._stage = stage
         self._since = time.perf_counter()
 
-    def enter(self, stage: Stage) -> None:
+    def enter(self, stage: TimedStage) -> None:
         now = time.perf_counter()
         self.seconds[self._stage] += now - self._since
         self._stage, self._since = stage, now
@@ -34,7 +34,7 @@ class Clock:
     def stop(self) -> None:
         self.enter(self._stage)
 
-    def reassign(self, seconds: float, to: Stage) -> None:
+    def reassign(self, seconds: float, to: TimedStage) -> None:
         """Give some of the current stage's time to another, for work timed by whoever did it."""
         self.stop()
         moved = min(seconds, self.seconds[self._stage])
@@ -42,7 +42,7 @@ class Clock:
         self.seconds[to] += moved
         self._reassigned[self._stage] += moved
 
-    def count_device_time(self, worked: Mapping[Stage, float]) -> None:
+    def count_device_time(self, worked: Mapping[TimedStage, float]) -> None:
         """While a GPU works on a stage that the host has left, the request waits as if queued."""
         self.stop()
         for stage, seconds in worked.items():

@@ -24,10 +24,10 @@ from warmkiln_service.pipeline.components.autoencoders import (
 )
 from warmkiln_service.pipeline.families.base import PRIOR, Family, Task
 from warmkiln_service.pipeline.families.generic import required
-from warmkiln_service.pipeline.loading.layout import Recognition
 from warmkiln_service.pipeline.precisions import PrecisionRule
 from warmkiln_service.pipeline.prompts.chat import ChatPromptReader
 from warmkiln_service.pipeline.prompts.reader import PromptReader, shared_tokenizers
+from warmkiln_service.pipeline.recognition import Recognition
 from warmkiln_service.pipeline.schedulers import Sampling
 
 _REMEMBERED_SCHEDULES = 2048

@@ -1,8 +1,9 @@
 """The size of a request, or of an engine, in the caller's terms."""
 
+import sys
 from dataclasses import dataclass, replace
 
-SIZES = "width", "height", "batch_size", "prompt_tokens"
+SIZES = "width", "height", "batch_size", "prompt_tokens", "frames"
 _SMALLEST_TRACED = 9  # a latent side that is still above 1 at the bottom of a UNet
 
 
@@ -14,6 +15,12 @@ class Shape:
     guided: bool | None  # None, like 0 below, for a component that does not read the prompt
     prompt_tokens: int
     deep_cache: bool = False  # whether some steps are shallow
+    frames: int = 0  # of a video, and 0 for a picture
+
+    @property
+    def has_size(self) -> bool:
+        """A text encoder's has none, and nor has that of an encoder of reference images."""
+        return bool(self.width)
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,10 @@ class Profile:
     min: Shape
     opt: Shape
     max: Shape
+
+    @property
+    def is_exact(self) -> bool:
+        return self.min == self.max
 
     def covers(self, shape: Shape) -> bool:
         sizes = ([getattr(each, name) for each in (self.min, shape, self.max)] for name in SIZES)
@@ -44,3 +55,8 @@ class Profile:
 
         batch = max(self.opt.batch_size, min(2, self.max.batch_size))
         return replace(self.opt, width=uneven("width"), height=uneven("height"), batch_size=batch)
+
+
+_NO_SIZE = Shape(0, 0, 0, None, 0)
+_ANY_SIZE = Shape(sys.maxsize, sys.maxsize, sys.maxsize, None, sys.maxsize, frames=sys.maxsize)
+WIDEST_PROFILE = Profile(_NO_SIZE, _NO_SIZE, _ANY_SIZE)

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from warmkiln_service.models.precision import DTYPES
-from warmkiln_service.pipeline.calls import Call
+from warmkiln_service.pipeline.call import Call
 from warmkiln_service.pipeline.components.autoencoders import pixels_per_latent
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.shape import Shape
@@ -20,7 +20,8 @@ _LATENTS_IN_A_TILE = 4  # so that a quarter of it, the overlap, is whole
 def working_bytes(call: Call, bytes_a_value: int, tile: int = 0) -> int:
     """An estimate, on the high side."""
     config, shape = call.part.value.config, call.shape
-    pixels = tile * tile or shape.batch_size * shape.width * shape.height
+    images = shape.batch_size * (shape.frames or 1)
+    pixels = tile * tile or images * shape.width * shape.height
     if not call.signature:
         return whole_pipeline_bytes(call.model, shape)
     if call.component.name.startswith("vae_"):

@@ -18,15 +18,12 @@ from warmkiln_service.engines.planning.engine_settings import EngineSettings
 from warmkiln_service.memory.residency import Residency
 from warmkiln_service.pipeline.clock import Clock
 from warmkiln_service.pipeline.job import Job
-from warmkiln_service.pipeline.loading.fit import (
-    check_controlnet,
-    check_ip_adapter,
-    check_vae,
-    passes,
-)
+from warmkiln_service.pipeline.loading.add_on_kinds import ADD_ON_KINDS
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.prompts.pieces import Prompt
+from warmkiln_service.pipeline.shape import Profile
 from warmkiln_service.rewrites.tuning import Choice
+from warmkiln_service.rpc.requests.shapes import shape_message
 from warmkiln_service.serving import events
 from warmkiln_service.serving.catalog.repository import ModelRepository
 from warmkiln_service.serving.output.encoding import EncodedImage
@@ -46,8 +43,8 @@ def engine_use(use: EngineUse) -> engine_pb2.EngineUse:
     return engine_pb2.EngineUse(
         component=spec.call.component.name,
         key=spec.digest,
-        key_fields=spec.key,
-        shape=engine_pb2.Shape(**asdict(spec.call.shape)),
+        key_fields=spec.sized_key,
+        shape=shape_message(spec.call.shape),
         backend=EAGER if use.outcome is EngineOutcome.EAGER else spec.key["backend"],
         precision=spec.key["precision"],
         outcome=engine_pb2.EngineOutcome.Value(f"ENGINE_OUTCOME_{use.outcome.name}"),
@@ -58,7 +55,7 @@ def engine_use(use: EngineUse) -> engine_pb2.EngineUse:
         loras=use.loras,
         lora_method=use.lora_method,
         shared=(engine_pb2.SharedCalls(key=k, batch_size=b, calls=c) for k, b, c in use.shared),
-        profile=engine_pb2.Profile(**asdict(spec.profile)) if spec.profile else None,
+        profile=_profile(spec.profile),
     )
 
 
@@ -70,14 +67,15 @@ def engine_status(
         model=spec.model.name,
         component=spec.call.component.name,
         key=spec.digest,
-        shape=engine_pb2.Shape(**asdict(spec.call.shape)),
+        shape=shape_message(spec.call.shape),
         backend=spec.key["backend"],
         precision=spec.key["precision"],
         state=engine_pb2.EngineState.Value(f"ENGINE_STATE_{entry.state.name}"),
         state_seconds=time.monotonic() - entry.since,
         mismatch=entry.mismatch,
         error=entry.error,
-        profile=engine_pb2.Profile(**asdict(spec.profile)) if spec.profile else None,
+        any_size=bool(spec.sizes),
+        profile=_profile(spec.profile),
     )
     if engine := entry.engine:
         status.plan_bytes = engine.plan.size
@@ -86,6 +84,16 @@ def engine_status(
         for sample, choice in {**(won or {}), **engine.plan.choices.measured}.items():
             status.choices.add(sample=sample, chosen=choice.chosen, seconds=choice.seconds)
     return status
+
+
+def _profile(profile: Profile | None) -> engine_pb2.Profile | None:
+    if not profile:
+        return None
+    return engine_pb2.Profile(
+        min=shape_message(profile.min),
+        opt=shape_message(profile.opt),
+        max=shape_message(profile.max),
+    )
 
 
 def readings(job: Job) -> dict[str, Any]:
@@ -173,7 +181,8 @@ def models(repository: ModelRepository, engine_settings: EngineSettings) -> pb.L
 
 
 def _model(loaded: Model, repository: ModelRepository, engine_settings: EngineSettings) -> pb.Model:
-    family, vaes, nets = loaded.family, repository.vaes.loaded, repository.controlnets.loaded
+    family = loaded.family
+    add_ons: Any = {each.setting: repository.fitting(each, loaded) for each in ADD_ON_KINDS}
     found = loaded.recognition
     return pb.Model(
         name=loaded.name,
@@ -186,17 +195,11 @@ def _model(loaded: Model, repository: ModelRepository, engine_settings: EngineSe
         tasks=loaded.traits.tasks,
         max_reference_images=loaded.traits.references,
         takes_loras=family.takes_loras,
-        vaes=(n for n, vae in vaes.items() if passes(check_vae, n, family, loaded.held, vae)),
-        controlnets=(n for n, net in nets.items() if passes(check_controlnet, loaded, n, net)),
-        ip_adapters=(
-            name
-            for name, each in repository.ip_adapters.loaded.items()
-            if passes(check_ip_adapter, loaded, name, each.adapter)
-        ),
         has_safety_checker="safety_checker" in loaded.parts,
         flavor=found.flavor if found else "",
         flavor_from=found.flavor_from if found else "",
         files=found.files if found else {},
+        **add_ons,
     )
 
 

@@ -99,13 +99,13 @@ class InferenceServicer(InferenceServiceServicer):
         self, request: pb.GetServerInfoRequest, context: Any
     ) -> pb.GetServerInfoResponse:
         replica, snapshot = self._replica, self._snapshots.current
-        memory, residents = await asyncio.to_thread(replies.memory, replica.runners.residency)
+        memory, residents = await asyncio.to_thread(replies.memory, replica.machine.residency)
         return pb.GetServerInfoResponse(
             version=version("warmkiln"),
             replica=snapshot.settings.replica,
-            hardware=replies.machine(replica.device, replica.threads),
+            hardware=replies.machine(replica.machine.device, replica.machine.threads),
             limits=snapshot.settings.limits() | {"max_prompt_characters": MAX_PROMPT_CHARACTERS},
-            backends=await asyncio.to_thread(list, replies.backends(replica.backends)),
+            backends=await asyncio.to_thread(list, replies.backends(replica.machine.backends)),
             backend=replica.backend,
             precision=snapshot.precision(replica.engines.loaded()),
             memory=memory,

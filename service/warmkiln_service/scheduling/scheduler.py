@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 
 from cachetools import LRUCache
 
-from warmkiln_service.pipeline.calls import Call
-from warmkiln_service.pipeline.clock import Clock, Stage
+from warmkiln_service.pipeline.call import Call
+from warmkiln_service.pipeline.clock import Clock, TimedStage
 from warmkiln_service.scheduling.batching import DenoiserStep, StepInvariantInputs, run_together
 from warmkiln_service.scheduling.device_thread import DeviceThread
 from warmkiln_service.scheduling.policy import (
@@ -38,7 +38,7 @@ _UNTIMED = LatencyEstimate()
 
 @dataclass
 class PendingCall:
-    stage: Stage
+    stage: TimedStage
     work: Callable[[], object]
     reply: SimpleQueue[tuple[Any] | BaseException] = field(default_factory=SimpleQueue)
     step: DenoiserStep | None = None
@@ -59,12 +59,12 @@ class RequestState:
     step_seconds: float = 0
     expected_until: float = 0
     invariant_inputs: StepInvariantInputs = field(default_factory=StepInvariantInputs)
-    launches: list[tuple[Stage, Launch]] = field(default_factory=list)
+    launches: list[tuple[TimedStage, Launch]] = field(default_factory=list)
 
     def finish(self) -> None:
         """Waits for the device to do all of its calls, and gives their time to their stages."""
         self.clock.enter("queue")
-        worked = defaultdict[Stage, float](float)
+        worked = defaultdict[TimedStage, float](float)
         for stage, launch in self.launches:
             worked[stage] += launch.seconds()
         self.clock.count_device_time(worked)
@@ -99,7 +99,7 @@ class StepScheduler:
     def call(
         self,
         state: RequestState,
-        stage: Stage,
+        stage: TimedStage,
         work: Callable[[], T],
         step: DenoiserStep | None = None,
     ) -> T:

@@ -11,8 +11,7 @@ from tests.support.transformer_zoo import request_for
 from warmkiln import Client, cli
 from warmkiln_service.commands import plan_forecast, precompile
 from warmkiln_service.config.settings import Settings
-from warmkiln_service.engines import comparer
-from warmkiln_service.serving import replica as replicas
+from warmkiln_service.engines import comparer, setup
 
 SIZE = 32, 32
 
@@ -27,7 +26,7 @@ def timings(monkeypatch):
         calls.append(real(spec, *rest))
         return seconds[spec.call.component.name][spec.recipe.precision]
 
-    monkeypatch.setattr(replicas, "fast_precisions", lambda device: ("bf16", "fp32"))
+    monkeypatch.setattr(setup, "fast_precisions", lambda device: ("bf16", "fp32"))
     monkeypatch.setattr(comparer, "_seconds", scripted)
     return calls
 

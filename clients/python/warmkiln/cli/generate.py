@@ -19,6 +19,7 @@ from warmkiln.cli import (
 )
 from warmkiln.client import Client
 from warmkiln.errors import InvalidArgumentError, quoted
+from warmkiln.progress import progress_bar
 from warmkiln.v1.inference_pb2 import GenerateStreamResponse
 
 
@@ -46,7 +47,7 @@ def _draw_one(given: argparse.Namespace) -> None:
     if given.preview:
         arguments.check_writable("--preview", given.preview)
     image_format = _format_of(destination)
-    with connection.connect(given) as kiln, output.progress_bar() as bar:
+    with connection.connect(given) as kiln, progress_bar() as bar:
         prompt, options = _request(given, kiln)
         task, lines = bar.add_task("queued", total=None), output.StateLines(sys.stderr)
 

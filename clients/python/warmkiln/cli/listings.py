@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable, Sequence
 
 from warmkiln.cli import arguments, connection, output
+from warmkiln.sizes import size_text
 from warmkiln.v1.engine_pb2 import EngineStatus
 from warmkiln.v1.inference_pb2 import BackendInfo, GetServerInfoResponse, Hardware
 
@@ -107,14 +108,14 @@ def print_machine(hardware: Hardware, backends: Iterable[BackendInfo]) -> None:
 
 def _print_memory(server: GetServerInfoResponse) -> None:
     for each in server.memory:
-        used, budget = map(output.size_text, (each.used_bytes, each.budget_bytes))
+        used, budget = map(size_text, (each.used_bytes, each.budget_bytes))
         print(f"{each.device}: {used} of a budget of {budget}")
     output.print_table(
         ("resident", "part", "kind", "LoRAs", "device", "size", ""),
         (
             (
                 *(each.model, each.part, each.kind, ", ".join(each.loras), each.device),
-                output.size_text(each.size_bytes),
+                size_text(each.size_bytes),
                 "in use" if each.in_use else "",
             )
             for each in server.residents

@@ -28,6 +28,7 @@ from warmkiln.errors import (
     WarmkilnError,
 )
 from warmkiln.messages import message
+from warmkiln.progress import progress_bar
 from warmkiln.v1 import inference_pb2 as pb
 
 MAX_CONCURRENCY = 1024
@@ -52,7 +53,7 @@ class Batch:
         most = min(concurrency or self._room(), MAX_CONCURRENCY)
         self.folder.mkdir(parents=True, exist_ok=True)
         running: dict[Future[Generation], tuple[Entry, Missing]] = {}
-        with output.progress_bar() as bar, ThreadPoolExecutor(most) as threads:
+        with progress_bar() as bar, ThreadPoolExecutor(most) as threads:
             task = bar.add_task("", total=len(entries))
 
             def until_only(left: int) -> None:

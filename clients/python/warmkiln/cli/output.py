@@ -9,12 +9,11 @@ from typing import TextIO
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+from rich.progress import TaskID
 from rich.table import Table
 
+from warmkiln.progress import progress_bar
 from warmkiln.v1.engine_pb2 import EngineOutcome, EngineState, EngineStatus, EngineUse, Shape
-
-_UNITS = (1e12, "TB"), (1e9, "GB"), (1e6, "MB"), (1e3, "kB")
 
 
 def print_json(value: Message | Iterable[Message]) -> None:
@@ -33,18 +32,6 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
         table.add_row(*map(str, row))
     # A line that wraps is better than a value that is cut.
     Console(markup=False, emoji=False, highlight=False, width=400).print(table)
-
-
-def progress_bar() -> Progress:
-    """Shown on a terminal only, and gone when the work is done."""
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
-    return Progress(
-        *columns,
-        console=Console(stderr=True),
-        transient=True,
-        disable=not sys.stderr.isatty(),
-        redirect_stdout=sys.stdout.isatty(),
-    )
 
 
 class StateLines:
@@ -90,11 +77,6 @@ def megabytes(size: int) -> str:
     return f"{size / 1e6:.1f} MB"
 
 
-def size_text(size: int) -> str:
-    scale, unit = next((each for each in _UNITS if size >= each[0]), _UNITS[-1])
-    return f"{size / scale:.2f} {unit}"
-
-
 def shape_text(shape: Shape) -> str:
     parts = [f"{shape.width}x{shape.height}", f"batch {shape.batch_size}"] if shape.width else []
     if shape.HasField("guided"):
@@ -107,6 +89,8 @@ def shape_text(shape: Shape) -> str:
 
 
 def extent_text(engine: EngineStatus | EngineUse) -> str:
+    if isinstance(engine, EngineStatus) and engine.any_size:
+        return "any size"
     if not engine.HasField("profile"):
         return shape_text(engine.shape)
     ends = (shape_text(each).split(", ") for each in (engine.profile.min, engine.profile.max))

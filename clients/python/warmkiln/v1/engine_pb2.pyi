@@ -334,7 +334,9 @@ class EngineUse(_message.Message):
     component: _builtins.str
     """Such as "denoiser", "vae_decoder", "vae_encoder", "controlnet", "prior" or "text_encoder"."""
     key: _builtins.str
-    """The SHA-256 of key_fields, which names the engine in ListEngines and in the cache."""
+    """Names the engine in ListEngines and in the cache. It is the SHA-256 of key_fields. One engine
+    that serves any size has one key: that of key_fields with "any" for the shape and the variant.
+    """
     backend: _builtins.str
     """What really ran, such as "inductor", "openvino" or "eager"."""
     precision: _builtins.str
@@ -359,7 +361,7 @@ class EngineUse(_message.Message):
 
     @_builtins.property
     def key_fields(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Every field of the engine's key."""
+        """Every field of the engine's key, with the shape that it served."""
 
     @_builtins.property
     def rewrites(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
@@ -512,6 +514,7 @@ class EngineStatus(_message.Message):
     RELATIVE_ERROR_FIELD_NUMBER: _builtins.int
     CHOICES_FIELD_NUMBER: _builtins.int
     PROFILE_FIELD_NUMBER: _builtins.int
+    ANY_SIZE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The name of the model. Models with the same weights share an engine, listed under one name."""
     component: _builtins.str
@@ -534,9 +537,11 @@ class EngineStatus(_message.Message):
     """For a loaded engine: how long its plan took to build, wherever that was."""
     relative_error: _builtins.float
     """For a loaded engine: its relative error against fp32 eager PyTorch on this model's weights."""
+    any_size: _builtins.bool
+    """One engine serves every size, batch size and prompt length, as block plans do."""
     @_builtins.property
     def shape(self) -> Global___Shape:
-        """The shape that the engine fits."""
+        """The shape that the engine fits. With any_size, one that it was asked for."""
 
     @_builtins.property
     def mismatch(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -568,10 +573,11 @@ class EngineStatus(_message.Message):
         relative_error: _builtins.float = ...,
         choices: _abc.Iterable[Global___Choice] | None = ...,
         profile: Global___Profile | None = ...,
+        any_size: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["profile", b"profile", "shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "build_seconds", b"build_seconds", "choices", b"choices", "component", b"component", "error", b"error", "key", b"key", "mismatch", b"mismatch", "model", b"model", "plan_bytes", b"plan_bytes", "precision", b"precision", "profile", b"profile", "relative_error", b"relative_error", "shape", b"shape", "state", b"state", "state_seconds", b"state_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["any_size", b"any_size", "backend", b"backend", "build_seconds", b"build_seconds", "choices", b"choices", "component", b"component", "error", b"error", "key", b"key", "mismatch", b"mismatch", "model", b"model", "plan_bytes", b"plan_bytes", "precision", b"precision", "profile", b"profile", "relative_error", b"relative_error", "shape", b"shape", "state", b"state", "state_seconds", b"state_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -178,9 +178,8 @@ class EngineCache:
             for key, names in spec.shared
         ]
         if isinstance(made, Engine):
-            checked = facts | {"relative_error": f"{made.relative_error:.3e}"}
-            keys = (spec.key, spec.checked_key) if spec.sizes else (spec.key,)
-            entries += (manifests.new_manifest(key, blobs, checked) for key in keys)
+            checked = {**facts, **made.first_sizes, "relative_error": f"{made.relative_error:.3e}"}
+            entries.append(manifests.new_manifest(spec.key, blobs, checked))
         entries.append(manifests.new_manifest(spec.plan_key, blobs, facts))
         return list(map(self._connection.client.seal, entries))
 

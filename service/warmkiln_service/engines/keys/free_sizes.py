@@ -5,29 +5,28 @@ from dataclasses import replace
 from warmkiln_service.backends.base import ShapeRange, Signature
 from warmkiln_service.backends.blocks import BlockSpecs
 from warmkiln_service.engines.keys.spec import EngineSpec, at_any_size
-from warmkiln_service.pipeline.calls import Call
+from warmkiln_service.pipeline.call import Call
 
 _MOST_ROWS, _MOST_SIDE = 256, 16384
 _TRACED_SIDE = 512  # a GPU's kernels are timed at it, which takes memory there
 
 
-def of_blocks(spec: EngineSpec, blocks: BlockSpecs, code: str) -> EngineSpec:
+def of_blocks(spec: EngineSpec, blocks: BlockSpecs, code: str) -> list[EngineSpec]:
+    """The plain plans, and those that take LoRAs' factors."""
     spec = replace(spec, plan_key={**spec.plan_key, "block_code": code})
     plain = at_any_size(spec, "rows,tokens", blocks.key_fields)
     factored = at_any_size(spec, "rows,tokens", blocks.factored.key_fields | {"loras": "factors"})
-    return replace(plain, blocks=blocks, factored=replace(factored, blocks=blocks.factored))
+    return [replace(plain, blocks=blocks), replace(factored, blocks=blocks.factored)]
 
 
-def of_vae(spec: EngineSpec, exact: EngineSpec) -> EngineSpec:
+def of_vae(spec: EngineSpec) -> EngineSpec:
     call, unit = spec.call, spec.model.traits.size_multiple
     shape_range = ShapeRange(
         _vae_signature(call, 1, spec.model.latent_scale, spec.model.latent_scale),
         _vae_signature(call, _MOST_ROWS, _MOST_SIDE, _MOST_SIDE),
         _vae_signature(call, 2, _TRACED_SIDE, _TRACED_SIDE + unit),
     )
-    free = at_any_size(spec, "rows,pixels", {})
-    # A reference image's size is in no key, so no exact plan can be made for it.
-    return replace(free, shape_range=shape_range, exact=exact if call.shape.width else None)
+    return replace(at_any_size(spec, "rows,pixels", {}), shape_range=shape_range)
 
 
 def vae_examples(call: Call) -> list[Signature]:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.metadata import version
+from itertools import chain
 from types import MappingProxyType
 from typing import Any
 
@@ -16,15 +17,16 @@ from warmkiln_service.backends import EAGER
 from warmkiln_service.backends.base import ShapeRange
 from warmkiln_service.backends.blocks import BlockSpecs
 from warmkiln_service.config.recipe import Recipe
+from warmkiln_service.engines.choosing.records import Variant
 from warmkiln_service.engines.keys.code_digests import PlanCode
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.models.architecture import architecture_of
 from warmkiln_service.models.parts import digest_config
 from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.models.quantized.packed_layers import Packing
-from warmkiln_service.pipeline.calls import Call
+from warmkiln_service.pipeline.call import Call
 from warmkiln_service.pipeline.model import Model
-from warmkiln_service.pipeline.shape import SIZES, Profile
+from warmkiln_service.pipeline.shape import SIZES, WIDEST_PROFILE, Profile
 from warmkiln_service.pipeline.working_memory import working_bytes
 from warmkiln_service.rewrites import enabled
 
@@ -40,7 +42,7 @@ _WORK_FIELDS = (
 
 @dataclass(frozen=True)
 class EngineSpec:
-    """One engine that a request needs: a component of a model, at a shape, on a backend."""
+    """One engine: a component of a model, at a shape, on a backend."""
 
     call: Call
     recipe: Recipe
@@ -48,27 +50,12 @@ class EngineSpec:
     profile: Profile | None = None  # then `call` is at its best shape
     shape_range: ShapeRange | None = None
     shared: tuple[tuple[Key, tuple[str, ...]], ...] = ()  # files that are also cached by themselves
-    alternatives: tuple["EngineSpec", ...] = ()  # the same work on other backends, for `fastest`
     eager_reason: str = ""  # why requests do not run it on an engine
-    # If its plan serves any size: the fields that only the engine's key has values for.
+    # If its plan serves any size: the call's own values for the fields that its key has as `any`.
     sizes: Key = field(default_factory=dict)
     blocks: BlockSpecs | None = None  # for a plan of blocks
-    exact: "EngineSpec | None" = None  # a faster plan for its shape alone, if that keeps coming
-    factored: "EngineSpec | None" = None  # the same block plans, taking LoRAs' factors
-    narrow: "EngineSpec | None" = None  # the same at bf16, if that is timed as clearly faster
-
-    @property
-    def candidates(self) -> tuple["EngineSpec", ...]:
-        return self, *self.alternatives
-
-    @property
-    def precisions(self) -> tuple["EngineSpec", ...]:
-        return (self, self.narrow) if self.narrow else (self,)
-
-    @property
-    def choices(self) -> tuple["EngineSpec", ...]:
-        """At each precision, on each backend."""
-        return tuple(each for one in self.precisions for each in one.candidates)
+    is_narrow: bool = False  # it is for when bf16 has been timed as faster
+    copies_weights: bool = False
 
     @property
     def model(self) -> Model:
@@ -115,27 +102,57 @@ class EngineSpec:
 
     @cached_property
     def key(self) -> Key:
-        return {**self.checked_key, **self.sizes}
-
-    @cached_property
-    def checked_key(self) -> Key:
-        """Engines that differ only in their `sizes` are one binding, and are checked as one."""
         # The component's own hash: fine-tunes that share a VAE share its engine.
         return {**self.plan_key, "model_hash": self.call.part.hash}
 
-    @cached_property
-    def checked_digest(self) -> str:
-        return key_digest(self.checked_key)
+    @property
+    def sized_key(self) -> Key:
+        """As a response shows it, with the size that was asked for."""
+        return {**self.key, **self.sizes}
+
+    @property
+    def identity(self) -> Hashable:
+        """One engine is listed once for each size that it serves."""
+        return self.digest, *self.sizes.values()
 
     @cached_property
-    def work(self) -> tuple[str, ...]:
-        """The same for two engines that compute the same thing, at whatever shapes."""
-        return tuple(self.key[name] for name in _WORK_FIELDS)
+    def variant(self) -> Variant:
+        work: Hashable = tuple(self.key[name] for name in _WORK_FIELDS)
+        shape = self.call.shape
+        shapes = self.profile or Profile(shape, shape, shape)
+        sides: tuple[range, ...] = ()
+        if self.sizes:
+            work = self.digest
+            shapes = WIDEST_PROFILE
+        elif self.shape_range:
+            least = chain(*self.shape_range.least.values())
+            most = chain(*self.shape_range.most.values())
+            sides = tuple(range(low, high + 1) for low, high in zip(least, most, strict=True))
+        return Variant(
+            engine=self.digest,
+            work=work,
+            backend=self.backend,
+            precision=self.recipe.precision,
+            shapes=shapes,
+            sides=sides,
+            takes_factors=self.takes_factors,
+            is_narrow=self.is_narrow,
+            copies_weights=self.copies_weights,
+        )
+
+    @property
+    def can_batch(self) -> bool:
+        """Whether its calls may run together with other requests'."""
+        return (
+            self.call.component.name == "denoiser"
+            and self.recipe.quantization in (None, "int8_dynamic")  # no token depends on another
+            and self.placed.placement.lifetime != "brief"  # a change of engine would move weights
+        )
 
     @property
     def batch_key(self) -> Hashable:
         """The same for two calls that can run as one batch."""
-        return self.work, replace(self.call.shape, batch_size=0)
+        return self.variant.work, replace(self.call.shape, batch_size=0)
 
     @cached_property
     def digest(self) -> str:
@@ -148,15 +165,17 @@ class EngineSpec:
     def __str__(self) -> str:
         shape = self.call.shape
         step = "shallow step of the " if shape.deep_cache else ""
-        size = f" at {shape.width}x{shape.height}, batch {shape.batch_size}" if shape.width else ""
+        size = ""
+        if shape.has_size:
+            size = f" at {shape.width}x{shape.height}, batch {shape.batch_size}"
+        size += f", {shape.frames} frames" if shape.frames else ""
         size += " (a profile)" if self.profile else ""
         return f"the {step}{self.call.component.name} of {self.model.name}{size}"
 
 
 def plan_key_of(key: Key) -> Key:
     """Of an engine's key, or of a plan's."""
-    freed = dict(ANY_SHAPE) if "free_sizes" in key else {}
-    return {name: value for name, value in key.items() if name != "model_hash"} | freed
+    return {name: value for name, value in key.items() if name != "model_hash"}
 
 
 def environment_fields(backend: str, fingerprint: Mapping[str, str]) -> Key:
@@ -183,7 +202,7 @@ def spec_for(
     }
     if call.part.weights and call.part.weights.packings:
         config["packings"] = call.part.weights.packings
-    if shape.width or component.name == "vae_encoder":
+    if shape.has_size or component.name == "vae_encoder":
         # These turn a size in pixels into the sizes of tensors.
         numbers = {k: v for k, v in call.model.options.items() if isinstance(v, float)}
         config |= {"latent_scale": call.model.latent_scale, **numbers}
@@ -203,6 +222,8 @@ def spec_for(
         "rewrites": ",".join(rewrite.name for rewrite in enabled(recipe)),
         "quantization": "none",
     }
+    if shape.frames:
+        fields["frames"] = str(shape.frames)
     if recipe.quantization == "fp8":
         fields["quantization"] = "fp8"
     elif recipe.quantization:
@@ -233,4 +254,5 @@ def over_profile(spec: EngineSpec, profile: Profile, shape_range: ShapeRange) ->
 def at_any_size(spec: EngineSpec, free: str, fields: Key) -> EngineSpec:
     """`free` says which sides of its tensors are. `fields` are more for the plan's key."""
     key = {**spec.plan_key, **fields, "free_sizes": free}
-    return replace(spec, plan_key=plan_key_of(key), sizes={n: key[n] for n in ANY_SHAPE})
+    sizes = {name: key.pop(name) for name in (*ANY_SHAPE, "frames") if name in key}
+    return replace(spec, plan_key={**key, **ANY_SHAPE}, sizes=sizes)

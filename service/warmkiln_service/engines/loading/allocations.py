@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from warmkiln_service.backends.base import Backend, Runner, Tensors
+from warmkiln_service.backends.base import Backend, Tensors
 from warmkiln_service.backends.blocks import BlockSpecs
 from warmkiln_service.backends.inductor import InductorBackend
 from warmkiln_service.backends.interface import INTERFACE_FILE, Interface
@@ -18,6 +18,7 @@ from warmkiln_service.config.recipe import Precision
 from warmkiln_service.engines.entries import Plan
 from warmkiln_service.engines.keys.spec import EngineSpec
 from warmkiln_service.memory.block_engine import BlockEngine, BlockPlacement
+from warmkiln_service.memory.bound_engine import BoundEngine, GraphEngine
 from warmkiln_service.memory.eviction import Item
 from warmkiln_service.memory.limits import RAM
 from warmkiln_service.memory.placed_modules import PlacedModule, items_of
@@ -33,7 +34,7 @@ _BLOCK_TENSORS = 16  # of the size of its tokens, that a block's build holds at 
 
 def engine_allocation(
     spec: EngineSpec, backend: Backend[Any], plan: Plan, placed: PlacedModule
-) -> Allocation[Runner]:
+) -> Allocation[BoundEngine]:
     """Loading it binds the module's weights to the plan."""
     weights = placed.weights
     assert weights, "a module that cannot move gets no engine"
@@ -51,7 +52,8 @@ def engine_allocation(
     if isinstance(backend, InductorBackend) and backend.can_record(plan.loaded) and not is_vae:
         pool = 1 << spec.working_bytes.bit_length()  # engines of about one size share it
         items |= {Item(("graphs' pool", pool), str(weights.device), pool)}
-        return Allocation(label, items, partial(backend.bind_recorded, plan.loaded, weights, pool))
+        record = partial(backend.bind_recorded, plan.loaded, weights, pool)
+        return Allocation(label, items, lambda: GraphEngine(record()))
     return Allocation(label, items, partial(_bind, backend, plan.loaded, placed))
 
 
@@ -94,12 +96,19 @@ async def reserving(residency: Residency, reservation: Reservation) -> AsyncIter
         residency.release(reservation)
 
 
-def _bind(backend: Backend[Any], plan: object, placed: PlacedModule) -> Runner:
+def _bind(backend: Backend[Any], plan: object, placed: PlacedModule) -> BoundEngine:
     assert placed.weights and placed.part.weights
     engine = backend.bind(plan, placed.weights)
     if backend.capabilities.copies_weights:
         placed.part.weights.let_go()
-    return engine
+    return GraphEngine(engine)
+
+
+def largest_batch(spec: EngineSpec) -> int:
+    """The most images that there is room for, on block plans, which have no limit of their own."""
+    placed = spec.placed
+    weights = placed.placement.footprint[placed.placement.device] + placed.placement.window
+    return (placed.budget - weights) * spec.call.shape.batch_size // spec.working_bytes
 
 
 def largest_block(spec: EngineSpec) -> int:

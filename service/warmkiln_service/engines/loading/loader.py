@@ -13,7 +13,7 @@ from torch import nn
 
 from warmkiln.cache_client import Hit
 from warmkiln.manifests import Key, number_in
-from warmkiln_service.backends.base import Backend, Runner
+from warmkiln_service.backends.base import Backend
 from warmkiln_service.backends.blocks import load_blocks
 from warmkiln_service.backends.choices import Choices
 from warmkiln_service.config.recipe import Precision
@@ -30,6 +30,7 @@ from warmkiln_service.engines.loading.allocations import (
     reserving,
 )
 from warmkiln_service.engines.loading.verification import verify, warm
+from warmkiln_service.memory.bound_engine import BoundEngine
 from warmkiln_service.memory.placement import Lifetime
 from warmkiln_service.memory.request_memory import RequestMemory
 from warmkiln_service.memory.residency import Allocation, NoRoomError, Reservation, Residency
@@ -48,7 +49,7 @@ class PlanBuilder(Protocol):
 
 class OpenedPlan(NamedTuple):
     plan: Plan
-    engine: Allocation[Runner]
+    engine: Allocation[BoundEngine]
     started: float  # when binding began
 
 
@@ -82,12 +83,8 @@ class EngineLoader:
         if not (opened := await self._open_cached(spec, hit)):
             return None
         error = number_in(hit.manifest, "relative_error")
-        return Engine(opened.plan, opened.engine, error, time.monotonic() - opened.started)
-
-    async def fetch_checked(self, spec: EngineSpec) -> Engine | None:
-        """For a plan that serves any size: the engine that was checked at another."""
-        found = await self._cache.lookup(spec.checked_key, follow_up=True)
-        return await self.fetch(spec, found) if isinstance(found, Hit) else None
+        sizes = {name: hit.manifest.metadata.get(name, "") for name in spec.sizes}
+        return Engine(opened.plan, opened.engine, error, time.monotonic() - opened.started, sizes)
 
     async def fetch_plan(self, spec: EngineSpec) -> OpenedPlan | None:
         found = await self._cache.lookup(spec.plan_key, follow_up=True)
@@ -100,7 +97,8 @@ class EngineLoader:
     async def compile(
         self, spec: EngineSpec, mismatch: Sequence[str], is_awaited: Callable[[], bool]
     ) -> Plan:
-        log.info("building %s%s", spec, f"; it differs in {', '.join(mismatch)}" * bool(mismatch))
+        cause = f"; it differs in {', '.join(mismatch)}" if mismatch else ""
+        log.info("building %s%s", spec, cause)
         plan, started = Plan(self._scratch.new_folder()), time.monotonic()
         for key, _ in spec.shared:  # what other builds left, such as the ONNX graph
             if other := await self.download(key, follow_up=True):
@@ -114,7 +112,7 @@ class EngineLoader:
     async def open(self, spec: EngineSpec, plan: Plan) -> OpenedPlan:
         backend, weights, started = self._backend(spec), spec.placed.weights, time.monotonic()
 
-        def load() -> Allocation[Runner]:
+        def load() -> Allocation[BoundEngine]:
             is_fp32 = spec.recipe.of_graph().precision == "fp32"
             copies_fp32 = backend.capabilities.copies_weights and is_fp32
             if weights and copies_fp32 and weights.device.type == "cpu":
@@ -131,7 +129,8 @@ class EngineLoader:
     async def check(self, spec: EngineSpec, opened: OpenedPlan) -> Engine:
         """Raises BuildFailedError if its result is too far from eager PyTorch's."""
         error = await self._relative_error(spec, opened.engine)
-        return Engine(opened.plan, opened.engine, error, time.monotonic() - opened.started)
+        seconds = time.monotonic() - opened.started
+        return Engine(opened.plan, opened.engine, error, seconds, spec.sizes)
 
     def _backend(self, spec: EngineSpec) -> Backend[Any]:
         return self._backends[spec.backend]
@@ -152,7 +151,9 @@ class EngineLoader:
             await self._cache.discard(hit, f"{spec} did not load: {error!r}")
             return None
 
-    async def _bind_if_there_is_room(self, spec: EngineSpec, engine: Allocation[Runner]) -> None:
+    async def _bind_if_there_is_room(
+        self, spec: EngineSpec, engine: Allocation[BoundEngine]
+    ) -> None:
         """Otherwise its first call does."""
         reservation = Reservation(
             {engine: spec.placed.placement.lifetime}, "call", spec.working_bytes
@@ -164,7 +165,7 @@ class EngineLoader:
                     await asyncio.wrap_future(self._device_thread.submit(partial(warm, spec, run)))
         await self._tidy(spec, engine)
 
-    async def _relative_error(self, spec: EngineSpec, engine: Allocation[Runner]) -> float:
+    async def _relative_error(self, spec: EngineSpec, engine: Allocation[BoundEngine]) -> float:
         """Eager PyTorch streams its layers, so that the weights are not in memory twice."""
         placed = spec.placed
         reference = await asyncio.to_thread(spec.call.placed_at, "fp32")
@@ -193,7 +194,7 @@ class EngineLoader:
             await asyncio.to_thread(self._residency.dismiss, lifetimes)
             await self._tidy(spec, engine)
 
-    async def _tidy(self, spec: EngineSpec, engine: Allocation[Runner]) -> None:
+    async def _tidy(self, spec: EngineSpec, engine: Allocation[BoundEngine]) -> None:
         """With an engine, torch's copy can go. It comes back from the files if it is needed."""
         placed = spec.placed
         brief = [engine] if placed.placement.lifetime == "brief" else []

@@ -17,13 +17,16 @@ log = logging.getLogger(__name__)
 def usual_backend(settings: Settings, offered: Mapping[str, Backend[Any]]) -> str:
     """That of a model which names none."""
     usual = choose_backend(settings.backend, offered)
-    return EAGER if isinstance(usual, str) else FASTEST if len(usual) > 1 else usual[0].name
+    if isinstance(usual, str):
+        return EAGER
+    return FASTEST if len(usual) > 1 else usual[0].name
 
 
 def assign(
-    settings: Settings, engine_settings: EngineSettings, offered: Mapping[str, Backend[Any]]
+    engine_settings: EngineSettings, offered: Mapping[str, Backend[Any]]
 ) -> tuple[dict[str, list[Backend[Any]]], dict[str, str]]:
     """By model: its backends, and why it runs eager. One that can only be built for has both."""
+    settings = engine_settings.settings
     names = dict.fromkeys(
         [settings.backend, *(each.backend for each in engine_settings.models.values())]
     )
@@ -31,7 +34,7 @@ def assign(
     backends, reasons = {}, {}
     for model, own in engine_settings.models.items():
         if isinstance(chosen := choices[own.backend], str):
-            by_choice = own.backend == EAGER != settings.backend
+            by_choice = own.backend == EAGER and settings.backend != EAGER
             reasons[model] = f"the backend of {model} is set to eager" if by_choice else chosen
             continue
         backends[model] = _able(chosen, engine_settings, model)
@@ -52,7 +55,7 @@ def precision_rules(
     engine_settings: EngineSettings, offered: Mapping[str, Backend[Any]]
 ) -> dict[str, PrecisionRule]:
     """By model."""
-    backends, _ = assign(engine_settings.settings, engine_settings, offered)
+    backends, _ = assign(engine_settings, offered)
     return {
         name: engine_settings.precisions(name, backends.get(name, ()))
         for name in engine_settings.models

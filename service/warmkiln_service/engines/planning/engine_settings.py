@@ -12,10 +12,11 @@ from warmkiln_service.config.models import TEXT_ENCODERS, ModelSettings
 from warmkiln_service.config.recipe import Precision, Recipe
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.models.quantized.packed_layers import INT8_SCALES
-from warmkiln_service.pipeline.calls import Call
+from warmkiln_service.pipeline.call import Call
 from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.components.language_models import LANGUAGE_MODEL
 from warmkiln_service.pipeline.families import COMPONENT_NAMES
+from warmkiln_service.pipeline.loading.add_on_kinds import ADD_ON_KINDS
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.placing import precision_of
 from warmkiln_service.pipeline.precisions import PrecisionRule
@@ -49,11 +50,11 @@ class EngineSettings:
         )
 
     def components(self, model: Model) -> list[str]:
-        present = {*model.parts, *["controlnet"] * bool(self.settings.controlnets)}
-        present |= {"ip_adapter", "ip_image_encoder"} if self.settings.ip_adapters else set()
-        chosen = (
-            c for c in model.family.components if c.part in present and self.compiles(model, c)
+        offered = {each.name for each in ADD_ON_KINDS if each.sources(self.settings)}
+        present = (
+            c for c in model.family.components if c.part in model.parts or c.add_on in offered
         )
+        chosen = (each for each in present if self.compiles(model, each))
         return list(dict.fromkeys(each.name for each in chosen))
 
     def precisions(self, model: str, backends: Sequence[Backend[Any]] = ()) -> PrecisionRule:
@@ -71,8 +72,9 @@ class EngineSettings:
         widens = backends and not capabilities.unpacks
         widened = [name for name in compiled if widens or name in methods.keys() - rounded]
         measures = self.on_a_cpu and "bf16" in self.fast and not capabilities.fast_elsewhere
-        ways = compiled, widened, rounded, measures, len(backends) > 1
-        return PrecisionRule(asked, self.fast, able, *ways)
+        return PrecisionRule(
+            asked, self.fast, able, compiled, widened, rounded, measures, len(backends) > 1
+        )
 
     def recipe(
         self, call: Call, backend: Backend[Any] | None = None, narrow: bool = False

@@ -6,7 +6,7 @@ from collections.abc import Container
 from cachetools import LRUCache
 
 from warmkiln_service.models.parts import Part
-from warmkiln_service.pipeline.calls import Call
+from warmkiln_service.pipeline.call import Call
 from warmkiln_service.pipeline.job import RequestShape
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.tracing.shape_trace import trace_shapes

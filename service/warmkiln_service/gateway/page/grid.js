@@ -100,7 +100,7 @@ export class Grid {
       if (error.isAway) throw error;
       // Such as a token that may not compile. The list of engines needs no such right.
       const [{ model }, name] = [request, nameOf(request.shapes[0])];
-      const known = engines.filter((each) => each.model === model && nameOf(each.shape) === name);
+      const known = engines.filter((each) => each.model === model && (each.anySize || nameOf(each.shape) === name));
       mark(button, standing(known) ?? "unknown", error.message);
     }
   }

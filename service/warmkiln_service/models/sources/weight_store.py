@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from warmkiln.cli.output import progress_bar
 from warmkiln.errors import FailedPreconditionError
+from warmkiln.progress import progress_bar
 from warmkiln_hosting.disk_table import DiskTable
 from warmkiln_hosting.files import DISK_FULL, FolderLock, StagedFile, claim_folder
 from warmkiln_hosting.watched import identity_of

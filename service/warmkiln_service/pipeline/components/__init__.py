@@ -11,7 +11,7 @@ from torch import Tensor
 from warmkiln_service.backends.base import MEMO, Tensors
 from warmkiln_service.config.recipe import Precision
 from warmkiln_service.models.precision import DTYPES
-from warmkiln_service.pipeline.clock import Stage
+from warmkiln_service.pipeline.clock import TimedStage
 from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.pipeline.step_caches import step_cache
 
@@ -41,7 +41,7 @@ class Component:
     # Its class is ours to choose: a checkpoint never names code to import. With None, it is the
     # one of transformers that the checkpoint's index names.
     kind: Any
-    stage: Stage
+    stage: TimedStage
     gather: Callable[..., Tensors]  # takes the arguments of `method`
     run: Callable[[Any, Tensors], Tensors]  # calls the real module; the main result is "output"
     # From the config: outputs that cost nothing. With None, a dry run calls a dry module.
@@ -56,6 +56,8 @@ class Component:
     invariant_inputs: tuple[str, ...] = ()  # inputs that are the same at every step
     blocks: tuple[str, ...] = ()  # the classes of its repeated blocks, which get block plans
     is_plain: bool = True  # its inputs are all tensors, whose sizes follow from the shape
+    is_opaque: bool = False  # nothing is known of its inputs, so they cannot be taken row by row
+    add_on: str = ""  # the kind of add-on that brings its part, if no checkpoint has that
     splits_guidance: bool = False  # each half of the rows is a call of its own
 
     def run_eager(self, module: Any, precision: Precision, inputs: Tensors) -> Tensors:

@@ -27,12 +27,13 @@ def _blank_keys(config: Any, inputs: Tensors) -> Tensors:
     return dict.fromkeys(("output", "values"), torch.zeros(1, TOKENS, sum(config.layer_widths)))
 
 
-POOLED_IMAGE = replace(IMAGE_ENCODER, part="ip_image_encoder")
+POOLED_IMAGE = replace(IMAGE_ENCODER, part="ip_image_encoder", add_on="ip_adapter")
 IMAGE_PATCHES = replace(POOLED_IMAGE, run=_patches, blank=_blank_patches, variant="patches")
 IP_ADAPTER = replace(
     IMAGE_ENCODER,
     name="ip_adapter",
     part="ip_adapter",
+    add_on="ip_adapter",
     kind=IpAdapter,
     run=_keys_and_values,
     blank=_blank_keys,

@@ -77,4 +77,5 @@ def generic_denoiser(part: str, kind: Any, blocks: tuple[str, ...]) -> Component
         reply=lambda outputs: outputs["result"],
         blocks=blocks,
         is_plain=False,
+        is_opaque=True,
     )

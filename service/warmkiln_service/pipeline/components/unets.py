@@ -142,6 +142,7 @@ CONTROLNET = replace(
     UNET_DENOISER,
     name="controlnet",
     part="controlnet",
+    add_on="controlnet",
     kind=ControlNetModel,
     run=_control,
     blank=_blank_residuals,

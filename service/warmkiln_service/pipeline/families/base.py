@@ -18,7 +18,6 @@ from warmkiln_service.pipeline.shape import Shape
 
 Task = Literal["text", "image", "inpaint", "edit"]
 PRIOR = "prior_"  # starts the name of each of a prior's parts
-ADD_ONS = "controlnet", "ip_adapter", "ip_image_encoder"  # parts that no checkpoint has
 TRUE_CFG = "true_cfg_scale"  # some pipelines' name for guidance against a negative prompt
 ReadReferences = Callable[[Any, Sequence[Image], Shape], Mapping[str, Any]]
 
@@ -146,7 +145,7 @@ class Family:
 
     @property
     def parts(self) -> dict[str, Any]:
-        kinds = {c.part: c.kind for c in self.components if c.kind and c.part not in ADD_ONS}
+        kinds = {c.part: c.kind for c in self.components if c.kind and not c.add_on}
         return {**self.other_parts, **kinds}
 
     def main_component(self, part: str) -> str:

@@ -1,6 +1,6 @@
 """Parts from different models each load, and would then fail on every request."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from diffusers import AutoencoderKL
 
@@ -25,14 +25,6 @@ _SHARED_WITH_CONTROLNETS = (
     "addition_embed_type",
     "projection_class_embeddings_input_dim",
 )
-
-
-def passes(check: Callable[..., None], *arguments: object) -> bool:
-    try:
-        check(*arguments)
-    except FailedPreconditionError:
-        return False
-    return True
 
 
 def check_parts(family: Family, parts: Mapping[str, Part]) -> None:

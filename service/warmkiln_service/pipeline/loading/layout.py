@@ -12,28 +12,10 @@ from warmkiln_service.models.formats import folder
 from warmkiln_service.models.formats.conversion import Conversion
 from warmkiln_service.models.sources.source import Source
 from warmkiln_service.pipeline.families.base import Family
+from warmkiln_service.pipeline.recognition import Recognition
 
 # A folder, a section of a single file, or a tokenizer that is yet to be looked for.
 Origin = Source | Conversion | Callable[[], Source]
-
-
-@dataclass(frozen=True)
-class Recognition:
-    """What was worked out for a model that has no configs."""
-
-    published: str  # the name of the model
-    flavor: str
-    flavor_from: str
-    files: Mapping[str, str]  # by part, for those that are not in the model's own file
-    distilled: bool
-
-    def __str__(self) -> str:
-        how = "as usual" if self.flavor_from == "usual" else f"by its {self.flavor_from}"
-        paired = (f"its {part} is {file}" for part, file in self.files.items())
-        few_steps = ", distilled" if self.distilled and self.flavor != "distilled" else ""
-        return "; ".join(
-            [f"{self.published}, of the flavor {self.flavor} {how}{few_steps}", *paired]
-        )
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from warmkiln_service.config.memory import BudgetSettings, Storage
 from warmkiln_service.config.model_tree import ModelTree
 from warmkiln_service.config.models import TEXT_ENCODERS, TOKENIZERS, ModelSettings
 from warmkiln_service.config.recipe import Precision
+from warmkiln_service.config.settings import Settings
 from warmkiln_service.memory.limits import MemoryLimits, free_memory, limits_for
 from warmkiln_service.models.formats import folder
 from warmkiln_service.models.formats.conversion import Conversion
@@ -27,9 +28,8 @@ from warmkiln_service.models.formats.single_file import SingleFile
 from warmkiln_service.models.parts import Part, load_part
 from warmkiln_service.models.quantized.casting import narrowed
 from warmkiln_service.models.shared_weights import SharedWeights
-from warmkiln_service.models.sources import source as sources
 from warmkiln_service.models.sources.hub import HUB_ID, Hub
-from warmkiln_service.models.sources.source import Source
+from warmkiln_service.models.sources.source import ELSEWHERE, MODEL_CARD, Source, locate
 from warmkiln_service.models.sources.weight_store import WeightStore
 from warmkiln_service.pipeline import placing, schedulers
 from warmkiln_service.pipeline.components.autoencoders import LATENT_SCALING, is_tiny
@@ -69,8 +69,21 @@ class Loader:
     shared: SharedWeights = field(default_factory=SharedWeights)
     _pairings: dict[ModelTree | None, Pairing] = field(default_factory=dict)
 
+    @staticmethod
+    def of(settings: Settings, weight_store: WeightStore, device: torch.device) -> "Loader":
+        for_onnx = settings.backend_options.get(OnnxRuntimeBackend.name, {})
+        return Loader(
+            weight_store,
+            device,
+            Hub(settings.read_hub_token(), settings.offline),
+            onnx_options=OnnxRuntimeOptions.model_validate(for_onnx),
+            offload_dir=settings.offload_dir,
+            model_dir=settings.model_dir,
+            tokenizer_dir=settings.tokenizer_dir,
+        )
+
     def locate(self, source: str, revision: str = "", variant: str = "") -> Source:
-        return sources.locate(source, self.weight_store.folder, self.hub, revision, variant)
+        return locate(source, self.weight_store.folder, self.hub, revision, variant)
 
     def model(
         self,
@@ -263,7 +276,7 @@ class Loader:
     def _with_parts_elsewhere(self, found: Source, index: Mapping[str, Any]) -> Source:
         """A modular index may say that a part is in another repository."""
         elsewhere = dict(found.elsewhere)
-        for part, (name, inner, revision) in index.get(sources.ELSEWHERE, {}).items():
+        for part, (name, inner, revision) in index.get(ELSEWHERE, {}).items():
             is_own = found.repository and found.repository.name == name
             if not (is_own or (found.path / part).is_dir()) and HUB_ID.fullmatch(name):
                 elsewhere[part] = self.locate(name, revision, found.variant).part(inner)
@@ -272,10 +285,10 @@ class Loader:
     def _with_prior(
         self, found: Source, index: Mapping[str, Any], settings: ModelSettings
     ) -> tuple[Source, dict[str, Any]]:
-        source = settings.prior or _prior_on_the_card(found.path / sources.MODEL_CARD)
+        source = settings.prior or _prior_on_the_card(found.path / MODEL_CARD)
         if not source:
             raise FailedPreconditionError(
-                f"{found.path} is a decoder, and its {sources.MODEL_CARD} names no prior: "
+                f"{found.path} is a decoder, and its {MODEL_CARD} names no prior: "
                 "set the model's `prior` to a folder or a hub id"
             )
         prior = self.locate(source, variant=settings.variant)

@@ -1,1 +1,1 @@
-"""A job's stages."""
+"""A job is a list of stages. `sequence` lists them and runs them, and each has a file."""

@@ -1,19 +1,25 @@
-"""What a job's pipelines call out to. A real run and a dry run differ only in these."""
+"""What a job's stages call out to. A real run and a dry run differ only in these."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from warmkiln_service.models.parts import Part
-from warmkiln_service.pipeline.calls import Compute
-from warmkiln_service.pipeline.clock import Stage
+from warmkiln_service.pipeline.call import Compute
+from warmkiln_service.pipeline.clock import TimedStage
 from warmkiln_service.pipeline.shape import Shape
 
 PassName = Literal["prior", "base", "hires", "refiner"]
-WithModule = Callable[[Part, Stage, Callable[[nn.Module], Any]], Any]
+
+
+class WithModules(Protocol):
+    def __call__(
+        self, parts: Sequence[Part], stage: TimedStage, work: Callable[..., Any], working: int = 0
+    ) -> Any:
+        """Calls `work` on the device with the parts' own modules, which take and give fp32."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,10 @@ class Progress:
 class Hooks:
     compute: Compute  # a component's call
     device: torch.device
-    with_module: WithModule  # work on a module that is no component, which takes and gives fp32
+    with_modules: WithModules  # for those that are no component
+    is_dry: bool = False  # then no tensor has values
     remembered: Callable[[Hashable, Callable[[], Any]], Any] = lambda key, encode: encode()
-    on_step: Callable[[Progress], None] | None = None  # None in a dry run, which has no pixels
+    on_stage: Callable[[], None] = lambda: None  # as each begins
+    on_step: Callable[[Progress], None] = lambda progress: None
+    warn: Callable[[str], None] = lambda text: None
     safety_checker: Any = None

@@ -28,7 +28,7 @@ from warmkiln_service.config.recipe import Precision
 from warmkiln_service.models.architecture import layers_digest
 from warmkiln_service.models.module_copies import filled
 from warmkiln_service.models.precision import named_tensors
-from warmkiln_service.pipeline.calls import Call
+from warmkiln_service.pipeline.call import Call
 from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.job import RequestShape
 from warmkiln_service.pipeline.model import Model

@@ -3,7 +3,7 @@
 Shapes have this one source, so Compile and Generate cannot disagree.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -11,7 +11,7 @@ from math import prod
 from typing import Any
 
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from warmkiln.errors import InvalidArgumentError
@@ -19,14 +19,15 @@ from warmkiln_service.backends.base import Signature, Tensors
 from warmkiln_service.models.parts import Part
 from warmkiln_service.models.weights import CPU
 from warmkiln_service.pipeline import schedulers
-from warmkiln_service.pipeline.calls import Call, Compute
-from warmkiln_service.pipeline.clock import Stage
+from warmkiln_service.pipeline.call import Call, Compute
+from warmkiln_service.pipeline.clock import TimedStage
 from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.images.image_prompts import ImagePrompt
 from warmkiln_service.pipeline.job import Job, Pass, RequestShape
 from warmkiln_service.pipeline.shape import Shape
-from warmkiln_service.pipeline.stages import generic_run, passes
+from warmkiln_service.pipeline.stages.generic import denoiser_call
 from warmkiln_service.pipeline.stages.hooks import Hooks
+from warmkiln_service.pipeline.stages.sequence import perform
 from warmkiln_service.pipeline.tracing.dry_modules import SkippingArithmetic, dry_module
 
 _PRIOR_STEPS = 2  # the fewest that Kandinsky's can do
@@ -40,7 +41,7 @@ class _SeenEnoughError(Exception):
 def trace_shapes(request_shape: RequestShape) -> list[Call]:
     model, calls = request_shape.model, dict[Call, Call]()
     if model.family.is_generic:
-        return [generic_run.denoiser_call(request_shape)]
+        return [denoiser_call(request_shape)]
 
     def record(call: Call, inputs: Tensors) -> Tensors:
         tensors = ((name, each) for name, each in inputs.items() if isinstance(each, Tensor))
@@ -84,17 +85,15 @@ def _perform(job: Job, compute: Compute) -> None:
         outputs: Tensors = compute(call, inputs)
         return dict(tree_map_only(Tensor, lambda t: t.to(device) if t.is_cpu else t, outputs))
 
-    def with_module(part: Part, stage: Stage, work: Callable[[nn.Module], Any]) -> Any:
+    def with_modules(
+        parts: Sequence[Part], stage: TimedStage, work: Callable[..., Any], working: int = 0
+    ) -> Any:
         if stage == "decode":
             raise _SeenEnoughError
         with SkippingArithmetic():
-            return work(dry(part))
+            return work(*map(dry, parts))
 
-    hooks = Hooks(on_device, device, with_module)
-    if family.is_generic:
-        generic_run.draw_stepwise(job, hooks, 0, lambda step: None, lambda warning: None)
-    else:
-        passes.perform(job, hooks)
+    perform(job, Hooks(on_device, device, with_modules, is_dry=True))
 
 
 def _check_size(call: Call, pictures: Tensor) -> None:

@@ -13,7 +13,7 @@ from warmkiln_service.config.models import Spacing
 from warmkiln_service.pipeline.job import Job
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.schedulers import SIMPLE
-from warmkiln_service.pipeline.stages.passes import arguments_of
+from warmkiln_service.pipeline.stages.pipelines import arguments_of
 
 Reason = Callable[[pb.GenerateRequest, Job], str]  # empty if the field took effect
 

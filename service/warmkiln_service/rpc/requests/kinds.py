@@ -4,7 +4,7 @@ from PIL import Image
 
 from warmkiln.errors import InvalidArgumentError, quoted, suggestion
 from warmkiln.messages import message
-from warmkiln.v1.engine_pb2 import RequestKind, Shape
+from warmkiln.v1.engine_pb2 import RequestKind
 from warmkiln.v1.inference_pb2 import GenerateRequest
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.pipeline.components.image_attention import MAX_IMAGE_PROMPTS
@@ -12,6 +12,7 @@ from warmkiln_service.pipeline.job import Job
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.rpc.requests.checks import check_count, check_range
 from warmkiln_service.rpc.requests.references import SHORTEST_SIDE
+from warmkiln_service.rpc.requests.shapes import shape_message
 
 _STEPS = 20  # enough for a refiner to get some
 
@@ -21,7 +22,7 @@ def kind_of(request: GenerateRequest, job: Job) -> RequestKind:
     hires_width, hires_height = shape.hires or (0, 0)
     return RequestKind(
         model=job.model.name,
-        shape=Shape(**vars(shape.shape)),
+        shape=shape_message(shape.shape),
         task=shape.task,
         hires_width=hires_width,
         hires_height=hires_height,

@@ -13,11 +13,11 @@ from warmkiln_service.pipeline.families.base import Task
 from warmkiln_service.pipeline.images.image_prompts import ImagePrompt, LoadedAdapter
 from warmkiln_service.pipeline.images.unmasked import WHITE_FROM
 from warmkiln_service.pipeline.job import Pass
-from warmkiln_service.pipeline.loading.fit import check_controlnet, check_ip_adapter
+from warmkiln_service.pipeline.loading.add_on_kinds import CONTROLNET, IP_ADAPTER
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.schedulers import Sampling
 from warmkiln_service.pipeline.shape import Shape
-from warmkiln_service.pipeline.stages.passes import arguments_of
+from warmkiln_service.pipeline.stages.pipelines import arguments_of
 from warmkiln_service.rpc.requests import images, references, shapes, steps
 from warmkiln_service.rpc.requests.checks import check_count, check_range, inside
 from warmkiln_service.rpc.requests.input_images import FlatImage, InputImages
@@ -99,8 +99,7 @@ class PassReader:
         nets, scales = [], []
         for index, control in enumerate(self.request.controls):
             with inside(f"controls[{index}]"):
-                nets.append(self.repository.controlnets.get(control.name, "name"))
-                check_controlnet(self.model, control.name, nets[-1])
+                nets.append(self.repository.add_on(CONTROLNET, control.name, self.model, "name"))
                 self._check_guidance_reaches_the_unet()
                 scales.append(control.scale if control.HasField("scale") else 1.0)
                 check_range("scale", scales[-1], -MAX_CONTROL_SCALE, MAX_CONTROL_SCALE)
@@ -112,8 +111,7 @@ class PassReader:
         found = []
         for index, given in enumerate(self.request.image_prompts):
             with inside(f"image_prompts[{index}]"):
-                found.append(self.repository.ip_adapters.get(given.name, "name"))
-                check_ip_adapter(self.model, given.name, found[-1].adapter)
+                found.append(self.repository.add_on(IP_ADAPTER, given.name, self.model, "name"))
                 check_range("scale", given.scale, -MAX_CONTROL_SCALE, MAX_CONTROL_SCALE)
         return tuple(found)
 

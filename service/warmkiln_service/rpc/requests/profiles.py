@@ -6,7 +6,7 @@ from warmkiln_service.config.settings import Settings
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.shape import SIZES, Profile, Shape
 from warmkiln_service.rpc.requests.checks import inside
-from warmkiln_service.rpc.requests.shapes import read_shape
+from warmkiln_service.rpc.requests.shapes import read_shape, shape_message
 
 
 def read_profile(model: Model, given: engine_pb2.Profile, limits: Settings) -> Profile:
@@ -18,8 +18,7 @@ def read_profile(model: Model, given: engine_pb2.Profile, limits: Settings) -> P
         best = read_shape(model, given.opt, limits)
 
     def bound(name: str) -> Shape:
-        filled = engine_pb2.Shape(**{size: getattr(best, size) for size in SIZES})
-        filled.guided, filled.deep_cache = bool(best.guided), best.deep_cache
+        filled = shape_message(best)
         filled.MergeFrom(getattr(given, name))
         with inside(name):
             shape = read_shape(model, filled, limits)

@@ -23,7 +23,7 @@ from warmkiln_service.engines.planning.engine_settings import EngineSettings
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.families.base import Defaults
 from warmkiln_service.pipeline.job import Job, RequestShape
-from warmkiln_service.pipeline.loading.fit import check_vae
+from warmkiln_service.pipeline.loading.add_on_kinds import VAE
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.shape import Profile
 from warmkiln_service.pipeline.step_caches import deep_cache, step_cache
@@ -107,8 +107,15 @@ class RequestReader:
         warnings += effects.warnings_for(request, job)
         has_text = request.png_text if request.HasField("png_text") else self.limits.png_text
         parameters = parameters_of(request, job, requested_loras) if has_text else None
-        how = policy, image_format, tuple(warnings), preview_every, parameters
-        return ParsedRequest(job, kind_of(request, job), *how)
+        return ParsedRequest(
+            job=job,
+            kind=kind_of(request, job),
+            miss_policy=policy,
+            image_format=image_format,
+            warnings=tuple(warnings),
+            preview_every=preview_every,
+            parameters=parameters,
+        )
 
     def targets(self, request: pb.CompileRequest) -> list[tuple[RequestShape, Profile | None]]:
         count = len(request.shapes) + len(request.requests)
@@ -182,8 +189,14 @@ class RequestReader:
         is_read = effects.takes(model, "negative_prompt")
         loras.refuse_tags("negative_prompt", request.negative_prompt)
         negative = request.negative_prompt or usual.negative_prompt if guided and is_read else ""
-        how = request.prompt_syntax, self.repository.embeddings, limits.max_prompt_tokens
-        parser = PromptParser(model, *how, warnings, applied.embeddings)
+        parser = PromptParser(
+            model,
+            request.prompt_syntax,
+            self.repository.embeddings,
+            limits.max_prompt_tokens,
+            warnings,
+            applied.embeddings,
+        )
         parsed, tokens = parser.read(prompt, negative)
         interval = request.deep_cache_interval
         check_range("deep_cache_interval", interval, 0, deep_cache.MAX_INTERVAL)
@@ -222,26 +235,25 @@ class RequestReader:
             references=len(request.reference_images),
             has_negative=bool(negative and model.family.prior),
         )
+        can_skip_blocks = family.denoiser.blocks and not family.eager_reason
         return Job(
-            request_shape,
-            (reader.first(steps),),
-            guidance,
-            prompt,
-            negative,
-            seed,
-            sampling.scheduler,
-            interval,
-            clip_skip,
-            prior_steps,
-            control_scales,
+            request_shape=request_shape,
+            passes=(reader.first(steps),),
+            guidance_scale=guidance,
+            prompt=prompt,
+            negative_prompt=negative,
+            seed=seed,
+            scheduler=sampling.scheduler,
+            deep_cache_interval=interval,
+            clip_skip=clip_skip,
+            prior_steps=prior_steps,
+            control_scales=control_scales,
             timestep_spacing=sampling.spacing,
             flow_shift=sampling.flow_shift,
             guidance_rescale=rescale if model.family.rescales_guidance else 0,
             mask_blur=blur,
             parsed=parsed,
-            step_cache_threshold=threshold
-            if family.denoiser.blocks and not family.eager_reason
-            else 0,
+            step_cache_threshold=threshold if can_skip_blocks else 0,
         )
 
     def _with_passes(self, job: Job, reader: PassReader) -> Job:
@@ -261,10 +273,7 @@ class RequestReader:
         return replace(job, image_prompts=reader.image_prompts())
 
     def _vae(self, model: Model, name: str) -> Part | None:
-        vae = self.repository.vaes.get(name, "vae") if name else None
-        if vae:
-            check_vae(model.name, model.family, model.held, vae)
-        return vae
+        return self.repository.add_on(VAE, name, model, "vae") if name else None
 
 
 def reader_for(snapshot: ServingSnapshot, room: Room) -> RequestReader:
@@ -275,7 +284,7 @@ def parse_request(
     snapshot: ServingSnapshot, request: pb.GenerateRequest, preview_every: int, room: Room
 ) -> ParsedRequest:
     parsed = reader_for(snapshot, room).parsed(request, preview_every)
-    return replace(parsed, specs=snapshot.planner.of(parsed.job.request_shape))
+    return replace(parsed, requirements=snapshot.planner.of(parsed.job.request_shape))
 
 
 def check_request_id(headers: Iterable[tuple[str, str]] | None) -> None:

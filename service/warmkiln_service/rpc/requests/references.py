@@ -9,7 +9,7 @@ from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.pipeline.families.base import Task
 from warmkiln_service.pipeline.model import Model
-from warmkiln_service.pipeline.stages.passes import arguments_of
+from warmkiln_service.pipeline.stages.pipelines import arguments_of
 from warmkiln_service.rpc.requests import images
 from warmkiln_service.rpc.requests.checks import check_count, nearest_multiple
 

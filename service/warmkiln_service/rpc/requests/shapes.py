@@ -41,6 +41,17 @@ def read_shape(model: Model, given: engine_pb2.Shape, limits: Settings) -> Shape
     return Shape(width, height, batch_size, guided, tokens, given.deep_cache)
 
 
+def shape_message(shape: Shape) -> engine_pb2.Shape:
+    return engine_pb2.Shape(
+        width=shape.width,
+        height=shape.height,
+        batch_size=shape.batch_size,
+        guided=shape.guided,
+        prompt_tokens=shape.prompt_tokens,
+        deep_cache=shape.deep_cache,
+    )
+
+
 def check_size(model: Model, size: Size, limits: Settings) -> None:
     (width, height), multiple = size, model.traits.size_multiple
     longest = min(limits.max_side, model.traits.longest_side or limits.max_side)

@@ -17,8 +17,8 @@ from warmkiln.v1.engine_pb2 import RequestKind, Shape
 from warmkiln_cache.demand_table import MAX_KINDS
 from warmkiln_hosting.background import surviving
 from warmkiln_hosting.error_text import headline
-from warmkiln_service.engines.keys.spec import EngineSpec
-from warmkiln_service.rpc.warmup.warmer import specs_of
+from warmkiln_service.engines.planning.requirements import Requirement
+from warmkiln_service.rpc.warmup.warmer import requirements_of
 from warmkiln_service.serving.replica import Replica
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,9 @@ class Traffic:
         for each in islice(kept, _MOST_FOLLOWED):
             seen[_identity(each)] = None  # first, so that one that fails holds up no other
             try:
-                await prefetcher.build_wanted(await self.specs_for(each.kind), each.wanted_plans)
+                await prefetcher.build_wanted(
+                    await self.requirements_for(each.kind), each.wanted_plans
+                )
             except ResourceExhaustedError as error:
                 log.info("other replicas' misses wait, as %s", error)
                 seen.pop(_identity(each), None)
@@ -61,13 +63,13 @@ class Traffic:
             except WarmkilnError as error:
                 log.warning("cannot build for other replicas: %s", headline(error))
 
-    async def specs_for(self, kind: RequestKind) -> list[EngineSpec]:
+    async def requirements_for(self, kind: RequestKind) -> list[Requirement]:
         """None for a kind that this replica would refuse."""
 
-        async def read() -> list[EngineSpec]:
+        async def read() -> list[Requirement]:
             with self.replica.snapshots.using() as snapshot:
                 request = pb.CompileRequest(kinds=[kind])
-                return await self.replica.decoder.run(partial(specs_of, snapshot, request))
+                return await self.replica.decoder.run(partial(requirements_of, snapshot, request))
 
         try:
             return await self.replica.opener.serving(read) if kind.model else []

@@ -63,11 +63,13 @@ class WarmStart:
         assert self._prefetcher
         if not await self._open(_models_of(kind)):
             return
-        specs = await Traffic(self._replica).specs_for(kind)
-        self._taken += bool(specs)
-        if await self._prefetcher.load_cached(specs):
+        requirements = await Traffic(self._replica).requirements_for(kind)
+        self._taken += bool(requirements)
+        if await self._prefetcher.load_cached(requirements):
             self._warm += 1
-            await asyncio.to_thread(self._replica.runners.load_eager_parts, specs, may_evict=False)
+            await asyncio.to_thread(
+                self._replica.runners.load_eager_parts, requirements, may_evict=False
+            )
 
     async def _open(self, names: set[str]) -> bool:
         """Whether all are open now. It closes none."""

@@ -15,13 +15,9 @@ from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_service.engines.entries import Notice
 from warmkiln_service.engines.keys.spec import EngineSpec
 from warmkiln_service.engines.manager import MissPolicy
+from warmkiln_service.engines.planning.requirements import Requirement, distinct
 from warmkiln_service.models.sources.named_files import AmbiguousNameError
-from warmkiln_service.pipeline.loading.fit import (
-    check_controlnet,
-    check_ip_adapter,
-    check_vae,
-    passes,
-)
+from warmkiln_service.pipeline.loading.add_on_kinds import ADD_ON_KINDS
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.rpc.requests.checks import inside
 from warmkiln_service.rpc.requests.reader import parse_request, reader_for
@@ -43,29 +39,25 @@ class Warmer:
 
     async def compile(
         self, snapshot: ServingSnapshot, request: pb.CompileRequest, report: Report
-    ) -> list[EngineSpec]:
-        specs = await self.replica.decoder.run(partial(specs_of, snapshot, request))
+    ) -> None:
+        requirements = await self.replica.decoder.run(partial(requirements_of, snapshot, request))
         if request.dry_run:
-            await self.replica.engines.dry_run(specs, report)
+            await self.replica.engines.dry_run(requirements, report)
         else:
-            await self._load(snapshot, specs, report)
-        return specs
+            await self._load(requirements, report)
 
     async def before_traffic(self) -> None:
         with self.replica.snapshots.using() as snapshot:
             for index in range(len(snapshot.settings.warmup)):
                 await self.warm_up(snapshot, index, _log_warning)
 
-    async def warm_up(
-        self, snapshot: ServingSnapshot, index: int, report: Report
-    ) -> list[EngineSpec]:
+    async def warm_up(self, snapshot: ServingSnapshot, index: int, report: Report) -> None:
         with inside(f"warmup[{index}]"):
             request = await asyncio.to_thread(snapshot.settings.warmup[index].request)
             try:
-                return await self.compile(snapshot, request, report)
+                await self.compile(snapshot, request, report)
             except AmbiguousNameError as error:  # someone's new file must not stop a replica
                 report(Notice(f"warmup[{index}] was left out: {error}"))
-                return []
             except NotOpenError as lacking:  # all that the list names have been tried
                 snapshot.repository.models.get(str(lacking), "model")
                 raise
@@ -75,10 +67,10 @@ class Warmer:
         snapshot: ServingSnapshot,
         kind: str,
         name: str,
-        specs: Sequence[EngineSpec],
+        requirements: Sequence[Requirement],
         report: Report,
     ) -> None:
-        await self._load(snapshot, specs, report)
+        await self._load(requirements, report)
         repository = snapshot.repository
         if kind == "model":
             for index, entry in enumerate(snapshot.settings.warmup):
@@ -86,26 +78,18 @@ class Warmer:
                     await self.warm_up(snapshot, index, report)
             await self._try(snapshot, repository.models.loaded[name])
             return
-        part = repository.by_kind[kind].loaded[name]
+        (add_on,) = (each for each in ADD_ON_KINDS if each.name == kind)
         for model in snapshot.models:
-            if kind == "vae" and passes(check_vae, name, model.family, model.held, part):
-                await self._try(snapshot, model, vae=name)
-                return
-            if kind == "controlnet" and passes(check_controlnet, model, name, part):
-                await self._try(snapshot, model, controls=[{"name": name, "image": _grey()}])
-                return
-            if kind == "ip_adapter" and passes(check_ip_adapter, model, name, part.adapter):
-                await self._try(snapshot, model, image_prompts=[{"name": name, "image": _grey()}])
+            if name in repository.fitting(add_on, model):
+                await self._try(snapshot, model, **add_on.example(name, _grey()))
                 return
 
     async def validate_lora(self, snapshot: ServingSnapshot, name: str, model: str) -> None:
         await self._try(snapshot, snapshot.repository.models.loaded[model], loras=[name])
 
-    async def _load(
-        self, snapshot: ServingSnapshot, specs: Sequence[EngineSpec], report: Report
-    ) -> None:
-        await self.replica.engines.compile(specs, report)
-        await asyncio.to_thread(self.replica.runners.load_eager_parts, specs)
+    async def _load(self, requirements: Sequence[Requirement], report: Report) -> None:
+        await self.replica.engines.compile(requirements, report)
+        await asyncio.to_thread(self.replica.runners.load_eager_parts, requirements)
 
     async def _try(self, snapshot: ServingSnapshot, model: Model, **fields: object) -> None:
         """A short request, which fails if any component gives NaN. It starts no build."""
@@ -134,18 +118,19 @@ class Warmer:
             await draw(width=model.defaults.width, height=model.defaults.height)
 
 
-def specs_of(snapshot: ServingSnapshot, request: pb.CompileRequest, room: Room) -> list[EngineSpec]:
-    wanted, specs = set(request.components), []
+def requirements_of(
+    snapshot: ServingSnapshot, request: pb.CompileRequest, room: Room
+) -> list[Requirement]:
+    wanted = set(request.components)
+    requirements = []
     for request_shape, profile in reader_for(snapshot, room).targets(request):
-        encodes = "vae_encoder" in wanted or snapshot.engine_settings.names_the_encoder(
-            request_shape.model
-        )
+        is_named = snapshot.engine_settings.names_the_encoder(request_shape.model)
+        encodes = is_named or "vae_encoder" in wanted
         if profile:
-            specs += snapshot.planner.to_cover(request_shape, profile, encodes)
+            requirements += snapshot.planner.to_cover(request_shape, profile, encodes)
         else:
-            specs += snapshot.planner.to_compile(request_shape, encodes)
-    chosen = (spec for spec in specs if not wanted or spec.call.component.name in wanted)
-    return list({spec.digest: spec for spec in chosen}.values())
+            requirements += snapshot.planner.to_compile(request_shape, encodes)
+    return distinct(e for e in requirements if not wanted or e.call.component.name in wanted)
 
 
 def _cheapest_shape(loaded: Sequence[EngineSpec], model: Model) -> dict[str, Any]:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import torch
-from diffusers import AutoencoderKL, ControlNetModel
 
 from warmkiln.errors import (
     FailedPreconditionError,
@@ -18,23 +17,19 @@ from warmkiln.errors import (
     suggestion,
 )
 from warmkiln_hosting.error_text import without_folders
-from warmkiln_service.backends.onnxruntime import OnnxRuntimeBackend
-from warmkiln_service.backends.onnxruntime.providers import OnnxRuntimeOptions
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.memory.limits import MemoryLimits
 from warmkiln_service.models.add_ons.lora.library import LoraLibrary
 from warmkiln_service.models.add_ons.textual_inversion import EmbeddingLibrary
 from warmkiln_service.models.parts import Part
 from warmkiln_service.models.shared_weights import SharedWeights
-from warmkiln_service.models.sources.hub import Hub
 from warmkiln_service.models.sources.name_records import NameRecords
 from warmkiln_service.models.sources.named_files import AmbiguousNameError
 from warmkiln_service.models.sources.unused_weights import beyond
-from warmkiln_service.models.sources.weight_store import WeightStore, open_weight_store
+from warmkiln_service.models.sources.weight_store import open_weight_store
 from warmkiln_service.pipeline.components.autoencoders import is_tiny
-from warmkiln_service.pipeline.images.image_prompts import LoadedAdapter
+from warmkiln_service.pipeline.loading.add_on_kinds import ADD_ON_KINDS, VAE, AddOnKind
 from warmkiln_service.pipeline.loading.add_ons import AddOnLoader
-from warmkiln_service.pipeline.loading.fit import check_vae, passes
 from warmkiln_service.pipeline.loading.loader import Loader
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.precisions import PrecisionRule
@@ -87,10 +82,8 @@ class ModelRepository:
     checkpoints: Checkpoints
     default_file: str  # its anchored name, if the default model is a checkpoint
     models: NamedEntries[Model] = field(default_factory=lambda: NamedEntries("model"))
-    vaes: NamedEntries[Part] = field(default_factory=lambda: NamedEntries("VAE"))
-    controlnets: NamedEntries[Part] = field(default_factory=lambda: NamedEntries("ControlNet"))
-    ip_adapters: NamedEntries[LoadedAdapter] = field(
-        default_factory=lambda: NamedEntries("IP-Adapter")
+    add_ons: Mapping[AddOnKind, NamedEntries[Any]] = field(
+        default_factory=lambda: {each: NamedEntries(each.noun) for each in ADD_ON_KINDS}
     )
 
     @staticmethod
@@ -110,12 +103,7 @@ class ModelRepository:
     @property
     def by_kind(self) -> dict[str, NamedEntries[Any]]:
         """By their kinds' names in the API."""
-        return {
-            "model": self.models,
-            "vae": self.vaes,
-            "controlnet": self.controlnets,
-            "ip_adapter": self.ip_adapters,
-        }
+        return {"model": self.models} | {kind.name: each for kind, each in self.add_ons.items()}
 
     @property
     def opened(self) -> list[str]:
@@ -148,10 +136,10 @@ class ModelRepository:
 
     def preview_vae(self, model: Model, name: str) -> Part | None:
         """One name may be set for all models, and serves those that it fits."""
-        vae = self.vaes.get(name, "preview_vae") if name else None
+        vae: Part | None = self.add_ons[VAE].get(name, "preview_vae") if name else None
         if vae and not is_tiny(vae.value.config):
             raise FailedPreconditionError(f"its preview_vae, {name}, must be a tiny VAE")
-        return vae if vae and passes(check_vae, name, model.family, model.held, vae) else None
+        return vae if vae and VAE.fits(model, name, vae) else None
 
     def problems(self, named_loras: Iterable[str]) -> list[str]:
         """For the operator."""
@@ -159,20 +147,20 @@ class ModelRepository:
         return [*found, *filter(None, map(self.loras.problem_with, named_loras))]
 
     @property
-    def add_ons(self) -> list[Part]:
-        adapters = (p for e in self.ip_adapters.loaded.values() for p in (e.adapter, e.encoder))
-        return [*self.vaes.loaded.values(), *self.controlnets.loaded.values(), *adapters]
+    def add_on_parts(self) -> list[Part]:
+        loaded = ((kind, e) for kind, named in self.add_ons.items() for e in named.loaded.values())
+        return [part for kind, each in loaded for part in kind.parts(each)]
 
+    def fitting(self, kind: AddOnKind, model: Model) -> list[str]:
+        """The names of those that the model can take."""
+        loaded = self.add_ons[kind].loaded
+        return [name for name, each in loaded.items() if kind.fits(model, name, each)]
 
-def loader_for(settings: Settings, weight_store: WeightStore, device: torch.device) -> Loader:
-    return Loader(
-        weight_store,
-        device,
-        Hub(settings.read_hub_token(), settings.offline),
-        offload_dir=settings.offload_dir,
-        model_dir=settings.model_dir,
-        tokenizer_dir=settings.tokenizer_dir,
-    )
+    def add_on(self, kind: AddOnKind, name: str, model: Model, field: str) -> Any:
+        """For a request. Raises unless it is there, and fits."""
+        loaded = self.add_ons[kind].get(name, field)
+        kind.check(model, name, loaded)
+        return loaded
 
 
 def load_repository(
@@ -186,29 +174,23 @@ def load_repository(
     """Adds to it all that `settings` name and it has not tried. What did not load is in the log."""
     known = repository.problems(())
     with open_weight_store(settings.data_dir) as weight_store:
-        for_onnx = settings.backend_options.get(OnnxRuntimeBackend.name, {})
-        options = OnnxRuntimeOptions.model_validate(for_onnx)
-        loader = loader_for(settings, weight_store, device)
-        loader = replace(loader, onnx_options=options, limits=limits, shared=shared)
+        loader = replace(Loader.of(settings, weight_store, device), limits=limits, shared=shared)
         add_ons = AddOnLoader(loader, settings.image_encoders)
 
         def model(name: str) -> Model:
             chosen, vae = settings.of_model(name), None
             if chosen.vae in settings.vaes:
-                vae = repository.vaes.get(chosen.vae, "vae")
+                vae = repository.add_ons[VAE].get(chosen.vae, "vae")
             elif chosen.vae:
-                vae = add_ons.part(chosen.vae, AutoencoderKL)
+                vae = VAE.load(add_ons, chosen.vae)
             made = loader.model(name, chosen, vae, precisions[name])
             made.file = repository.checkpoints.file_of(chosen)
             repository.preview_vae(made, chosen.preview_vae)
             return made
 
-        for name, source in settings.vaes.items():
-            repository.vaes.add(name, partial(add_ons.part, source, AutoencoderKL))
-        for name, source in settings.controlnets.items():
-            repository.controlnets.add(name, partial(add_ons.part, source, ControlNetModel))
-        for name, source in settings.ip_adapters.items():
-            repository.ip_adapters.add(name, partial(add_ons.ip_adapter, source))
+        for kind, named in repository.add_ons.items():
+            for name, source in kind.sources(settings).items():
+                named.add(name, partial(kind.load, add_ons, source))
         for name in settings.models:
             repository.models.add(name, partial(model, name))
         for each in beyond(settings.unused_weights_size, weight_store.unused(settings.model_dir)):

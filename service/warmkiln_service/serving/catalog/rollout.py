@@ -11,9 +11,10 @@ from warmkiln.errors import NotFoundError, WarmkilnError
 from warmkiln_hosting.error_text import headline, without_folders
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.entries import Notice
-from warmkiln_service.engines.keys.spec import EngineSpec
 from warmkiln_service.engines.manager import EngineManager
+from warmkiln_service.engines.planning.requirements import Requirement
 from warmkiln_service.models.add_ons.lora.library import Lora
+from warmkiln_service.pipeline.loading.add_on_kinds import ADD_ON_KINDS
 from warmkiln_service.serving.catalog.checkpoints import with_checkpoints
 from warmkiln_service.serving.catalog.repository import ModelRepository, announce
 from warmkiln_service.serving.catalog.snapshot import ServingSnapshot
@@ -23,24 +24,23 @@ from warmkiln_service.serving.events import Change, Report
 log = logging.getLogger(__name__)
 
 RELOADED = (
-    *("models", "model_dir", "loras", "lora_dir", "embedding_dir", "vaes", "controlnets"),
-    *("ip_adapters", "image_encoders", "tokenizer_dir", "warmup"),
+    *("models", "model_dir", "loras", "lora_dir", "embedding_dir"),
+    *("image_encoders", "tokenizer_dir", "warmup"),
+    *(each.setting for each in ADD_ON_KINDS),
 )
 
 
 class ReloadValidator(Protocol):
     """Each method raises if what it is given does not work."""
 
-    async def warm_up(
-        self, snapshot: ServingSnapshot, index: int, report: Report
-    ) -> list[EngineSpec]: ...
+    async def warm_up(self, snapshot: ServingSnapshot, index: int, report: Report) -> None: ...
 
     async def validate(
         self,
         snapshot: ServingSnapshot,
         kind: str,
         name: str,
-        specs: Sequence[EngineSpec],
+        requirements: Sequence[Requirement],
         report: Report,
     ) -> None: ...
 
@@ -110,9 +110,10 @@ class Rollout:
         self, old: ServingSnapshot, settings: Settings, repository: ModelRepository
     ) -> None:
         """What is as it was stays the same object, with all that it has in memory."""
-        for kind in ("vae", "controlnet", "ip_adapter", "model"):
+        names_by_kind = {each.name: list(each.sources(settings)) for each in ADD_ON_KINDS}
+        names_by_kind["model"] = list(settings.models)
+        for kind, names in names_by_kind.items():
             before, named = old.repository.by_kind[kind], repository.by_kind[kind]
-            names = getattr(settings, f"{kind}s")
             for name in names:
                 was, now = before.loaded.get(name), named.loaded.get(name)
                 if not now:
@@ -136,8 +137,8 @@ class Rollout:
         async def validate() -> None:
             if kind == "model":
                 self.snapshots.make_room(new.repository.models.loaded[name])
-            specs = new.engines_like(old, kind, name, self.engines.loaded())
-            await self.validator.validate(new, kind, name, specs, self.report)
+            requirements = new.engines_like(old, kind, name, self.engines.loaded())
+            await self.validator.validate(new, kind, name, requirements, self.report)
 
         if error := await _error_of(validate()):
             self._keep_old(old, new.settings, new.repository, kind, name, error)

@@ -8,6 +8,7 @@ from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.keys.spec import EngineSpec
 from warmkiln_service.engines.planning.engine_settings import EngineSettings
 from warmkiln_service.engines.planning.planner import EnginePlanner
+from warmkiln_service.engines.planning.requirements import Requirement, distinct
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.serving.catalog.repository import ModelRepository
@@ -17,8 +18,11 @@ from warmkiln_service.serving.catalog.repository import ModelRepository
 class ServingSnapshot:
     settings: Settings
     repository: ModelRepository
-    engine_settings: EngineSettings
     planner: EnginePlanner
+
+    @property
+    def engine_settings(self) -> EngineSettings:
+        return self.planner.engine_settings
 
     @property
     def models(self) -> list[Model]:
@@ -37,7 +41,9 @@ class ServingSnapshot:
     def parts(self) -> Iterator[tuple[Model, Part]]:
         """Each model with each part that its requests can use."""
         for model in self.models:
-            yield from ((model, each) for each in (*model.held.values(), *self.repository.add_ons))
+            yield from (
+                (model, each) for each in (*model.held.values(), *self.repository.add_on_parts)
+            )
 
     def successor_to(self, spec: EngineSpec) -> EngineSpec | None:
         """The same engine, in this snapshot's terms, if anything here has its weights."""
@@ -45,14 +51,12 @@ class ServingSnapshot:
         if (spec.model, spec.call.part) in alike:
             return spec
         for model, part in sorted(alike, key=lambda each: each[0].name != spec.model.name):
-            call = replace(spec.call, model=model, part=part)
-            # Its relatives would keep the earlier model alive.
-            return replace(spec, call=call, alternatives=(), exact=None, factored=None, narrow=None)
+            return replace(spec, call=replace(spec.call, model=model, part=part))
         return None
 
     def engines_like(
         self, earlier: "ServingSnapshot", kind: str, name: str, loaded: Iterable[EngineSpec]
-    ) -> list[EngineSpec]:
+    ) -> list[Requirement]:
         """For a name's new version: the engines that its earlier one has loaded."""
         old, new = (each.repository.by_kind[kind].loaded.get(name) for each in (earlier, self))
         if not (old and new):
@@ -61,9 +65,9 @@ class ServingSnapshot:
         successors = {old.hash: new}
         if kind == "model":
             successors = {part.hash: new.held[n] for n, part in old.held.items() if n in new.held}
-        specs = []
+        requirements = []
         for spec in loaded:
             model = new if kind == "model" else self.repository.models.loaded.get(spec.model.name)
             if model and (part := successors.get(spec.call.part.hash)):
-                specs.append(self.planner.like(spec, model, part))
-        return list({spec.digest: spec for spec in specs if spec}.values())
+                requirements.append(self.planner.for_other_weights(spec, model, part))
+        return distinct(filter(None, requirements))

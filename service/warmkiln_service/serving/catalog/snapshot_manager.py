@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from warmkiln_hosting.allocator import return_freed_memory
 from warmkiln_hosting.background import log_failure
 from warmkiln_service.engines.keys.spec import EngineSpec
-from warmkiln_service.engines.manager import EngineManager
+from warmkiln_service.engines.setup import Engines
 from warmkiln_service.memory.residency import Reservation
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.serving.catalog.snapshot import ServingSnapshot
-from warmkiln_service.serving.generation.runners import Runners
+from warmkiln_service.serving.loras.merged_sets import MergedSets
 
 log = logging.getLogger(__name__)
 
@@ -22,8 +22,11 @@ log = logging.getLogger(__name__)
 class SnapshotManager:
     """All of this runs on the event loop."""
 
-    def __init__(self, first: ServingSnapshot, engines: EngineManager, runners: Runners) -> None:
-        self.current, self._engines, self._runners = first, engines, runners
+    def __init__(self, first: ServingSnapshot, engines: Engines, merged: MergedSets) -> None:
+        self.current = first
+        self._engines = engines
+        self._residency = engines.machine.residency
+        self._merged = merged
         self.changing = asyncio.Lock()  # whoever makes the next snapshot holds it
         self._users = Counter[ServingSnapshot]()
         self._reservations: dict[Model, Reservation] = {}
@@ -52,7 +55,7 @@ class SnapshotManager:
             reservation = Reservation(
                 {each.eager: "kept" for each in placed_modules if not each.weights}, "fixed"
             )
-            self._runners.residency.take(reservation)
+            self._residency.take(reservation)
             self._reservations[model] = reservation
 
     async def close(self) -> None:
@@ -70,12 +73,12 @@ class SnapshotManager:
 
     async def _let_go(self) -> None:
         """Of all that no snapshot in use has."""
-        live, residency = [self.current, *self._users], self._runners.residency
+        live, residency = [self.current, *self._users], self._residency
 
         def successor(spec: EngineSpec) -> EngineSpec | None:
             return next(filter(None, (each.successor_to(spec) for each in live)), None)
 
-        self._engines.hand_over(successor)
+        self._engines.manager.hand_over(successor)
         pairs, leaving = {pair for each in live for pair in each.parts()}, []
         for model in list(self._reservations):
             staying = {part for owner, part in pairs if owner is model}
@@ -84,7 +87,7 @@ class SnapshotManager:
                 residency.release(self._reservations.pop(model))
                 log.info("let go of the model %s (%s)", model.name, model.hash[:12])
         self._engines.traces.keep_only(pairs)
-        self._runners.merged.keep_only({part for _, part in pairs})
+        self._merged.keep_only({part for _, part in pairs})
         await asyncio.to_thread(residency.dismiss, leaving)
 
 

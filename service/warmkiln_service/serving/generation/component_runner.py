@@ -1,17 +1,17 @@
 """Runs a call on the device thread: reserves its memory, and calls an engine or a module."""
 
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from warmkiln_service.backends.base import BakedInError, Runner, Tensors
-from warmkiln_service.memory.block_engine import BlockEngine
+from warmkiln_service.backends.base import BakedInError, Tensors
+from warmkiln_service.memory.bound_engine import BoundEngine
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.memory.request_memory import RequestMemory
 from warmkiln_service.memory.residency import Allocation
 from warmkiln_service.models.add_ons.lora.factors import Factors, adding
 from warmkiln_service.models.precision import DTYPES
-from warmkiln_service.pipeline.calls import Call
+from warmkiln_service.pipeline.call import Call
 from warmkiln_service.pipeline.working_memory import in_tiles, tile_for, working_bytes
 
 
@@ -19,20 +19,18 @@ from warmkiln_service.pipeline.working_memory import in_tiles, tile_for, working
 class EngineRunner:
     memory: RequestMemory
     placed: PlacedModule
-    engine: Allocation[Runner]
+    engine: Allocation[BoundEngine]
     working: int  # bytes, beside the weights
     subject: str
     factors: Allocation[Factors] | None = None  # for block plans that take them
 
     def __call__(self, inputs: Tensors) -> Tensors:
-        with self.memory.using(self.placed, self.engine, self.working) as run:
-            if not isinstance(run, BlockEngine):
-                return run(inputs)
-            held = (
-                self.memory.using(self.placed, self.factors, 0) if self.factors else nullcontext()
-            )
-            with held as factors:
-                outputs = run(inputs, factors)
+        with ExitStack() as held:
+            run = held.enter_context(self.memory.using(self.placed, self.engine, self.working))
+            factors = None
+            if self.factors:
+                factors = held.enter_context(self.memory.using(self.placed, self.factors, 0))
+            outputs = run(inputs, factors)
             self.memory.note(run.report, self.subject)
             return outputs
 

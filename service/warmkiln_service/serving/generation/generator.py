@@ -13,8 +13,8 @@ from warmkiln.v1.engine_pb2 import RequestKind
 from warmkiln_hosting.background import log_failure
 from warmkiln_hosting.tasks import mark_retrieved
 from warmkiln_service.engines.entries import EngineUse, Notice
-from warmkiln_service.engines.keys.spec import EngineSpec
-from warmkiln_service.engines.manager import EngineManager, MissPolicy
+from warmkiln_service.engines.manager import Assignment, EngineManager, MissPolicy
+from warmkiln_service.engines.planning.requirements import Requirement
 from warmkiln_service.memory.request_memory import RequestMemory
 from warmkiln_service.pipeline.clock import Clock
 from warmkiln_service.pipeline.images.pictures import Picture
@@ -30,7 +30,7 @@ from warmkiln_service.serving.generation.admission import Admission
 from warmkiln_service.serving.generation.decoding import RequestDecoder, Room
 from warmkiln_service.serving.generation.run import Run, SharedResources
 from warmkiln_service.serving.generation.runners import RequestEngines, Runners, what_ran
-from warmkiln_service.serving.loras.lora_choice import LoraChoice
+from warmkiln_service.serving.loras.options import LoraOptions
 from warmkiln_service.serving.output.encoding import EncodedImage, Format, encode
 
 
@@ -43,7 +43,7 @@ class ParsedRequest:
     warnings: tuple[str, ...]
     preview_every: int = 0
     parameters: Mapping[str, Any] | None = None  # to write into each PNG
-    specs: Sequence[EngineSpec] = ()  # of every component that it runs
+    requirements: Sequence[Requirement] = ()
 
 
 Parse = Callable[[ServingSnapshot, Room], ParsedRequest]
@@ -79,7 +79,7 @@ class ImageGenerator:
         self.running = 0
         self._snapshots, self._opener, self._decoder = snapshots, opener, decoder
         self._engines, self._runners, self._shared = engines, runners, shared
-        self._lora_choice = LoraChoice(engines, runners.merged, settings.exact_after_requests)
+        self._lora_options = LoraOptions(runners.merged)
         self._batches, self._largest_batch = settings.batching, settings.max_batch_size
         # A pool's own queue would keep a cancelled request's images until its turn came.
         self._slots = asyncio.Semaphore(most)
@@ -117,15 +117,11 @@ class ImageGenerator:
             warnings = list(request.warnings)
             run = self._new_run(request.job, clock, warnings.append)
             with span("engines"):
-                run.state.clock.enter("engine_fetch")
-                specs = await self._engines.at_their_precision(request.specs, request.miss_policy)
-                how = specs, request.job.patches, request.miss_policy
-                request = replace(request, specs=await self._lora_choice.specs_for(*how))
-                uses = await self._get_engines(snapshot, request, run, report)
+                assignments = await self._get_engines(request, run, report)
             with span("queue"):
                 await self._slots.acquire()
             with span("draw"):
-                images, ran = await self._draw_in_slot(request, uses, run, report)
+                images, ran = await self._draw_in_slot(request, assignments, run, report)
         clock.stop()
         self.admission.retry_after = max(0.1, clock.seconds["denoise"] + clock.seconds["decode"])
         return Result(
@@ -144,35 +140,38 @@ class ImageGenerator:
         )
 
     async def _get_engines(
-        self, snapshot: ServingSnapshot, request: ParsedRequest, run: Run, report: Report
-    ) -> dict[str, EngineUse]:
+        self, request: ParsedRequest, run: Run, report: Report
+    ) -> list[Assignment]:
         def note(event: Event) -> None:
             if isinstance(event, Notice):
                 run.warn(event.text)
             else:
                 report(event)
 
-        clock, selected = run.state.clock, snapshot.planner.selected(request.specs)
-        how = request.kind, selected, request.miss_policy
-        uses = await self._engines.for_request(*how, clock, note)
+        clock = run.state.clock
+        clock.enter("engine_fetch")
+        loras = self._lora_options.for_request(request.requirements, request.job.patches)
+        assignments = await self._engines.for_request(
+            request.kind, request.requirements, loras, request.miss_policy, clock, note
+        )
         clock.enter("queue")
-        return uses
+        return assignments
+
+    def _with_batch_engines(self, job: Job, assignments: Sequence[Assignment]) -> RequestEngines:
+        batch_engines = {}
+        for each in assignments if self._batches else ():
+            call = each.spec.call
+            has_loras = call.part in job.patches
+            batch_engines[call] = self._engines.batch_engines(each, has_loras, self._largest_batch)
+        return RequestEngines(assignments, batch_engines)
 
     async def _draw_in_slot(
-        self, request: ParsedRequest, uses: Mapping[str, EngineUse], run: Run, report: Report
+        self, request: ParsedRequest, assignments: Sequence[Assignment], run: Run, report: Report
     ) -> tuple[list[EncodedImage], list[EngineUse]]:
         """The slot is freed when the request's thread ends, which may be after its caller left."""
         self.running += 1
-        loop, patches = asyncio.get_running_loop(), request.job.patches
-        selected = {spec.digest: spec for spec in request.specs if spec.digest in uses}
-        batch_engines = {
-            digest: self._engines.batch_engines(
-                spec, spec.call.part in patches, self._largest_batch
-            )
-            for digest, spec in selected.items()
-            if self._batches
-        }
-        engines = RequestEngines(request.specs, uses, batch_engines)
+        loop = asyncio.get_running_loop()
+        engines = self._with_batch_engines(request.job, assignments)
 
         def on_step(at: Progress) -> None:
             for event in _step_events(request, run, at):
@@ -212,7 +211,7 @@ class ImageGenerator:
             if each.blocked:
                 run.warn(f"image {index} is black: the model's safety checker caught it")
         clock.enter("queue")
-        return images, what_ran(run, engines, runners)
+        return images, what_ran(run, runners)
 
     def _free_slot(self, drawing: asyncio.Future[Any]) -> None:
         self.running -= 1

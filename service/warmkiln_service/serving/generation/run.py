@@ -1,11 +1,11 @@
-"""One request's run of diffusers' own pipelines, with the heavy calls sent to the device thread."""
+"""One request's run of its stages, with the heavy calls sent to the device thread."""
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,16 +17,16 @@ from warmkiln_service.memory.residency import Allocation
 from warmkiln_service.models.add_ons.lora.factors import Factors, adding
 from warmkiln_service.models.parts import Part
 from warmkiln_service.models.precision import DTYPES
-from warmkiln_service.pipeline.calls import Call
-from warmkiln_service.pipeline.clock import Stage
-from warmkiln_service.pipeline.images.pictures import Picture, Pixels, pictures_in
+from warmkiln_service.pipeline.call import Call
+from warmkiln_service.pipeline.clock import TimedStage
+from warmkiln_service.pipeline.images.pictures import Picture, Pixels
 from warmkiln_service.pipeline.images.previews import Previewer, decoded_previews, decodes_previews
 from warmkiln_service.pipeline.job import Job
 from warmkiln_service.pipeline.prompts.embedding_cache import EmbeddingCache
 from warmkiln_service.pipeline.proxies.modules import as_if_fp32, proxy_module
 from warmkiln_service.pipeline.proxies.transfers import upload
-from warmkiln_service.pipeline.stages import generic_run, passes
 from warmkiln_service.pipeline.stages.hooks import Hooks, Progress
+from warmkiln_service.pipeline.stages.sequence import perform
 from warmkiln_service.pipeline.step_caches.step_cache import StepCache
 from warmkiln_service.pipeline.working_memory import whole_pipeline_bytes
 from warmkiln_service.scheduling.batching import DenoiserStep, NamedRunner, denoiser_step
@@ -67,18 +67,20 @@ class Run:
 
     def pictures(
         self, runners: Mapping[Call, NamedRunner], on_step: Callable[[Progress], None]
-    ) -> list[Picture]:
+    ) -> Sequence[Picture]:
         job, state = self.job, self.state
         state.steps_left = job.prior_steps + sum(round(p.steps * p.strength) for p in job.passes)
 
         def count(at: Progress) -> None:
+            self.stop_if_cancelled()
             state.steps_left = max(state.steps_left - 1, at.total - at.step)
             state.is_at_last_step = at.step == at.total - 1
             self.step_cache.end_step(is_last=at.step == at.total)
             on_step(at)
 
         with self.shared.step_scheduler.running(state):
-            pictures = self._pictures(runners, count)
+            state.clock.enter("text")
+            pictures = perform(job, self._hooks(runners, count))
         if job.step_cache_threshold and not self.skipped_steps:
             cause = "every step changed by more than that"
             if not self.step_cache.found_blocks:
@@ -88,30 +90,27 @@ class Run:
 
     @property
     def skipped_steps(self) -> float:
-        """A generic pipeline draws its images one after another."""
-        in_turn = len(self.job.seeds) if self.job.model.family.is_generic else 1
+        """An opaque denoiser's images are drawn one after another."""
+        in_turn = len(self.job.seeds) if self.job.model.family.denoiser.is_opaque else 1
         return self.step_cache.skipped_steps / in_turn
 
-    def _pictures(
+    def _hooks(
         self, runners: Mapping[Call, NamedRunner], on_step: Callable[[Progress], None]
-    ) -> list[Picture]:
-        job, model = self.job, self.job.model
+    ) -> Hooks:
+        model = self.job.model
         checker = model.held.get("safety_checker")
         # A runner's name has its precision, its packing and its LoRAs.
         reader = model.hash, *(r.name for c, r in runners.items() if c.component.stage == "text")
-        hooks = Hooks(
-            lambda call, inputs: self._compute(call, runners[call], inputs),
-            model.device,
-            self._with_module,
-            lambda key, encode: self.shared.embeddings.remembered((reader, key), encode),
-            on_step,
-            checker and self._safety_checker(checker),
+        return Hooks(
+            compute=lambda call, inputs: self._compute(call, runners[call], inputs),
+            device=model.device,
+            with_modules=self._with_parts,
+            remembered=lambda key, encode: self.shared.embeddings.remembered((reader, key), encode),
+            on_stage=partial(self.step_cache.end_step, is_last=True),
+            on_step=on_step,
+            warn=self.warn,
+            safety_checker=self._safety_checker(checker) if checker else None,
         )
-        if model.family.is_generic:
-            outputs = (self._generic(at, hooks, on_step) for at in range(len(job.seeds)))
-            return [picture for each in outputs for picture in pictures_in(each)]
-        self.state.clock.enter("text")
-        return passes.perform(job, hooks)
 
     def previews(self, progress: Progress) -> list[Pixels]:
         if progress.latents is None:
@@ -131,7 +130,9 @@ class Run:
             self._with_modules("denoise", [placed], partial(previewer.learn, vae, config))
         return previewer.preview(vae, config, latents, shape)
 
-    def submit(self, stage: Stage, work: Callable[[], T], step: DenoiserStep | None = None) -> T:
+    def submit(
+        self, stage: TimedStage, work: Callable[[], T], step: DenoiserStep | None = None
+    ) -> T:
         return self.shared.step_scheduler.call(self.state, stage, work, step)
 
     def _compute(self, call: Call, runner: NamedRunner, inputs: Tensors) -> Tensors:
@@ -150,7 +151,7 @@ class Run:
             outputs = self.shared.embeddings.get(runner.name, inputs, partial(launch, inputs))
         elif self.job.step_cache_threshold and may_skip:
             rows = call.shape.batch_size * (2 if call.shape.guided else 1)
-            outputs = self.step_cache.call(launch, inputs, 1 if model.family.is_generic else rows)
+            outputs = self.step_cache.call(launch, inputs, 1 if component.is_opaque else rows)
         else:
             outputs = launch(inputs)
         self._checks.add(outputs["output"], str(call))
@@ -160,56 +161,34 @@ class Run:
             self.state.clock.enter(component.stage)
         return outputs
 
-    def _generic(self, index: int, hooks: Hooks, on_step: Callable[[Progress], None]) -> Any:
-        """One image. A pipeline that runs whole keeps the device to its end."""
-        job, model, shape = self.job, self.job.model, self.job.request_shape.shape
-        steps, placed_modules = job.passes[0].steps, list(model.placed_modules.own.values())
-
-        def report(step: int) -> None:
-            self.stop_if_cancelled()
-            total = steps * shape.batch_size
-            on_step(Progress("base", index * steps + min(step + 1, steps), total, shape, None))
-
-        if not model.family.eager_reason:
-            self.step_cache.end_step(is_last=True)
-            return generic_run.draw_stepwise(job, hooks, index, report, self.warn)
-
-        def draw(*modules: nn.Module) -> Any:
-            named = {
-                placed.label.part: as_if_fp32(module, model.device, DTYPES[placed.precision])
-                for placed, module in zip(placed_modules, modules, strict=True)
-            }
-            return generic_run.draw(job, named, passes.generators(job)[index], report, self.warn)
-
-        return self._with_modules(
-            "denoise", placed_modules, draw, whole_pipeline_bytes(model, shape)
-        )
-
     def _safety_checker(self, part: Part) -> nn.Module:
         def call(*arguments: object, **keywords: object) -> object:
-            return self._with_module(part, "decode", lambda module: module(*arguments, **keywords))
+            return self._with_parts([part], "decode", lambda module: module(*arguments, **keywords))
 
         return proxy_module(part.value, self.job.model.device, forward=call)
 
-    def _with_module(self, part: Part, stage: Stage, work: Callable[[nn.Module], T]) -> T:
+    def _with_parts(
+        self, parts: Sequence[Part], stage: TimedStage, work: Callable[..., T], working: int = 0
+    ) -> T:
         model = self.job.model
-        tuned = self.tuned.get(part) or TunedModule(model.placed_modules.own[part], None)
-        placed = tuned.placed
-        is_a_vae = stage == "decode" and model.family.is_generic
-        working = whole_pipeline_bytes(model, self.job.request_shape.shape) if is_a_vae else 0
+        own = model.placed_modules.own
+        tuned = [self.tuned.get(each) or TunedModule(own[each], None) for each in parts]
 
-        def on_device(module: nn.Module) -> T:
+        def on_device(*modules: nn.Module) -> T:
             with torch.no_grad(), ExitStack() as held:
-                if tuned.factors:
-                    factors = held.enter_context(self.memory.using(placed, tuned.factors, 0))
-                    held.enter_context(adding(module, factors))
-                return work(as_if_fp32(module, model.device, DTYPES[placed.precision]))
+                wide = []
+                for each, module in zip(tuned, modules, strict=True):
+                    if each.factors:
+                        using = self.memory.using(each.placed, each.factors, 0)
+                        held.enter_context(adding(module, held.enter_context(using)))
+                    wide.append(as_if_fp32(module, model.device, DTYPES[each.placed.precision]))
+                return work(*wide)
 
-        return self._with_modules(stage, [placed], on_device, working)
+        return self._with_modules(stage, [each.placed for each in tuned], on_device, working)
 
     def _with_modules(
         self,
-        stage: Stage,
+        stage: TimedStage,
         placed_modules: Sequence[PlacedModule],
         work: Callable[..., T],
         working: int = 0,

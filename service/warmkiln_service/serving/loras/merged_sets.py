@@ -8,8 +8,8 @@ from functools import partial
 from weakref import WeakKeyDictionary, WeakSet
 
 from warmkiln.errors import FailedPreconditionError
-from warmkiln_service.backends.base import Runner
 from warmkiln_service.engines.entries import Plan
+from warmkiln_service.memory.bound_engine import BoundEngine
 from warmkiln_service.memory.eviction import Item
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.memory.residency import Allocation, Residency
@@ -36,7 +36,9 @@ class MergedSet:
     # By the one with no LoRA.
     placed_modules: dict[PlacedModule, PlacedModule] = field(default_factory=dict)
     used_plans: WeakSet[Plan] = field(default_factory=WeakSet)
-    engines: WeakKeyDictionary[Plan, Allocation[Runner]] = field(default_factory=WeakKeyDictionary)
+    engines: WeakKeyDictionary[Plan, Allocation[BoundEngine]] = field(
+        default_factory=WeakKeyDictionary
+    )
 
     @property
     def is_loaded(self) -> bool:

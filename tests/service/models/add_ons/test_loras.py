@@ -19,10 +19,10 @@ from tests.support.servers import inference_server
 from tests.support.single_files import original_unet_name
 from tests.support.zoo import seeded
 from warmkiln import Client, FailedPreconditionError, InvalidArgumentError, NotFoundError
+from warmkiln_service.engines import setup
 from warmkiln_service.models.add_ons.lora import merging
 from warmkiln_service.models.weights import Weights
 from warmkiln_service.rpc.requests.loras import take_tags
-from warmkiln_service.serving import replica
 from warmkiln_service.serving.loras import merged_sets
 
 PROMPT = "a red circle"
@@ -281,7 +281,7 @@ def merges_on_sdxl(zoo, compiler, tmp_path, monkeypatch):
     file = zoo.home / "loras/xl-ink.safetensors"
 
     def run(free, scales, **settings):
-        monkeypatch.setattr(replica, "free_memory", lambda device: {"cpu": free})
+        monkeypatch.setattr(setup, "free_memory", lambda device: {"cpu": free})
         settings |= {"models": {"xl": str(zoo.home / "sdxl")}, "loras": {"xl": str(file)}}
         counts = []
         with inference_server(tmp_path, **settings) as address, Client(address) as kiln:

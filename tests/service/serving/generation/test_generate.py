@@ -29,7 +29,7 @@ from warmkiln import Client, FailedPreconditionError, InvalidArgumentError
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln.v1.inference_pb2_grpc import InferenceServiceStub
 from warmkiln_service.pipeline import schedulers
-from warmkiln_service.serving.generation import generator as generation
+from warmkiln_service.serving.generation import generator
 
 PROMPT = "a blue triangle"
 SDE = {"algorithm_type": "sde-dpmsolver++"}
@@ -191,7 +191,7 @@ def test_recent_prompts_are_encoded_once_and_for_their_own_model(eager, tmp_path
 
 
 def test_a_request_runs_while_anothers_image_is_encoded(eager, monkeypatch):
-    encoding, may_finish, encode = threading.Event(), threading.Event(), generation.encode
+    encoding, may_finish, encode = threading.Event(), threading.Event(), generator.encode
 
     def held(image, image_format, seed, *text):
         if seed == 1:
@@ -199,7 +199,7 @@ def test_a_request_runs_while_anothers_image_is_encoded(eager, monkeypatch):
             assert may_finish.wait(60)
         return encode(image, image_format, seed, *text)
 
-    monkeypatch.setattr(generation, "encode", held)
+    monkeypatch.setattr(generator, "encode", held)
     with ThreadPoolExecutor(1) as caller:
         first = caller.submit(eager.generate, PROMPT, seed=1, steps=1)
         assert encoding.wait(60)

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -14,8 +15,8 @@ from tests.support.trainer import Trainer
 from tests.support.transformer_zoo import request_for
 from tests.support.zoo import seeded
 from warmkiln import WarmkilnError
-from warmkiln_service.engines.manager import EngineManager
-from warmkiln_service.serving.loras.lora_choice import LoraChoice
+from warmkiln_service.engines.choosing import chooser
+from warmkiln_service.engines.choosing.records import Loras
 
 SAME_DB = EQUAL_DB + 10
 MODEL = "klein"
@@ -91,7 +92,9 @@ def test_with_no_room_the_plan_for_factors_is_built_behind(block_replica, graph_
         eventually(lambda: method(kiln.generate(**with_loras(MODEL))) == "factors")
 
 
-def test_both_passes_of_hires_run_a_lora_in_one_way(block_replica, transformer_zoo, monkeypatch):
+def test_both_passes_of_hires_run_a_lora_in_one_way(
+    block_replica, transformer_zoo, monkeypatch, caplog
+):
     plain = request_for("z-image-turbo", steps=4, **HIRES)
     request = plain | {"loras": [{"name": "z-image-turbo", "scale": 1.5}]}
     expected = transformer_zoo.draw(**request)
@@ -102,24 +105,27 @@ def test_both_passes_of_hires_run_a_lora_in_one_way(block_replica, transformer_z
         assert psnr(result.images[0], expected) >= SAME_DB
         return [each.lora_method for each in result.engines]
 
-    async def arrives_between_the_passes(*arguments):
-        return next(answers)
+    def arrives_between_the_passes(known, variant):
+        return next(answers) if variant.takes_factors else known.is_loaded(variant)
 
-    async def one_of_each(self, specs, *others):
-        text, first, *rest = specs
-        return [text, first, *(each.factored or each for each in rest)]
+    def one_of_each(needs, facts, rules):
+        first, second = (replace(each, loras=None) for each in needs)
+        as_factors = replace(second, loras=Loras(can_merge=False))
+        return [*for_request([first], facts, rules), *for_request([as_factors], facts, rules)]
 
+    for_request = chooser.for_request
     answers = itertools.chain([False], itertools.repeat(True))
     with block_replica("z-image-turbo", exact_after_requests=3) as kiln:
         kiln.compile(requests=[request])
         with monkeypatch.context() as patch:
-            patch.setattr(EngineManager, "offers", arrives_between_the_passes)
+            patch.setattr(chooser._KnownFacts, "is_ready", arrives_between_the_passes)
             assert methods() == ["merged"] * 2
         assert [methods() for _ in range(3)] == [["factors"] * 2] * 2 + [["merged"] * 2]
-        monkeypatch.setattr(LoraChoice, "specs_for", one_of_each)
+        monkeypatch.setattr(chooser, "for_request", one_of_each)
         with pytest.raises(WarmkilnError) as caught:
             kiln.generate(**request)
         assert caught.value.code.name == "INTERNAL"
+        assert "would drop the LoRA" in caplog.text
 
 
 @pytest.mark.slow

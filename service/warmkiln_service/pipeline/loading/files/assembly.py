@@ -29,7 +29,8 @@ from warmkiln_service.pipeline.loading.files.tokenizer_sources import (
     TokenizerSources,
     with_pictures,
 )
-from warmkiln_service.pipeline.loading.layout import Layout, Origin, Recognition
+from warmkiln_service.pipeline.loading.layout import Layout, Origin
+from warmkiln_service.pipeline.recognition import Recognition
 
 EDM_MARKERS = "edm_mean", "edm_std"
 

@@ -2,43 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from diffusers import MultiControlNetModel
 from torch import Tensor, nn
 
-from warmkiln_service.backends.base import MEMO, Signature, Tensors
-from warmkiln_service.config.recipe import Precision
-from warmkiln_service.memory.placed_modules import PlacedModule
+from warmkiln_service.backends.base import MEMO, Tensors
 from warmkiln_service.models.parts import Part
+from warmkiln_service.pipeline.call import Call, Compute
 from warmkiln_service.pipeline.components import Component, autoencoders, priors, unets
 from warmkiln_service.pipeline.components.image_attention import KEYS
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.proxies.modules import proxy_module
 from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.pipeline.step_caches import deep_cache
-
-
-@dataclass(frozen=True)
-class Call:
-    """Two are equal if one runner serves both."""
-
-    component: Component
-    part: Part
-    shape: Shape
-    model: Model  # two may share a part, and only one has the request's LoRAs
-    signature: Signature = field(default_factory=dict, compare=False)  # a shape trace fills it in
-
-    def __str__(self) -> str:
-        return f"the {self.component.name} of {self.model.name}"
-
-    def placed_at(self, precision: Precision) -> PlacedModule:
-        return self.model.placed_module(self.part, self.component, precision)
-
-
-Compute = Callable[[Call, Tensors], Tensors]
 
 
 @dataclass(frozen=True)
