@@ -33,7 +33,8 @@ class Capacity:
 
     def check_could_fit(self, digests: Collection[str], size: int) -> None:
         """Refuse blobs that would not fit even with every unpinned entry gone."""
-        limit, pinned = self.limits.max_size, self._index.pinned()
+        limit = self.limits.max_size
+        pinned = self._index.pinned()
         if size > limit:
             raise ResourceExhaustedError(
                 f"{size} bytes is more than the whole cache, {limit}: raise its --max-size",
@@ -68,7 +69,8 @@ class Capacity:
 
     def tidy(self) -> None:
         """Catch up with what has expired, been unpinned, or been left by a crash."""
-        index, limits = self._index, self.limits
+        index = self._index
+        limits = self.limits
         too_full = index.size > limits.max_size or len(index.entries) > limits.max_entries
         if too_full or index.garbage(time.time()):
             with self._index_sync.changing():
@@ -101,7 +103,8 @@ class Capacity:
     def _plan(self, arrival: Arrival) -> tuple[list[str], float]:
         """As a last resort, blobs that wait for their manifests go: they can be sent again."""
         self.collect(keeping=arrival.blobs)
-        index, sizes = self._index, self._index.blob_sizes
+        index = self._index
+        sizes = self._index.blob_sizes
         choose = partial(choose_victims, index, self.limits, arrival, self._recency.last_use)
         victims, lacking = choose()
         oldest_first = sorted(index.unnamed, key=index.unnamed.__getitem__)

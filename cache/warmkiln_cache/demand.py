@@ -21,10 +21,14 @@ _SHARED_SECONDS = 1
 class FleetDemand:
     def __init__(self, storage: Storage, entries: Container[str]) -> None:
         """`entries` has the digests of the keys that are cached."""
-        self._storage, self._entries = storage, entries
-        self._unsaved, self._adding = DemandTable(), threading.Lock()
+        self._storage = storage
+        self._entries = entries
+        self._unsaved = DemandTable()
+        self._adding = threading.Lock()
         self._saving = threading.Lock()  # so that no reader sees counts twice, or not at all
-        self._wanted, self._wanted_until, self._asking = list[Demand](), 0.0, threading.Lock()
+        self._wanted = list[Demand]()
+        self._wanted_until = 0.0
+        self._asking = threading.Lock()
         self._unusable = ""  # the version of a record that has been warned of
 
     def report(self, demand: Sequence[Demand]) -> None:
@@ -53,7 +57,8 @@ class FleetDemand:
     def save(self) -> None:
         with self._saving:
             with self._adding:
-                taken, self._unsaved = self._unsaved, DemandTable()
+                taken = self._unsaved
+                self._unsaved = DemandTable()
             is_saved = not taken
             try:
                 is_saved = is_saved or any(self._store(taken) for _ in range(_SWAP_ATTEMPTS))
@@ -85,7 +90,8 @@ class FleetDemand:
         """An empty record in place of a damaged one, and None for one of another version."""
         if not found:
             return DemandRecord()
-        checksum, data = found.data[:_CHECKSUM_BYTES], found.data[_CHECKSUM_BYTES:]
+        checksum = found.data[:_CHECKSUM_BYTES]
+        data = found.data[_CHECKSUM_BYTES:]
         if hashlib.sha256(data).digest() != checksum:
             self._warn(found, "is damaged, so the counts start again")
             return DemandRecord()

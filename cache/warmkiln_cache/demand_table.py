@@ -64,8 +64,16 @@ class DemandTable:
 
     def extend(self, demand: Iterable[Demand]) -> None:
         for each in demand:
-            plans = tuple(each.plans), tuple(each.wanted_plans)
-            self.add(each.kind, Counts(each.hits, each.misses, each.unbuilt_misses, *plans))
+            self.add(
+                each.kind,
+                Counts(
+                    each.hits,
+                    each.misses,
+                    each.unbuilt_misses,
+                    tuple(each.plans),
+                    tuple(each.wanted_plans),
+                ),
+            )
 
     def then(self, later: "DemandTable", seconds: float = 0) -> "DemandTable":
         """Both together, with this one's counts older by `seconds`."""
@@ -78,7 +86,8 @@ class DemandTable:
 
     def messages(self) -> list[Demand]:
         """The most frequent first."""
-        listed, size = [], 0
+        listed = []
+        size = 0
         for kind, each in self._most_frequent(MAX_KINDS):
             message = Demand(
                 kind=RequestKind.FromString(kind),

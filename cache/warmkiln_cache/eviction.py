@@ -34,7 +34,9 @@ def choose_victims(
     """The entries to evict, least recently used first, and the bytes that would still lack."""
     excess_bytes = index.size + arrival.added_bytes - limits.max_size
     excess_entries = len(index.entries) + arrival.added_entries - limits.max_entries
-    victims, released, freed = list[str](), Counter[str](), set[str]()
+    victims = list[str]()
+    released = Counter[str]()
+    freed = set[str]()
     candidates = _oldest_first(index, arrival.name, last_use)
     while excess_bytes > 0 or excess_entries > 0:
         if (name := next(candidates, None)) is None:

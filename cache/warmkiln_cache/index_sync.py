@@ -114,7 +114,8 @@ class IndexSync:
         self._in_doubt = was_in_doubt and paths is not None
 
     def _refresh(self, folder: str, digest: str) -> None:
-        path, index = place(folder, digest), self.index
+        path = place(folder, digest)
+        index = self.index
         if folder == MANIFESTS:
             record = self.storage.read(path)
             if record and self._admit(digest, record):

@@ -54,7 +54,8 @@ class Journal:
             page = _Page(sequence=time.time_ns())
         if behind := page.sequence - self._page.sequence:
             self._apply(page.changes[-behind:] if 0 < behind <= len(page.changes) else None)
-        self._record, self._page = record, page
+        self._record = record
+        self._page = page
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -63,7 +64,8 @@ class Journal:
         try:
             yield
         finally:
-            sequence, changes = self._page.sequence, [*self._page.changes, *self._noted]
+            sequence = self._page.sequence
+            changes = [*self._page.changes, *self._noted]
             done = _Page(sequence=sequence + len(self._noted), changes=changes[-KEPT_CHANGES:])
             if not self._write(done):
                 log.warning("this server overran its turn on the bucket")
@@ -99,5 +101,6 @@ class Journal:
     def _write(self, page: _Page) -> bool:
         written = self._storage.swap(PATH, page.model_dump_json().encode(), self._record)
         if written:
-            self._record, self._page = written, page
+            self._record = written
+            self._page = page
         return written is not None

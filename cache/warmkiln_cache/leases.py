@@ -78,7 +78,8 @@ class Leases:
                     return pb.AcquireBuildResponse(waiting=build)
                 if request.watch_only:
                     return pb.AcquireBuildResponse(idle=True)
-                now, seconds = time.time(), request.lease_seconds or DEFAULT_LEASE_SECONDS
+                now = time.time()
+                seconds = request.lease_seconds or DEFAULT_LEASE_SECONDS
                 granted = _Lease(
                     token=max(last.token + 1, int(now * 1e6)),  # it grows even past a lost record
                     holder=request.holder,

@@ -28,7 +28,8 @@ class NearestKeys:
     def add(self, key: Key) -> int:
         """The number by which to remove it."""
         with self._lock:
-            number, terms = next(self._numbers), []
+            number = next(self._numbers)
+            terms = []
             for term in key.items():
                 if term not in self._with_term:
                     self._with_term[term] = term, BitMap()
@@ -88,7 +89,8 @@ def _count(sets: Iterable[BitMap]) -> list[BitMap]:
         for at, digit in enumerate(digits):
             if not carry:
                 break
-            digits[at], carry = digit ^ carry, digit & carry
+            digits[at] = digit ^ carry
+            carry = digit & carry
         if carry:
             digits.append(carry)
     return digits

@@ -20,14 +20,19 @@ _PROGRESS_SECONDS = 1
 
 def list_entries(store: Store, request: pb.ListEntriesRequest) -> pb.ListEntriesResponse:
     store.index_sync.catch_up()
-    index, page_size = store.index, request.page_size or DEFAULT_PAGE_SIZE
-    after, prefix = request.page_token, request.key_digest_prefix
+    index = store.index
+    page_size = request.page_size or DEFAULT_PAGE_SIZE
+    after = request.page_token
+    prefix = request.key_digest_prefix
     names = list(index.pins if request.pinned_only else index.entries)
     if request.fields:
-        numbers, entries = index.keys.having(request.fields), index.entries
+        numbers = index.keys.having(request.fields)
+        entries = index.entries
         names = [n for n in names if (held := entries.get(n)) and held.key_number in numbers]
     wanted = (name for name in names if name > after and name.startswith(prefix))
-    page, size, deadline = pb.ListEntriesResponse(), 0, time.monotonic() + _PAGE_SECONDS
+    page = pb.ListEntriesResponse()
+    size = 0
+    deadline = time.monotonic() + _PAGE_SECONDS
     for count, name in enumerate(heapq.nsmallest(page_size + 1, wanted)):
         if count and (count == page_size or size > _PAGE_BYTES or time.monotonic() > deadline):
             page.next_page_token = after
@@ -72,7 +77,8 @@ def verify(store: Store, dry_run: bool) -> Iterator[pb.VerifyResponse]:
     store.index_sync.catch_up(reload=True)
     folders = (BLOBS, MANIFESTS)  # blobs first, so that the entries of damaged ones go too
     objects = [(folder, *each) for folder in folders for each in store.storage.listing(folder)]
-    damaged_blobs, reported = set[str](), time.monotonic()
+    damaged_blobs = set[str]()
+    reported = time.monotonic()
     for checked, (folder, digest, info) in enumerate(objects, 1):
         problem = ""
         if folder == BLOBS and store.is_damaged(digest):
@@ -85,7 +91,8 @@ def verify(store: Store, dry_run: bool) -> Iterator[pb.VerifyResponse]:
             if problem and not dry_run:
                 store.remove_if_broken(digest)
         if problem or time.monotonic() - reported > _PROGRESS_SECONDS:
-            reported, path = time.monotonic(), place(folder, digest) if problem else ""
+            reported = time.monotonic()
+            path = place(folder, digest) if problem else ""
             yield pb.VerifyResponse(
                 checked=checked, total=len(objects), damaged=path, problem=problem
             )

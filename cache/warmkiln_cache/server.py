@@ -41,7 +41,9 @@ _OPTIONS = (("grpc.keepalive_time_ms", 60_000),)
 async def standalone_cache(data_dir: Path, listen: str, **options: Any) -> AsyncIterator[str]:
     """Own the directory and serve it on a port, and yield the address. See CacheSettings."""
     settings = CacheSettings(data_dir=data_dir, listen=listen, **options)
-    server, tls, access = Server(SERVICE_NAME, _OPTIONS), settings.tls(), settings.access()
+    server = Server(SERVICE_NAME, _OPTIONS)
+    tls = settings.tls()
+    access = settings.access()
     address = server.listen(listen, tls)
     access.port = split_address(address)[1]
     with (
@@ -75,7 +77,8 @@ async def embedded_cache(
         async def take_over(forget_builds: bool) -> None:
             while not directory.lock.acquire():
                 await asyncio.sleep(_TAKEOVER_POLL_SECONDS)
-            server, chosen = Server(SERVICE_NAME, _OPTIONS, telemetry), limits or CacheLimits()
+            server = Server(SERVICE_NAME, _OPTIONS, telemetry)
+            chosen = limits or CacheLimits()
             serving = _serving(directory, server, chosen, Access(), None, forget_builds)
             await ownership.enter_async_context(serving)
             log.info("serving the cache in %s", directory.path)

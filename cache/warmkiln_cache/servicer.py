@@ -215,7 +215,8 @@ class CacheServicer(CacheServiceServicer):
         self, upload: Upload, first: bytes, requests: AsyncIterator[pb.WriteBlobRequest]
     ) -> None:
         """The network, the hashing and the disk all work at once."""
-        chunks, syncing = [first], self._readers.submit(lambda: None)
+        chunks = [first]
+        syncing = self._readers.submit(lambda: None)
         while chunks:
             adding = [*map(asyncio.wrap_future, upload.add(chunks, self._readers))]
             try:

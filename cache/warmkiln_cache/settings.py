@@ -138,6 +138,9 @@ class ConnectionSettings(BaseModel, frozen=True):
         return read_token(self.cache_token_file, "--cache-token-file")
 
     def _tls(self) -> Tls | None:
-        files = self.cache_ca, self.cache_client_cert, self.cache_client_key
         flags = "--cache-ca", "--cache-client-cert", "--cache-client-key"
-        return read_tls(*files, flags) if self.has_cache_tls else None
+        return (
+            read_tls(self.cache_ca, self.cache_client_cert, self.cache_client_key, flags)
+            if self.has_cache_tls
+            else None
+        )

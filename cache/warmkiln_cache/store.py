@@ -72,7 +72,8 @@ class Store:
         self._on_change = on_change
 
     def save_usage(self) -> None:
-        counts, latest = self.counters.encoded(), self.recency.latest
+        counts = self.counters.encoded()
+        latest = self.recency.latest
         if (counts, latest) != self._saved_usage:
             self._snapshot.keep_usage(self.recency.all(), counts)
             self._saved_usage = counts, latest
@@ -148,7 +149,8 @@ class Store:
     def commit(self, request: pb.CommitRequest) -> None:
         manifest = manifests.unseal(request.manifest)
         request.manifest.DiscardUnknownFields()  # they are outside the digest and the size limit
-        name, data = manifests.key_digest(manifest.key.fields), request.manifest.SerializeToString()
+        name = manifests.key_digest(manifest.key.fields)
+        data = request.manifest.SerializeToString()
         fence = self.leases.renewed(request.lease) if request.HasField("lease") else nullcontext()
         self.remove_damaged_blobs(manifest, only_if_odd_size=True)
         with self.index_sync.changing(), fence:

@@ -68,17 +68,22 @@ def _pages(server: Server, address: str) -> Iterator[None]:
         timeout = _SCRAPE_SECONDS
 
         def do_GET(self) -> None:
-            path, kind = self.path.partition("?")[0], "text/plain"
-            status, body = HTTPStatus.OK, b"ok\n"
+            path = self.path.partition("?")[0]
+            kind = "text/plain"
+            status = HTTPStatus.OK
+            body = b"ok\n"
             if path == "/metrics":
                 encode, kind = choose_encoder(self.headers.get("Accept", ""))
                 body = encode(server.telemetry.registry)
             elif path in ("/readyz", "/livez") and not server.is_alive:
-                status, body = HTTPStatus.SERVICE_UNAVAILABLE, b"its data directory is gone\n"
+                status = HTTPStatus.SERVICE_UNAVAILABLE
+                body = b"its data directory is gone\n"
             elif path == "/readyz" and not server.is_ready:
-                status, body = HTTPStatus.SERVICE_UNAVAILABLE, b"starting or draining\n"
+                status = HTTPStatus.SERVICE_UNAVAILABLE
+                body = b"starting or draining\n"
             elif path not in ("/readyz", "/livez"):
-                status, body = HTTPStatus.NOT_FOUND, b"try /metrics, /livez or /readyz\n"
+                status = HTTPStatus.NOT_FOUND
+                body = b"try /metrics, /livez or /readyz\n"
             self.send_response(status)
             self.send_header("Content-Type", kind)
             self.send_header("Content-Length", str(len(body)))

@@ -22,17 +22,20 @@ CheckRequest = Callable[[str, bytes], None]  # given a method's path, and its re
 
 
 class _CallerLeftError(WarmkilnError):
-    code, reason = grpc.StatusCode.CANCELLED, "CANCELLED"
+    code = grpc.StatusCode.CANCELLED
+    reason = "CANCELLED"
 
 
 class ErrorGuard(grpc.aio.ServerInterceptor):
     def __init__(self, telemetry: Telemetry, check_request: CheckRequest | None) -> None:
-        self._telemetry, self._check_request = telemetry, check_request
+        self._telemetry = telemetry
+        self._check_request = check_request
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
-        handler, method = await continuation(handler_call_details), handler_call_details.method
+        handler = await continuation(handler_call_details)
+        method = handler_call_details.method
         if handler is None or not method.startswith("/warmkiln."):
             return handler
         kind = "_".join(
@@ -81,7 +84,8 @@ class ErrorGuard(grpc.aio.ServerInterceptor):
                 with _typed(method):
                     yield
             except WarmkilnError as error:
-                ending.code, ending.error = error.code, error
+                ending.code = error.code
+                ending.error = error
         if ending.error:
             await _abort(context, ending.error)
 

@@ -38,7 +38,9 @@ class Server:
         telemetry: Telemetry | None = None,
         check_request: CheckRequest | None = None,
     ) -> None:
-        self.telemetry, self.is_ready, self.is_alive = telemetry or Telemetry(), False, True
+        self.telemetry = telemetry or Telemetry()
+        self.is_ready = False
+        self.is_alive = True
         self.grpc = grpc.aio.server(
             interceptors=[ErrorGuard(self.telemetry, check_request)],
             options=[*SERVER_OPTIONS, *options],
@@ -67,7 +69,8 @@ class Server:
                 yield channel
 
     async def set_ready(self, ready: bool) -> None:
-        status, self.is_ready = health_pb2.HealthCheckResponse, ready and self.is_alive
+        status = health_pb2.HealthCheckResponse
+        self.is_ready = ready and self.is_alive
         for name in ("", self._service_name):
             await self._health.set(name, status.SERVING if self.is_ready else status.NOT_SERVING)
 
@@ -132,7 +135,8 @@ def _rotating(tls: Watched[Tls]) -> grpc.ServerCredentials:
 
     def renewed() -> Any:
         nonlocal in_use
-        earlier, in_use = in_use, tls.current()
+        earlier = in_use
+        in_use = tls.current()
         return None if in_use == earlier else configured(in_use)
 
     return grpc.dynamic_ssl_server_credentials(configured(in_use), renewed, in_use.ca is not None)

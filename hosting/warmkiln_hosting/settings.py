@@ -193,7 +193,8 @@ def problem_in(error: ValidationError) -> str:
 
 def _read_toml(path: Path) -> dict[str, Any]:
     """Editors and web pages put in spaces that TOML lacks. Only one that it stops at is changed."""
-    lines, mended = read_text(path, "--config").split("\n"), 0
+    lines = read_text(path, "--config").split("\n")
+    mended = 0
     while True:
         try:
             return tomllib.loads("\n".join(lines))
@@ -204,7 +205,8 @@ def _read_toml(path: Path) -> dict[str, Any]:
             if not _ODD_SPACE.fullmatch(found) or mended == _MOST_ODD_SPACES:
                 cause = f"; replace {found!a}" if not found.isascii() else ""
                 raise InvalidArgumentError(f"{path} is not valid TOML: {error}{cause}") from None
-        lines[row], mended = f"{lines[row][:column]} {lines[row][column + 1 :]}", mended + 1
+        lines[row] = f"{lines[row][:column]} {lines[row][column + 1 :]}"
+        mended = mended + 1
 
 
 def beside(file: Path, value: object) -> object:

@@ -63,9 +63,11 @@ class Telemetry:
 
     @contextmanager
     def call(self, path: str, context: Any) -> Iterator[Ending]:
-        headers, ending = dict(context.invocation_metadata() or ()), Ending()
+        headers = dict(context.invocation_metadata() or ())
+        ending = Ending()
         service, _, method = path.removeprefix("/").partition("/")
-        given, started = headers.get(REQUEST_ID_HEADER, ""), time.perf_counter()
+        given = headers.get(REQUEST_ID_HEADER, "")
+        started = time.perf_counter()
         identifier = given if REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
         with (
             working_for(Origin(identifier, self.tracer)),
@@ -81,7 +83,8 @@ class Telemetry:
                 ending.code = grpc.StatusCode["DEADLINE_EXCEEDED" if is_late else "CANCELLED"]
                 raise
             finally:
-                code, seconds = ending.code.name, time.perf_counter() - started
+                code = ending.code.name
+                seconds = time.perf_counter() - started
                 self._seconds.labels(service, method, code).observe(seconds)
                 facts = {"rpc.service": service, "rpc.method": method, "request_id": identifier}
                 number = ending.code.value[0]
@@ -93,7 +96,8 @@ class Telemetry:
                 self._log(method, ending, seconds)
 
     def _log(self, method: str, ending: Ending, seconds: float) -> None:
-        error, facts = ending.error, {"code": ending.code.name, "seconds": round(seconds, 4)}
+        error = ending.error
+        facts = {"code": ending.code.name, "seconds": round(seconds, 4)}
         if error:
             is_private = error.code in _MAY_QUOTE_A_PROMPT or error.field == "prompt"
             shown = "" if is_private and not self._log_prompts else str(error)

@@ -15,7 +15,8 @@ T = TypeVar("T")
 
 class Watched(Generic[T]):
     def __init__(self, files: Iterable[Path | None], read: Callable[[], T]) -> None:
-        self._files, self._read = [each for each in files if each], read
+        self._files = [each for each in files if each]
+        self._read = read
         self._lock = threading.Lock()
         self._seen = self._look()
         self._value = read()

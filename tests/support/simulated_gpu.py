@@ -34,10 +34,10 @@ def _start():
 
     quiet_libraries()
     from warmkiln_service.backends.onnxruntime import providers
-    from warmkiln_service.serving import replica
+    from warmkiln_service.engines import setup
 
     gpu = SimulatedGpu()
-    replica.choose_device = lambda name: gpu.device
+    setup.choose_device = lambda name: gpu.device
     providers.provider_for = lambda device, options: providers.CPU
 
 

@@ -51,7 +51,8 @@ def connection_settings(given: argparse.Namespace) -> ConnectionSettings:
 @contextmanager
 def connect(given: argparse.Namespace, only_the_fleets: str = "") -> Iterator[CacheClient]:
     """`only_the_fleets` says why the command makes no sense on a replica's local copy."""
-    chosen, local = connection_settings(given), given.data_dir is not None
+    chosen = connection_settings(given)
+    local = given.data_dir is not None
     if given.local_copy and not local:
         raise InvalidArgumentError("--local-copy needs the replica's --data-dir")
     with ExitStack() as stack:
@@ -80,7 +81,8 @@ def _folder_in(data_dir: Path, only_the_copy: bool) -> Path:
 
 @contextmanager
 def _opened(folder: Path) -> Iterator[str]:
-    loop, stack = asyncio.new_event_loop(), AsyncExitStack()
+    loop = asyncio.new_event_loop()
+    stack = AsyncExitStack()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     try:

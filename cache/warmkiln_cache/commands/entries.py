@@ -37,7 +37,8 @@ def verify(argv: Sequence[str]) -> None:
     parser.add_argument("--dry-run", action="store_true", help="remove nothing; fail on damage")
     parser.add_json()
     given = parser.parse_args(argv)
-    damage, total = [], 0
+    damage = []
+    total = 0
     with connect(given) as cache, progress_bar() as bar:
         task = bar.add_task("verifying", total=None)
         for event in cache.verify(dry_run=given.dry_run):

@@ -71,10 +71,12 @@ def _describe(figures: GetStatsResponse) -> list[str]:
         lines.append(f"fields that differed{_counts(figures.mismatches)}")
     lines.append(f"{size(figures.bytes_read)} read, {size(figures.bytes_written)} written")
     for build in figures.builds:
-        who, since = _plain(build.holder), _duration(time.time() - build.started_unix_seconds)
+        who = _plain(build.holder)
+        since = _duration(time.time() - build.started_unix_seconds)
         state = f"{who} has been building it for {since}"
         if build.failure:
-            reason, left = build.failure.partition("\n")[0], _duration(build.remaining_seconds)
+            reason = build.failure.partition("\n")[0]
+            left = _duration(build.remaining_seconds)
             state = f"failed on {who}, and is held back for {left}: {_plain(reason)}"
         lines.append(f"{build.key_digest[:12]}: {state}")
     return lines

@@ -30,7 +30,8 @@ def main(argv: Sequence[str]) -> None:
     with connect(given, "the fleet's cache counts the demand") as cache:
         demand = cache.demand()
     wanted = (each for each in demand if not given.model or each.kind.model in given.model)
-    listed, total = list(islice(wanted, given.top)), sum(map(_requests, demand))
+    listed = list(islice(wanted, given.top))
+    total = sum(map(_requests, demand))
     if given.json:
         output.print_json(listed)
     elif given.toml:
@@ -38,7 +39,8 @@ def main(argv: Sequence[str]) -> None:
     elif listed:
         output.print_table(_HEADINGS, (_row(each, total) for each in listed))
     else:
-        print(f"no replica has reported a request{' for such a model' * bool(given.model)} yet")
+        which = " for such a model" if given.model else ""
+        print(f"no replica has reported a request{which} yet")
 
 
 def _requests(demand: Demand) -> float:
@@ -46,7 +48,8 @@ def _requests(demand: Demand) -> float:
 
 
 def _row(demand: Demand, total: float) -> tuple[str, ...]:
-    kind, requests = demand.kind, _requests(demand)
+    kind = demand.kind
+    requests = _requests(demand)
     return (
         output.printable(kind.model),
         output.shape_text(kind.shape).replace("shallow step", "DeepCache"),

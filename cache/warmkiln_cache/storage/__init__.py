@@ -20,7 +20,8 @@ def place(folder: str, digest: str) -> str:
 
 def parse_place(path: str) -> tuple[str, str] | None:
     """The folder and the digest, or None for a path that `place` does not make."""
-    folder, digest = path.partition("/")[0], path.rpartition("/")[2]
+    folder = path.partition("/")[0]
+    digest = path.rpartition("/")[2]
     return (folder, digest) if is_digest(digest) and path == place(folder, digest) else None
 
 

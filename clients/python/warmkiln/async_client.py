@@ -106,10 +106,8 @@ class AsyncClient:
         return response
 
     async def _ask(self, method: str, request: object, timeout: float | None) -> Any:
-        retry_policy, send = (
-            self._channels.retry_policy(method, timeout),
-            getattr(self._stub, method),
-        )
+        retry_policy = self._channels.retry_policy(method, timeout)
+        send = getattr(self._stub, method)
         async for attempt in AsyncRetrying(**retry_policy.policy):
             with attempt, self._channels.call(method, request) as headers:
                 response = await send(request, timeout=retry_policy.seconds_left, metadata=headers)
@@ -123,10 +121,8 @@ class AsyncClient:
         timeout: float | None,
         request_id: str | None = None,
     ) -> calls.Reply:
-        retry_policy, send = (
-            self._channels.retry_policy(method, timeout),
-            getattr(self._stub, method),
-        )
+        retry_policy = self._channels.retry_policy(method, timeout)
+        send = getattr(self._stub, method)
         reply = calls.Reply(listener)
         async for attempt in AsyncRetrying(**retry_policy.policy):
             with attempt, self._channels.call(method, request, request_id) as headers:

@@ -286,7 +286,8 @@ class CacheClient(Connection):
         return self.timeout + bytes_moved / _SLOWEST_BYTES_PER_SECOND
 
     def _read_blob(self, blob: pb.BlobRef, into: BinaryIO) -> None:
-        digest, size = hashlib.sha256(), 0
+        digest = hashlib.sha256()
+        size = 0
         while True:
             request = pb.ReadBlobRequest(digest=blob.digest, offset=size)
             call = self._stub.ReadBlob(request, self._deadline(blob.size - size), **self._options)

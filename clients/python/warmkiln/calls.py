@@ -121,7 +121,8 @@ def compile_request(
 ) -> inference_pb2.CompileRequest:
     fields: dict[str, object] = {**options, "dry_run": dry_run}
     common = {name: fields.pop(name, None) for name in ("guided", "prompt_tokens", "deep_cache")}
-    size_list, batch_list = list(sizes), list(batch_sizes)
+    size_list = list(sizes)
+    batch_list = list(batch_sizes)
     if size_list or batch_list or not any(map(options.get, ("requests", "profiles", "kinds"))):
         fields["shapes"] = [
             message(engine_pb2.Shape, {"width": w, "height": h, "batch_size": batch, **common})
@@ -138,7 +139,8 @@ class ChannelFactory:
         self, address: str, token: str | None, provider: TracerProvider | None, retries: int
     ) -> None:
         check_retries(retries)
-        self._address, self._retries = address, retries
+        self._address = address
+        self._retries = retries
         self._token = context.token_headers(token)
         self._tracer = get_tracer("warmkiln", tracer_provider=provider)
 
@@ -189,7 +191,8 @@ class Reply:
         """The last event, and each image's file."""
         if not self.every("done"):
             raise DataLossError("the stream ended before its last event: send the request again")
-        done, chunks = self.every("done")[0], self.every("image_chunk")
+        done = self.every("done")[0]
+        chunks = self.every("image_chunk")
         return done, [
             b"".join(chunk.data for chunk in chunks if chunk.index == index)
             for index in range(len(done.images))

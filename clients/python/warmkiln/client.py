@@ -141,7 +141,8 @@ class Client(Connection):
         timeout: float | None,
         request_id: str | None = None,
     ) -> calls.Reply:
-        retry_policy, reply = self._channels.retry_policy(method, timeout), calls.Reply(listener)
+        retry_policy = self._channels.retry_policy(method, timeout)
+        reply = calls.Reply(listener)
         for attempt in Retrying(**retry_policy.policy):
             with attempt, self._channels.call(method, request, request_id) as headers:
                 reply.begin()

@@ -47,14 +47,16 @@ def read_tls(
         return Tls(authorities)
     if not certificate or not key:
         raise InvalidArgumentError(f"{certificate_flag} and {key_flag} go together: give both")
-    chain, private = _certificates(certificate, certificate_flag), private_keys(key, key_flag)[0]
+    chain = _certificates(certificate, certificate_flag)
+    private = private_keys(key, key_flag)[0]
     if private.public_key() != chain[0].public_key():
         raise bad_file(key_flag, key, f"is not the key of the first certificate in {certificate}")
     return Tls(authorities, _encoded(chain), private_pem(private))
 
 
 def private_pem(key: PrivateKeyTypes) -> bytes:
-    form, plain = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    form = serialization.PrivateFormat.PKCS8
+    plain = serialization.NoEncryption()
     return key.private_bytes(Encoding.PEM, form, plain)
 
 

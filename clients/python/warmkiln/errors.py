@@ -39,19 +39,22 @@ class WarmkilnError(Exception):
 class InvalidArgumentError(WarmkilnError):
     """A bad or over-limit value. `field` names it."""
 
-    code, reason = grpc.StatusCode.INVALID_ARGUMENT, "INVALID_ARGUMENT"
+    code = grpc.StatusCode.INVALID_ARGUMENT
+    reason = "INVALID_ARGUMENT"
 
 
 class NotFoundError(WarmkilnError):
     """An unknown name. The message lists the known ones."""
 
-    code, reason = grpc.StatusCode.NOT_FOUND, "NOT_FOUND"
+    code = grpc.StatusCode.NOT_FOUND
+    reason = "NOT_FOUND"
 
 
 class FailedPreconditionError(WarmkilnError):
     """The server cannot do this as it is set up, so trying again will not help."""
 
-    code, reason = grpc.StatusCode.FAILED_PRECONDITION, "FAILED_PRECONDITION"
+    code = grpc.StatusCode.FAILED_PRECONDITION
+    reason = "FAILED_PRECONDITION"
 
 
 class EngineMissError(FailedPreconditionError):
@@ -69,43 +72,50 @@ class BuildFailedError(FailedPreconditionError):
 class ResourceExhaustedError(WarmkilnError):
     """A queue or a disk is full. `retry_after` is in seconds, if waiting can help."""
 
-    code, reason = grpc.StatusCode.RESOURCE_EXHAUSTED, "RESOURCE_EXHAUSTED"
+    code = grpc.StatusCode.RESOURCE_EXHAUSTED
+    reason = "RESOURCE_EXHAUSTED"
 
 
 class UnavailableError(WarmkilnError):
     """The server cannot be reached, or is starting or stopping."""
 
-    code, reason = grpc.StatusCode.UNAVAILABLE, "UNAVAILABLE"
+    code = grpc.StatusCode.UNAVAILABLE
+    reason = "UNAVAILABLE"
 
 
 class DeadlineExceededError(WarmkilnError):
     """The caller's timeout passed."""
 
-    code, reason = grpc.StatusCode.DEADLINE_EXCEEDED, "DEADLINE_EXCEEDED"
+    code = grpc.StatusCode.DEADLINE_EXCEEDED
+    reason = "DEADLINE_EXCEEDED"
 
 
 class DataLossError(WarmkilnError):
     """Bytes did not have the size or digest that they should."""
 
-    code, reason = grpc.StatusCode.DATA_LOSS, "DATA_LOSS"
+    code = grpc.StatusCode.DATA_LOSS
+    reason = "DATA_LOSS"
 
 
 class AbortedError(WarmkilnError):
     """Someone else got there first: a lease has ended, or an entry has been replaced."""
 
-    code, reason = grpc.StatusCode.ABORTED, "ABORTED"
+    code = grpc.StatusCode.ABORTED
+    reason = "ABORTED"
 
 
 class UnauthenticatedError(WarmkilnError):
     """The token is missing or unknown."""
 
-    code, reason = grpc.StatusCode.UNAUTHENTICATED, "UNAUTHENTICATED"
+    code = grpc.StatusCode.UNAUTHENTICATED
+    reason = "UNAUTHENTICATED"
 
 
 class PermissionDeniedError(WarmkilnError):
     """The caller's token lacks the right that this needs."""
 
-    code, reason = grpc.StatusCode.PERMISSION_DENIED, "PERMISSION_DENIED"
+    code = grpc.StatusCode.PERMISSION_DENIED
+    reason = "PERMISSION_DENIED"
 
 
 class MissingBlobsError(FailedPreconditionError):
@@ -186,19 +196,22 @@ def typed_errors(address: str) -> Iterator[None]:
 
 
 def _from_rpc(failure: Any, address: str) -> WarmkilnError:
-    info, retry = details.ErrorInfo(), details.RetryInfo()
+    info = details.ErrorInfo()
+    retry = details.RetryInfo()
     for name, value in failure.trailing_metadata() or ():
         if name == STATUS_TRAILER:
             for detail in status_pb2.Status.FromString(value).details:
                 detail.Unpack(info)  # each takes only a detail of its own type
                 detail.Unpack(retry)
-    code, message = failure.code(), failure.details()
+    code = failure.code()
+    message = failure.details()
     if code == grpc.StatusCode.UNAVAILABLE and not info.reason:
         advice = "start the server, or check the address and any TLS settings"
         message = f"cannot reach {address}: {advice} ({message})"
     if code == grpc.StatusCode.INTERNAL and not info.reason:
         # It is not ours, which have a reason. A proxy resets the stream when a server dies.
-        code, message = grpc.StatusCode.UNAVAILABLE, f"the call to {address} was cut ({message})"
+        code = grpc.StatusCode.UNAVAILABLE
+        message = f"the call to {address} was cut ({message})"
     candidates = [kind for kind in _TYPES if kind.reason == info.reason]
     candidates += [kind for kind in _TYPES if kind.code == code]
     error = (candidates[0] if candidates else WarmkilnError)(

@@ -21,7 +21,8 @@ _SHORTHANDS = {"Lora": "name", "Hires": "scale", "Refiner": "model"}
 
 def message(kind: type[MessageT], fields: Mapping[str, object], path: str = "") -> MessageT:
     # A dict, because protobuf's own table breaks on a name that is not valid Unicode.
-    made, known = kind(), dict(kind.DESCRIPTOR.fields_by_name)
+    made = kind()
+    known = dict(kind.DESCRIPTOR.fields_by_name)
     for name, given in fields.items():
         if name not in known:
             raise InvalidArgumentError(

@@ -31,7 +31,8 @@ class Exported:
 
 
 def traced(build_spec: BuildSpec) -> Graph:
-    dtype, shape_range = DTYPES[build_spec.recipe.precision], build_spec.shape_range
+    dtype = DTYPES[build_spec.recipe.precision]
+    shape_range = build_spec.shape_range
     dtypes = build_spec.dtypes or dict.fromkeys(build_spec.exact, torch.float32)
     inputs = {
         name: torch.empty(size, device="meta", dtype=dtypes.get(name, dtype))
@@ -59,8 +60,17 @@ def rewritten(
     device: torch.device,
     conv_1x1_as_mm: bool = True,
 ) -> Exported:
-    facts = build_spec.repeated, build_spec.invariant_inputs, device, conv_1x1_as_mm
-    places = rewrite(graph, Context(build_spec.recipe, tuner, *facts))
+    places = rewrite(
+        graph,
+        Context(
+            build_spec.recipe,
+            tuner,
+            build_spec.repeated,
+            build_spec.invariant_inputs,
+            device,
+            conv_1x1_as_mm,
+        ),
+    )
     module = graph.finish(device)
     slots = tuple(_slot(build_spec, source, value(node)) for node, source in graph.sources.items())
     examples = fakes([value(node) for node in graph.sources], device)
@@ -71,7 +81,9 @@ def rewritten(
 
 
 def _slot(build_spec: BuildSpec, source: TensorSource, example: Tensor) -> Slot:
-    slot, shape_range, name = Slot.of(source, example), build_spec.shape_range, source.name
+    slot = Slot.of(source, example)
+    shape_range = build_spec.shape_range
+    name = source.name
     if shape_range is None or source.kind != "input":
         return slot
     # A block's always have ranges, so that no CUDA graph is recorded for weights that may leave.

@@ -55,7 +55,8 @@ class Peer:
 
     def take_turn(self, trial: Trial) -> Measurement:
         result = self._run(trial, first_start=False)
-        png, details = base64.b64decode(result["png"]), {"settings": result["settings"]}
+        png = base64.b64decode(result["png"])
+        details = {"settings": result["settings"]}
         details |= result["figures"]
         return Measurement(
             details.pop("seconds"), result["ready_seconds"], result["peak_rss_bytes"], png, details
@@ -133,7 +134,8 @@ class Warmkiln:
                 uses = self._compile(kiln, trial)
             built = time.monotonic()
             self._draw(kiln, trial, WARM_UP_PROMPT, WARM_UP_STEPS)
-            ready, engines = time.monotonic(), kiln.list_engines()
+            ready = time.monotonic()
+            engines = kiln.list_engines()
         found: dict[str, Any] = {
             "plan_bytes": {_name(each): each.plan_bytes for each in engines},
             "backends": {_name(use): use.backend for use in uses},
@@ -160,7 +162,8 @@ class Warmkiln:
             if self.backend != EAGER and outcomes != {EngineOutcome.ENGINE_OUTCOME_FETCHED}:
                 raise FailedPreconditionError("the replica did not get its engines from the cache")
             self._draw(kiln, trial, WARM_UP_PROMPT, WARM_UP_STEPS)
-            ready, stages = time.monotonic(), []
+            ready = time.monotonic()
+            stages = []
 
             def draw_file(prompt: str) -> Drawn:
                 result = self._draw(kiln, trial, prompt, trial.steps)

@@ -58,7 +58,8 @@ def _on_onnxruntime(threads: int) -> Product:
     from onnx import TensorProto, helper, numpy_helper
 
     given, made = ([helper.make_tensor_value_info(n, TensorProto.FLOAT, [_SIDE] * 2)] for n in "xy")
-    node, weight = helper.make_node("MatMul", "xw", "y"), numpy_helper.from_array(_matrix(), "w")
+    node = helper.make_node("MatMul", "xw", "y")
+    weight = numpy_helper.from_array(_matrix(), "w")
     graph = helper.make_graph([node], "product", given, made, [weight])
     model = helper.make_model_gen_version(graph, opset_imports=[helper.make_opsetid("", 17)])
     options = onnxruntime.SessionOptions()

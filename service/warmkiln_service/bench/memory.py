@@ -27,7 +27,8 @@ def of_children(pid: int) -> int:
 
 @contextmanager
 def watch(read: Callable[[], int]) -> Iterator[list[int]]:
-    samples, done = [read()], threading.Event()
+    samples = [read()]
+    done = threading.Event()
 
     def sample() -> None:
         while not done.wait(_SAMPLE_SECONDS):

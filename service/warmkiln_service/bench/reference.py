@@ -23,7 +23,8 @@ def diffusers_pipeline(
     """With no `dtype`, the VAE is in fp32, and the other modules are as their files have them."""
     with open_weight_store(data_dir) as weight_store:
         loader = Loader(weight_store, torch.device("cpu"))
-        found, layout = loader.locate(source), loader.layout(ModelSettings(source=source))
+        found = loader.locate(source)
+        layout = loader.layout(ModelSettings(source=source))
     family = layout.family
     is_known = family in (STABLE_DIFFUSION, STABLE_DIFFUSION_XL) or (
         "text" in family.pipelines and getattr(family.denoiser.kind, "_repeated_blocks", None)

@@ -56,7 +56,8 @@ class Benchmark:
             self.data_dir.mkdir(parents=True, exist_ok=True)
             folder = tempfile.TemporaryDirectory(prefix="bench-", dir=self.data_dir)
             scratch = Path(stack.enter_context(folder))
-            log, command = scratch / "log", ("cache", "serve")
+            log = scratch / "log"
+            command = ("cache", "serve")
             cache = self.cache or stack.enter_context(ServerProcess(command, scratch, log)).address
             servers = Servers(self.source, self.data_dir, cache, log, self.device)
             trial, hardware, precision = self._survey(servers)
@@ -80,17 +81,25 @@ class Benchmark:
         """With the precision that `auto` gives the denoiser."""
         self.announce(f"loading {self.source}", 1)
         with servers.replica() as (kiln, _):
-            model, server = kiln.list_models()[0], kiln.server_info()
+            model = kiln.list_models()[0]
+            server = kiln.server_info()
             defaults = model.defaults
             width, height = self.size or (defaults.width, defaults.height)
             # Have the server refuse a bad size or step count now, before minutes of building.
             example = GenerateRequest(width=width, height=height, steps=self.steps)
             kiln.compile_dry_run(requests=[example])
         hardware = {field.name: value for field, value in server.hardware.ListFields()}
-        request = width, height, self.steps, defaults.guidance_scale, server.hardware.threads
         is_transformer = model.family in FAMILIES and bool(FAMILIES[model.family].denoiser.blocks)
         trial = Trial(
-            self.source, str(self.data_dir), *request, server.hardware.device, is_transformer
+            source=self.source,
+            data_dir=str(self.data_dir),
+            width=width,
+            height=height,
+            steps=self.steps,
+            guidance_scale=defaults.guidance_scale,
+            threads=server.hardware.threads,
+            device=server.hardware.device,
+            is_transformer=is_transformer,
         )
         return replace(trial, family=model.family), hardware, server.precision
 
@@ -119,7 +128,8 @@ class Benchmark:
             ]
             able = (each for each in others if each.has_bf16 or precision == "fp32")
             field += [Peer(runtime, precision, scratch) for runtime in able]
-        field += [Warmkiln(servers, "auto", is_default=True)] * has_a_choice
+        if has_a_choice:
+            field.append(Warmkiln(servers, "auto", is_default=True))
         ours = (Warmkiln(servers, precisions[0], backend=name) for name in self.backends)
         field += dict.fromkeys(ours)
         lossy = Warmkiln(servers, precisions[-1], DEEP_CACHE_INTERVAL)
@@ -134,7 +144,8 @@ class Benchmark:
     def _race(
         self, trial: Trial, field: list[Contender]
     ) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-        tasks, absent = 1 + len(field) * (1 + self.rounds), []
+        tasks = 1 + len(field) * (1 + self.rounds)
+        absent = []
         cold: dict[Contender, dict[str, Any]] = {}
         turns: dict[Contender, list[Measurement]] = {each: [] for each in field}
         for number in range(self.rounds + 1):
@@ -147,7 +158,8 @@ class Benchmark:
                 try:
                     if number:
                         rate = matmul_gflops()
-                        idle, measured = used_device_bytes(turn), contender.take_turn(turn)
+                        idle = used_device_bytes(turn)
+                        measured = contender.take_turn(turn)
                         if "peak_device_bytes" in measured.details:
                             measured.details["peak_device_bytes"] -= idle
                         turns[contender].append(replace(measured, matmul_gflops=rate))

@@ -23,11 +23,13 @@ def time_images(draw: Callable[[str], Drawn], trial: Trial) -> tuple[bytes, dict
     prompts = (f"{trial.prompt} {number}" for number in itertools.count())
 
     def one(prompt: str) -> tuple[float, Drawn]:
-        started, drawn = time.perf_counter(), draw(prompt)
+        started = time.perf_counter()
+        drawn = draw(prompt)
         return time.perf_counter() - started - drawn.loading_seconds, drawn
 
     def for_seconds(seconds: float) -> list[tuple[float, Drawn]]:
-        end, done = time.perf_counter() + seconds * trial.on_gpu, []
+        end = time.perf_counter() + seconds * trial.on_gpu
+        done = []
         while time.perf_counter() < end:
             done.append(one(next(prompts)))
         return done

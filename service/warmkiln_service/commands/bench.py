@@ -67,9 +67,18 @@ def main(argv: Sequence[str]) -> None:
             if bar.disable:
                 print(text, file=sys.stderr, flush=True)
 
-        trial = given.model, data_dir, given.size, given.steps, given.rounds
-        rows = given.skip, given.cache, announce, given.backend
-        results = Benchmark(*trial, *rows, given.device).run()
+        results = Benchmark(
+            source=given.model,
+            data_dir=data_dir,
+            size=given.size,
+            steps=given.steps,
+            rounds=given.rounds,
+            skip=given.skip,
+            cache=given.cache,
+            announce=announce,
+            backends=given.backend,
+            device=given.device,
+        ).run()
     if given.json:
         given.json.write_text(json.dumps(results, indent=2) + "\n")
     report.print_results(results)

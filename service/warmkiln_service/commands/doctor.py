@@ -39,7 +39,8 @@ def main(argv: Sequence[str]) -> None:
     if inductor.can_build:
         print("building a tiny plan, which takes up to a minute", file=sys.stderr)
         if failure := doctor_probe.failure_on(device):
-            inductor.can_build, inductor.reason = False, failure
+            inductor.can_build = False
+            inductor.reason = failure
     if given.json:
         output.print_json(found)
         return

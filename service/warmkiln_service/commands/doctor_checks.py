@@ -29,7 +29,8 @@ def driver_version() -> tuple[int, int] | None:
 
 
 def _with_the_driver() -> Iterator[str]:
-    driver, needed = driver_version(), torch.version.cuda
+    driver = driver_version()
+    needed = torch.version.cuda
     if not needed:
         if driver or _NVIDIA_DEVICE.exists():
             yield f"there is an NVIDIA GPU, but this torch has no CUDA: remove it, and {INSTALL}"

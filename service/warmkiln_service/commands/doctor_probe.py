@@ -75,8 +75,10 @@ def _probe(device: torch.device, scratch: Path) -> None:
 
     with torch.device("meta"):
         empty = layers()
-    backend, tokens = InductorBackend(device), torch.randn(_WIDTH, _WIDTH).to(device)
-    recipe, module = backend.adapt(Recipe(), "denoiser"), layers().to(device).requires_grad_(False)
+    backend = InductorBackend(device)
+    tokens = torch.randn(_WIDTH, _WIDTH).to(device)
+    recipe = backend.adapt(Recipe(), "denoiser")
+    module = layers().to(device).requires_grad_(False)
     (folder := scratch / "plan").mkdir()
     backend.build(BuildSpec(empty, _run, {"tokens": tuple(tokens.shape)}, recipe), folder, scratch)
     engine = backend.bind(backend.load(folder), Weights(module, device=device))

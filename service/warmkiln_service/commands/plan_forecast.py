@@ -59,7 +59,8 @@ class Row:
 
 
 def forecast(settings: Settings) -> tuple[MemoryLimits, list[Row], list[FileRow], list[str]]:
-    rows, warnings = list[Row](), list[str]()
+    rows = list[Row]()
+    warnings = list[str]()
     with open_weight_store(settings.data_dir) as weight_store:
         loader = Loader.of(settings, weight_store, CPU)
         surveyed = survey(settings, loader)
@@ -121,7 +122,8 @@ def _placed_modules(
         sources["vae"] = AddOnLoader(loader).find(
             settings.vaes.get(own.vae, own.vae), AutoencoderKL
         )
-    parts, files = {}, {}
+    parts = {}
+    files = {}
     for part, (kind, source) in sources.items():
         precision_for = partial(rule.of, layout.family, layout.family.main_component(part))
         parts[part], files[part] = _empty_part(kind, source, precision_for)
@@ -162,9 +164,8 @@ def _row(placed: PlacedModule, file_bytes: int, has_block_plans: bool) -> Row:
     for block, place in placement.places.items():
         if place == DISK:
             places["ram" if block in placement.in_ram else DISK] += block.size - block.staying_size
-    label, stays = placed.label, _LIFETIMES[placement.lifetime]
-    sizes, reason = (
-        (file_bytes, placed.size, dict(+places)),
-        placed.engine_unavailable_reason(has_block_plans),
-    )
+    label = placed.label
+    stays = _LIFETIMES[placement.lifetime]
+    sizes = (file_bytes, placed.size, dict(+places))
+    reason = placed.engine_unavailable_reason(has_block_plans)
     return Row(label.model, label.part, placed.precision, *sizes, stays, reason)

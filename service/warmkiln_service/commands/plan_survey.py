@@ -30,7 +30,8 @@ class FileRow:
 def survey(settings: Settings, loader: Loader) -> list[FileRow]:
     if not settings.model_dir:
         return []
-    checkpoints, root = Checkpoints(settings.model_dir), settings.model_dir.absolute()
+    checkpoints = Checkpoints(settings.model_dir)
+    root = settings.model_dir.absolute()
     models = []
     for name in checkpoints.names():
         own = in_full(settings.models.get(name) or checkpoints.find(name)[1])
@@ -45,10 +46,19 @@ def _model_row(file: str, name: str, settings: ModelSettings, loader: Loader) ->
         layout = loader.layout(settings)
     except (WarmkilnError, OSError) as error:
         return FileRow(file, problem=without_folders(str(error)), model=name)
-    family, found = layout.family.name, layout.recognition
+    family = layout.family.name
+    found = layout.recognition
     if not found:
         return FileRow(file, f"{family}, by its configs", "", name, family)
-    return FileRow(file, str(found), "", name, family, found.flavor, dict(found.files))
+    return FileRow(
+        file=file,
+        recognised=str(found),
+        problem="",
+        model=name,
+        family=family,
+        flavor=found.flavor,
+        paired=dict(found.files),
+    )
 
 
 def _other_rows(pairing: Pairing, models: list[FileRow]) -> Iterator[FileRow]:

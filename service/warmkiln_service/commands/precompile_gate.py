@@ -108,8 +108,10 @@ class PrecompileGate:
         warnings: list[str],
     ) -> None:
         self._warnings = warnings
-        self._engines, self._settings = engines, settings
-        self._cache, self._pins = cache, pins
+        self._engines = engines
+        self._settings = settings
+        self._cache = cache
+        self._pins = pins
         self._made: dict[Hashable, Standing] = {}
         self._failures: dict[Requirement, str] = {}
 

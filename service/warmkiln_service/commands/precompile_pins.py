@@ -11,7 +11,8 @@ from warmkiln_service.engines.keys.code_digests import PlanCode
 
 def unpin_old(cache: CacheClient, ours: Sequence[Key]) -> list[str]:
     """Only for the hardware of `ours`: another kind of node may not have been upgraded yet."""
-    code, unpinned = PlanCode(), []
+    code = PlanCode()
+    unpinned = []
     for entry in list(cache.entries(pinned_only=True)):
         key = dict(entry.manifest.key.fields)
         alike = [each for each in ours if "code" in each and _place(each) == _place(key)]

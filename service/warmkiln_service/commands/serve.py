@@ -53,7 +53,9 @@ def new_server(settings: Settings) -> Server:
 
 async def _serve(settings: Settings, reread: Callable[[], Settings]) -> None:
     settings.check_exposure(settings.listen)
-    server, loop, told_early = new_server(settings), asyncio.get_running_loop(), asyncio.Event()
+    server = new_server(settings)
+    loop = asyncio.get_running_loop()
+    told_early = asyncio.Event()
     address = server.listen(settings.listen, settings.tls())
     # Until it is ready there is nothing to drain, and a download cannot be interrupted. The
     # default action would do, but a container's first process does not get it.

@@ -83,7 +83,9 @@ class EngineComparer:
         residency: Residency,
     ) -> None:
         self._residency = residency
-        self._registry, self._resolver, self._queue = registry, resolver, queue
+        self._registry = registry
+        self._resolver = resolver
+        self._queue = queue
         self._cache = cache
         self._leases = leases
         self._device_thread = device_thread
@@ -94,7 +96,8 @@ class EngineComparer:
 
     async def winner(self, contest: Contest) -> EngineSpec | None:
         """None if the fleet has not timed them yet."""
-        record, named = contest.record, contest.by_name
+        record = contest.record
+        named = contest.by_name
         if record.plan_digest not in self._verdicts:
             found = await self._cache.lookup(record.plan_key, follow_up=True)
             if not isinstance(found, Hit):
@@ -142,7 +145,8 @@ class EngineComparer:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _run(self, contest: Contest, on_a_miss: bool) -> EngineUse:
-        record, unwanted = contest.record, ""
+        record = contest.record
+        unwanted = ""
         made: dict[str, EngineUse] = {}
         while not (winner := await self.winner(contest)):
             if not self._leases.builds:
@@ -168,7 +172,8 @@ class EngineComparer:
 
     async def _build_all(self, contest: Contest, on_a_miss: bool) -> dict[str, EngineUse]:
         """One by one, so that all but the first to need the ONNX graph find it in the cache."""
-        made, failures = {}, []
+        made = {}
+        failures = []
         for name, each in contest.by_name.items():
             try:
                 made[name] = await self._engine(each, on_a_miss)
@@ -215,7 +220,8 @@ def _verdict(seconds: dict[str, float]) -> Choice:
 def _seconds(spec: EngineSpec, run: Runner, inputs: dict[str, torch.Tensor]) -> float:
     """With no inputs, of one block of each kind."""
     calls = [partial(run, inputs)] if inputs else block_calls(spec, run)
-    start, outputs = Marker(spec.model.device), [call() for call in calls]
+    start = Marker(spec.model.device)
+    outputs = [call() for call in calls]
     seconds = Marker(spec.model.device).seconds_since(start)
     inputs |= {name: each for name, each in outputs[0].items() if name.startswith(MEMO)}
     return seconds

@@ -33,7 +33,8 @@ def choose_device(name: str) -> torch.device:
         raise InvalidArgumentError(f"unknown device {quoted(name)}: use {DEVICES}")
     if name == "cpu":
         return torch.device("cpu")
-    kind, index = match[1], int(match[2] or 0)
+    kind = match[1]
+    index = int(match[2] or 0)
     if index >= (count := torch.get_device_module(kind).device_count()):
         raise FailedPreconditionError(
             f"there is no device {name}: torch sees {count} {kind.upper()} devices. "

@@ -36,7 +36,8 @@ class Prefetcher:
 
         The cache must have a plan for its size that suits this replica's hardware and versions.
         """
-        reported, shape = await self.demand.keys_of(demand.plans), demand.kind.shape
+        reported = await self.demand.keys_of(demand.plans)
+        shape = demand.kind.shape
         environments, architectures = await asyncio.to_thread(self._fields_here, reported)
         exact = {"width": str(shape.width), "height": str(shape.height)}
         for environment, size, architecture in product(

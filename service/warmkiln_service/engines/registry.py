@@ -39,7 +39,8 @@ _SETTLED = EngineState.LOADED, EngineState.FAILED, EngineState.MISSING, EngineSt
 
 class EngineRegistry:
     def __init__(self, settings: Settings) -> None:
-        self._max_engines, self._retry_seconds = settings.max_engines, settings.build_retry_seconds
+        self._max_engines = settings.max_engines
+        self._retry_seconds = settings.build_retry_seconds
         self._cache_is_shared = bool(settings.cache)
         self._entries: OrderedDict[str, EngineEntry] = OrderedDict()  # least recently used first
         self._plans: WeakValueDictionary[str, Plan] = WeakValueDictionary()

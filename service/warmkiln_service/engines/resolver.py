@@ -49,7 +49,10 @@ class EngineResolver:
     def __init__(
         self, registry: EngineRegistry, loader: EngineLoader, queue: BuildQueue, cache: EngineCache
     ) -> None:
-        self._registry, self._loader, self._queue, self._cache = registry, loader, queue, cache
+        self._registry = registry
+        self._loader = loader
+        self._queue = queue
+        self._cache = cache
         self._lookups: dict[str, asyncio.Task[EngineUse | EngineMiss]] = {}
         self._builds: dict[str, tuple[Build, asyncio.Task[EngineUse]]] = {}
         self._plan_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -71,7 +74,8 @@ class EngineResolver:
         """The engine, if it can be had without a build."""
         if use := self._registry.use(spec):
             return use
-        entry, digest = self._registry.touch(spec), spec.digest
+        entry = self._registry.touch(spec)
+        digest = spec.digest
         if digest in self._builds:
             return EngineMiss(spec, entry.mismatch)
         if digest not in self._lookups:
@@ -83,7 +87,8 @@ class EngineResolver:
         self, miss: EngineMiss, on_a_miss: bool = False, *, waits: bool = False
     ) -> asyncio.Future[EngineUse]:
         """Starts or joins the build, which goes on if the result is cancelled."""
-        entry, digest = self._registry.touch(miss.spec), miss.spec.digest
+        entry = self._registry.touch(miss.spec)
+        digest = miss.spec.digest
         if digest not in self._builds:
             build = Build(entry.spec, on_a_miss)
             if not entry.engine:
@@ -114,7 +119,9 @@ class EngineResolver:
 
     async def _resolve_miss(self, build: Build) -> EngineUse:
         """A miss's life: queue, look again, get the fleet's lease, compile, check and publish."""
-        spec, registry, unwanted = build.spec, self._registry, ""
+        spec = build.spec
+        registry = self._registry
+        unwanted = ""
 
         def on_waiting() -> None:
             registry.enter(spec, EngineState.WAITING)
@@ -141,7 +148,8 @@ class EngineResolver:
                     return registry.install(spec, engine, EngineOutcome.BUILT, is_published)
 
     async def _run_build(self, build: Build) -> EngineUse:
-        spec, registry = build.spec, self._registry
+        spec = build.spec
+        registry = self._registry
         if lookup := self._lookups.get(spec.digest):  # another caller's, which may yet succeed
             await asyncio.wait([lookup])
         if use := registry.use(spec):
@@ -195,7 +203,8 @@ class EngineResolver:
 
     async def _rebind(self, spec: EngineSpec) -> EngineUse | None:
         """From a plan that was built for other weights."""
-        registry, loader = self._registry, self._loader
+        registry = self._registry
+        loader = self._loader
         plan = registry.plan(spec)
         if not (opened := await (loader.open(spec, plan) if plan else loader.fetch_plan(spec))):
             return None

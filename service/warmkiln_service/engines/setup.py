@@ -142,7 +142,13 @@ async def _open_link(
         launcher = BuildLauncher(backends, scratch, settings.build_timeout_seconds)
         offload_dir = settings.offload_dir or scratch.folder
         loader = EngineLoader(
-            backends, launcher, cache, scratch, device_thread, residency, offload_dir
+            backends=backends,
+            builder=launcher,
+            cache=cache,
+            scratch=scratch,
+            device_thread=device_thread,
+            residency=residency,
+            offload_dir=offload_dir,
         )
         queue = BuildQueue(leases, settings, on_build)
         resolver = EngineResolver(registry, loader, queue, cache)

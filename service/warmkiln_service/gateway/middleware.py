@@ -25,11 +25,14 @@ _ALWAYS = {
 
 class OriginMiddleware:
     def __init__(self, app: ASGIApp, hosts: Collection[str], max_bytes: int) -> None:
-        self._app, self._max_bytes = app, max_bytes
+        self._app = app
+        self._max_bytes = max_bytes
         self._hosts = {"localhost", *(host.lower() for host in hosts)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, received, has_more = Headers(scope=scope), 0, True
+        headers = Headers(scope=scope)
+        received = 0
+        has_more = True
         started = asyncio.get_running_loop().time()
 
         async def counted() -> Message:
@@ -42,10 +45,8 @@ class OriginMiddleware:
             except TimeoutError:
                 problem = "the request's body came too slowly: send it again"
                 raise HTTPException(408, problem, {"connection": "close"}) from None
-            received, has_more = (
-                received + len(message.get("body", b"")),
-                message.get("more_body", False),
-            )
+            received = received + len(message.get("body", b""))
+            has_more = message.get("more_body", False)
             self._check_size(received)
             return message
 

@@ -58,7 +58,8 @@ class OpenAiApi:
         return JSONResponse({"object": "list", "data": [*(await self._models(caller)).values()]})
 
     async def _get_model(self, caller: Request) -> Response:
-        models, name = await self._models(caller), caller.path_params["name"]
+        models = await self._models(caller)
+        name = caller.path_params["name"]
         if name not in models:
             hint = suggestion(name, models)
             raise NotFoundError(f"unknown model {quoted(name)}; {hint}", field="model")
@@ -101,7 +102,8 @@ class OpenAiApi:
                     raise wording.error(error) from None
 
     async def _draw(self, caller: Request, image_request: ImageRequest, kind: str) -> Response:
-        name, warnings = image_request.model, image_request.warnings()
+        name = image_request.model
+        warnings = image_request.warnings()
         # Many tools have one of these names built in.
         if _OPENAIS_MODELS.fullmatch(name) and name not in await self._models(caller):
             image_request.model = ""
@@ -164,7 +166,9 @@ async def _server_events(
     kind: str,
     warnings: list[str],
 ) -> AsyncGenerator[str, None]:
-    reply, steps, shown = Reply(None), 0, 0
+    reply = Reply(None)
+    steps = 0
+    shown = 0
     async with aclosing(events):
         async for event in events:
             reply.take(event)

@@ -164,10 +164,10 @@ class ImageRequest(Extras, extra="allow"):
     def warnings(self) -> list[str]:
         others = {name: e for name, e in (self.model_extra or {}).items() if e is not False}
         unused = (name for name in _WITHOUT_EFFECT if others.get(name, "") not in _ASKS_NOTHING)
-        unstreamed = ["partial_images has no effect without stream"] * (
-            self.partial_images > 0 and not self.stream
-        )
-        return [*(f"{name} has no effect here" for name in unused), *unstreamed]
+        warnings = [f"{name} has no effect here" for name in unused]
+        if self.partial_images > 0 and not self.stream:
+            warnings.append("partial_images has no effect without stream")
+        return warnings
 
     def request(self, *, redraws: bool) -> GenerateStreamRequest:
         """If it `redraws`, that is the first picture. All others are references."""

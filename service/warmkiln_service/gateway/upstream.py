@@ -51,7 +51,8 @@ async def while_connected(caller: Request, work: Awaitable[T]) -> T:
         while (await caller.receive())["type"] != "http.disconnect":
             pass
 
-    working, leaving = asyncio.ensure_future(work), asyncio.create_task(left())
+    working = asyncio.ensure_future(work)
+    leaving = asyncio.create_task(left())
     try:
         await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
         if not working.done():

@@ -59,7 +59,8 @@ class Wording:
 
     def _about_the_pictures(self, said: str) -> InvalidArgumentError:
         """The caller has one list. The service counts the picture to redraw apart from it."""
-        asked, name = self.asked, self.asked.pictures_name
+        asked = self.asked
+        name = self.asked.pictures_name
         if not asked.pictures:
             return InvalidArgumentError(
                 "this model only edits: send it a picture with POST /v1/images/edits", field="model"

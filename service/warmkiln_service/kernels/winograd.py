@@ -13,10 +13,13 @@ def winograd_conv(
     pixels: Tensor, weight: Tensor, bias: Tensor, residual: Tensor | None, form: int
 ) -> Tensor:
     """The reference of winograd.cpp. Pictures are NHWC, and `weight` is `in_panels`."""
-    chosen, dtype = FORMS[form], pixels.dtype
-    pixels, weight = wide(pixels), wide(weight)
+    chosen = FORMS[form]
+    dtype = pixels.dtype
+    pixels = wide(pixels)
+    weight = wide(weight)
     into, widen, back = map(pixels.new_tensor, (chosen.input, chosen.weight, chosen.output))
-    side, stride = into.shape[1], len(back) // chosen.scale
+    side = into.shape[1]
+    stride = len(back) // chosen.scale
     height, width = pixels.shape[1:3]
     padded = F.pad(pixels, (0, 0, 1, 1 + -width % stride, 1, 1 + -height % stride))
     tiles = padded.unfold(1, side, stride).unfold(2, side, stride)

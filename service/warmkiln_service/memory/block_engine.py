@@ -44,7 +44,8 @@ class BlockPlacement:
     @staticmethod
     def of(placed: PlacedModule, specs: BlockSpecs) -> "BlockPlacement":
         assert placed.weights, "a module that cannot move gets no engine"
-        places, names = placed.placement.places, set[str]()
+        places = placed.placement.places
+        names = set[str]()
         away = {n: s for b, at in places.items() if at == DISK for n, s in b.movable.items()}
         streamed = {}
         for path in specs.unread:
@@ -89,16 +90,23 @@ class BlockEngine:
         run: Callable[[nn.Module, Tensors], Tensors],
     ) -> None:
         """`run` calls the whole module."""
-        weights, placement = placed.weights, BlockPlacement.of(placed, specs)
+        weights = placed.weights
+        placement = BlockPlacement.of(placed, specs)
         assert weights
         self.report = CallReport()  # of the latest call
         self._run = run
         self._outer = materialize(weights, placed.precision, placement.outer, placed.non_blocking)
         devices = dict.fromkeys(placement.streamed.values(), weights.device)
-        how = placement.outer.prefetch, placed.non_blocking
-        self._streamer = WeightStreamer(weights, placed.precision, devices, *how)
+        self._streamer = WeightStreamer(
+            weights, placed.precision, devices, placement.outer.prefetch, placed.non_blocking
+        )
         self._shared = shared = _EngineParts(
-            backend, specs, plans, placed, self._streamer, self.report
+            backend=backend,
+            specs=specs,
+            plans=plans,
+            placed=placed,
+            streamer=self._streamer,
+            report=self.report,
         )
         self.blocks = {
             path: _PlannedBlock(shared, path, placement.streamed.get(path))
@@ -147,9 +155,12 @@ class _EngineParts:
 
 class _PlannedBlock:
     def __init__(self, shared: _EngineParts, path: str, streamed: Block | None) -> None:
-        weights, precision = shared.placed.weights, shared.placed.precision
+        weights = shared.placed.weights
+        precision = shared.placed.precision
         assert weights
-        self._shared, self._path, self._streamed = shared, path, streamed
+        self._shared = shared
+        self._path = path
+        self._streamed = streamed
         self._weights = InnerWeights(weights, path)
         self.layers = linear_layers(self._weights.meta_module)
         self._specs = {each.arguments: each for each in shared.specs.by_path[path]}
@@ -181,7 +192,8 @@ class _PlannedBlock:
         return {n: held[path] for n in self.layers if (path := f"{self._path}.{n}") in held}
 
     def _factor_inputs(self) -> dict[str, Tensor]:
-        shared, factors = self._shared, self._factors()
+        shared = self._shared
+        factors = self._factors()
         dtypes = self._weights.dtypes(shared.placed.precision)
         for name, layer in self.layers.items():
             dtype = dtypes[f"{name}.weight"]
@@ -196,10 +208,12 @@ class _PlannedBlock:
 
     def _tensors(self) -> dict[str, Tensor]:
         """By their names in the block. What is on the device is not read again."""
-        shared, start = self._shared, len(self._path) + 1
+        shared = self._shared
+        start = len(self._path) + 1
         arrived = shared.streamer.tensors_of(self._streamed) if self._streamed else {}
         found = {name[start:]: each for name, each in arrived.items()} | dict(self._stacked())
-        names, precision = named_tensors(self._weights.meta_module), shared.placed.precision
+        names = named_tensors(self._weights.meta_module)
+        precision = shared.placed.precision
         return {n: found[n] if n in found else self._weights.stored(n, precision) for n in names}
 
     def _stacked(self) -> Iterator[tuple[str, Tensor]]:

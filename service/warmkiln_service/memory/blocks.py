@@ -69,7 +69,9 @@ def inside(path: str, name: str) -> str:
 
 class _Cutter:
     def __init__(self, weights: Weights, precision: Precision, cuts: Cuts) -> None:
-        self._weights, self._precision, self._cuts = weights, precision, cuts
+        self._weights = weights
+        self._precision = precision
+        self._cuts = cuts
         self._size_of = partial(weights.size_of, precision=precision)
         self._names = {id(each): name for name, each in named_tensors(weights.meta_module).items()}
         self._preloaded = {*cuts.preloaded, *_PRELOADED}
@@ -148,11 +150,10 @@ def _tie(blocks: list[Block]) -> list[Block]:
 
 
 def _joined(first: Block, second: Block) -> Block:
-    staying, paths = {**first.staying, **second.staying}, first.paths + second.paths
-    movable, is_anchored = (
-        {**first.movable, **second.movable},
-        first.is_anchored or second.is_anchored,
-    )
+    staying = {**first.staying, **second.staying}
+    paths = first.paths + second.paths
+    movable = {**first.movable, **second.movable}
+    is_anchored = first.is_anchored or second.is_anchored
     if is_anchored or not staying.keys().isdisjoint(movable):
         return Block(paths, movable | staying, is_anchored=is_anchored)
     same = first.movable.keys() == second.movable.keys()

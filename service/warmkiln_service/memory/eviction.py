@@ -46,7 +46,9 @@ def to_evict(
     `working` bytes must stay free on the computing device.
     """
     holders = Counter(item for each in occupants for item in each.items) + Counter(coming)
-    used, main, leaving = usage([frozenset(holders)]), limits.device, list[int]()
+    used = usage([frozenset(holders)])
+    main = limits.device
+    leaving = list[int]()
     idle = {at: each for at, each in enumerate(occupants) if not each.is_held}
 
     def evict(at: int) -> None:

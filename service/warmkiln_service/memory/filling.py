@@ -20,7 +20,8 @@ def fill(blocks: Sequence[Block], main: str, bins: Bins) -> dict[Block, str]:
 
 
 def _first_fit(blocks: Sequence[Block], main: str, bins: Bins, spare: int) -> dict[Block, str]:
-    used, places = Counter({main: spare + sum(block.staying_size for block in blocks)}), {}
+    used = Counter({main: spare + sum(block.staying_size for block in blocks)})
+    places = {}
     for block in blocks:
         places[block] = DISK if block.movable else main
         for device, room in () if block.is_anchored else bins:

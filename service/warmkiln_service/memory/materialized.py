@@ -32,7 +32,9 @@ class MaterializedModule:
 def materialize(
     weights: Weights, precision: Precision, placement: Placement, non_blocking: bool
 ) -> MaterializedModule:
-    main, passing, dtypes = weights.device, set(placement.passing), weights.dtypes(precision)
+    main = weights.device
+    passing = set(placement.passing)
+    dtypes = weights.dtypes(precision)
     devices = {b: main if at == DISK else torch.device(at) for b, at in placement.places.items()}
     tensors = dict[str, Tensor]()
     for block, device in devices.items():
@@ -43,7 +45,8 @@ def materialize(
     for name in weights.sources.keys() - tensors.keys():
         spoiled = torch.full((), math.nan, device=homes.get(name, main)).to(dtypes[name])
         tensors[name] = spoiled.expand(weights.sources[name].shape)
-    module, streamer = filled(weights.meta_module, tensors), None
+    module = filled(weights.meta_module, tensors)
+    streamer = None
     if passing:
         in_order = {block: devices[block] for block in placement.passing}
         streamer = WeightStreamer(weights, precision, in_order, placement.prefetch, non_blocking)

@@ -55,7 +55,9 @@ class PlacedModule:
     @cached_property
     def in_ram(self) -> Allocation[list[Tensor]] | None:
         """The copy that a GPU loads from."""
-        weights, precision, pinned = self.part.weights, self.precision, self.non_blocking
+        weights = self.part.weights
+        precision = self.precision
+        pinned = self.non_blocking
         names = [name for block in self.placement.in_ram for name in block.movable]
         if not (weights and names):
             return None
@@ -110,7 +112,9 @@ class PlacedModules:
         limits: MemoryLimits,
     ) -> None:
         """The first of `parts` get room first."""
-        self._model, self._offloading, self._limits = model, offloading, limits
+        self._model = model
+        self._offloading = offloading
+        self._limits = limits
         self.own = self._place(parts, offloading)
         self._all = {(part, placed.precision): placed for part, placed in self.own.items()}
         self.is_tight = sum(each.size for each in self.own.values()) > limits.high
@@ -131,7 +135,9 @@ class PlacedModules:
         return [each for one in gone for each in (one.eager, one.low_memory, one.in_ram) if each]
 
     def warnings(self) -> Iterator[str]:
-        placed_modules, offloading, limits = self.own.values(), self._offloading, self._limits
+        placed_modules = self.own.values()
+        offloading = self._offloading
+        limits = self._limits
         sizes = [
             (each.placement.lifetime, each.placement.footprint[limits.device])
             for each in placed_modules
@@ -153,7 +159,8 @@ class PlacedModules:
     def _place(
         self, parts: Mapping[Part, Role], offloading: OffloadSettings
     ) -> dict[Part, PlacedModule]:
-        limits, placed_modules = self._limits, {}
+        limits = self._limits
+        placed_modules = {}
         movable = {part: part.weights for part in parts if part.weights}
         least = {
             part: policy.low_memory(_piece(parts[part], each, _in_layers(offloading)), limits)
@@ -166,10 +173,16 @@ class PlacedModules:
         fixed = Placement(limits.device, {}, "kept")
         pinned = offloading.non_blocking and limits.device != RAM
         for part, ((name, *_), precision) in parts.items():
-            placements = placed.get(part, fixed), least.get(part, fixed)
             label = Label(self._model, name, "weights")
             placed_modules[part] = PlacedModule(
-                label, part, precision, part.weights, *placements, limits.budget, pinned
+                label=label,
+                part=part,
+                precision=precision,
+                weights=part.weights,
+                placement=placed.get(part, fixed),
+                least=least.get(part, fixed),
+                budget=limits.budget,
+                non_blocking=pinned,
             )
         return placed_modules
 

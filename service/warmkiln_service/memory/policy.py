@@ -68,15 +68,37 @@ def _by_mode(piece: Piece, mode: Mode, limits: MemoryLimits, kept: int) -> Place
     device = limits.device
     if mode in ("none", "model"):
         lifetime: Lifetime = "kept" if mode == "none" else "brief"
-        places, reason = dict.fromkeys(piece.blocks, device), "it is larger than the memory budget"
-        return Placement(device, places, lifetime, False, limits.budget, reason)
+        places = dict.fromkeys(piece.blocks, device)
+        reason = "it is larger than the memory budget"
+        return Placement(
+            device=device,
+            places=places,
+            lifetime=lifetime,
+            prefetch=False,
+            room=limits.budget,
+            why_not_whole=reason,
+        )
     if mode == "balanced":
         room = max(0, limits.high - kept)
         places = fill(piece.blocks, device, [(device, room)])
         reason = "it does not fit under the high watermark, so some of its blocks are streamed"
-        return Placement(device, places, "cached", DISK in places.values(), room, reason)
+        return Placement(
+            device=device,
+            places=places,
+            lifetime="cached",
+            prefetch=DISK in places.values(),
+            room=room,
+            why_not_whole=reason,
+        )
     reason = f"offload is {mode}, which streams its layers, and an engine needs them all at once"
-    return Placement(device, fill(piece.blocks, device, []), "cached", mode == "group", 0, reason)
+    return Placement(
+        device=device,
+        places=fill(piece.blocks, device, []),
+        lifetime="cached",
+        prefetch=mode == "group",
+        room=0,
+        why_not_whole=reason,
+    )
 
 
 def _fitted(piece: Piece, placement: Placement, limits: MemoryLimits) -> Placement:
@@ -110,7 +132,14 @@ def _mapped(
         own = {block: places[block] for block in piece.blocks}
         room = limits.budget if {*own.values()} == {limits.device} else 0
         reason = f"device_map puts some of it outside {limits.device}"
-        each = Placement(limits.device, own, "kept", DISK in own.values(), room, reason)
+        each = Placement(
+            device=limits.device,
+            places=own,
+            lifetime="kept",
+            prefetch=DISK in own.values(),
+            room=room,
+            why_not_whole=reason,
+        )
         placed.append(_fitted(piece, each, limits))
     used = sum((each.footprint for each in placed), Counter[str]())
     used[limits.device] += max(each.window for each in placed)

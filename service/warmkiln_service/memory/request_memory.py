@@ -40,7 +40,9 @@ class RequestMemory:
         spent: Callable[[float, Move], None] = lambda seconds, move: None,
         warn: Callable[[str], None] = lambda text: None,
     ) -> None:
-        self._residency, self._spent, self._warn = residency, spent, warn
+        self._residency = residency
+        self._spent = spent
+        self._warn = warn
         self._reservation = Reservation({}, "request")
         self._brief: set[Allocation[Any]] = set()
         self._low_memory: set[Hashable] = set()
@@ -74,7 +76,8 @@ class RequestMemory:
 
     @contextmanager
     def using(self, placed: PlacedModule, allocation: Allocation[T], working: int) -> Iterator[T]:
-        started, was_loaded = time.perf_counter(), allocation.is_loaded
+        started = time.perf_counter()
+        was_loaded = allocation.is_loaded
         is_low_memory = placed.weights and allocation is placed.low_memory
         lifetime = "brief" if is_low_memory else placed.placement.lifetime
         if lifetime == "brief":
@@ -118,7 +121,8 @@ class RequestMemory:
         self, placed_modules: Sequence[PlacedModule], working: int, work: Callable[..., T]
     ) -> T:
         label = placed_modules[0].label
-        key, subject = tuple(placed_modules), f"the {label.part} of {label.model}"
+        key = tuple(placed_modules)
+        subject = f"the {label.part} of {label.model}"
         while True:
             with self.attempt(key, subject, "layer by layer") as low_memory, ExitStack() as stack:
                 eager = (self.eager(each, working, low_memory) for each in placed_modules)

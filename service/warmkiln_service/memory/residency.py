@@ -45,7 +45,8 @@ class Allocation(Generic[T]):
     """Something that can be loaded. It goes for good when its owner drops it."""
 
     def __init__(self, label: Label, items: Items, load: Callable[[], T]) -> None:
-        self.label, self.items = label, items
+        self.label = label
+        self.items = items
         self._load = load
         self._loaded: list[T] = []
         self._lock = threading.Lock()
@@ -63,7 +64,8 @@ class Allocation(Generic[T]):
             return self._loaded[0]
 
     def unload(self) -> list[T]:
-        was, self._loaded = self._loaded, []
+        was = self._loaded
+        self._loaded = []
         return was
 
 

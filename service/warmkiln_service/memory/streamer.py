@@ -25,8 +25,11 @@ class WeightStreamer:
         prefetch: bool,
         non_blocking: bool,
     ) -> None:
-        self._weights, self._devices, self._non_blocking = weights, devices, non_blocking
-        self._precision, self._prefetches = precision, prefetch
+        self._weights = weights
+        self._devices = devices
+        self._non_blocking = non_blocking
+        self._precision = precision
+        self._prefetches = prefetch
         # Only during a call: each set of LoRAs that is kept has a streamer, and one runs at a time.
         self._fetcher: ThreadPoolExecutor | None = None
         on_gpu = weights.device.type != "cpu"
@@ -56,17 +59,20 @@ class WeightStreamer:
         if self._fetcher:
             self._fetcher.shutdown()
             self._fetcher = None
-        seconds, self._seconds = self._seconds, 0
+        seconds = self._seconds
+        self._seconds = 0
         return seconds
 
     def _leave_for(self, block: Block | None) -> None:
         if self._stream:  # memory from that stream could be reused while this one still reads it
             torch.accelerator.current_stream(self._weights.device).synchronize()
         self._after[self._block] = block
-        self._block, self._tensors = block, {}
+        self._block = block
+        self._tensors = {}
 
     def _fetched(self, block: Block | None) -> dict[str, Tensor] | None:
-        ahead, self._ahead = self._ahead, {}
+        ahead = self._ahead
+        self._ahead = {}
         for guess, work in ahead.items():
             if work.exception() is None and guess is block:  # a failure comes again when it is used
                 return work.result()
@@ -75,8 +81,10 @@ class WeightStreamer:
     def _fetch(self, block: Block) -> dict[str, Tensor]:
         device = self._devices[block]
         log.debug("streaming %s to %s", block.paths[0], device)
-        how = self._precision, device, self._non_blocking
-        return {name: self._weights.read(name, *how) for name in block.movable}
+        return {
+            name: self._weights.read(name, self._precision, device, self._non_blocking)
+            for name in block.movable
+        }
 
     def _prefetch(self, block: Block) -> dict[str, Tensor]:
         if not self._stream:

@@ -108,7 +108,8 @@ class Stored:
 
 def map_safetensors(path: Path, header: Mapping[str, Any]) -> dict[str, Stored]:
     with path.open("rb") as file:
-        data, mapped = 8 + int.from_bytes(file.read(8), "little"), MappedFile(file)
+        data = 8 + int.from_bytes(file.read(8), "little")
+        mapped = MappedFile(file)
     places = places_in(header).items()
     return {name: mapped.stored(data + at, sides, kind) for name, (at, sides, kind) in places}
 
@@ -119,7 +120,8 @@ def places_in(header: Mapping[str, Any]) -> dict[str, tuple[int, list[int], torc
     for name, entry in header.items():
         match entry:
             case {"dtype": str(kind), "shape": [*sides], "data_offsets": [int(start), int(end)]}:
-                dtype, is_shape = FILE_TYPES.get(kind), all(type(each) is int for each in sides)
+                dtype = FILE_TYPES.get(kind)
+                is_shape = all(type(each) is int for each in sides)
                 if dtype and is_shape and 0 <= start == end - math.prod(sides) * dtype.itemsize:
                     found[name] = start, sides, dtype
     return found

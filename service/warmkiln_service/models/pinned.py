@@ -16,7 +16,8 @@ def pinned_copy(tensor: Tensor, device: torch.device) -> Tensor:
     pages = mmap.mmap(-1, tensor.nbytes, mmap.MAP_PRIVATE)
     window = memoryview(pages)
     copy = torch.frombuffer(window, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
-    address, size = copy.data_ptr(), tensor.nbytes
+    address = copy.data_ptr()
+    size = tensor.nbytes
     with torch.cuda.device(device):  # or else the first GPU would get a context too
         if status := int(torch.cuda.cudart().cudaHostRegister(address, size, _FOR_EVERY_GPU)):
             raise MemoryError(f"weights could not be pinned: {torch.cuda.CudaError(status)}")

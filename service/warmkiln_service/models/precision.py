@@ -15,7 +15,8 @@ DTYPES: Mapping[Precision, torch.dtype] = MappingProxyType(
 
 def working_dtypes(module: nn.Module, precision: Precision) -> dict[str, torch.dtype]:
     """As its library loads it. Buffers that no file holds, such as rotary tables, stay fp32."""
-    kept, saved = _kept_in_fp32(module, precision), module.state_dict(keep_vars=True)
+    kept = _kept_in_fp32(module, precision)
+    saved = module.state_dict(keep_vars=True)
 
     def dtype(name: str, tensor: Tensor) -> torch.dtype:
         if not tensor.is_floating_point() or is_of_a_packed_layer(name):

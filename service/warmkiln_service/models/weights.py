@@ -72,7 +72,8 @@ class Weights:
         self, name: str, precision: Precision, device: torch.device, non_blocking: bool = False
     ) -> Tensor:
         """The same, for the caller alone. It starts from the nearest copy that is held."""
-        dtype, compact = self.dtypes(precision)[name], self._compact_dtype(name, precision)
+        dtype = self.dtypes(precision)[name]
+        compact = self._compact_dtype(name, precision)
         nearest = (name, dtype, device), (name, compact, device), (name, compact, CPU)
         found = next((t for t in map(self._held.get, nearest) if t is not None), None)
         tensor = self.sources[name].read() if found is None else found
@@ -123,7 +124,8 @@ class Weights:
             file.drop()
 
     def _compact_dtype(self, name: str, precision: Precision) -> torch.dtype:
-        in_file, working = self.sources[name].dtype, self.dtypes(precision)[name]
+        in_file = self.sources[name].dtype
+        working = self.dtypes(precision)[name]
         return working if working.itemsize < in_file.itemsize else in_file
 
     def _shared(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
@@ -135,7 +137,9 @@ class InnerWeights(Weights):
     """Those of one submodule, by their names in it. The whole module's own them."""
 
     def __init__(self, outer: Weights, path: str) -> None:
-        inner, self._outer, self._start = outer.meta_module.get_submodule(path), outer, f"{path}."
+        inner = outer.meta_module.get_submodule(path)
+        self._outer = outer
+        self._start = f"{path}."
         sources = {name: outer.sources[self._start + name] for name in named_tensors(inner)}
         super().__init__(inner, sources, outer.device)
         self.outer_names = {self._start + name for name in sources}

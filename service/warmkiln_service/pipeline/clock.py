@@ -29,7 +29,8 @@ class Clock:
     def enter(self, stage: TimedStage) -> None:
         now = time.perf_counter()
         self.seconds[self._stage] += now - self._since
-        self._stage, self._since = stage, now
+        self._stage = stage
+        self._since = now
 
     def stop(self) -> None:
         self.enter(self._stage)

@@ -62,11 +62,13 @@ def with_packed_layers(
     family: Family, parts: Mapping[str, Part], rule: PrecisionRule, stored: Collection[str]
 ) -> dict[str, Part]:
     """The parts in `stored` have a `storage`."""
-    changed, components = dict(parts), {each.name for each in family.components}
+    changed = dict(parts)
+    components = {each.name for each in family.components}
     for name, part in parts.items():
         if not (weights := part.weights):
             continue
-        component, kept = family.main_component(name), set[str]()
+        component = family.main_component(name)
+        kept = set[str]()
         stays_packed = name in stored or (
             _is_large(family, name, part) and component not in rule.widened
         )

@@ -19,7 +19,8 @@ _LATENTS_IN_A_TILE = 4  # so that a quarter of it, the overlap, is whole
 
 def working_bytes(call: Call, bytes_a_value: int, tile: int = 0) -> int:
     """An estimate, on the high side."""
-    config, shape = call.part.value.config, call.shape
+    config = call.part.value.config
+    shape = call.shape
     images = shape.batch_size * (shape.frames or 1)
     pixels = tile * tile or images * shape.width * shape.height
     if not call.signature:

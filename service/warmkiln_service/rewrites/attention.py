@@ -17,7 +17,8 @@ _TURN = [0, 2, 1, 3]
 
 def _joined(graph: Graph, heads: Node) -> Node | None:
     """[batch, heads, tokens, size] as [batch, tokens, channels], if it is stored in that order."""
-    turned, permuted = only_call(heads, aten.transpose.int), only_call(heads, aten.permute.default)
+    turned = only_call(heads, aten.transpose.int)
+    permuted = only_call(heads, aten.permute.default)
     is_turned = turned and (turned["dim0"], turned["dim1"]) == (1, 2)
     given = turned if is_turned else permuted if permuted and permuted["dims"] == _TURN else None
     if not given or len(shape(heads)) != 4:
@@ -31,9 +32,11 @@ def _joined(graph: Graph, heads: Node) -> Node | None:
 
 
 def _is_faster(context: Context, heads: int, queries: int, keys: int, size: int) -> bool:
-    tuner, dtype = context.tuner, DTYPES[context.recipe.precision]
+    tuner = context.tuner
+    dtype = DTYPES[context.recipe.precision]
     heads = min(heads, _SAMPLE_HEADS)
-    queries, keys = min(queries, _SAMPLE_QUERIES), min(keys, _SAMPLE_KEYS)
+    queries = min(queries, _SAMPLE_QUERIES)
+    keys = min(keys, _SAMPLE_KEYS)
 
     def candidates() -> Candidates:
         tensors = (noise(1, tokens, heads * size, dtype=dtype) for tokens in (queries, keys, keys))
@@ -50,7 +53,9 @@ def _is_faster(context: Context, heads: int, queries: int, keys: int, size: int)
 def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
     for node in graph.calls(aten.scaled_dot_product_attention.default):
         given = arguments(node)
-        query, key, value = given["query"], given["key"], given["value"]
+        query = given["query"]
+        key = given["key"]
+        value = given["value"]
         masked = given["attn_mask"] is not None or given["is_causal"] or given["dropout_p"]
         if masked or len(shape(query)) != 4 or not context.suits_kernels(node):
             continue

@@ -45,7 +45,9 @@ def _candidates(node: Node, form: Callable[..., Any]) -> Candidates:
         return made.contiguous(memory_format=torch.channels_last) if is_picture else made
 
     data, weight, _, *others = arguments(node).values()
-    data, weight, target = like(value(data)), like(value(weight)), node.target
+    data = like(value(data))
+    weight = like(value(weight))
+    target = node.target
     assert callable(target)
     return {
         "product": partial(form, lambda run, *given: run(*given), shape(node), data, weight),
@@ -57,7 +59,8 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
     if context.device.type != "cpu":
         return
     for node in graph.calls(aten.conv2d.default, aten.linear.default):
-        given, is_linear = arguments(node), node.target == aten.linear.default
+        given = arguments(node)
+        is_linear = node.target == aten.linear.default
         data, weight, bias, *_ = given.values()
         outputs = shape(weight)[0]
         if value(node).numel() // outputs * _OUTPUTS_A_ROW > outputs:

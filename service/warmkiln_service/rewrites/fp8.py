@@ -27,7 +27,8 @@ def on_a_gpu(tokens: Tensor, scales: Tensor, weight: Tensor, weight_scales: Tens
 
 def on_a_cpu(tokens: Tensor, scales: Tensor, weight: Tensor, weight_scales: Tensor) -> Tensor:
     """It takes only one scale for a whole tensor."""
-    one, rows = scales.new_ones(()), tokens.reshape(-1, weight.shape[1])
+    one = scales.new_ones(())
+    rows = tokens.reshape(-1, weight.shape[1])
     product = torch._scaled_mm(rows, weight.T, one, one, out_dtype=torch.float32)
     return product.reshape(*tokens.shape[:-1], -1) * scales * weight_scales.flatten()
 

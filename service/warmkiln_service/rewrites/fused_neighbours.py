@@ -33,7 +33,8 @@ def _with_norm(graph: Graph, node: Node) -> Node | None:
 
 
 def _with_gate(graph: Graph, node: Node) -> Node | None:
-    values, gate = node.args[0], only_call(node.args[1], aten.gelu.default)
+    values = node.args[0]
+    gate = only_call(node.args[1], aten.gelu.default)
     if not gate or gate["approximate"] != "none" or shape(node)[-1] % LINE:
         return None
     halves: Any = values, gate["self"]

@@ -22,7 +22,8 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
             continue
         bias = None if None in biases else graph.call(aten.cat.default, biases)
         together = query | {"second": key["weight"], "third": value["weight"], "bias": bias}
-        projected, width = graph.call(kernels.LINEAR, *together.values()), shape(node)[-1]
+        projected = graph.call(kernels.LINEAR, *together.values())
+        width = shape(node)[-1]
         starts = 0, width, 2 * width
         yield node, graph.call(kernels.ATTENTION, *[projected] * 3, *starts, *given[6:])
 

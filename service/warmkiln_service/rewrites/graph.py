@@ -58,7 +58,8 @@ class Graph:
     def argument(self, source: TensorSource, example: Tensor) -> Node:
         with self.nodes.inserting_after(next(reversed(self.sources))):
             node = self.nodes.placeholder(f"added_{len(self.sources)}")
-        node.meta["val"], self.sources[node] = example, source
+        node.meta["val"] = example
+        self.sources[node] = source
         return node
 
     def laid_out(self, weight: Node, layout: str, transform: Callable[[Tensor], Tensor]) -> Node:
@@ -179,7 +180,8 @@ def trace(
     dtypes: Mapping[str, torch.dtype] | None = None,
 ) -> Graph:
     """The module and the inputs are on the meta device. `dtypes` are for its weights."""
-    held, outputs = named_tensors(module).items(), list[str]()
+    held = named_tensors(module).items()
+    outputs = list[str]()
     weights = {name: each.to(dtypes[name]) if dtypes else each for name, each in held}
 
     class Weightless(nn.Module):
@@ -202,7 +204,8 @@ def trace(
 
 def _inline_plain_regions(module: fx.GraphModule) -> None:
     """Export makes a graph of its own of code that turns autocast off. It is never on here."""
-    graph, wrapper = module.graph, torch.ops.higher_order.wrap_with_autocast
+    graph = module.graph
+    wrapper = torch.ops.higher_order.wrap_with_autocast
     for node in graph.find_nodes(op="call_function", target=wrapper):
         _, _, is_on, _, region, *given = node.args
         if is_on:

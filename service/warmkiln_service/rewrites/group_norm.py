@@ -26,7 +26,8 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
             continue
         if not context.suits_kernels(picture, gain, offset):
             continue
-        shift, added = None, only_call(picture, aten.add.Tensor)
+        shift = None
+        added = only_call(picture, aten.add.Tensor)
         if added and added["alpha"] == 1 and isinstance(added["other"], Node):
             sizes = shape(added["self"]), shape(added["other"])
             if sizes == (

@@ -94,7 +94,8 @@ def _by_operators(device: torch.device, sample: Sample, layer: _Int8Layer) -> Ca
     """The rounding and the scales are left out, as the compiler fuses them with other work."""
     tokens = noise(sample.tokens + _SPARE_ROWS, sample.inputs, dtype=sample.dtype).to(device)
     weight = noise(sample.outputs, sample.inputs, dtype=sample.dtype).to(device)
-    token_codes, codes = in_int8(tokens)[0], in_int8(weight)[0]
+    token_codes = in_int8(tokens)[0]
+    codes = in_int8(weight)[0]
     matrix = noise(layer.group, layer.group, dtype=sample.dtype).to(device)
 
     def turn() -> Tensor:
@@ -134,7 +135,8 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
             continue
         _, weight, bias = arguments(node).values()
         held = layer.packed or [graph.laid_out(weight, *each) for each in _LAYOUTS.items()]
-        key, dtype = (layer.tokens, layer.group), value(node).dtype
+        key = (layer.tokens, layer.group)
+        dtype = value(node).dtype
         if not has_kernels:
             rounded[key] = rounded.get(key) or graph.call(rounded_by_operators, *key)
             yield node, graph.call(product_by_operators, rounded[key], *held, bias, dtype)

@@ -56,7 +56,8 @@ def _norm(node: Node) -> _Normed | None:
 
 def _with_norm(graph: Graph, context: Context, node: Node) -> Node | None:
     """The norm's own gain and offset, and the modulation after it, become one of each."""
-    tokens, steps = arguments(node)["tokens"], list[tuple[object, Node | None]]()
+    tokens = arguments(node)["tokens"]
+    steps = list[tuple[object, Node | None]]()
     while not (norm := _norm(tokens)):
         if len(tokens.users) == 1 and _before_casts(tokens) is not tokens:
             tokens = tokens.all_input_nodes[0]
@@ -111,7 +112,9 @@ def _whole_of(part: Node) -> tuple[Node, int]:
 
 
 def _with_gate(graph: Graph, context: Context, node: Node) -> Node | None:
-    tokens, leading, values = arguments(node)["tokens"], None, None
+    tokens = arguments(node)["tokens"]
+    leading = None
+    values = None
     joined = only_call(tokens, aten.cat.default)
     if joined and len(joined["tensors"]) == 2 and joined["dim"] in (-1, len(shape(tokens)) - 1):
         leading, tokens = joined["tensors"]

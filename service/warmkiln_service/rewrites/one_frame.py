@@ -26,11 +26,13 @@ def _padded_evenly(node: Node) -> tuple[Node, list[int], list[int]] | None:
 def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
     for node in graph.calls(aten.conv3d.default, aten.conv2d.default):
         given = arguments(node)
-        padded, weight = _padded_evenly(given["input"]), given["weight"]
+        padded = _padded_evenly(given["input"])
+        weight = given["weight"]
         if not padded or any(given["padding"]) or not graph.is_stored_weight(weight):
             continue
         picture, padding, in_time = padded
-        stride, dilation = given["stride"][-2:], given["dilation"][-2:]
+        stride = given["stride"][-2:]
+        dilation = given["dilation"][-2:]
         rest = given["bias"], stride, padding, dilation, given["groups"]
         # A VAE that was ported from video may be 2D already, and still pad by itself.
         if node.target == aten.conv2d.default and not in_time:

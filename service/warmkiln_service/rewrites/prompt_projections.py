@@ -13,7 +13,8 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
     for node in graph.calls(aten.linear.default):
         tokens, weight, bias = arguments(node).values()
         if tokens in invariant_inputs and bias is None and graph.is_stored_weight(weight):
-            name, projected = graph.sources[weight].name, graph.sources[tokens].name
+            name = graph.sources[weight].name
+            projected = graph.sources[tokens].name
             yield node, graph.argument(TensorSource("projection", name, "", projected), value(node))
 
 

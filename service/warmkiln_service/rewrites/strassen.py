@@ -29,7 +29,8 @@ def _candidates(tuner: Tuner, sample: Sample) -> Candidates:
 def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
     for node in graph.calls(aten.linear.default) if context.recipe.may_use_strassen else ():
         tokens, weight, bias = arguments(node).values()
-        count, (outputs, inputs) = math.prod(shape(node)[:-1]), shape(weight)
+        count = math.prod(shape(node)[:-1])
+        (outputs, inputs) = shape(weight)
         if count < _LEAST.tokens or inputs < _LEAST.inputs or outputs < _LEAST.outputs:
             continue
         if inputs % LINE or outputs % LINE:

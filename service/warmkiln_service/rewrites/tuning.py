@@ -56,7 +56,8 @@ class Tuner:
         return self.choices[sample].chosen
 
     def _measure(self, candidates: Candidates) -> dict[str, float]:
-        seconds, threads = dict.fromkeys(candidates, float("inf")), torch.get_num_threads()
+        seconds = dict.fromkeys(candidates, float("inf"))
+        threads = torch.get_num_threads()
         torch.set_num_threads(1)
         try:
             for number in range(_ROUNDS):

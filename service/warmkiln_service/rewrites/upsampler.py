@@ -17,7 +17,8 @@ from warmkiln_service.rewrites.winograd import WINOGRAD, convolve
 
 def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
     for node in graph.calls(aten.conv2d.default):
-        given, picture = arguments(node), before_doubling(node)
+        given = arguments(node)
+        picture = before_doubling(node)
         if not picture or not suits_kernel(graph, context, given):
             continue
         if faster := convolve(graph, context.tuner, given, picture, 2):

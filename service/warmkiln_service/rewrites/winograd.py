@@ -45,16 +45,19 @@ def convolve(
 
 
 def _fastest_form(tuner: Tuner, whole: Tensor, outputs: int, scale: int) -> str:
-    size, like = whole.shape, partial(noise, dtype=whole.dtype)
+    size = whole.shape
+    like = partial(noise, dtype=whole.dtype)
     narrow = whole.dtype == torch.bfloat16
     may_pair = narrow and size[1] % line_of(whole.dtype) == 0
     # A sample keeps a small picture whole, because its edges decide the best tile.
     height, width = (min(side, _SAMPLE_SIDE // scale) for side in size[2:])
     rows = min(size[0], max(1, _SAMPLE_PIXELS // (height * width * scale**2)))
-    inputs, outputs = min(size[1], _SAMPLE_IN), min(outputs, _SAMPLE_OUT)
+    inputs = min(size[1], _SAMPLE_IN)
+    outputs = min(outputs, _SAMPLE_OUT)
 
     def candidates() -> Candidates:
-        pixels, weight = like(rows, height, width, inputs), like(outputs, inputs, 3, 3)
+        pixels = like(rows, height, width, inputs)
+        weight = like(outputs, inputs, 3, 3)
         bias = like(outputs)
         # As a plan has it, if the layer is left to PyTorch.
         laid_out = weight.contiguous(memory_format=torch.channels_last) if narrow else weight

@@ -129,7 +129,8 @@ def generate_event(event: events.Event) -> _Stream:
 
 def final_events(response: pb.GenerateResponse) -> Iterator[_Stream]:
     for index, each in enumerate(response.images):
-        data, each.data = each.data, b""
+        data = each.data
+        each.data = b""
         for start in range(0, len(data), CHUNK_BYTES):
             chunk = _Stream.ImageChunk(index=index, data=data[start : start + CHUNK_BYTES])
             yield _Stream(image_chunk=chunk)

@@ -17,8 +17,10 @@ def log_prompts(request: pb.GenerateRequest) -> None:
 
 
 def log_served(result: Result) -> None:
-    job, clock = result.job, result.clock
-    shape, uses = job.request_shape.shape, result.uses
+    job = result.job
+    clock = result.clock
+    shape = job.request_shape.shape
+    uses = result.uses
     facts: dict[str, str | float] = {
         "model": job.model.name,
         "model_hash": job.model.hash[:12],

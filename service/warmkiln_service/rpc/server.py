@@ -73,7 +73,8 @@ async def inference_service(
         reloader = Reloader(replica, warmer, reread or (lambda: settings))
         stack.push_async_callback(reloader.close)
         stack.push_async_callback(server.stop)  # while the replica can still finish what it has
-        auth.servicer, auth.closed_because = InferenceServicer(replica, reloader), "warming up"
+        auth.servicer = InferenceServicer(replica, reloader)
+        auth.closed_because = "warming up"
         stack.enter_context(server.needing(*replica.files))
         await warmer.before_traffic()
         await WarmStart(replica).run()

@@ -31,7 +31,9 @@ Work = Callable[[Report], Coroutine[Any, Any, object]]
 
 class InferenceServicer(InferenceServiceServicer):
     def __init__(self, replica: Replica, reloader: Reloader) -> None:
-        self._replica, self._snapshots, self._reloader = replica, replica.snapshots, reloader
+        self._replica = replica
+        self._snapshots = replica.snapshots
+        self._reloader = reloader
 
     async def Generate(self, request: pb.GenerateRequest, context: Any) -> pb.GenerateResponse:
         return await self._generate(request, 0, context, lambda event: None)
@@ -98,7 +100,8 @@ class InferenceServicer(InferenceServiceServicer):
     async def GetServerInfo(
         self, request: pb.GetServerInfoRequest, context: Any
     ) -> pb.GetServerInfoResponse:
-        replica, snapshot = self._replica, self._snapshots.current
+        replica = self._replica
+        snapshot = self._snapshots.current
         memory, residents = await asyncio.to_thread(replies.memory, replica.machine.residency)
         return pb.GetServerInfoResponse(
             version=version("warmkiln"),
@@ -144,10 +147,8 @@ class InferenceServicer(InferenceServiceServicer):
     async def _events_of(self, work: Work) -> AsyncGenerator[Event]:
         """Run `work` at its own pace, so that a slow reader never holds up the device."""
         queue: asyncio.Queue[Event | None] = asyncio.Queue()
-        silence, loop = (
-            self._snapshots.current.settings.heartbeat_seconds,
-            asyncio.get_running_loop(),
-        )
+        silence = self._snapshots.current.settings.heartbeat_seconds
+        loop = asyncio.get_running_loop()
         task = asyncio.create_task(work(queue.put_nowait))
         task.add_done_callback(lambda _: queue.put_nowait(None))
         try:

@@ -38,7 +38,8 @@ def _fields_in(kind: Any, data: memoryview, start: str) -> Iterator[str]:
     """For each field at any depth, its path as far as the first list."""
     while data:
         tag, data = _varint(data)
-        field, wire_type = kind.fields_by_number.get(tag >> 3 & 0x7FFFFFFF), tag & 7
+        field = kind.fields_by_number.get(tag >> 3 & 0x7FFFFFFF)
+        wire_type = tag & 7
         if not field or wire_type != _WIRE_TYPES.get(field.type, _VARINT):
             raise InvalidArgumentError(
                 f"the request has a field {tag >> 3} in {kind.name} that this server does not "
@@ -55,7 +56,8 @@ def _fields_in(kind: Any, data: memoryview, start: str) -> Iterator[str]:
         size, data = _varint(data) if wire_type == _LENGTH else (_FIXED_BYTES[wire_type], data)
         if size > len(data):
             raise _damaged()
-        value, data = data[:size], data[size:]
+        value = data[:size]
+        data = data[size:]
         if field.message_type:
             found = _fields_in(field.message_type, value, inner)
             yield from (path for _ in found) if field.is_repeated else found

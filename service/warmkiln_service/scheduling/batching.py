@@ -72,10 +72,12 @@ def run_together(
     steps: Sequence[DenoiserStep], size: int, run: Runner, kept: StepInvariantInputs
 ) -> list[Tensors]:
     call = steps[0].call
-    halves, invariant_inputs = 2 if call.shape.guided else 1, call.component.invariant_inputs
+    halves = 2 if call.shape.guided else 1
+    invariant_inputs = call.component.invariant_inputs
     sources = [each.inputs[name] for each in steps for name in invariant_inputs]
     if (size, list(map(id, sources))) != (kept.size, list(map(id, kept.sources))):
-        kept.size, kept.sources = size, sources
+        kept.size = size
+        kept.sources = sources
         kept.tensors = {name: _joined(steps, name, size, halves) for name in invariant_inputs}
     changing = (n for n in steps[0].inputs if n not in invariant_inputs and not n.startswith(MEMO))
     inputs = {name: _joined(steps, name, size, halves) for name in changing}

@@ -20,7 +20,8 @@ class DeviceThread:
     def __init__(self, threads: int, device: torch.device = CPU) -> None:
         self.device = device
         self._tasks: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._closing, self._is_closed = threading.Lock(), False
+        self._closing = threading.Lock()
+        self._is_closed = False
         self._thread = threading.Thread(target=self._serve, name="device")
         self._thread.start()
         self.call(partial(torch.set_num_threads, threads))  # new threads follow it too

@@ -39,7 +39,8 @@ def next_batch(candidates: Sequence[Candidate], owed: float) -> ScheduledBatch |
     """
     ranked = sorted(candidates, key=lambda each: (owed <= 0 and each.seconds_left, each.request))
     waiting = [each for each in ranked if each.is_waiting]
-    first, leader = ranked[0], waiting[0]
+    first = ranked[0]
+    leader = waiting[0]
     if first.alone and (leader.alone or 0) > _MUCH_LONGER * first.alone:
         return None
     cost, batch = _best(leader, waiting)
@@ -68,7 +69,8 @@ def _best(
     if leader.batch_key is None or not leader.alone:
         return best
     for size, seconds in sorted(leader.together.items()):
-        members, images = [leader], leader.images
+        members = [leader]
+        images = leader.images
         for each in others:
             if (
                 each is not leader

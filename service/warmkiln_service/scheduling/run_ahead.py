@@ -21,7 +21,8 @@ class Marker:
     """The point that the device's queue of work has been filled to."""
 
     def __init__(self, device: torch.device) -> None:
-        self._at, self._event = time.perf_counter(), None
+        self._at = time.perf_counter()
+        self._event = None
         if device.type != "cpu":
             library = torch.get_device_module(device)
             self._event = library.Event(enable_timing=True)

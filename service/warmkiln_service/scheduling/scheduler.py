@@ -73,7 +73,8 @@ class RequestState:
 class StepScheduler:
     def __init__(self, device_thread: DeviceThread, on_step: Callable[[int], None]) -> None:
         """`on_step` is told how many requests each denoiser call served."""
-        self._device_thread, self._on_step = device_thread, on_step
+        self._device_thread = device_thread
+        self._on_step = on_step
         self._changed = threading.Condition()
         self._states: dict[int, RequestState] = {}  # the oldest first
         self._numbers = itertools.count()
@@ -109,7 +110,8 @@ class StepScheduler:
         with self._changed:
             state.pending = pending
             if step:
-                state.last_step, state.batch_keys = step, state.batch_keys | {step.runner.batch_key}
+                state.last_step = step
+                state.batch_keys = state.batch_keys | {step.runner.batch_key}
             self._changed.notify()
             self._post_next_batch()
         outcome = pending.reply.get()
@@ -140,7 +142,8 @@ class StepScheduler:
     def _run_batch(self) -> None:
         self._in_flight.make_room()
         with self._changed:
-            batch, oldest = self._choose(), next(iter(self._states), None)
+            batch = self._choose()
+            oldest = next(iter(self._states), None)
             # In one order, so that what was joined for a batch's last step can be kept.
             states = {number: self._states[number] for number in sorted(batch.requests)}
         if not (batch.size and self._together(states, batch, oldest in states)):
@@ -149,7 +152,8 @@ class StepScheduler:
 
     def _choose(self) -> ScheduledBatch:
         while True:
-            now, candidates = time.perf_counter(), []
+            now = time.perf_counter()
+            candidates = []
             for number, state in self._states.items():
                 if state.cancelled.is_set():
                     self._answer(state, CancelledError())
@@ -163,8 +167,10 @@ class StepScheduler:
             self._changed.wait(min(each.expected_until for each in away) - now)
 
     def _candidate(self, number: int, state: RequestState, now: float) -> Candidate:
-        pending, step = state.pending, state.last_step
-        is_waiting, left = pending is not None, state.steps_left * state.step_seconds
+        pending = state.pending
+        step = state.last_step
+        is_waiting = pending is not None
+        left = state.steps_left * state.step_seconds
         if step is None or len(self._states) == 1 or (pending and pending.stage != "denoise"):
             return Candidate(number, is_waiting, left)
         if pending and not pending.step:
@@ -178,14 +184,14 @@ class StepScheduler:
         together = {size: seconds(size) for size in step.runner.batch_engines or ()}
         bound_for = frozenset() if pending else state.batch_keys
         return Candidate(
-            number,
-            is_waiting,
-            left,
-            seconds(0),
-            step.runner.batch_key,
-            step.images,
-            together,
-            bound_for,
+            request=number,
+            is_waiting=is_waiting,
+            seconds_left=left,
+            alone=seconds(0),
+            batch_key=step.runner.batch_key,
+            images=step.images,
+            together=together,
+            bound_for=bound_for,
             pads=step.runner.is_one_graph,
         )
 
@@ -209,9 +215,12 @@ class StepScheduler:
         self, states: Mapping[int, RequestState], batch: ScheduledBatch, has_oldest: bool
     ) -> bool:
         """False if it failed. Then each call is made alone, so that only the one at fault fails."""
-        lead, size, members = states[batch.requests[0]].last_step, batch.size, list(states.values())
+        lead = states[batch.requests[0]].last_step
+        size = batch.size
+        members = list(states.values())
         assert lead and lead.runner.batch_engines
-        engine, latency = lead.runner.batch_engines[size], _latency_key(lead, size)
+        engine = lead.runner.batch_engines[size]
+        latency = _latency_key(lead, size)
         steps = [each.last_step for each in members if each.last_step]
         for each in members:
             each.clock.enter("denoise")
@@ -234,7 +243,8 @@ class StepScheduler:
         return True
 
     def _launch(self, work: Callable[[], T]) -> tuple[T, Launch]:
-        start, result = Marker(self._device_thread.device), work()
+        start = Marker(self._device_thread.device)
+        result = work()
         return result, Launch(start, Marker(self._device_thread.device))
 
     def _record(

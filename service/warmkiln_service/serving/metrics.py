@@ -63,11 +63,9 @@ class Gauges(Collector):
     residency: Residency
 
     def collect(self) -> Iterator[Metric]:
-        snapshot, admission, running = (
-            self.snapshots.current,
-            self.generator.admission,
-            self.generator.running,
-        )
+        snapshot = self.snapshots.current
+        admission = self.generator.admission
+        running = self.generator.running
         states = {"running": running, "queued": max(0, admission.count - running)}
         yield _gauge("requests", "Requests that have been admitted", "state", states)
         yield GaugeMetricFamily(
@@ -82,7 +80,8 @@ class Gauges(Collector):
         yield _gauge("engines", "Engines that this replica knows", "state", counts)
         if (is_up := self.engines.cache_is_up) is not None:
             yield GaugeMetricFamily("warmkiln_cache_up", "0 during an outage of the cache", is_up)
-        budgets, used = self.residency.limits.budgets, self.residency.residents()[1]
+        budgets = self.residency.limits.budgets
+        used = self.residency.residents()[1]
         yield _gauge("memory_budget_bytes", "What the replica may use", "device", budgets)
         taken = {device: used[device] for device in budgets}
         yield _gauge("memory_used_bytes", "What weights, engines and builds take", "device", taken)

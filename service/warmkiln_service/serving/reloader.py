@@ -73,7 +73,8 @@ class Reloader:
             for each in listeners:
                 each(change)
         if failed := [each for each in changes if each.error]:
-            first, more = failed[0], f" (and {len(failed) - 1} more)" if failed[1:] else ""
+            first = failed[0]
+            more = f" (and {len(failed) - 1} more)" if failed[1:] else ""
             kept = ", and its old version is still served" if first.hash else ""
             raise FailedPreconditionError(
                 f"the {first.kind} {quoted(first.name)} failed{more}{kept}: {first.error}"

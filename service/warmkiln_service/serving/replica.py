@@ -69,7 +69,14 @@ async def open_replica(settings: Settings, telemetry: Telemetry) -> AsyncIterato
         )
         decoder = RequestDecoder(machine.residency, settings.max_open_calls)
         opener = CheckpointOpener(snapshots, factory)
-        generator = ImageGenerator(snapshots, opener, decoder, manager, runners, shared)
+        generator = ImageGenerator(
+            snapshots=snapshots,
+            opener=opener,
+            decoder=decoder,
+            engines=manager,
+            runners=runners,
+            shared=shared,
+        )
         stack.push_async_callback(asyncio.to_thread, generator.close)
         gauges = Gauges(snapshots, manager, generator, machine.residency)
         stack.enter_context(telemetry.collecting(gauges))

@@ -22,13 +22,16 @@ def main(argv: Sequence[str]) -> None:
         deep_cache=given.deep_cache,
         components=given.component,
     )
-    sizes, batches = given.size, given.batch
+    sizes = given.size
+    batches = given.batch
     if given.profile:
         options["profiles"] = [_profile(each, given) for each in given.profile]
     elif given.max_batch or given.max_prompt_tokens:
         raise InvalidArgumentError("--max-batch and --max-prompt-tokens need a --profile")
     if examples := _examples(given):
-        options["requests"], sizes, batches = examples, [], []
+        options["requests"] = examples
+        sizes = []
+        batches = []
 
     def show(event: CompileResponse) -> None:
         if event.HasField("progress") and not given.dry_run:

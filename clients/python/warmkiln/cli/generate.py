@@ -49,7 +49,8 @@ def _draw_one(given: argparse.Namespace) -> None:
     image_format = _format_of(destination)
     with connection.connect(given) as kiln, progress_bar() as bar:
         prompt, options = _request(given, kiln)
-        task, lines = bar.add_task("queued", total=None), output.StateLines(sys.stderr)
+        task = bar.add_task("queued", total=None)
+        lines = output.StateLines(sys.stderr)
 
         def show(event: GenerateStreamResponse) -> None:
             if event.HasField("compiling"):
@@ -189,7 +190,8 @@ def _format_of(path: Path) -> Literal["png", "jpeg", "webp"]:
 
 
 def _unused(stem: str) -> Path:
-    path, copy = Path(f"{stem}.png"), 1
+    path = Path(f"{stem}.png")
+    copy = 1
     while path.exists():
         copy += 1
         path = Path(f"{stem}.{copy}.png")

@@ -165,7 +165,8 @@ def _refiner(settings: _Unread) -> dict[str, Any] | None:
 
 
 def _hires(settings: _Unread, flags: Mapping[str, Any], most_steps: int) -> dict[str, Any]:
-    scale, size = settings.take_as("Hires upscale", number), settings.take_as("Hires resize", _size)
+    scale = settings.take_as("Hires upscale", number)
+    size = settings.take_as("Hires resize", _size)
     hires: dict[str, Any] = (
         {"width": size[0], "height": size[1]} if size and any(size) else {"scale": scale}
     )

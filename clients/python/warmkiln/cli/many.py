@@ -104,7 +104,8 @@ class Batch:
         own = hashlib.sha256(digest + str(self._repeats[digest]).encode()).hexdigest()[:_DIGITS]
         words = "-".join(re.findall(r"\w+", request.prompt.lower()))[:_NAME_LENGTH]
         words = output.encodable(words, sys.getfilesystemencoding(), "ignore")
-        stem, ending = f"{words or 'image'}-{own}", _ENDINGS.get(request.image_format, "png")
+        stem = f"{words or 'image'}-{own}"
+        ending = _ENDINGS.get(request.image_format, "png")
         places = [f"-{at}" for at in range(min(request.batch_size, MAX_CONCURRENCY))]
         return [self.folder / f"{stem}{each}.{ending}" for each in (places if places[1:] else [""])]
 

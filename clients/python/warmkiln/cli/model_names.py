@@ -12,10 +12,8 @@ def open_model(listed: ListModelsResponse, name: str) -> Model | None:
     models = {each.name: each for each in listed.models}
     if not name:
         return next(iter(models.values()), None)
-    names, plain = (
-        {*models, *listed.checkpoints},
-        _ENDING.sub("", name).replace("\\", "/").removeprefix("./"),
-    )
+    names = {*models, *listed.checkpoints}
+    plain = _ENDING.sub("", name).replace("\\", "/").removeprefix("./")
     meant = [each for each in (name, plain) if each in names][:1] or [
         each for each in names if each.rpartition("/")[2] == plain
     ]

@@ -38,7 +38,8 @@ class StateLines:
     """A line for each change of an engine's state, where no progress bar shows it."""
 
     def __init__(self, file: TextIO) -> None:
-        self._file, self._shown = file, dict[str, str]()
+        self._file = file
+        self._shown = dict[str, str]()
 
     def show(self, key: str, text: str) -> None:
         if self._shown.get(key) != text and not (self._file.isatty() and sys.stderr.isatty()):
@@ -49,7 +50,8 @@ class StateLines:
 @contextmanager
 def engine_states(file: TextIO) -> Iterator[Callable[[str, str], None]]:
     """Takes an engine's key and state. A terminal gets bars, and a file gets lines."""
-    tasks, lines = dict[str, TaskID](), StateLines(file)
+    tasks = dict[str, TaskID]()
+    lines = StateLines(file)
 
     def show(key: str, text: str) -> None:
         if key not in tasks:

@@ -66,7 +66,8 @@ def _block(texts: Mapping[str, str]) -> Infotext:
 def _request(text: str) -> dict[str, Any]:
     try:
         stored = json.loads(text)
-        version, request = int(stored["version"]), dict(stored["request"])
+        version = int(stored["version"])
+        request = dict(stored["request"])
     except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         raise InvalidArgumentError(_DAMAGED) from None
     if version > _NEWEST_VERSION:

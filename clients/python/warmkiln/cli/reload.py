@@ -13,7 +13,8 @@ def main(argv: Sequence[str]) -> None:
     )
     parser.add_json()
     connection.add_flags(parser)
-    given, changes = parser.parse_args(argv), list[Change]()
+    given = parser.parse_args(argv)
+    changes = list[Change]()
     try:
         with connection.connect(given) as kiln, output.engine_states(sys.stderr) as states:
 

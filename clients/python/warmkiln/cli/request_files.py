@@ -33,7 +33,8 @@ class Entry:
 
 def read_entries(source: str) -> list[Entry]:
     """A dash is standard input."""
-    path, text = Path(source), decode_text(arguments.read_input("--from", source), "replace")
+    path = Path(source)
+    text = decode_text(arguments.read_input("--from", source), "replace")
     try:
         entries = [Entry(*each, path.parent) for each in _requests(text, path.suffix.lower())]
     except InvalidArgumentError as error:

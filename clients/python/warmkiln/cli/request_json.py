@@ -36,9 +36,13 @@ def _is_a_part(line: str) -> bool:
 
 def values_in(text: str) -> Iterator[tuple[int, Any]]:
     """Each with the number of its first line."""
-    decoder, line, start, end = json.JSONDecoder(object_pairs_hook=_object), 1, 0, 0
+    decoder = json.JSONDecoder(object_pairs_hook=_object)
+    line = 1
+    start = 0
+    end = 0
     while (after := _past_space(text, end)) < len(text):
-        line, start = line + text.count("\n", start, after), after
+        line = line + text.count("\n", start, after)
+        start = after
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
@@ -85,7 +89,8 @@ def _cause(error: Exception) -> str:
         return "its brackets are too deep"
     if not isinstance(error, json.JSONDecodeError):
         return str(error)
-    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    before = error.doc[: error.pos].rstrip()
+    rest = error.doc[error.pos :]
     if not rest.strip():
         return "it ends before its brackets are closed"
     if before.endswith(",") and rest[0] in "]}":

@@ -67,7 +67,8 @@ def _header_in(file: io.StringIO) -> tuple[int, str]:
 def _is_a_header(line: str) -> bool:
     """As against a prompt, which may be a list of words such as "model, strength, gym"."""
     names = _names(line, _separator_of(line))
-    known, is_prose = sum(each in FIELDS for each in names), ", " in line
+    known = sum(each in FIELDS for each in names)
+    is_prose = ", " in line
     if "prompt" in names:
         return known > 1 or not is_prose
     return known > max(1, len(names) / 2) and not is_prose

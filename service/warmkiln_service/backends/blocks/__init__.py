@@ -152,9 +152,11 @@ def build_blocks(
 ) -> None:
     """In the build process. `blocks` are what `for_worker` gave."""
     dtypes = working_dtypes(module, recipe.precision)
-    rewrites, measured = Counter[str](), dict[str, Choice]()
+    rewrites = Counter[str]()
+    measured = dict[str, Choice]()
     for each in blocks:
-        start, shape_range = f"{each['path']}.", ShapeRange.from_json(each["shape_range"])
+        start = f"{each['path']}."
+        shape_range = ShapeRange.from_json(each["shape_range"])
         own = {n.removeprefix(start): t for n, t in dtypes.items() if n.startswith(start)}
         build_spec = BuildSpec(
             module.get_submodule(each["path"]),

@@ -19,7 +19,8 @@ class _Recording(TorchFunctionMode):
         self, function: Any, types: object, given: Any = (), keywords: Any = None
     ) -> Any:
         result = function(*given, **keywords or {})
-        self.functions += [function] * (type(result) is tuple or isinstance(result, Tensor))
+        if type(result) is tuple or isinstance(result, Tensor):
+            self.functions.append(function)
         return result
 
 

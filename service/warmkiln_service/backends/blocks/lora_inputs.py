@@ -38,7 +38,8 @@ def with_factors(shape_range: ShapeRange, block: nn.Module) -> ShapeRange:
         more = as_inputs(_on_meta(block, rank))
         return {**own, **{name: tuple(each.shape) for name, each in more.items()}}
 
-    least, most = sizes(shape_range.least, RANK_MULTIPLE), sizes(shape_range.most, MAX_RANK)
+    least = sizes(shape_range.least, RANK_MULTIPLE)
+    most = sizes(shape_range.most, MAX_RANK)
     return ShapeRange(least, most, sizes(shape_range.traced, _TRACED_RANK))
 
 

@@ -48,10 +48,13 @@ def compile_plan(
             flags = _kernel_flags(build_spec.recipe)
             kernels = meanwhile.submit(toolchain.compile_kernels, scratch, *flags)
             graph = traced(build_spec)
-        tuner, own = Tuner(NativeKernels(kernels.result())), _cpu_settings()
+        tuner = Tuner(NativeKernels(kernels.result()))
+        own = _cpu_settings()
     else:
         _prepare_gpu(device, scratch)
-        graph, tuner, own = traced(build_spec), GpuTuner(device), _gpu_settings()
+        graph = traced(build_spec)
+        tuner = GpuTuner(device)
+        own = _gpu_settings()
 
     print("timing candidates", flush=True)
     exported = rewritten(graph, build_spec, tuner, device, options.conv_1x1_as_mm)

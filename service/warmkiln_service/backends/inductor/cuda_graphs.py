@@ -24,7 +24,8 @@ class Recorder:
         launch(inputs)  # kernels are loaded and chosen here, which a recording may not do
         torch.cuda.empty_cache()  # or else that call's scratch memory would stay beside the pool's
         self._stream = self._stream or torch.cuda.Stream(self._device)
-        graph, other = torch.cuda.CUDAGraph(), next(iter(self._graphs), None)
+        graph = torch.cuda.CUDAGraph()
+        other = next(iter(self._graphs), None)
         with torch.cuda.stream(self._stream):
             # In a stricter mode, other requests' threads could not use the GPU meanwhile.
             graph.capture_begin(other.pool() if other else None, capture_error_mode="relaxed")

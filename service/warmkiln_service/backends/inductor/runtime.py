@@ -78,13 +78,15 @@ def _unload(code: ctypes.CDLL, container: ctypes.c_void_p) -> None:
 def to_handles(tensors: Sequence[Tensor]) -> list[int]:
     # Indexing makes a private function object; the attribute is shared by the whole process.
     unwrap = ctypes.pythonapi["PyCapsule_GetPointer"]
-    unwrap.restype, unwrap.argtypes = ctypes.c_void_p, [ctypes.py_object, ctypes.c_char_p]
+    unwrap.restype = ctypes.c_void_p
+    unwrap.argtypes = [ctypes.py_object, ctypes.c_char_p]
     capsules = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors(list(tensors))
     return [unwrap(capsule, None) for capsule in capsules]
 
 
 def from_handle(handle: ctypes.c_void_p) -> Tensor:
     wrap = ctypes.pythonapi["PyCapsule_New"]
-    wrap.restype, wrap.argtypes = ctypes.py_object, [ctypes.c_void_p] * 3
+    wrap.restype = ctypes.py_object
+    wrap.argtypes = [ctypes.c_void_p] * 3
     # Only the form that takes a list frees the handle. The other would leak every result.
     return torch._C._aoti.alloc_tensors_by_stealing_from_void_ptrs([wrap(handle, None, None)])[0]

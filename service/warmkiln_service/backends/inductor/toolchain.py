@@ -103,7 +103,8 @@ def compile_kernels(folder: Path, *flags: str, only: Collection[str] = ()) -> Pa
     found = sorted(Path(kernels.__file__).parent.glob(pattern))
     sources = *(each for each in found if each.name in only or not only), _UNLOADABLE
     # One translation unit: their common headers are then compiled once.
-    whole, shared = folder / "kernels.cpp", folder / "kernels.so"
+    whole = folder / "kernels.cpp"
+    shared = folder / "kernels.so"
     if shared.exists():  # for an earlier block of the same build
         return shared
     whole.write_text("".join(f'#include "{source.name}"\n' for source in sources))
@@ -117,7 +118,8 @@ def compile_kernels(folder: Path, *flags: str, only: Collection[str] = ()) -> Pa
 
 def static_library(library: Path, source: Path, *options: str) -> Path:
     """Gives the object file that is in it."""
-    compiled, includes = library.with_suffix(".o"), (f"-I{path}" for path in include_paths())
+    compiled = library.with_suffix(".o")
+    includes = (f"-I{path}" for path in include_paths())
     usual = "-std=c++17", "-fPIC", f"-march={target()}"
     _run(compiler_name(), *usual, *options, *includes, "-c", source, "-o", compiled)
     _run("ar", "rcs", library, compiled)

@@ -35,7 +35,8 @@ def obtain_graph(build_spec: BuildSpec, folder: Path) -> Interface:
 
 def named_slots(interface: Interface) -> dict[str, Slot]:
     """The graph's inputs, in order. A weight that is used in two forms is there twice."""
-    named, seen = {}, Counter[str]()
+    named = {}
+    seen = Counter[str]()
     for slot in interface.arguments:
         name = f"{slot.source.kind}/{slot.source.name}"
         named[f"{name}/{seen[name]}" if seen[name] else name] = slot

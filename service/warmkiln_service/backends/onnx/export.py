@@ -60,7 +60,8 @@ def export(build_spec: BuildSpec, folder: Path) -> None:
     )
     assert program, "the exporter gives a program when it is given no file"
     # The optimiser can leave an input unread, and a runtime refuses a weight that it has dropped.
-    graph, slots = program.model.graph, []
+    graph = program.model.graph
+    slots = []
     for each, slot in zip(list(graph.inputs), exported.interface.arguments, strict=True):
         if each.uses():
             slots.append(slot)
@@ -79,7 +80,9 @@ def export(build_spec: BuildSpec, folder: Path) -> None:
 
 def with_external_weights(folder: Path, interface: Interface) -> onnx.ModelProto:
     """A runtime prepares only those weights that are initializers. DATA_FILE is not written."""
-    model, slots, offset = onnx.load(folder / GRAPH_FILE), weight_slots(interface), 0
+    model = onnx.load(folder / GRAPH_FILE)
+    slots = weight_slots(interface)
+    offset = 0
     graph = model.graph
     for each in [each for each in graph.input if each.name in slots]:
         graph.input.remove(each)

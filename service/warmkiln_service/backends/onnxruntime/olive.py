@@ -36,7 +36,8 @@ def optimise(
     destination: Path,
     scratch: Path,
 ) -> None:
-    weights, slots = build_spec.real_weights(), weight_slots(interface)
+    weights = build_spec.real_weights()
+    slots = weight_slots(interface)
     with (scratch / DATA_FILE).open("wb") as file:
         for name, offset in external_places(model).items():
             file.seek(offset)

@@ -57,7 +57,8 @@ class Session:
         self.outputs = [each.name for each in self._session.get_outputs()]
 
     def __call__(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        binding, place = self._session.io_binding(), (self._memory.type, self._memory.index or 0)
+        binding = self._session.io_binding()
+        place = (self._memory.type, self._memory.index or 0)
         held = [each.to(self._memory).contiguous() for each in tensors]
         for port, each in zip(self.inputs, held, strict=True):
             binding.bind_input(port.name, *place, _numpy_type(each), each.shape, each.data_ptr())

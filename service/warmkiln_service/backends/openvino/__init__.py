@@ -109,7 +109,8 @@ class OpenVinoBackend:
 
         from warmkiln_service.backends.openvino import models
 
-        interface, recipe = graph.obtain_graph(build_spec, folder), build_spec.recipe
+        interface = graph.obtain_graph(build_spec, folder)
+        recipe = build_spec.recipe
         converted = models.convert(self._core, folder / graph.GRAPH_FILE, interface)
         openvino.save_model(converted, folder / _MODEL_FILE, compress_to_fp16=False)
         setup = _CompileSetup(precision=recipe.precision, quantization=recipe.quantization)
@@ -127,7 +128,8 @@ class OpenVinoBackend:
         return OpenVinoPlan(folder, Interface.read(folder), setup)
 
     def bind(self, plan: OpenVinoPlan, weights: Weights) -> Runner:
-        blob, held = plan.folder / _BLOB_FILE, object()
+        blob = plan.folder / _BLOB_FILE
+        held = object()
         if blob.exists() and not isinstance(weights, ChangedWeights):
             settings = self._settings(plan.setup)
             compiled = self._core.import_model(blob.read_bytes(), self.options.device, settings)

@@ -21,7 +21,9 @@ from warmkiln_service.backends.tensorrt.library import (
 
 class EngineBuilder:
     def __init__(self, library: TensorRtLibrary, options: TensorRtOptions) -> None:
-        self._library, self._options, api = library, options, library.api
+        self._library = library
+        self._options = options
+        api = library.api
         self._builder = library.must("start", api.Builder(library.logger))
         typed = 1 << int(api.NetworkDefinitionCreationFlag.STRONGLY_TYPED)
         self.network = library.must("make a network", self._builder.create_network(typed))
@@ -32,7 +34,8 @@ class EngineBuilder:
         if self._options.weights == "inputs":
             self._parsed(self._parser.parse(_serialized(onnx.load(folder / GRAPH_FILE))))
             return
-        model, slots = with_external_weights(folder, interface), weight_slots(interface)
+        model = with_external_weights(folder, interface)
+        slots = weight_slots(interface)
         self._parsed(self._parser.load_model_proto(_serialized(model), str(folder / "x")))
         for name, slot in slots.items():
             self._placeholders.append(values := _placeholder(slot))
@@ -42,7 +45,8 @@ class EngineBuilder:
             self._library.must(f"refit {name}", self.network.mark_weights_refittable(name))
 
     def write(self, folder: Path, interface: Interface) -> None:
-        must, flags = self._library.must, self._library.api.BuilderFlag
+        must = self._library.must
+        flags = self._library.api.BuilderFlag
         config = self._builder.create_builder_config()
         config.builder_optimization_level = self._options.optimization_level
         config.clear_flag(flags.TF32)  # eager multiplies matrices in true fp32, and is the check
@@ -52,7 +56,8 @@ class EngineBuilder:
             config.set_flag(flags.STRIP_PLAN)
         if interface.has_ranges:
             must("take the profile", config.add_optimization_profile(self._profile(interface)) >= 0)
-        timings, file = None, folder / TIMINGS_FILE
+        timings = None
+        file = folder / TIMINGS_FILE
         if not self._library.is_rtx:  # which times nothing until it runs
             known = file.read_bytes() if file.exists() else b""
             timings = must("read its timings", config.create_timing_cache(known))

@@ -21,7 +21,9 @@ _ALIGNMENT = 256  # of every address that TensorRT is given
 class TensorRtEngine:
     def __init__(self, library: TensorRtLibrary, folder: Path, device: torch.device) -> None:
         self.interface = Interface.read(folder)
-        self._library, self._device, self._must = library, device, library.must
+        self._library = library
+        self._device = device
+        self._must = library.must
         self._slots = weight_slots(self.interface)
         self._owners: dict[str, weakref.ref[Weights]] = {}  # of what the engine holds now
         self._fitted: weakref.ref[Weights] | None = None
@@ -64,7 +66,8 @@ class TensorRtEngine:
     def _refit(self, weights: Weights) -> None:
         """Only what differs: the layers of the new LoRAs, and those that the last ones touched."""
         api = self._library.api
-        refitter, held = api.Refitter(self._engine, self._library.logger), []
+        refitter = api.Refitter(self._engine, self._library.logger)
+        held = []
         owners = {name: weights.owner(slot.source.name) for name, slot in self._slots.items()}
 
         def refit(name: str) -> None:
@@ -77,7 +80,9 @@ class TensorRtEngine:
             self._must(f"take {name}", taken)
 
         # If this fails, some may have been refitted, so the next time all are.
-        before, self._owners, self._fitted = self._owners, {}, None
+        before = self._owners
+        self._owners = {}
+        self._fitted = None
         for name in refitter.get_all_weights():
             if name not in before or before[name]() is not owners[name]:
                 refit(name)

@@ -29,7 +29,8 @@ class TensorRtLibrary:
         self.api: Any = importlib.import_module(package)
         self.is_rtx = package == "tensorrt_rtx"
         self._errors: deque[str] = deque(maxlen=_KEPT_ERRORS)
-        base, errors = self.api.ILogger, self._errors
+        base = self.api.ILogger
+        errors = self._errors
 
         class Logger(base):  # type: ignore[misc, valid-type]
             def log(self, severity: Any, message: str) -> None:

@@ -21,7 +21,8 @@ from warmkiln_service.pipeline.proxies.modules import floats_as, proxy_module
 
 def place(pipeline: Any, setup: Setup) -> None:
     """On the device, at the precision."""
-    device, vae = torch.device(setup.trial.device), pipeline.vae
+    device = torch.device(setup.trial.device)
+    vae = pipeline.vae
     pipeline.to(device, DTYPES[setup.precision])
     if setup.trial.on_gpu:  # every drawing starts at the first step, and a search would wait
         pipeline.scheduler.index_for_timestep = lambda *_: 0
@@ -36,7 +37,8 @@ def draw(pipeline: Any, trial: Trial, prompt: str, steps: int) -> Any:
     if trial.is_transformer:
         return _draw_with_a_transformer(copy.copy(pipeline), trial, prompt, steps)
     # At half precision a pipeline would draw other noise from the same seed.
-    generator, scale = torch.Generator("cpu").manual_seed(trial.seed), pipeline.vae_scale_factor
+    generator = torch.Generator("cpu").manual_seed(trial.seed)
+    scale = pipeline.vae_scale_factor
     size = 1, pipeline.vae.config.latent_channels, trial.height // scale, trial.width // scale
     return pipeline(
         prompt,
@@ -75,7 +77,9 @@ class Flat(nn.Module):
 
     def __init__(self, component: Component, module: nn.Module, names: list[str]) -> None:
         super().__init__()
-        self.component, self.module, self.names = component, module, names
+        self.component = component
+        self.module = module
+        self.names = names
         self.eval()
 
     def forward(self, *tensors: Tensor) -> Tensor:
@@ -90,7 +94,8 @@ def replace_modules(pipeline: Any, convert: Converter) -> None:
     """`convert` sees any UNet's and the decoder's first call, and returns a NumPy function."""
 
     def replacement(component: Component) -> nn.Module:
-        module, converted = getattr(pipeline, component.part), None
+        module = getattr(pipeline, component.part)
+        converted = None
 
         def call(*arguments: object, **keywords: object) -> tuple[Tensor]:
             nonlocal converted

@@ -54,7 +54,8 @@ def _fastest_calls(pipeline: Any, trial: Trial, modules: dict[str, Any]) -> dict
     if not trial.is_transformer:
         draw(pipeline, trial, WARM_UP_PROMPT, WARM_UP_STEPS + 1)
     elif modules:  # only its decoder is compared, and its steps may take minutes
-        vae, scale = pipeline.vae, pixels_per_latent(pipeline.vae.config)
+        vae = pipeline.vae
+        scale = pixels_per_latent(pipeline.vae.config)
         size = 1, vae.config.latent_channels, trial.height // scale, trial.width // scale
         with torch.no_grad():
             vae.decode(torch.randn(size).to(vae.device, vae.dtype))

@@ -69,7 +69,9 @@ class _OneCall(nn.Module):
 
     def __init__(self, module: nn.Module, given: Any, last_state: int | None) -> None:
         super().__init__()
-        self.module, self._given, self._last_state = module, given, last_state
+        self.module = module
+        self._given = given
+        self._last_state = last_state
         self.result: Any = None  # with no values
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:

@@ -19,7 +19,8 @@ _FILES = "diffusion_model", "llm", "vae"
 def start(setup: Setup) -> tuple[Draw, str]:
     from stable_diffusion_cpp import StableDiffusion
 
-    trial, files = setup.trial, {name: setup.folder / f"{name}.safetensors" for name in _FILES}
+    trial = setup.trial
+    files = {name: setup.folder / f"{name}.safetensors" for name in _FILES}
     if trial.family != FLUX2_KLEIN.name:
         raise SystemExit("it reads no diffusers folder, and only klein's is converted for it")
     if not files["vae"].exists():

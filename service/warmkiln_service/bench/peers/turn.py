@@ -47,7 +47,8 @@ def take_turn(
     def draw_file(prompt: str) -> Drawn:
         setup.residence.loading_seconds = 0
         image = drawing(prompt, trial.steps)
-        started, file = time.perf_counter(), io.BytesIO()
+        started = time.perf_counter()
+        file = io.BytesIO()
         image.save(file, "png", compress_level=1)
         return Drawn(
             file.getvalue(), time.perf_counter() - started, setup.residence.loading_seconds
@@ -60,7 +61,8 @@ def take_turn(
 
 
 def _pipeline(module: str, setup: Setup) -> Any:
-    trial, narrows = setup.trial, any(each.narrows for each in RUNTIMES if each.module == module)
+    trial = setup.trial
+    narrows = any(each.narrows for each in RUNTIMES if each.module == module)
     load = partial(diffusers_pipeline, trial.source, Path(trial.data_dir))
     if not trial.is_transformer:
         return load(torch.float32)

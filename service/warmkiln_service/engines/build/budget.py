@@ -15,14 +15,16 @@ class BuildBudgetSpentError(ResourceExhaustedError):
 
 class BuildBudget:
     def __init__(self, seconds_an_hour: float, now: Callable[[], float] = time.monotonic) -> None:
-        self._limit, self._now = seconds_an_hour, now
+        self._limit = seconds_an_hour
+        self._now = now
         self._builds = deque[tuple[float, float]]()  # when each ended, and its seconds
 
     def spend(self, seconds: float) -> None:
         self._builds.append((self._now(), seconds))
 
     def check(self) -> None:
-        now, spent = self._now(), 0.0
+        now = self._now()
+        spent = 0.0
         while self._builds and self._builds[0][0] <= now - _HOUR:
             self._builds.popleft()
         for ended, seconds in reversed(self._builds):

@@ -89,7 +89,7 @@ class BuildLauncher:
                 log.error("the log of the build of %s ends:\n%s", spec, ending)
                 is_full = shutil.disk_usage(folder).free < _NEARLY_FULL_BYTES
                 is_local = failure.is_local or is_full or _OF_THE_MACHINE.search(ending)
-                problem = failure.problem + ", with the disk full" * is_full
+                problem = f"{failure.problem}, with the disk full" if is_full else failure.problem
                 tail = public_tail(ending, self.scratch.folder)
                 raise (LocalBuildError if is_local else BuildFailedError)(
                     f"the build of {spec} {problem}\nIts log ends:\n{tail}"
@@ -141,7 +141,8 @@ class BuildLauncher:
 
 
 async def _status_of(process: subprocess.Popen[bytes], is_awaited: Callable[[], bool]) -> int:
-    meter, is_raised = None, False
+    meter = None
+    is_raised = False
     while (status := process.poll()) is None:
         if is_awaited() and not is_raised:
             meter = meter or StarvationMeter(process.pid)

@@ -40,7 +40,8 @@ class BuildSlot:
         return self._taking
 
     def close(self) -> None:
-        taking, self._taking = self._taking, None
+        taking = self._taking
+        self._taking = None
         if taking and not taking.cancel() and not taking.cancelled():
             self._slots.release()
 
@@ -48,7 +49,8 @@ class BuildSlot:
 class BuildQueue:
     def __init__(self, leases: BuildLeases, settings: Settings, on_build: OnBuild) -> None:
         self.builds = leases.builds
-        self._leases, self._on_build = leases, on_build
+        self._leases = leases
+        self._on_build = on_build
         self._budget = BuildBudget(settings.miss_build_seconds_per_hour)
         self._slots = asyncio.Semaphore(settings.max_builds)
         self._max_pending = settings.max_pending_builds
@@ -121,7 +123,8 @@ class BuildQueue:
 
     @contextmanager
     def _counted(self, build: Build) -> Iterator[None]:
-        started, result = time.monotonic(), "failed"
+        started = time.monotonic()
+        result = "failed"
         try:
             with span("build") as current:
                 current.set_attributes({"engine": str(build.spec), "key": build.spec.digest})

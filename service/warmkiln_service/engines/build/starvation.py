@@ -12,7 +12,8 @@ _LEAST_SHARE = 0.25  # of one core. Beside busy threads of usual priority, a bui
 class StarvationMeter:
     def __init__(self, pid: int) -> None:
         self._process = psutil.Process(pid)
-        self._sampled_at, self._runnable_seconds = time.monotonic(), 0.0
+        self._sampled_at = time.monotonic()
+        self._runnable_seconds = 0.0
         self._cpu_before = self._sample()[1]
 
     def is_starved(self) -> bool:
@@ -21,11 +22,13 @@ class StarvationMeter:
             return False
         self._sampled_at += elapsed
         is_runnable, cpu = self._sample()
-        self._runnable_seconds += elapsed * is_runnable
+        if is_runnable:
+            self._runnable_seconds += elapsed
         if self._runnable_seconds < _WINDOW_SECONDS:
             return False
         share = (cpu - self._cpu_before) / self._runnable_seconds
-        self._runnable_seconds, self._cpu_before = 0, cpu
+        self._runnable_seconds = 0
+        self._cpu_before = cpu
         return 0 <= share < _LEAST_SHARE  # it is negative if a process left the tree
 
     def raise_priority(self) -> bool:
@@ -46,7 +49,8 @@ class StarvationMeter:
         return []
 
     def _sample(self) -> tuple[bool, float]:
-        is_runnable, cpu = False, 0.0
+        is_runnable = False
+        cpu = 0.0
         for each in self._tree():
             with suppress(psutil.NoSuchProcess):
                 is_runnable |= each.status() == psutil.STATUS_RUNNING

@@ -37,8 +37,10 @@ def _build(folder: Path) -> None:
     from warmkiln_service.models.quantized.packed_layers import with_packed_layers
 
     description = json.loads((folder / SPEC_FILE).read_bytes())
-    name, recipe = description["backend"], Recipe(**description["recipe"])
-    device, (home, kind) = torch.device(description["device"]), description["class"]
+    name = description["backend"]
+    recipe = Recipe(**description["recipe"])
+    device = torch.device(description["device"])
+    (home, kind) = description["class"]
     backend = open_backends(device, {name: description["options"]})[name]
     module = without_weights(getattr(import_module(home), kind), description["config"])
     module = with_packed_layers(module, description["packings"])

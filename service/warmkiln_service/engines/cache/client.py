@@ -53,7 +53,8 @@ class EngineCache:
         # Or else a replica that may not remove an entry would fetch it again for each request.
         self._rejected: TTLCache[str, None] = TTLCache(_REJECTED_ENTRIES, _REJECTED_SECONDS)
         self._may_owe = writes  # an earlier run may have left some
-        self._refusals, self._resting_until = 0, 0.0
+        self._refusals = 0
+        self._resting_until = 0.0
 
     @property
     def is_up(self) -> bool:
@@ -147,7 +148,8 @@ class EngineCache:
         """Offer the cache what the local copy holds for it."""
         if not self._copy or not self._may_owe:
             return
-        self._may_owe, settled = False, False
+        self._may_owe = False
+        settled = False
         try:
             results = [await self._forward(self._copy, key) for key in await self._copy.owed()]
             settled = all(results)

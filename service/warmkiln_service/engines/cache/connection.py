@@ -36,7 +36,8 @@ def is_outage(error: WarmkilnError) -> bool:
 class CacheConnection:
     def __init__(self, clients: Watched[CacheClient], name: str, consequence: str) -> None:
         """`name` and `consequence` word the warning that callers get."""
-        self.client, self._clients = clients.current(), clients
+        self.client = clients.current()
+        self._clients = clients
         self._name = name
         self._consequence = consequence
         # Its own, so that a cache that hangs cannot hold up requests whose engines are loaded.

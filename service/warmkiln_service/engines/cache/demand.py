@@ -31,7 +31,8 @@ class DemandClient:
     """All of this runs on the event loop. A cache that fails or is too old counts as away."""
 
     def __init__(self, connection: CacheConnection, builds: bool, report_seconds: int) -> None:
-        self._connection, self._builds = connection, builds
+        self._connection = connection
+        self._builds = builds
         self._unreported = DemandTable()
         self._is_closing = asyncio.Event()
         self._reporting = asyncio.create_task(self._keep_reporting(report_seconds))
@@ -84,7 +85,8 @@ class DemandClient:
                 return
 
     async def _report(self) -> None:
-        taken, self._unreported = self._unreported, DemandTable()
+        taken = self._unreported
+        self._unreported = DemandTable()
         try:
             await self._connection.aside(lambda cache: cache.report_demand(_capped(taken)))
         except InvalidArgumentError as error:

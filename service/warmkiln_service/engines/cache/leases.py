@@ -75,7 +75,8 @@ class BuildLeases:
     ) -> Lease | Published | None:
         """None if the cache cannot settle it, and this replica should build for itself."""
         # If the cache only restarts, replicas should not all build what it may have, or soon get.
-        another_builds, heard_at = False, time.monotonic()
+        another_builds = False
+        heard_at = time.monotonic()
         async with aclosing(self._events(spec, unwanted, watch_only=False)) as events:
             async for event in events:
                 if isinstance(event, WarmkilnError):
@@ -89,13 +90,15 @@ class BuildLeases:
                 elif published := _ending(event):
                     return published
                 else:
-                    another_builds, heard_at = True, time.monotonic()
+                    another_builds = True
+                    heard_at = time.monotonic()
                 on_waiting()
         return None
 
     async def await_another(self, spec: EngineSpec, unwanted: str) -> Published:
         """Waits for as long as someone is building, and `wait_seconds` for someone to start."""
-        wait_seconds, loop = self._terms.wait_seconds, asyncio.get_running_loop()
+        wait_seconds = self._terms.wait_seconds
+        loop = asyncio.get_running_loop()
         try:
             async with asyncio.timeout(wait_seconds) as limit:
 

@@ -52,11 +52,34 @@ async def open_caches(
             connection(address, "the local copy of plans", "a restart will need the cache")
         )
     holder = f"{settings.replica[:240]}/{uuid.uuid4().hex[:6]}"  # replicas may share a name
-    waits = settings.build_lease_seconds, settings.build_wait_seconds, settings.max_pending_builds
-    leases = stack.enter_context(closing(BuildLeases(main, LeaseSettings(holder, builds, *waits))))
+    leases = stack.enter_context(
+        closing(
+            BuildLeases(
+                main,
+                LeaseSettings(
+                    holder,
+                    builds,
+                    settings.build_lease_seconds,
+                    settings.build_wait_seconds,
+                    settings.max_pending_builds,
+                ),
+            )
+        )
+    )
     demand = DemandClient(main, builds, settings.demand_report_seconds)
     stack.push_async_callback(demand.close)
-    return EngineCache(main, copy, scratch, holder, builds, check_owner), leases, demand
+    return (
+        EngineCache(
+            connection=main,
+            copy=copy,
+            scratch=scratch,
+            holder=holder,
+            writes=builds,
+            check_owner=check_owner,
+        ),
+        leases,
+        demand,
+    )
 
 
 def _check_owner(settings: Settings, uids: frozenset[int]) -> None:

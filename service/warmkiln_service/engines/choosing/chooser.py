@@ -187,7 +187,14 @@ def _decide(draft: _Draft, drafts: Sequence[_Draft], known: _KnownFacts, rules: 
     # A shape that another's engine serves may never come again.
     if rules.may_build and comparison and not winner and passed_over is not variant:
         draft.time.append(comparison)
-    return Decision(variant, use, candidates, tuple(draft.build), tuple(draft.time), passed_over)
+    return Decision(
+        variant=variant,
+        use=use,
+        candidates=candidates,
+        build=tuple(draft.build),
+        time=tuple(draft.time),
+        passed_over=passed_over,
+    )
 
 
 def _first_to_be_ready(candidates: Sequence[Variant], known: _KnownFacts) -> Variant:

@@ -10,7 +10,8 @@ from warmkiln_service.pipeline.shape import SIZES, Shape
 
 def batch_sizes(engine: Variant, shape: Shape, most: int) -> range:
     """Those up to `most` at which the engine takes the rest of the shape."""
-    least, largest = engine.shapes.min.batch_size, engine.shapes.max.batch_size
+    least = engine.shapes.min.batch_size
+    largest = engine.shapes.max.batch_size
     if not engine.shapes.covers(replace(shape, batch_size=least)):
         return range(0)
     return range(least, min(largest, most) + 1)

@@ -70,8 +70,9 @@ class PlanCode:
         """With the C++ kernels, if any of them imports the package that runs those."""
         if (files := tuple(map(_file_of, rewrites))) not in self._digests:
             used = self._imported(files, "rewrites/", "kernels/")
-            has_kernels = "kernels/__init__.py" in used
-            self._digests[files] = self._digest({*used, *self._files(["kernels"] * has_kernels)})
+            if "kernels/__init__.py" in used:
+                used.update(self._files(["kernels"]))
+            self._digests[files] = self._digest(used)
         return self._digests[files]
 
     def of_blocks(self) -> str:
@@ -94,7 +95,8 @@ class PlanCode:
 
     def _imported(self, files: Iterable[str], *folders: str) -> set[str]:
         """These, and all that they import from the folders, directly or not."""
-        found, waiting = set[str](), list(files)
+        found = set[str]()
+        waiting = list(files)
         while waiting:
             if (file := waiting.pop()) in found or file == _BACKEND_LIST:
                 continue
@@ -131,7 +133,8 @@ def _file_of(rewrite: Rewrite) -> str:
 
 @cache
 def _python(text: str) -> _ParsedFile:
-    tree, imports = ast.parse(text), list[tuple[str, str]]()
+    tree = ast.parse(text)
+    imports = list[tuple[str, str]]()
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom):
             imports += ((node.module or "", each.name) for each in node.names)

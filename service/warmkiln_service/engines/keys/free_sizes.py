@@ -20,7 +20,8 @@ def of_blocks(spec: EngineSpec, blocks: BlockSpecs, code: str) -> list[EngineSpe
 
 
 def of_vae(spec: EngineSpec) -> EngineSpec:
-    call, unit = spec.call, spec.model.traits.size_multiple
+    call = spec.call
+    unit = spec.model.traits.size_multiple
     shape_range = ShapeRange(
         _vae_signature(call, 1, spec.model.latent_scale, spec.model.latent_scale),
         _vae_signature(call, _MOST_ROWS, _MOST_SIDE, _MOST_SIDE),

@@ -193,7 +193,8 @@ def spec_for(
     call: Call, recipe: Recipe, environment: Key, code: PlanCode | None = None
 ) -> EngineSpec:
     """With no `code`, the key is fit only for eager PyTorch."""
-    component, shape = call.component, call.shape
+    component = call.component
+    shape = call.shape
     module = call.part.value
     config = {
         name: value

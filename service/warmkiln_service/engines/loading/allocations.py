@@ -58,7 +58,8 @@ def engine_allocation(
 
 
 def build_reservation(spec: EngineSpec, backend: Backend[Any]) -> Reservation:
-    placed, device = spec.placed, spec.model.device
+    placed = spec.placed
+    device = spec.model.device
     in_fp32 = placed.size * 4 // spec.bytes_a_value
     made_up = placed.size if backend.capabilities.builds_with_weights else 0
     items = [Item(object(), RAM, _COMPILER_BYTES + (2 * in_fp32 if spec.recipe.baked else made_up))]
@@ -130,11 +131,9 @@ def _in_precision(
 
 
 def _block_items(specs: BlockSpecs, plan: Plan, placed: PlacedModule) -> Iterator[Item]:
-    weights, precision, placement = (
-        placed.weights,
-        placed.precision,
-        BlockPlacement.of(placed, specs),
-    )
+    weights = placed.weights
+    precision = placed.precision
+    placement = BlockPlacement.of(placed, specs)
     assert weights
     yield from items_of(weights, precision, placement.outer)
     yield from items_of(weights, precision, placement.inner)

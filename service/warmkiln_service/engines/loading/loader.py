@@ -99,7 +99,8 @@ class EngineLoader:
     ) -> Plan:
         cause = f"; it differs in {', '.join(mismatch)}" if mismatch else ""
         log.info("building %s%s", spec, cause)
-        plan, started = Plan(self._scratch.new_folder()), time.monotonic()
+        plan = Plan(self._scratch.new_folder())
+        started = time.monotonic()
         for key, _ in spec.shared:  # what other builds left, such as the ONNX graph
             if other := await self.download(key, follow_up=True):
                 for file in other.files():
@@ -110,7 +111,9 @@ class EngineLoader:
         return plan
 
     async def open(self, spec: EngineSpec, plan: Plan) -> OpenedPlan:
-        backend, weights, started = self._backend(spec), spec.placed.weights, time.monotonic()
+        backend = self._backend(spec)
+        weights = spec.placed.weights
+        started = time.monotonic()
 
         def load() -> Allocation[BoundEngine]:
             is_fp32 = spec.recipe.of_graph().precision == "fp32"

@@ -40,7 +40,8 @@ class RoundedToTf32(TorchFunctionMode):
         self, function: Any, types: object, given: Any = (), keywords: Any = None
     ) -> Any:
         if function is F.conv2d:
-            half, kept = 1 << _TF32_DROPPED_BITS - 1, -1 << _TF32_DROPPED_BITS
+            half = 1 << _TF32_DROPPED_BITS - 1
+            kept = -1 << _TF32_DROPPED_BITS
             rounded = ((each.view(torch.int32) + half) & kept for each in given[:2])
             given = *(each.view(torch.float32) for each in rounded), *given[2:]
         return function(*given, **keywords or {})

@@ -56,11 +56,9 @@ def _examples(spec: EngineSpec) -> Iterator[Tensors]:
 
 def _block_trials(spec: EngineSpec, engine: BlockEngine) -> Iterator[_Comparison]:
     """Each plan runs at two sizes, with the weights of the first block that it serves."""
-    generator, device, weights = (
-        torch.Generator().manual_seed(0),
-        spec.model.device,
-        spec.placed.weights,
-    )
+    generator = torch.Generator().manual_seed(0)
+    device = spec.model.device
+    weights = spec.placed.weights
     assert spec.blocks and weights
 
     def like(example: Tensor) -> Tensor:
@@ -103,7 +101,8 @@ def _verify(spec: EngineSpec, trial: _Comparison) -> float:
         name not in actual or actual[name].shape != each.shape for name, each in expected.items()
     ):
         raise BuildFailedError(f"the engine for {spec} gives a result of the wrong shape")
-    error, allowed = _error(actual, expected), TOLERANCE
+    error = _error(actual, expected)
+    allowed = TOLERANCE
     # A narrower engine may have twice the error that eager PyTorch has with the same rounding.
     if error > allowed and (rounding := _rounding_of(spec)):
         allowed = 2 * _error(trial.eager(spec.recipe.precision, rounding), expected)
@@ -148,7 +147,8 @@ def true_fp32(device: torch.device) -> Iterator[None]:
         yield
         return
     convolutions = torch.backends.cudnn.conv  # type: ignore[attr-defined]
-    usual, convolutions.fp32_precision = convolutions.fp32_precision, "ieee"
+    usual = convolutions.fp32_precision
+    convolutions.fp32_precision = "ieee"
     try:
         yield
     finally:
@@ -156,7 +156,8 @@ def true_fp32(device: torch.device) -> Iterator[None]:
 
 
 def example_inputs(spec: EngineSpec, signature: Signature | None = None) -> Tensors:
-    generator, config = torch.Generator().manual_seed(0), spec.module.config
+    generator = torch.Generator().manual_seed(0)
+    config = spec.module.config
 
     def example(name: str, size: tuple[int, ...]) -> Tensor:
         if name == "input_ids":

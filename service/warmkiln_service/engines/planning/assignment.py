@@ -31,7 +31,8 @@ def assign(
         [settings.backend, *(each.backend for each in engine_settings.models.values())]
     )
     choices = {name: choose_backend(name, offered) for name in names}
-    backends, reasons = {}, {}
+    backends = {}
+    reasons = {}
     for model, own in engine_settings.models.items():
         if isinstance(chosen := choices[own.backend], str):
             by_choice = own.backend == EAGER and settings.backend != EAGER
@@ -65,7 +66,8 @@ def precision_rules(
 def _able(
     chosen: list[Backend[Any]], engine_settings: EngineSettings, model: str
 ) -> list[Backend[Any]]:
-    able, refusals = [], []
+    able = []
+    refusals = []
     for each in chosen:
         try:
             engine_settings.check(model, each)

@@ -59,28 +59,35 @@ class EngineSettings:
 
     def precisions(self, model: str, backends: Sequence[Backend[Any]] = ()) -> PrecisionRule:
         """On the first of these backends."""
-        own, capabilities = (
-            self.models[model],
-            backends[0].capabilities if backends else BackendCapabilities(),
-        )
+        own = self.models[model]
+        capabilities = backends[0].capabilities if backends else BackendCapabilities()
         asked = {"default": self.settings.precision, **own.precision}
         able = capabilities.fast_elsewhere or tuple(
             p for p in self.fast if p in capabilities.precisions
         )
-        compiled, methods = own.components or (), self.settings.quantize if backends else {}
+        compiled = own.components or ()
+        methods = self.settings.quantize if backends else {}
         rounded = {n: each for n, each in methods.items() if n in compiled and each in _PACKED}
         widens = backends and not capabilities.unpacks
         widened = [name for name in compiled if widens or name in methods.keys() - rounded]
         measures = self.on_a_cpu and "bf16" in self.fast and not capabilities.fast_elsewhere
         return PrecisionRule(
-            asked, self.fast, able, compiled, widened, rounded, measures, len(backends) > 1
+            asked=asked,
+            in_eager=self.fast,
+            on_engines=able,
+            compiled=compiled,
+            widened=widened,
+            rounded=rounded,
+            measures=measures,
+            compares_backends=len(backends) > 1,
         )
 
     def recipe(
         self, call: Call, backend: Backend[Any] | None = None, narrow: bool = False
     ) -> Recipe:
         """With no backend, for eager PyTorch. `narrow` is as if bf16 had been timed as faster."""
-        model, name = call.model, call.component.name
+        model = call.model
+        name = call.component.name
         precision = model.precision_of(call.part, call.component)
         if model.family.eager_reason or not self.compiles(model, call.component):
             return Recipe(precision)

@@ -27,7 +27,8 @@ def with_scales(codes: Tensor, scales: Tensor) -> Tensor:
 
 def apart(rounded: Tensor) -> tuple[Tensor, Tensor]:
     """The codes, and their scales."""
-    codes, ending = rounded[..., :-SCALE_BYTES], rounded[..., -SCALE_BYTES:]
+    codes = rounded[..., :-SCALE_BYTES]
+    ending = rounded[..., -SCALE_BYTES:]
     return codes, ending.contiguous().view(torch.float32)[..., :1]
 
 

@@ -61,7 +61,8 @@ class IpAdapter(ModelMixin, ConfigMixin):  # type: ignore[misc]
 class _Projection(nn.Module):
     def __init__(self, image_width: int, width: int, tokens: int) -> None:
         super().__init__()
-        self.proj, self.norm = nn.Linear(image_width, tokens * width), nn.LayerNorm(width)
+        self.proj = nn.Linear(image_width, tokens * width)
+        self.norm = nn.LayerNorm(width)
 
     def forward(self, embedding: Tensor) -> Any:
         return self.norm(self.proj(embedding).unflatten(1, (-1, *self.norm.normalized_shape)))
@@ -75,14 +76,16 @@ class _Resampler(nn.Module):
     ) -> None:
         super().__init__()
         self.latents = nn.Parameter(torch.empty(1, tokens, width))
-        self.proj_in, self.proj_out = nn.Linear(image_width, width), nn.Linear(width, out)
+        self.proj_in = nn.Linear(image_width, width)
+        self.proj_out = nn.Linear(width, out)
         self.norm_out = nn.LayerNorm(out)
         self.layers: Any = nn.ModuleList(
             nn.ModuleList([_Gathering(width, inner), _feed_forward(width)]) for _ in range(depth)
         )
 
     def forward(self, patches: Tensor) -> Any:
-        tokens, patches = self.latents.expand(len(patches), -1, -1), self.proj_in(patches)
+        tokens = self.latents.expand(len(patches), -1, -1)
+        patches = self.proj_in(patches)
         for gathering, feed_forward in self.layers:
             tokens = tokens + gathering(patches, tokens)
             tokens = tokens + feed_forward(tokens)
@@ -92,7 +95,8 @@ class _Resampler(nn.Module):
 class _Gathering(nn.Module):
     def __init__(self, width: int, inner: int) -> None:
         super().__init__()
-        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.norm1 = nn.LayerNorm(width)
+        self.norm2 = nn.LayerNorm(width)
         self.to_q, self.to_kv = (nn.Linear(width, n * inner, bias=False) for n in (1, 2))
         self.to_out = nn.Linear(inner, width, bias=False)
 
@@ -103,7 +107,8 @@ class _Gathering(nn.Module):
 
 
 def _feed_forward(width: int) -> nn.Module:
-    up, down = nn.Linear(width, 4 * width, bias=False), nn.Linear(4 * width, width, bias=False)
+    up = nn.Linear(width, 4 * width, bias=False)
+    down = nn.Linear(4 * width, width, bias=False)
     return nn.Sequential(nn.LayerNorm(width), up, nn.GELU(), down)
 
 

@@ -27,7 +27,8 @@ class NameIndex:
     """As in AUTOMATIC1111, a name may be in any letter case."""
 
     def __init__(self, names: Iterable[str]) -> None:
-        self._names, lengths = set[str](), defaultdict[str, set[int]](set)
+        self._names = set[str]()
+        lengths = defaultdict[str, set[int]](set)
         for name in names:
             if word := _WORD.match(name):
                 self._names.add(folded(name))

@@ -68,7 +68,8 @@ class EmbeddingLibrary:
 
 def bundled(name: str, tensors: Mapping[str, Tensor]) -> Embedding:
     """One that came in a LoRA's file."""
-    vectors, digest = _vectors(f"the embedding {quoted(name)}", tensors), hashlib.sha256()
+    vectors = _vectors(f"the embedding {quoted(name)}", tensors)
+    digest = hashlib.sha256()
     for encoder in sorted(vectors):
         digest.update(vectors[encoder].numpy().tobytes())
     return Embedding(name, digest.hexdigest(), vectors)

@@ -53,7 +53,8 @@ class Conversion:
 
     def source(self, store: WeightStore) -> Source:
         """The folder, which is written unless it is there already."""
-        digest, saved = store.pin(self.path, copy=False)[1], self.saved
+        digest = store.pin(self.path, copy=False)[1]
+        saved = self.saved
         recipe = {
             "prefix": self.prefix,
             "config": digest_config(self.config),
@@ -89,7 +90,9 @@ def matched(section: Section, kind: Any, config: Mapping[str, Any], inert: str =
     tied: dict[Tensor, list[str]] = {}
     for name, tensor in module.state_dict(keep_vars=True).items():
         tied.setdefault(tensor, []).append(name)
-    tensors, missing, quantised = dict[str, Stored](), list[str](), list[str]()
+    tensors = dict[str, Stored]()
+    missing = list[str]()
+    quantised = list[str]()
     used = {each.origin for name, each in held.items() if inert and re.match(inert, name)}
     for wanted, names in tied.items():
         found = {name: held[key] for name in names if (key := _bare(kind, name)) in held}
@@ -104,7 +107,15 @@ def matched(section: Section, kind: Any, config: Mapping[str, Any], inert: str =
     if missing:
         raise ValueError(f"{len(missing)} tensors are missing, such as {missing[0]}")
     accounting.refuse(section.path, "quantised tensor", quantised, "use a file that has its scales")
-    return Conversion(section.path, section.prefix, kind, config, module, tensors, frozenset(used))
+    return Conversion(
+        path=section.path,
+        prefix=section.prefix,
+        kind=kind,
+        config=config,
+        meta_module=module,
+        tensors=tensors,
+        accounted_for=frozenset(used),
+    )
 
 
 def _bare(kind: Any, name: str) -> str:

@@ -87,10 +87,11 @@ def weight_files(part: Path, variant: str) -> dict[str, Path]:
     first = find_weights(part, variant)
     if first is None:
         raise damaged(part, "has no .safetensors or .bin weights")
-    stem, kind = first.name.partition(".")[0], "bin" if ".bin" in first.suffixes else "safetensors"
+    stem = first.name.partition(".")[0]
+    kind = "bin" if ".bin" in first.suffixes else "safetensors"
     is_index = first.suffix == ".json"
     files = {shard: part / shard for shard in shards_of(first)} if is_index else {}
-    files[f"{stem}.{kind}{'.index.json' * is_index}"] = first
+    files[f"{stem}.{kind}.index.json" if is_index else f"{stem}.{kind}"] = first
     for path in files.values():
         if not path.is_file():
             raise damaged(first, f"names {path.name!r}, which is not beside it")

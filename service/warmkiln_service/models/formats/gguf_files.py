@@ -106,7 +106,8 @@ def read(path: Path) -> GgufFile:
 
 
 def _stored(mapped: MappedFile, tensor: gguf.ReaderTensor, shape: list[int]) -> Stored:
-    kind, start = tensor.tensor_type.name, tensor.data_offset
+    kind = tensor.tensor_type.name
+    start = tensor.data_offset
     if kind in GGUF_TYPES:
         stored = in_gguf_type(kind, mapped.stored(start, tensor.data.shape, torch.uint8))
     else:

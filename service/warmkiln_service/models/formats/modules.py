@@ -100,7 +100,8 @@ def _refuse_unused(
 
 
 def _mapped(files: Iterable[Path]) -> tuple[dict[str, Stored], dict[str, str]]:
-    found, metadata = dict[str, Stored](), dict[str, str]()
+    found = dict[str, Stored]()
+    metadata = dict[str, str]()
     for file in (each for each in files if each.suffix == ".safetensors"):
         tensors, stated = tensor_files.mapped(file)
         found |= tensors
@@ -112,7 +113,8 @@ def _matched(module: nn.Module, found: Mapping[str, Stored]) -> tuple[dict[str, 
     """With the names in `found` that were taken. Empty unless it has all that the module saves."""
     unwrapped = {_WRAPPERS.sub("", ours): name for name, ours in _renamed(module, found).items()}
     saved = _by_tensor(module.state_dict(keep_vars=True).items())
-    sources, used = {}, set()
+    sources = {}
+    used = set()
     for name, tensor in named_tensors(module).items():
         names = saved.get(id(tensor), [name])
         keys = [n if n in found else unwrapped.get(_WRAPPERS.sub("", n), "") for n in names]
@@ -134,7 +136,8 @@ def _renamed(module: Any, names: Iterable[str]) -> dict[str, str]:
     if not isinstance(module, PreTrainedModel):
         return {name: name for name in names}
     rules = [each for each in get_model_conversion_mapping(module) if type(each) is WeightRenaming]
-    start, own = module.base_model_prefix, module.state_dict()
+    start = module.base_model_prefix
+    own = module.state_dict()
     return {name: rename_source_key(name, rules, [], start, own)[0] for name in names}
 
 

@@ -28,7 +28,8 @@ class FileTensor(NamedTuple):
 
     def with_rows(self, rows: Tensor) -> "FileTensor":
         """A quantised tensor stays so, because each of its pieces has its rows."""
-        stored, name = self.stored, "layer.weight"
+        stored = self.stored
+        name = "layer.weight"
         if not stored.shape or (len(rows) == stored.shape[0] and (rows.diff() == 1).all()):
             return self
         chosen = {key: _selected(piece, rows) for key, piece in pieces(name, stored)}
@@ -94,7 +95,8 @@ class Section:
             name: torch.arange(start, start + rows, dtype=torch.int32).view(rows, *[1] * len(rest))
             for name, start, (rows, *rest) in zip(names, starts, shapes, strict=False)
         }
-        made, taken = dict[str, FileTensor](), set[str]()
+        made = dict[str, FileTensor]()
+        taken = set[str]()
         for name, tag in convert(tags).items():
             if tag is None or not tag.numel():
                 continue

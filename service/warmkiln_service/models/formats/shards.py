@@ -22,11 +22,14 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, stem: str)
 
 
 def _shards(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
-    shard, size = dict[str, Tensor](), 0
+    shard = dict[str, Tensor]()
+    size = 0
     for name, tensor in tensors:
-        shard[name], size = tensor, size + tensor.nbytes
+        shard[name] = tensor
+        size = size + tensor.nbytes
         if size >= _SHARD_BYTES:
             yield shard
-            shard, size = {}, 0
+            shard = {}
+            size = 0
     if shard:
         yield shard

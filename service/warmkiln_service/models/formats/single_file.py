@@ -71,7 +71,8 @@ class SingleFile:
 
     def scheduler_settings(self) -> dict[str, object]:
         """What the file, or the YAML beside it, says of how the model was trained."""
-        tensors, settings = self._tensors, dict[str, object]()
+        tensors = self._tensors
+        settings = dict[str, object]()
         stated = self.metadata.get("modelspec.prediction_type")
         if "v_pred" in tensors or stated == "v" or self.yaml_says("parameterization", "v"):
             settings["prediction_type"] = "v_prediction"

@@ -55,7 +55,8 @@ def mapped(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
     """Its tensors, of which none is read yet, and its metadata."""
     if (header := check(path)) is None:
         return {name: Stored.of(each) for name, each in read(path).tensors.items()}, {}
-    tensors, metadata = map_safetensors(path, header), header.get(METADATA)
+    tensors = map_safetensors(path, header)
+    metadata = header.get(METADATA)
     unread = sorted(header.keys() - tensors.keys() - {METADATA})
     accounting.refuse(path, "tensor", unread, "save it as fp16, bf16 or fp32")
     stated = metadata.items() if isinstance(metadata, dict) else ()
@@ -90,7 +91,9 @@ def _header(file: BinaryIO, label: str) -> dict[str, Any] | None:
     def refusal(problem: str, fix: str = "download or copy it again") -> Exception:
         return FailedPreconditionError(f"{label} {problem}: {fix}")
 
-    size, _, start = file.seek(0, io.SEEK_END), file.seek(0), file.read(64)
+    size = file.seek(0, io.SEEK_END)
+    _ = file.seek(0)
+    start = file.read(64)
     if start.startswith(b"version https://git-lfs"):
         raise refusal("is a Git LFS pointer, not weights", "run `git lfs pull` in the folder")
     if start.startswith(b"GGUF"):

@@ -26,10 +26,12 @@ def has_state(layer: LayerTensors) -> bool:
 
 
 def packed_of(layer: LayerTensors) -> Packed:
-    ending, weight = next(filter(layer.has, _STATES)), layer.weight
-    kind, state = _STATES[ending], descriptors.in_tensor(layer.take(ending))
+    ending = next(filter(layer.has, _STATES))
+    weight = layer.weight
+    kind = _STATES[ending]
+    state = descriptors.in_tensor(layer.take(ending))
     is_nested = layer.has("weight.nested_absmax")
-    descriptors.refuse_unknown(state, _SETTINGS + _NESTED_SETTINGS * is_nested)
+    descriptors.refuse_unknown(state, _SETTINGS + _NESTED_SETTINGS if is_nested else _SETTINGS)
     if state.get("quant_type") != kind:
         raise UnusableError(f"is {kind} with another 'quant_type'")
     match state.get("shape"):
@@ -64,7 +66,8 @@ def _block_size(state: Settings, name: str) -> int:
 
 def _nested_scales(layer: LayerTensors, state: Settings, count: int) -> Callable[[], Tensor]:
     """With double quantisation, the scales are bytes that have scales of their own."""
-    size, offset = _block_size(state, "nested_blocksize"), state.get("nested_offset")
+    size = _block_size(state, "nested_blocksize")
+    offset = state.get("nested_offset")
     if not isinstance(offset, float) or not math.isfinite(offset):
         raise UnusableError("has no number for 'nested_offset'")
     codes = layer.take_as("weight.absmax", [count], torch.uint8)

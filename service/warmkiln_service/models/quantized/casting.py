@@ -33,7 +33,8 @@ def as_if_narrowed(weights: Weights, storage: Storage) -> Weights:
 
 
 def narrowed(weights: Weights, storage: Storage, offload_dir: Path) -> Weights:
-    names, dtype = narrow_names(weights), _TYPES[storage]
+    names = narrow_names(weights)
+    dtype = _TYPES[storage]
 
     def rounded() -> Iterator[tuple[str, Tensor]]:
         for name, source in weights.sources.items():

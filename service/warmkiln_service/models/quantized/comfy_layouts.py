@@ -111,7 +111,8 @@ def _mxfp8(layer: LayerTensors, stated: Descriptor) -> Packed:
 
 
 def _grouped(bits: int, layer: LayerTensors, stated: Descriptor) -> Packed:
-    (rows, size), relative = layer.weight.shape, layer.left.get(layer.start + "weight_s_rel")
+    (rows, size) = layer.weight.shape
+    relative = layer.left.get(layer.start + "weight_s_rel")
     if layer.has("weight_correction"):
         raise UnusableError(f"is {stated.format} with a 'weight_correction'")
     count = max(1, relative.shape[1:].numel()) if relative else 1

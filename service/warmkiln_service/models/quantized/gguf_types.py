@@ -55,10 +55,8 @@ def _in_eight_groups(blocks: Tensor, values: Tensor) -> Tensor:
 
 
 def _q2_k(blocks: Tensor) -> Tensor:
-    scale, least = (
-        (blocks[:, :16] & 15) * _half(blocks, 80),
-        (blocks[:, :16] >> 4) * _half(blocks, 82),
-    )
+    scale = (blocks[:, :16] & 15) * _half(blocks, 80)
+    least = (blocks[:, :16] >> 4) * _half(blocks, 82)
     values = _fields(blocks[:, 16:80], 2, 32)
     return values.reshape(-1, 16, 16) * scale[..., None] - least[..., None]
 

@@ -39,8 +39,10 @@ class LayerTensors:
 
     def row_scales(self, ending: str) -> Stored:
         """From one number, or one for each row. They have as many sides as the weight."""
-        scale, (rows, *rest) = self.take(ending), self.weight.shape
-        count, is_wide = scale.shape.numel(), scale.dtype.is_floating_point
+        scale = self.take(ending)
+        (rows, *rest) = self.weight.shape
+        count = scale.shape.numel()
+        is_wide = scale.dtype.is_floating_point
         if not is_wide or not (count == 1 or count == rows == scale.shape[0]):
             raise UnusableError(
                 f"is {form_of(self.weight)} with a {quoted(ending)} of {form_of(scale)}, "

@@ -101,19 +101,22 @@ def packed_layers(module: nn.Module) -> dict[str, PackedLayer]:
 
 def with_packed_layers(module: nn.Module, packings: Mapping[str, Packing]) -> nn.Module:
     """A copy of a meta module. `packings` are by path."""
-    module, tied = copied(module), dict[int, dict[str, Any]]()
+    module = copied(module)
+    tied = dict[int, dict[str, Any]]()
     for path, listed in packings.items():
         packing = Packing(*listed)  # a build gets it as JSON
         layer: Any = module.get_submodule(path)
         own = tied.setdefault(id(layer.weight), _parameters(layer.weight.shape, packing))
-        layer.__class__, layer.shape = PACKED_CLASSES[type(layer)], layer.weight.shape
+        layer.__class__ = PACKED_CLASSES[type(layer)]
+        layer.shape = layer.weight.shape
         layer.packing = packing
         layer._parameters.update(own)
     return module
 
 
 def _parameters(shape: torch.Size, packing: Packing) -> dict[str, nn.Parameter]:
-    rows, form = shape[0], FORMATS[packing.kind]
+    rows = shape[0]
+    form = FORMATS[packing.kind]
     forms = {"weight": ([rows, 0], torch.float32)}
     forms[VALUES] = [*shape[:-1], form.packed_columns(shape[-1])], form.dtype
     if packing.scales:

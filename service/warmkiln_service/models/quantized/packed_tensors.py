@@ -57,7 +57,7 @@ def pieces(name: str, stored: Stored) -> Iterator[tuple[str, Stored]]:
         yield name, packed.values
         yield name.removesuffix("weight") + SCALES[0], packed.scales
     else:
-        own = f"{name}.{packed.kind}" + f"-convrot{packed.group}" * bool(packed.group)
+        own = f"{name}.{packed.kind}" + (f"-convrot{packed.group}" if packed.group else "")
         own += "-full_precision" * packed.full_precision
         yield own, packed.values
         yield from ((f"{own}.{n}", each) for n in _BESIDE if (each := getattr(packed, n)))
@@ -72,14 +72,23 @@ def _take_saved(left: dict[str, Stored]) -> dict[str, Packed]:
     found = {}
     for saved in filter(None, map(_SAVED.fullmatch, list(left))):
         scales, blocks, levels = (left.pop(f"{saved[0]}.{each}", None) for each in _BESIDE)
-        settings = int(saved["group"] or 0), bool(saved["full_precision"])
         values = left.pop(saved[0])
-        found[saved["name"]] = Packed(saved["kind"], values, scales, blocks, levels, *settings)
+        found[saved["name"]] = Packed(
+            saved["kind"],
+            values,
+            scales,
+            blocks,
+            levels,
+            int(saved["group"] or 0),
+            bool(saved["full_precision"]),
+        )
     return found
 
 
 def _check(packed: Packed) -> None:
-    kind, values, form = packed.kind, packed.values, FORMATS[packed.kind]
+    kind = packed.kind
+    values = packed.values
+    form = FORMATS[packed.kind]
     if values.dtype != form.dtype or not values.size or not values.shape:
         raise UnusableError(f"is {form_of(values)}, and not {kind}")
     rows, columns = values.shape[0], form.columns(values.shape[-1])

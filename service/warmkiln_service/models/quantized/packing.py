@@ -49,7 +49,9 @@ def packed(weights: Weights, kept: Collection[str], method: Quantization | None 
 
     `method` is fp8 or int8_dynamic, if layers are to be rounded for that.
     """
-    module, packings, sources = weights.meta_module, {}, dict(weights.sources)
+    module = weights.meta_module
+    packings = {}
+    sources = dict(weights.sources)
     names = {id(each): name for name, each in named_tensors(module).items()}
     unrounded: dict[str, Stored] = {}
     layers: Mapping[str, Any] = dict(module.named_modules())
@@ -60,14 +62,17 @@ def packed(weights: Weights, kept: Collection[str], method: Quantization | None 
         if type(layer) not in PACKED_CLASSES
     }
     for path, layer in ((p, each) for p, each in layers.items() if type(each) in PACKED_CLASSES):
-        source, scales = weights.sources[name := names[id(layer.weight)]], SCALES
+        source = weights.sources[name := names[id(layer.weight)]]
+        scales = SCALES
         held = source.packed or Packed(type_name(source.dtype), source)
         is_asked = method and is_rounded(path, layer) and not held.full_precision
         if is_asked and method == "fp8":
             unrounded |= {} if held.kind == type_name(FP8) else {path: source}
-            held, scales = _for_fp8(source, held), FP8_SCALES
+            held = _for_fp8(source, held)
+            scales = FP8_SCALES
         elif is_asked and not _is_rotated_int8(held, layer):
-            unrounded[path], held = source, rounded_to_int8(source)
+            unrounded[path] = source
+            held = rounded_to_int8(source)
         elif name not in kept or id(layer.weight) in unsuited or not _has_rows(held, source):
             continue
         scales = INT8_SCALES if _is_rotated_int8(held, layer) else scales

@@ -59,7 +59,8 @@ def _listed(header: str, layers: Mapping[str, LayerTensors]) -> dict[str, list[S
     """What the header says of each weight."""
     stated = descriptors.in_header(header)
     paths = [name.removesuffix(".weight") for name in layers]
-    meant, listed = descriptors.layers_meant(stated, paths), dict[str, list[Settings]]()
+    meant = descriptors.layers_meant(stated, paths)
+    listed = dict[str, list[Settings]]()
     for name, path in meant.items():
         listed.setdefault(f"{path}.weight", []).append(stated[name])
     # A layer that was cut from the file does no harm. One that was renamed would lose its settings.

@@ -114,7 +114,8 @@ def random_folder(source: str, store: Path, tokenizer: Path) -> Path:
         partial = folder.with_suffix(".partial")
         if partial.exists():
             shutil.rmtree(partial)
-        generator, clip = torch.Generator().manual_seed(0), CLIPTokenizer.from_pretrained(tokenizer)
+        generator = torch.Generator().manual_seed(0)
+        clip = CLIPTokenizer.from_pretrained(tokenizer)
         if source in _UNETS:
             _UNETS[source](clip, generator).save_pretrained(partial, max_shard_size="4GB")
         else:

@@ -141,7 +141,8 @@ def write_pipeline(pipeline: Any, folder: Path, generator: torch.Generator) -> N
 
 
 def _weights(module: nn.Module, generator: torch.Generator) -> Iterator[tuple[str, Tensor]]:
-    saved, held = module.state_dict(), named_tensors(module).items()
+    saved = module.state_dict()
+    held = named_tensors(module).items()
     return ((name, random_weight(name, each, generator)) for name, each in held if name in saved)
 
 

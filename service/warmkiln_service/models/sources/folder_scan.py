@@ -21,9 +21,13 @@ class FolderScan:
     def __init__(self, root: Path, most_files: float = float("inf")) -> None:
         self.files: list[str] = []  # by their paths inside it
         self.repeated: list[str] = []  # further paths to those, through links to folders
-        self._root, self._stamps = root, dict[str, object]()
+        self._root = root
+        self._stamps = dict[str, object]()
         top = _Folder("", (os.path.realpath(root),))
-        seen, new, again, spent = {*top.chain}, [top], deque[_Folder](), 0
+        seen = {*top.chain}
+        new = [top]
+        again = deque[_Folder]()
+        spent = 0
         while new and len(self.files) <= most_files:
             files, folders = self._read(new.pop())
             self.files += files
@@ -48,7 +52,9 @@ class FolderScan:
         return any(_stamp(path) != stamp for path, stamp in self._stamps.items())
 
     def _read(self, folder: _Folder) -> tuple[list[str], list[_Folder]]:
-        path, files, folders = str(self._root / folder.inner), [], []
+        path = str(self._root / folder.inner)
+        files = []
+        folders = []
         stamp = _stamp(path)
         self._stamps[path] = "unsettled" if stamp and _is_recent(stamp[-1]) else stamp
         try:

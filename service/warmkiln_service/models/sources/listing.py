@@ -18,7 +18,8 @@ class Listing:
         self.present: dict[NamedFile, bool] = {}  # whether its path is a further one, by a link
         self.known: set[NamedFile] = set()
         self.version = 0  # goes up when `present` changes
-        self._shelves, self._scans = shelves, list[FolderScan]()
+        self._shelves = shelves
+        self._scans = list[FolderScan]()
         self._spelt: dict[str, list[NamedFile]] = {}
         self._checked = self._scanned = float("-inf")
 

@@ -60,7 +60,8 @@ class NameRecords:
         )
         if not record.state or (earlier and record == replace(earlier, tail="")):
             return
-        record, path = replace(record, tail=_tail(file.path)), self._path(kind, name)
+        record = replace(record, tail=_tail(file.path))
+        path = self._path(kind, name)
         try:
             claim_folder(self._folder, *_FORMAT)
             write_atomically(path, json.dumps(asdict(record)).encode(), self._folder)

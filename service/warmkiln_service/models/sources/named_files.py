@@ -46,7 +46,9 @@ class NamedFiles:
     """`held` has the anchored names of files whose copies are served, even if the files go."""
 
     def __init__(self, kind: Kind, shelves: Sequence[Shelf], records: NameRecords | None) -> None:
-        self._kind, self._listing, self._records = kind, Listing(shelves), records
+        self._kind = kind
+        self._listing = Listing(shelves)
+        self._records = records
         self._lock = threading.RLock()
         self._names: tuple[int, dict[str, NamedFile]] = -1, {}
         self._stems: tuple[int, list[str]] = -1, []
@@ -135,7 +137,8 @@ class NamedFiles:
 
     def _ranked(self, name: str) -> Iterator[list[NamedFile]]:
         """The files that have this spelling, in groups of one rank, with the closest first."""
-        ranks, folded = defaultdict[_Rank, list[NamedFile]](list), self._folded(name)
+        ranks = defaultdict[_Rank, list[NamedFile]](list)
+        folded = self._folded(name)
         for file in set(self._listing.spelt_like(name)):
             own = (rank for rank, each in file.spellings() if self._folded(each) == folded)
             if rank := min(own, default=None):
@@ -168,7 +171,8 @@ class NamedFiles:
         return self._records.get(self._kind.noun, key) if self._records else None
 
     def _refusal(self, name: str, meaning: _Meaning, others: Iterable[str]) -> NotFoundError:
-        noun, candidates = self._kind.noun, meaning.candidates
+        noun = self._kind.noun
+        candidates = meaning.candidates
         if not candidates:
             known = sorted({*others, *self._stems_near(name)})
             advice = suggestion(name, known) if known else "this server has none"

@@ -59,7 +59,8 @@ class Source:
 
 def _as_classic(index: Mapping[str, object]) -> dict[str, object]:
     """A modular index has a third entry for each part, which says where it is."""
-    plain, elsewhere = dict(index), {}
+    plain = dict(index)
+    elsewhere = {}
     for part, entry in index.items():
         match entry:
             case [library, name, dict(spec)]:
@@ -73,7 +74,8 @@ def _as_classic(index: Mapping[str, object]) -> dict[str, object]:
 
 def locate(source: str, store: Path, hub: Hub, revision: str = "", variant: str = "") -> Source:
     """`store` keeps generated models. Of a repository, only the index is downloaded so far."""
-    path, on_hub = Path(source).expanduser(), HUB_ID.fullmatch(source)
+    path = Path(source).expanduser()
+    on_hub = HUB_ID.fullmatch(source)
     if source.startswith("random:"):
         if source not in ARCHITECTURES:
             raise NotFoundError(f"no model {quoted(source)}; {suggestion(source, ARCHITECTURES)}")
@@ -81,7 +83,8 @@ def locate(source: str, store: Path, hub: Hub, revision: str = "", variant: str 
     elif source == "demo" or path.exists():
         found = Source(DEMO_FOLDER if source == "demo" else path, True, variant)
     elif on_hub and not on_hub["repository"].endswith(tensor_files.ENDINGS):
-        name, inner = on_hub["repository"], on_hub["file"] or ""
+        name = on_hub["repository"]
+        inner = on_hub["file"] or ""
         wanted = (
             [inner, f"{inner}/config.json", f"{inner}/tokenizer_config.json"]
             if inner

@@ -70,15 +70,18 @@ class NamedFile:
 
     def own_names(self) -> list[str]:
         """Those that have its folder in them. The plainest is first."""
-        paths, starts = (as_text(self.stem), as_text(self.inner)), ("", self.shelf.prefix)
+        paths = (as_text(self.stem), as_text(self.inner))
+        starts = ("", self.shelf.prefix)
         return [*(start + each for each in paths for start in starts), self.anchored]
 
     def spellings(self) -> Iterator[tuple[tuple[int, int], str]]:
         """Each with its rank. A name means the file for which it has the lowest."""
-        inner, stem = as_text(self.inner), as_text(self.stem)
+        inner = as_text(self.inner)
+        stem = as_text(self.stem)
         prefixes = self.shelf.prefix, *self.shelf.links
         ending = "/" if inner.endswith("/") else Path(inner).suffix
-        paths, bare = (inner, stem + ending, stem), stem.rpartition("/")[2]
+        paths = (inner, stem + ending, stem)
+        bare = stem.rpartition("/")[2]
         own, short = (4, 5) if self.shelf.is_further else (1, 3)
         groups = {
             0: [ANCHOR + prefix + each for prefix in prefixes for each in paths],

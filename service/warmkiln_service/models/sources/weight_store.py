@@ -77,7 +77,8 @@ class WeightStore:
 
     def unused(self, but_for: Path | None = None) -> list[Unused]:
         """All that no process has open, but for what was made from the files in that folder."""
-        spared, inside = set(self._asked_for), but_for and but_for.resolve()
+        spared = set(self._asked_for)
+        inside = but_for and but_for.resolve()
         for name in self._memory.newest_first() if inside else ():
             if inside in Path(json.loads(name)).parents:
                 spared.add(self._remembered(name)[1])

@@ -59,7 +59,8 @@ class Recognised:
         except (WarmkilnError, OSError):
             raise
         except Exception as error:  # each converter and constructor fails in its own way
-            name, path = self.architecture.name, self.section.path
+            name = self.architecture.name
+            path = self.section.path
             cause = gist(error)
             if isinstance(error, KeyError):
                 cause = f"it lacks a tensor or has an unknown one, named with {cause}"

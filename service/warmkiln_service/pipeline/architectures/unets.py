@@ -34,7 +34,8 @@ def _renamed(kind: Any, prefix: str, section: Section) -> Section:
 
 
 def _first_half(net: Section) -> dict[str, Any]:
-    levels, is_xl = range(net.count("down_blocks")), net.has(r"add_embedding\.")
+    levels = range(net.count("down_blocks"))
+    is_xl = net.has(r"add_embedding\.")
     widths = [net.rows(f"down_blocks.{at}.resnets.0.conv1") for at in levels]
     depths = [net.count(f"down_blocks.{at}.attentions.0.transformer_blocks") for at in levels]
     kinds = ["CrossAttnDownBlock2D" if depth else "DownBlock2D" for depth in depths]
@@ -55,7 +56,8 @@ def _first_half(net: Section) -> dict[str, Any]:
         config["use_linear_projection"] = True
         config["attention_head_dim"] = [width // _HEAD_WIDTH for width in widths]
     if is_xl:
-        config["addition_embed_type"], config["addition_time_embed_dim"] = "text_time", 256
+        config["addition_embed_type"] = "text_time"
+        config["addition_time_embed_dim"] = 256
         config["projection_class_embeddings_input_dim"] = net.columns("add_embedding.linear_1")
     return config
 

@@ -67,7 +67,8 @@ def _kl_config(vae: Section) -> dict[str, Any]:
 
 
 def _flux2_config(vae: Section) -> Config:
-    config, levels = _kl_config(vae), reversed(range(vae.count("decoder.up_blocks")))
+    config = _kl_config(vae)
+    levels = reversed(range(vae.count("decoder.up_blocks")))
     widths = [vae.rows(f"decoder.up_blocks.{at}.resnets.0.conv1") for at in levels]
     is_small = widths != config["block_out_channels"]
     return config | ({"decoder_block_out_channels": widths} if is_small else {})

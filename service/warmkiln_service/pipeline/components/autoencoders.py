@@ -56,7 +56,8 @@ def _blank_pictures(config: Any, inputs: Tensors) -> Tensors:
 
 def _blank_latents(config: Any, inputs: Tensors, copies: int = 1) -> Tensors:
     rows, _, *frames, height, width = inputs["sample"].shape
-    scale, channels = pixels_per_latent(config), copies * latent_channels(config)
+    scale = pixels_per_latent(config)
+    channels = copies * latent_channels(config)
     return {"output": torch.zeros(rows, channels, *frames, height // scale, width // scale)}
 
 

@@ -35,14 +35,17 @@ def attending(unet: nn.Module, inputs: Tensors) -> Iterator[None]:
 
 class _ImageTerm:
     def __init__(self, inputs: Tensors, start: int, width: int, heads: int) -> None:
-        self._inputs, self._place, self._head = inputs, (start, width), width // heads
+        self._inputs = inputs
+        self._place = (start, width)
+        self._head = width // heads
         self._queries: list[Tensor] = []
 
     def keep(self, layer: nn.Module, given: object, queries: Tensor) -> None:
         self._queries.append(queries)
 
     def add(self, layer: nn.Module, given: tuple[Tensor]) -> Tensor:
-        (total,), queries = given, self._queries.pop()
+        (total,) = given
+        queries = self._queries.pop()
         keys, values = (self._inputs[name].narrow(3, *self._place) for name in (KEYS, VALUES))
         for at in range(keys.shape[1]):
             total = total + attended(queries, keys[:, at], values[:, at], self._head)

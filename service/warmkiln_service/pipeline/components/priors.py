@@ -26,7 +26,8 @@ def _prior_inputs(hidden_states: Tensor, timestep: Tensor, **conditions: object)
 
 def _cascade_forward(unet: Any, inputs: Tensors) -> Tensors:
     """It embeds the time at the time's own precision, which is fp32 whatever its layers take."""
-    narrowing, embed = copy.copy(unet), unet.get_timestep_ratio_embedding
+    narrowing = copy.copy(unet)
+    embed = unet.get_timestep_ratio_embedding
     narrowing.get_timestep_ratio_embedding = lambda ratio: embed(ratio).to(inputs["sample"].dtype)
     return plain_forward(narrowing, inputs)
 

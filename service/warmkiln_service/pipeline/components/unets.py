@@ -29,7 +29,8 @@ _RESIDUAL = "residual_"
 def residual_sizes(config: Any, sample: Tensor) -> list[tuple[int, ...]]:
     """Of a ControlNet's outputs, in NCHW: the skip connections', and last the middle block's."""
     rows, _, height, width = sample.shape
-    widths, layers = config.block_out_channels, config.layers_per_block
+    widths = config.block_out_channels
+    layers = config.layers_per_block
     sizes = [(rows, widths[0], height, width)]
     for level, channels in enumerate(widths):
         count = layers if isinstance(layers, int) else layers[level]

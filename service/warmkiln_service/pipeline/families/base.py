@@ -161,10 +161,8 @@ class Family:
 
 def channels_misfit(latents_a_token: int) -> Callable[[Mapping[str, Any]], str]:
     def misfit(parts: Mapping[str, Any]) -> str:
-        taken, latents = (
-            parts["transformer"].config.in_channels,
-            latent_channels(parts["vae"].config),
-        )
+        taken = parts["transformer"].config.in_channels
+        latents = latent_channels(parts["vae"].config)
         if taken != latents_a_token * latents:
             return f"its transformer takes {taken} channels, and its VAE has {latents}"
         return ""

@@ -26,7 +26,8 @@ def _first(outputs: Tensors) -> Tensors:
 
 
 def _one_layer(encoder: Any, inputs: Tensors) -> Tensors:
-    outputs, wanted = encoder.graphs[""](inputs), f"hidden_states.{int(inputs['layer'])}"
+    outputs = encoder.graphs[""](inputs)
+    wanted = f"hidden_states.{int(inputs['layer'])}"
     if wanted not in outputs:
         raise FailedPreconditionError(
             f"the text encoder's graph has no output {wanted}: export it with its hidden states"

@@ -38,7 +38,8 @@ _KONTEXT_GUIDANCE = 2.5
 
 def _traits(parts: Mapping[str, Any], options: Mapping[str, Any]) -> Traits:
     scale = autoencoders.pixels_per_latent(parts["vae"].config)
-    side, is_dev = _LATENT_SIDE * scale, parts["transformer"].config.guidance_embeds
+    side = _LATENT_SIDE * scale
+    is_dev = parts["transformer"].config.guidance_embeds
     tokens = _T5_TOKENS if is_dev else _SCHNELL_T5_TOKENS
     return Traits(
         Defaults(side, side, 3.5, 28) if is_dev else Defaults(side, side, 0.0, 4),

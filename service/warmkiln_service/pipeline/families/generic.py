@@ -40,7 +40,8 @@ def generic_family(index: Mapping[str, Any], place: object) -> Family:
         raise FailedPreconditionError(
             f"{place} is a {name}, which does not make an image from a prompt: {fix}"
         )
-    wanted, kinds = inspect.signature(pipeline).parameters, classes_in(index, pipeline, place)
+    wanted = inspect.signature(pipeline).parameters
+    kinds = classes_in(index, pipeline, place)
     main = next((part for part in ("transformer", "unet") if part in kinds), None)
     if main is None:
         raise FailedPreconditionError(f"{place} has no transformer or unet: use another model")
@@ -59,9 +60,11 @@ def generic_family(index: Mapping[str, Any], place: object) -> Family:
         patch = parts[main].config.get("patch_size")
         width, height = int(default("width", side)), int(default("height", side))
         # With both arguments, the one that people call guidance depends on the model.
-        has_both, is_embedded = TRUE_CFG in taken, parts[main].config.get("guidance_embeds")
+        has_both = TRUE_CFG in taken
+        is_embedded = parts[main].config.get("guidance_embeds")
         argument = TRUE_CFG if has_both and not is_embedded else "guidance_scale"
-        guidance, steps = default(argument, 0), int(default("num_inference_steps", 20))
+        guidance = default(argument, 0)
+        steps = int(default("num_inference_steps", 20))
         is_used = argument in taken and not options.get("is_distilled")
         return Traits(
             Defaults(width, height, guidance, steps),

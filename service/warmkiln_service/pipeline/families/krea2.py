@@ -123,7 +123,8 @@ KREA2 = Family(
 
 
 def _config(transformer: Section) -> Config:
-    block, text = "transformer_blocks.0", "text_fusion.layerwise_blocks.0"
+    block = "transformer_blocks.0"
+    text = "text_fusion.layerwise_blocks.0"
     return {
         "num_layers": transformer.count("transformer_blocks"),
         "num_attention_heads": transformer.rows(f"{block}.attn.to_q") // _HEAD_WIDTH,

@@ -27,7 +27,8 @@ def _ours(group: Renamed, layer: str, tensor: FileTensor) -> Iterator[tuple[str,
     place = re.match(start, layer)
     if not place or not (ours := group.layers.get(layer[place.end() :])):
         return
-    parent, rows = group.ours.replace("*", "".join(place.groups())), tensor.stored.shape[0]
+    parent = group.ours.replace("*", "".join(place.groups()))
+    rows = tensor.stored.shape[0]
     names = [ours] if isinstance(ours, str) else ours
     order = torch.arange(rows).roll(rows // 2 if group.is_swapped else 0)
     shares = [_SHARES.get(name, 1) for name in names]

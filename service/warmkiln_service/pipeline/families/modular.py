@@ -34,7 +34,8 @@ class _Classic:
         if guider := vars(pipeline).get("guider"):  # it holds a request's state
             scale = arguments.pop("guidance_scale")
             pipeline.guider = guider.new(guidance_scale=scale, enabled=scale > 1)
-        steps, step = iter(range(1 << 30)), pipeline.scheduler.step
+        steps = iter(range(1 << 30))
+        step = pipeline.scheduler.step
 
         @functools.wraps(step)
         def reported(*given: object, **keywords: object) -> Any:

@@ -49,7 +49,8 @@ def _traits(
     parts: Mapping[str, Any],
     options: Mapping[str, Any],
 ) -> Traits:
-    is_distilled, sigmas = options.get("distilled"), options.get("sample_sigmas")
+    is_distilled = options.get("distilled")
+    sigmas = options.get("sample_sigmas")
     if is_distilled:
         usual = replace(usual, guidance_scale=1.0, steps=_LIGHTNING_STEPS)
     has_base_schedule = not sigmas and shifts_by_size(parts["scheduler"])

@@ -43,7 +43,8 @@ def for_qwen_edit(pipeline: Any, references: Sequence[Image], shape: Shape) -> d
     """Its language model still sees the picture at the size that it was trained with."""
     if not _is_on_the_grid(references, shape):
         return {}
-    usual, (first, *others) = pipeline.image_processor, references
+    usual = pipeline.image_processor
+    (first, *others) = references
 
     def preprocess(image: Image, *size: int) -> Any:
         # The first Edit takes one picture, and has enlarged it by now.
@@ -60,7 +61,8 @@ def for_qwen_21(pipeline: Any, references: Sequence[Image], shape: Shape) -> dic
     """Its language model must give a token for each four latents, so both see one size."""
     if not _is_on_the_grid(references, shape):
         return {}
-    usual, first = pipeline.image_processor, references[0].convert("RGBA")
+    usual = pipeline.image_processor
+    first = references[0].convert("RGBA")
 
     def keeping(method: Any, image: Image, width: int, height: int) -> Any:
         if image is first:

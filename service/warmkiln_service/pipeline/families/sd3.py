@@ -44,7 +44,8 @@ _MEDIUM_GUIDANCE, _LARGE_GUIDANCE = 5.0, 4.5  # its makers', where diffusers has
 def _sd3_traits(parts: Mapping[str, Any], options: Mapping[str, Any]) -> Traits:
     config = parts["transformer"].config
     scale = autoencoders.pixels_per_latent(parts["vae"].config)
-    side, patch = config.sample_size * scale, config.patch_size * scale
+    side = config.sample_size * scale
+    patch = config.patch_size * scale
     is_turbo = options.get("distilled")
     guidance = _LARGE_GUIDANCE if _is_large(config) else _MEDIUM_GUIDANCE
     return Traits(
@@ -146,7 +147,8 @@ SD3 = Family(
 
 
 def _config(transformer: Section) -> Config:
-    blocks, width = transformer.count("transformer_blocks"), transformer.rows("context_embedder")
+    blocks = transformer.count("transformer_blocks")
+    width = transformer.rows("context_embedder")
     dual = [at for at in range(blocks) if transformer.has(rf"transformer_blocks\.{at}\.attn2\.")]
     return {
         "num_layers": blocks,

@@ -31,8 +31,10 @@ def as_distilled(traits: Traits) -> Traits:
 
 
 def _traits(guidance: float, parts: Mapping[str, Any], options: Mapping[str, Any]) -> Traits:
-    unet, vae = parts["unet"].config, parts["vae"].config
-    scale, sides = autoencoders.pixels_per_latent(vae), unet.sample_size or 64
+    unet = parts["unet"].config
+    vae = parts["vae"].config
+    scale = autoencoders.pixels_per_latent(vae)
+    sides = unet.sample_size or 64
     height, width = (sides, sides) if isinstance(sides, int) else sides
     tasks: tuple[Task, ...] = ("text", "image", "inpaint")
     if unet.in_channels != vae.latent_channels:
@@ -51,14 +53,16 @@ def _traits(guidance: float, parts: Mapping[str, Any], options: Mapping[str, Any
 
 def _looks_distilled(parts: Mapping[str, Any]) -> bool:
     """Only the scheduler tells: turbo models must start from the last timestep."""
-    kind, config = type(parts["scheduler"]).__name__, parts["scheduler"].config
+    kind = type(parts["scheduler"]).__name__
+    config = parts["scheduler"].config
     spacing = config.get("timestep_spacing"), config.get("prediction_type")
     is_turbo = kind.startswith("Euler") and spacing == ("trailing", "epsilon")
     return is_turbo or kind in ("LCMScheduler", "TCDScheduler")
 
 
 def _misfit(parts: Mapping[str, Any]) -> str:
-    unet, latents = parts["unet"].config, parts["vae"].config.latent_channels
+    unet = parts["unet"].config
+    latents = parts["vae"].config.latent_channels
     if unet.in_channels not in (latents, 2 * latents + 1):
         return f"its UNet takes {unet.in_channels} channels, and its VAE has {latents}"
     width = unet.encoder_hid_dim or unet.cross_attention_dim

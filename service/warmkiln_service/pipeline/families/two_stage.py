@@ -55,7 +55,8 @@ def _cascade_embed(encoded: Encoded) -> dict[str, Tensor]:
 
 
 def _cascade_conditions(context: PassContext) -> Mapping[str, Any]:
-    given, embeds = context.prior_arguments(), with_negative(context, _cascade_embed)
+    given = context.prior_arguments()
+    embeds = with_negative(context, _cascade_embed)
     names = "width", "height", "guidance_scale", "images", "generator"
     result = context.run_prior(**embeds, **{name: given[name] for name in names})
     return {**embeds, "image_embeddings": result.image_embeddings, "guidance_scale": 0.0}

@@ -62,8 +62,13 @@ def _inputs(x: list[Tensor], t: Tensor, cap_feats: list[Tensor], **options: obje
 
 
 def _forward(transformer: Any, inputs: Tensors) -> Tensors:
-    rows = list(inputs["x"]), inputs["t"], list(inputs["cap_feats"])
-    return {"output": torch.stack(transformer(*rows, return_dict=False)[0])}
+    return {
+        "output": torch.stack(
+            transformer(
+                list(inputs["x"]), inputs["t"], list(inputs["cap_feats"]), return_dict=False
+            )[0]
+        )
+    }
 
 
 # Together, two prompts would need a mask, and so other plans and a slower kind of attention.

@@ -30,7 +30,8 @@ class LoadedAdapter:
 
     def pixels_of(self, picture: Image.Image) -> Tensor:
         """As CLIP reads it. All of a thin picture would be enlarged, so its ends go first."""
-        side, most = self.encoder.value.config.image_size, _WIDEST_RATIO * min(picture.size)
+        side = self.encoder.value.config.image_size
+        most = _WIDEST_RATIO * min(picture.size)
         left, top = (max(0, each - most) // 2 for each in picture.size)
         middle = picture.crop((left, top, picture.width - left, picture.height - top))
         processor = CLIPImageProcessorPil(size=side, crop_size=side)
@@ -66,7 +67,8 @@ def _halves(shape: Shape) -> list[bool]:
 
 def _projected(prompt: ImagePrompt, is_blank: bool, run: Run) -> tuple[Tensor, Tensor]:
     """A Plus adapter was trained with a blank picture for its negative, and a plain one zeros."""
-    adapter, encoder = prompt.loaded.adapter, prompt.loaded.encoder
+    adapter = prompt.loaded.adapter
+    encoder = prompt.loaded.encoder
     if adapter.value.config.resampler:
         pixels = torch.zeros_like(prompt.pixels) if is_blank else prompt.pixels
         embedding = run(adapters.IMAGE_PATCHES, encoder, {"pixel_values": pixels})["output"]

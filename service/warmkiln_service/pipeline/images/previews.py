@@ -37,7 +37,8 @@ class Previewer:
 
     def learn(self, vae: Part, config: Any, module: Any) -> None:
         """Encodes a small colour chart, so call it on the device thread."""
-        side, seeded = _CHART_SQUARES, torch.Generator().manual_seed(0)
+        side = _CHART_SQUARES
+        seeded = torch.Generator().manual_seed(0)
         colours = torch.rand(1, 3, side, side, generator=seeded)
         # The eye sees a tint in white most readily, so that has many of the squares.
         is_white = torch.rand(1, 1, side, side, generator=seeded) < _WHITE_SHARE

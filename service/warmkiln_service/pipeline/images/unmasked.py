@@ -13,7 +13,7 @@ WHITE_FROM = 128  # as diffusers reads a mask
 
 def repainted_share(mask: Image.Image, blur: int) -> Image.Image:
     """Of each pixel, from 0 to 255."""
-    sharp = mask.convert("L").point(lambda level: 255 * (level >= WHITE_FROM))
+    sharp = mask.convert("L").point(lambda level: 255 if level >= WHITE_FROM else 0)
     return sharp.filter(ImageFilter.GaussianBlur(blur)) if blur else sharp
 
 

@@ -70,10 +70,8 @@ class AddOnLoader:
         if not file.path.is_file():
             raise FailedPreconditionError(f"{file.place} is a folder: give the adapter's own file")
         config = ip_adapter.config_of(_sizes_in(file), file.path)
-        width, key = (
-            config["image_width"],
-            "hidden_size" if "resampler" in config else "projection_dim",
-        )
+        width = config["image_width"]
+        key = "hidden_size" if "resampler" in config else "projection_dim"
         for encoder in self._encoders_for(file):
             if config_in(encoder).get(key) == width:
                 adapter = self._with_config(file, config)

@@ -48,7 +48,8 @@ def load_exported(
 ) -> Part:
     places = {half: path / (name + half) for half in _HALVES.get(name, ("",))}
     places = {half: each for half, each in places.items() if half != "_encoder" or each.is_dir()}
-    graphs, digests = {}, {}
+    graphs = {}
+    digests = {}
     for half, place in places.items():
         graphs[half], digests[place.name] = _open(place, weight_store, open_graph)
     file = next(iter(places.values())) / "config.json"

@@ -49,8 +49,11 @@ def check_parts(family: Family, parts: Mapping[str, Part]) -> None:
 
 def check_defaults(model: Model) -> None:
     """Or else callers would be told to mend fields that they did not send."""
-    usual, own, names = model.defaults, model.traits.defaults, model.schedulers
-    multiple, problem = model.traits.size_multiple, ""
+    usual = model.defaults
+    own = model.traits.defaults
+    names = model.schedulers
+    multiple = model.traits.size_multiple
+    problem = ""
     if usual.scheduler not in names:
         problem = f"scheduler is {quoted(usual.scheduler)}; {advice(usual.scheduler, names)}"
     elif usual.timestep_spacing == "simple" and not model.can_space_simply(usual.scheduler):
@@ -94,7 +97,8 @@ def check_ip_adapter(model: Model, name: str, adapter: Part) -> None:
         raise FailedPreconditionError(
             f"IP-Adapters do not work with a {model.family.name} model: leave image_prompts unset"
         )
-    own, layers = adapter.value.config, cross_attentions(model.parts["unet"])
+    own = adapter.value.config
+    layers = cross_attentions(model.parts["unet"])
     sizes = [(each.to_k.out_features, each.to_k.in_features) for each in layers]
     if sizes != [(width, own.token_width) for width in own.layer_widths]:
         raise FailedPreconditionError(
@@ -108,7 +112,8 @@ def check_controlnet(model: Model, name: str, net: Part) -> None:
         raise FailedPreconditionError(
             f"ControlNets do not work with a {model.family.name} model: leave controls unset"
         )
-    unet, config = model.parts["unet"].config, net.value.config
+    unet = model.parts["unet"].config
+    config = net.value.config
     sizes = {
         key: [
             list(each[key]) if isinstance(each[key], tuple) else each[key]

@@ -93,7 +93,8 @@ class Loader:
         precisions: PrecisionRule | None = None,
     ) -> Model:
         """With no `precisions`, it runs in fp32."""
-        layout, rule = self.layout(settings), precisions or PrecisionRule()
+        layout = self.layout(settings)
+        rule = precisions or PrecisionRule()
         family = layout.family
         layout.check_variant(settings.variant)
         parts = {
@@ -108,13 +109,15 @@ class Loader:
         scaling = {}
         if vae:
             check_vae(name, family, parts, vae)
-            parts["vae"], scaling = vae, _scaling_for(vae, family, layout.replaced_vae())
+            parts["vae"] = vae
+            scaling = _scaling_for(vae, family, layout.replaced_vae())
         distilled = settings.distilled
         if distilled is None and layout.recognition and layout.recognition.distilled:
             distilled = True
         if distilled is False and layout.options.get("is_distilled"):  # its pipeline reads that
             layout = replace(layout, options={**layout.options, "is_distilled": False})
-        changes, own = dict(layout.scheduler_settings), parts["scheduler"].value
+        changes = dict(layout.scheduler_settings)
+        own = parts["scheduler"].value
         # It was trained to start from pure noise, whatever config its file has borrowed. LCM
         # spaces its steps in a way of its own.
         is_spaced = (
@@ -136,8 +139,17 @@ class Loader:
             for part in held.keys() & {*TEXT_ENCODERS, "vae"}:
                 held[part] = self.shared.of(held[part])
             placed_modules = placing.place_modules(name, of, held, rule, settings, limits)
-            stated = rule, distilled, scaling
-            return Model(name, of, held, self.device, layout.options, placed_modules, *stated)
+            return Model(
+                name=name,
+                family=of,
+                held=held,
+                device=self.device,
+                options=layout.options,
+                placed_modules=placed_modules,
+                precisions=rule,
+                distilled=distilled,
+                latent_scaling=scaling,
+            )
 
         model = made(family, rule)
         if rule.measures and model.placed_modules.is_tight:  # then bf16 is for memory, not speed
@@ -231,14 +243,16 @@ class Loader:
         for part in (name for name in parts if name in (*TOKENIZERS, "processor")):
             if given := getattr(settings, "tokenizer" if part == "processor" else part):
                 parts[part] = kinds[part], self._tokenizers.given(given, part)
-        apart, conversions = self._encoder_files(settings), {}
+        apart = self._encoder_files(settings)
+        conversions = {}
         for part, path in apart.items():
             if part not in parts:
                 raise FailedPreconditionError(f"it has no {part}: leave that setting out")
             conversions[part] = encoder_file(path, family, kinds[part], config_in(found.part(part)))
         if file:
             is_edm = schedulers.takes(kinds["scheduler"], "sigma_data")
-            replaced, markers = absent | apart.keys(), EDM_MARKERS if is_edm else ()
+            replaced = absent | apart.keys()
+            markers = EDM_MARKERS if is_edm else ()
             conversions |= own_modules(file, family, kinds, found, replaced, markers)
             _check_none_is_missing(file, found, parts.keys() - conversions.keys())
         parts |= {part: (each.kind, each) for part, each in conversions.items()}
@@ -250,7 +264,14 @@ class Loader:
             if family.runtime and part in parts and issubclass(kind, torch.nn.Module)
         }
         replaced_vae = partial(_config_if_any, found.part("vae") if _named(index, "vae") else None)
-        return Layout(family, parts, options, changes, graphs, replaced_vae)
+        return Layout(
+            family=family,
+            parts=parts,
+            options=options,
+            scheduler_settings=changes,
+            graphs=graphs,
+            replaced_vae=replaced_vae,
+        )
 
     def _encoder_files(self, settings: ModelSettings) -> dict[str, Path]:
         given = {name: source for name in TEXT_ENCODERS if (source := getattr(settings, name))}

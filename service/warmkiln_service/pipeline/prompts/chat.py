@@ -75,13 +75,16 @@ def encode_on_device(
     remembered: Callable[[Any, Callable[[], Any]], Any],
 ) -> Callable[..., Any]:
     """A pipeline's `encode_prompt`, run whole beside the encoder, which it may hook into."""
-    kind, own = type(pipeline), dict(vars(pipeline))
+    kind = type(pipeline)
+    own = dict(vars(pipeline))
 
     def encode(**keywords: Any) -> Any:
         def work(encoder: Any) -> Any:
             beside = object.__new__(kind)
-            read = prompt.last_state(pipeline), bool(prompt.padded_to)
-            vars(beside).update(own, text_encoder=encoder and reading_only(encoder, *read))
+            if encoder:
+                reads_padding = bool(prompt.padded_to)
+                encoder = reading_only(encoder, prompt.last_state(pipeline), reads_padding)
+            vars(beside).update(own, text_encoder=encoder)
             return prompt.finish(beside.encode_prompt(**keywords))
 
         if keywords.get("prompt_embeds") is not None:

@@ -80,7 +80,8 @@ def _in_one_form(
     is_masked: bool, layer: nn.Module, given: tuple[Tensor], named: dict[str, Any]
 ) -> tuple[tuple[Tensor], dict[str, Any]]:
     """So that one block plan takes every call. transformers drops a mask that is only causal."""
-    (tokens,), mask = given, named["attention_mask"]
+    (tokens,) = given
+    mask = named["attention_mask"]
     if mask is None and is_masked:
         length = tokens.shape[1]
         mask = tokens.new_ones(len(tokens), 1, length, length, dtype=torch.bool).tril()

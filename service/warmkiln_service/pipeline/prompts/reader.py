@@ -69,7 +69,8 @@ class _Bound:
             tokenizer.model_max_length, self.config.max_position_embeddings
         )
         self._start = [] if reader.length else [tokenizer.bos_token_id]  # T5 has none
-        self._end, self._filler = tokenizer.eos_token_id, tokenizer.pad_token_id
+        self._end = tokenizer.eos_token_id
+        self._filler = tokenizer.pad_token_id
         self.room = self.length - len(self._start) - 1
 
     def pieces(self, prompt: Prompt) -> list[Piece]:
@@ -104,7 +105,8 @@ class _Bound:
             inputs[IS_VECTOR] = torch.zeros(1, self.length, 1)
         for at, token in enumerate(piece, len(self._start)):
             if token.vector is not None:
-                inputs[VECTORS][0, at], inputs[IS_VECTOR][0, at] = token.vector, 1
+                inputs[VECTORS][0, at] = token.vector
+                inputs[IS_VECTOR][0, at] = 1
         return inputs
 
 
@@ -153,14 +155,16 @@ class PromptReader:
         """What a family with a fixed length leaves out."""
         for each, pieces in zip(self._bound, self.tokenize(prompt), strict=True):
             if self.is_fixed and pieces[1:]:
-                name, count = each.reader.component.name, each.count(pieces)
+                name = each.reader.component.name
+                count = each.count(pieces)
                 yield f"its {name} reads only the first {each.room} of its {count} tokens"
 
     def encode(
         self, encode: Encode, prompt: str | Prompt, padded_length: int, clip_skip: int
     ) -> Encoded:
         """For up to 75 tokens, what diffusers computes. The first piece gives the pooled vector."""
-        results, count = {}, padded_length // self.piece_length
+        results = {}
+        count = padded_length // self.piece_length
         for each, pieces in zip(self._bound, self.tokenize(prompt), strict=True):
             encoded = [each.encode(encode, p, clip_skip) for p in [*pieces, *[()] * count][:count]]
             joined = torch.cat([piece["output"] for piece in encoded], 1)

@@ -48,7 +48,8 @@ class _Brackets:
 
     def number_of(self, pair: _Pair) -> str:
         """What follows its last colon, if that looks like a number."""
-        colon, text = self.tokens[max(0, pair.end - 2)], self.tokens[pair.end - 1].strip()
+        colon = self.tokens[max(0, pair.end - 2)]
+        text = self.tokens[pair.end - 1].strip()
         has_room = pair.end - pair.start > 2
         return (
             text
@@ -84,14 +85,16 @@ def parse(prompt: str) -> tuple[Section, ...]:
 
 def _matched(prompt: str) -> _Brackets:
     """Round and square brackets are matched apart from each other, so they may overlap."""
-    brackets, last_word = _Brackets(_TOKEN.findall(prompt)), -1
+    brackets = _Brackets(_TOKEN.findall(prompt))
+    last_word = -1
     opened: dict[str, list[_Pair]] = {closer: [] for closer in _CLOSERS.values()}
     for at, token in enumerate(brackets.tokens):
         if token in _CLOSERS:
             opened[_CLOSERS[token]].append(_Pair(at))
         elif opened.get(token):
             pair = opened[token].pop()
-            pair.end, pair.has_words = at, last_word > pair.start
+            pair.end = at
+            pair.has_words = last_word > pair.start
             brackets.pairs[pair.start] = pair
         elif token == "|" and opened["]"]:
             opened["]"][-1].has_a_bar = True
@@ -101,7 +104,8 @@ def _matched(prompt: str) -> _Brackets:
 
 
 def _is_a_mark(brackets: _Brackets, pair: _Pair) -> bool:
-    tokens, inner = brackets.tokens, brackets.pairs.get(pair.start + 1)
+    tokens = brackets.tokens
+    inner = brackets.pairs.get(pair.start + 1)
     if inner and inner.end == pair.end - 1 and tokens[inner.start] == tokens[pair.start]:
         return True
     number = brackets.number_of(pair)

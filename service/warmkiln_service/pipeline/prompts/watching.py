@@ -17,7 +17,9 @@ class WatchedTokenizer:
     """Notes each text that it is given, and how many tokens that has before any is cut."""
 
     def __init__(self, tokenizer: Any, seen: list[Tokenized], most: int) -> None:
-        self._tokenizer, self._seen, self._most = tokenizer, seen, most
+        self._tokenizer = tokenizer
+        self._seen = seen
+        self._most = most
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._tokenizer, name)

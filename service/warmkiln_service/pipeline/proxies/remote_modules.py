@@ -20,7 +20,8 @@ _SENT = "forward", "encode", "decode", "generate"
 
 class _Remote(Proxy):
     def __getattr__(self, name: str) -> Any:
-        found, own = super().__getattr__(name), vars(self)
+        found = super().__getattr__(name)
+        own = vars(self)
         path = f"{own['_path']}.{name}".lstrip(".")
         if isinstance(found, Tensor) and found.is_meta:
             return own["_part"].weights.read(path, "fp32", self.device)

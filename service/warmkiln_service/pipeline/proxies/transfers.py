@@ -55,7 +55,9 @@ class _VectorsOnHost(TorchFunctionMode):
 
     def _sends(self, function: Any, given: Any, keywords: Any) -> bool:
         """Whether the call makes a tensor on the device, and waits to do so."""
-        targets = [*given[1:2] * (function is Tensor.to), keywords.get("device")]
+        targets = [keywords.get("device")]
+        if function is Tensor.to:
+            targets += given[1:2]
         return any(map(self._is_the_device, targets)) and not keywords.get("non_blocking")
 
     def _is_the_device(self, value: object) -> bool:

@@ -127,7 +127,8 @@ def _made(sampling: Sampling, checkpoints_own: Any, generators: Sequence[torch.G
         # A tensor's own deep copy is slow: for a scheduler's few, it comes to a millisecond.
         tensors = filter(torch.is_tensor, vars(checkpoints_own).values())
         return copy.deepcopy(checkpoints_own, {id(each): each.clone() for each in tensors})
-    config, sampler = checkpoints_own.config, parts_of(sampling.scheduler)[0]
+    config = checkpoints_own.config
+    sampler = parts_of(sampling.scheduler)[0]
     if (schedule := sampling.schedule(checkpoints_own)) and sampler == DEFAULT:
         sampler = _sampler_like(checkpoints_own)
     kind, settings = _kind_and_settings(sampler, schedule, checkpoints_own)
@@ -171,7 +172,8 @@ def is_flow(checkpoints_own: Any) -> bool:
 
 def shift_setting(checkpoints_own: Any) -> str:
     """What its config calls a flow's fixed shift. It is empty if it has none."""
-    kind, config = type(checkpoints_own), checkpoints_own.config
+    kind = type(checkpoints_own)
+    config = checkpoints_own.config
     if kind.__name__.startswith("FlowMatch"):
         return "shift"
     # With a fixed shift, this one fails on the mu that such a model's pipeline passes.

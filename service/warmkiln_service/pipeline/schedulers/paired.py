@@ -39,7 +39,9 @@ class Paired:
         self, solver: type[Solver], schedule: str, generators: Sequence[torch.Generator]
     ) -> None:
         """With no schedule it keeps the Euler scheduler's sigmas. There is a generator a row."""
-        self._kind, self._schedule, self._generators = solver, schedule, list(generators)
+        self._kind = solver
+        self._schedule = schedule
+        self._generators = list(generators)
         self.order = solver.calls_a_step
 
     def step(
@@ -57,7 +59,8 @@ class Paired:
         sample = sample.float()
         picture = self._picture(sample, model_output.float(), self._calls[at])
         result = self._solver.advance(at - self._begin_index, sample, picture)
-        self._step_index, result = at + 1, result.to(model_output.dtype)
+        self._step_index = at + 1
+        result = result.to(model_output.dtype)
         return SchedulerOutput(result) if return_dict else (result,)
 
     @property
@@ -76,7 +79,8 @@ class Paired:
             raise ScheduleError("with so many steps, two have the same noise: use fewer")
         self._calls = [*self._kind.calls(sigmas, self.is_flow), 0.0]
         self.sigmas = torch.tensor(self._calls, dtype=torch.float32)
-        self._step_index, self._begin_index = None, 0
+        self._step_index = None
+        self._begin_index = 0
 
     def _noise(self, like: Tensor) -> Tensor:
         return upload(randn_tensor(like.shape, self._generators, dtype=like.dtype), like.device)
@@ -94,7 +98,8 @@ class PairedFlowScheduler(Paired, FlowMatchEulerDiscreteScheduler):  # type: ign
         timesteps: Sequence[float] | None = None,
     ) -> None:
         super().set_timesteps(num_inference_steps, None, sigmas, mu, timesteps)
-        steps, shift = len(self.timesteps), self._shift_at(mu)
+        steps = len(self.timesteps)
+        shift = self._shift_at(mu)
         if self._schedule and (timesteps is not None or not _is_even(sigmas)):
             raise ScheduleError(
                 f"it spaces its steps itself: name a sampler without {self._schedule}"

@@ -24,8 +24,13 @@ class SeededSdeScheduler(DPMSolverSDEScheduler):  # type: ignore[misc]
     ) -> Any:
         """A pipeline passes its generators to a scheduler that takes them."""
         if self.noise_sampler is None:
-            ends = float(self.sigmas[self.sigmas > 0].min()), float(self.sigmas.max())
-            seeds, device = [each.initial_seed() for each in generator], sample.device
-            noise = BrownianTreeNoiseSampler(torch.empty(sample.shape), *ends, seeds)
+            seeds = [each.initial_seed() for each in generator]
+            device = sample.device
+            noise = BrownianTreeNoiseSampler(
+                torch.empty(sample.shape),
+                sigma_min=float(self.sigmas[self.sigmas > 0].min()),
+                sigma_max=float(self.sigmas.max()),
+                seed=seeds,
+            )
             self.noise_sampler = lambda start, end: upload(noise(start, end), device)
         return super().step(model_output, timestep, sample, return_dict)

@@ -30,7 +30,9 @@ class Solver:
 
     def __init__(self, sigmas: Sequence[float], is_flow: bool, noise: Noise) -> None:
         """`sigmas` has one for each call of the denoiser, and then 0."""
-        self._sigmas, self._is_flow, self._noise = sigmas, is_flow, noise
+        self._sigmas = sigmas
+        self._is_flow = is_flow
+        self._noise = noise
         self._earlier: list[Tensor] = []  # the last calls' pictures, from the newest
         self.step_start: Tensor | None = None  # the sample, while a step of two calls is half done
 
@@ -62,7 +64,8 @@ class Solver:
 
     def _stochastic(self, at: int, to: int, sample: Tensor, picture: Tensor, kept: float) -> Tensor:
         """The part of a step that is not fresh noise. `kept` is the sample's share in it."""
-        start, end = self._alpha(self._sigmas[at]), self._alpha(self._sigmas[to])
+        start = self._alpha(self._sigmas[at])
+        end = self._alpha(self._sigmas[to])
         return (end / start * kept) * sample + (end * (1 - kept)) * picture
 
     def _fresh(self, at: int, to: int, kept: float) -> float:
@@ -143,11 +146,13 @@ class DpmSde(Solver):
         return [sigmas[0], *(each for a, b in pairwise(sigmas) for each in (middle(a, b), b))]
 
     def _next(self, at: int, sample: Tensor, picture: Tensor) -> Tensor:
-        to, noise = at + 1, self._noise(sample)
+        to = at + 1
+        noise = self._noise(sample)
         if self.step_start is None:
             self._first_noise = noise
         else:  # the whole step again, on the same Brownian path as its first half
-            at, sample = at - 1, self.step_start
+            at = at - 1
+            sample = self.step_start
             start, middle, end = self._sigmas[at : at + 3]
             share = (start - middle) / (start - end)
             noise = math.sqrt(share) * self._first_noise + math.sqrt(1 - share) * noise
@@ -162,11 +167,13 @@ class ErSde(Solver):
     _last_slope: Tensor
 
     def _next(self, at: int, sample: Tensor, picture: Tensor) -> Tensor:
-        start, end = self._ratio(at), self._ratio(at + 1)
+        start = self._ratio(at)
+        end = self._ratio(at + 1)
         kept = float(self._scale(end) / self._scale(start))
         result = self._stochastic(at, at + 1, sample, picture, kept)
         if self._earlier:
-            alpha, length = self._alpha(self._sigmas[at + 1]), start - end
+            alpha = self._alpha(self._sigmas[at + 1])
+            length = start - end
             points = np.linspace(end, start, _INTEGRATION_POINTS, endpoint=False)
             areas = self._scale(end) / self._scale(points) * length / _INTEGRATION_POINTS
             slope = (picture - self._earlier[0]) / (start - self._ratio(at - 1))

@@ -33,7 +33,8 @@ from warmkiln_service.pipeline.working_memory import whole_pipeline_bytes
 
 
 def denoiser_call(request_shape: RequestShape) -> Call:
-    model, denoiser = request_shape.model, request_shape.model.family.denoiser
+    model = request_shape.model
+    denoiser = request_shape.model.family.denoiser
     shape = replace(request_shape.shape, prompt_tokens=0)
     return Call(denoiser, model.held[denoiser.part], shape, model)
 
@@ -95,8 +96,11 @@ class DrawWhole:
 
 def _draw(job: Job, hooks: Hooks, modules: Mapping[str, nn.Module], index: int) -> Any:
     """The pipeline's output for one of the job's images."""
-    model, shape, kind = job.model, job.request_shape.shape, job.model.family.pipeline
-    taken, argument = arguments_of(kind), model.traits.guidance_argument
+    model = job.model
+    shape = job.request_shape.shape
+    kind = job.model.family.pipeline
+    taken = arguments_of(kind)
+    argument = model.traits.guidance_argument
 
     steps = job.passes[0].steps
     noise = seeded_noise(job)[index]  # a fresh one, as it may be drawn again with less memory

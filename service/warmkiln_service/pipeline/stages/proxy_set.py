@@ -69,7 +69,8 @@ class _Plain:
         self._last: tuple[Tensors, Tensors] | None = None
 
     def __call__(self, *arguments: object, **keywords: object) -> object:
-        component, inputs = self._component, self._component.gather(*arguments, **keywords)
+        component = self._component
+        inputs = self._component.gather(*arguments, **keywords)
         call = self._proxies.call(component)
         # Kandinsky doubles these rows for a negative prompt, which must not need another engine.
         if component.stage == "text" or component.name == "vae_encoder":
@@ -124,7 +125,8 @@ class _Stepper:
 class _UNet(_Stepper):
     def __init__(self, proxies: ProxySet, controlled: bool, interval: int, images: Tensors) -> None:
         super().__init__(proxies)
-        self._images, count = images, images[KEYS].shape[1] if images else 0
+        self._images = images
+        count = images[KEYS].shape[1] if images else 0
         self._full, self._shallow = (
             proxies.call(unets.UNET_STEPS[controlled, shallow, count]) for shallow in (False, True)
         )

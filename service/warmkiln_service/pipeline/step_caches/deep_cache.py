@@ -32,7 +32,8 @@ def full_step(unet: Any, arguments: dict[str, Any]) -> Tensors:
         return {"output": unet(**arguments, return_dict=False)[0]}
     *earlier, last = unet.up_blocks
     kind = "attentions" if hasattr(last, "attentions") else "resnets"
-    layers, features = list(getattr(last, kind)), []
+    layers = list(getattr(last, kind))
+    features = []
     tapped = layers[-2]
 
     def tap(*given: Any, **keywords: Any) -> Any:

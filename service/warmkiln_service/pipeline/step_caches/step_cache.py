@@ -48,7 +48,8 @@ class StepCache:
 
     def end_step(self, is_last: bool) -> None:
         self.skipped_steps += statistics.fmean(self._shares or [0])
-        self._shares, self._states = [], {} if is_last else self._states
+        self._shares = []
+        self._states = {} if is_last else self._states
 
 
 def cached_step(
@@ -68,7 +69,8 @@ def cached_step(
 
 class _CachedCall:
     def __init__(self, before: Tensors) -> None:
-        self.before, self.after = before, dict[str, Tensor]()
+        self.before = before
+        self.after = dict[str, Tensor]()
         self._rows = len(before[THRESHOLD])
         self._skips: Tensor | None = None  # for each row, if any does
         self._skips_all = False
@@ -91,7 +93,8 @@ class _CachedCall:
     def _block(
         self, stack: str, at: int, is_last: bool, forward: Any, /, *arguments: Any, **keywords: Any
     ) -> Any:
-        given, streams = tree_leaves((arguments, keywords)), self._streams[stack]
+        given = tree_leaves((arguments, keywords))
+        streams = self._streams[stack]
         if at == 1 and not self._skips_all:
             self._find_streams(stack, given)
         if self._skips_all and streams:
@@ -102,18 +105,21 @@ class _CachedCall:
         result = forward(*arguments, **keywords)
         results = list(result) if type(result) is tuple and result[1:] else [result]
         if at == 0:
-            self._first, self._starts = (given, results), {}
+            self._first = (given, results)
+            self._starts = {}
         if is_last and self._starts:
             pairs = zip(self._starts, results, strict=True)
             return _as_result([self._ended(name, each) for name, each in pairs])
         return result
 
     def _find_streams(self, stack: str, given: list[Any]) -> None:
-        (took, gave), places = self._first, {id(each): at for at, each in enumerate(given)}
+        (took, gave) = self._first
+        places = {id(each): at for at, each in enumerate(given)}
         self._first = [], []
         if not all(isinstance(each, Tensor) and id(each) in places for each in gave):
             return
-        streams, is_head = {places[id(each)]: each for each in gave}, _HEAD not in self.after
+        streams = {places[id(each)]: each for each in gave}
+        is_head = _HEAD not in self.after
         self._starts = {
             f"{_START}{stack}/{at}": each if is_head else took[at] for at, each in streams.items()
         }
@@ -121,7 +127,8 @@ class _CachedCall:
             self._decide(streams[min(streams)] - took[min(streams)])
 
     def _decide(self, head: Tensor) -> None:
-        skips, earlier = [False] * self._rows, self.before.get(_HEAD)
+        skips = [False] * self._rows
+        earlier = self.before.get(_HEAD)
         if earlier is not None and earlier.shape == head.shape:
             change, size = (
                 each.reshape(self._rows, -1).abs().mean(1, dtype=torch.float32)
@@ -129,7 +136,8 @@ class _CachedCall:
             )
             on_device = change < self.before[THRESHOLD] * size
             skips = on_device.tolist()  # the one wait for the device
-            self._skips, self._skips_all = on_device if any(skips) else None, all(skips)
+            self._skips = on_device if any(skips) else None
+            self._skips_all = all(skips)
         self.after |= {_HEAD: self._kept(_HEAD, head), _SKIPPED: torch.tensor(skips)}
 
     def _ended(self, name: str, result: Tensor | None) -> Tensor:

@@ -93,12 +93,11 @@ def _compute(module: nn.Module, precision: Precision, call: Call, inputs: Tensor
 def _probes(model: Model) -> Iterator[tuple[RequestShape, str]]:
     """The small ones come first, for checks. The last has the size that plans are tuned for."""
     traits = model.traits
-    unit, tokens = 2 * traits.size_multiple, model.prompts.piece_length
-    small, larger, usual = (
-        Shape(2 * unit, 3 * unit, 1, False, tokens),
-        Shape(5 * unit, 4 * unit, 2, traits.runs_negative, tokens),
-        Shape(traits.defaults.width, traits.defaults.height, 2, False, tokens),
-    )
+    unit = 2 * traits.size_multiple
+    tokens = model.prompts.piece_length
+    small = Shape(2 * unit, 3 * unit, 1, False, tokens)
+    larger = Shape(5 * unit, 4 * unit, 2, traits.runs_negative, tokens)
+    usual = Shape(traits.defaults.width, traits.defaults.height, 2, False, tokens)
     runs = [(small, _SHORT_PROMPT), (larger, _LONG_PROMPT)]
     if model.family.is_generic and traits.runs_negative:  # guidance may bring other arguments
         runs += [(replace(shape, guided=not shape.guided), prompt) for shape, prompt in runs]
@@ -128,7 +127,8 @@ class _CallLog:
         self._on_meta_device: dict[str, nn.Module] = {}  # one block of each architecture
         self.uncalled = set(paths := _outermost(self._module, component.blocks))
         for path in paths:
-            own, dry = self._part.value.get_submodule(path), self._module.get_submodule(path)
+            own = self._part.value.get_submodule(path)
+            dry = self._module.get_submodule(path)
             if (architecture := layers_digest(own)) not in self._on_meta_device:
                 weights = {name: on_meta(each) for name, each in named_tensors(dry).items()}
                 self._on_meta_device[architecture] = filled(own, weights)
@@ -148,7 +148,8 @@ class _CallLog:
                 vars(record).update(vars(after))
             return result
         seen = self.seen[architecture, form]
-        seen.block, seen.results = self._on_meta_device[architecture], flatten(result)[0]
+        seen.block = self._on_meta_device[architecture]
+        seen.results = flatten(result)[0]
         seen.paths[path] = None
         kept = [on_meta(each) if each.is_floating_point() else each for each in tensors]
         seen.samples.setdefault(self.run, {}).setdefault(sizes, kept)
@@ -198,5 +199,12 @@ def _spec(architecture: str, form: Form, seen: _Seen) -> BlockSpec:
     traced = max(samples, key=fitness)
     shape_range = ShapeRange(sizes(traced, 1), sizes(traced, MAX_FREE_SIDE), sizes(traced))
     first, second, *_ = (named(max(run.values(), key=fitness)) for run in seen.samples.values())
-    facts = seen.block, architecture, tuple(seen.paths), form, seen.results
-    return BlockSpec(*facts, shape_range, (first, second))
+    return BlockSpec(
+        block=seen.block,
+        architecture=architecture,
+        paths=tuple(seen.paths),
+        arguments=form,
+        results=seen.results,
+        shape_range=shape_range,
+        examples=(first, second),
+    )

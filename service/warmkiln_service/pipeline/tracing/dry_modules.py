@@ -55,7 +55,8 @@ def dry_module(part: Part, precision: Precision) -> Any:
         for name, each in named_tensors(meta_module).items()
     }
     blanks |= {name: on_meta(each) for name, each in blanks.items() if is_of_a_packed_layer(name)}
-    module, results = filled(meta_module, blanks), dict[Hashable, Any]()
+    module = filled(meta_module, blanks)
+    results = dict[Hashable, Any]()
     # Such a helper may keep tables on the device that it last ran on.
     vars(module).update({n: copy.copy(each) for n, each in vars(module).items() if is_record(each)})
     for layers in (each for each in module.modules() if isinstance(each, nn.ModuleList)):

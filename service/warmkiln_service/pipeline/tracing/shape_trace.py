@@ -39,7 +39,8 @@ class _SeenEnoughError(Exception):
 
 
 def trace_shapes(request_shape: RequestShape) -> list[Call]:
-    model, calls = request_shape.model, dict[Call, Call]()
+    model = request_shape.model
+    calls = dict[Call, Call]()
     if model.family.is_generic:
         return [denoiser_call(request_shape)]
 
@@ -78,7 +79,8 @@ def _blank(call: Call, inputs: Tensors) -> Tensors:
 
 
 def _perform(job: Job, compute: Compute) -> None:
-    family, dry = job.model.family, cache(partial(dry_module, precision="fp32"))
+    family = job.model.family
+    dry = cache(partial(dry_module, precision="fp32"))
     device = job.model.device if family.readers else CPU  # where dry text encoders run
 
     def on_device(call: Call, inputs: Tensors) -> Tensors:
@@ -109,7 +111,8 @@ def _check_size(call: Call, pictures: Tensor) -> None:
 
 def _shortest_job(request_shape: RequestShape, steps: int = 1) -> Job:
     """It has every kind of step that the request shape calls for."""
-    interval, model = 2 if request_shape.shape.deep_cache else 1, request_shape.model
+    interval = 2 if request_shape.shape.deep_cache else 1
+    model = request_shape.model
     has_an_image = request_shape.task in ("image", "inpaint")
     usual_size = model.traits.defaults.width, model.traits.defaults.height
 

@@ -86,7 +86,8 @@ def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
         is_special = given["attn_mask"] or given["is_causal"] or given["enable_gqa"]
         if is_special or len(shape(node)) != 4 or shape(node)[-1] % _ALIGNMENT:
             continue
-        (rows, heads, queries, size), keys = shape(node), shape(given["key"])[2]
+        (rows, heads, queries, size) = shape(node)
+        keys = shape(given["key"])[2]
         candidates = partial(_candidates, list(map(value, tensors)), context.device)
         chosen = context.tuner.fastest(
             f"attention {rows} rows, {queries} queries, {keys} keys, {heads} heads of {size}",

@@ -20,7 +20,9 @@ def group_norm(
     picture: Tensor, groups: int, gain: Tensor, offset: Tensor, epsilon: float
 ) -> Tensor:
     pixels = picture.movedim(1, -1)
-    batch, channels, count = len(pixels), pixels.shape[-1], pixels.shape[1:-1].numel()
+    batch = len(pixels)
+    channels = pixels.shape[-1]
+    count = pixels.shape[1:-1].numel()
     strip = max(length for length in range(1, _LONGEST_STRIP + 1) if count % length == 0)
     strips = pixels.reshape(batch, count // strip, strip, channels).float()
     within, means = (

@@ -15,7 +15,8 @@ from warmkiln_service.rewrites.graph import Graph, aten, shape, value
 
 
 def rotated_and_joined(pieces: Sequence[Tensor], cosines: Tensor, sines: Tensor) -> Tensor:
-    rotated, start = [], 0
+    rotated = []
+    start = 0
     for each in pieces:
         cos, sin = (table.narrow(1, start, each.shape[1]) for table in (cosines, sines))
         real, imaginary = each.unflatten(-1, (-1, 2)).unbind(-1)
@@ -40,7 +41,8 @@ def _is_turned(node: Node, tokens: Node) -> bool:
     stack = _before(node, aten.mul.Tensor, aten.to.dtype, aten.flatten.using_ints)
     if not stack or stack.target != aten.stack.default or stack.args[1:] != (-1,):
         return False
-    first, second = stack.all_input_nodes[0], stack.all_input_nodes[-1]
+    first = stack.all_input_nodes[0]
+    second = stack.all_input_nodes[-1]
     halves = _before(first, aten.neg.default), second
     sources = (_before(e, operator.getitem, aten.unbind.int, aten.reshape.default) for e in halves)
     if any(each is not tokens for each in sources):

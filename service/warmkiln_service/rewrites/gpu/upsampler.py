@@ -43,7 +43,8 @@ def _candidates(picture: Tensor, weight: Tensor, device: torch.device) -> Candid
 def _find(graph: Graph, context: Context) -> Iterator[tuple[Node, Node]]:
     for node in graph.calls(aten.conv2d.default):
         given = arguments(node)
-        picture, weight = before_doubling(node), given["weight"]
+        picture = before_doubling(node)
+        weight = given["weight"]
         plain = all(given[name] == [1, 1] for name in ("stride", "padding", "dilation"))
         if not (picture and plain and given["groups"] == 1 and graph.is_stored_weight(weight)):
             continue

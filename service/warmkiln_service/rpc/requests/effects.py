@@ -73,7 +73,8 @@ def _mask_blur(request: pb.GenerateRequest, job: Job) -> str:
 
 
 def _spacing(request: pb.GenerateRequest, job: Job) -> str:
-    model, steps = job.model, job.passes[0].steps
+    model = job.model
+    steps = job.passes[0].steps
     if job.timestep_spacing == SIMPLE:
         is_used = job.sampling.schedule(model.parts["scheduler"]) == SIMPLE
     else:

@@ -40,7 +40,9 @@ class InputImage:
     @property
     def peak_bytes(self) -> int:
         """Of decoding it. A progressive JPEG keeps all its coefficients at any size."""
-        coefficients = math.prod(self.size) * _COEFFICIENT_BYTES * ("progressive" in self.file.info)
+        coefficients = (
+            math.prod(self.size) * _COEFFICIENT_BYTES if "progressive" in self.file.info else 0
+        )
         pixels = math.prod(self.file.size) * _PEAK_BYTES_A_PIXEL
         return coefficients + pixels + self.file_bytes * _COPIES_OF_A_FILE
 
@@ -49,7 +51,8 @@ class InputImage:
         try:
             with closing(self.file) as file:
                 file.load()
-                exif, profile = file.getexif(), file.info.get("icc_profile")
+                exif = file.getexif()
+                profile = file.info.get("icc_profile")
                 image = _in_8_bits(file)
                 mode = (
                     "RGBA" if image.has_transparency_data else _OPAQUE_MODES.get(image.mode, "RGB")

@@ -32,14 +32,16 @@ class FlatImage(NamedTuple):
 
 class InputImages:
     def __init__(self, request: pb.GenerateRequest, limits: Settings, room: Room) -> None:
-        self._request, self._limits, self._room = request, limits, room
+        self._request = request
+        self._limits = limits
+        self._room = room
         self._reading = choice("mask_reading", request.mask_reading, _READINGS)
         self._held = ExitStack()
         is_known = request.width > 0 < request.height and not request.HasField("hires")
         longest = max(request.width, request.height) if is_known else limits.max_side
         # A model reads a reference image at its own size, whatever is drawn.
         has_own_sizes = bool(request.reference_images or request.image_prompts)
-        self._least_side = max(_OVERSAMPLING * longest, KEPT_SIDE * has_own_sizes)
+        self._least_side = max(_OVERSAMPLING * longest, KEPT_SIDE if has_own_sizes else 0)
 
     def close(self) -> None:
         for name in ("image", "mask", "controls", "_decoded", "_opened"):
@@ -102,7 +104,8 @@ class InputImages:
     @lazy_property
     def _decoded(self) -> dict[str, images.Decoded]:
         """One is decoded at a time, and all are kept at their reduced size."""
-        opened, side = self._opened.values(), self._least_side
+        opened = self._opened.values()
+        side = self._least_side
         for each in opened:
             each.reduce_to(side)
         kept = [math.prod(e.file.size) // max(1, min(e.file.size) // side) ** 2 for e in opened]
@@ -112,7 +115,7 @@ class InputImages:
 
 
 def _check_has_one_reading(mask: images.Decoded, holes: Image.Image) -> None:
-    shown = holes.point(lambda level: 255 * (level < WHITE_FROM))
+    shown = holes.point(lambda level: 255 if level < WHITE_FROM else 0)
     shades = mask.pixels.convert("L").histogram(shown)
     has_a_clear_part = sum(shades) < math.prod(holes.size)
     if has_a_clear_part and sum(shades[:_NEARLY_WHITE]) >= _MOST_DARK_SHARE * sum(shades):

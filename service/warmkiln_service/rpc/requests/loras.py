@@ -87,7 +87,8 @@ def applied_to(
 ) -> AppliedLoras:
     embeddings: dict[str, Mapping[str, Tensor]] = {}
     patches: defaultdict[Part, tuple[Patch, ...]] = defaultdict(tuple)
-    keys, has_lightning = set[str](), False
+    keys = set[str]()
+    has_lightning = False
     for asked in requested:
         with inside(asked.field):
             check_range("scale", asked.scale, -MAX_SCALE, MAX_SCALE)

@@ -12,7 +12,9 @@ def parameters_of(
     request: pb.GenerateRequest, job: Job, loras: Sequence[LoraRequest]
 ) -> dict[str, Any]:
     """In GenerateRequest's own names, less the seed and the input images."""
-    request_shape, first, last = job.request_shape, job.passes[0], job.passes[-1]
+    request_shape = job.request_shape
+    first = job.passes[0]
+    last = job.passes[-1]
     always = {
         "model": job.model.name,
         "model_hash": job.model.hash,

@@ -44,7 +44,8 @@ class PassReader:
 
     @lazy_property
     def task(self) -> Task:
-        request, model = self.request, self.model
+        request = self.request
+        model = self.model
         if request.mask_image and not request.init_image:
             raise InvalidArgumentError(
                 "mask_image needs an init_image: send both", field="mask_image"
@@ -64,7 +65,8 @@ class PassReader:
             field = "mask_image" if request.init_image else "init_image"
             fix = "is an inpainting model: send init_image and mask_image"
         elif task == "text":
-            field, fix = "model", "is a refiner: name it in refiner.model, or send init_image"
+            field = "model"
+            fix = "is a refiner: name it in refiner.model, or send init_image"
         else:
             field = "mask_image" if "image" in model.traits.tasks else "init_image"
             fix = f"is a {model.family.name} model that takes no {field}: leave it unset"
@@ -96,7 +98,8 @@ class PassReader:
 
     def controlnets(self) -> tuple[tuple[Part, ...], tuple[float, ...]]:
         check_count("controls", len(self.request.controls), self.limits.max_controls)
-        nets, scales = [], []
+        nets = []
+        scales = []
         for index, control in enumerate(self.request.controls):
             with inside(f"controls[{index}]"):
                 nets.append(self.repository.add_on(CONTROLNET, control.name, self.model, "name"))
@@ -136,7 +139,8 @@ class PassReader:
         return "image" if self.request.HasField("hires") and self.task == "text" else self.task
 
     def first(self, count: int) -> Pass:
-        is_set, strength = self.request.HasField("strength"), self.request.strength
+        is_set = self.request.HasField("strength")
+        strength = self.request.strength
         usual = arguments_of(self.model.pipeline_class(self.task)).get("strength")
         if self.task == "text" or usual is None:
             return Pass(count)
@@ -145,7 +149,8 @@ class PassReader:
         return each
 
     def hires(self, first: Size, count: int, sampling: Sampling) -> tuple[Size, Pass]:
-        hires, model = self.request.hires, self.model
+        hires = self.request.hires
+        model = self.model
         with inside("hires"):
             task: Task = "inpaint" if self.task == "inpaint" else "image"
             if task not in model.traits.tasks or "strength" not in arguments_of(
@@ -164,7 +169,8 @@ class PassReader:
         return size, each
 
     def refiner(self, last: Pass, sampling: Sampling) -> tuple[Model, float]:
-        given, base = self.request.refiner, self.model
+        given = self.request.refiner
+        base = self.model
         task = self._last_task
         with inside("refiner"):
             refiner = self.repository.model(given.model)
@@ -196,7 +202,9 @@ class PassReader:
         return refiner, start
 
     def with_pictures(self, each: Pass, shape: Shape, is_first: bool, is_last: bool) -> Pass:
-        size, given, request = (shape.width, shape.height), self.images, self.request
+        size = (shape.width, shape.height)
+        given = self.images
+        request = self.request
 
         def sized(picture: FlatImage) -> Image.Image:
             if is_first and images.is_stretched(picture.size, size):
@@ -210,7 +218,8 @@ class PassReader:
         mask = sized(given.mask) if self.task == "inpaint" and given.mask else None
         if is_first and mask and not any(mask.convert("L").histogram()[WHITE_FROM:]):
             self.warnings.append("mask_image has no white in it, so nothing was repainted")
-        is_set, usual = request.HasField("keep_unmasked"), self.model.defaults.keep_unmasked
+        is_set = request.HasField("keep_unmasked")
+        usual = self.model.defaults.keep_unmasked
         keeps = bool(mask and is_last and (request.keep_unmasked if is_set else usual))
         image = sized(given.image) if keeps or (is_first and request.init_image) else None
         nets = zip(self.controlnets()[0], given.controls, strict=True)

@@ -20,7 +20,7 @@ from warmkiln_service.models.add_ons.mentions import Mention, NameIndex
 from warmkiln_service.models.add_ons.textual_inversion import Embedding, EmbeddingLibrary
 from warmkiln_service.models.formats import tensor_files
 from warmkiln_service.pipeline.model import Model
-from warmkiln_service.pipeline.prompts import syntax as prompt_syntax
+from warmkiln_service.pipeline.prompts import syntax
 from warmkiln_service.pipeline.prompts.pieces import Phrase, Prompt
 from warmkiln_service.pipeline.prompts.reader import PromptReader
 from warmkiln_service.pipeline.prompts.syntax import Span
@@ -73,7 +73,7 @@ class PromptParser:
     def _parsed(self, field: str, text: str) -> Prompt:
         is_a1111 = self._is_a1111(field, text)
         with _about(field):
-            sections = prompt_syntax.parse(text) if is_a1111 else ((Span(text),),)
+            sections = syntax.parse(text) if is_a1111 else ((Span(text),),)
             phrases = (
                 tuple(each for span in section for each in self._phrases(field, span))
                 for section in sections
@@ -81,15 +81,16 @@ class PromptParser:
             return Prompt(tuple(phrases), is_a1111)
 
     def _is_a1111(self, field: str, text: str) -> bool:
-        model, asked = self.model, choice("prompt_syntax", self.syntax, _IS_A1111)
+        model = self.model
+        asked = choice("prompt_syntax", self.syntax, _IS_A1111)
         if isinstance(model.prompts, PromptReader) and not model.prompts.is_fixed:
-            return prompt_syntax.has_marks(text) if asked is None else asked
+            return syntax.has_marks(text) if asked is None else asked
         if asked:
             raise InvalidArgumentError(
                 f"a {model.family.name} model takes no weights: leave prompt_syntax unset",
                 field="prompt_syntax",
             )
-        if asked is None and prompt_syntax.has_marks(text):
+        if asked is None and syntax.has_marks(text):
             self.warnings.append(
                 f"{field} seems to have weights, escaped brackets or BREAK, which {model.name} "
                 "reads as plain text"
@@ -118,7 +119,9 @@ class PromptParser:
 
     def _look_up(self, mention: Mention) -> Embedding | str:
         """Or why there is none. A bare name may be an ordinary word, as it is in AUTOMATIC1111."""
-        name, model, prompts = mention.name, self.model, self.model.prompts
+        name = mention.name
+        model = self.model
+        prompts = self.model.prompts
         own = self._bundled_names.get(name) or self._bundled_names.get(mentions.folded(name))
         if mention.is_joined:
             return f"the embedding {quoted(name)} is only inside a longer name"
@@ -142,7 +145,8 @@ class PromptParser:
         )
 
     def _check_tokens(self, field: str, prompt: Any) -> None:
-        name, prompts = self.model.name, self.model.prompts
+        name = self.model.name
+        prompts = self.model.prompts
         self.warnings.extend(f"{field} is too long for {name}: {c}" for c in prompts.cuts(prompt))
         if prompts.is_fixed:
             return

@@ -78,7 +78,8 @@ class RequestReader:
     room: Room
 
     def parsed(self, request: pb.GenerateRequest, preview_every: int = 0) -> ParsedRequest:
-        model, warnings = self._model(request.model), list[str]()
+        model = self._model(request.model)
+        warnings = list[str]()
         _check_hash(request.model_hash, model)
         check_range("preview_every", preview_every, 0, 2**31 - 1)
         policy = choice("miss_policy", request.miss_policy, _POLICIES)
@@ -182,7 +183,9 @@ class RequestReader:
         applied: loras.AppliedLoras,
     ) -> Job:
         """Its first pass, with no pictures yet."""
-        model, limits, warnings = reader.model, self.limits, reader.warnings
+        model = reader.model
+        limits = self.limits
+        warnings = reader.warnings
         guidance = _guidance(request, model, warnings)
         guided = guidance > model.traits.guided_above and model.traits.runs_negative
         usual = _defaults_for(request, model, applied)
@@ -190,20 +193,22 @@ class RequestReader:
         loras.refuse_tags("negative_prompt", request.negative_prompt)
         negative = request.negative_prompt or usual.negative_prompt if guided and is_read else ""
         parser = PromptParser(
-            model,
-            request.prompt_syntax,
-            self.repository.embeddings,
-            limits.max_prompt_tokens,
-            warnings,
-            applied.embeddings,
+            model=model,
+            syntax=request.prompt_syntax,
+            library=self.repository.embeddings,
+            most_tokens=limits.max_prompt_tokens,
+            warnings=warnings,
+            bundled=applied.embeddings,
         )
         parsed, tokens = parser.read(prompt, negative)
         interval = request.deep_cache_interval
         check_range("deep_cache_interval", interval, 0, deep_cache.MAX_INTERVAL)
-        threshold, family = request.step_cache_threshold, model.family
+        threshold = request.step_cache_threshold
+        family = model.family
         check_range("step_cache_threshold", threshold, 0, step_cache.MAX_THRESHOLD)
         controlnets, control_scales = reader.controlnets()
-        adapters, (width, height) = reader.ip_adapters, reader.size
+        adapters = reader.ip_adapters
+        (width, height) = reader.size
         size = engine_pb2.Shape(
             width=width, height=height, batch_size=request.batch_size, deep_cache=interval > 1
         )
@@ -257,11 +262,14 @@ class RequestReader:
         )
 
     def _with_passes(self, job: Job, reader: PassReader) -> Job:
-        request_shape, passes, start = job.request_shape, list(job.passes), 0.0
+        request_shape = job.request_shape
+        passes = list(job.passes)
+        start = 0.0
         if reader.request.HasField("hires"):
             first = request_shape.shape.width, request_shape.shape.height
             size, second = reader.hires(first, passes[0].steps, job.sampling)
-            request_shape, passes = replace(request_shape, hires=size), [*passes, second]
+            request_shape = replace(request_shape, hires=size)
+            passes = [*passes, second]
         if reader.request.HasField("refiner"):
             refiner, start = reader.refiner(passes[-1], job.sampling)
             request_shape = replace(request_shape, refiner=refiner)

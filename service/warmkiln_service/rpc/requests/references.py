@@ -20,7 +20,8 @@ _SIDE_MULTIPLE = 32  # Qwen-Image shifts a picture that it edits at any other si
 
 
 def check_references(request: pb.GenerateRequest, model: Model, task: Task) -> None:
-    count, most = len(request.reference_images), model.traits.references
+    count = len(request.reference_images)
+    most = model.traits.references
     if count and not most:
         has_another_way = "image" in model.traits.tasks
         fix = "send the picture as init_image" if has_another_way else "leave it unset"
@@ -80,7 +81,8 @@ def fitted_to(
 
 def size_like(model: Model, size: tuple[int, ...], limits: Settings) -> tuple[int, int]:
     """With a picture's proportions, and the area of the model's default size."""
-    area, multiple = model.defaults.width * model.defaults.height, model.traits.size_multiple
+    area = model.defaults.width * model.defaults.height
+    multiple = model.traits.size_multiple
     scale = math.sqrt(min(area, limits.max_pixels) / math.prod(size))
     if model.traits.enlarges_references:
         unit = math.lcm(multiple, _SIDE_MULTIPLE)

@@ -21,7 +21,8 @@ def read_shape(model: Model, given: engine_pb2.Shape, limits: Settings) -> Shape
     width, height = given.width or model.defaults.width, given.height or model.defaults.height
     check_size(model, (width, height), limits)
     piece = model.prompts.piece_length
-    batch_size, tokens = given.batch_size or 1, given.prompt_tokens or piece
+    batch_size = given.batch_size or 1
+    tokens = given.prompt_tokens or piece
     check_range("batch_size", batch_size, 1, limits.max_batch_size)
     most = piece if model.prompts.is_fixed else max(piece, limits.max_prompt_tokens)
     check_multiple("prompt_tokens", tokens, piece, most)
@@ -38,7 +39,14 @@ def read_shape(model: Model, given: engine_pb2.Shape, limits: Settings) -> Shape
             field="deep_cache_interval",
         )
     guided = guided and model.traits.runs_negative
-    return Shape(width, height, batch_size, guided, tokens, given.deep_cache)
+    return Shape(
+        width=width,
+        height=height,
+        batch_size=batch_size,
+        guided=guided,
+        prompt_tokens=tokens,
+        deep_cache=given.deep_cache,
+    )
 
 
 def shape_message(shape: Shape) -> engine_pb2.Shape:
@@ -53,7 +61,8 @@ def shape_message(shape: Shape) -> engine_pb2.Shape:
 
 
 def check_size(model: Model, size: Size, limits: Settings) -> None:
-    (width, height), multiple = size, model.traits.size_multiple
+    (width, height) = size
+    multiple = model.traits.size_multiple
     longest = min(limits.max_side, model.traits.longest_side or limits.max_side)
     check_multiple("width", width, multiple, longest)
     check_multiple("height", height, multiple, longest)
@@ -92,7 +101,8 @@ def hires_size(model: Model, first: Size, hires: pb.Hires, warnings: list[str]) 
         raise InvalidArgumentError("give a scale or a size, not both", field="scale")
     if hires.width or hires.height:
         return _in_proportion(model, (hires.width, hires.height), first)
-    scale, multiple = hires.scale or _USUAL_HIRES_SCALE, model.traits.size_multiple
+    scale = hires.scale or _USUAL_HIRES_SCALE
+    multiple = model.traits.size_multiple
     check_range("scale", scale, 1, MAX_HIRES_SCALE)
     exact = [round(side * scale, 6) for side in first]
     width, height = (nearest_multiple(side, multiple) for side in exact)

@@ -92,7 +92,7 @@ def check_hand_over(
     for model, is_base in ((base, True), (refiner, False)):
         timesteps, order = model.timesteps(sampling, last.steps) or ((), 1)
         whole = model.parts["scheduler"].config.num_train_timesteps
-        skipped = (last.steps - int(last.steps * last.strength)) * order * is_base
+        skipped = (last.steps - int(last.steps * last.strength)) * order if is_base else 0
         if not any(
             (each >= round(whole - start * whole)) == is_base for each in timesteps[skipped:]
         ):

@@ -15,7 +15,8 @@ log = logging.getLogger(__name__)
 
 class WarmStart:
     def __init__(self, replica: Replica) -> None:
-        self._replica, self._prefetcher = replica, replica.engines.prefetcher
+        self._replica = replica
+        self._prefetcher = replica.engines.prefetcher
         self._settings = replica.snapshots.current.settings
         self._warmed_up = replica.snapshots.current.repository.opened
         self._wanted: list[str] = []  # checkpoints that are worth opening, the most used first
@@ -39,8 +40,9 @@ class WarmStart:
         for name in reversed([*self._warmed_up, *self._wanted]):
             self._replica.snapshots.current.repository.checkpoints.note_use(name)
         if self._taken:
-            counts = self._warm, self._taken
-            log.info("%d of the fleet's %d most used shapes have engines loaded", *counts)
+            log.info(
+                "%d of the fleet's %d most used shapes have engines loaded", self._warm, self._taken
+            )
 
     async def _choose_checkpoints(self, demand: Sequence[Demand]) -> None:
         """To open one may take minutes, which is in vain if the cache has no plan for it here."""
@@ -49,7 +51,8 @@ class WarmStart:
         served = repository.models.loaded.keys()
         closed = {*await asyncio.to_thread(repository.checkpoints.names)} - {*repository.named}
         known = [each for each in demand if _models_of(each.kind) <= closed | served]
-        requests, worthwhile = defaultdict[str, float](float), set[str]()
+        requests = defaultdict[str, float](float)
+        worthwhile = set[str]()
         for each in known:
             for name in _models_of(each.kind):
                 requests[name] += each.hits + each.misses

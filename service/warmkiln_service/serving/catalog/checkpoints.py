@@ -37,7 +37,8 @@ class Checkpoints:
         records: NameRecords | None = None,
         named: Mapping[str, Entry] | None = None,
     ) -> None:
-        self._root, self._named = root and root.absolute(), dict(named or {})
+        self._root = root and root.absolute()
+        self._named = dict(named or {})
         self._shelves = _shelves(self._root) if self._root else []
         self._files = NamedFiles(_KIND, self._shelves, records)
         self._files.look()  # so that one that is opened at start is known if it goes
@@ -57,7 +58,8 @@ class Checkpoints:
 
         def place(file: NamedFile) -> tuple[object, ...]:
             is_apart = bool(self._shelves[0].prefix) and file.shelf.is_further
-            path, ending = file.shelf.prefix + file.stem, file.path.suffix.lower()
+            path = file.shelf.prefix + file.stem
+            ending = file.path.suffix.lower()
             rank = _ENDINGS.index(ending) if ending in _ENDINGS else len(_ENDINGS)
             return is_apart, files[file], path.casefold(), path, rank
 
@@ -66,7 +68,8 @@ class Checkpoints:
     def find(self, name: str) -> tuple[str, Entry]:
         """The name to serve it under, and its settings."""
         file = self._files.find(name, others=self._named, is_request=False)
-        own, path = self._name_of(file, {}), file.path
+        own = self._name_of(file, {})
+        path = file.path
         if file.inner.endswith("/"):
             return own, str(path)
         vaes = (path.with_name(path.stem + ending) for ending in _VAE_ENDINGS)
@@ -114,7 +117,8 @@ def _shelves(root: Path) -> list[Shelf]:
         links = (n for n in names if n != home.name and (root / n).resolve() == home.resolve())
         return Shelf(home, _naming, f"{home.name}/", tuple(f"{n}/" for n in links), is_further)
 
-    transformers, whole = model_tree.TRANSFORMERS, model_tree.CHECKPOINTS
+    transformers = model_tree.TRANSFORMERS
+    whole = model_tree.CHECKPOINTS
     further = [shelf(each, transformers, True) for each in tree.folders(transformers)]
     if own := tree.folders(whole[::-1]):  # AUTOMATIC1111's comes first
         return [shelf(own[0], whole, False), *further]
@@ -127,7 +131,8 @@ def _naming(paths: Sequence[str], apart: tuple[str, ...] = ()) -> Iterator[tuple
     paths = [each for each in paths if not each.startswith(apart)]
     homes = {home for home, _, last in (each.rpartition("/") for each in paths) if last in _INDEXES}
     homes.discard("")
-    stems, whole = set[str](), set[str]()
+    stems = set[str]()
+    whole = set[str]()
     for path, stem in by_ending((*_ENDINGS, *tensor_files.ENDINGS))(paths):
         pieces = path.split("/")
         if homes.intersection("/".join(pieces[:end]) for end in range(1, len(pieces))):
@@ -149,7 +154,8 @@ def with_checkpoints(
     settings: Settings, names: Iterable[str] = (), everything: bool = False
 ) -> Settings:
     """With those among its models that `names` or its warm-up list has, if the folder does."""
-    checkpoints, models = Checkpoints.of(settings), dict(settings.models)
+    checkpoints = Checkpoints.of(settings)
+    models = dict(settings.models)
     warmed = (name or default_model(settings) for each in settings.warmup for name in each.models)
     for name in (*names, *warmed, *(checkpoints.names() if everything else ())):
         with suppress(NotFoundError):  # whoever asks for it is told

@@ -27,7 +27,8 @@ class CheckpointOpener:
 
     async def serving(self, call: Callable[[], Awaitable[T]], clock: Clock | None = None) -> T:
         """Makes the call again, for as long as it needs another checkpoint."""
-        most, clock = self.snapshots.current.settings.max_open_checkpoints, clock or Clock("queue")
+        most = self.snapshots.current.settings.max_open_checkpoints
+        clock = clock or Clock("queue")
         for _ in range(most + 1):
             try:
                 return await call()
@@ -61,7 +62,8 @@ class CheckpointOpener:
 
     def _with(self, old: ServingSnapshot, name: str) -> ServingSnapshot:
         """Those that were used least recently make way. A failure is not kept: it may pass."""
-        before, (_, entry) = old.repository, old.repository.checkpoints.find(name)
+        before = old.repository
+        (_, entry) = old.repository.checkpoints.find(name)
         kept = [*before.named, *before.opened[: old.settings.max_open_checkpoints - 1]]
         models = {each: old.settings.models[each] for each in kept} | {name: entry}
         loaded = {each: before.models.loaded[each] for each in kept if each in before.models.loaded}

@@ -89,15 +89,18 @@ class ModelRepository:
     @staticmethod
     def empty(settings: Settings, copies: Path) -> "ModelRepository":
         """`settings` have no checkpoint added, and `copies` is a private folder."""
-        records, checkpoints = NameRecords(settings.data_dir), Checkpoints.of(settings)
+        records = NameRecords(settings.data_dir)
+        checkpoints = Checkpoints.of(settings)
         default = default_model(settings)
         return ModelRepository(
-            default,
-            tuple(settings.models),
-            LoraLibrary(settings.loras, settings.lora_dir, copies, records),
-            EmbeddingLibrary(settings.embedding_dir, records),
-            checkpoints,
-            "" if settings.models else checkpoints.file_of(checkpoints.find(default)[1]),
+            default_model=default,
+            named=tuple(settings.models),
+            loras=LoraLibrary(settings.loras, settings.lora_dir, copies, records),
+            embeddings=EmbeddingLibrary(settings.embedding_dir, records),
+            checkpoints=checkpoints,
+            default_file=""
+            if settings.models
+            else checkpoints.file_of(checkpoints.find(default)[1]),
         )
 
     @property
@@ -178,7 +181,8 @@ def load_repository(
         add_ons = AddOnLoader(loader, settings.image_encoders)
 
         def model(name: str) -> Model:
-            chosen, vae = settings.of_model(name), None
+            chosen = settings.of_model(name)
+            vae = None
             if chosen.vae in settings.vaes:
                 vae = repository.add_ons[VAE].get(chosen.vae, "vae")
             elif chosen.vae:

@@ -113,9 +113,11 @@ class Rollout:
         names_by_kind = {each.name: list(each.sources(settings)) for each in ADD_ON_KINDS}
         names_by_kind["model"] = list(settings.models)
         for kind, names in names_by_kind.items():
-            before, named = old.repository.by_kind[kind], repository.by_kind[kind]
+            before = old.repository.by_kind[kind]
+            named = repository.by_kind[kind]
             for name in names:
-                was, now = before.loaded.get(name), named.loaded.get(name)
+                was = before.loaded.get(name)
+                now = named.loaded.get(name)
                 if not now:
                     self._keep_old(old, settings, repository, kind, name, named.failures[name])
                 elif not was:
@@ -132,7 +134,8 @@ class Rollout:
                 self._note(Change(kind, name, "removed"))
 
     async def _validate(self, old: ServingSnapshot, new: ServingSnapshot, change: Change) -> bool:
-        kind, name = change.kind, change.name
+        kind = change.kind
+        name = change.name
 
         async def validate() -> None:
             if kind == "model":
@@ -167,7 +170,8 @@ class Rollout:
         self._note(Change(kind, name, "failed", was.hash if was else "", error))
 
     async def _renew_loras(self, old: ServingSnapshot, new: ServingSnapshot) -> None:
-        before, library = old.repository.loras, new.repository.loras
+        before = old.repository.loras
+        library = new.repository.loras
         for key, (digest, models) in before.in_use().items():
             name = await asyncio.to_thread(before.name_of, key)
             if not (lora := await asyncio.to_thread(library.successor_to, key, before)):
@@ -193,7 +197,8 @@ class Rollout:
     async def _validate_lora(self, new: ServingSnapshot, lora: Lora, models: Sequence[str]) -> None:
         """It may have been replaced together with a model, so to fit one of them is enough."""
         await asyncio.to_thread(new.repository.loras.get, lora)
-        served, errors = [each for each in models if each in new.repository.models.loaded], []
+        served = [each for each in models if each in new.repository.models.loaded]
+        errors = []
         for model in served:
             try:
                 await self.validator.validate_lora(new, lora.key, model)

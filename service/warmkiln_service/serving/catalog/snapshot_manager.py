@@ -73,13 +73,15 @@ class SnapshotManager:
 
     async def _let_go(self) -> None:
         """Of all that no snapshot in use has."""
-        live, residency = [self.current, *self._users], self._residency
+        live = [self.current, *self._users]
+        residency = self._residency
 
         def successor(spec: EngineSpec) -> EngineSpec | None:
             return next(filter(None, (each.successor_to(spec) for each in live)), None)
 
         self._engines.manager.hand_over(successor)
-        pairs, leaving = {pair for each in live for pair in each.parts()}, []
+        pairs = {pair for each in live for pair in each.parts()}
+        leaving = []
         for model in list(self._reservations):
             staying = {part for owner, part in pairs if owner is model}
             leaving += model.placed_modules.leave(staying)

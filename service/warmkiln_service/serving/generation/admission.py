@@ -12,9 +12,11 @@ class Admission:
         self, capacity: int, refusal: str, on_empty: Callable[[], None] = lambda: None
     ) -> None:
         """`refusal` has {} for the count."""
-        self.capacity, self.count = capacity, 0
+        self.capacity = capacity
+        self.count = 0
         self.retry_after = 1.0
-        self._refusal, self._on_empty = refusal, on_empty
+        self._refusal = refusal
+        self._on_empty = on_empty
         self._empty = asyncio.Event()
 
     @contextmanager

@@ -48,10 +48,14 @@ class ComponentRunner:
         factors: Allocation[Factors] | None = None,
     ) -> None:
         """For eager PyTorch, `placed` has the request's LoRAs merged, apart from any `factors`."""
-        self.placed, self.working = placed, working
+        self.placed = placed
+        self.working = working
         self.fallback_reason = ""  # why it did not run as it was meant to
-        self._call, self._memory, self._tile = call, memory, tile_for(call)
-        self._engine, self._factors = engine, factors
+        self._call = call
+        self._memory = memory
+        self._tile = tile_for(call)
+        self._engine = engine
+        self._factors = factors
         self._subject = str(call)
         self._how = "layer by layer" + (" and in tiles, which may show seams" if self._tile else "")
 
@@ -72,7 +76,9 @@ class ComponentRunner:
                 return self._run_eager(inputs, low_memory)
 
     def _run_eager(self, inputs: Tensors, low_memory: bool) -> Tensors:
-        call, precision, tile = self._call, self.placed.precision, self._tile if low_memory else 0
+        call = self._call
+        precision = self.placed.precision
+        tile = self._tile if low_memory else 0
         working = working_bytes(call, DTYPES[precision].itemsize, tile) if tile else self.working
         with self._memory.eager(self.placed, working, low_memory) as module, ExitStack() as held:
             if self._factors:
@@ -82,4 +88,5 @@ class ComponentRunner:
             return call.component.run_eager(used, precision, inputs)
 
     def _fall_back(self, reason: str) -> None:
-        self._engine, self.fallback_reason = None, reason
+        self._engine = None
+        self.fallback_reason = reason

@@ -77,10 +77,15 @@ class ImageGenerator:
             decoder.on_idle,
         )
         self.running = 0
-        self._snapshots, self._opener, self._decoder = snapshots, opener, decoder
-        self._engines, self._runners, self._shared = engines, runners, shared
+        self._snapshots = snapshots
+        self._opener = opener
+        self._decoder = decoder
+        self._engines = engines
+        self._runners = runners
+        self._shared = shared
         self._lora_options = LoraOptions(runners.merged)
-        self._batches, self._largest_batch = settings.batching, settings.max_batch_size
+        self._batches = settings.batching
+        self._largest_batch = settings.max_batch_size
         # A pool's own queue would keep a cancelled request's images until its turn came.
         self._slots = asyncio.Semaphore(most)
         self._threads = ThreadPoolExecutor(most, "request")
@@ -125,18 +130,23 @@ class ImageGenerator:
         clock.stop()
         self.admission.retry_after = max(0.1, clock.seconds["denoise"] + clock.seconds["decode"])
         return Result(
-            request.job, images, ran, list(dict.fromkeys(warnings)), clock, run.skipped_steps
+            job=request.job,
+            images=images,
+            uses=ran,
+            warnings=list(dict.fromkeys(warnings)),
+            clock=clock,
+            skipped_steps=run.skipped_steps,
         )
 
     def _new_run(self, job: Job, clock: Clock, warn: Callable[[str], None]) -> Run:
         memory = RequestMemory(self._runners.residency, clock.reassign, warn)
         return Run(
-            job,
-            self._shared,
-            RequestState(clock),
-            memory,
-            warn,
-            StepCache(job.step_cache_threshold),
+            job=job,
+            shared=self._shared,
+            state=RequestState(clock),
+            memory=memory,
+            warn=warn,
+            step_cache=StepCache(job.step_cache_threshold),
         )
 
     async def _get_engines(
@@ -196,7 +206,8 @@ class ImageGenerator:
         on_step: Callable[[Progress], None],
     ) -> tuple[list[EncodedImage], list[EngineUse]]:
         """On the request's own thread."""
-        clock, memory = run.state.clock, run.memory
+        clock = run.state.clock
+        memory = run.memory
         try:
             runners = self._runners.for_run(run, engines)
             named = {call: each.named for call, each in runners.items()}

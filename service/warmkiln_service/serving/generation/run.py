@@ -68,7 +68,8 @@ class Run:
     def pictures(
         self, runners: Mapping[Call, NamedRunner], on_step: Callable[[Progress], None]
     ) -> Sequence[Picture]:
-        job, state = self.job, self.state
+        job = self.job
+        state = self.state
         state.steps_left = job.prior_steps + sum(round(p.steps * p.strength) for p in job.passes)
 
         def count(at: Progress) -> None:
@@ -115,11 +116,14 @@ class Run:
     def previews(self, progress: Progress) -> list[Pixels]:
         if progress.latents is None:
             return []
-        model, previewer = self.job.model, self.shared.previewer
+        model = self.job.model
+        previewer = self.shared.previewer
         vae = self.job.preview_vae or self.job.request_shape.vae
         vae = vae or model.held[model.family.decoder.part]
-        config, placed = model.vae_config(vae), model.placed_module(vae, model.family.decoder)
-        latents, shape = progress.latents, progress.shape
+        config = model.vae_config(vae)
+        placed = model.placed_module(vae, model.family.decoder)
+        latents = progress.latents
+        shape = progress.shape
         if progress.step < progress.total:  # some schedulers keep noisy ones many times too large
             latents = latents / (latents.std() / _WIDEST_LATENTS).clamp(min=1)
         if self.job.preview_vae or decodes_previews(vae, config):
@@ -136,7 +140,8 @@ class Run:
         return self.shared.step_scheduler.call(self.state, stage, work, step)
 
     def _compute(self, call: Call, runner: NamedRunner, inputs: Tensors) -> Tensors:
-        model, component = call.model, call.component
+        model = call.model
+        component = call.component
 
         def launch(inputs: Tensors) -> Tensors:
             uploaded = {

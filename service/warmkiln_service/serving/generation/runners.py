@@ -92,7 +92,8 @@ class Runners:
 
     def _tuned(self, own: PlacedModule, loras: MergedSet, patches: Sequence[Patch]) -> TunedModule:
         """It runs once for a prompt, so factors cost nothing beside a merged copy."""
-        merged, names = loras.rest if loras.factors else loras, tuple(p.name for p in patches)
+        merged = loras.rest if loras.factors else loras
+        names = tuple(p.name for p in patches)
         return TunedModule(self.merged.placed(merged, own, names) if merged else own, loras.factors)
 
     def _runner(
@@ -118,7 +119,14 @@ class Runners:
             if not (allocation := self._engine(engine, placed, bound)):
                 return None
             working = spec.working_bytes * images // spec.call.shape.batch_size
-            return EngineRunner(run.memory, placed, allocation, working, str(spec.call), factors)
+            return EngineRunner(
+                memory=run.memory,
+                placed=placed,
+                engine=allocation,
+                working=working,
+                subject=str(spec.call),
+                factors=factors,
+            )
 
         engine = runner_on(use, spec.call.shape.batch_size)
         is_new = bound and self.merged.is_first_use(bound, use.plan)
@@ -134,7 +142,12 @@ class Runners:
         eager_factors = None if use.plan else factors
         placed = with_loras(bound if eager_factors else merged)
         component = ComponentRunner(
-            spec.call, run.memory, placed, engine, spec.working_bytes, eager_factors
+            call=spec.call,
+            memory=run.memory,
+            placed=placed,
+            engine=engine,
+            working=spec.working_bytes,
+            factors=eager_factors,
         )
         named = NamedRunner(
             name=(use.spec.digest if use.plan else f"eager {spec.digest}") + name_of(patches),

@@ -51,7 +51,8 @@ class MergedSets:
     def __init__(self, residency: Residency, max_bytes: int | None) -> None:
         """With no `max_bytes`, they get half of what all else leaves of the budget."""
         self.lock = threading.Lock()  # also for what a set holds
-        self._residency, self._max_bytes = residency, max_bytes
+        self._residency = residency
+        self._max_bytes = max_bytes
         self._kept: OrderedDict[Hashable, MergedSet] = (
             OrderedDict()
         )  # the least recently used first
@@ -98,7 +99,8 @@ class MergedSets:
 
     def _get(self, placed: PlacedModule, patches: Sequence[Patch], for_factors: bool) -> MergedSet:
         if not placed.weights:
-            part, model = placed.label.part, placed.label.model
+            part = placed.label.part
+            model = placed.label.model
             fix = ", so set text_encoder_scale to 0" if part.startswith("text_encoder") else ""
             raise FailedPreconditionError(
                 f"the {part} of {model} is quantised: it takes no LoRA{fix}"
@@ -109,7 +111,8 @@ class MergedSets:
         return self._kept[key]
 
     def _excess(self) -> int:
-        room, sets = self._max_bytes, self._kept.values()
+        room = self._max_bytes
+        sets = self._kept.values()
         if room is None:
             room = (self._residency.free_bytes() + sum(s.size for s in sets if s.is_loaded)) // 2
         return sum(each.size for each in sets) - room
@@ -139,7 +142,8 @@ def _merged(placed: PlacedModule, patches: Sequence[Patch]) -> MergedSet:
 
 def _factored(placed: PlacedModule, patches: Sequence[Patch]) -> MergedSet:
     assert placed.weights
-    parts, device = split(patches, placed.part.value), placed.weights.device
+    parts = split(patches, placed.part.value)
+    device = placed.weights.device
     label = replace(placed.label, kind="factors", loras=tuple(each.name for each in patches))
     items = frozenset([Item(object(), str(device), parts.size)])
     factors = Allocation(label, items, partial(parts.factors, DTYPES[placed.precision], device))

@@ -18,7 +18,8 @@ def write_png(pixels: Pixels, text: PngImagePlugin.PngInfo | None = None) -> byt
     height, width, channels = pixels.shape
     rows = pixels.reshape(height, -1)
     filtered = np.empty((height, 1 + rows.shape[1]), np.uint8)
-    filtered[:, 0], filtered[0, 1:] = _UP, rows[0]
+    filtered[:, 0] = _UP
+    filtered[0, 1:] = rows[0]
     np.subtract(rows[1:], rows[:-1], out=filtered[1:, 1:])
     chunks = [
         (b"IHDR", struct.pack(">IIBB3x", width, height, _BITS, _RGB if channels == 3 else _RGBA)),

@@ -33,7 +33,8 @@ def inside(path: str, names: Sequence[str]) -> tuple[str, ...]:
 
 
 def aliased_layers(module: nn.Module, aliases: Aliases) -> dict[str, tuple[Target, ...]]:
-    present, named = dict(module.named_modules()), dict[str, tuple[Target, ...]]()
+    present = dict(module.named_modules())
+    named = dict[str, tuple[Target, ...]]()
     for group in aliases:
         pattern = re.escape(group.ours).replace(r"\*", r"(\d+)")
         for place in filter(None, (re.fullmatch(pattern, path) for path in present)):

@@ -20,7 +20,8 @@ Bundles = Mapping[str, Mapping[str, Tensor]]  # the tensors of each, by its name
 
 def taken_from(label: str, tensors: Mapping[str, Tensor]) -> tuple[Bundles, dict[str, Tensor]]:
     """Its embeddings, and its other tensors. One is checked only when a prompt names it."""
-    bundled, rest = defaultdict[str, dict[str, Tensor]](dict), {}
+    bundled = defaultdict[str, dict[str, Tensor]](dict)
+    rest = {}
     for key, tensor in tensors.items():
         if found := _KEY.fullmatch(key):
             bundled[found["name"] or UNNAMED][found["piece"] or found["bare"]] = tensor

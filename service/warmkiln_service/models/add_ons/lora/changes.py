@@ -28,7 +28,9 @@ class LowRank:
             self.lengths is not None and len(self.lengths) != size[self.lengths_axis]
         ):
             return False
-        rank, kernel, mid = len(self.down), math.prod(size[2:]), self.mid
+        rank = len(self.down)
+        kernel = math.prod(size[2:])
+        mid = self.mid
         wanted = [
             (self.up, size[0], rank, 1),
             (self.down, rank, size[1], kernel if mid is None else 1),
@@ -40,7 +42,8 @@ class LowRank:
         )
 
     def add_to(self, result: Tensor, base: Tensor, scale: float) -> None:
-        up, down = self.up.to(result).flatten(1), self.down.to(result).flatten(1)
+        up = self.up.to(result).flatten(1)
+        down = self.down.to(result).flatten(1)
         if self.mid is not None:
             down = torch.einsum("abk,bi->aik", self.mid.to(result).flatten(2), down).flatten(1)
         if self.lengths is None:

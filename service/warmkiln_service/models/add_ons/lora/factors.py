@@ -42,7 +42,8 @@ class Term(NamedTuple):
 
     @property
     def size(self) -> int:
-        down, up = self.change.down, self.change.up
+        down = self.change.down
+        up = self.change.up
         return down.nbytes + up.nbytes + sum(self.margins) * len(down) * up.itemsize
 
 
@@ -73,7 +74,9 @@ def linear_layers(module: nn.Module) -> dict[str, nn.Linear]:
 
 
 def split(patches: Sequence[Patch], module: nn.Module) -> Split:
-    layers, low_rank, rest = linear_layers(module), defaultdict[str, list[Term]](list), []
+    layers = linear_layers(module)
+    low_rank = defaultdict[str, list[Term]](list)
+    rest = []
     ranks = defaultdict[str, int](int)
     for patch in patches:
         left = dict(patch.changes)
@@ -125,7 +128,8 @@ def _joined(terms: Sequence[Term], dtype: torch.dtype, device: torch.device) -> 
         return F.pad(up, (0, 0, *term.margins)) if any(term.margins) else up
 
     gains = [scale * each.factor for scale, each, _ in terms for _ in range(len(each.down))]
-    downs, ups = [placed(each.change.down) for each in terms], list(map(for_every_row, terms))
+    downs = [placed(each.change.down) for each in terms]
+    ups = list(map(for_every_row, terms))
     if padding := -len(gains) % RANK_MULTIPLE:
         downs.append(downs[0].new_zeros(padding, downs[0].shape[1]))
         ups.append(ups[0].new_zeros(len(ups[0]), padding))

@@ -80,7 +80,8 @@ class Layers:
         grouped, unknown = by_layer(label, tensors)
         layers = [self._located(key, pieces) for key, pieces in grouped.items()]
         split = {target.path for each in layers for target in each.targets if target.into}
-        match, claims = Match(embeddings=embeddings), defaultdict[str, list[Claim]](list)
+        match = Match(embeddings=embeddings)
+        claims = defaultdict[str, list[Claim]](list)
         for layer in layers:
             if self._is_absent(layer):
                 match.for_absent_parts.append(layer.key)
@@ -118,7 +119,9 @@ class Layers:
 
         `split` has our fused layers that the file changes in sections.
         """
-        key, pieces, targets = layer.key, layer.pieces, layer.targets
+        key = layer.key
+        pieces = layer.pieces
+        targets = layer.targets
         if len(targets) == 1 and targets[0].path in split and not targets[0].into:
             targets = self._sections[targets[0].path]
         is_joint = len(targets) > 1 and has_column_lengths(pieces)

@@ -59,10 +59,12 @@ def flat(name: str) -> str:
 
 
 def role_and_layer(key: str) -> tuple[str, str]:
-    name, role = flat(key).replace("_processor_", "_").removeprefix(_PEFT), "denoiser"
+    name = flat(key).replace("_processor_", "_").removeprefix(_PEFT)
+    role = "denoiser"
     for prefix, meant in _PREFIXES.items():
         if found := re.match(prefix, name):
-            name, role = name[found.end() :], meant
+            name = name[found.end() :]
+            role = meant
             break
     return role, (_AROUND_A_DENOISER if role == "denoiser" else _AROUND_AN_ENCODER).sub("", name)
 

@@ -49,11 +49,13 @@ def _is_copy(one: Whole, other: Whole) -> bool:
         return False
     if not (one.is_plain and other.is_plain):
         return False
-    first, second = _response(one), _response(other)
+    first = _response(one)
+    second = _response(other)
     return bool((first - second).norm() <= _ROUNDING * second.norm())
 
 
 def _response(change: LowRank) -> Tensor:
     """To one arbitrary input. The two ranks may differ, and a whole product would be slow."""
-    down, up = change.down.float().flatten(1), change.up.float().flatten(1)
+    down = change.down.float().flatten(1)
+    up = change.up.float().flatten(1)
     return change.factor * up @ (down @ torch.arange(1.0, down.shape[1] + 1).sin())

@@ -66,9 +66,11 @@ def changes_of(
     settings: Mapping[str, Any], key: str, pieces: Pieces, target: Target
 ) -> Iterator[tuple[str, Whole]]:
     """With the name of the tensor that each changes."""
-    weight, bias = f"{target.path}.weight", f"{target.path}.bias"
+    weight = f"{target.path}.weight"
+    bias = f"{target.path}.bias"
     if "down" in pieces:
-        down, up = pieces["down"], target.share_of(pieces["up"])
+        down = pieces["down"]
+        up = target.share_of(pieces["up"])
         factor = peft_settings.factor(settings, key, target.path, len(down), pieces.get("alpha"))
         factor = _checked(factor * float(pieces.get("scalar", 1)))  # ai-toolkit's LoCon trains one
         yield weight, LowRank(down, up, factor, pieces.get("mid"), *_lengths(pieces, target))

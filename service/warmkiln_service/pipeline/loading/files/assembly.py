@@ -80,7 +80,8 @@ class _Assembly:
     _accounted_for: set[str] = field(default_factory=set)  # of the model's own file
 
     def add_denoiser(self) -> None:
-        family, scheduler = self.flavor.family, self.flavor.scheduler
+        family = self.flavor.family
+        scheduler = self.flavor.scheduler
         conversion = self.denoiser.conversion({**self.denoiser.config, **self.flavor.denoiser})
         self.parts[family.denoiser.part] = conversion.kind, conversion
         self._accounted_for |= conversion.accounted_for
@@ -111,7 +112,8 @@ class _Assembly:
             raise FailedPreconditionError(". And ".join(missing))
 
     def _add_vae(self) -> None:
-        space, own = self.model.latents, self.file.sections(single_file.VAE)
+        space = self.model.latents
+        own = self.file.sections(single_file.VAE)
         if self.settings.vae:
             self._accounted_for |= origins(own)
             return
@@ -123,7 +125,8 @@ class _Assembly:
         self._add("vae", vae, {**vae.recognised.config, **space.scaling, **self.flavor.vae})
 
     def _add_encoder(self, part: str, needed: NeededEncoder, given: Path | None) -> None:
-        family, config = self.flavor.family, self.denoiser.config
+        family = self.flavor.family
+        config = self.denoiser.config
         taken = inspect.signature(family.pipeline).parameters
         if "processor" in taken:  # it looks at the pictures that it edits
             needed = replace(needed, architectures=needed.architectures[:1])
@@ -145,7 +148,8 @@ class _Assembly:
                 f"{encoder.path} {misfit}: use {needed.usual_file}"
             )
         self._add(part, encoder, encoder.recognised.config)
-        name, published = part.replace("text_encoder", "tokenizer"), needed.tokenizer
+        name = part.replace("text_encoder", "tokenizer")
+        published = needed.tokenizer
         setting = getattr(self.settings, name)
         find = partial(self.tokenizers.find, published, name, setting, encoder.file)
         if name in taken:

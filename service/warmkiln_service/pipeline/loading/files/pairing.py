@@ -109,7 +109,8 @@ class Pairing:
         return self._candidates(model_tree.VAES, vae_in)
 
     def text_encoder(self, part: str, needed: NeededEncoder, denoiser: Config) -> PartFile:
-        misfit, found = partial(encoder_misfit, needed, denoiser), self.text_encoders
+        misfit = partial(encoder_misfit, needed, denoiser)
+        found = self.text_encoders
         if fitting := [each for each in found.usable if not misfit(each.recognised)]:
             return self._only(fitting, part)
         wanted = f"{describe(needed, denoiser)}, such as {needed.usual_file}"
@@ -164,7 +165,8 @@ class Pairing:
             raise FailedPreconditionError(
                 f"{folders[0]}/ has over {MAX_CANDIDATES} files: remove some of them"
             )
-        usable, unusable = list[PartFile](), list[tuple[Path, str]]()
+        usable = list[PartFile]()
+        unusable = list[tuple[Path, str]]()
         for path in paths:
             try:
                 candidate = read(path)

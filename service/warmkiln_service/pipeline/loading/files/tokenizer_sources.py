@@ -80,7 +80,8 @@ def with_pictures(tokenizer: Source, published: PublishedTokenizer) -> Source:
 
 def _options_for(place: Path, published: PublishedTokenizer, part: str) -> Mapping[str, object]:
     """A vocabulary that is not a published one keeps its own template."""
-    file, fix = place / _CONFIG_FILE, f"use that of {published.repository}"
+    file = place / _CONFIG_FILE
+    fix = f"use that of {published.repository}"
     config = folder.read_json(file) if file.exists() else {}
     stated = config.get("tokenizer_class")
     if stated and not re.match(published.classes, str(stated)):
@@ -130,7 +131,8 @@ def _from_gguf(file: GgufFile) -> dict[str, str]:
     tokens, kinds, merges = (
         file.read_list(f"tokenizer.ggml.{name}") for name in ("tokens", "token_type", "merges")
     )
-    vocabulary, added = {}, {}
+    vocabulary = {}
+    added = {}
     for number, (token, kind) in enumerate(zip(tokens, kinds, strict=True)):
         if kind in (TokenType.CONTROL, TokenType.USER_DEFINED):
             added[number] = {"content": token, "special": True, "normalized": False}

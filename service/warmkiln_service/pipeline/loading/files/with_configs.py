@@ -53,7 +53,8 @@ def own_modules(
         sections["vae"] = file.section(single_file.VAE)
     unwanted = [each for part, each in sections.items() if part in replaced]
     accounted_for = origins([*unwanted, *file.sections(single_file.CONTROLNET)])
-    conversions, read = {}, set(markers)
+    conversions = {}
+    read = set(markers)
     for part, section in sections.items():
         if part in replaced:
             continue
@@ -126,7 +127,8 @@ def _are_related(one: Any, other: Any) -> bool:
 
 def _encoder_sections(file: SingleFile, kinds: Mapping[str, Any]) -> dict[str, Section]:
     """Each part takes the first that is left of its kind: a file has CLIP-L before CLIP-G."""
-    left, sections = file.sections(single_file.TEXT_ENCODER), {}
+    left = file.sections(single_file.TEXT_ENCODER)
+    sections = {}
     for part in sorted(name for name in kinds if name.startswith("text_encoder")):
         lineage = _lineage(kinds[part])
         for section in left:
