@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from contextlib import closing, contextmanager
@@ -20,6 +21,24 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """As `warmkiln serve` does. Each full collection would walk all that has been imported."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="module")
+def forked_builds(tmp_path_factory):
+    from tests.support import forked_builds
+
+    home = tmp_path_factory.getbasetemp() / "builds"
+    home.mkdir(exist_ok=True)
+    with pytest.MonkeyPatch.context() as patch:
+        forked_builds.install(patch, home)
+        yield
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from tests.support.servers import inference_server
 from tests.support.transformer_zoo import CASES, LONG_PROMPT, MODELS, request_for
 from warmkiln import Client
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800), pytest.mark.usefixtures("forked_builds")]
 GENERIC = "chroma", "ernie"
 
 

@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(7200)]
 
 
 @pytest.fixture(scope="module")
-def kiln(zoo, tmp_path_factory):
+def kiln(forked_builds, zoo, tmp_path_factory):
     limits = {"max_builds": 2, "max_compile_shapes": len(CASES), "max_pending_builds": 256}
     settings = {"backend": "inductor", "components": COMPONENT_NAMES, **limits, **zoo.settings()}
     server = inference_server(tmp_path_factory.mktemp("engines"), **settings)

@@ -9,19 +9,27 @@ from tests.support.cases import lora
 from tests.support.cases import request_for as sdxl_request
 from tests.support.pictures import EQUAL_DB, psnr
 from tests.support.quantised_files import ALL_FORMATS, write_denoiser
-from tests.support.servers import inference_server
+from tests.support.servers import cache_server, inference_server
 from tests.support.transformer_zoo import LONG_PROMPT, request_for
 from warmkiln import Client
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800), pytest.mark.usefixtures("forked_builds")]
 MODEL = "klein-wide"
 ON_PLANS = {"backend": "inductor", "components": ["denoiser"]}
 
 
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    """Formats that are held in the same way share their plans, as they would in a fleet."""
+    with cache_server(tmp_path_factory.mktemp("cache")) as address:
+        yield address
+
+
 @pytest.mark.parametrize("form", ALL_FORMATS)
-def test_a_file_equals_its_dequantised_weights(transformer_zoo, tmp_path, form):
+def test_a_file_equals_its_dequantised_weights(transformer_zoo, cache, tmp_path, form):
     chosen, meant = write_denoiser(transformer_zoo, MODEL, form, tmp_path / "model.bin")
     settings = transformer_zoo.settings() | chosen | ON_PLANS | {"disable_rewrites": ["int8"]}
+    settings |= {"cache": cache}
     with inference_server(tmp_path, **settings) as address, Client(address) as kiln:
         kiln.compile([(128, 128)])
         for request in (request_for(MODEL), request_for(MODEL, **lora(MODEL, 0.5))):

@@ -26,13 +26,18 @@ from warmkiln_hosting import disk_table, files
 EXACT = "--device=cpu", "--precision=fp32", "--threads=1"
 
 
+def fork_context():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.support.preloaded"])
+    return context
+
+
 class Fleet:
     """Its replicas have a fake compiler, which logs each build and waits while it is held."""
 
     def __init__(self, site):
         self.site = site
-        self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload([__name__, "warmkiln_service.rpc.servicer"])
+        self._context = fork_context()
         self._started = []
         self._numbers = itertools.count()
 

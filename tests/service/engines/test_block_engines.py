@@ -52,6 +52,7 @@ def test_a_new_size_batch_or_prompt_length_needs_no_build(
             (again,) = kiln.generate(**request | change).engines
             assert (outcomes([again]), again.key) == (["LOADED"], result.engines[0].key)
         drawn_right(kiln, transformer_zoo, request | {"prompt": LONG_PROMPT, "height": 128})
+        assert [(each.key, each.any_size) for each in kiln.list_engines()] == [(first.key, True)]
     assert graph_compiler.builds == ["denoiser"]
 
 
@@ -70,6 +71,7 @@ def test_a_plan_is_checked_once_for_each_model_in_a_fleet(block_replica, graph_c
             assert calls_to_compile(kiln, 96, "krea2") == ("REBOUND", 0)
             assert calls_to_compile(kiln, 96, "krea2-turbo") == ("REBOUND", check)
         keys = [dict(each.manifest.key.fields) for each in cache.entries()]
+    assert len(keys) == 3  # the plan, and one engine for each model
     (plan,) = (each for each in keys if "model_hash" not in each)
     assert (plan["width"], plan["batch"]) == ("any", "any")
     assert "Krea2TransformerBlock" in plan["blocks"]

@@ -3,6 +3,7 @@
 It gets a config and shapes, and weights only to bake in, so most builds cost no copy of the model.
 """
 
+import gc
 import json
 import os
 import signal
@@ -17,6 +18,7 @@ from warmkiln_service.system.quiet import quiet_libraries
 SPEC_FILE = "build.json"
 PLAN_FOLDER = "plan"
 WEIGHTS_FILE = "weights.safetensors"
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # imports and tracing make millions, and keep most
 
 
 def _end_with_the_server() -> None:
@@ -26,7 +28,10 @@ def _end_with_the_server() -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _build(folder: Path) -> None:
+def build(folder: Path) -> None:
+    """It changes settings of its process, so that must be its own."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+
     import torch
 
     from warmkiln_service.backends import open_backends
@@ -72,4 +77,4 @@ if __name__ == "__main__":
     os.nice(int(sys.argv[2]))
     threading.Thread(target=_end_with_the_server, daemon=True).start()
     sys.path[:] = map(plain_name, sys.path)
-    _build(Path(plain_name(sys.argv[1])))
+    build(Path(plain_name(sys.argv[1])))

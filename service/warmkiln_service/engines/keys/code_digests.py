@@ -161,6 +161,7 @@ def _is_docstring(node: object) -> bool:
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
 
 
+@cache
 def _cpp(text: str) -> _ParsedFile:
     lines = _LITERAL_OR_COMMENT.sub(lambda found: found[1] or " ", text).splitlines()
     return _ParsedFile(

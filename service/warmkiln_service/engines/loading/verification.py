@@ -28,7 +28,7 @@ EagerModule = Callable[[Precision], AbstractContextManager[nn.Module]]
 
 
 @dataclass(frozen=True)
-class _Comparison:
+class _Check:
     engine: Callable[[], Tensors]
     eager: Callable[[Precision, Rounding], Tensors]
 
@@ -38,14 +38,14 @@ def verify(spec: EngineSpec, eager: EagerModule, engine: Runner) -> float:
     return max(_verify(spec, each) for each in _trials(spec, eager, engine))
 
 
-def _trials(spec: EngineSpec, eager: EagerModule, engine: Runner) -> Iterator[_Comparison]:
+def _trials(spec: EngineSpec, eager: EagerModule, engine: Runner) -> Iterator[_Check]:
     def in_eager(inputs: Tensors, precision: Precision, rounding: Rounding) -> Tensors:
         with eager(precision) as module, rounding(module):
             return spec.call.component.run_eager(module, precision, inputs)
 
     if isinstance(engine, BlockEngine):
         return _block_trials(spec, engine)
-    return (_Comparison(partial(engine, each), partial(in_eager, each)) for each in _examples(spec))
+    return (_Check(partial(engine, each), partial(in_eager, each)) for each in _examples(spec))
 
 
 def _examples(spec: EngineSpec) -> Iterator[Tensors]:
@@ -54,7 +54,7 @@ def _examples(spec: EngineSpec) -> Iterator[Tensors]:
     return (example_inputs(spec, each) for each in signatures)
 
 
-def _block_trials(spec: EngineSpec, engine: BlockEngine) -> Iterator[_Comparison]:
+def _block_trials(spec: EngineSpec, engine: BlockEngine) -> Iterator[_Check]:
     """Each plan runs at two sizes, with the weights of the first block that it serves."""
     generator = torch.Generator().manual_seed(0)
     device = spec.model.device
@@ -85,14 +85,14 @@ def _block_trials(spec: EngineSpec, engine: BlockEngine) -> Iterator[_Comparison
     for block in spec.blocks.planned:
         for example in block.examples:
             inputs = {name: like(each) for name, each in example.items()}
-            yield _Comparison(partial(on_engine, block, inputs), partial(in_eager, block, inputs))
+            yield _Check(partial(on_engine, block, inputs), partial(in_eager, block, inputs))
 
 
 def _in_fp32(tensors: Tensors) -> Tensors:
     return {n: each.float() if each.is_floating_point() else each for n, each in tensors.items()}
 
 
-def _verify(spec: EngineSpec, trial: _Comparison) -> float:
+def _verify(spec: EngineSpec, trial: _Check) -> float:
     expected = trial.eager("fp32", lambda module: true_fp32(spec.model.device))
     if not all(each.isfinite().all() for each in expected.values()):
         raise BuildFailedError(f"{spec} gives NaN or infinity in eager: check the model's weights")

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,7 +11,7 @@ from warmkiln.cache_client import Hit, Miss
 from warmkiln.manifests import check_key, nearest_mismatch
 from warmkiln_service.config.recipe import Recipe
 from warmkiln_service.engines.keys.code_digests import PlanCode
-from warmkiln_service.engines.keys.spec import environment_fields, spec_for
+from warmkiln_service.engines.keys.spec import at_any_size, environment_fields, spec_for
 from warmkiln_service.pipeline.job import RequestShape
 from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.pipeline.tracing.shape_trace import trace_shapes
@@ -108,6 +110,16 @@ def test_deep_cache_adds_one_engine_and_every_shape_shares_the_text_encoders(dem
         trace_shapes(RequestShape(demo, others[0]))[0]
         == trace_shapes(RequestShape(demo, others[1]))[0]
     )
+
+
+def test_frames_are_in_a_videos_key_and_not_in_a_plan_for_any_size(demo):
+    picture = specs(demo)[0]
+    call = replace(picture.call, shape=replace(picture.call.shape, frames=17))
+    video = spec_for(call, Recipe(), ENVIRONMENT, CODE)
+    assert nearest_mismatch(video.key, [picture.key]) == ["frames"]
+    free = [at_any_size(each, "rows,tokens", {}) for each in (picture, video)]
+    assert free[0].digest == free[1].digest
+    assert nearest_mismatch(free[1].sized_key, [free[0].sized_key]) == ["frames"]
 
 
 def test_a_shape_trace_finds_the_real_tensor_shapes(demo):
