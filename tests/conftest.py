@@ -10,6 +10,7 @@ from warmkiln import Client
 from warmkiln_service.system.quiet import quiet_libraries
 
 quiet_libraries()
+gc.set_threshold(20_000)  # models are made of many objects, and few are garbage
 pytest.register_assert_rewrite("tests.support.cases")
 for variable in [name for name in os.environ if name.startswith(("WARMKILN_", "AWS_"))]:
     del os.environ[variable]

@@ -1,6 +1,7 @@
 """The manual's links lead somewhere, and the code that it names is there."""
 
 import re
+import tomllib
 
 import pytest
 
@@ -30,3 +31,16 @@ def test_the_architecture_page_has_each_class_in_its_file():
     for name, path in named:
         assert f"class {name}" in (SERVICE / path).read_text(), name
     assert [p for p in re.findall(r"`(\w+/[\w/]+\.py)`", text) if not (SERVICE / p).exists()] == []
+
+
+def test_the_architecture_page_has_the_layers_that_are_enforced():
+    text = (ROOT / "docs/architecture.md").read_text()
+    contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
+    layered = [each for each in contracts["contracts"] if "containers" in each]
+    assert len(layered) == 5
+    for contract in layered:
+        package = contract["containers"][0].partition(".")[2]
+        heading = f"### The layers of `{package}/`" if package else "### The layers of the service"
+        section = text.partition(heading)[2].partition("\n#")[0]
+        rows = re.findall(r"^\| (`.*?) \|", section, re.MULTILINE)
+        assert [" | ".join(re.findall(r"`(\w+)", row)) for row in rows] == contract["layers"]

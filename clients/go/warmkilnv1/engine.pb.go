@@ -31,7 +31,7 @@ const (
 	// The cache had the engine, already checked with this model's weights.
 	EngineOutcome_ENGINE_OUTCOME_FETCHED EngineOutcome = 2
 	// The plan existed, and new weights were bound to it: this model's, or a new merge of LoRAs. No
-	// compiler ran.
+	// compiler ran. An engine that serves any size also says this the first time that it meets each.
 	EngineOutcome_ENGINE_OUTCOME_REBOUND EngineOutcome = 3
 	// The plan was compiled while the call waited.
 	EngineOutcome_ENGINE_OUTCOME_BUILT EngineOutcome = 4

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Iterable, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, closing
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,6 +53,12 @@ class Machine:
     device_thread: DeviceThread
     residency: Residency
     scratch: Scratch
+    in_use: Mapping[str, Backend[Any]]  # those of the models that it starts with
+
+    def precision_rules(self, settings: Settings) -> dict[str, PrecisionRule]:
+        """By model, for loading it. It blocks."""
+        own = engine_settings_for(settings, self.device, self.fast_precisions)
+        return precision_rules(own, self.backends)
 
 
 @dataclass(frozen=True)
@@ -61,12 +67,6 @@ class Engines:
     manager: EngineManager
     _in_use: dict[str, Backend[Any]]  # the manager and the loader have the same table
     traces: ShapeTraces = field(default_factory=ShapeTraces)  # which all planners share
-
-    def precision_rules(self, settings: Settings) -> dict[str, PrecisionRule]:
-        """By model, for loading it. It blocks."""
-        machine = self.machine
-        own = engine_settings_for(settings, machine.device, machine.fast_precisions)
-        return precision_rules(own, machine.backends)
 
     def planner(self, settings: Settings, models: Iterable[Model]) -> EnginePlanner:
         """For the models of a start or a reload. It blocks."""
@@ -83,11 +83,8 @@ class Engines:
 
 
 @asynccontextmanager
-async def open_engines(
-    settings: Settings,
-    telemetry: Telemetry | None = None,
-    on_build: OnBuild = lambda spec, result, seconds: None,
-) -> AsyncIterator[Engines]:
+async def open_machine(settings: Settings) -> AsyncIterator[Machine]:
+    """It opens no cache, so a model that does not load can fail before that."""
     device = choose_device(settings.device)
     fast = fast_precisions(device)
     offered = open_backends(device, settings.backend_options)
@@ -98,11 +95,10 @@ async def open_engines(
     by_model, reasons = await asyncio.to_thread(assign, own, offered)
     if len(reasons) == len(own.models):
         log.warning("serving in eager PyTorch: %s", next(iter(reasons.values())))
-    in_use = backends_in_use(by_model)
     limits = limits_for(settings, str(device), free_memory(device))
     threads = settings.threads or default_threads()
-    async with AsyncExitStack() as stack:
-        machine = Machine(
+    with ExitStack() as stack:
+        yield Machine(
             device=device,
             threads=threads,
             fast_precisions=fast,
@@ -110,9 +106,21 @@ async def open_engines(
             device_thread=stack.enter_context(closing(DeviceThread(threads, device))),
             residency=Residency(limits, lambda: Marker(device).wait()),
             scratch=stack.enter_context(closing(Scratch(settings.data_dir))),
+            in_use=backends_in_use(by_model),
         )
-        registry = EngineRegistry(settings)
-        link = None
+
+
+@asynccontextmanager
+async def open_engines(
+    settings: Settings,
+    machine: Machine,
+    telemetry: Telemetry | None = None,
+    on_build: OnBuild = lambda spec, result, seconds: None,
+) -> AsyncIterator[Engines]:
+    in_use = dict(machine.in_use)
+    registry = EngineRegistry(settings)
+    link = None
+    async with AsyncExitStack() as stack:
         if in_use:
             opening = _open_link(settings, machine, in_use, registry, telemetry, on_build)
             link = await stack.enter_async_context(opening)

@@ -14,7 +14,7 @@ from warmkiln_hosting.telemetry import Telemetry
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.manager import EngineManager
 from warmkiln_service.engines.planning.assignment import usual_backend
-from warmkiln_service.engines.setup import Engines, Machine, open_engines
+from warmkiln_service.engines.setup import Engines, Machine, open_engines, open_machine
 from warmkiln_service.models.shared_weights import SharedWeights
 from warmkiln_service.models.sources.weight_store import WEIGHTS_FOLDER
 from warmkiln_service.pipeline.images.previews import Previewer
@@ -52,15 +52,24 @@ class Replica:
 async def open_replica(settings: Settings, telemetry: Telemetry) -> AsyncIterator[Replica]:
     metrics = Metrics(telemetry.registry)
     async with AsyncExitStack() as stack:
-        engines = await stack.enter_async_context(open_engines(settings, telemetry, metrics.built))
-        machine = engines.machine
+        machine = await stack.enter_async_context(open_machine(settings))
+        begin = partial(ModelRepository.empty, copies=machine.scratch.folder)
+        load = partial(_load, machine, SharedWeights())
+        repository = await asyncio.to_thread(begin, settings)
+        settings = await asyncio.to_thread(with_checkpoints, settings)
+        await asyncio.to_thread(load, settings, repository)
+        if not (repository.models.loaded or settings.model_dir):
+            raise FailedPreconditionError("; ".join(repository.models.problems))
+        announce(*repository.models.loaded.values())
+
+        opening = open_engines(settings, machine, telemetry, metrics.built)
+        engines = await stack.enter_async_context(opening)
         manager = engines.manager
-        factory = _snapshot_factory(engines)
+        factory = SnapshotFactory(begin, load, partial(_snapshot, engines))
+        first = await asyncio.to_thread(factory.bind, settings, repository)
         runners = Runners(machine.residency, manager, settings.lora_cache_size)
-        # No name here keeps the first snapshot, or else no reload could free it.
-        snapshots = SnapshotManager(
-            await asyncio.to_thread(_first_snapshot, settings, factory), engines, runners.merged
-        )
+        snapshots = SnapshotManager(first, engines, runners.merged)
+        del repository, first  # or else no reload could free them
         stack.push_async_callback(snapshots.close)
         shared = SharedResources(
             StepScheduler(machine.device_thread, metrics.sharers.observe),
@@ -98,28 +107,13 @@ async def open_replica(settings: Settings, telemetry: Telemetry) -> AsyncIterato
         )
 
 
-def _snapshot_factory(engines: Engines) -> SnapshotFactory:
-    machine = engines.machine
-    shared_weights = SharedWeights()
-
-    def load(settings: Settings, begun: ModelRepository) -> ModelRepository:
-        rules = engines.precision_rules(settings)
-        limits = machine.residency.limits
-        return load_repository(settings, rules, machine.device, limits, begun, shared_weights)
-
-    def bind(settings: Settings, loaded: ModelRepository) -> ServingSnapshot:
-        planner = engines.planner(settings, loaded.models.loaded.values())
-        return ServingSnapshot(settings, loaded, planner)
-
-    begin = partial(ModelRepository.empty, copies=machine.scratch.folder)
-    return SnapshotFactory(begin, load, bind)
+def _load(
+    machine: Machine, shared: SharedWeights, settings: Settings, begun: ModelRepository
+) -> ModelRepository:
+    rules = machine.precision_rules(settings)
+    return load_repository(settings, rules, machine.device, machine.residency.limits, begun, shared)
 
 
-def _first_snapshot(settings: Settings, factory: SnapshotFactory) -> ServingSnapshot:
-    repository = factory.begin(settings)
-    settings = with_checkpoints(settings)
-    factory.load(settings, repository)
-    if not (repository.models.loaded or settings.model_dir):
-        raise FailedPreconditionError("; ".join(repository.models.problems))
-    announce(*repository.models.loaded.values())
-    return factory.bind(settings, repository)
+def _snapshot(engines: Engines, settings: Settings, loaded: ModelRepository) -> ServingSnapshot:
+    planner = engines.planner(settings, loaded.models.loaded.values())
+    return ServingSnapshot(settings, loaded, planner)

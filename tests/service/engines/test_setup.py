@@ -18,16 +18,16 @@ from tests.support.fakes import FakeCompiler
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.entries import EngineUse
 from warmkiln_service.engines.loading.verification import example_inputs
-from warmkiln_service.engines.setup import open_engines
+from warmkiln_service.engines.setup import open_engines, open_machine
 from warmkiln_service.models.sources.weight_store import open_weight_store
 from warmkiln_service.pipeline.job import RequestShape
 from warmkiln_service.pipeline.loading.loader import Loader
 from warmkiln_service.pipeline.shape import Shape
 
 async def main(settings):
-    async with open_engines(settings) as engines:
+    async with open_machine(settings) as machine, open_engines(settings, machine) as engines:
         with open_weight_store(settings.data_dir) as store:
-            loader = Loader.of(settings, store, engines.machine.device)
+            loader = Loader.of(settings, store, machine.device)
             model = loader.model("demo", settings.of_model("demo"))
         wanted = RequestShape(model, Shape(32, 32, 1, True, 77))
         events = []

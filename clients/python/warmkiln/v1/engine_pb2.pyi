@@ -33,7 +33,7 @@ class _EngineOutcomeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_EngineO
     """The cache had the engine, already checked with this model's weights."""
     ENGINE_OUTCOME_REBOUND: _EngineOutcome.ValueType  # 3
     """The plan existed, and new weights were bound to it: this model's, or a new merge of LoRAs. No
-    compiler ran.
+    compiler ran. An engine that serves any size also says this the first time that it meets each.
     """
     ENGINE_OUTCOME_BUILT: _EngineOutcome.ValueType  # 4
     """The plan was compiled while the call waited."""
@@ -51,7 +51,7 @@ ENGINE_OUTCOME_FETCHED: EngineOutcome.ValueType  # 2
 """The cache had the engine, already checked with this model's weights."""
 ENGINE_OUTCOME_REBOUND: EngineOutcome.ValueType  # 3
 """The plan existed, and new weights were bound to it: this model's, or a new merge of LoRAs. No
-compiler ran.
+compiler ran. An engine that serves any size also says this the first time that it meets each.
 """
 ENGINE_OUTCOME_BUILT: EngineOutcome.ValueType  # 4
 """The plan was compiled while the call waited."""

@@ -203,6 +203,15 @@ def test_a_setting_that_is_not_followed_is_named(keeper, zoo, offer, config):
         keeper.generate(**request_for("sd", loras=[name]))
 
 
+@pytest.mark.parametrize("layers", [["in"], ["in", "out"]], ids=["alone", "beside a whole one"])
+def test_a_layer_that_mixes_two_kinds_is_refused_by_its_keys(keeper, offer, layers):
+    names = [f"lora_unet_down_blocks_0_attentions_0_proj_{end}" for end in layers]
+    tensors = {key: each for name in names for key, each in pair(name, 32, 32)[0].items()}
+    name = offer(tensors | {f"{names[0]}.lokr_w1": torch.ones(2)})
+    with pytest.raises(FailedPreconditionError, match=f"{names[0]}.lokr_w1"):
+        keeper.generate(**request_for("sd", loras=[name]))
+
+
 @pytest.mark.parametrize("style", ["peft", "kohya", "flux"])
 @settings(max_examples=12, suppress_health_check=list(HealthCheck))
 @given(

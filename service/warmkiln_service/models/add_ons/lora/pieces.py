@@ -38,6 +38,7 @@ Pieces = Mapping[str, Tensor]
 def by_layer(label: str, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Pieces], list[str]]:
     """The layers that are whole, and the names of all else."""
     grouped: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    keys: dict[str, list[str]] = defaultdict(list)
     unknown = []
     for key, tensor in tensors.items():
         if not (found := _KEY.fullmatch(key)) or INERT.search(key):
@@ -50,16 +51,20 @@ def by_layer(label: str, tensors: Mapping[str, Tensor]) -> tuple[dict[str, Piece
                 f"{label} has NaN, infinity or whole numbers in {quoted(key, 120)}: "
                 "use an earlier save of it, at fp8 or wider"
             )
-        if piece in (pieces := grouped[found["layer"] + (found["stream"] or "")]):
+        layer = found["layer"] + (found["stream"] or "")
+        if piece in grouped[layer]:
             raise twice(label, key)
-        pieces[piece] = tensor
+        grouped[layer][piece] = tensor
+        # Among a pair's keys, one of LyCORIS's is the odd one, and messages show only the first.
+        keys[layer].insert(0 if found["lycoris"] else len(keys[layer]), key)
     whole: dict[str, Pieces] = {key: each for key, each in grouped.items() if _is_whole(each)}
+    unknown += (key for layer in grouped if layer not in whole for key in keys[layer])
     if not whole:
         example = f" ({accounting.listed(unknown)})" if unknown else ""
         raise FailedPreconditionError(
             f"{label} holds no LoRA weights{example}: use a LoRA, LoCon, DoRA, LoHa or LoKr file"
         )
-    return whole, unknown + [key for key in grouped if key not in whole]
+    return whole, unknown
 
 
 def changes_of(

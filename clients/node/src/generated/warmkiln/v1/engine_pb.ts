@@ -554,7 +554,7 @@ export enum EngineOutcome {
 
   /**
    * The plan existed, and new weights were bound to it: this model's, or a new merge of LoRAs. No
-   * compiler ran.
+   * compiler ran. An engine that serves any size also says this the first time that it meets each.
    *
    * @generated from enum value: ENGINE_OUTCOME_REBOUND = 3;
    */
