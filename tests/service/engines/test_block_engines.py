@@ -192,7 +192,10 @@ def test_requests_share_steps_on_one_plan(block_replica, transformer_zoo, at_onc
     with block_replica(model) as kiln:
         kiln.compile(profiles=[{"min": size, "opt": size, "max": size | {"batch_size": 4}}])
         results = at_once(kiln, requests)
-    assert batch_sizes(results) in ({2}, {3}, {2, 3})
+    if model == "qwen-2.1":  # each call has its own request's cache of keys
+        assert not batch_sizes(results)
+    else:
+        assert batch_sizes(results) in ({2}, {3}, {2, 3})
     assert psnr(results[0].images[0], results[1].images[0]) < EQUAL_DB
     for request, result in zip(requests, results, strict=True):
         assert psnr(result.images[0], transformer_zoo.draw(**request)) >= SAME_DB
