@@ -30,7 +30,7 @@ class Format(NamedTuple):
     values: int = 1  # this many of the weight's values
     size: int = 1  # are in this many packed ones
     block_scales: torch.dtype | None = None  # if blocks of a row have scales of their own
-    has_levels: bool = False  # whether each row says what its codes stand for
+    has_levels: bool = False  # whether it has a table of what its codes stand for
 
     def columns(self, packed_columns: int) -> int:
         return packed_columns // self.size * self.values
@@ -72,7 +72,9 @@ def _on_the_int8_grid(levels: Tensor, scales: Tensor) -> Tensor:
 
 
 def _w4a8(values: Tensor, scales: Tensor, levels: Tensor) -> Tensor:
-    return _on_the_int8_grid(levels.gather(-1, fields(values.int(), 4).long()), scales)
+    codes = fields(values.int(), 4)
+    looked = levels[0].index_select(0, codes.flatten()).reshape(codes.shape)
+    return _on_the_int8_grid(looked, scales)
 
 
 def _w6a8(values: Tensor, scales: Tensor) -> Tensor:

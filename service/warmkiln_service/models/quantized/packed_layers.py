@@ -42,9 +42,10 @@ class PackedLayer(nn.Module):
 
     def _as_stored(self, select: Callable[[Tensor], Tensor] = lambda rows: rows) -> Tensor:
         """In fp32, and still turned if it has ConvRot."""
-        held = (getattr(self, n, None) for n in (self.packing.scales, BLOCK_SCALES, LEVEL_TABLE))
-        beside = (None if each is None else select(each) for each in held)
-        return widened(self.packing.kind, select(getattr(self, VALUES)), *beside)
+        held = (getattr(self, name, None) for name in (self.packing.scales, BLOCK_SCALES))
+        scales, blocks = (None if each is None else select(each) for each in held)
+        levels = getattr(self, LEVEL_TABLE, None)
+        return widened(self.packing.kind, select(getattr(self, VALUES)), scales, blocks, levels)
 
 
 class PackedLinear(PackedLayer, nn.Linear):
@@ -124,7 +125,7 @@ def _parameters(shape: torch.Size, packing: Packing) -> dict[str, nn.Parameter]:
     if form.block_scales:
         forms[BLOCK_SCALES] = [rows, packing.blocks], form.block_scales
     if form.has_levels:
-        forms[LEVEL_TABLE] = [rows, LEVELS], torch.float32
+        forms[LEVEL_TABLE] = [1, LEVELS], torch.float32
     return {
         name: nn.Parameter(torch.empty(size, dtype=dtype, device="meta"), requires_grad=False)
         for name, (size, dtype) in forms.items()

@@ -9,10 +9,11 @@ from torch import nn
 from warmkiln_service.config.recipe import Precision, Quantization
 from warmkiln_service.models.mapped import Packed, Stored
 from warmkiln_service.models.precision import named_tensors
-from warmkiln_service.models.quantized.formats import type_name
+from warmkiln_service.models.quantized.formats import LEVELS, type_name
 from warmkiln_service.models.quantized.fp8 import FP8
 from warmkiln_service.models.quantized.gguf_types import GGUF_TYPES
 from warmkiln_service.models.quantized.int8 import can_multiply
+from warmkiln_service.models.quantized.layer_tensors import derived
 from warmkiln_service.models.quantized.packed_layers import (
     BLOCK_SCALES,
     FP8_SCALES,
@@ -78,10 +79,13 @@ def packed(weights: Weights, kept: Collection[str], method: Quantization | None 
         scales = INT8_SCALES if _is_rotated_int8(held, layer) else scales
         packings[path] = _packing_of(held, scales)
         sources[f"{path}.weight"] = Stored.of(torch.empty(source.shape[0], 0))
-        own = zip(
-            (VALUES, scales, BLOCK_SCALES, LEVEL_TABLE), (held.values, *held.beside), strict=True
-        )
-        sources |= {f"{path}.{ending}": each for ending, each in own if each}
+        own = {
+            VALUES: held.values,
+            scales: held.scales,
+            BLOCK_SCALES: held.block_scales,
+            LEVEL_TABLE: _first_row(held.levels) if held.levels else None,
+        }
+        sources |= {f"{path}.{ending}": each for ending, each in own.items() if each}
     if not packings:
         return weights
     module = with_packed_layers(module, packings)
@@ -95,6 +99,11 @@ def _packing_of(held: Packed, scales: str) -> Packing:
     return Packing(
         held.kind, scales if held.scales else "", blocks, held.group, held.full_precision
     )
+
+
+def _first_row(levels: Stored) -> Stored:
+    """A file's table is repeated for each row only so that conversion can cut it with the rest."""
+    return derived([1, LEVELS], levels.dtype, lambda: levels.read()[0].clone())
 
 
 def _has_rows(held: Packed, source: Stored) -> bool:
