@@ -37,11 +37,11 @@ node:
 demo: install
 	$(BIN)/warmkiln demo
 
-# Two files at a time, as many tests wait on one thread. Idle threads that spin would undo that.
+# Three files at a time fill two cores, as many tests wait. The kernels' tests set their own threads.
 # Without bytecode, each process that a test starts would compile the source again.
 # In the order of their paths, so that the files with real builds do not come last.
 test: lint tools
-	OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder -m "not slow" --ignore tests/cuda
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m "not slow" --ignore tests/cuda
 
 # One file at a time: the slow tests fill two cores with builds, and time out if they share them.
 test-all: lint tools

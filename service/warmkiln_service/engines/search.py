@@ -84,9 +84,9 @@ class EngineSearch:
                 warn(f"{contest.specs[0]} stays at fp32, because {cause}")
                 self._winners[comparison] = comparison.variants[0]
             else:
-                by_engine = {each.engine: each for each in comparison.variants}
-                self._winners[comparison] = by_engine[use.spec.digest]
+                # It may have joined another's timing, whose engine is of other weights or sizes.
                 self._found[use.spec.digest] = use
+                await self._learn(comparison)
         return prepared.variant
 
     async def find(self, variant: Variant) -> EngineUse | EngineMiss:

@@ -1,5 +1,7 @@
 """`auto` on a CPU with bf16, with a fake backend whose speed at each precision a test sets."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -80,6 +82,18 @@ def test_until_it_is_measured_it_is_fp32_and_no_request_falls_back_to_eager(repl
     eventually(lambda: ran(kiln)[0] == "fake bf16")
     assert ran(kiln, width=40) == ["fake fp32"] * 2
     eventually(lambda: ran(kiln, "eager", 40)[0] == "fake bf16")
+
+
+def test_compile_joins_a_timing_that_began_at_another_size(replica, compiler):
+    kiln = replica("only", components=["denoiser"])
+    compiler.may_finish.clear()
+    assert ran(kiln, "eager", 40) == ["eager fp32"]
+    with ThreadPoolExecutor(1) as thread:
+        compiling = thread.submit(kiln.compile, [SIZE])
+        time.sleep(0.5)  # for it to join. If it is late, it only finds the result.
+        compiler.may_finish.set()
+        (use,) = compiling.result()
+    assert (use.shape.width, use.precision, outcomes([use])) == (32, "bf16", ["BUILT"])
 
 
 def test_with_no_engine_it_is_fp32_unless_the_model_would_not_fit(replica):
