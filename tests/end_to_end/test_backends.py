@@ -73,6 +73,8 @@ def bench(request, zoo, tuned, tmp_path_factory):
         .cannot_load
     ):
         pytest.skip(unavailable)
+    if device == "cpu":
+        request.getfixturevalue("forked_builds")
     models = {n: str(zoo.home / n) for model in DENOISERS for n in (model, f"{model}-tuned")}
     with ExitStack() as stack:
         cache = stack.enter_context(cache_server(home / "cache"))

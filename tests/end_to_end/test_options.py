@@ -14,7 +14,7 @@ from tests.support.servers import inference_server
 from tests.support.zoo import seeded
 from warmkiln import Client
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("forked_builds")]
 PROMPT = "a green square"
 
 
