@@ -213,8 +213,9 @@ def _cases():
     for model in ("flux2", "klein", "klein-base", *MEGAPIXEL):
         add(model, "edit", {"reference_images": [turned]}, **REFERENCE)
     for model in ("flux2", *MEGAPIXEL):
-        in_place = {"reference_images": [photo((96, 96))]}
-        add(model, "edit-in-place", {"reference_images": [photo((96, 96), 180)]}, **in_place)
+        # What 16 tokens show barely moves the tiny Edits, so there it is against a megapixel.
+        other = REFERENCE if model in EDIT_ONLY else {"reference_images": [photo((96, 96))]}
+        add(model, "edit-in-place", {"reference_images": [photo((96, 96), 180)]}, **other)
     for model in ("flux2", "klein", "qwen-edit-plus", "qwen-2.1"):
         add(
             model,
