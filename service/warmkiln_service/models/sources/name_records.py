@@ -58,7 +58,8 @@ class NameRecords:
         record = Record(
             name, file.anchored, file.home, os.path.realpath(file.path), _state(file.path)
         )
-        if not record.state or (earlier and record == replace(earlier, tail="")):
+        # A file that is gone is served from its copy. An earlier record knows more of it.
+        if earlier and (not record.state or record == replace(earlier, tail="")):
             return
         record = replace(record, tail=_tail(file.path))
         path = self._path(kind, name)

@@ -121,6 +121,17 @@ def test_a_file_at_the_top_takes_no_name_that_is_in_use(shop):
     assert shop.hash_of("lora", "./crest.safetensors") == top
 
 
+def test_a_name_that_was_first_served_from_a_copy_stays_in_its_folder(shop):
+    first = shop.add("lora", "early/gone.safetensors")
+    assert shop.hash_of("lora", "early/gone") == first
+    shop.remove("lora", "early/gone.safetensors")
+    assert shop.hash_of("lora", "gone") == first
+    shop.kiln.reload()
+    shop.add("lora", "late/gone.safetensors")
+    with pytest.raises(NotFoundError, match="has meant early/gone"):
+        shop.hash_of("lora", "gone")
+
+
 def test_a_name_follows_its_file_when_that_is_moved(shop):
     digest, folder = shop.add("lora", "wash.safetensors"), shop.folders["lora"]
     assert shop.hash_of("lora", "wash") == digest
