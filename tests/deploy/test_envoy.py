@@ -125,7 +125,12 @@ def test_a_restart_of_the_cache_a_drain_and_a_kill_lose_no_request_and_repeat_no
 
 
 def test_affinity_bounded_load_retries_and_a_wait_past_envoys_usual_timeout(fleet, mesh):
-    homes = [{mesh.draw(w, miss_policy="wait").replica for _ in "1234"} for w in range(32, 112, 8)]
+    def home_of(width):
+        # Envoy may still count the last call, and would pass its replica over as the busiest.
+        eventually(lambda: mesh.proxy.count("cluster.replicas.upstream_rq_active") == 0)
+        return mesh.draw(width, miss_policy="wait").replica
+
+    homes = [{home_of(width) for _ in "1234"} for width in range(32, 112, 8)]
     assert {len(each) for each in homes} == {1}
     assert len(set.union(*homes)) > 1
     with pytest.raises(InvalidArgumentError) as caught:
