@@ -2,7 +2,7 @@
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 
 import pytest
@@ -37,6 +37,10 @@ class Bench:
         assert {use.backend for use in result.engines} == {self.backend}
         assert psnr(result.images[0], self.zoo.draw(**request)) >= EQUAL_DB
         return result
+
+
+def has_block_plans(backend, model):
+    return (backend, model) == ("inductor", "sd3")
 
 
 def profile_for(model):
@@ -90,6 +94,7 @@ def bench(request, zoo, tuned, tmp_path_factory):
         profiles = {
             model: callers.submit(builder.compile, model=model, profiles=[profile_for(model)])
             for model in DENOISERS
+            if not has_block_plans(backend, model)
         }
         built = builder.compile(requests=[request_for(model) for model in DENOISERS])
         wait(profiles.values())
@@ -124,11 +129,13 @@ def test_a_profile_serves_all_within_its_bounds_and_nothing_else(bench, model):
     def sized(width, height, **options):
         return request_for(model, width=width, height=height, **options)
 
-    profile, (built,) = profile_for(model), bench.profiles[model].result()
-    assert outcomes([built, *bench.other.compile(model=model, profiles=[profile])]) == [
-        "BUILT",
-        "FETCHED",
-    ]
+    profile, is_free = profile_for(model), has_block_plans(bench.backend, model)
+    if is_free:  # a profile adds nothing to the engine that is there
+        (built,) = (use for use in bench.built if use.model == model)
+    else:
+        (built,) = bench.profiles[model].result()
+    fetched = bench.other.compile(model=model, profiles=[profile])
+    assert outcomes([built, *fetched]) == ["BUILT", "REBOUND" if is_free else "FETCHED"]
     odd = (80, 48) if model == "sd3" else (88, 40)
     for request in (
         sized(48, 32),
@@ -144,7 +151,7 @@ def test_a_profile_serves_all_within_its_bounds_and_nothing_else(bench, model):
     alone = bench.other.generate(**largest | {"seed": largest["seed"] + 2}, miss_policy="fail")
     assert psnr(batch[2], alone.images[0]) >= EQUAL_DB
     for beyond in (sized(32, 32), sized(144, 96), sized(96, 64, batch_size=4)):
-        with pytest.raises(EngineMissError):
+        with nullcontext() if is_free else pytest.raises(EngineMissError):
             bench.other.generate(**beyond, miss_policy="fail")
 
 
