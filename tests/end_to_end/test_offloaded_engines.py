@@ -57,6 +57,7 @@ def test_memory_is_flat_over_50_loads_of_models_and_engines(built):
     home, settings, _ = built
     flags = [f"--model={name}={source}" for name, source in settings["models"].items()]
     flags += f"--device={settings['device']}", "--precision=fp32", "--max-engines=2"
+    flags.append("--warm-from-traffic=0")  # or else the first request would find its engines loaded
     flags.append(f"--components={settings['components']}")
     command, sizes = ("serve", "--offload=model", *flags), []
     with ServerProcess(command, home, home / "log") as server, Client(server.address) as kiln:
