@@ -10,6 +10,7 @@ import torch
 from diffusers.models.attention_processor import Attention
 from torch import nn
 
+from tests.support import webui
 from tests.support.cases import CASES, lora, request_for
 from tests.support.checkpoints import edit_json
 from tests.support.graphs import error, on_meta
@@ -242,8 +243,20 @@ def test_every_kind_of_component_exports(replica, zoo):
     with replica(**settings, **zoo.settings()) as kiln:
         kiln.compile(requests=[case.request for case in cases])
         uses = [use for case in cases for use in case.check(kiln, zoo, miss_policy="fail").engines]
-    assert {use.component for use in uses} == set(COMPONENT_NAMES) - {"text_encoder_3"}
+    assert {use.component for use in uses} == {*COMPONENT_NAMES} - {"text_encoder_3", "ip_adapter"}
     assert {use.backend for use in uses} == {"onnxruntime"}
+
+
+@pytest.mark.slow
+def test_so_does_an_ip_adapter(replica, zoo, tmp_path):
+    brought = webui.Brought(zoo, tmp_path)
+    request = request_for("sd", image_prompts=webui.image_prompts("sd"))
+    with replica(**brought.settings("sd"), backend="onnxruntime", components="ip_adapter") as kiln:
+        result = kiln.generate(**request, miss_policy="wait")
+    assert {(use.component, use.backend) for use in result.engines} == {
+        ("ip_adapter", "onnxruntime")
+    }
+    assert psnr(result.images[0], brought.with_image_prompts(request)) >= EQUAL_DB
 
 
 @pytest.mark.slow
