@@ -25,7 +25,8 @@ async def measure(given: argparse.Namespace) -> None:
     from warmkiln_service.config.models import ModelSettings
     from warmkiln_service.config.recipe import Recipe
     from warmkiln_service.engines.build.launcher import BuildLauncher
-    from warmkiln_service.engines.keys.spec import environment_fields, spec_for
+    from warmkiln_service.engines.keys.keyed import environment_fields
+    from warmkiln_service.engines.keys.spec import spec_for
     from warmkiln_service.engines.loading.verification import example_inputs
     from warmkiln_service.models.sources.weight_store import open_weight_store
     from warmkiln_service.pipeline.job import RequestShape

@@ -20,7 +20,8 @@ from warmkiln.v1.cache_pb2 import Demand
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.config.warmup import Warmup
 from warmkiln_service.engines.entries import EngineOutcome, EngineState, EngineUse, Notice
-from warmkiln_service.engines.keys.spec import EngineSpec, plan_key_of
+from warmkiln_service.engines.keys.keyed import plan_key_of
+from warmkiln_service.engines.keys.spec import EngineSpec
 from warmkiln_service.engines.manager import EngineManager
 from warmkiln_service.engines.planning.requirements import Requirement
 from warmkiln_service.rpc.requests.checks import inside

@@ -2,20 +2,18 @@
 
 import time
 import weakref
-from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic
 
 from warmkiln.errors import BuildFailedError
 from warmkiln.manifests import Key
 from warmkiln_service.backends.choices import Choices
-from warmkiln_service.engines.keys.spec import EngineSpec
+from warmkiln_service.engines.keys.keyed import SpecT
 from warmkiln_service.memory.bound_engine import BoundEngine
 from warmkiln_service.memory.residency import Allocation
-from warmkiln_service.models.quantized.packed_layers import FP8_SCALES
 from warmkiln_service.system import scratch
 
 
@@ -68,10 +66,10 @@ class Engine:
 
 
 @dataclass(frozen=True)
-class EngineUse:
+class EngineUse(Generic[SpecT]):
     """What runs one component for one call, and where it came from."""
 
-    spec: EngineSpec
+    spec: SpecT
     outcome: EngineOutcome
     engine: Allocation[BoundEngine] | None = None
     mismatch: tuple[str, ...] = ()
@@ -85,11 +83,7 @@ class EngineUse:
 
     @property
     def rewrites(self) -> Mapping[str, int]:
-        if self.plan:
-            return self.plan.choices.rewrites
-        weights = self.spec.call.part.weights
-        rounded = (self.spec.packings[path] for path in (weights.unrounded if weights else ()))
-        return Counter("fp8_weights" if p.scales == FP8_SCALES else "int8_weights" for p in rounded)
+        return self.plan.choices.rewrites if self.plan else self.spec.eager_rewrites
 
     @property
     def lora_method(self) -> str:
@@ -98,19 +92,19 @@ class EngineUse:
 
 
 @dataclass(frozen=True)
-class EngineMiss:
+class EngineMiss(Generic[SpecT]):
     """The engine needs a build."""
 
-    spec: EngineSpec
+    spec: SpecT
     mismatch: tuple[str, ...]
     warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
-class EngineEntry:
+class EngineEntry(Generic[SpecT]):
     """What the registry knew of one engine at one moment."""
 
-    spec: EngineSpec
+    spec: SpecT
     state: EngineState
     since: float = field(default_factory=time.monotonic)
     mismatch: tuple[str, ...] = ()

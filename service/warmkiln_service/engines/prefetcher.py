@@ -16,7 +16,8 @@ from warmkiln_service.backends.base import Backend
 from warmkiln_service.engines.cache.demand import DemandClient
 from warmkiln_service.engines.entries import EngineMiss, EngineUse
 from warmkiln_service.engines.keys.code_digests import PlanCode
-from warmkiln_service.engines.keys.spec import ANY_SHAPE, EngineSpec, environment_fields
+from warmkiln_service.engines.keys.keyed import environment_fields
+from warmkiln_service.engines.keys.spec import ANY_SHAPE, EngineSpec
 from warmkiln_service.engines.planning.requirements import Requirement
 from warmkiln_service.engines.search import EngineSearch, EngineSources
 from warmkiln_service.engines.warnings import collect_warnings

@@ -9,7 +9,7 @@ import time
 from collections import OrderedDict, deque
 from collections.abc import Callable, Container
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from warmkiln.errors import BuildFailedError
@@ -27,37 +27,39 @@ from warmkiln_service.engines.entries import (
     EngineUse,
     Plan,
 )
-from warmkiln_service.engines.keys.spec import EngineSpec
+from warmkiln_service.engines.keys.keyed import SpecT
 from warmkiln_service.memory.residency import NoRoomError
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T", bound=EngineUse | EngineMiss)
+T = TypeVar("T", bound=EngineUse[Any] | EngineMiss[Any])
 _REMEMBERED_SIZES = 1024
 _SETTLED = EngineState.LOADED, EngineState.FAILED, EngineState.MISSING, EngineState.CACHED
 
 
-class EngineRegistry:
+class EngineRegistry(Generic[SpecT]):
     def __init__(self, settings: Settings) -> None:
         self._max_engines = settings.max_engines
         self._retry_seconds = settings.build_retry_seconds
         self._cache_is_shared = bool(settings.cache)
-        self._entries: OrderedDict[str, EngineEntry] = OrderedDict()  # least recently used first
+        self._entries: OrderedDict[str, EngineEntry[SpecT]] = (
+            OrderedDict()
+        )  # least recently used first
         self._plans: WeakValueDictionary[str, Plan] = WeakValueDictionary()
         self._served_sizes: WeakKeyDictionary[Any, deque[Key]] = WeakKeyDictionary()
 
-    def entries(self) -> list[EngineEntry]:
+    def entries(self) -> list[EngineEntry[SpecT]]:
         """Any thread may call it."""
         return [each for each in list(self._entries.values()) if each.state != EngineState.MISSING]
 
-    def entry(self, spec: EngineSpec) -> EngineEntry:
+    def entry(self, spec: SpecT) -> EngineEntry[SpecT]:
         return self._entries.get(spec.digest) or EngineEntry(spec, EngineState.MISSING)
 
-    def plan(self, spec: EngineSpec) -> Plan | None:
+    def plan(self, spec: SpecT) -> Plan | None:
         """If an engine here has its plan, with any weights."""
         return self._plans.get(spec.plan_digest)
 
-    def loaded(self) -> list[EngineSpec]:
+    def loaded(self) -> list[SpecT]:
         return [each.spec for each in self.entries() if each.engine]
 
     @property
@@ -65,7 +67,7 @@ class EngineRegistry:
         """Whether one more engine would push another out."""
         return len(self.loaded()) >= self._max_engines
 
-    def at_size_of(self, spec: EngineSpec, found: T) -> T:
+    def at_size_of(self, spec: SpecT, found: T) -> T:
         """An engine that serves any size is REBOUND the first time that it meets each."""
         if not spec.sizes:
             return found
@@ -79,16 +81,16 @@ class EngineRegistry:
         served.append(spec.sizes)
         return replace(found, outcome=EngineOutcome.REBOUND, mismatch=mismatch)
 
-    def nearest_mismatch(self, spec: EngineSpec) -> tuple[str, ...]:
+    def nearest_mismatch(self, spec: SpecT) -> tuple[str, ...]:
         loaded = (each.spec.key for each in reversed(self._entries.values()) if each.engine)
         peers = (key for key in loaded if key["component"] == spec.key["component"])
         return tuple(nearest_mismatch(spec.key, peers))
 
-    def retry_seconds(self, spec: EngineSpec) -> int:
+    def retry_seconds(self, spec: SpecT) -> int:
         """The wait if it fails now. Each failure doubles it, so a doomed build does not loop."""
         return min(self._retry_seconds << min(self.entry(spec).failures, 20), MAX_RETRY_SECONDS)
 
-    def touch(self, spec: EngineSpec) -> EngineEntry:
+    def touch(self, spec: SpecT) -> EngineEntry[SpecT]:
         """Makes it the most recently used. Models that share an engine share the first's spec."""
         entry = self.entry(spec)
         if spec.sizes and entry.state is EngineState.MISSING:  # the size of whoever may build it
@@ -97,23 +99,23 @@ class EngineRegistry:
         self._entries.move_to_end(spec.digest)
         return entry
 
-    def use(self, spec: EngineSpec) -> EngineUse | None:
+    def use(self, spec: SpecT) -> EngineUse[SpecT] | None:
         """None unless it is loaded."""
         if not (engine := self.entry(spec).engine):
             return None
         own = self.touch(spec).spec
         return EngineUse(own, EngineOutcome.LOADED, engine.bound, plan=engine.plan)
 
-    def enter(self, spec: EngineSpec, state: EngineState) -> None:
+    def enter(self, spec: SpecT, state: EngineState) -> None:
         if self.entry(spec).state is not state:
             self._update(spec, state=state, since=time.monotonic())
 
-    def set_mismatch(self, spec: EngineSpec, fields: tuple[str, ...]) -> None:
+    def set_mismatch(self, spec: SpecT, fields: tuple[str, ...]) -> None:
         self._update(spec, mismatch=fields)
 
     def install(
-        self, spec: EngineSpec, engine: Engine, outcome: EngineOutcome, is_published: bool
-    ) -> EngineUse:
+        self, spec: SpecT, engine: Engine, outcome: EngineOutcome, is_published: bool
+    ) -> EngineUse[SpecT]:
         self._plans[spec.plan_digest] = engine.plan
         self._served_sizes[engine.bound] = deque([engine.first_sizes], _REMEMBERED_SIZES)
         self._update(spec, engine=engine, published=is_published, failure="", retry_at=0)
@@ -128,11 +130,11 @@ class EngineRegistry:
             plan=engine.plan,
         )
 
-    def set_published(self, spec: EngineSpec) -> None:
+    def set_published(self, spec: SpecT) -> None:
         if spec.digest in self._entries:
             self._update(spec, published=True)
 
-    def fail(self, spec: EngineSpec, error: Exception) -> None:
+    def fail(self, spec: SpecT, error: Exception) -> None:
         wait = error.retry_after if isinstance(error, FleetFailureError) else None
         self._update(
             spec,
@@ -143,19 +145,17 @@ class EngineRegistry:
         )
         self.enter(spec, EngineState.FAILED)
 
-    def fleet_has_no_failure(self, spec: EngineSpec) -> None:
+    def fleet_has_no_failure(self, spec: SpecT) -> None:
         """If it had one, an operator has cleared it, and the build may be tried at once."""
         if self.entry(spec).fleet_remembers:
             self._update(spec, retry_at=0, fleet_remembers=False)
 
-    def unload(self, spec: EngineSpec) -> None:
+    def unload(self, spec: SpecT) -> None:
         """A request that is using the engine keeps it to its end."""
         if (entry := self.entry(spec)).engine and entry.published:
             del self._entries[spec.digest]
 
-    def hand_over(
-        self, successor: Callable[[EngineSpec], EngineSpec | None], busy: Container[str]
-    ) -> None:
+    def hand_over(self, successor: Callable[[SpecT], SpecT | None], busy: Container[str]) -> None:
         """Each entry whose digest is not `busy` passes to its successor, or else is dropped."""
         for digest, entry in list(self._entries.items()):
             if digest in busy:
@@ -173,11 +173,11 @@ class EngineRegistry:
                 if digest not in busy:
                     del self._entries[digest]
 
-    def _update(self, spec: EngineSpec, **changes: Any) -> None:
+    def _update(self, spec: SpecT, **changes: Any) -> None:
         self._entries[spec.digest] = replace(self.entry(spec), **changes)
 
 
-def _logged(spec: EngineSpec, error: Exception) -> str:
+def _logged(spec: SpecT, error: Exception) -> str:
     """Logs a failure, and gives the text that callers may see."""
     if isinstance(error, BuildFailedError):
         log.warning("%s", headline(error))

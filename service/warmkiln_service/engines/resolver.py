@@ -7,7 +7,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 from weakref import WeakValueDictionary
 
 from warmkiln.cache_client import Hit, Miss
@@ -32,29 +32,33 @@ from warmkiln_service.engines.entries import (
     EngineUse,
     Plan,
 )
-from warmkiln_service.engines.keys.spec import EngineSpec
-from warmkiln_service.engines.loading.loader import EngineLoader
+from warmkiln_service.engines.keys.keyed import SpecT
+from warmkiln_service.engines.loading.plans import PlanLoader
 from warmkiln_service.engines.registry import EngineRegistry
 from warmkiln_service.engines.warnings import collect_warnings, collected_warnings, warn
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T", EngineUse, EngineUse | EngineMiss)
+T = TypeVar("T", bound=EngineUse[Any] | EngineMiss[Any])
 _REPUBLISH_SECONDS = 2
 
 
-class EngineResolver:
+class EngineResolver(Generic[SpecT]):
     """All of this runs on the event loop."""
 
     def __init__(
-        self, registry: EngineRegistry, loader: EngineLoader, queue: BuildQueue, cache: EngineCache
+        self,
+        registry: EngineRegistry[SpecT],
+        loader: PlanLoader[SpecT],
+        queue: BuildQueue[SpecT],
+        cache: EngineCache,
     ) -> None:
         self._registry = registry
         self._loader = loader
         self._queue = queue
         self._cache = cache
-        self._lookups: dict[str, asyncio.Task[EngineUse | EngineMiss]] = {}
-        self._builds: dict[str, tuple[Build, asyncio.Task[EngineUse]]] = {}
+        self._lookups: dict[str, asyncio.Task[EngineUse[SpecT] | EngineMiss[SpecT]]] = {}
+        self._builds: dict[str, tuple[Build[SpecT], asyncio.Task[EngineUse[SpecT]]]] = {}
         self._plan_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._republishing = asyncio.create_task(self._republish())
 
@@ -70,7 +74,7 @@ class EngineResolver:
             task.cancel()
         await asyncio.wait(tasks)
 
-    async def find(self, spec: EngineSpec) -> EngineUse | EngineMiss:
+    async def find(self, spec: SpecT) -> EngineUse[SpecT] | EngineMiss[SpecT]:
         """The engine, if it can be had without a build."""
         if use := self._registry.use(spec):
             return use
@@ -84,8 +88,8 @@ class EngineResolver:
         return await asyncio.shield(self._lookups[digest])
 
     def start_build(
-        self, miss: EngineMiss, on_a_miss: bool = False, *, waits: bool = False
-    ) -> asyncio.Future[EngineUse]:
+        self, miss: EngineMiss[SpecT], on_a_miss: bool = False, *, waits: bool = False
+    ) -> asyncio.Future[EngineUse[SpecT]]:
         """Starts or joins the build, which goes on if the result is cancelled."""
         entry = self._registry.touch(miss.spec)
         digest = miss.spec.digest
@@ -101,7 +105,7 @@ class EngineResolver:
         build.is_awaited |= waits or not on_a_miss
         return join(task)
 
-    async def inspect(self, spec: EngineSpec) -> EngineEntry:
+    async def inspect(self, spec: SpecT) -> EngineEntry[SpecT]:
         """Where an engine stands. It loads nothing, and changes nothing."""
         if (entry := self._registry.entry(spec)).state is not EngineState.MISSING:
             return replace(entry, spec=spec) if spec.sizes else entry
@@ -114,10 +118,10 @@ class EngineResolver:
         state = EngineState.CACHED if has_plan else EngineState.MISSING
         return EngineEntry(spec, state, mismatch=found.mismatch if isinstance(found, Miss) else ())
 
-    def can_build(self, spec: EngineSpec) -> bool:
+    def can_build(self, spec: SpecT) -> bool:
         return not (self._registry.entry(spec).failed_recently or self._cannot_build(spec))
 
-    async def _resolve_miss(self, build: Build) -> EngineUse:
+    async def _resolve_miss(self, build: Build[SpecT]) -> EngineUse[SpecT]:
         """A miss's life: queue, look again, get the fleet's lease, compile, check and publish."""
         spec = build.spec
         registry = self._registry
@@ -147,7 +151,7 @@ class EngineResolver:
                     is_published = await self._cache.publish(spec, engine, lease)
                     return registry.install(spec, engine, EngineOutcome.BUILT, is_published)
 
-    async def _run_build(self, build: Build) -> EngineUse:
+    async def _run_build(self, build: Build[SpecT]) -> EngineUse[SpecT]:
         spec = build.spec
         registry = self._registry
         if lookup := self._lookups.get(spec.digest):  # another caller's, which may yet succeed
@@ -169,7 +173,7 @@ class EngineResolver:
                 registry.fail(spec, error)
                 raise BuildFailedError(registry.entry(spec).error) from error
 
-    async def _look_up(self, spec: EngineSpec) -> EngineUse | EngineMiss:
+    async def _look_up(self, spec: SpecT) -> EngineUse[SpecT] | EngineMiss[SpecT]:
         registry = self._registry
         # The cache's answer replaces this, but the cache may be away.
         registry.set_mismatch(spec, registry.nearest_mismatch(spec))
@@ -184,7 +188,9 @@ class EngineResolver:
         registry.enter(spec, EngineState.FAILED if entry.failure else EngineState.MISSING)
         return EngineMiss(spec, entry.mismatch)
 
-    async def _fetch_or_rebind(self, spec: EngineSpec, *, again: bool = False) -> EngineUse | None:
+    async def _fetch_or_rebind(
+        self, spec: SpecT, *, again: bool = False
+    ) -> EngineUse[SpecT] | None:
         registry = self._registry
         if self._loader.cannot_load(spec):
             # Reading the plan back shows that it is whole, and keeps a local copy.
@@ -201,7 +207,7 @@ class EngineResolver:
         # A plan that failed its check with these weights would only fail it again.
         return None if registry.entry(spec).failed_recently else await self._rebind(spec)
 
-    async def _rebind(self, spec: EngineSpec) -> EngineUse | None:
+    async def _rebind(self, spec: SpecT) -> EngineUse[SpecT] | None:
         """From a plan that was built for other weights."""
         registry = self._registry
         loader = self._loader
@@ -215,22 +221,22 @@ class EngineResolver:
         return registry.install(spec, engine, EngineOutcome.REBOUND, is_published)
 
     async def _publish_unchecked(
-        self, spec: EngineSpec, plan: Plan, lease: Lease | None
-    ) -> EngineUse:
+        self, spec: SpecT, plan: Plan, lease: Lease | None
+    ) -> EngineUse[SpecT]:
         if not await self._cache.publish(spec, plan, lease):
             raise UnavailableError(f"the cache did not take the plan for {spec}")
         return self._unchecked(spec, EngineOutcome.BUILT)
 
-    def _unchecked(self, spec: EngineSpec, outcome: EngineOutcome) -> EngineUse:
+    def _unchecked(self, spec: SpecT, outcome: EngineOutcome) -> EngineUse[SpecT]:
         """This machine can build the plan and cannot run it, as for a GPU that it lacks."""
         self._registry.enter(spec, EngineState.CACHED)
         warn(f"the plan for {spec} is cached, and unchecked: {self._loader.cannot_load(spec)}")
         return EngineUse(spec, outcome)
 
-    def _cannot_build(self, spec: EngineSpec) -> str:
+    def _cannot_build(self, spec: SpecT) -> str:
         return self._loader.cannot_build(spec) if self._queue.builds else ""
 
-    def _check_can_build(self, entry: EngineEntry, build: Build) -> None:
+    def _check_can_build(self, entry: EngineEntry[SpecT], build: Build[SpecT]) -> None:
         if entry.failed_recently:
             raise BuildFailedError(entry.error)
         if reason := self._cannot_build(entry.spec):

@@ -13,16 +13,19 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from warmkiln.errors import BuildFailedError
 from warmkiln_service.backends.base import Backend
 from warmkiln_service.engines.build import worker
 from warmkiln_service.engines.build.starvation import StarvationMeter
 from warmkiln_service.engines.entries import LocalBuildError
-from warmkiln_service.engines.keys.spec import EngineSpec
+from warmkiln_service.engines.keys.keyed import Keyed
 from warmkiln_service.models.architecture import architecture_of
 from warmkiln_service.system.scratch import Scratch, remove
+
+if TYPE_CHECKING:
+    from warmkiln_service.engines.keys.spec import EngineSpec
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +61,7 @@ class BuildLauncher:
     timeout_seconds: float
 
     async def build(
-        self, spec: EngineSpec, destination: Path, is_awaited: Callable[[], bool] = bool
+        self, spec: "EngineSpec", destination: Path, is_awaited: Callable[[], bool] = bool
     ) -> None:
         """Add the plan's files to those in `destination`, or raise BuildFailedError."""
         description = {
@@ -77,13 +80,28 @@ class BuildLauncher:
             "packings": spec.packings,
             "blocks": spec.blocks and [each.for_worker() for each in spec.blocks.planned],
         }
-        async with self.scratch.temporary_folder() as folder:
-            (folder / worker.SPEC_FILE).write_text(json.dumps(description))
-            destination.replace(folder / worker.PLAN_FOLDER)
+
+        def add_weights(folder: Path) -> None:
             if spec.recipe.baked:
                 weights = spec.call.part.weights
                 assert weights, "a module that cannot move gets no engine"
-                await asyncio.to_thread(weights.save, folder / worker.WEIGHTS_FILE)
+                weights.save(folder / worker.WEIGHTS_FILE)
+
+        await self.launch(spec, description, add_weights, destination, is_awaited)
+
+    async def launch(
+        self,
+        spec: Keyed,
+        description: Mapping[str, Any],
+        add_files: Callable[[Path], None],
+        destination: Path,
+        is_awaited: Callable[[], bool],
+    ) -> None:
+        """The worker reads `description`, and what `add_files` writes beside it."""
+        async with self.scratch.temporary_folder() as folder:
+            (folder / worker.SPEC_FILE).write_text(json.dumps(description))
+            destination.replace(folder / worker.PLAN_FOLDER)
+            await asyncio.to_thread(add_files, folder)
             if failure := await self._with_its_share(folder, is_awaited):
                 ending = _ending(folder / "log")
                 log.error("the log of the build of %s ends:\n%s", spec, ending)

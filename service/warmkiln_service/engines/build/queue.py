@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 from dataclasses import dataclass
-from typing import Literal
+from typing import Generic, Literal
 
 from warmkiln.context import span
 from warmkiln.errors import BuildFailedError, ResourceExhaustedError
@@ -14,14 +14,14 @@ from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.build.budget import BuildBudget
 from warmkiln_service.engines.cache.leases import BuildLeases, FleetFailureError, Published
 from warmkiln_service.engines.entries import LocalBuildError
-from warmkiln_service.engines.keys.spec import EngineSpec
+from warmkiln_service.engines.keys.keyed import SpecT
 
-OnBuild = Callable[[EngineSpec, str, float], None]  # told how each build ended, and its seconds
+OnBuild = Callable[[SpecT, str, float], None]  # told how each build ended, and its seconds
 
 
 @dataclass
-class Build:
-    spec: EngineSpec
+class Build(Generic[SpecT]):
+    spec: SpecT
     on_a_miss: bool  # only Generate has asked for it
     is_awaited: bool = False  # a caller has waited for it
     is_compiled: bool = False
@@ -46,8 +46,8 @@ class BuildSlot:
             self._slots.release()
 
 
-class BuildQueue:
-    def __init__(self, leases: BuildLeases, settings: Settings, on_build: OnBuild) -> None:
+class BuildQueue(Generic[SpecT]):
+    def __init__(self, leases: BuildLeases, settings: Settings, on_build: OnBuild[SpecT]) -> None:
         self.builds = leases.builds
         self._leases = leases
         self._on_build = on_build
@@ -62,7 +62,7 @@ class BuildQueue:
                 retry_after=60,
             )
 
-    def check_budget(self, build: Build) -> None:
+    def check_budget(self, build: Build[SpecT]) -> None:
         if build.on_a_miss:
             self._budget.check()
 
@@ -75,7 +75,7 @@ class BuildQueue:
             yield slot
 
     async def acquire_lease(
-        self, build: Build, slot: BuildSlot, unwanted: str, on_waiting: Callable[[], None]
+        self, build: Build[SpecT], slot: BuildSlot, unwanted: str, on_waiting: Callable[[], None]
     ) -> Lease | Published | None:
         """None if the cache is away. `on_waiting` is called while another replica has the lease."""
 
@@ -93,7 +93,7 @@ class BuildQueue:
 
     @asynccontextmanager
     async def running(
-        self, build: Build, slot: BuildSlot, lease: Lease | None, retry_seconds: int
+        self, build: Build[SpecT], slot: BuildSlot, lease: Lease | None, retry_seconds: int
     ) -> AsyncIterator[None]:
         """Holds the slot and the lease. After a failure, the fleet waits for `retry_seconds`."""
         async with self._leases.holding(lease):
@@ -112,7 +112,7 @@ class BuildQueue:
                     raise FleetFailureError(str(error), retry_after=retry_seconds) from error
                 raise
 
-    async def _queue(self, build: Build, slot: BuildSlot, unwanted: str) -> Published | None:
+    async def _queue(self, build: Build[SpecT], slot: BuildSlot, unwanted: str) -> Published | None:
         """Waits for a slot, unless another replica publishes the plan first."""
         watching = asyncio.create_task(self._leases.until_published(build.spec, unwanted))
         try:
@@ -122,7 +122,7 @@ class BuildQueue:
             watching.cancel()
 
     @contextmanager
-    def _counted(self, build: Build) -> Iterator[None]:
+    def _counted(self, build: Build[SpecT]) -> Iterator[None]:
         started = time.monotonic()
         result = "failed"
         try:

@@ -18,11 +18,11 @@ from warmkiln.errors import (
     WarmkilnError,
 )
 from warmkiln.manifests import Key
-from warmkiln.v1.cache_pb2 import Lease
+from warmkiln.v1.cache_pb2 import Lease, Manifest
 from warmkiln_service.engines.cache.connection import CacheConnection, is_outage
 from warmkiln_service.engines.cache.local_copy import LocalCopy
 from warmkiln_service.engines.entries import Engine, Plan
-from warmkiln_service.engines.keys.spec import EngineSpec, plan_key_of
+from warmkiln_service.engines.keys.keyed import Keyed, plan_key_of
 from warmkiln_service.engines.warnings import warn
 from warmkiln_service.system.scratch import Scratch
 
@@ -95,6 +95,13 @@ class EngineCache:
             found = await self._copy.find(key, owed_only=found is not None) or found
         return None if isinstance(found, Hit) and found.digest in self._rejected else found
 
+    async def manifests_with(self, fields: Key) -> list[Manifest]:
+        """Of the entries whose keys have these. Only `lookup` checks an entry's signature."""
+        with self._connection.excused():
+            entries = await self._connection.call(lambda cache: list(cache.entries(fields=fields)))
+            return [each.manifest for each in entries]
+        return []
+
     async def download(self, hit: Hit, plan: Plan) -> bool:
         if self._copy and await self._copy.download(hit, plan.folder):
             return True
@@ -124,7 +131,7 @@ class EngineCache:
             with self._connection.excused():
                 await self._connection.call(lambda cache: cache.invalidate(hit))
 
-    async def publish(self, spec: EngineSpec, made: Engine | Plan, lease: Lease | None) -> bool:
+    async def publish(self, spec: Keyed, made: Engine | Plan, lease: Lease | None) -> bool:
         """False if the caller has to try again later. A bare plan has not been checked."""
         if not self._writes:
             return True
@@ -167,7 +174,7 @@ class EngineCache:
         await copy.settle(key)
         return True
 
-    def _seal(self, spec: EngineSpec, made: Engine | Plan) -> list[Hit]:
+    def _seal(self, spec: Keyed, made: Engine | Plan) -> list[Hit]:
         """The engine's entry names the plan's blobs too: they are exactly what was checked.
 
         It goes first, because the plan's entry wakes replicas that then look for both.

@@ -20,7 +20,7 @@ from warmkiln_cache.demand_table import (
 )
 from warmkiln_hosting.background import surviving
 from warmkiln_service.engines.cache.connection import CacheConnection
-from warmkiln_service.engines.keys.spec import EngineSpec
+from warmkiln_service.engines.keys.keyed import Keyed
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +41,7 @@ class DemandClient:
         self._is_closing.set()
         await self._reporting
 
-    def count(
-        self, kind: RequestKind, needed: Sequence[EngineSpec], missed: Sequence[EngineSpec]
-    ) -> None:
+    def count(self, kind: RequestKind, needed: Sequence[Keyed], missed: Sequence[Keyed]) -> None:
         wanted = _digests(() if self._builds else missed)
         if kind.ByteSize() <= MAX_KIND_BYTES:
             counts = Counts(not missed, bool(missed), bool(wanted), _digests(needed), wanted)
@@ -96,7 +94,7 @@ class DemandClient:
             self._unreported = taken.then(self._unreported)
 
 
-def _digests(specs: Iterable[EngineSpec]) -> tuple[bytes, ...]:
+def _digests(specs: Iterable[Keyed]) -> tuple[bytes, ...]:
     return tuple(dict.fromkeys(bytes.fromhex(each.plan_digest) for each in specs))[:MAX_PLANS]
 
 

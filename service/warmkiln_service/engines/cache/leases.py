@@ -24,7 +24,7 @@ from warmkiln.transport import HEARTBEAT_SECONDS, MAX_FAILURE_CHARACTERS
 from warmkiln.v1.cache_pb2 import AcquireBuildResponse, Lease
 from warmkiln_hosting.background import surviving
 from warmkiln_service.engines.cache.connection import CacheConnection, is_outage
-from warmkiln_service.engines.keys.spec import EngineSpec
+from warmkiln_service.engines.keys.keyed import Keyed
 from warmkiln_service.engines.warnings import collect_warnings, collected_warnings
 
 log = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ class BuildLeases:
 
     async def acquire(
         self,
-        spec: EngineSpec,
+        spec: Keyed,
         unwanted: str,
         is_awaited: Callable[[], bool],
         on_waiting: Callable[[], None],
@@ -95,7 +95,7 @@ class BuildLeases:
                 on_waiting()
         return None
 
-    async def await_another(self, spec: EngineSpec, unwanted: str) -> Published:
+    async def await_another(self, spec: Keyed, unwanted: str) -> Published:
         """Waits for as long as someone is building, and `wait_seconds` for someone to start."""
         wait_seconds = self._terms.wait_seconds
         loop = asyncio.get_running_loop()
@@ -118,7 +118,7 @@ class BuildLeases:
 
     async def until_published(
         self,
-        spec: EngineSpec,
+        spec: Keyed,
         unwanted: str,
         hear: Callable[[AcquireBuildResponse | WarmkilnError], None] = lambda event: None,
     ) -> Published:
@@ -177,7 +177,7 @@ class BuildLeases:
         return True
 
     async def _events(
-        self, spec: EngineSpec, unwanted: str, watch_only: bool
+        self, spec: Keyed, unwanted: str, watch_only: bool
     ) -> AsyncGenerator[AcquireBuildResponse | WarmkilnError, None]:
         """Without end: after an error it connects again."""
         acquire = partial(

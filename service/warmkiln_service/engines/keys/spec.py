@@ -1,5 +1,6 @@
 """What names a plan and an engine. A new setting belongs here unless it cannot change the plan."""
 
+from collections import Counter
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -8,29 +9,27 @@ from itertools import chain
 from types import MappingProxyType
 from typing import Any
 
-import diffusers
-import torch
 import transformers
 
-from warmkiln.manifests import Key, key_digest
+from warmkiln.manifests import Key
 from warmkiln_service.backends import EAGER
 from warmkiln_service.backends.base import ShapeRange
 from warmkiln_service.backends.blocks import BlockSpecs
 from warmkiln_service.config.recipe import Recipe
 from warmkiln_service.engines.choosing.records import Variant
 from warmkiln_service.engines.keys.code_digests import PlanCode
+from warmkiln_service.engines.keys.keyed import Keyed
 from warmkiln_service.memory.placed_modules import PlacedModule
 from warmkiln_service.models.architecture import architecture_of
 from warmkiln_service.models.parts import digest_config
 from warmkiln_service.models.precision import DTYPES
-from warmkiln_service.models.quantized.packed_layers import Packing
+from warmkiln_service.models.quantized.packed_layers import FP8_SCALES, Packing
 from warmkiln_service.pipeline.call import Call
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.shape import SIZES, WIDEST_PROFILE, Profile
 from warmkiln_service.pipeline.working_memory import working_bytes
 from warmkiln_service.rewrites import enabled
 
-SCHEMA_VERSION = 1
 ANY_SHAPE = MappingProxyType(
     dict.fromkeys(("width", "height", "batch", "prompt_tokens", "variant"), "any")
 )
@@ -41,7 +40,7 @@ _WORK_FIELDS = (
 
 
 @dataclass(frozen=True)
-class EngineSpec:
+class EngineSpec(Keyed):
     """One engine: a component of a model, at a shape, on a backend."""
 
     call: Call
@@ -49,9 +48,8 @@ class EngineSpec:
     plan_key: Key
     profile: Profile | None = None  # then `call` is at its best shape
     shape_range: ShapeRange | None = None
-    shared: tuple[tuple[Key, tuple[str, ...]], ...] = ()  # files that are also cached by themselves
+    shared: tuple[tuple[Key, tuple[str, ...]], ...] = ()
     eager_reason: str = ""  # why requests do not run it on an engine
-    # If its plan serves any size: the call's own values for the fields that its key has as `any`.
     sizes: Key = field(default_factory=dict)
     blocks: BlockSpecs | None = None  # for a plan of blocks
     is_narrow: bool = False  # it is for when bf16 has been timed as faster
@@ -62,20 +60,12 @@ class EngineSpec:
         return self.call.model
 
     @property
-    def backend(self) -> str:
-        return self.plan_key["backend"]
-
-    @property
     def module(self) -> Any:
         return self.call.part.value
 
     @property
     def packings(self) -> Mapping[str, Packing]:
         return self.call.part.weights.packings if self.call.part.weights else {}
-
-    @property
-    def takes_factors(self) -> bool:
-        return "loras" in self.plan_key
 
     def takes_changes_at(self, paths: Collection[str]) -> bool:
         """Whether these layers are outside its plans, so that they may run code of their own."""
@@ -100,10 +90,16 @@ class EngineSpec:
     def working_bytes(self) -> int:
         return working_bytes(self.call, self.bytes_a_value)
 
-    @cached_property
-    def key(self) -> Key:
-        # The component's own hash: fine-tunes that share a VAE share its engine.
-        return {**self.plan_key, "model_hash": self.call.part.hash}
+    @property
+    def model_hash(self) -> str:
+        """The component's own: fine-tunes that share a VAE share its engine."""
+        return self.call.part.hash
+
+    @property
+    def eager_rewrites(self) -> Mapping[str, int]:
+        weights = self.call.part.weights
+        rounded = (self.packings[path] for path in (weights.unrounded if weights else ()))
+        return Counter("fp8_weights" if p.scales == FP8_SCALES else "int8_weights" for p in rounded)
 
     @property
     def sized_key(self) -> Key:
@@ -154,14 +150,6 @@ class EngineSpec:
         """The same for two calls that can run as one batch."""
         return self.variant.work, replace(self.call.shape, batch_size=0)
 
-    @cached_property
-    def digest(self) -> str:
-        return key_digest(self.key)
-
-    @cached_property
-    def plan_digest(self) -> str:
-        return key_digest(self.plan_key)
-
     def __str__(self) -> str:
         shape = self.call.shape
         step = "shallow step of the " if shape.deep_cache else ""
@@ -171,22 +159,6 @@ class EngineSpec:
         size += f", {shape.frames} frames" if shape.frames else ""
         size += " (a profile)" if self.profile else ""
         return f"the {step}{self.call.component.name} of {self.model.name}{size}"
-
-
-def plan_key_of(key: Key) -> Key:
-    """Of an engine's key, or of a plan's."""
-    return {name: value for name, value in key.items() if name != "model_hash"}
-
-
-def environment_fields(backend: str, fingerprint: Mapping[str, str]) -> Key:
-    """The fields that are the same for every engine of this process."""
-    return {
-        "schema_version": str(SCHEMA_VERSION),
-        "backend": backend,
-        "torch_version": str(torch.__version__),
-        "diffusers_version": diffusers.__version__,
-        **fingerprint,
-    }
 
 
 def spec_for(

@@ -1,25 +1,21 @@
-"""The steps that make an engine: download or compile its plan, open it, and check it."""
+"""Builds, binds and checks a replica's engines, within its memory budget."""
 
 import asyncio
-import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from torch import nn
 
-from warmkiln.cache_client import Hit
-from warmkiln.manifests import Key, number_in
 from warmkiln_service.backends.base import Backend
 from warmkiln_service.backends.blocks import load_blocks
 from warmkiln_service.backends.choices import Choices
 from warmkiln_service.config.recipe import Precision
 from warmkiln_service.engines.cache.client import EngineCache
 from warmkiln_service.engines.entries import (
-    Engine,
     Plan,
 )
 from warmkiln_service.engines.keys.spec import EngineSpec
@@ -29,6 +25,7 @@ from warmkiln_service.engines.loading.allocations import (
     largest_block,
     reserving,
 )
+from warmkiln_service.engines.loading.plans import OpenedPlan, PlanLoader
 from warmkiln_service.engines.loading.verification import verify, warm
 from warmkiln_service.memory.bound_engine import BoundEngine
 from warmkiln_service.memory.placement import Lifetime
@@ -38,8 +35,6 @@ from warmkiln_service.pipeline.working_memory import working_bytes
 from warmkiln_service.scheduling.device_thread import DeviceThread
 from warmkiln_service.system.scratch import Scratch
 
-log = logging.getLogger(__name__)
-
 
 class PlanBuilder(Protocol):
     async def build(
@@ -47,13 +42,7 @@ class PlanBuilder(Protocol):
     ) -> None: ...
 
 
-class OpenedPlan(NamedTuple):
-    plan: Plan
-    engine: Allocation[BoundEngine]
-    started: float  # when binding began
-
-
-class EngineLoader:
+class EngineLoader(PlanLoader[EngineSpec]):
     def __init__(
         self,
         backends: Mapping[str, Backend[Any]],
@@ -64,51 +53,11 @@ class EngineLoader:
         residency: Residency,
         offload_dir: Path,
     ) -> None:
+        super().__init__(backends, cache, scratch)
         self._residency = residency
         self._offload_dir = offload_dir
-        self._backends = backends
         self._builder = builder
-        self._cache = cache
-        self._scratch = scratch
         self._device_thread = device_thread
-
-    def cannot_build(self, spec: EngineSpec) -> str:
-        return self._backend(spec).availability().cannot_build
-
-    def cannot_load(self, spec: EngineSpec) -> str:
-        return self._backend(spec).availability().cannot_load
-
-    async def fetch(self, spec: EngineSpec, hit: Hit) -> Engine | None:
-        """An engine that its builder has checked with these weights. None if it does not load."""
-        if not (opened := await self._open_cached(spec, hit)):
-            return None
-        error = number_in(hit.manifest, "relative_error")
-        sizes = {name: hit.manifest.metadata.get(name, "") for name in spec.sizes}
-        return Engine(opened.plan, opened.engine, error, time.monotonic() - opened.started, sizes)
-
-    async def fetch_plan(self, spec: EngineSpec) -> OpenedPlan | None:
-        found = await self._cache.lookup(spec.plan_key, follow_up=True)
-        return await self._open_cached(spec, found) if isinstance(found, Hit) else None
-
-    async def download(self, key: Key, *, follow_up: bool = False) -> Plan | None:
-        found = await self._cache.lookup(key, follow_up=follow_up)
-        return await self._download(found) if isinstance(found, Hit) else None
-
-    async def compile(
-        self, spec: EngineSpec, mismatch: Sequence[str], is_awaited: Callable[[], bool]
-    ) -> Plan:
-        cause = f"; it differs in {', '.join(mismatch)}" if mismatch else ""
-        log.info("building %s%s", spec, cause)
-        plan = Plan(self._scratch.new_folder())
-        started = time.monotonic()
-        for key, _ in spec.shared:  # what other builds left, such as the ONNX graph
-            if other := await self.download(key, follow_up=True):
-                for file in other.files():
-                    file.replace(plan.folder / file.name)
-        async with reserving(self._residency, build_reservation(spec, self._backend(spec))):
-            await self._builder.build(spec, plan.folder, is_awaited)
-        plan.build_seconds = time.monotonic() - started
-        return plan
 
     async def open(self, spec: EngineSpec, plan: Plan) -> OpenedPlan:
         backend = self._backend(spec)
@@ -129,35 +78,12 @@ class EngineLoader:
 
         return OpenedPlan(plan, await asyncio.to_thread(load), started)
 
-    async def check(self, spec: EngineSpec, opened: OpenedPlan) -> Engine:
-        """Raises BuildFailedError if its result is too far from eager PyTorch's."""
-        error = await self._relative_error(spec, opened.engine)
-        seconds = time.monotonic() - opened.started
-        return Engine(opened.plan, opened.engine, error, seconds, spec.sizes)
+    async def _build(self, spec: EngineSpec, folder: Path, is_awaited: Callable[[], bool]) -> None:
+        async with reserving(self._residency, build_reservation(spec, self._backend(spec))):
+            await self._builder.build(spec, folder, is_awaited)
 
-    def _backend(self, spec: EngineSpec) -> Backend[Any]:
-        return self._backends[spec.backend]
-
-    async def _download(self, hit: Hit) -> Plan | None:
-        plan = Plan(self._scratch.new_folder())
-        plan.build_seconds = number_in(hit.manifest, "build_seconds")
-        return plan if await self._cache.download(hit, plan) else None
-
-    async def _open_cached(self, spec: EngineSpec, hit: Hit) -> OpenedPlan | None:
-        if not (plan := await self._download(hit)):
-            return None
-        try:
-            opened = await self.open(spec, plan)
-            await self._bind_if_there_is_room(spec, opened.engine)
-            return opened
-        except (OSError, ValueError, KeyError) as error:
-            await self._cache.discard(hit, f"{spec} did not load: {error!r}")
-            return None
-
-    async def _bind_if_there_is_room(
-        self, spec: EngineSpec, engine: Allocation[BoundEngine]
-    ) -> None:
-        """Otherwise its first call does."""
+    async def _prepare(self, spec: EngineSpec, engine: Allocation[BoundEngine]) -> None:
+        """Binds it if there is room. Otherwise its first call does."""
         reservation = Reservation(
             {engine: spec.placed.placement.lifetime}, "call", spec.working_bytes
         )

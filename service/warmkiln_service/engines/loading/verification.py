@@ -9,19 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from warmkiln.errors import BuildFailedError
 from warmkiln_service.backends.base import Runner, Signature, Tensors
 from warmkiln_service.backends.blocks import BlockSpec, run_block
 from warmkiln_service.config.recipe import Precision
 from warmkiln_service.engines.keys.free_sizes import vae_examples
 from warmkiln_service.engines.keys.spec import EngineSpec
 from warmkiln_service.engines.loading.rounding import RoundedToIntegers, RoundedToTf32
+from warmkiln_service.engines.loading.tolerance import checked_error
 from warmkiln_service.memory.block_engine import BlockEngine
 from warmkiln_service.models.module_copies import filled
 from warmkiln_service.models.weights import InnerWeights
 from warmkiln_service.rewrites.fp8 import rounding_to_fp8
-
-TOLERANCE = 1e-3
 
 Rounding = Callable[[nn.Module], AbstractContextManager[Any]]
 EagerModule = Callable[[Precision], AbstractContextManager[nn.Module]]
@@ -94,24 +92,9 @@ def _in_fp32(tensors: Tensors) -> Tensors:
 
 def _verify(spec: EngineSpec, trial: _Check) -> float:
     expected = trial.eager("fp32", lambda module: true_fp32(spec.model.device))
-    if not all(each.isfinite().all() for each in expected.values()):
-        raise BuildFailedError(f"{spec} gives NaN or infinity in eager: check the model's weights")
-    actual = trial.engine()
-    if any(
-        name not in actual or actual[name].shape != each.shape for name, each in expected.items()
-    ):
-        raise BuildFailedError(f"the engine for {spec} gives a result of the wrong shape")
-    error = _error(actual, expected)
-    allowed = TOLERANCE
-    # A narrower engine may have twice the error that eager PyTorch has with the same rounding.
-    if error > allowed and (rounding := _rounding_of(spec)):
-        allowed = 2 * _error(trial.eager(spec.recipe.precision, rounding), expected)
-    if not error <= allowed:  # NaN fails too
-        raise BuildFailedError(
-            f"the engine for {spec} differs from eager PyTorch by {error:.1e}, "
-            f"and {allowed:.1e} is allowed, so it is not used"
-        )
-    return error
+    rounding = _rounding_of(spec)
+    rounded = partial(trial.eager, spec.recipe.precision, rounding) if rounding else None
+    return checked_error(str(spec), expected, trial.engine, rounded)
 
 
 def _rounding_of(spec: EngineSpec) -> Rounding | None:
@@ -184,12 +167,3 @@ def example_inputs(spec: EngineSpec, signature: Signature | None = None) -> Tens
     for name in spec.call.component.repeated if spec.call.shape.guided else ():
         inputs[name] = torch.cat([inputs[name].chunk(2)[0]] * 2)
     return {name: tensor.to(spec.model.device) for name, tensor in inputs.items()}
-
-
-def _error(actual: Tensors, expected: Tensors) -> float:
-    """That of the worst output."""
-    errors = [
-        (actual[name] - each).norm() / each.norm().clamp(min=1e-30)
-        for name, each in expected.items()
-    ]
-    return float(torch.stack(errors).max())

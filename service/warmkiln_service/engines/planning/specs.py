@@ -11,10 +11,9 @@ from warmkiln_service.backends.blocks import BlockSpecs
 from warmkiln_service.config.recipe import Precision, Recipe
 from warmkiln_service.engines.keys import free_sizes
 from warmkiln_service.engines.keys.code_digests import PlanCode
+from warmkiln_service.engines.keys.keyed import SCHEMA_VERSION, environment_fields
 from warmkiln_service.engines.keys.spec import (
-    SCHEMA_VERSION,
     EngineSpec,
-    environment_fields,
     over_profile,
     spec_for,
 )

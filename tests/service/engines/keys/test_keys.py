@@ -11,7 +11,8 @@ from warmkiln.cache_client import Hit, Miss
 from warmkiln.manifests import check_key, nearest_mismatch
 from warmkiln_service.config.recipe import Recipe
 from warmkiln_service.engines.keys.code_digests import PlanCode
-from warmkiln_service.engines.keys.spec import at_any_size, environment_fields, spec_for
+from warmkiln_service.engines.keys.keyed import environment_fields
+from warmkiln_service.engines.keys.spec import at_any_size, spec_for
 from warmkiln_service.pipeline.job import RequestShape
 from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.pipeline.tracing.shape_trace import trace_shapes
