@@ -65,9 +65,7 @@ class FakeCompiler:
         self.running += 1
         self.most_at_once = max(self.most_at_once, self.running)
         try:
-            gate = self.may_finish
-            while not gate.is_set():
-                await asyncio.sleep(0.01)
+            await self.gate()
             if self.is_sick:
                 raise LocalBuildError("No space left on device")
             if self.failure:
@@ -80,6 +78,11 @@ class FakeCompiler:
             )
         finally:
             self.running -= 1
+
+    async def gate(self):
+        gate = self.may_finish
+        while not gate.is_set():
+            await asyncio.sleep(0.01)
 
     def load(self, folder):
         if not (plan := (folder / "plan.bin").read_bytes()).startswith(self.content):

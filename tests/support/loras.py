@@ -12,7 +12,7 @@ RANK = 4
 
 def trained(module, targets, **settings):
     """Adds an adapter to `module`, and gives its tensors by PEFT's names."""
-    config = peft.LoraConfig(r=RANK, target_modules=targets, **{"lora_alpha": RANK} | settings)
+    config = peft.LoraConfig(target_modules=targets, **{"r": RANK, "lora_alpha": RANK} | settings)
     peft.inject_adapter_in_model(config, module.requires_grad_(False)).requires_grad_(False)
     for name, parameter in module.named_parameters():
         if "lora_B" in name:

@@ -1,5 +1,6 @@
 """Clients for warmkiln's inference and cache services."""
 
+from warmkiln.acceleration import Acceleration, AccelerationWarning, accelerate
 from warmkiln.async_client import AsyncClient
 from warmkiln.cache_client import CacheClient
 from warmkiln.calls import Generation
@@ -25,6 +26,8 @@ from warmkiln.v1.engine_pb2 import EngineOutcome, EngineState
 
 __all__ = [
     "AbortedError",
+    "Acceleration",
+    "AccelerationWarning",
     "AsyncClient",
     "BuildFailedError",
     "CacheClient",
@@ -45,4 +48,5 @@ __all__ = [
     "UnavailableError",
     "UntrustedEntryError",
     "WarmkilnError",
+    "accelerate",
 ]

@@ -15,6 +15,7 @@ from warmkiln.errors import FailedPreconditionError
 from warmkiln_service.config.recipe import Precision, Quantization, Recipe
 from warmkiln_service.models.mapped import Stored
 from warmkiln_service.models.weights import Weights
+from warmkiln_service.rewrites.graph import Trace
 from warmkiln_service.system.packages import missing
 
 Tensors = Mapping[str, Tensor]
@@ -59,6 +60,7 @@ class BuildSpec:
     weights_file: Path | None = None  # for a baked recipe
     # A block's weights and inputs have these types, and its results keep their own.
     dtypes: Mapping[str, torch.dtype] | None = None
+    trace: Trace | None = None  # of code that only another process has, in place of the module
 
     def real_weights(self) -> Weights:
         assert self.weights_file, "only a baked recipe's build is given weights"

@@ -11,7 +11,15 @@ from warmkiln_service.backends.interface import Interface, Slot
 from warmkiln_service.models.precision import DTYPES, working_dtypes
 from warmkiln_service.rewrites import rewrite
 from warmkiln_service.rewrites.base import Context
-from warmkiln_service.rewrites.graph import Graph, TensorSource, fakes, free_sides, trace, value
+from warmkiln_service.rewrites.graph import (
+    Graph,
+    TensorSource,
+    Trace,
+    fakes,
+    free_sides,
+    trace,
+    value,
+)
 from warmkiln_service.rewrites.tuning import Tuner
 
 
@@ -31,6 +39,10 @@ class Exported:
 
 
 def traced(build_spec: BuildSpec) -> Graph:
+    return (build_spec.trace or trace_of(build_spec)).graph()
+
+
+def trace_of(build_spec: BuildSpec) -> Trace:
     dtype = DTYPES[build_spec.recipe.precision]
     shape_range = build_spec.shape_range
     dtypes = build_spec.dtypes or dict.fromkeys(build_spec.exact, torch.float32)

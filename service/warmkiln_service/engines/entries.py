@@ -52,6 +52,12 @@ class Plan:
         self.build_seconds = 0.0
         weakref.finalize(self, scratch.remove, folder)
 
+    def hold(self, loaded: object) -> None:
+        """What its backend has made of its files."""
+        self.loaded = loaded
+        self.choices = Choices.read(self.folder)
+        self.size = sum(file.stat().st_size for file in self.files())
+
     def files(self) -> list[Path]:
         return sorted(self.folder.iterdir())
 
@@ -59,7 +65,7 @@ class Plan:
 @dataclass(frozen=True)
 class Engine:
     plan: Plan
-    bound: Allocation[BoundEngine]
+    bound: Allocation[BoundEngine] | None  # None in a script, which binds at each call
     relative_error: float
     bind_seconds: float
     first_sizes: Key  # if it serves any size: the one for which it was built or checked

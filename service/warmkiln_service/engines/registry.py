@@ -117,7 +117,8 @@ class EngineRegistry(Generic[SpecT]):
         self, spec: SpecT, engine: Engine, outcome: EngineOutcome, is_published: bool
     ) -> EngineUse[SpecT]:
         self._plans[spec.plan_digest] = engine.plan
-        self._served_sizes[engine.bound] = deque([engine.first_sizes], _REMEMBERED_SIZES)
+        if spec.sizes:
+            self._served_sizes[engine.bound] = deque([engine.first_sizes], _REMEMBERED_SIZES)
         self._update(spec, engine=engine, published=is_published, failure="", retry_at=0)
         self.enter(spec, EngineState.LOADED)
         log.info("loaded the engine for %s", spec)

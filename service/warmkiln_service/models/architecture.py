@@ -27,7 +27,7 @@ def layers_digest(block: nn.Module) -> str:
     """Equal for two blocks that do the same work, if given the same weights and arguments."""
     layers = dict(block.named_modules())
     processors = {path: vars(each).get("processor") for path, each in layers.items()}
-    classes = {type(each) for each in (*layers.values(), *filter(None, processors.values()))}
+    classes = {_class_of(each) for each in (*layers.values(), *filter(None, processors.values()))}
     files = tuple(sorted(set(map(inspect.getfile, classes))))
     described = {name: str(tuple(each.shape)) for name, each in named_tensors(block).items()}
     for path, layer in layers.items():
@@ -36,8 +36,14 @@ def layers_digest(block: nn.Module) -> str:
         # Some blocks hold their own number, and never read it.
         settings = sorted((n, repr(v)) for n, v in plain.items() if path or _is_read(n, files))
         settings += _read_from(vars(layer).get("config"), files)
-        described[f"{path}/"] = repr([type(layer), type(processors[path]), settings])
+        described[f"{path}/"] = repr([_class_of(layer), _class_of(processors[path]), settings])
     return key_digest(described)
+
+
+def _class_of(held: object) -> type:
+    """One of ours that only rounds differently names the class that a script would have."""
+    kind: type = vars(type(held)).get("stands_for", type(held))
+    return kind
 
 
 def _read_from(config: Any, files: tuple[str, ...]) -> list[tuple[str, str]]:

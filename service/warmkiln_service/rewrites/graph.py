@@ -172,13 +172,27 @@ def free_sides(least: Sequence[int], most: Sequence[int]) -> Sides:
     return {at: Dim.DYNAMIC(max=max(high, 3)) for at, (low, high) in ranges if low != high} or None
 
 
+@dataclass(frozen=True)
+class Trace:
+    """What export gives. Unlike a `Graph`, it can be saved."""
+
+    program: torch.export.ExportedProgram
+    sources: Sequence[TensorSource]
+    outputs: Sequence[str]
+
+    def graph(self) -> Graph:
+        """It uses the program up."""
+        _inline_plain_regions(self.program.graph_module)
+        return Graph(self.program.graph, self.sources, self.outputs)
+
+
 def trace(
     module: nn.Module,
     run: Callable[[Any, Tensors], Tensors],
     inputs: Tensors,
     sides: Mapping[str, Sides] | None = None,
     dtypes: Mapping[str, torch.dtype] | None = None,
-) -> Graph:
+) -> Trace:
     """The module and the inputs are on the meta device. `dtypes` are for its weights."""
     held = named_tensors(module).items()
     outputs = list[str]()
@@ -197,9 +211,8 @@ def trace(
         examples = fakes([*weights.values(), *inputs.values()])
         free = [(*[None] * len(weights), *map(sides.get, inputs))] if sides else None
         program = torch.export.export(Weightless(), examples, dynamic_shapes=free, strict=False)
-    _inline_plain_regions(program.graph_module)
     sources = [TensorSource("weight", name) for name in weights]
-    return Graph(program.graph, sources + [TensorSource("input", name) for name in inputs], outputs)
+    return Trace(program, sources + [TensorSource("input", name) for name in inputs], outputs)
 
 
 def _inline_plain_regions(module: fx.GraphModule) -> None:

@@ -19,7 +19,13 @@ from warmkiln.manifests import key_digest
 from warmkiln_service.backends.base import Backend, BuildSpec, ShapeRange, Tensors
 from warmkiln_service.backends.blocks import lora_inputs
 from warmkiln_service.backends.blocks.branches import operators_of
-from warmkiln_service.backends.blocks.forms import Form, flatten, from_json, unflatten
+from warmkiln_service.backends.blocks.forms import (
+    Form,
+    flatten,
+    from_json,
+    unflatten,
+    without_empty_tables,
+)
 from warmkiln_service.backends.choices import CHOICES_FILE, Choices
 from warmkiln_service.backends.interface import Interface
 from warmkiln_service.config.recipe import Recipe
@@ -27,6 +33,7 @@ from warmkiln_service.models.add_ons.lora.factors import RANK_MULTIPLE, adding
 from warmkiln_service.models.precision import working_dtypes
 from warmkiln_service.rewrites.tuning import Choice
 
+MAX_FREE_SIDE = 1 << 17  # tokens, or rows
 _REMEMBERED_SIZES = 4096
 
 
@@ -61,7 +68,7 @@ class BlockSpec:
 
     @property
     def name(self) -> str:
-        return key_digest({"architecture": self.architecture, "inputs": self.inputs})[:12]
+        return f"{kind_of(self.architecture, self.arguments)}-{self.inputs[:8]}"
 
     def takes(self, tensors: Sequence[Tensor]) -> bool:
         """Call it on the device thread."""
@@ -130,6 +137,12 @@ class BlockSpecs:
 class BlockPlan:
     loaded: Any  # by its backend
     interface: Interface
+
+
+def kind_of(architecture: str, arguments: Form) -> str:
+    """How the names of a block's files start, so that a script can find them with no dry run."""
+    form = without_empty_tables(arguments)
+    return key_digest({"architecture": architecture, "form": repr(form)})[:16]
 
 
 def named(tensors: Sequence[Tensor]) -> dict[str, Tensor]:

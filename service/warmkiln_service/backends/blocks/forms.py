@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Iterator
+from dataclasses import is_dataclass
 from typing import Any
 
 import torch
@@ -15,6 +16,12 @@ _UNKNOWN = "unknown"
 
 def flatten(value: object) -> tuple[Form, list[Tensor]]:
     """Complex tensors come out as pairs of real numbers, which is all that a compiler takes."""
+    form, tensors = contents(value)
+    return form, [torch.view_as_real(each) if each.is_complex() else each for each in tensors]
+
+
+def contents(value: object) -> tuple[Form, list[Tensor]]:
+    """Its form, and its very own tensors."""
     tensors: list[Tensor] = []
     return _form_of(value, tensors), tensors
 
@@ -35,6 +42,13 @@ def outline(form: Form) -> Form:
     return tuple(outline(each) if isinstance(each, tuple) else each for each in form)
 
 
+def without_empty_tables(form: Form) -> Form:
+    """For diffusers' blocks, which take `{}` and None alike for options that were not given."""
+    if form == ("dict",):
+        return "plain", None
+    return tuple(without_empty_tables(each) if isinstance(each, tuple) else each for each in form)
+
+
 def from_json(listed: Any) -> Any:
     return tuple(map(from_json, listed)) if isinstance(listed, list) else listed
 
@@ -45,10 +59,16 @@ def is_record(value: object) -> bool:
     return is_theirs and hasattr(value, "__dict__") and not isinstance(value, nn.Module | dict)
 
 
+def _is_output(value: object) -> bool:
+    """What a model of diffusers gives with `return_dict`."""
+    is_theirs = type(value).__module__.startswith("diffusers.")
+    return is_theirs and isinstance(value, dict) and is_dataclass(value)
+
+
 def _form_of(value: Any, tensors: list[Tensor]) -> Form:
     kind = type(value)
     if isinstance(value, Tensor):
-        tensors.append(torch.view_as_real(value) if value.is_complex() else value)
+        tensors.append(value)
         return "tensor", str(value.dtype), value.ndim
     if kind in _PLAIN:
         return "plain", value
@@ -58,6 +78,8 @@ def _form_of(value: Any, tensors: list[Tensor]) -> Form:
         return "dict", *(_form_of(each, tensors) for each in sorted(value.items()))
     if kind is slice:
         return "slice", value.start, value.stop, value.step
+    if _is_output(value):
+        return "output", kind.__module__, kind.__name__, _form_of(dict(value), tensors)
     if is_record(value):
         return "record", kind.__module__, kind.__name__, _form_of(vars(value), tensors)
     return _UNKNOWN, kind.__name__
@@ -71,6 +93,8 @@ def _value_of(form: Form, tensors: Iterator[Tensor]) -> Any:
         return held[0]
     if tag == "slice":
         return slice(*held)
+    if tag == "output":
+        return getattr(sys.modules[held[0]], held[1])(**_value_of(held[2], tensors))
     if tag == "record":
         record = object.__new__(getattr(sys.modules[held[0]], held[1]))
         vars(record).update(_value_of(held[2], tensors))

@@ -37,6 +37,7 @@ def build(folder: Path) -> None:
     from warmkiln_service.backends import open_backends
     from warmkiln_service.backends.base import BuildSpec, ShapeRange, signature_from_json
     from warmkiln_service.backends.blocks import build_blocks
+    from warmkiln_service.backends.calls import build_call
     from warmkiln_service.config.recipe import Recipe
     from warmkiln_service.models.architecture import without_weights
     from warmkiln_service.models.quantized.packed_layers import with_packed_layers
@@ -45,8 +46,12 @@ def build(folder: Path) -> None:
     name = description["backend"]
     recipe = Recipe(**description["recipe"])
     device = torch.device(description["device"])
-    (home, kind) = description["class"]
     backend = open_backends(device, {name: description["options"]})[name]
+    if description.get("is_a_call"):
+        build_call(backend, recipe, folder, folder / PLAN_FOLDER)
+        return
+
+    home, kind = description["class"]
     module = without_weights(getattr(import_module(home), kind), description["config"])
     module = with_packed_layers(module, description["packings"])
     if description["blocks"]:

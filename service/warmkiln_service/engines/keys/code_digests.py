@@ -38,6 +38,7 @@ _OF_BLOCK_PLANS = (
     "pipeline/tracing/block_probe.py",
     "models/add_ons/lora/factors.py",
 )
+_OF_CALL_PLANS = ("backends/calls", "acceleration/layers.py")
 # They import every backend and every rewrite, of which a plan uses some.
 _BACKEND_LIST, _REWRITE_LIST = "backends/__init__.py", "rewrites/__init__.py"
 _LITERAL_OR_COMMENT = re.compile(
@@ -76,10 +77,11 @@ class PlanCode:
         return self._digests[files]
 
     def of_blocks(self) -> str:
-        if _OF_BLOCK_PLANS not in self._digests:
-            used = self._imported(self._files(_OF_BLOCK_PLANS), "backends/", "rewrites/")
-            self._digests[_OF_BLOCK_PLANS] = self._digest(used)
-        return self._digests[_OF_BLOCK_PLANS]
+        return self._of(_OF_BLOCK_PLANS)
+
+    def of_calls(self) -> str:
+        """For the plans that a script builds."""
+        return self._of(_OF_CALL_PLANS)
 
     def could_make(self, key: Key) -> bool:
         """Whether a plan's or an engine's key has this code's digests."""
@@ -91,7 +93,14 @@ class PlanCode:
             key.get("code") == self.of_backend(key.get("backend", ""))
             and key.get("rewrite_code", "") in map(self.of_rewrites, by_target)
             and key.get("block_code") in (None, self.of_blocks())
+            and key.get("call_code") in (None, self.of_calls())
         )
+
+    def _of(self, names: tuple[str, ...]) -> str:
+        if names not in self._digests:
+            used = self._imported(self._files(names), "backends/", "rewrites/")
+            self._digests[names] = self._digest(used)
+        return self._digests[names]
 
     def _imported(self, files: Iterable[str], *folders: str) -> set[str]:
         """These, and all that they import from the folders, directly or not."""

@@ -12,7 +12,6 @@ from torch import nn
 
 from warmkiln_service.backends.base import Backend
 from warmkiln_service.backends.blocks import load_blocks
-from warmkiln_service.backends.choices import Choices
 from warmkiln_service.config.recipe import Precision
 from warmkiln_service.engines.cache.client import EngineCache
 from warmkiln_service.engines.entries import (
@@ -71,9 +70,7 @@ class EngineLoader(PlanLoader[EngineSpec]):
                 weights.widen_on_disk(self._offload_dir)
             if plan.loaded is None:
                 blocks = spec.blocks and load_blocks(backend, spec.blocks, plan.folder)
-                plan.loaded = blocks or backend.load(plan.folder)
-                plan.choices = Choices.read(plan.folder)
-                plan.size = sum(file.stat().st_size for file in plan.files())
+                plan.hold(blocks or backend.load(plan.folder))
             return engine_allocation(spec, backend, plan, spec.placed)
 
         return OpenedPlan(plan, await asyncio.to_thread(load), started)
@@ -82,8 +79,10 @@ class EngineLoader(PlanLoader[EngineSpec]):
         async with reserving(self._residency, build_reservation(spec, self._backend(spec))):
             await self._builder.build(spec, folder, is_awaited)
 
-    async def _prepare(self, spec: EngineSpec, engine: Allocation[BoundEngine]) -> None:
+    async def _prepare(self, spec: EngineSpec, opened: OpenedPlan) -> None:
         """Binds it if there is room. Otherwise its first call does."""
+        engine = opened.engine
+        assert engine
         reservation = Reservation(
             {engine: spec.placed.placement.lifetime}, "call", spec.working_bytes
         )
@@ -94,8 +93,10 @@ class EngineLoader(PlanLoader[EngineSpec]):
                     await asyncio.wrap_future(self._device_thread.submit(partial(warm, spec, run)))
         await self._tidy(spec, engine)
 
-    async def _relative_error(self, spec: EngineSpec, engine: Allocation[BoundEngine]) -> float:
+    async def _relative_error(self, spec: EngineSpec, opened: OpenedPlan) -> float:
         """Eager PyTorch streams its layers, so that the weights are not in memory twice."""
+        engine = opened.engine
+        assert engine
         placed = spec.placed
         reference = await asyncio.to_thread(spec.call.placed_at, "fp32")
         working = working_bytes(spec.call, 4)

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 class OpenedPlan(NamedTuple):
     plan: Plan
-    engine: Allocation[BoundEngine]
+    engine: Allocation[BoundEngine] | None
     started: float  # when binding began
 
 
@@ -81,7 +81,7 @@ class PlanLoader(ABC, Generic[SpecT]):
 
     async def check(self, spec: SpecT, opened: OpenedPlan) -> Engine:
         """Raises BuildFailedError if its result is too far from eager PyTorch's."""
-        error = await self._relative_error(spec, opened.engine)
+        error = await self._relative_error(spec, opened)
         seconds = time.monotonic() - opened.started
         return Engine(opened.plan, opened.engine, error, seconds, spec.sizes)
 
@@ -89,11 +89,11 @@ class PlanLoader(ABC, Generic[SpecT]):
     async def _build(self, spec: SpecT, folder: Path, is_awaited: Callable[[], bool]) -> None: ...
 
     @abstractmethod
-    async def _prepare(self, spec: SpecT, engine: Allocation[BoundEngine]) -> None:
+    async def _prepare(self, spec: SpecT, opened: OpenedPlan) -> None:
         """What a cached plan needs before its first call."""
 
     @abstractmethod
-    async def _relative_error(self, spec: SpecT, engine: Allocation[BoundEngine]) -> float: ...
+    async def _relative_error(self, spec: SpecT, opened: OpenedPlan) -> float: ...
 
     def _backend(self, spec: SpecT) -> Backend[Any]:
         return self._backends[spec.backend]
@@ -108,7 +108,7 @@ class PlanLoader(ABC, Generic[SpecT]):
             return None
         try:
             opened = await self.open(spec, plan)
-            await self._prepare(spec, opened.engine)
+            await self._prepare(spec, opened)
             return opened
         except (OSError, ValueError, KeyError) as error:
             await self._cache.discard(hit, f"{spec} did not load: {error!r}")

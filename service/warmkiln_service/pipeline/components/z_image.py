@@ -23,6 +23,8 @@ def _within_fp16(layer: nn.Module, tokens: Tensor) -> Tensor:
 
 
 class _FeedForward(usual.FeedForward):  # type: ignore[misc]
+    stands_for = usual.FeedForward
+
     def forward(self, x: Tensor) -> Any:
         if x.dtype != torch.float16:
             return super().forward(x)
@@ -30,6 +32,8 @@ class _FeedForward(usual.FeedForward):  # type: ignore[misc]
 
 
 class _AttentionProcessor(usual.ZSingleStreamAttnProcessor):  # type: ignore[misc]
+    stands_for = usual.ZSingleStreamAttnProcessor
+
     def __call__(
         self,
         attn: Any,

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from warmkiln.errors import FailedPreconditionError
 from warmkiln_hosting.error_text import gist
 from warmkiln_service.backends.base import ShapeRange, Tensors
-from warmkiln_service.backends.blocks import BlockSpec, BlockSpecs, named
+from warmkiln_service.backends.blocks import MAX_FREE_SIDE, BlockSpec, BlockSpecs, named
 from warmkiln_service.backends.blocks.forms import (
     Form,
     flatten,
@@ -41,7 +41,6 @@ from warmkiln_service.pipeline.tracing.dry_modules import (
 )
 from warmkiln_service.pipeline.tracing.shape_trace import dry_run
 
-MAX_FREE_SIDE = 1 << 17  # tokens, or rows
 MAX_PLANS = 12
 _SHORT_PROMPT, _LONG_PROMPT = "a cat", "a cat and a dog, " * 16
 

@@ -1,0 +1,1 @@
+"""`warmkiln.accelerate`: the fleet's engines inside anyone's diffusers pipeline."""
