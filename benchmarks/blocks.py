@@ -16,6 +16,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.klein import MODEL, TOKENS, inputs_for
 from warmkiln import Client, EngineOutcome
 from warmkiln_hosting.allocator import ask_for_huge_pages, keep_freed_memory
 from warmkiln_service.backends.base import ShapeRange
@@ -36,7 +37,6 @@ from warmkiln_service.pipeline.precisions import PrecisionRule
 from warmkiln_service.pipeline.tracing.block_probe import find_blocks
 from warmkiln_service.system.processes import ServerProcess
 
-MODEL, TOKENS = "random:klein", 512
 SPAWN = multiprocessing.get_context("spawn")
 
 
@@ -63,17 +63,6 @@ def ready_times(given: argparse.Namespace) -> dict:
             "plan_bytes": status.plan_bytes,
             "rewrites": dict(use.rewrites),
         }
-
-
-def inputs_for(side: int, dtype: torch.dtype) -> dict:
-    noise, tokens = torch.Generator().manual_seed(0), side // 16
-    return {
-        "hidden_states": torch.randn(1, tokens**2, 128, generator=noise).to(dtype),
-        "encoder_hidden_states": torch.randn(1, TOKENS, 7680, generator=noise).to(dtype),
-        "timestep": torch.tensor([0.5]),
-        "img_ids": torch.cartesian_prod(*map(torch.arange, (1, tokens, tokens, 1)))[None],
-        "txt_ids": torch.cartesian_prod(*map(torch.arange, (1, 1, 1, TOKENS)))[None],
-    }
 
 
 def contenders(given: argparse.Namespace, scratch: Path) -> dict:

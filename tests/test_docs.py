@@ -37,7 +37,7 @@ def test_the_architecture_page_has_the_layers_that_are_enforced():
     text = (ROOT / "docs/architecture.md").read_text()
     contracts = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]
     layered = [each for each in contracts["contracts"] if "containers" in each]
-    assert len(layered) == 5
+    assert len(layered) == 6
     for contract in layered:
         package = contract["containers"][0].partition(".")[2]
         heading = f"### The layers of `{package}/`" if package else "### The layers of the service"

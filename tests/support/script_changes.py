@@ -1,6 +1,8 @@
 """What people do to a pipeline after they have accelerated it, in a seeded order."""
 
 import random
+from collections import Counter
+from functools import partial
 
 import torch
 
@@ -17,16 +19,16 @@ class Changes:
         targets = "to_q", "to_v", *["conv1"] * (self.part == "unet")
         self.files = [lora_for(self.both[1], number, targets) for number in range(3)]
         self.loaded, self.is_fused, self.offloading = [], False, None
+        self.offload = "group_offload" if seed % 2 else "model_offload"
 
     def possible(self):
         names = ["load_state_dict", "write_through_data"]
-        names += ["load_lora_weights"] * 2 * (len(self.loaded) < 3 and not self.is_fused)
+        names += ["load_lora_weights"] * (len(self.loaded) < 3 and not self.is_fused)
         if self.loaded:
             names += ["unload_lora_weights", "unfuse_lora" if self.is_fused else "fuse_lora"]
-            names += ["fuse_lora"] * (not self.is_fused)
             names += ["set_adapters"] * (not self.is_fused)
         # diffusers does not let a pipeline move, or change its kind of offloading.
-        return names + ["to", "model_offload", "group_offload"] * (not self.offloading)
+        return names + ["to", self.offload] * (not self.offloading)
 
     def load_lora_weights(self):
         self.loaded.append(name := f"lora{len(self.loaded)}")
@@ -42,7 +44,7 @@ class Changes:
     def fuse_lora(self):
         self.is_fused = True
         for each in self.both:
-            each.fuse_lora(lora_scale=0.7)
+            each.fuse_lora(lora_scale=-1.5)
 
     def unfuse_lora(self):
         self.is_fused = False
@@ -77,7 +79,9 @@ class Changes:
     def model_offload(self):
         self.offloading = "model"
         for each in self.both:
-            each.enable_model_cpu_offload(device="cpu")
+            # Loading a LoRA calls it again with no device, which then has to be a GPU.
+            each.enable_model_cpu_offload = partial(each.enable_model_cpu_offload, device="cpu")
+            each.enable_model_cpu_offload()
 
     def group_offload(self):
         self.offloading = kind = self.dice.choice(["block_level", "leaf_level"])
@@ -87,16 +91,24 @@ class Changes:
             model.enable_group_offload(cpu, offload_type=kind, num_blocks_per_group=2)
 
 
-def follow_changes(name, pipeline, handle, seed, count):
-    """Gives the changes that were made, each with whether it changed the picture."""
-    changes = Changes(name, pipeline, seed)
-    made, before = [], draw(name, changes.both[1])
-    for _ in range(count):
-        change = changes.dice.choice(changes.possible())
-        getattr(changes, change)()
-        expected = draw(name, changes.both[1])
-        made.append((change, decibels(expected, before) < EQUAL_DB))
-        assert decibels(draw(name, pipeline), expected) > EQUAL_DB + 30, made
-        assert handle.engines and "EAGER" not in outcomes(handle.engines), (made, handle.engines)
-        before = expected
-    return made
+def follow_every_change(name, accelerate):
+    made, visible = Counter(), set()
+    for seed in range(2):
+        handle = accelerate(pipeline := make(name))
+        changes = Changes(name, pipeline, seed)
+        before = draw(name, changes.both[1])
+        for _ in range(12):
+            possible = changes.possible()
+            # A change that has been made seldom is likely, so that a short run has them all.
+            (change,) = changes.dice.choices(possible, [8 ** -made[each] for each in possible])
+            getattr(changes, change)()
+            made[change] += 1
+            expected = draw(name, changes.both[1])
+            if decibels(expected, before) < EQUAL_DB:
+                visible.add(change)
+            assert decibels(draw(name, pipeline), expected) > EQUAL_DB + 30, change
+            assert handle.engines and "EAGER" not in outcomes(handle.engines), handle.engines
+            before = expected
+    assert {"to", "model_offload", "group_offload"} <= made.keys(), made
+    assert {"load_state_dict", "write_through_data", "set_adapters"} <= visible, visible
+    assert {"load_lora_weights", "fuse_lora", "unload_lora_weights"} <= visible, visible

@@ -11,7 +11,7 @@ import torch
 
 import warmkiln
 from tests.support.pictures import EQUAL_DB, outcomes
-from tests.support.script_changes import follow_changes
+from tests.support.script_changes import follow_every_change
 from tests.support.scripts import SIZES, decibels, draw, lora_for, make
 from warmkiln_service.acceleration.live_weights import LiveWeights
 
@@ -21,14 +21,7 @@ SAME_DB = EQUAL_DB + 30
 
 @pytest.mark.parametrize("name", ["klein", "sd"])
 def test_any_order_of_changes_equals_a_plain_pipeline(accelerate, name):
-    made = set()
-    for seed in range(3):
-        pipeline = make(name)
-        made.update(follow_changes(name, pipeline, accelerate(pipeline), seed, 9))
-    visible = {"load_lora_weights", "set_adapters", "fuse_lora", "unload_lora_weights"}
-    visible |= {"load_state_dict", "write_through_data"}
-    assert visible <= {change for change, is_visible in made if is_visible}
-    assert {"to", "model_offload", "group_offload"} <= {change for change, _ in made}
+    follow_every_change(name, accelerate)
 
 
 def test_a_second_lora_and_a_second_size_need_no_build(accelerate, call_compiler):
@@ -152,7 +145,6 @@ def test_no_other_pipeline_changes_not_even_a_copy(accelerate, call_compiler, tm
 
 
 def test_a_pipeline_that_is_let_go_is_freed(call_compiler, tmp_path):
-
     pipeline = make("community")
     warmkiln.accelerate(pipeline, wait=True, data_dir=tmp_path, components=["denoiser"])
     draw("community", pipeline)

@@ -39,7 +39,9 @@ def test_calls_run_eager_until_the_engine_is_ready(accelerate, call_compiler, pi
     call_compiler.may_finish.set()
     handle.wait()
     for outcome in ("BUILT", "LOADED"):
-        assert EQUAL_DB + 30 < decibels(draw(NAME, pipeline), expected) < float("inf")
+        calls = call_compiler.calls
+        assert decibels(draw(NAME, pipeline), expected) > EQUAL_DB + 30
+        assert call_compiler.calls == calls + 4  # two blocks, in two steps
         assert [(each.model, each.component) for each in handle.engines] == [
             ("transformer", "denoiser")
         ]
