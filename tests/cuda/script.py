@@ -5,6 +5,7 @@ import mmap
 import os
 import sys
 import warnings
+from pathlib import Path
 
 import diffusers
 import torch
@@ -29,7 +30,7 @@ def inputs_for(tokens):
 
 @torch.no_grad()
 def main(data_dir):
-    with open(os.environ["NULL_CUDA_COUNTS"], "r+b") as file:
+    with Path(os.environ["NULL_CUDA_COUNTS"]).open("r+b") as file:
         counts = Counts.from_buffer(mmap.mmap(file.fileno(), 0))
     model, calls = transformer().eval().to(DEVICE, torch.bfloat16), {}
     handle = warmkiln.accelerate(model, wait=True, data_dir=data_dir)

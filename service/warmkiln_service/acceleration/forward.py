@@ -41,7 +41,7 @@ class Shared:
 class EngineForward:
     # A hook that wraps it would copy a `__dict__`.
     __slots__ = (
-        *("__self__", "_own", "_is_its_own", "_target"),
+        *("__self__", "__weakref__", "_own", "_is_its_own", "_target"),
         *("_shared", "_baseline", "_layers", "_copies"),
     )
     __name__ = "forward"

@@ -16,7 +16,7 @@ from warmkiln_service.acceleration.forward import EngineForward, Shared
 from warmkiln_service.acceleration.layers import CodeWalks
 from warmkiln_service.acceleration.reports import Reports
 from warmkiln_service.acceleration.settings import read_settings
-from warmkiln_service.acceleration.targets import targets_of
+from warmkiln_service.acceleration.targets import Unplanned, targets_of
 
 _PLAIN_CLASS = "_warmkiln_plain_class"
 
@@ -33,13 +33,15 @@ class Handle:
             )
         is_bare = isinstance(pipeline, nn.Module)
         self._pipeline = pipeline
-        self._reports = Reports(is_bare)
+        unplanned = Unplanned(pipeline, targets, settings.components)
+        self._reports = Reports(is_bare, unplanned.targets)
         self._table = EngineTable(settings, wait, self._reports.warn)
         shared = Shared(self._table, self._reports, CodeWalks(), os.getpid())
         self._close = weakref.finalize(shared, _close, self._table, self._reports, shared.process)
         # By `atexit`, Python has shut down the thread pools that ending a build needs.
         threading._register_atexit(self._close)  # type: ignore[attr-defined]
-        self._forwards = [EngineForward(each, shared) for each in targets]
+        # Weakly, so that a script can free a model.
+        self._forwards = weakref.WeakSet(EngineForward(each, shared) for each in targets)
         self._class = None if is_bare else _mark_calls(pipeline, self._reports.begin_call)
 
     @property
@@ -50,9 +52,8 @@ class Handle:
         self._table.wait()
 
     def remove(self) -> None:
-        for each in self._forwards:
-            each.remove()
-        self._forwards = []
+        while self._forwards:
+            self._forwards.pop().remove()
         if type(self._pipeline) is self._class:
             self._pipeline.__class__ = getattr(self._class, _PLAIN_CLASS)
         self._close()

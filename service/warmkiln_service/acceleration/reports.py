@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
 from warmkiln.acceleration import AccelerationWarning
@@ -27,7 +27,8 @@ class _Calls:
 
 
 class Reports:
-    def __init__(self, is_a_bare_model: bool) -> None:
+    def __init__(self, is_a_bare_model: bool, unplanned: Callable[[], list[Target]]) -> None:
+        self._unplanned = unplanned
         self._is_a_bare_model = is_a_bare_model
         self._calls: dict[tuple[str, str], _Calls] = {}
         self._called: set[int] = set()
@@ -36,6 +37,8 @@ class Reports:
     def begin_call(self) -> None:
         self._calls = {}
         self._called = set()
+        for target in self._unplanned():
+            self._warn_of(target, EagerError("it was replaced: call accelerate again"))
 
     def ran_on(self, target: Target, use: EngineUse[CallSpec], adapters: Adapters) -> None:
         calls = self._calls_of(target)
@@ -46,8 +49,7 @@ class Reports:
         calls = self._calls_of(target)
         calls.eager_reason = calls.eager_reason or str(refusal)
         if not refusal.is_quiet:
-            place = ".".join(filter(None, [target.model, target.path]))
-            self.warn(f"{place} runs in eager PyTorch, because {refusal}", refusal.cause)
+            self._warn_of(target, refusal)
 
     def warn(self, text: str, cause: str = "") -> None:
         """Once for each cause."""
@@ -57,6 +59,10 @@ class Reports:
 
     def engines(self) -> list[engine_pb2.EngineUse]:
         return [_message(*names, calls) for names, calls in list(self._calls.items())]
+
+    def _warn_of(self, target: Target, refusal: EagerError) -> None:
+        place = ".".join(filter(None, [target.model, target.path]))
+        self.warn(f"{place} runs in eager PyTorch, because {refusal}", refusal.cause)
 
     def _calls_of(self, target: Target) -> _Calls:
         # Nothing marks the start of a bare model's call, but each of its targets runs once in one.

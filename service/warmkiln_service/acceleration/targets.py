@@ -1,6 +1,7 @@
 """Which modules of a pipeline get engines: a transformer's blocks, a UNet, and a VAE's halves."""
 
-from collections.abc import Iterator
+import weakref
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import diffusers
@@ -33,6 +34,22 @@ def targets_of(pipeline: object) -> list[Target]:
     parts = {name: each for name, each in vars(pipeline).items() if isinstance(each, nn.Module)}
     found = (each for name, part in parts.items() for each in _in_part(name, part))
     return list({each.module: each for each in found}.values())  # two names may share a part
+
+
+class Unplanned:
+    """Finds the models and blocks that were put into a pipeline after it was accelerated."""
+
+    def __init__(self, pipeline: object, known: list[Target], components: Collection[str]) -> None:
+        self._pipeline = weakref.ref(pipeline)
+        self._known = weakref.WeakSet(each.module for each in known)
+        self._components = components
+
+    def targets(self) -> list[Target]:
+        try:
+            found = targets_of(self._pipeline())
+        except InvalidArgumentError:  # it has gone, or has been given to torch.compile
+            return []
+        return [e for e in found if e.component in self._components and e.module not in self._known]
 
 
 def _in_part(name: str, part: nn.Module, is_alone: bool = False) -> Iterator[Target]:

@@ -1,6 +1,8 @@
 """What no plan can stand for runs in eager PyTorch, with one warning."""
 
+import gc
 import types
+import weakref
 
 import pytest
 import torch
@@ -71,6 +73,31 @@ def test_a_change_inside_a_block(accelerate, change, cause):
             assert decibels(draw("klein", pipeline), expected) > EQUAL_DB + 30
     assert len(warned) == 1
     assert outcomes(handle.engines) == ["EAGER"] and cause in handle.engines[0].reason
+
+
+@pytest.mark.parametrize("path", ["transformer", "transformer.blocks.1"])
+def test_a_model_or_a_block_that_is_replaced_is_freed(accelerate, path):
+    pipeline, plain = make("community"), make("community")
+    handle = accelerate(pipeline)
+    before = draw("community", pipeline)
+    weight = weakref.ref(pipeline.transformer.blocks[1].out.weight)
+    for each in (pipeline, plain):
+        other = alive(MixerModel)
+        other.blocks[1].gain = -1.0
+        if path == "transformer":
+            each.transformer = other
+        else:
+            each.transformer.blocks[1] = other.blocks[1]
+    del other
+    gc.collect()
+    assert weight() is None
+    plain.transformer.load_state_dict(pipeline.transformer.state_dict())
+    assert decibels(expected := draw("community", plain), before) < EQUAL_DB
+    with pytest.warns(AccelerationWarning, match=f"{path}.* was replaced") as warned:
+        for _ in range(2):
+            assert decibels(draw("community", pipeline), expected) > EQUAL_DB + 30
+    assert len(warned) == 1
+    handle.remove()
 
 
 def test_the_engine_is_back_when_the_hook_has_gone(accelerate):
