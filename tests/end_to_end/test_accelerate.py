@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+import torch
 from jupyter_client.manager import run_kernel
 
 import warmkiln
@@ -130,6 +131,21 @@ def test_a_servers_transformer_needs_no_build(accelerate, transformer_zoo, tmp_p
         for size, picture, outcome in zip(SIZES, expected, ("REBOUND", "LOADED"), strict=True):
             assert decibels(draw("klein", pipeline, size), picture) > EQUAL_DB + 30
             assert outcomes(handle.engines) == [outcome]
+
+
+class Repeating(torch.nn.Linear):
+    def forward(self, tokens):
+        return super().forward(tokens).sin(), super().forward(tokens).sin(), tokens.clone()
+
+
+@torch.no_grad()
+def test_equal_results_are_tensors_of_their_own(accelerate):
+    model, tokens = Repeating(16, 16), torch.randn(3, 16)
+    expected, handle = model(tokens), accelerate(model, None)
+    results = model(tokens)
+    assert outcomes(handle.engines) == ["BUILT"]
+    torch.testing.assert_close(results, expected)
+    assert len({each.data_ptr() for each in (tokens, *results)}) == 4
 
 
 def test_a_script_that_ends_leaves_no_build_and_says_so(tmp_path):

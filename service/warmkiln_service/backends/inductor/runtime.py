@@ -44,7 +44,7 @@ class PlanLibrary:
             None,
         )
         self._check(status)
-        return [from_handle(ctypes.c_void_p(output)) for output in outputs]
+        return _results_of(list(outputs))
 
     def _stream(self) -> int:
         if self._device.type == "cuda":
@@ -68,6 +68,19 @@ class PlanLibrary:
         last_exception = self._code[_LAST_EXCEPTION]
         last_exception.restype = ctypes.c_char_p
         return bytes(last_exception()) + b": "
+
+
+def _results_of(handles: list[int]) -> list[Tensor]:
+    """Equal results come as one handle, which must be freed only once."""
+    taken: dict[int, Tensor] = {}
+    results = []
+    for handle in handles:
+        if handle in taken:
+            results.append(taken[handle].clone())
+        else:
+            taken[handle] = from_handle(ctypes.c_void_p(handle))
+            results.append(taken[handle])
+    return results
 
 
 def _unload(code: ctypes.CDLL, container: ctypes.c_void_p) -> None:
