@@ -1,6 +1,8 @@
 import gc
+import logging
 import os
 import shutil
+import sys
 from contextlib import closing, contextmanager
 
 import pytest
@@ -17,6 +19,14 @@ for variable in [name for name in os.environ if name.startswith(("WARMKILN_", "A
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Each of these would slow every export."""
+    if torch := sys.modules.get("torch"):
+        torch.fx.config.do_not_emit_stack_traces = True
+        # pytest gives a handler to a logger that does not propagate, and torch then writes to it.
+        logging.getLogger("torch.__trace").propagate = True
 
 
 def pytest_runtest_setup(item):

@@ -47,6 +47,7 @@ def test_a_port_in_use_is_one_line(tmp_path, command):
         assert "the port is in use" in refusal(tmp_path, *command, listen)
 
 
+@pytest.mark.slow
 def test_a_damaged_model_is_one_line(tmp_path, demo_copy):
     (demo_copy / "unet" / WEIGHTS).write_bytes(b"half a download")
     line = refusal(tmp_path, "serve", "--listen=127.0.0.1:0", f"--model=mine={demo_copy}")

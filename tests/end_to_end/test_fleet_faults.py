@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from tests.support.marks import slow_but
 from tests.support.pictures import outcomes, states
 from tests.support.servers import eventually, free_address
 from tests.support.sites import Bystander
@@ -91,7 +92,7 @@ def test_the_builder_is_paused_past_its_lease(fleet, caches, alternatives):
     assert outcomes(first.draw().engines) == ["LOADED"]
 
 
-@pytest.mark.parametrize("fault", ["flipped", "truncated", "does not load"])
+@pytest.mark.parametrize("fault", slow_but(["flipped", "truncated", "does not load"], "flipped"))
 def test_a_bad_plan_is_rebuilt_once(fleet, site, caches, fault):
     old = {"content": b"another format"} if fault == "does not load" else {}
     fleet.replica("first", caches[0].address, ONE_ENGINE, **old).draw()
@@ -104,7 +105,9 @@ def test_a_bad_plan_is_rebuilt_once(fleet, site, caches, fault):
     assert len(fleet.builds()) == 2
 
 
-@pytest.mark.parametrize("fault", ["unsigned", "a stranger's", "another key's"])
+@pytest.mark.parametrize(
+    "fault", slow_but(["unsigned", "a stranger's", "another key's"], "a stranger's")
+)
 def test_a_forged_entry_is_never_loaded(fleet, site, caches, fault):
     assert cli.main(["cache", "keygen", str(site.home / "fleet")]) == 0
     address, keys = caches[0].address, site.home / "fleet"
@@ -148,7 +151,7 @@ def test_a_miss_during_a_restart_of_the_cache_builds_nothing(fleet):
     assert fleet.builds() == [("first", "denoiser")]
 
 
-@pytest.mark.parametrize("fault", ["down", "silent"])
+@pytest.mark.parametrize("fault", slow_but(["down", "silent"], "down"))
 def test_the_cache_is_away_and_returns(fleet, site, fault):
     address = free_address()
     cache = fleet.cache(listen=address)

@@ -42,6 +42,7 @@ def build_runs(tmp_path, monkeypatch):
     return use
 
 
+@pytest.mark.slow
 def test_only_a_failure_that_any_replica_would_meet_is_shared(tmp_path, build_runs, monkeypatch):
     is_shared = {
         "open('/dev/full', 'wb', 0).write(b'plan')": False,

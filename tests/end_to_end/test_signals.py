@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
+from tests.support.marks import slow_but
 from tests.support.pictures import outcomes
 from tests.support.servers import eventually, free_address, health, metric
 from warmkiln import UnavailableError
@@ -29,7 +30,9 @@ def test_sighup_reads_the_config_again_and_keeps_serving_if_it_is_bad(fleet, tmp
     assert outcomes(replica.draw(width=64, height=64, miss_policy="fail").engines) == ["LOADED"] * 2
 
 
-@pytest.mark.parametrize("ending", ["finishes", "times out", "is told twice"])
+@pytest.mark.parametrize(
+    "ending", slow_but(["finishes", "times out", "is told twice"], "finishes", "times out")
+)
 def test_sigterm_refuses_new_requests_and_waits_for_those_under_way(fleet, ending):
     seconds = 1 if ending == "times out" else 300
     replica = fleet.replica("a", fleet.cache().address, f"--drain-seconds={seconds}")

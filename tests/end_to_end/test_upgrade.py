@@ -36,6 +36,7 @@ def test_with_the_real_compiler_a_new_replica_has_the_fleets_engines_loaded(tmp_
                 assert psnr(result.images[0], expected) >= EQUAL_DB
 
 
+@pytest.mark.slow
 @on_disk
 def test_an_upgrade_under_load_fails_no_request_and_runs_none_eager(fleet):
     cache, done, answers = fleet.cache(), threading.Event(), Counter()

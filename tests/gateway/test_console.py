@@ -206,6 +206,7 @@ def test_columns_outlast_a_restart_and_a_click_outlasts_a_redraw(page, compiler,
         expect(cell(page, "128×128")).to_be_focused()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("site", ["disk"], indirect=True)
 def test_it_says_when_the_server_is_away_and_recovers(page, fleet):
     def is_away(away):

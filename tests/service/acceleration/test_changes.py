@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import warmkiln
+from tests.support.marks import slow_but
 from tests.support.pictures import EQUAL_DB, outcomes
 from tests.support.script_changes import follow_every_change
 from tests.support.scripts import SIZES, decibels, draw, lora_for, make
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.filterwarnings("error::warmkiln.AccelerationWarning")
 SAME_DB = EQUAL_DB + 30
 
 
-@pytest.mark.parametrize("name", ["klein", "sd"])
+@pytest.mark.parametrize("name", slow_but(["klein", "sd"], "klein"))
 def test_any_order_of_changes_equals_a_plain_pipeline(accelerate, name):
     follow_every_change(name, accelerate)
 
@@ -60,6 +61,7 @@ def test_a_unets_lora_needs_no_build_at_any_scale(accelerate, call_compiler, nam
     assert len(call_compiler.builds) == 1
 
 
+@pytest.mark.slow
 def test_another_precision_gets_its_own_engine(accelerate):
     pipeline, plain = make("klein"), make("klein")
     handle = accelerate(pipeline)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from tests.support import scripts, transformer_models
+from tests.support.marks import slow_but
 from tests.support.pictures import EQUAL_DB, outcomes
 from tests.support.scripts import SIZES, decibels, draw, lora_for, make
 from tests.support.servers import cache_server, inference_server
@@ -37,7 +38,9 @@ def compile_on_a_server(call_compiler, transformer_zoo, cache, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("model", ["klein", "flux", "z-image", "qwen-image", "sd3"])
+@pytest.mark.parametrize(
+    "model", slow_but(["klein", "flux", "z-image", "qwen-image", "sd3"], "klein")
+)
 def test_a_servers_transformer_needs_no_build(
     accelerate, call_compiler, compile_on_a_server, cache, model
 ):
@@ -103,7 +106,9 @@ def _patch_torch(monkeypatch):
     monkeypatch.setattr(F, "silu", lambda x, inplace=False: x.cos())
 
 
-@pytest.mark.parametrize("patch", [_patch_a_method, _patch_a_function, _patch_torch])
+@pytest.mark.parametrize(
+    "patch", slow_but([_patch_a_method, _patch_a_function, _patch_torch], _patch_a_function)
+)
 def test_patched_code_is_keyed_by_its_graph(
     accelerate, compile_on_a_server, cache, monkeypatch, patch
 ):

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from diffusers.models.transformers.transformer_krea2 import Krea2TransformerBlock
 
+from tests.support.marks import slow_but
 from tests.support.pictures import EQUAL_DB, outcomes, psnr
 from tests.support.servers import cache_server, eventually, inference_server
 from tests.support.transformer_zoo import CASES, EDIT_ONLY, LONG_PROMPT, MODELS, request_for
@@ -140,7 +141,7 @@ def test_a_backend_with_no_block_plans_says_so_at_start(
         assert "blocks" not in kiln.compile([(64, 64)], model="flux")[0].key_fields
 
 
-@pytest.mark.parametrize("way", OFFLOADS)
+@pytest.mark.parametrize("way", slow_but(OFFLOADS, "group", "model"))
 def test_offloaded_blocks_run_on_their_plans(block_replica, graph_compiler, transformer_zoo, way):
     with block_replica("qwen-image", **OFFLOADS[way]) as kiln:
         kiln.compile([(128, 128)])

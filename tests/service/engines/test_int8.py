@@ -65,6 +65,7 @@ def test_a_convrot_file_is_multiplied_in_int8_by_default(block_replica, transfor
     assert psnr(on_a_miss.images[0], widened) > psnr(widened, expected) + 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("form", "marks", "settings", "is_rounded"),
     [

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.graphs import error
+from tests.support.marks import slow_but
 from warmkiln_service.backends.inductor import toolchain
 from warmkiln_service.backends.inductor.native import NativeKernels
 from warmkiln_service.backends.inductor.toolchain import BF16, INT8, INT8_TILES, VNNI
@@ -232,12 +233,15 @@ def test_each_kernel_refuses_what_it_would_misread(libraries):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="they are x86's instructions")
 @pytest.mark.parametrize(
     ("extension", "wanted"),
-    [
-        ("amx_int8", "tdpbssd %tmm6,%tmm4,%tmm0"),
-        ("avx512_vnni", "vpdpbusd %zmm"),
-        ("avx_vnni", "{vex} vpdpbusd %ymm"),
-        ("none", "vpmaddwd %zmm"),
-    ],
+    slow_but(
+        [
+            ("amx_int8", "tdpbssd %tmm6,%tmm4,%tmm0"),
+            ("avx512_vnni", "vpdpbusd %zmm"),
+            ("avx_vnni", "{vex} vpdpbusd %ymm"),
+            ("none", "vpmaddwd %zmm"),
+        ],
+        "amx_int8",
+    ),
 )
 def test_any_machine_compiles_the_real_instructions(tmp_path, extension, wanted):
     level, flags = toolchain.INT8_INSTRUCTIONS.get(extension, ("x86-64-v4", ()))

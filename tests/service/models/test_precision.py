@@ -148,16 +148,14 @@ class NoiseInFp32(TorchFunctionMode):
         return function(*given, **keywords or {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "precision", "backend"),
     [
-        ("demo", "bf16", "eager"),
-        slow("demo", "fp16", "eager"),
-        slow("flux", "bf16", "eager"),
-        *(slow("demo", each, "inductor") for each in HALVES),
-        slow("flux", "fp16", "inductor"),
-        *(slow(n, "fp16", "eager") for n in ("sd", "sdxl", "kandinsky")),
-        *(slow(n, "bf16", "eager") for n in ("sdxl", "sd3", "cascade", "pixart")),
+        *((n, "bf16", "eager") for n in ("demo", "flux", "sdxl", "sd3", "cascade", "pixart")),
+        *((n, "fp16", "eager") for n in ("demo", "sd", "sdxl", "kandinsky")),
+        *(("demo", each, "inductor") for each in HALVES),
+        ("flux", "fp16", "inductor"),
     ],
 )
 def test_it_is_as_near_to_fp32_as_diffusers_own_half_precision(

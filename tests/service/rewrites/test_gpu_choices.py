@@ -74,7 +74,8 @@ def test_a_stall_at_each_new_size_must_be_made_up_for(monkeypatch, steady, chose
     assert tuner.fastest("", dict, lambda: new) == chosen
 
 
-@pytest.mark.parametrize("model", ["klein", pytest.param("flux", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["klein", "flux"])
 def test_rotating_before_the_join_draws_the_same(block_replica, graph_compiler, model):
     graph_compiler.target, pictures = "gpu", []
     requests = request_for(model), request_for(model, width=96, batch_size=2)

@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support.checkpoints import load, write_tiny_sdxl
 from tests.support.graphs import FixedTuner, Rewritten, error
+from tests.support.marks import slow_but
 from tests.support.modules import whole
 from warmkiln_service.backends.base import MEMO
 from warmkiln_service.config.recipe import Recipe
@@ -92,7 +93,7 @@ def test_a_layer_that_stays_in_fp32_is_left_to_pytorch():
     assert Rewritten(layers, run, inputs, Recipe("bf16")).places == {"linear": 1}
 
 
-@pytest.mark.parametrize("name", EXACT)
+@pytest.mark.parametrize("name", slow_but(EXACT, "linear", "upsampler"))
 def test_each_rewrite_can_be_switched_off(models, name):
     call = step(models["sdxl"], variant="" if name == "upsampler" else "shallow")
     places = checked(models["sdxl"], call, Recipe(disabled_rewrites=(name,)))[0].places

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.support.cases import control, lora, request_for
+from tests.support.marks import slow_but
 from tests.support.pictures import EQUAL_DB, psnr
 from tests.support.servers import eventually, inference_server
 from warmkiln import Client, DeadlineExceededError, FailedPreconditionError
@@ -51,15 +52,18 @@ def check_equal_to_solo(kiln, requests):
 
 @pytest.mark.parametrize(
     ("model", "options"),
-    [
-        ("sd", {}),
-        ("sd", lora("ink") | control("edges") | {"deep_cache_interval": 2}),
-        ("turbo", {}),
-        ("sd3", {}),
-        ("flux", {}),
-        ("kandinsky", {}),
-        ("cascade", {}),
-    ],
+    slow_but(
+        [
+            ("sd", {}),
+            ("sd", lora("ink") | control("edges") | {"deep_cache_interval": 2}),
+            ("turbo", {}),
+            ("sd3", {}),
+            ("flux", {}),
+            ("kandinsky", {}),
+            ("cascade", {}),
+        ],
+        "sd",
+    ),
 )
 def test_shared_steps_give_the_solo_images(replica, model, options):
     requests = [

@@ -122,6 +122,7 @@ def test_convrot_that_is_ignored_or_in_other_groups_draws_another_picture(
     assert max(others) < EQUAL_DB - 10 < SAME_DB <= stated
 
 
+@pytest.mark.slow
 def test_a_dora_on_packed_weights_runs_in_eager_and_says_so(
     block_replica, transformer_zoo, tmp_path
 ):

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from tests.support.cases import IMAGE, MASK, REFINER, control, lora, request_for
 from tests.support.families import WRITERS
+from tests.support.marks import slow_but
 from warmkiln import FailedPreconditionError, InvalidArgumentError
 from warmkiln_service.pipeline import schedulers
 
@@ -24,7 +25,7 @@ def features(model):
     return st.lists(st.one_of(*map(st.just, choices), scheduler), min_size=2, max_size=7)
 
 
-@pytest.mark.parametrize("model", WRITERS)
+@pytest.mark.parametrize("model", slow_but(WRITERS, "sd", "sdxl"))
 def test_no_mixture_is_an_internal_error(keeper, model):
     @settings(max_examples=8)
     @given(features(model))

@@ -15,6 +15,7 @@ from tests.support import (
     transformer_models,
 )
 from tests.support.comfy_tree import all_in_one, checkpoint, narrow, save
+from tests.support.marks import slow_but
 from tests.support.pictures import EQUAL_DB, outcomes, psnr
 from tests.support.published_models import module
 from tests.support.servers import inference_server
@@ -138,7 +139,17 @@ def assert_is(kiln, oracle, name, model, flavor, flavor_from, **options):
     return image
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "name",
+    slow_but(
+        MODELS,
+        "My XL mix",
+        "flux1-dev-kontext_fp8_scaled",
+        "flux-2-klein-4b",
+        "z_image_turbo_bf16",
+        "qwen_image_fp8_e4m3fn",
+    ),
+)
 def test_each_model_is_drawn_from_its_files_alone(kiln, oracle, name):
     image = assert_is(kiln, oracle, name, *MODELS[name])
     other = asked(MODELS[name][0], prompt=LONG_PROMPT) | {"model": name}
@@ -176,6 +187,7 @@ def test_the_first_whole_checkpoint_is_the_default(kiln):
     assert result.model_hash == listed(kiln, "flux1-dev-whole").model_hash
 
 
+@pytest.mark.slow
 def test_three_quantised_files_and_the_folders_lora_run_on_engines(
     serve, oracle, graph_compiler, tmp_path
 ):
@@ -201,15 +213,18 @@ def test_three_quantised_files_and_the_folders_lora_run_on_engines(
 
 @pytest.mark.parametrize(
     ("model", "encoder", "architecture", "others"),
-    [
-        ("klein", "qwen3", "qwen3", {"unet/klein-4b": "klein", "vae/any": "flux2-vae"}),
-        (
-            "qwen-image",
-            "qwen2.5-vl",
-            "qwen2vl",
-            {"unet/qwen-image": "qwen-image", "vae/qwen_image_vae": "qwen-vae"},
-        ),
-    ],
+    slow_but(
+        [
+            ("klein", "qwen3", "qwen3", {"unet/klein-4b": "klein", "vae/any": "flux2-vae"}),
+            (
+                "qwen-image",
+                "qwen2.5-vl",
+                "qwen2vl",
+                {"unet/qwen-image": "qwen-image", "vae/qwen_image_vae": "qwen-vae"},
+            ),
+        ],
+        "klein",
+    ),
 )
 def test_a_language_model_as_llama_cpp_saves_it(
     serve, tmp_path, model, encoder, architecture, others
@@ -259,7 +274,9 @@ def test_a_unet_and_clip_are_converted_at_their_own_precision(serve, tmp_path):
     )
 
 
-@pytest.mark.parametrize(("model", "vae"), [("klein", "flux2-vae"), ("qwen-image", "qwen-vae")])
+@pytest.mark.parametrize(
+    ("model", "vae"), slow_but([("klein", "flux2-vae"), ("qwen-image", "qwen-vae")], "klein")
+)
 def test_a_newer_familys_vae_as_a_file_or_a_folder(serve, tmp_path, model, vae):
     own, request = Oracle(tmp_path), request_for(model)
     transformer_models.save(own.pipeline(model), tmp_path / model)

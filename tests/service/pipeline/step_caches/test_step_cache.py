@@ -9,6 +9,7 @@ import pytest
 from diffusers.hooks import FirstBlockCacheConfig
 
 from tests.support import transformer_models
+from tests.support.marks import slow_but
 from tests.support.pictures import EQUAL_DB, psnr
 from tests.support.servers import inference_server
 from tests.support.transformer_zoo import TransformerZoo, request_for
@@ -64,7 +65,7 @@ def test_it_equals_diffusers_with_two_branches(kiln, transformer_zoo, monkeypatc
     assert 0 < result.skipped_steps < STEPS - 1
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", slow_but(MODELS, "klein-base", "z-image"))
 def test_each_image_of_a_batch_skips_as_it_does_alone(kiln, model):
     exact, barely = (kiln.generate(**cached(model, each)) for each in (0, 1e-9))
     assert (exact.files, exact.skipped_steps, len(barely.warnings)) == (barely.files, 0, 1)

@@ -8,6 +8,7 @@ from PIL import Image
 
 from tests.support.cases import CASES, IMAGE, MASK, control, request_for
 from tests.support.checkpoints import add_safety_checker
+from tests.support.marks import slow_but
 from tests.support.pictures import EQUAL_DB, psnr
 from tests.support.servers import inference_server
 from tests.support.zoo import mask, photo
@@ -65,7 +66,7 @@ def test_every_field_is_tried():
     assert VALUES.keys() | ELSEWHERE == set(pb.GenerateRequest.DESCRIPTOR.fields_by_name)
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", slow_but(MODELS, "sd", "sdxl", "flux"))
 @settings(max_examples=1, suppress_health_check=list(HealthCheck))
 @given(values=st.fixed_dictionaries(VALUES))
 def test_each_field_changes_the_image_or_is_named(keeper, model, values):

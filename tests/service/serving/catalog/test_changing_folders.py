@@ -100,9 +100,8 @@ class Folder:
         return "served" if is_current else "copy"
 
 
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(each, marks=pytest.mark.slow) for each in range(1, 9))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(9))
 def test_every_answer_is_from_the_file_that_its_name_means(stock, tmp_path, seed):
     chance, outcomes = random.Random(seed), Counter()
     with closing(Shop(stock, tmp_path.resolve(), max_open_checkpoints=2)) as shop:

@@ -50,6 +50,7 @@ def failed_reload(kiln, message):
     return [each.change for each in events if each.HasField("change")]
 
 
+@pytest.mark.slow
 def test_a_model_rolls_forward_and_back_under_load(replica, compiler, demo_copy, tmp_path):
     versions = DEMO_FOLDER, checkpoints.write_fine_tune(tmp_path / "tuned")
     expected = {

@@ -92,6 +92,7 @@ def test_with_no_room_the_plan_for_factors_is_built_behind(block_replica, graph_
         eventually(lambda: method(kiln.generate(**with_loras(MODEL))) == "factors")
 
 
+@pytest.mark.slow
 def test_both_passes_of_hires_run_a_lora_in_one_way(
     block_replica, transformer_zoo, monkeypatch, caplog
 ):
