@@ -13,8 +13,7 @@ from pathlib import Path
 import torch
 from diffusers import Flux2Transformer2DModel
 
-import warmkiln
-from benchmarks.klein import MODEL, inputs_for
+from benchmarks.klein import MODEL, TOKENS, inputs_for
 
 CONTENDERS = "plain", "compile_repeated_blocks", "accelerate"
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -26,10 +25,10 @@ def peak_bytes() -> int:
 
 
 @torch.no_grad()
-def script(name: str, folder: str, scratch: str, precision: str, side: str, steps: str) -> None:
-    """As a user's: it imports nothing of the service, so `accelerate` pays for that itself."""
+def script(name, folder, scratch, precision, side, tokens, steps) -> None:
+    """As a user's, which has not yet imported anything of ours."""
     model = Flux2Transformer2DModel.from_pretrained(folder, dtype=DTYPES[precision])
-    inputs = inputs_for(int(side), DTYPES[precision])
+    inputs = inputs_for(int(side), DTYPES[precision], int(tokens))
     for each in model.parameters():  # or the first step would read a mapped file
         each.sum()
     Path("/proc/self/clear_refs").write_text("5")  # loading's peak would hide all else
@@ -37,6 +36,8 @@ def script(name: str, folder: str, scratch: str, precision: str, side: str, step
     if name == "compile_repeated_blocks":
         model.compile_repeated_blocks(fullgraph=True)
     elif name == "accelerate":
+        import warmkiln
+
         handle = warmkiln.accelerate(model, wait=True, data_dir=Path(scratch, "data"))
     seconds, outcomes = [], []
     for _ in range(int(steps)):
@@ -50,7 +51,7 @@ def script(name: str, folder: str, scratch: str, precision: str, side: str, step
 
 
 def in_a_new_process(name: str, folder: Path, scratch: str, given, steps: int) -> dict:
-    arguments = name, folder, scratch, given.precision, given.side, steps
+    arguments = name, folder, scratch, given.precision, given.side, given.tokens, steps
     code = "import sys; from benchmarks.accelerate import script; script(*sys.argv[1:])"
     variables = os.environ | {"TORCHINDUCTOR_CACHE_DIR": f"{scratch}/inductor"}
     printed = subprocess.check_output(
@@ -78,6 +79,7 @@ def main() -> None:
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--side", type=int, default=256)
+    parser.add_argument("--tokens", type=int, default=TOKENS, help="of the text")
     parser.add_argument("--precision", default="fp32", choices=DTYPES)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--data-dir", type=Path, default=Settings().data_dir)
@@ -93,7 +95,8 @@ def main() -> None:
                 runs[name].append(in_a_new_process(name, folder, scratch, given, 3))
         outputs = {name: torch.load(Path(scratch, f"{name}.pt")) for name in CONTENDERS}
     assert all(each["outcomes"][0] == "ENGINE_OUTCOME_FETCHED" for each in runs["accelerate"])
-    results = {"model": MODEL, "side": given.side, "precision": given.precision, "cold": cold}
+    results = {"model": MODEL, "side": given.side, "tokens": given.tokens}
+    results |= {"precision": given.precision, "cold": cold}
     for name, output in outputs.items():
         difference = (output - outputs["plain"]).norm() / outputs["plain"].norm()
         results[name] = {"difference": float(difference), **summary(runs[name])}

@@ -13,11 +13,13 @@ import torch
 from jupyter_client.manager import run_kernel
 
 import warmkiln
-from tests.support.pictures import EQUAL_DB, outcomes
+from tests.support import transformer_models
+from tests.support.pictures import EQUAL_DB, NoiseInFp32, outcomes
 from tests.support.script_changes import follow_every_change
 from tests.support.scripts import PIPELINES, SIZES, decibels, draw, make
 from tests.support.servers import cache_server, inference_server
 from tests.support.transformer_zoo import request_for
+from tests.support.zoo import seeded
 from warmkiln import Client
 
 pytestmark = [
@@ -29,6 +31,7 @@ pytestmark = [
 ROOT = Path(__file__).parents[2]
 DRAW = """
 import json, sys, numpy, warmkiln
+from tests.support import transformer_models
 from tests.support.pictures import outcomes
 from tests.support.scripts import SIZES, draw, make
 
@@ -118,6 +121,33 @@ def test_it_equals_its_plain_self_and_a_second_process_builds_nothing(
 @pytest.mark.parametrize("name", ["klein", "sd"])
 def test_any_order_of_changes_equals_a_plain_pipeline(accelerate, cache, name):
     follow_every_change(name, lambda pipeline: accelerate(pipeline, cache))
+
+
+def at_two_sizes(pipeline):
+    usual = {"prompt": "a red circle", "num_inference_steps": 2, "output_type": "np"}
+    with NoiseInFp32():
+        return [
+            pipeline(width=w, height=h, generator=torch.Generator().manual_seed(0), **usual).images
+            for w, h in SIZES
+        ]
+
+
+@pytest.mark.parametrize("model", ["z-image", "qwen-image", "krea2", "sd3"])
+def test_todays_transformers_need_no_server(accelerate, cache, model):
+    with seeded():
+        pipeline = transformer_models.make(model)
+    expected, handle = at_two_sizes(pipeline), accelerate(pipeline, cache, components=["denoiser"])
+    assert min(map(decibels, at_two_sizes(pipeline), expected)) > EQUAL_DB + 30
+    assert outcomes(handle.engines) == ["LOADED"]
+
+
+def test_bf16_is_as_near_to_fp32_as_diffusers_own(accelerate, cache):
+    pipeline = make("klein")
+    exact, theirs = at_two_sizes(pipeline), at_two_sizes(pipeline.to(torch.bfloat16))
+    handle = accelerate(pipeline, cache)
+    for ours, plain, wide in zip(at_two_sizes(pipeline), theirs, exact, strict=True):
+        assert decibels(ours, wide) > decibels(plain, wide) - 3 > 15
+    assert [(each.backend, each.precision) for each in handle.engines] == [("inductor", "bf16")] * 2
 
 
 def test_a_servers_transformer_needs_no_build(accelerate, transformer_zoo, tmp_path):

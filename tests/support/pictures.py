@@ -7,6 +7,7 @@ import math
 import numpy as np
 import torch
 from diffusers import DiffusionPipeline
+from torch.overrides import TorchFunctionMode
 
 from warmkiln import EngineOutcome, EngineState
 from warmkiln_service.models.sources.source import DEMO_FOLDER
@@ -14,6 +15,15 @@ from warmkiln_service.models.sources.source import DEMO_FOLDER
 EQUAL_DB = 40
 COLOURS = {"red": (255, 0, 0), "green": (0, 200, 0), "blue": (0, 0, 255), "yellow": (255, 220, 0)}
 SHAPES = ("circle", "square", "triangle")
+
+
+class NoiseInFp32(TorchFunctionMode):
+    """Or else diffusers at half precision would draw another picture from the same seed."""
+
+    def __torch_function__(self, function, types, given=(), keywords=None):
+        if function is torch.randn and keywords and keywords.get("dtype"):
+            return function(*given, **keywords | {"dtype": torch.float32}).to(keywords["dtype"])
+        return function(*given, **keywords or {})
 
 
 def diffusers_pipeline(folder=DEMO_FOLDER):

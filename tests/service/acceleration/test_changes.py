@@ -11,7 +11,7 @@ import torch
 
 import warmkiln
 from tests.support.marks import slow_but
-from tests.support.pictures import EQUAL_DB, outcomes
+from tests.support.pictures import EQUAL_DB, NoiseInFp32, outcomes
 from tests.support.script_changes import follow_every_change
 from tests.support.scripts import SIZES, decibels, draw, lora_for, make
 from warmkiln_service.acceleration.live_weights import LiveWeights
@@ -66,9 +66,10 @@ def test_another_precision_gets_its_own_engine(accelerate):
     pipeline, plain = make("klein"), make("klein")
     handle = accelerate(pipeline)
     exact = draw("klein", pipeline)
-    narrow, expected = (draw("klein", each.to(torch.bfloat16)) for each in (pipeline, plain))
+    with NoiseInFp32():
+        narrow, expected = (draw("klein", each.to(torch.bfloat16)) for each in (pipeline, plain))
     assert [(each.precision, each.backend) for each in handle.engines] == [("bf16", "fake")]
-    assert decibels(narrow, exact) > decibels(expected, exact) - 6
+    assert decibels(narrow, exact) > decibels(expected, exact) - 3 > 15
 
 
 def test_a_setting_that_a_layer_reads_gets_its_own_engine(accelerate, call_compiler):

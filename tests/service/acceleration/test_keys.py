@@ -39,7 +39,11 @@ def compile_on_a_server(call_compiler, transformer_zoo, cache, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "model", slow_but(["klein", "flux", "z-image", "qwen-image", "sd3"], "klein")
+    "model",
+    slow_but(
+        ["klein", "flux", "z-image", "qwen-image", "sd3", "flux2", "chroma"],
+        "klein",
+    ),
 )
 def test_a_servers_transformer_needs_no_build(
     accelerate, call_compiler, compile_on_a_server, cache, model
@@ -56,7 +60,7 @@ def test_a_servers_transformer_needs_no_build(
                 width=width,
                 height=height,
                 num_inference_steps=1,
-                num_images_per_prompt=batch,
+                num_images_per_prompt=1 if model == "chroma" else batch,  # as a server does
                 generator=torch.Generator().manual_seed(0),
                 output_type="np",
             ).images

@@ -6,13 +6,12 @@ import statistics
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
 from tests.support.cases import CASES, lora, request_for
 from tests.support.checkpoints import add_safety_checker, edit_json, edit_weights, load
 from tests.support.graphs import Rewritten
 from tests.support.modules import whole
-from tests.support.pictures import psnr
+from tests.support.pictures import NoiseInFp32, psnr
 from tests.support.servers import inference_server
 from tests.support.zoo import Zoo
 from warmkiln import Client
@@ -137,15 +136,6 @@ def test_a_merged_lora_is_held_at_the_working_precision(zoo, tmp_path):
     wide, narrow = added("fp32"), added("bf16")
     assert narrow[0] == wide[0] / 2 > 0
     assert wide[1] - narrow[1] == narrow[0]  # both also hold the LoRA's file, and what they encoded
-
-
-class NoiseInFp32(TorchFunctionMode):
-    """Or else diffusers at half precision would draw another picture from the same seed."""
-
-    def __torch_function__(self, function, types, given=(), keywords=None):
-        if function is torch.randn and keywords and keywords.get("dtype"):
-            return function(*given, **keywords | {"dtype": torch.float32}).to(keywords["dtype"])
-        return function(*given, **keywords or {})
 
 
 @pytest.mark.slow

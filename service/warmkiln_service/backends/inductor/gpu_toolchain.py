@@ -7,9 +7,12 @@ from pathlib import Path
 
 import psutil
 import torch
-from torch.utils.cpp_extension import CUDA_HOME
 
-from warmkiln_service.backends.inductor.toolchain import instruction_set, static_library
+from warmkiln_service.backends.inductor.toolchain import (
+    cpp_extension,
+    instruction_set,
+    static_library,
+)
 from warmkiln_service.rewrites.gpu import flash_libraries
 from warmkiln_service.system.packages import version_of
 
@@ -43,7 +46,7 @@ def cuda_home() -> Path | None:
     if release := version_of("nvidia-cuda-runtime"):
         inside = f"nvidia/cu{release.partition('.')[0]}"
         places.append(Path(str(distribution("nvidia-cuda-runtime").locate_file(inside))))
-    places += [Path(CUDA_HOME)] if CUDA_HOME else []
+    places += [Path(toolkit)] if (toolkit := cpp_extension().CUDA_HOME) else []
     return next(filter(_has_headers, places), None)
 
 

@@ -5,11 +5,11 @@ import platform
 import shutil
 import subprocess
 from collections.abc import Collection
+from importlib import import_module
 from pathlib import Path
-from types import MappingProxyType
+from types import MappingProxyType, ModuleType
 
 import torch
-from torch.utils.cpp_extension import include_paths, library_paths
 
 from warmkiln_service import kernels
 from warmkiln_service.config.recipe import Precision
@@ -111,15 +111,20 @@ def compile_kernels(folder: Path, *flags: str, only: Collection[str] = ()) -> Pa
     folders = dict.fromkeys([folder, *(source.parent for source in sources)])
     options = "-O3", "-fopenmp", "-ffp-contract=fast", *flags, *(f"-I{path}" for path in folders)
     compiled = static_library(folder / f"lib{KERNEL_LIBRARY}.a", whole, *options)
-    torch_cpu = f"-L{library_paths()[0]}", "-ltorch_cpu"
+    torch_cpu = f"-L{cpp_extension().library_paths()[0]}", "-ltorch_cpu"
     _run(compiler_name(), "-shared", "-fopenmp", compiled, *torch_cpu, "-o", shared)
     return shared
+
+
+def cpp_extension() -> ModuleType:
+    """It imports setuptools, which a process that only loads plans need not wait for."""
+    return import_module("torch.utils.cpp_extension")
 
 
 def static_library(library: Path, source: Path, *options: str) -> Path:
     """Gives the object file that is in it."""
     compiled = library.with_suffix(".o")
-    includes = (f"-I{path}" for path in include_paths())
+    includes = (f"-I{path}" for path in cpp_extension().include_paths())
     usual = "-std=c++17", "-fPIC", f"-march={target()}"
     _run(compiler_name(), *usual, *options, *includes, "-c", source, "-o", compiled)
     _run("ar", "rcs", library, compiled)

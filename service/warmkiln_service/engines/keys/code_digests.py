@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 import warmkiln_service
 from warmkiln.manifests import Key, key_digest
@@ -142,28 +142,42 @@ def _file_of(rewrite: Rewrite) -> str:
 
 @cache
 def _python(text: str) -> _ParsedFile:
-    tree = ast.parse(text)
+    items = _flattened(ast.parse(text))
     imports = list[tuple[str, str]]()
-    for node in ast.walk(tree):
-        if isinstance(node, ast.ImportFrom):
+    for node in items:
+        if type(node) is ast.ImportFrom:
             imports += ((node.module or "", each.name) for each in node.names)
-        elif isinstance(node, ast.Import):
+        elif type(node) is ast.Import:
             imports += ((each.name, "") for each in node.names)
     ours = ((m.removeprefix(_PACKAGE), name) for m, name in imports if m.startswith(_PACKAGE))
-    return _ParsedFile(hashlib.sha256(ascii(_plain(tree)).encode()).hexdigest(), tuple(ours))
+    plain = [each if isinstance(each, tuple) else type(each).__name__ for each in items]
+    return _ParsedFile(hashlib.sha256(ascii(plain).encode()).hexdigest(), tuple(ours))
 
 
-def _plain(node: object) -> object:
-    """Unlike `ast.dump`, it is the same on Pythons that add fields."""
-    match node:
-        case ast.Constant(value):
-            return [value]
-        case ast.AST():
-            fields = ((name, _plain(each)) for name, each in ast.iter_fields(node))
-            return type(node).__name__, [pair for pair in fields if pair[1] not in (None, [])]
-        case list():
-            return [_plain(each) for each in node if not _is_docstring(each)]
-    return node
+def _flattened(tree: ast.AST) -> list[object]:
+    """Its nodes, and a tuple for each field: its name, and its value or its number of nodes.
+
+    Unlike `ast.dump`, it is the same on Pythons that add fields. Every process waits for it.
+    """
+    items: list[object] = []
+    waiting: list[Any] = [tree]
+    while waiting:
+        node = waiting.pop()
+        if not isinstance(node, ast.AST):  # a name in a list, or the key of `**`
+            items.append((node,))
+            continue
+        items.append(node)
+        for name in node._fields:
+            value = getattr(node, name)
+            if isinstance(value, ast.AST):
+                items.append((name,))
+                waiting.append(value)
+            elif not isinstance(value, list):
+                items += [(name, "is", value)] if value is not None else ()
+            elif listed := [each for each in value if not _is_docstring(each)]:
+                items.append((name, len(listed)))
+                waiting += listed
+    return items
 
 
 def _is_docstring(node: object) -> bool:

@@ -19,6 +19,7 @@ PLANS = {
     "int8 weights": ("inductor", Recipe(quantization="int8_weights")),
     "gpu": ("inductor", Recipe("fp16", target="gpu")),
     "blocks": ("inductor", Recipe("bf16", quantization="fp8", target="gpu", for_profile=True)),
+    "script": ("inductor", Recipe("fp16", target="gpu")),
     "onnx": ("onnx", Recipe(target="onnx")),
     "torch-compile": ("torch-compile", Recipe(target="other")),
     **{name: (name, Recipe(target="onnx")) for name in ("openvino", "onnxruntime", "tensorrt")},
@@ -32,6 +33,7 @@ def keys(root):
             code.of_backend(backend),
             code.of_rewrites(enabled(recipe)),
             name == "blocks" and code.of_blocks(),
+            name == "script" and code.of_calls(),
         )
         for name, (backend, recipe) in PLANS.items()
     }
@@ -69,6 +71,21 @@ def files_in(*folders):
     return [str(each.relative_to(SOURCE)) for each in found if each.suffix in (".py", ".cpp", ".h")]
 
 
+def test_code_that_differs_only_in_its_structure_has_another_digest(tmp_path):
+    texts = [
+        *("f(a, g(b))", "f(g(a), b)", "f(g(a, b))", "f(a)(b)", "f(a, b)", "f(a, *b)", "f(a, b=a)"),
+        *("x[1:]", "x[:1]", "x[::1]", "x = 0", "x = False", "x = None", "x = ''", "x = 0.0"),
+        *("if a:\n b()\nc()", "if a:\n b()\n c()", "if a:\n b()\nelse:\n c()"),
+        *("{**a, b: c}", "{b: c, **a}", "global a, b", "global b, a"),
+    ]
+    (file := tmp_path / "backends/own.py").parent.mkdir()
+    digests = set()
+    for text in texts:
+        file.write_text(text)
+        digests.add(PlanCode(tmp_path)._digest(["backends/own.py"]))
+    assert len(digests) == len(texts)
+
+
 def test_comments_docstrings_and_blank_lines_rebuild_nothing(rebuilt_by):
     def python(text):
         return "# a note\n" + text.replace('"""', '"""Reworded. ', 1).replace(
@@ -88,13 +105,17 @@ def test_comments_docstrings_and_blank_lines_rebuild_nothing(rebuilt_by):
         ("rewrites/linear.py", {"cpu", "int8", "int8 weights"}),
         ("rewrites/int8.py", {"int8"}),
         ("rewrites/int8_weights.py", {"int8 weights"}),
-        ("rewrites/gpu/group_norm.py", {"gpu"}),
+        ("rewrites/gpu/group_norm.py", {"gpu", "script"}),
         ("rewrites/fp8.py", {"blocks"}),
         ("rewrites/tidy.py", set(PLANS)),
         ("backends/tensorrt/builder.py", {"tensorrt"}),
-        ("backends/inductor/compiler.py", {"cpu", "int8", "int8 weights", "gpu", "blocks"}),
+        (
+            "backends/inductor/compiler.py",
+            {"cpu", "int8", "int8 weights", "gpu", "blocks", "script"},
+        ),
         ("backends/onnx/export.py", {"onnx", "openvino", "onnxruntime", "tensorrt"}),
-        ("backends/blocks/forms.py", {"blocks"}),
+        ("backends/blocks/forms.py", {"blocks", "script"}),
+        ("backends/calls/tracing.py", {"script"}),
         ("kernels/vectors.h", {"cpu", "int8", "int8 weights"}),
         ("pipeline/components/unets.py", set(PLANS)),
         ("serving/generation/generator.py", set()),
