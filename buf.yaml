@@ -5,6 +5,10 @@ lint:
   use:
     - STANDARD
     - COMMENTS
+  # Upscale answers as Generate does.
+  ignore_only:
+    RPC_REQUEST_RESPONSE_UNIQUE: [protos/warmkiln/v1/inference.proto]
+    RPC_RESPONSE_STANDARD_NAME: [protos/warmkiln/v1/inference.proto]
 breaking:
   use:
     - FILE

@@ -130,28 +130,46 @@ func (c *Client) Generate(ctx context.Context, request *pb.GenerateRequest, prog
 		if err != nil {
 			return nil, err
 		}
-		var done *pb.GenerateResponse
-		files := map[int32][]byte{}
-		err = each(stream.Recv, func(event *pb.GenerateStreamResponse) {
-			if chunk := event.GetImageChunk(); chunk != nil {
-				files[chunk.Index] = append(files[chunk.Index], chunk.Data...)
-			} else if event.GetDone() != nil {
-				done = event.GetDone()
-			} else if progress.OnEvent != nil {
-				progress.OnEvent(event)
-			}
-		})
+		return assemble(stream.Recv, progress.OnEvent, attempts)
+	})
+}
+
+// Upscale enlarges one picture, to any size. onEvent may be nil.
+func (c *Client) Upscale(ctx context.Context, request *pb.UpscaleRequest, onEvent func(*pb.GenerateStreamResponse)) (*Generation, error) {
+	attempts := 0
+	return call(ctx, c, "", func(ctx context.Context) (*Generation, error) {
+		attempts++
+		stream, err := c.stub.UpscaleStream(ctx, &pb.UpscaleStreamRequest{Request: request})
 		if err != nil {
 			return nil, err
 		}
-		if done == nil {
-			return nil, &Error{Code: codes.DataLoss, Message: "the stream ended early: send the request again"}
-		}
-		for index, image := range done.Images {
-			image.Data = files[int32(index)]
-		}
-		return &Generation{done, attempts}, nil
+		return assemble(stream.Recv, onEvent, attempts)
 	})
+}
+
+// assemble reads a stream whose images come in chunks.
+func assemble(receive func() (*pb.GenerateStreamResponse, error), onEvent func(*pb.GenerateStreamResponse), attempts int) (*Generation, error) {
+	var done *pb.GenerateResponse
+	files := map[int32][]byte{}
+	err := each(receive, func(event *pb.GenerateStreamResponse) {
+		if chunk := event.GetImageChunk(); chunk != nil {
+			files[chunk.Index] = append(files[chunk.Index], chunk.Data...)
+		} else if event.GetDone() != nil {
+			done = event.GetDone()
+		} else if onEvent != nil {
+			onEvent(event)
+		}
+	})
+	if err != nil {
+		return nil, err
+	}
+	if done == nil {
+		return nil, &Error{Code: codes.DataLoss, Message: "the stream ended early: send the request again"}
+	}
+	for index, image := range done.Images {
+		image.Data = files[int32(index)]
+	}
+	return &Generation{done, attempts}, nil
 }
 
 // Compile gets engines ready before traffic. onEvent may be nil; a dry run reports through it.

@@ -78,6 +78,9 @@ class Relay:
     async def Generate(self, request: Any, grpc_context: Any) -> Any:
         return await _ask(self._stub.Generate, request, grpc_context)
 
+    async def Upscale(self, request: Any, grpc_context: Any) -> Any:
+        return await _ask(self._stub.Upscale, request, grpc_context)
+
     async def ListModels(self, request: Any, grpc_context: Any) -> Any:
         return await _ask(self._stub.ListModels, request, grpc_context)
 
@@ -93,6 +96,11 @@ class Relay:
     async def GenerateStream(self, request: Any, grpc_context: Any) -> AsyncIterator[Any]:
         last = pb.GenerateStreamResponse(heartbeat=pb.Heartbeat())
         async for event in _follow(self._stub.GenerateStream, request, grpc_context, last):
+            yield event
+
+    async def UpscaleStream(self, request: Any, grpc_context: Any) -> AsyncIterator[Any]:
+        last = pb.GenerateStreamResponse(heartbeat=pb.Heartbeat())
+        async for event in _follow(self._stub.UpscaleStream, request, grpc_context, last):
             yield event
 
     async def Compile(self, request: Any, grpc_context: Any) -> AsyncIterator[Any]:

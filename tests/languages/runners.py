@@ -12,7 +12,7 @@ from google.protobuf.json_format import ParseDict
 from tests.support.programs import ROOT, find_program
 from warmkiln import Client, Tls, WarmkilnError
 from warmkiln.transport import INFERENCE_SERVICE
-from warmkiln.v1.inference_pb2 import GenerateRequest
+from warmkiln.v1.inference_pb2 import GenerateRequest, UpscaleRequest
 
 DEBIANS_GO = "/usr/share/gocode"
 
@@ -46,6 +46,9 @@ class Python:
         if "compile" in call:
             sizes = [(each["width"], each["height"]) for each in call["compile"]["shapes"]]
             return {"engines": [use.key for use in kiln.compile(sizes, timeout=timeout)]}
+        if "upscale" in call:
+            asked = ParseDict(call["upscale"], UpscaleRequest())
+            return {"images": digests(kiln.upscale(asked.image, asked.name, timeout=timeout).files)}
         if "generate" not in call:
             model, loaded = kiln.list_models()[0].name, len(kiln.list_engines())
             return {"model": model, "loaded": loaded, "replica": kiln.server_info().replica}

@@ -164,6 +164,45 @@ def _krea2(is_distilled):
     return diffusers.Krea2Pipeline(_FLOW(use_dynamic_shifting=True), *parts, (1, 2), is_distilled)
 
 
+def _flux3(kind, flow_map):
+    """It is only a modular pipeline."""
+    transformer = alive(
+        diffusers.Flux3Transformer2DModel,
+        in_channels=32,
+        cond_in_channels=32,
+        num_layers=1,
+        num_single_layers=2,
+        joint_attention_dim=8 * WIDTH,
+        axes_dims_rope=(4, 4, 4, 4),
+        flow_map=flow_map,
+        **_HEADS,
+    )
+    return flux3_pipeline(
+        kind,
+        transformer=transformer,
+        text_encoder=_qwen3_vl(transformers.Qwen3VLForConditionalGeneration, 33),
+        tokenizer=_processor("Qwen3VLProcessor", 16),
+        vae=_flux2_vae(),
+    )
+
+
+def flux3_pipeline(kind, **parts):
+    """With no prompt upsampler."""
+    blocks = kind().blocks
+    blocks.sub_blocks.pop("prompt_upsampler")
+    pipeline = kind(blocks=blocks)
+    pipeline.update_components(scheduler=_FLOW(shift=6.93), **parts)
+    return pipeline
+
+
+def _fill():
+    parts = families.flux_pipeline().components
+    config = dict(parts["transformer"].config) | {"in_channels": 384, "out_channels": 64}
+    del config["_use_default_values"]
+    parts["transformer"] = alive(diffusers.FluxTransformer2DModel.from_config, config)
+    return diffusers.FluxFillPipeline(**{n: each for n, each in parts.items() if each})
+
+
 def _chroma():
     transformer = alive(
         diffusers.ChromaTransformer2DModel,
@@ -221,6 +260,9 @@ PIPELINES = {
     "krea2-turbo": partial(_krea2, True),
     "kontext": lambda: diffusers.FluxKontextPipeline(**families.flux_pipeline().components),
     "flux": families.flux_pipeline,
+    "fill": _fill,
+    "flux3": partial(_flux3, diffusers.Flux3ModularPipeline, False),
+    "flux3-distilled": partial(_flux3, diffusers.Flux3DistilledModularPipeline, True),
     "sd3": families.sd3_pipeline,
     "chroma": _chroma,
     "ernie": _ernie,

@@ -12,7 +12,7 @@ import diffusers
 import torch
 from PIL import Image
 
-from tests.support import loras, transformer_models
+from tests.support import controlnets, loras, transformer_models
 from tests.support.cases import HIRES, IMAGE, MASK, Case
 from tests.support.zoo import photo, seeded
 
@@ -27,10 +27,12 @@ _PIPELINES = {
         "StableDiffusion3InpaintPipeline",
     ),
     "Flux2KleinPipeline": (None, "Flux2KleinInpaintPipeline"),
+    "FluxFillPipeline": (None, "FluxFillPipeline"),
     "FluxKontextPipeline": (None, "FluxKontextInpaintPipeline"),
     "QwenImageEditPipeline": (None, "QwenImageEditInpaintPipeline"),
 }
 UNGUIDED = {"z-image-turbo": 0.0, "krea2-turbo": 0.0, "klein": 1.0, "klein-wide": 1.0}
+UNGUIDED |= {"flux3-distilled": 1.0}
 EDIT_ONLY = "qwen-edit", "qwen-edit-plus"
 # They enlarge a reference of other proportions than the output to a megapixel, which takes seconds.
 MEGAPIXEL = (*EDIT_ONLY, "qwen-2.1", "kontext")
@@ -54,10 +56,11 @@ class TransformerZoo:
     def lora_file(self, name):
         return self.home / "loras" / f"{name}.safetensors"
 
-    def settings(self, *models):
+    def settings(self, *models, nets=()):
         for model in models:
             self.pipeline(model)
-        return {"models": {m: str(self.home / m) for m in models}, "lora_dir": self.home / "loras"}
+        named = {"models": {m: str(self.home / m) for m in models}, "lora_dir": self.home / "loras"}
+        return named | ({"controlnets": controlnets.written(nets, self.home)} if nets else {})
 
     def draw(self, *, model, seed, hires=None, **request):
         """Takes the client's options, and gives the image of that seed."""
@@ -102,10 +105,14 @@ class TransformerZoo:
             pipeline.transformer.load_lora_adapter(self.lora_file(each["name"]), adapter_name="a")
             pipeline.transformer.set_adapters("a", each["scale"])
         request |= {"num_inference_steps": steps, "generator": torch.Generator().manual_seed(seed)}
+        if controls := request.pop("controls", None):
+            pipeline, request = controlnets.steered(pipeline, controls, request)
         if make_scheduler := request.pop("make_scheduler", None):
             vars(pipeline)["scheduler"] = make_scheduler(pipeline.scheduler, request["generator"])
         if isinstance(pipeline, diffusers.ModularPipeline):
-            pipeline.guider = pipeline.guider.new(guidance_scale=request.pop("guidance_scale"))
+            scale = request.pop("guidance_scale")
+            if hasattr(pipeline, "guider"):
+                pipeline.guider = pipeline.guider.new(guidance_scale=scale)
             return pipeline(**request, output="images")[0]
         request = _as_its_card_says(model, pipeline, request, task)
         with ExitStack() as changes:
@@ -191,7 +198,7 @@ def request_for(model, **options):
     usual |= {"guidance_scale": UNGUIDED.get(model, 4.0)} | (
         REFERENCE if model in EDIT_ONLY else {}
     )
-    return usual | options
+    return usual | (IMAGE | MASK if model == "fill" else {}) | options
 
 
 def _cases():
@@ -204,19 +211,19 @@ def _cases():
         add(model, "lora", {"loras": [{"name": model, "scale": 1.5}]})
         if model not in UNGUIDED:
             add(model, "guidance", {"guidance_scale": 7.0}, guidance_scale=1.0)
-        if model not in (*UNGUIDED, "flux2", "flux", "kontext"):
+        if model not in (*UNGUIDED, "flux2", "flux", "kontext", "fill"):
             add(model, "negative", {"negative_prompt": LONG_PROMPT})
     for model in ("z-image", "z-image-turbo", "qwen-image", "flux", "sd3"):
         add(model, "image", IMAGE)
         add(model, "inpaint", MASK, **IMAGE)
         add(model, "hires", HIRES, steps=4)
-    for model in ("flux2", "klein", "klein-base", *MEGAPIXEL):
+    for model in ("flux2", "klein", "klein-base", "flux3", "flux3-distilled", *MEGAPIXEL):
         add(model, "edit", {"reference_images": [turned]}, **REFERENCE)
     for model in ("flux2", *MEGAPIXEL):
         # What 16 tokens show barely moves the tiny Edits, so there it is against a megapixel.
         other = REFERENCE if model in EDIT_ONLY else {"reference_images": [photo((96, 96))]}
         add(model, "edit-in-place", {"reference_images": [photo((96, 96), 180)]}, **other)
-    for model in ("flux2", "klein", "qwen-edit-plus", "qwen-2.1"):
+    for model in ("flux2", "klein", "flux3", "qwen-edit-plus", "qwen-2.1"):
         add(
             model,
             "edit-two",
@@ -232,6 +239,8 @@ def _cases():
             **IMAGE,
             **MASK,
         )
+    add("fill", "inpaint", {"mask_image": MASK["mask_image"].rotate(180)})
+    add("fill", "hires", HIRES, steps=4)
     whole = {"width": 1024, "height": 1024, "reference_images": [], "steps": 2}
     add(
         "qwen-edit",
@@ -250,3 +259,27 @@ QUICK_CASES = [
     for name, case in CASES.items()
     if "reference_images" not in case.request or case.request["model"] not in MEGAPIXEL
 ]
+
+
+def _control_cases():
+    def add(model, name, feature, without, **request):
+        usual = request_for(model, controls=without, steps=4, **request)
+        cases[f"{model}:{name}"] = Case(usual, feature)
+
+    cases, control = {}, controlnets.control
+    for name, (model, _) in controlnets.NETS.items():
+        add(model, name, {"controls": [control(name)]}, [control(name, turn=0)], width=96)
+    for name in ("flux-edges", "qwen-union", "z-union-2.1"):
+        model, whole = controlnets.NETS[name][0], [control(name)]
+        add(model, "scale", {"controls": [control(name, scale=0.4)]}, whole)
+        add(model, "lora", {"loras": [{"name": model, "scale": 1.5}]}, whole)
+        if model != "z-image":  # diffusers' pipeline for that has no such arguments
+            add(model, "span", {"controls": [control(name, start=0.25, end=0.75)]}, whole)
+            add(model, "two", {"controls": [*whole, control(name, 180, scale=0.7)]}, whole)
+    depth = [control("flux-union", mode="depth")]
+    add("flux", "mode", {"controls": depth}, [control("flux-union")])
+    add("flux", "two-modes", {"controls": [*depth, control("flux-union", 180)]}, depth)
+    return cases
+
+
+CONTROL_CASES = _control_cases()

@@ -66,6 +66,8 @@ def _features(kind: RequestKind) -> list[str]:
         (kind.task != "text", kind.task),
         (kind.reference_images, f"references: {kind.reference_images}"),
         (kind.hires_width, f"hires {kind.hires_width}x{kind.hires_height}"),
+        (kind.hires_upscaler, f"hires upscaler {kind.hires_upscaler}"),
+        (kind.upscaler, f"upscaler {kind.upscaler}"),
         (kind.refiner, f"refiner {kind.refiner}"),
         (kind.vae, f"VAE {kind.vae}"),
         *((True, f"ControlNet {name}") for name in kind.controlnets),

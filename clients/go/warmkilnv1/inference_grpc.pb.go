@@ -22,6 +22,11 @@ type InferenceServiceClient interface {
 	Generate(ctx context.Context, in *GenerateRequest, opts ...grpc.CallOption) (*GenerateResponse, error)
 	// The same as Generate, with progress, and with the images in chunks.
 	GenerateStream(ctx context.Context, in *GenerateStreamRequest, opts ...grpc.CallOption) (InferenceService_GenerateStreamClient, error)
+	// Enlarges one picture, with no diffusion model. Most clients refuse a reply over 4 MiB unless
+	// told otherwise; UpscaleStream has no such limit.
+	Upscale(ctx context.Context, in *UpscaleRequest, opts ...grpc.CallOption) (*GenerateResponse, error)
+	// The same as Upscale, with progress, and with the image in chunks.
+	UpscaleStream(ctx context.Context, in *UpscaleStreamRequest, opts ...grpc.CallOption) (InferenceService_UpscaleStreamClient, error)
 	// Fetches or builds, and loads, the engines for some shapes. Idempotent. A build goes on if the
 	// caller leaves.
 	Compile(ctx context.Context, in *CompileRequest, opts ...grpc.CallOption) (InferenceService_CompileClient, error)
@@ -87,8 +92,49 @@ func (x *inferenceServiceGenerateStreamClient) Recv() (*GenerateStreamResponse, 
 	return m, nil
 }
 
+func (c *inferenceServiceClient) Upscale(ctx context.Context, in *UpscaleRequest, opts ...grpc.CallOption) (*GenerateResponse, error) {
+	out := new(GenerateResponse)
+	err := c.cc.Invoke(ctx, "/warmkiln.v1.InferenceService/Upscale", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *inferenceServiceClient) UpscaleStream(ctx context.Context, in *UpscaleStreamRequest, opts ...grpc.CallOption) (InferenceService_UpscaleStreamClient, error) {
+	stream, err := c.cc.NewStream(ctx, &_InferenceService_serviceDesc.Streams[1], "/warmkiln.v1.InferenceService/UpscaleStream", opts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &inferenceServiceUpscaleStreamClient{stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+type InferenceService_UpscaleStreamClient interface {
+	Recv() (*GenerateStreamResponse, error)
+	grpc.ClientStream
+}
+
+type inferenceServiceUpscaleStreamClient struct {
+	grpc.ClientStream
+}
+
+func (x *inferenceServiceUpscaleStreamClient) Recv() (*GenerateStreamResponse, error) {
+	m := new(GenerateStreamResponse)
+	if err := x.ClientStream.RecvMsg(m); err != nil {
+		return nil, err
+	}
+	return m, nil
+}
+
 func (c *inferenceServiceClient) Compile(ctx context.Context, in *CompileRequest, opts ...grpc.CallOption) (InferenceService_CompileClient, error) {
-	stream, err := c.cc.NewStream(ctx, &_InferenceService_serviceDesc.Streams[1], "/warmkiln.v1.InferenceService/Compile", opts...)
+	stream, err := c.cc.NewStream(ctx, &_InferenceService_serviceDesc.Streams[2], "/warmkiln.v1.InferenceService/Compile", opts...)
 	if err != nil {
 		return nil, err
 	}
@@ -120,7 +166,7 @@ func (x *inferenceServiceCompileClient) Recv() (*CompileResponse, error) {
 }
 
 func (c *inferenceServiceClient) Reload(ctx context.Context, in *ReloadRequest, opts ...grpc.CallOption) (InferenceService_ReloadClient, error) {
-	stream, err := c.cc.NewStream(ctx, &_InferenceService_serviceDesc.Streams[2], "/warmkiln.v1.InferenceService/Reload", opts...)
+	stream, err := c.cc.NewStream(ctx, &_InferenceService_serviceDesc.Streams[3], "/warmkiln.v1.InferenceService/Reload", opts...)
 	if err != nil {
 		return nil, err
 	}
@@ -196,6 +242,11 @@ type InferenceServiceServer interface {
 	Generate(context.Context, *GenerateRequest) (*GenerateResponse, error)
 	// The same as Generate, with progress, and with the images in chunks.
 	GenerateStream(*GenerateStreamRequest, InferenceService_GenerateStreamServer) error
+	// Enlarges one picture, with no diffusion model. Most clients refuse a reply over 4 MiB unless
+	// told otherwise; UpscaleStream has no such limit.
+	Upscale(context.Context, *UpscaleRequest) (*GenerateResponse, error)
+	// The same as Upscale, with progress, and with the image in chunks.
+	UpscaleStream(*UpscaleStreamRequest, InferenceService_UpscaleStreamServer) error
 	// Fetches or builds, and loads, the engines for some shapes. Idempotent. A build goes on if the
 	// caller leaves.
 	Compile(*CompileRequest, InferenceService_CompileServer) error
@@ -222,6 +273,12 @@ func (UnimplementedInferenceServiceServer) Generate(context.Context, *GenerateRe
 }
 func (UnimplementedInferenceServiceServer) GenerateStream(*GenerateStreamRequest, InferenceService_GenerateStreamServer) error {
 	return status.Errorf(codes.Unimplemented, "method GenerateStream not implemented")
+}
+func (UnimplementedInferenceServiceServer) Upscale(context.Context, *UpscaleRequest) (*GenerateResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method Upscale not implemented")
+}
+func (UnimplementedInferenceServiceServer) UpscaleStream(*UpscaleStreamRequest, InferenceService_UpscaleStreamServer) error {
+	return status.Errorf(codes.Unimplemented, "method UpscaleStream not implemented")
 }
 func (UnimplementedInferenceServiceServer) Compile(*CompileRequest, InferenceService_CompileServer) error {
 	return status.Errorf(codes.Unimplemented, "method Compile not implemented")
@@ -290,6 +347,45 @@ type inferenceServiceGenerateStreamServer struct {
 }
 
 func (x *inferenceServiceGenerateStreamServer) Send(m *GenerateStreamResponse) error {
+	return x.ServerStream.SendMsg(m)
+}
+
+func _InferenceService_Upscale_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(UpscaleRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InferenceServiceServer).Upscale(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/warmkiln.v1.InferenceService/Upscale",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InferenceServiceServer).Upscale(ctx, req.(*UpscaleRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _InferenceService_UpscaleStream_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(UpscaleStreamRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(InferenceServiceServer).UpscaleStream(m, &inferenceServiceUpscaleStreamServer{stream})
+}
+
+type InferenceService_UpscaleStreamServer interface {
+	Send(*GenerateStreamResponse) error
+	grpc.ServerStream
+}
+
+type inferenceServiceUpscaleStreamServer struct {
+	grpc.ServerStream
+}
+
+func (x *inferenceServiceUpscaleStreamServer) Send(m *GenerateStreamResponse) error {
 	return x.ServerStream.SendMsg(m)
 }
 
@@ -416,6 +512,10 @@ var _InferenceService_serviceDesc = grpc.ServiceDesc{
 			Handler:    _InferenceService_Generate_Handler,
 		},
 		{
+			MethodName: "Upscale",
+			Handler:    _InferenceService_Upscale_Handler,
+		},
+		{
 			MethodName: "ListModels",
 			Handler:    _InferenceService_ListModels_Handler,
 		},
@@ -436,6 +536,11 @@ var _InferenceService_serviceDesc = grpc.ServiceDesc{
 		{
 			StreamName:    "GenerateStream",
 			Handler:       _InferenceService_GenerateStream_Handler,
+			ServerStreams: true,
+		},
+		{
+			StreamName:    "UpscaleStream",
+			Handler:       _InferenceService_UpscaleStream_Handler,
 			ServerStreams: true,
 		},
 		{

@@ -83,18 +83,17 @@ export class Client {
     const request = { ...create(pb.GenerateRequestSchema, fields) };
     request.seed ??= randomBytes(8).readBigUInt64BE() % SEEDS;
     const sent = { request, previewEvery: options.previewEvery };
-    return this.#call(RPC.generateStream, sent, options, affinityOf(request), async (replies, attempts) => {
-      const chunks: Uint8Array[][] = [];
-      let done: pb.GenerateResponse | undefined;
-      for await (const { event } of replies) {
-        if (event.case === "imageChunk") (chunks[event.value.index] ??= []).push(event.value.data);
-        else if (event.case === "done") done = event.value;
-        else options.onEvent?.(event);
-      }
-      if (!done) throw new WarmkilnError("DATA_LOSS", "the stream ended early: send the request again");
-      done.images.forEach((image, index) => (image.data = Buffer.concat(chunks[index])));
-      return { ...done, attempts };
-    });
+    return this.#call(RPC.generateStream, sent, options, affinityOf(request), assembling(options));
+  }
+
+  /** Enlarges one picture, to any size. */
+  async upscale(
+    fields: MessageInitShape<typeof pb.UpscaleRequestSchema>,
+    options: CallOptions<pb.GenerateStreamResponse["event"]> = {},
+  ): Promise<Generation> {
+    checkFields(pb.UpscaleRequestSchema, fields);
+    checkKeys(options, CALL_OPTIONS);
+    return this.#call(RPC.upscaleStream, { request: fields }, options, undefined, assembling(options));
   }
 
   /** Gets engines ready before traffic. A dry run reports through `onEvent`. */
@@ -167,6 +166,22 @@ export class Client {
       call.on("error", () => {}).cancel(); // if a listener threw, its error is the one to report
     }
   }
+}
+
+/** Reads a stream whose images come in chunks. */
+function assembling({ onEvent }: CallOptions<pb.GenerateStreamResponse["event"]>) {
+  return async (replies: AsyncIterable<pb.GenerateStreamResponse>, attempts: number): Promise<Generation> => {
+    const chunks: Uint8Array[][] = [];
+    let done: pb.GenerateResponse | undefined;
+    for await (const { event } of replies) {
+      if (event.case === "imageChunk") (chunks[event.value.index] ??= []).push(event.value.data);
+      else if (event.case === "done") done = event.value;
+      else onEvent?.(event);
+    }
+    if (!done) throw new WarmkilnError("DATA_LOSS", "the stream ended early: send the request again");
+    done.images.forEach((image, index) => (image.data = Buffer.concat(chunks[index])));
+    return { ...done, attempts };
+  };
 }
 
 function encode<In extends DescMessage>(schema: In, request: MessageInitShape<In>): Buffer {

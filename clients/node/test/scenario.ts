@@ -8,6 +8,7 @@ import * as kiln from "../src/index.js";
 
 interface Call {
   generate?: JsonValue;
+  upscale?: JsonValue;
   compile?: JsonValue;
   token?: string;
   retries: number;
@@ -18,6 +19,8 @@ interface Call {
 const given = JSON.parse(readFileSync(0, "utf8"));
 const [ca, certificate, key] = given.tls.map((pem: string) => Buffer.from(pem));
 
+const digest = ({ data }: kiln.Image) => createHash("sha256").update(data).digest("hex");
+
 async function make(call: Call): Promise<object> {
   const tls = ca && { ca, certificate, key };
   const client = new kiln.Client(given.address, { tls, token: call.token, retries: call.retries });
@@ -27,6 +30,10 @@ async function make(call: Call): Promise<object> {
     if (call.compile) {
       const engines = await client.compile(fromJson(kiln.CompileRequestSchema, call.compile), options);
       return { engines: engines.map((use) => use.key) };
+    }
+    if (call.upscale) {
+      const { images } = await client.upscale(fromJson(kiln.UpscaleRequestSchema, call.upscale), options);
+      return { images: images.map(digest) };
     }
     if (!call.generate) {
       const { models } = await client.listModels(options);
@@ -40,7 +47,7 @@ async function make(call: Call): Promise<object> {
         if (event.case === "step" && ++steps === call.cancelAtStep) stop.abort();
       },
     });
-    const images = result.images.map(({ data }) => createHash("sha256").update(data).digest("hex"));
+    const images = result.images.map(digest);
     return { images, steps, attempts: result.attempts, requestId: result.requestId };
   } catch (error) {
     if (error === stop.signal.reason) return { code: "CANCELLED", reason: "", field: "", mismatch: [] };

@@ -8,6 +8,7 @@ from opentelemetry.trace import TracerProvider
 from tenacity import AsyncRetrying
 
 from warmkiln import calls
+from warmkiln.messages import ImageInput
 from warmkiln.retries import DEFAULT_RETRIES
 from warmkiln.transport import CHANNEL_OPTIONS, INFERENCE_ADDRESS, Tls
 from warmkiln.v1 import inference_pb2 as pb
@@ -57,6 +58,20 @@ class AsyncClient:
     ) -> calls.Generation:
         request = calls.generate_request(prompt, preview_every, options)
         reply = await self._read("GenerateStream", request, on_event, timeout, request_id)
+        return reply.generation()
+
+    async def upscale(
+        self,
+        image: ImageInput,
+        name: str,
+        *,
+        on_event: calls.GenerateListener | None = None,
+        request_id: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[calls.UpscaleOptions],
+    ) -> calls.Generation:
+        request = calls.upscale_request(image, name, options)
+        reply = await self._read("UpscaleStream", request, on_event, timeout, request_id)
         return reply.generation()
 
     async def compile(

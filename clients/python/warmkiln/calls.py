@@ -49,6 +49,7 @@ class GenerateOptions(TypedDict, total=False):
     strength: float | None
     controls: Sequence[Fields | inference_pb2.Control] | None
     hires: float | Fields | inference_pb2.Hires | None
+    upscale: str | Fields | inference_pb2.Upscale | None
     refiner: str | Fields | inference_pb2.Refiner | None
     vae: str | None
     clip_skip: int | None
@@ -64,6 +65,14 @@ class GenerateOptions(TypedDict, total=False):
     prompt_syntax: Literal["a1111", "literal"] | int | None
     image_prompts: Sequence[Fields | inference_pb2.ImagePrompt] | None
     skip_defaults: Sequence[str] | None
+
+
+class UpscaleOptions(TypedDict, total=False):
+    """Beside the image and the upscaler's name: the rest of the UpscaleRequest."""
+
+    scale: float | None
+    miss_policy: Literal["eager", "wait", "fail"] | int | None
+    image_format: Literal["png", "jpeg", "webp"] | int | None
 
 
 class CompileOptions(TypedDict, total=False):
@@ -110,6 +119,13 @@ def generate_request(
         request.seed = secrets.randbelow(SEEDS)
     fields = {"request": request, "preview_every": preview_every}
     return message(inference_pb2.GenerateStreamRequest, fields)
+
+
+def upscale_request(
+    image: ImageInput, name: str, options: UpscaleOptions
+) -> inference_pb2.UpscaleStreamRequest:
+    request = message(inference_pb2.UpscaleRequest, {"image": image, "name": name, **options})
+    return inference_pb2.UpscaleStreamRequest(request=request)
 
 
 def compile_request(

@@ -10,6 +10,7 @@ from tenacity import Retrying
 
 from warmkiln import calls
 from warmkiln.errors import typed_errors
+from warmkiln.messages import ImageInput
 from warmkiln.retries import DEFAULT_RETRIES
 from warmkiln.transport import CHANNEL_OPTIONS, INFERENCE_ADDRESS, Tls
 from warmkiln.v1 import inference_pb2 as pb
@@ -77,6 +78,20 @@ class Client(Connection):
         """Make images. `on_event` gets every event but the images and the last, of each attempt."""
         request = calls.generate_request(prompt, preview_every, options)
         return self._read("GenerateStream", request, on_event, timeout, request_id).generation()
+
+    def upscale(
+        self,
+        image: ImageInput,
+        name: str,
+        *,
+        on_event: calls.GenerateListener | None = None,
+        request_id: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[calls.UpscaleOptions],
+    ) -> calls.Generation:
+        """Enlarge one picture with the upscaler of that name."""
+        request = calls.upscale_request(image, name, options)
+        return self._read("UpscaleStream", request, on_event, timeout, request_id).generation()
 
     def compile(
         self,

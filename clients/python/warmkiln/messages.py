@@ -16,7 +16,7 @@ MessageT = TypeVar("MessageT", bound=Message)
 ImageInput = bytes | Image.Image | str | os.PathLike[str]  # a file's bytes, a picture, or a path
 MAX_IMAGE_FILE_BYTES = 1 << 30
 # What a message's place can take alone: the field that it is short for.
-_SHORTHANDS = {"Lora": "name", "Hires": "scale", "Refiner": "model"}
+_SHORTHANDS = {"Lora": "name", "Hires": "scale", "Refiner": "model", "Upscale": "name"}
 
 
 def message(kind: type[MessageT], fields: Mapping[str, object], path: str = "") -> MessageT:

@@ -10,7 +10,9 @@ TEXT_ENCODERS = "text_encoders", "clip", "text_encoder"
 VAES = "vae", "VAE"
 LORAS = "loras", "Lora"
 EMBEDDINGS = ("embeddings",)
-NO_MODELS = (*TEXT_ENCODERS, *VAES, *LORAS, *EMBEDDINGS)
+CONTROLNETS = "controlnet", "ControlNet", "model_patches"
+UPSCALERS = "upscale_models", "ESRGAN", "RealESRGAN"
+NO_MODELS = (*TEXT_ENCODERS, *VAES, *LORAS, *EMBEDDINGS, *CONTROLNETS, *UPSCALERS)
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,7 @@ _NAMED_FLAGS = {
     "vaes": "a VAE that requests can name: a folder, a single file or a hub id",
     "controlnets": "a ControlNet that requests can name: a folder, a single file or a hub id",
     "ip_adapters": "an IP-Adapter that requests can name: a file, here or on the hub",
+    "upscalers": "an upscaler that requests can name: a file, here or on the hub",
 }
 NamedT = TypeVar("NamedT", bound=Mapping[str, Entry])
 
@@ -122,6 +123,7 @@ class Settings(
     vaes: Named = Field(default_factory=dict)
     controlnets: Named = Field(default_factory=dict)
     ip_adapters: Named = Field(default_factory=dict)
+    upscalers: Named = Field(default_factory=dict)
     image_encoders: Names = Field(
         default_factory=tuple,
         description="CLIP image encoders for IP-Adapters: folders or hub ids, with commas between",
@@ -203,10 +205,13 @@ class Settings(
         default=None, description="threads to compute on (default: the cores, within the CPU quota)"
     )
     components: Names = Field(
-        default_factory=lambda: ("denoiser", "vae_decoder", "vae_encoder", "prior", "controlnet"),
+        default_factory=lambda: (
+            *("denoiser", "vae_decoder", "vae_encoder"),
+            *("prior", "controlnet", "upscaler"),
+        ),
         description="those that get engines, with commas between: denoiser, vae_decoder, "
-        "vae_encoder, prior, controlnet, text_encoder, text_encoder_2, text_encoder_3, "
-        "image_encoder, ip_adapter (default: the first five, a language model, "
+        "vae_encoder, prior, controlnet, upscaler, text_encoder, text_encoder_2, text_encoder_3, "
+        "image_encoder, ip_adapter (default: the first six, a language model, "
         "those in quantize, and on a GPU the other text encoders)",
     )
     disable_rewrites: Names = Field(
@@ -230,6 +235,10 @@ class Settings(
     )
     max_pixels: Count = _limit(2048 * 2048, "the largest width times height")
     max_side: Count = _limit(4096, "the largest width or height")
+    # Pillow refuses to open a picture of over twice its own limit, which is the one on inputs.
+    max_upscaled_pixels: Annotated[Count, Field(le=178_000_000)] = _limit(
+        8192 * 8192, "the largest width times height of an upscaled image"
+    )
     max_batch_size: Count = _limit(8, "images in one request")
     max_steps: Count = _limit(150, "denoising steps")
     max_prompt_tokens: Count = _limit(616, "a prompt's padded length")

@@ -21,6 +21,7 @@ _PAGE = Path(__file__).with_name("page")
 _MEDIA = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
 _CALLS = {
     "GenerateStream": pb.GenerateStreamRequest,
+    "UpscaleStream": pb.UpscaleStreamRequest,
     "Compile": pb.CompileRequest,
     "ListModels": pb.ListModelsRequest,
     "ListEngines": pb.ListEnginesRequest,

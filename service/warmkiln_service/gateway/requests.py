@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self, TypeVar, cast
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter, ValidationError
 
 from warmkiln import calls
 from warmkiln.cli import arguments
@@ -25,6 +25,7 @@ _WITHOUT_EFFECT = (
     *("frame_count", "frame_duration_ms", "svg"),  # for formats that are refused
     *("extra_headers", "extra_query"),  # LiteLLM writes these options of its own into the body
 )
+_SCALE_OR_SWITCH = TypeAdapter[float | bool](float | bool)
 _ASKS_NOTHING: tuple[object, ...] = "auto", "", "false", {}
 
 
@@ -33,12 +34,31 @@ def _listed(value: object) -> object:
     return [each.strip() for each in value.split(",", 16)] if isinstance(value, str) else value
 
 
-def _as_a_list(value: object) -> object:
-    """One item may stand alone, and a form may have the list as JSON text."""
+def _from_json(value: object) -> object:
+    """A form may have a list or an object as JSON text."""
     if isinstance(value, str) and value.startswith(("[", "{")):
         with suppress(ValueError, RecursionError):  # a name may begin so too
-            value = json.loads(value)
+            return json.loads(value)
+    return value
+
+
+def _as_a_list(value: object) -> object:
+    """One item may stand alone."""
+    value = _from_json(value)
     return value if isinstance(value, list) else [value]
+
+
+def _as_hires(value: object) -> object:
+    """A scale may stand alone, and true means the usual one."""
+    if isinstance(value := _from_json(value), dict):
+        return value
+    if (plain := _SCALE_OR_SWITCH.validate_python(value)) is True:
+        return {}
+    return {"scale": plain} if plain else None
+
+
+def _as_upscale(value: object) -> object:
+    return _named(_from_json(value)) if value else None
 
 
 def _named(value: object) -> object:
@@ -55,10 +75,28 @@ class LoraParameter(BaseModel, extra="forbid"):
 
 
 class PictureParameter(BaseModel, extra="forbid"):
-    """A ControlNet or an IP-Adapter."""
-
     name: str
     image: Picture
+    scale: float | None = None
+
+
+class ControlParameter(PictureParameter):
+    start: float | None = None
+    end: float | None = None
+    mode: str | None = None
+
+
+class HiresParameter(BaseModel, extra="forbid"):
+    scale: float | None = None
+    width: int | None = None
+    height: int | None = None
+    steps: int | None = None
+    strength: float | None = None
+    upscaler: str | None = None
+
+
+class UpscaleParameter(BaseModel, extra="forbid"):
+    name: str
     scale: float | None = None
 
 
@@ -76,7 +114,8 @@ class Extras(BaseModel):
     step_cache_threshold: float | None = None
     prompt_syntax: str | None = None
     strength: float | None = None
-    hires: float | bool | None = None
+    hires: Annotated[HiresParameter | None, BeforeValidator(_as_hires)] = None
+    upscale: Annotated[UpscaleParameter | None, BeforeValidator(_as_upscale)] = None
     refiner: str | None = None
     vae: str | None = None
     clip_skip: int | None = None
@@ -89,7 +128,7 @@ class Extras(BaseModel):
     flow_shift: float | None = None
     guidance_rescale: float | None = None
     loras: Several[Annotated[LoraParameter, BeforeValidator(_named)]] | None = None
-    controls: Several[PictureParameter] | None = None
+    controls: Several[ControlParameter] | None = None
     image_prompts: Several[PictureParameter] | None = None
     skip_defaults: Annotated[list[str], Field(max_length=16), BeforeValidator(_listed)] | None = (
         None
@@ -190,8 +229,8 @@ class ImageRequest(Extras, extra="allow"):
 def _first_of(errors: ValidationError, given: Mapping[str, Any]) -> InvalidArgumentError:
     error = errors.errors(include_input=False)[0]
     name, *inner = error["loc"]
-    # A list's places count. For a value that may be of two types, pydantic adds the type's name.
-    steps = inner if inner and isinstance(inner[0], int) else []
+    # For a value that may be of two types, pydantic adds the type's name.
+    steps = [] if inner == ["float"] else inner
     if name == "image" and not isinstance(given["image"], list):
         steps = []
     path = str(name) + "".join(f"[{e}]" if isinstance(e, int) else f".{e[:80]}" for e in steps)

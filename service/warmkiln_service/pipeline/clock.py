@@ -15,6 +15,7 @@ TimedStage = Literal[
     "text",
     "denoise",
     "decode",
+    "upscale",
     "image_encoding",
 ]
 

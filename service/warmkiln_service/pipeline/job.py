@@ -8,6 +8,7 @@ from PIL import Image
 from warmkiln_service.models.add_ons.lora.merging import Patch
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import schedulers
+from warmkiln_service.pipeline.controls.base import Control
 from warmkiln_service.pipeline.families.base import Task
 from warmkiln_service.pipeline.images.image_prompts import ImagePrompt, LoadedAdapter
 from warmkiln_service.pipeline.model import Model
@@ -30,12 +31,22 @@ class RequestShape:
     references: int = 0  # how many reference images
     has_loras: bool = False  # said only of an example for Compile
     has_negative: bool = False  # said only where it changes which components run
+    upscaler: Model | None = None  # for the task "upscale", it is the model too
+    hires_upscaler: Model | None = None
 
     @staticmethod
     def usual(model: Model, shape: Shape) -> "RequestShape":
         """For the model's first task."""
         task = model.traits.tasks[0]
         return RequestShape(model, shape, task, references=int(task == "edit"))
+
+    @staticmethod
+    def of_upscaler(upscaler: Model) -> "RequestShape":
+        return RequestShape(upscaler, Shape(0, 0, 1, None, 0), "upscale", upscaler=upscaler)
+
+    @property
+    def upscalers(self) -> list[Model]:
+        return list(dict.fromkeys(filter(None, (self.hires_upscaler, self.upscaler))))
 
     @property
     def shapes(self) -> list[Shape]:
@@ -71,7 +82,8 @@ class Job:
     deep_cache_interval: int = 1
     clip_skip: int = 0
     prior_steps: int = 0
-    control_scales: tuple[float, ...] = ()
+    controls: tuple[Control, ...] = ()  # one for each ControlNet
+    upscaled_size: tuple[int, int] = 0, 0
     refiner_start: float = 0.0
     timestep_spacing: str = ""
     flow_shift: float | None = None

@@ -29,6 +29,7 @@ from warmkiln_service.pipeline.prompts.chat import ChatPromptReader
 from warmkiln_service.pipeline.prompts.reader import PromptReader, shared_tokenizers
 from warmkiln_service.pipeline.recognition import Recognition
 from warmkiln_service.pipeline.schedulers import Sampling
+from warmkiln_service.pipeline.schedulers.names import parts_of
 
 _REMEMBERED_SCHEDULES = 2048
 _USUAL_STEPS = 20
@@ -63,6 +64,20 @@ class Model:
         settings = {**options, **self._latent_scaling}
         self.hash = key_digest(self.part_hashes | {k: str(v) for k, v in settings.items()})
         self.parts: dict[str, Any] = {name: part.value for name, part in held.items()}
+        self.recognition: Recognition | None = None  # if it came with no configs
+        self.file = ""  # its anchored name, if it is in model_dir
+        # Each component's blocks, which every planner asks for.
+        self.probed: dict[tuple[str, ...], Any] = {}
+        self._read_its_pipeline(distilled)
+
+    @property
+    def settings_name(self) -> str:
+        """Under which the operator's settings for its engines are."""
+        return self.name
+
+    def _read_its_pipeline(self, distilled: bool | None) -> None:
+        family = self.family
+        options = self.options
         self._template = functools.cache(self._new_template)
         # A pipeline corrects the configs of old checkpoints as it is made.
         self.parts["scheduler"] = self._template(family.pipeline).scheduler
@@ -79,10 +94,6 @@ class Model:
             if family.chat
             else PromptReader(readers, self.parts | self.tokenizers, self.traits.prompt_tokens)
         )
-        self.recognition: Recognition | None = None  # if it came with no configs
-        self.file = ""  # its anchored name, if it is in model_dir
-        # Each component's blocks, which every planner asks for.
-        self.probed: dict[tuple[str, Precision], Any] = {}
         self.timesteps = functools.lru_cache(_REMEMBERED_SCHEDULES)(self._timesteps)
 
     @functools.cached_property
@@ -95,6 +106,8 @@ class Model:
     def schedulers(self) -> tuple[str, ...]:
         """Those that can sample it."""
         own = self.parts["scheduler"]
+        if self.traits.is_flow_map:
+            return tuple(n for n in schedulers.NAMES if parts_of(n)[0] in ("default", "euler"))
         if schedulers.is_flow(own):
             # A generic pipeline may count on one call of its denoiser in a step.
             is_generic = self.family.is_generic
@@ -153,6 +166,18 @@ class Model:
 
     def pipeline_class(self, task: Task, controlled: bool = False) -> Any:
         return (self.family.controlled if controlled else self.family.pipelines)[task]
+
+    def redrawing_task(self, first: Task) -> Task | None:
+        """That of the hires pass after a first one. None if it cannot redraw a picture."""
+        tasks = self.traits.tasks
+        if "edit" in tasks and first != "inpaint":
+            # An edit is made again from its references, or it would be made twice over.
+            return "inpaint" if first == "text" and "inpaint" in tasks else first
+        task: Task = "inpaint" if first == "inpaint" else "image"
+        if task not in tasks:
+            return None
+        taken = inspect.signature(self.pipeline_class(task).__call__).parameters
+        return task if "strength" in taken else None
 
     def pipeline_with(
         self,

@@ -118,7 +118,7 @@ def _check_names(
     """The server's settings are for all its models, so any family's names will do."""
     components = (each for family in FAMILIES.values() for each in family.components)
     known = {*own, "safety_checker", *(n for each in components for n in (each.name, each.part))}
-    known -= {"controlnet"} if setting == "storage" else set()
+    known -= {"controlnet", "upscaler"} if setting == "storage" else set()
     for name in getattr(offloading, setting):
         if name not in known:
             advice = suggestion(name, sorted(known))

@@ -27,6 +27,8 @@ class PrecisionRule:
     def of(self, family: Family, component: str, config: Any) -> Precision:
         # A VAE says so if its values overflow fp16.
         overflows = getattr(config, "force_upcast", False)
+        if getattr(config, "needs_fp32", False):  # an upscaler may say so
+            return "fp32"
         asked = self.asked.get(component, self.asked.get("default", "auto"))
         if asked != "auto":
             return "fp32" if asked == "fp16" and overflows else asked
@@ -34,7 +36,7 @@ class PrecisionRule:
             return "fp32"
         # fp16 has three more bits, and bf16 has fp32's range.
         order: tuple[Precision, ...] = ("fp16", "bf16")
-        if overflows or (family.overflows_fp16 and component == family.denoiser.name):
+        if overflows or (family.overflows_fp16 and component in ("denoiser", "controlnet")):
             order = ("bf16",)
         elif family.needs_range or _needs_range(config):
             order = ("bf16", "fp16")

@@ -13,6 +13,7 @@ from warmkiln_service.pipeline.shape import Shape
 # How many tensors the size of the first layer's output are alive at the peak.
 _VAE_TENSORS, _OTHER_TENSORS = 10, 32
 _USUAL_VAE_CHANNELS = 128
+_UPSCALER_VALUES = 3 * 64  # for each pixel of its result
 _TILE_SIDES = 32, 512
 _LATENTS_IN_A_TILE = 4  # so that a quarter of it, the overlap, is whole
 
@@ -30,6 +31,9 @@ def working_bytes(call: Call, bytes_a_value: int, tile: int = 0) -> int:
         pixels = pixels or math.prod(call.signature["sample"][-2:])  # a reference image's
         return pixels * channels * _VAE_TENSORS * bytes_a_value
     size = next(iter(call.signature.values()))
+    if call.component.name == "upscaler":
+        larger: int = math.prod(size[-2:]) * config.scale**2
+        return larger * _UPSCALER_VALUES * bytes_a_value
     places = math.prod(size[:2])
     if len(size) >= 4:
         patch = getattr(config, "patch_size", 0) or getattr(config, "all_patch_size", [1])[0]

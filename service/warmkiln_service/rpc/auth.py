@@ -30,6 +30,13 @@ class AuthServicer(InferenceServiceServicer):
     def GenerateStream(self, request: Any, context: Any) -> AsyncIterator[Any]:
         return self._stream("generate", "GenerateStream", request, context)
 
+    async def Upscale(self, request: Any, context: Any) -> Any:
+        with self._entered("generate", context):
+            return await self.servicer.Upscale(request, context)
+
+    def UpscaleStream(self, request: Any, context: Any) -> AsyncIterator[Any]:
+        return self._stream("generate", "UpscaleStream", request, context)
+
     def Compile(self, request: Any, context: Any) -> AsyncIterator[Any]:
         return self._stream("compile", "Compile", request, context)
 

@@ -17,12 +17,19 @@ from warmkiln_service.engines.entries import EngineEntry, EngineOutcome, EngineU
 from warmkiln_service.engines.planning.engine_settings import EngineSettings
 from warmkiln_service.memory.residency import Residency
 from warmkiln_service.pipeline.clock import Clock
+from warmkiln_service.pipeline.controls.modes import modes_of
 from warmkiln_service.pipeline.job import Job
-from warmkiln_service.pipeline.loading.add_on_kinds import ADD_ON_KINDS
+from warmkiln_service.pipeline.loading.add_on_kinds import (
+    ADD_ON_KINDS,
+    CONTROLNET,
+    UPSCALER,
+    AddOnKind,
+)
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.prompts.pieces import Prompt
 from warmkiln_service.pipeline.shape import Profile
 from warmkiln_service.rewrites.tuning import Choice
+from warmkiln_service.rpc.requests.effects import takes
 from warmkiln_service.rpc.requests.shapes import shape_message
 from warmkiln_service.serving import events
 from warmkiln_service.serving.catalog.repository import ModelRepository
@@ -166,10 +173,10 @@ def reload_event(event: events.Event) -> pb.ReloadResponse:
 
 def models(repository: ModelRepository, engine_settings: EngineSettings) -> pb.ListModelsResponse:
     loras = repository.loras.names()[:MAX_LISTED_LORAS]
+    offered = {each: repository.offered(each) for each in ADD_ON_KINDS}
     return pb.ListModelsResponse(
-        models=(
-            _model(each, repository, engine_settings) for each in repository.models.loaded.values()
-        ),
+        models=(_model(e, offered, engine_settings) for e in repository.models.loaded.values()),
+        upscalers=[*offered[UPSCALER]][:MAX_LISTED_LORAS],
         loras=loras,
         checkpoints=repository.checkpoints.names()[:MAX_LISTED_LORAS],
         embeddings=repository.embeddings.names()[:MAX_LISTED_LORAS],
@@ -181,9 +188,16 @@ def models(repository: ModelRepository, engine_settings: EngineSettings) -> pb.L
     )
 
 
-def _model(loaded: Model, repository: ModelRepository, engine_settings: EngineSettings) -> pb.Model:
+def _model(
+    loaded: Model, offered: Mapping[AddOnKind, Mapping[str, Any]], engine_settings: EngineSettings
+) -> pb.Model:
     family = loaded.family
-    add_ons: Any = {each.setting: repository.fitting(each, loaded) for each in ADD_ON_KINDS}
+    add_ons: Any = {
+        kind.setting: [name for name, each in named.items() if kind.fits(loaded, name, each)]
+        for kind, named in offered.items()
+        if not kind.fits_all
+    }
+    modes = {n: modes_of(offered[CONTROLNET][n].value.config) for n in add_ons[CONTROLNET.setting]}
     found = loaded.recognition
     return pb.Model(
         name=loaded.name,
@@ -200,6 +214,10 @@ def _model(loaded: Model, repository: ModelRepository, engine_settings: EngineSe
         flavor=found.flavor if found else "",
         flavor_from=found.flavor_from if found else "",
         files=found.files if found else {},
+        control_modes={name: pb.ControlModes(names=each) for name, each in modes.items() if each},
+        takes_hires=bool(loaded.redrawing_task(loaded.traits.tasks[0])),
+        takes_negative_prompt=loaded.traits.runs_negative and takes(loaded, "negative_prompt"),
+        takes_guidance=loaded.traits.guidance != "unused",
         **add_ons,
     )
 

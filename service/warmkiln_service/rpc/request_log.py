@@ -25,6 +25,7 @@ def log_served(result: Result) -> None:
         "model": job.model.name,
         "model_hash": job.model.hash[:12],
         "size": f"{shape.width}x{shape.height}",
+        **({"upscaled": "{}x{}".format(*job.upscaled_size)} if job.request_shape.upscaler else {}),
         "batch_size": shape.batch_size,
         "steps": job.passes[0].steps,
         "loras": ",".join(dict.fromkeys(p.name for each in job.patches.values() for p in each)),

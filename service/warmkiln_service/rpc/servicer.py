@@ -26,6 +26,7 @@ from warmkiln_service.serving.generation.generator import ParsedRequest
 from warmkiln_service.serving.reloader import Reloader
 from warmkiln_service.serving.replica import Replica
 
+Request = pb.GenerateRequest | pb.UpscaleRequest
 Work = Callable[[Report], Coroutine[Any, Any, object]]
 
 
@@ -38,20 +39,18 @@ class InferenceServicer(InferenceServiceServicer):
     async def Generate(self, request: pb.GenerateRequest, context: Any) -> pb.GenerateResponse:
         return await self._generate(request, 0, context, lambda event: None)
 
-    async def GenerateStream(
+    def GenerateStream(
         self, request: pb.GenerateStreamRequest, context: Any
     ) -> AsyncIterator[pb.GenerateStreamResponse]:
-        done = pb.GenerateResponse()
+        return self._streamed(request.request, request.preview_every, context)
 
-        async def generate(report: Report) -> None:
-            every = request.preview_every
-            done.CopyFrom(await self._generate(request.request, every, context, report))
+    async def Upscale(self, request: pb.UpscaleRequest, context: Any) -> pb.GenerateResponse:
+        return await self._generate(request, 0, context, lambda event: None)
 
-        async with aclosing(self._events_of(generate)) as events:
-            async for event in events:
-                yield replies.generate_event(event)
-        for message in replies.final_events(done):
-            yield message
+    def UpscaleStream(
+        self, request: pb.UpscaleStreamRequest, context: Any
+    ) -> AsyncIterator[pb.GenerateStreamResponse]:
+        return self._streamed(request.request, 0, context)
 
     async def Compile(
         self, request: pb.CompileRequest, context: Any
@@ -115,15 +114,29 @@ class InferenceServicer(InferenceServiceServicer):
             residents=residents,
         )
 
+    async def _streamed(
+        self, request: Request, preview_every: int, context: Any
+    ) -> AsyncIterator[pb.GenerateStreamResponse]:
+        done = pb.GenerateResponse()
+
+        async def generate(report: Report) -> None:
+            done.CopyFrom(await self._generate(request, preview_every, context, report))
+
+        async with aclosing(self._events_of(generate)) as events:
+            async for event in events:
+                yield replies.generate_event(event)
+        for message in replies.final_events(done):
+            yield message
+
     async def _generate(
-        self, request: pb.GenerateRequest, preview_every: int, context: Any, report: Report
+        self, request: Request, preview_every: int, context: Any, report: Report
     ) -> pb.GenerateResponse:
         headers = context.invocation_metadata()
 
         def parse(snapshot: ServingSnapshot, room: Room) -> ParsedRequest:
             check_request_id(headers)
             parsed = parse_request(snapshot, request, preview_every, room)
-            if snapshot.settings.log_prompts:
+            if snapshot.settings.log_prompts and isinstance(request, pb.GenerateRequest):
                 log_prompts(request)
             return parsed
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from warmkiln_service.backends.base import MEMO, Runner, Tensors
 from warmkiln_service.pipeline.call import Call
+from warmkiln_service.pipeline.components.hints import hints_among
 from warmkiln_service.pipeline.step_caches.step_cache import THRESHOLD
 
 _ROWLESS = "img_ids", "txt_ids", "position_ids"  # they follow from the shape
@@ -39,7 +40,7 @@ class DenoiserStep(NamedTuple):
 
 def denoiser_step(call: Call, runner: NamedRunner, inputs: Tensors) -> DenoiserStep:
     """Where the shape does not say all about the inputs, only like ones share a batch."""
-    varies = not call.component.is_plain or THRESHOLD in inputs
+    varies = not call.component.is_plain or THRESHOLD in inputs or hints_among(inputs)
     if varies and not call.component.is_opaque:
         forms = (
             each.shape[1:] if _has_rows(n, each) else _rowless(each) for n, each in inputs.items()

@@ -205,6 +205,8 @@ class StepScheduler:
             self._answer(state, error)
             return
         latency = pending.step and _latency_key(pending.step, 0)
+        if pending.stage == "upscale":  # or it would seem to have no work left, and always go first
+            latency = pending.stage
         self._in_flight.add(launch, partial(self._record, [number], latency, is_oldest))
         if pending.step:
             self._on_step(1)
@@ -250,7 +252,7 @@ class StepScheduler:
     def _record(
         self, requests: Sequence[int], latency: Hashable, served_the_oldest: bool, seconds: float
     ) -> None:
-        """A call that the device has done. Only a denoiser's has a latency estimate."""
+        """A call that the device has done. Only a step or a tile has a latency estimate."""
         self._owed = owed_after(self._owed, seconds, served_the_oldest)
         if latency:
             self._latencies[latency] = self._latencies.get(latency, _UNTIMED).after(

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,11 +18,17 @@ from warmkiln_service.engines.setup import Engines, Machine, open_engines, open_
 from warmkiln_service.models.shared_weights import SharedWeights
 from warmkiln_service.models.sources.weight_store import WEIGHTS_FOLDER
 from warmkiln_service.pipeline.images.previews import Previewer
+from warmkiln_service.pipeline.loading.add_ons import AddOnLoader
 from warmkiln_service.pipeline.prompts.embedding_cache import EmbeddingCache
 from warmkiln_service.scheduling.scheduler import StepScheduler
 from warmkiln_service.serving.catalog.checkpoints import with_checkpoints
 from warmkiln_service.serving.catalog.opener import CheckpointOpener
-from warmkiln_service.serving.catalog.repository import ModelRepository, announce, load_repository
+from warmkiln_service.serving.catalog.repository import (
+    ModelRepository,
+    announce,
+    load_repository,
+    open_loader,
+)
 from warmkiln_service.serving.catalog.rollout import SnapshotFactory
 from warmkiln_service.serving.catalog.snapshot import ServingSnapshot
 from warmkiln_service.serving.catalog.snapshot_manager import SnapshotManager
@@ -53,8 +59,9 @@ async def open_replica(settings: Settings, telemetry: Telemetry) -> AsyncIterato
     metrics = Metrics(telemetry.registry)
     async with AsyncExitStack() as stack:
         machine = await stack.enter_async_context(open_machine(settings))
-        begin = partial(ModelRepository.empty, copies=machine.scratch.folder)
-        load = partial(_load, machine, SharedWeights())
+        weights = SharedWeights()
+        begin = partial(_begin, machine, weights)
+        load = partial(_load, machine, weights)
         repository = await asyncio.to_thread(begin, settings)
         settings = await asyncio.to_thread(with_checkpoints, settings)
         await asyncio.to_thread(load, settings, repository)
@@ -105,6 +112,14 @@ async def open_replica(settings: Settings, telemetry: Telemetry) -> AsyncIterato
             metrics=metrics,
             files=[machine.scratch.folder, *filter(Path.exists, markers)],
         )
+
+
+def _begin(machine: Machine, shared: SharedWeights, settings: Settings) -> ModelRepository:
+    def for_later() -> AbstractContextManager[AddOnLoader]:
+        rules = machine.precision_rules(settings)
+        return open_loader(settings, rules, machine.device, machine.residency.limits, shared)
+
+    return ModelRepository.empty(settings, machine.scratch.folder, for_later)
 
 
 def _load(

@@ -20,7 +20,7 @@ import (
 )
 
 type call struct {
-	Generate, Compile                json.RawMessage
+	Generate, Upscale, Compile       json.RawMessage
 	Token                            string
 	Retries, TimeoutMs, CancelAtStep int
 }
@@ -68,6 +68,8 @@ func (c call) make(address string, config *tls.Config) (ending, error) {
 	switch {
 	case c.Compile != nil:
 		return c.compile(ctx, kiln)
+	case c.Upscale != nil:
+		return c.upscale(ctx, kiln)
 	case c.Generate != nil:
 		return c.generate(ctx, kiln, cancel)
 	}
@@ -89,6 +91,16 @@ func (c call) compile(ctx context.Context, kiln *warmkiln.Client) (ending, error
 		keys = append(keys, use.Key)
 	}
 	return ending{"engines": keys}, err
+}
+
+func (c call) upscale(ctx context.Context, kiln *warmkiln.Client) (ending, error) {
+	request := &pb.UpscaleRequest{}
+	must(protojson.Unmarshal(c.Upscale, request))
+	result, err := kiln.Upscale(ctx, request, nil)
+	if err != nil {
+		return nil, err
+	}
+	return ending{"images": []string{fmt.Sprintf("%x", sha256.Sum256(result.Images[0].Data))}}, nil
 }
 
 func (c call) generate(ctx context.Context, kiln *warmkiln.Client, cancel func()) (ending, error) {

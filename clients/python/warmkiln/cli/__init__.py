@@ -12,6 +12,7 @@ from warmkiln.errors import WarmkilnError, quoted, suggestion
 _GROUP = "warmkiln.commands"
 _CLIENT_COMMANDS = (
     EntryPoint("generate", "warmkiln.cli.generate:main", _GROUP),
+    EntryPoint("upscale", "warmkiln.cli.upscale:main", _GROUP),
     EntryPoint("compile", "warmkiln.cli.compile:main", _GROUP),
     EntryPoint("reload", "warmkiln.cli.reload:main", _GROUP),
     EntryPoint("models", "warmkiln.cli.listings:models", _GROUP),
@@ -33,6 +34,7 @@ _OVERVIEW = """commands:
   shapes      list the kinds of request that a fleet gets most
   prune       remove copies of weights that no server uses
   generate    make images on a running server
+  upscale     enlarge a picture on a running server
   compile     get engines ready on a running server
   reload      roll new and changed models out on a running server
   models      list a server's models

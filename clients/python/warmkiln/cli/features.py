@@ -43,11 +43,12 @@ def add_flags(parser: arguments.Parser) -> None:
         type=_control,
         action="append",
         metavar="NAME=FILE[:SCALE]",
-        help="a ControlNet and its picture; repeat it for more",
+        help="a ControlNet and its picture, and then any of ,mode=pose ,start=0.1 ,end=0.8; "
+        "repeat it for more",
     )
     add(
         "--image-prompt",
-        type=_control,
+        type=_picture,
         action="append",
         metavar="NAME=FILE[:SCALE]",
         help="an IP-Adapter and its picture; repeat it for more",
@@ -56,6 +57,8 @@ def add_flags(parser: arguments.Parser) -> None:
     add("--hires", type=_hires, metavar="SCALE|WxH", help="a second pass, such as 1.5 or 1024x768")
     add("--hires-steps", type=arguments.count, metavar="N", help="default: as the first pass")
     add("--hires-strength", type=float, metavar="X", help="default: 0.5")
+    add("--hires-upscaler", metavar="NAME", help="default: a Lanczos filter")
+    add("--upscale", type=_upscale, metavar="NAME[:SCALE]", help="an upscaler for the results")
     add("--refiner", metavar="MODEL", help="an SDXL model that does the last steps")
     add("--refiner-start", type=float, metavar="X", help="when it takes over (default: 0.8)")
     add("--vae", metavar="NAME", help="in place of the model's")
@@ -65,11 +68,12 @@ def add_flags(parser: arguments.Parser) -> None:
 
 def options(given: argparse.Namespace, has_passes: Collection[str] = ()) -> GenerateOptions:
     """`has_passes` may name hires and the refiner, if something other than a flag asks for them."""
-    for name in ("hires_steps", "hires_strength", "refiner_start"):
+    for name in ("hires_steps", "hires_strength", "hires_upscaler", "refiner_start"):
         main = name.partition("_")[0]
         if getattr(given, name) is not None and not (getattr(given, main) or main in has_passes):
             raise InvalidArgumentError(f"--{name.replace('_', '-')} needs --{main}")
     hires = (given.hires or {}) | {"steps": given.hires_steps, "strength": given.hires_strength}
+    hires["upscaler"] = given.hires_upscaler
     refiner = {"model": given.refiner, "start": given.refiner_start}
     return GenerateOptions(
         loras=given.lora,
@@ -85,6 +89,7 @@ def options(given: argparse.Namespace, has_passes: Collection[str] = ()) -> Gene
         prompt_syntax=given.prompt_syntax,
         hires=hires if given.hires or "hires" in has_passes else None,
         refiner=refiner if given.refiner or "refiner" in has_passes else None,
+        upscale=given.upscale,
         vae=given.vae,
         clip_skip=given.clip_skip,
         prior_steps=given.prior_steps,
@@ -99,7 +104,24 @@ def _lora(text: str) -> Fields:
     return {"name": match[1], "scale": scales[-1], "text_encoder_scale": scales[0]}
 
 
+def _upscale(text: str) -> Fields:
+    match = re.fullmatch(rf"(.+?)(?::({NUMBER}))?", text.strip())
+    if not match:
+        raise argparse.ArgumentTypeError(f"{quoted(text)} is not NAME or NAME:SCALE")
+    return {"name": match[1], "scale": float(match[2]) if match[2] else None}
+
+
 def _control(text: str) -> Fields:
+    picture, *rest = re.split(r", ?(mode|start|end)=", text)
+    settings: dict[str, object] = {}
+    for name, value in zip(rest[::2], rest[1::2], strict=True):
+        if name != "mode" and not re.fullmatch(NUMBER, value.strip()):
+            raise argparse.ArgumentTypeError(f"{name} is {quoted(value)}, and must be such as 0.5")
+        settings[name] = value if name == "mode" else float(value)
+    return {**_picture(picture), **settings}
+
+
+def _picture(text: str) -> Fields:
     match = re.fullmatch(rf"([^=]+)=(.+?)(?::({NUMBER}))?", text)
     if not match:
         raise argparse.ArgumentTypeError(f"{quoted(text)} is not NAME=FILE or NAME=FILE:SCALE")

@@ -1,26 +1,22 @@
 """`warmkiln generate`"""
 
 import argparse
-import sys
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Literal, cast
+from typing import cast
 
 from warmkiln.calls import GenerateOptions
 from warmkiln.cli import (
     arguments,
     connection,
+    drawing,
     features,
     many,
-    output,
     parameter_files,
     parameters,
     request_files,
 )
 from warmkiln.client import Client
-from warmkiln.errors import InvalidArgumentError, quoted
-from warmkiln.progress import progress_bar
-from warmkiln.v1.inference_pb2 import GenerateStreamResponse
 
 
 def main(argv: Sequence[str]) -> None:
@@ -46,42 +42,21 @@ def _draw_one(given: argparse.Namespace) -> None:
     arguments.check_writable("--out", destination)
     if given.preview:
         arguments.check_writable("--preview", given.preview)
-    image_format = _format_of(destination)
-    with connection.connect(given) as kiln, progress_bar() as bar:
+    image_format = drawing.format_of(destination)
+    with connection.connect(given) as kiln, drawing.progress(given.preview) as show:
         prompt, options = _request(given, kiln)
-        task = bar.add_task("queued", total=None)
-        lines = output.StateLines(sys.stderr)
-
-        def show(event: GenerateStreamResponse) -> None:
-            if event.HasField("compiling"):
-                bar.update(task, description=(text := output.status_text(event.compiling)))
-                lines.show(event.compiling.key, text)
-            elif event.HasField("step"):
-                step = event.step
-                bar.update(
-                    task,
-                    description=f"denoising: {step.pass_name}",
-                    completed=step.step,
-                    total=step.total,
-                )
-            elif event.HasField("preview"):
-                given.preview.write_bytes(event.preview.images[0].data)
-
         options["image_format"] = image_format
         every = given.preview_every if given.preview else 0
         result = kiln.generate(
             prompt, on_event=show, preview_every=every, timeout=given.timeout, **options
         )
     for index, (file, seed) in enumerate(zip(result.files, result.seeds, strict=True)):
-        path = given.out or _unused(f"warmkiln-{seed}")
+        path = given.out or drawing.unused_path(f"warmkiln-{seed}")
         if given.out and len(result.files) > 1:
             path = path.with_stem(f"{path.stem}-{index}")
         path.write_bytes(file)
         print(f"{path} (seed {seed}, {result.timings.total_seconds:.2f} s)")
-    for use in result.engines:
-        print(f"  {output.use_text(use)}")
-    for warning in result.warnings:
-        output.warn(warning)
+    drawing.print_what_ran(result)
 
 
 def _request(given: argparse.Namespace, kiln: Client) -> tuple[str, GenerateOptions]:
@@ -176,23 +151,3 @@ def _parser() -> arguments.Parser:
     add("--timeout", type=float, metavar="SECONDS", help="default: none")
     connection.add_flags(parser)
     return parser
-
-
-def _format_of(path: Path) -> Literal["png", "jpeg", "webp"]:
-    match path.suffix.lower():
-        case ".png":
-            return "png"
-        case ".jpg" | ".jpeg":
-            return "jpeg"
-        case ".webp":
-            return "webp"
-    raise InvalidArgumentError(f"--out {quoted(str(path))} must end in .png, .jpg or .webp")
-
-
-def _unused(stem: str) -> Path:
-    path = Path(f"{stem}.png")
-    copy = 1
-    while path.exists():
-        copy += 1
-        path = Path(f"{stem}.{copy}.png")
-    return path

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import PureWindowsPath
 from typing import Any, TypeVar
 
@@ -24,8 +24,13 @@ _AS_HERE = re.compile(r"emphasis: original|hires upscaler: lanczos|hires .*: use
 _HINTS = {
     "denoising strength": "it needs --init-image",
     "mask blur": "it needs --mask-image",
-    "hires upscaler": "Lanczos enlarges it",
+    "hires upscaler": "the server has none of that name, so Lanczos enlarges it",
     "vae": "the server has none of that name for this model",
+}
+_BUILT_IN_UPSCALERS = {  # the names there of files that it downloads
+    "R-ESRGAN 4x+": "RealESRGAN_x4plus",
+    "R-ESRGAN 4x+ Anime6B": "RealESRGAN_x4plus_anime_6B",
+    "R-ESRGAN 2x+": "RealESRGAN_x2plus",
 }
 _LORA_TAG = re.compile(r"<(?:lora|lyco):[^<>]*>", re.IGNORECASE)
 
@@ -75,7 +80,11 @@ def passes_in(block: Infotext) -> set[str]:
 
 
 def fields_of(
-    block: Infotext, model: Model, flags: Mapping[str, Any], most_steps: int
+    block: Infotext,
+    model: Model,
+    flags: Mapping[str, Any],
+    most_steps: int,
+    upscalers: Sequence[str] = (),
 ) -> tuple[dict[str, Any], list[str]]:
     """The fields, and the settings that they do not cover. `flags` are the fields that will win."""
     settings = _Unread(block)
@@ -100,7 +109,7 @@ def fields_of(
         "refiner": _refiner(settings),
     }
     if "hires" in passes_in(block):
-        fields["hires"] = _hires(settings, flags, most_steps)
+        fields["hires"] = _hires(settings, flags, most_steps) | _upscaler(settings, upscalers)
     elif "init_image" in flags:
         fields["strength"] = settings.take_as("Denoising strength", number)
     if "mask_image" in flags:
@@ -155,6 +164,14 @@ def _vae(settings: _Unread, model: Model) -> str:
     if name:
         settings.take("VAE")
     return name
+
+
+def _upscaler(settings: _Unread, names: Sequence[str]) -> dict[str, str]:
+    given = settings.peek("Hires upscaler")
+    if (name := _BUILT_IN_UPSCALERS.get(given, given)) not in names:
+        return {}
+    settings.take("Hires upscaler")
+    return {"upscaler": name}
 
 
 def _refiner(settings: _Unread) -> dict[str, Any] | None:

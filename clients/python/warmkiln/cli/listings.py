@@ -33,6 +33,8 @@ def models(argv: Sequence[str]) -> None:
     unread = sorted({*catalogue.checkpoints} - {each.name for each in found})
     rows += [(output.printable(name), "(read on first use)") for name in unread]
     output.print_table(headings, rows)
+    if catalogue.upscalers:
+        print(f"\nupscalers: {', '.join(map(output.printable, catalogue.upscalers))}")
 
 
 def loras(argv: Sequence[str]) -> None:

@@ -16,7 +16,7 @@ from warmkiln.errors import (
     PermissionDeniedError,
 )
 from warmkiln.messages import message
-from warmkiln.v1.inference_pb2 import MASK_READING_TRANSPARENT, GenerateRequest, Model
+from warmkiln.v1.inference_pb2 import MASK_READING_TRANSPARENT, Control, GenerateRequest, Model
 
 _MOST_NAMED = 40
 _PASSES = "hires", "refiner"
@@ -61,7 +61,7 @@ def _ours(stored: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]
     needed = {
         "init_image": ["--init-image FILE"] if has_a_mask or request.strength else [],
         "mask_image": ["--mask-image FILE"] if has_a_mask and not has_its_own_holes else [],
-        "controls": [f"--control {e.name}=FILE:{e.scale:g}" for e in request.controls],
+        "controls": list(map(_control_flag, request.controls)),
         "image_prompts": [
             f"--image-prompt {each.name}=FILE:{each.scale:g}" for each in request.image_prompts
         ],
@@ -75,13 +75,19 @@ def _ours(stored: Mapping[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]
     return {"prompt": "", **stored} | ({"model_hash": None} if is_another_model else {})
 
 
+def _control_flag(control: Control) -> str:
+    more = (f",{f.name}={e}" for f, e in control.ListFields() if f.name in ("start", "end", "mode"))
+    return f"--control {control.name}=FILE:{control.scale:g}{''.join(more)}"
+
+
 def _of_a_block(
     block: Infotext, flags: Mapping[str, Any], kiln: Client, timeout: float | None
 ) -> dict[str, Any]:
     name = flags.get("model", infotext_fields.model_named_in(block))
     model = _described(kiln, name, timeout)
     most_steps = kiln.server_info(timeout).limits["max_steps"]
-    fields, left = infotext_fields.fields_of(block, model, flags, most_steps)
+    upscalers = kiln.catalogue(timeout).upscalers
+    fields, left = infotext_fields.fields_of(block, model, flags, most_steps, upscalers)
     if not name:
         output.warn("the parameters name no model, so the default one draws: see --model")
     if not model.family:

@@ -216,10 +216,14 @@ class RequestKind(_message.Message):
     REFERENCE_IMAGES_FIELD_NUMBER: _builtins.int
     HAS_LORAS_FIELD_NUMBER: _builtins.int
     HAS_NEGATIVE_PROMPT_FIELD_NUMBER: _builtins.int
+    UPSCALER_FIELD_NUMBER: _builtins.int
+    HIRES_UPSCALER_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The name of the model. Empty means the CompileRequest's."""
     task: _builtins.str
-    """One of the model's tasks: "text", "image", "inpaint" or "edit". Empty means its first."""
+    """One of the model's tasks: "text", "image", "inpaint" or "edit". Empty means its first.
+    "upscale" stands for the call Upscale, and then only `upscaler` is read.
+    """
     hires_width: _builtins.int
     """The width of its hires pass, or zero."""
     hires_height: _builtins.int
@@ -234,6 +238,10 @@ class RequestKind(_message.Message):
     """Whether it has LoRAs. Which ones changes no engine."""
     has_negative_prompt: _builtins.bool
     """Whether it has a negative prompt, for a model with a prior. No other's engines depend on that."""
+    upscaler: _builtins.str
+    """The name of the upscaler of its results."""
+    hires_upscaler: _builtins.str
+    """The name of the upscaler of its hires pass."""
     @_builtins.property
     def shape(self) -> Global___Shape:
         """Of its first pass."""
@@ -261,10 +269,12 @@ class RequestKind(_message.Message):
         reference_images: _builtins.int = ...,
         has_loras: _builtins.bool = ...,
         has_negative_prompt: _builtins.bool = ...,
+        upscaler: _builtins.str = ...,
+        hires_upscaler: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["controlnets", b"controlnets", "has_loras", b"has_loras", "has_negative_prompt", b"has_negative_prompt", "hires_height", b"hires_height", "hires_width", b"hires_width", "ip_adapters", b"ip_adapters", "model", b"model", "reference_images", b"reference_images", "refiner", b"refiner", "shape", b"shape", "task", b"task", "vae", b"vae"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["controlnets", b"controlnets", "has_loras", b"has_loras", "has_negative_prompt", b"has_negative_prompt", "hires_height", b"hires_height", "hires_upscaler", b"hires_upscaler", "hires_width", b"hires_width", "ip_adapters", b"ip_adapters", "model", b"model", "reference_images", b"reference_images", "refiner", b"refiner", "shape", b"shape", "task", b"task", "upscaler", b"upscaler", "vae", b"vae"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -346,7 +356,7 @@ class EngineUse(_message.Message):
     reason: _builtins.str
     """Why the component ran eager. Empty otherwise."""
     model: _builtins.str
-    """The name of the model that it ran for: the request's, or its refiner."""
+    """The name of the model that it ran for: the request's, its refiner or its upscaler."""
     lora_method: _builtins.str
     """How its LoRAs ran: "merged" into its weights, or as low-rank "factors" beside them."""
     @_builtins.property

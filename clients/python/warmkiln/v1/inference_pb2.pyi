@@ -237,6 +237,7 @@ class GenerateRequest(_message.Message):
     PROMPT_SYNTAX_FIELD_NUMBER: _builtins.int
     IMAGE_PROMPTS_FIELD_NUMBER: _builtins.int
     FLOW_SHIFT_FIELD_NUMBER: _builtins.int
+    UPSCALE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A name that the operator configured, never a path. Empty means the first model."""
     prompt: _builtins.str
@@ -360,6 +361,10 @@ class GenerateRequest(_message.Message):
     def image_prompts(self) -> _containers.RepeatedCompositeFieldContainer[Global___ImagePrompt]:
         """Pictures to take the subject or the style from, for SD and SDXL. Up to 8."""
 
+    @_builtins.property
+    def upscale(self) -> Global___Upscale:
+        """Enlarges the finished images."""
+
     def __init__(
         self,
         *,
@@ -399,10 +404,11 @@ class GenerateRequest(_message.Message):
         prompt_syntax: Global___PromptSyntax.ValueType = ...,
         image_prompts: _abc.Iterable[Global___ImagePrompt] | None = ...,
         flow_shift: _builtins.float | None = ...,
+        upscale: Global___Upscale | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_flow_shift", b"_flow_shift", "_guidance_rescale", b"_guidance_rescale", "_guidance_scale", b"_guidance_scale", "_keep_unmasked", b"_keep_unmasked", "_png_text", b"_png_text", "_seed", b"_seed", "_step_cache_threshold", b"_step_cache_threshold", "_strength", b"_strength", "flow_shift", b"flow_shift", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "hires", b"hires", "keep_unmasked", b"keep_unmasked", "png_text", b"png_text", "refiner", b"refiner", "seed", b"seed", "step_cache_threshold", b"step_cache_threshold", "strength", b"strength"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_flow_shift", b"_flow_shift", "_guidance_rescale", b"_guidance_rescale", "_guidance_scale", b"_guidance_scale", "_keep_unmasked", b"_keep_unmasked", "_png_text", b"_png_text", "_seed", b"_seed", "_step_cache_threshold", b"_step_cache_threshold", "_strength", b"_strength", "flow_shift", b"flow_shift", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "hires", b"hires", "keep_unmasked", b"keep_unmasked", "png_text", b"png_text", "refiner", b"refiner", "seed", b"seed", "step_cache_threshold", b"step_cache_threshold", "strength", b"strength", "upscale", b"upscale"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_flow_shift", b"_flow_shift", "_guidance_rescale", b"_guidance_rescale", "_guidance_scale", b"_guidance_scale", "_keep_unmasked", b"_keep_unmasked", "_png_text", b"_png_text", "_seed", b"_seed", "_step_cache_threshold", b"_step_cache_threshold", "_strength", b"_strength", "batch_size", b"batch_size", "clip_skip", b"clip_skip", "controls", b"controls", "deep_cache_interval", b"deep_cache_interval", "flow_shift", b"flow_shift", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "height", b"height", "hires", b"hires", "image_format", b"image_format", "image_prompts", b"image_prompts", "init_image", b"init_image", "keep_unmasked", b"keep_unmasked", "loras", b"loras", "mask_blur", b"mask_blur", "mask_image", b"mask_image", "mask_reading", b"mask_reading", "miss_policy", b"miss_policy", "model", b"model", "model_hash", b"model_hash", "negative_prompt", b"negative_prompt", "png_text", b"png_text", "prior_steps", b"prior_steps", "prompt", b"prompt", "prompt_syntax", b"prompt_syntax", "reference_images", b"reference_images", "refiner", b"refiner", "scheduler", b"scheduler", "seed", b"seed", "skip_defaults", b"skip_defaults", "step_cache_threshold", b"step_cache_threshold", "steps", b"steps", "strength", b"strength", "timestep_spacing", b"timestep_spacing", "vae", b"vae", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_flow_shift", b"_flow_shift", "_guidance_rescale", b"_guidance_rescale", "_guidance_scale", b"_guidance_scale", "_keep_unmasked", b"_keep_unmasked", "_png_text", b"_png_text", "_seed", b"_seed", "_step_cache_threshold", b"_step_cache_threshold", "_strength", b"_strength", "batch_size", b"batch_size", "clip_skip", b"clip_skip", "controls", b"controls", "deep_cache_interval", b"deep_cache_interval", "flow_shift", b"flow_shift", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "height", b"height", "hires", b"hires", "image_format", b"image_format", "image_prompts", b"image_prompts", "init_image", b"init_image", "keep_unmasked", b"keep_unmasked", "loras", b"loras", "mask_blur", b"mask_blur", "mask_image", b"mask_image", "mask_reading", b"mask_reading", "miss_policy", b"miss_policy", "model", b"model", "model_hash", b"model_hash", "negative_prompt", b"negative_prompt", "png_text", b"png_text", "prior_steps", b"prior_steps", "prompt", b"prompt", "prompt_syntax", b"prompt_syntax", "reference_images", b"reference_images", "refiner", b"refiner", "scheduler", b"scheduler", "seed", b"seed", "skip_defaults", b"skip_defaults", "step_cache_threshold", b"step_cache_threshold", "steps", b"steps", "strength", b"strength", "timestep_spacing", b"timestep_spacing", "upscale", b"upscale", "vae", b"vae", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__flow_shift: _TypeAlias = _typing.Literal["flow_shift"]  # noqa: Y015
     _WhichOneofArgType__flow_shift: _TypeAlias = _typing.Literal["_flow_shift", b"_flow_shift"]  # noqa: Y015
@@ -438,6 +444,100 @@ class GenerateRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__strength) -> _WhichOneofReturnType__strength | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
+
+@_typing.final
+class Upscale(_message.Message):
+    """An upscaler, and how much it enlarges."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    SCALE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """One of ListModelsResponse.upscalers, never a path."""
+    scale: _builtins.float
+    """From 1 to 8. Unset, it is the upscaler's own. Otherwise its result is resized with a Lanczos
+    filter.
+    """
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        scale: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_scale", b"_scale", "scale", b"scale"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_scale", b"_scale", "name", b"name", "scale", b"scale"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__scale: _TypeAlias = _typing.Literal["scale"]  # noqa: Y015
+    _WhichOneofArgType__scale: _TypeAlias = _typing.Literal["_scale", b"_scale"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__scale) -> _WhichOneofReturnType__scale | None: ...
+
+Global___Upscale: _TypeAlias = Upscale  # noqa: Y015
+
+@_typing.final
+class UpscaleRequest(_message.Message):
+    """One picture to enlarge."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
+    SCALE_FIELD_NUMBER: _builtins.int
+    MISS_POLICY_FIELD_NUMBER: _builtins.int
+    IMAGE_FORMAT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """As in Upscale."""
+    image: _builtins.bytes
+    """In the formats of init_image. Its transparency is kept, except in a JPEG."""
+    scale: _builtins.float
+    """As in Upscale."""
+    miss_policy: Global___MissPolicy.ValueType
+    """What to do when the upscaler's engine has to be built."""
+    image_format: Global___ImageFormat.ValueType
+    """How to encode the result."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        image: _builtins.bytes = ...,
+        scale: _builtins.float | None = ...,
+        miss_policy: Global___MissPolicy.ValueType = ...,
+        image_format: Global___ImageFormat.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_scale", b"_scale", "scale", b"scale"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_scale", b"_scale", "image", b"image", "image_format", b"image_format", "miss_policy", b"miss_policy", "name", b"name", "scale", b"scale"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__scale: _TypeAlias = _typing.Literal["scale"]  # noqa: Y015
+    _WhichOneofArgType__scale: _TypeAlias = _typing.Literal["_scale", b"_scale"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__scale) -> _WhichOneofReturnType__scale | None: ...
+
+Global___UpscaleRequest: _TypeAlias = UpscaleRequest  # noqa: Y015
+
+@_typing.final
+class UpscaleStreamRequest(_message.Message):
+    """A picture to enlarge, with progress."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def request(self) -> Global___UpscaleRequest:
+        """What to enlarge."""
+
+    def __init__(
+        self,
+        *,
+        request: Global___UpscaleRequest | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpscaleStreamRequest: _TypeAlias = UpscaleStreamRequest  # noqa: Y015
 
 @_typing.final
 class ImagePrompt(_message.Message):
@@ -517,6 +617,9 @@ class Control(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     IMAGE_FIELD_NUMBER: _builtins.int
     SCALE_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    MODE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """One of the model's controlnets, never a path."""
     image: _builtins.bytes
@@ -525,26 +628,44 @@ class Control(_message.Message):
     """
     scale: _builtins.float
     """From -10 to 10. Unset is 1."""
+    start: _builtins.float
+    """The share of each pass's steps after which it applies, from 0 to 1. Unset is 0."""
+    end: _builtins.float
+    """The share after which it no longer does. It must be more than start. Unset is 1."""
+    mode: _builtins.str
+    """What kind of picture it is, such as "pose". A Union model in Model.control_modes needs one."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         image: _builtins.bytes = ...,
         scale: _builtins.float | None = ...,
+        start: _builtins.float | None = ...,
+        end: _builtins.float | None = ...,
+        mode: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_scale", b"_scale", "scale", b"scale"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_end", b"_end", "_scale", b"_scale", "_start", b"_start", "end", b"end", "scale", b"scale", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_scale", b"_scale", "image", b"image", "name", b"name", "scale", b"scale"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_end", b"_end", "_scale", b"_scale", "_start", b"_start", "end", b"end", "image", b"image", "mode", b"mode", "name", b"name", "scale", b"scale", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__end: _TypeAlias = _typing.Literal["end"]  # noqa: Y015
+    _WhichOneofArgType__end: _TypeAlias = _typing.Literal["_end", b"_end"]  # noqa: Y015
     _WhichOneofReturnType__scale: _TypeAlias = _typing.Literal["scale"]  # noqa: Y015
     _WhichOneofArgType__scale: _TypeAlias = _typing.Literal["_scale", b"_scale"]  # noqa: Y015
+    _WhichOneofReturnType__start: _TypeAlias = _typing.Literal["start"]  # noqa: Y015
+    _WhichOneofArgType__start: _TypeAlias = _typing.Literal["_start", b"_start"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__end) -> _WhichOneofReturnType__end | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__scale) -> _WhichOneofReturnType__scale | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__start) -> _WhichOneofReturnType__start | None: ...
 
 Global___Control: _TypeAlias = Control  # noqa: Y015
 
 @_typing.final
 class Hires(_message.Message):
-    """The first pass's images are enlarged with a Lanczos filter, and then redrawn as image to image."""
+    """The first pass's images are enlarged, and then redrawn."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -553,6 +674,7 @@ class Hires(_message.Message):
     HEIGHT_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
     STRENGTH_FIELD_NUMBER: _builtins.int
+    UPSCALER_FIELD_NUMBER: _builtins.int
     scale: _builtins.float
     """From 1 to 8. Each side is rounded to the nearest multiple of the model's size_multiple, halves
     up. With no scale and no size, it is 2.
@@ -565,6 +687,8 @@ class Hires(_message.Message):
     """Of which the share that is `strength` runs. Unset, it is the request's."""
     strength: _builtins.float
     """How much to redraw, up to 1. Unset is 0.5."""
+    upscaler: _builtins.str
+    """One of ListModelsResponse.upscalers, to enlarge with. Unset, a Lanczos filter does that."""
     def __init__(
         self,
         *,
@@ -573,10 +697,11 @@ class Hires(_message.Message):
         height: _builtins.int = ...,
         steps: _builtins.int = ...,
         strength: _builtins.float | None = ...,
+        upscaler: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_strength", b"_strength", "strength", b"strength"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_strength", b"_strength", "height", b"height", "scale", b"scale", "steps", b"steps", "strength", b"strength", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_strength", b"_strength", "height", b"height", "scale", b"scale", "steps", b"steps", "strength", b"strength", "upscaler", b"upscaler", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__strength: _TypeAlias = _typing.Literal["strength"]  # noqa: Y015
     _WhichOneofArgType__strength: _TypeAlias = _typing.Literal["_strength", b"_strength"]  # noqa: Y015
@@ -671,6 +796,7 @@ class Timings(_message.Message):
     DENOISE_SECONDS_FIELD_NUMBER: _builtins.int
     DECODE_SECONDS_FIELD_NUMBER: _builtins.int
     IMAGE_ENCODING_SECONDS_FIELD_NUMBER: _builtins.int
+    UPSCALE_SECONDS_FIELD_NUMBER: _builtins.int
     total_seconds: _builtins.float
     """From the request's arrival until its images were encoded."""
     queue_seconds: _builtins.float
@@ -695,6 +821,8 @@ class Timings(_message.Message):
     """Between latents and pixels, either way, and the safety checker if the model has one."""
     image_encoding_seconds: _builtins.float
     """Encoding the pixels as PNG, JPEG or WebP."""
+    upscale_seconds: _builtins.float
+    """Upscalers."""
     def __init__(
         self,
         *,
@@ -709,10 +837,11 @@ class Timings(_message.Message):
         denoise_seconds: _builtins.float = ...,
         decode_seconds: _builtins.float = ...,
         image_encoding_seconds: _builtins.float = ...,
+        upscale_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bind_seconds", b"bind_seconds", "compile_wait_seconds", b"compile_wait_seconds", "decode_seconds", b"decode_seconds", "denoise_seconds", b"denoise_seconds", "engine_fetch_seconds", b"engine_fetch_seconds", "image_encoding_seconds", b"image_encoding_seconds", "model_load_seconds", b"model_load_seconds", "offload_seconds", b"offload_seconds", "queue_seconds", b"queue_seconds", "text_seconds", b"text_seconds", "total_seconds", b"total_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bind_seconds", b"bind_seconds", "compile_wait_seconds", b"compile_wait_seconds", "decode_seconds", b"decode_seconds", "denoise_seconds", b"denoise_seconds", "engine_fetch_seconds", b"engine_fetch_seconds", "image_encoding_seconds", b"image_encoding_seconds", "model_load_seconds", b"model_load_seconds", "offload_seconds", b"offload_seconds", "queue_seconds", b"queue_seconds", "text_seconds", b"text_seconds", "total_seconds", b"total_seconds", "upscale_seconds", b"upscale_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -921,7 +1050,9 @@ class GenerateStreamResponse(_message.Message):
         total: _builtins.int
         """The number of steps in this pass. Some schedulers take more than were asked for."""
         pass_name: _builtins.str
-        """"prior", "base", "hires" or "refiner", which come in that order."""
+        """"prior", "base", "hires" or "refiner", which come in that order. In "upscale", which may come
+        before "hires" and at the end, a step is a tile.
+        """
         def __init__(
             self,
             *,
@@ -1174,7 +1305,7 @@ class Change(_message.Message):
     HASH_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
-    """"model", "vae", "controlnet", "ip_adapter", "lora" or "warmup"."""
+    """"model", "vae", "controlnet", "ip_adapter", "upscaler", "lora" or "warmup"."""
     name: _builtins.str
     """Its name, or the place of a warm-up entry in its list, from 0."""
     outcome: Global___ChangeOutcome.ValueType
@@ -1355,6 +1486,27 @@ class Model(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class ControlModesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___ControlModes: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___ControlModes | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     MODEL_HASH_FIELD_NUMBER: _builtins.int
     FAMILY_FIELD_NUMBER: _builtins.int
@@ -1372,6 +1524,10 @@ class Model(_message.Message):
     FLAVOR_FIELD_NUMBER: _builtins.int
     FLAVOR_FROM_FIELD_NUMBER: _builtins.int
     FILES_FIELD_NUMBER: _builtins.int
+    CONTROL_MODES_FIELD_NUMBER: _builtins.int
+    TAKES_HIRES_FIELD_NUMBER: _builtins.int
+    TAKES_NEGATIVE_PROMPT_FIELD_NUMBER: _builtins.int
+    TAKES_GUIDANCE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name that the operator gave it."""
     model_hash: _builtins.str
@@ -1390,6 +1546,12 @@ class Model(_message.Message):
     """Which published model a single file is taken for, such as "turbo". Empty if it has configs."""
     flavor_from: _builtins.str
     """How that is known: "setting", "tensors", "metadata", "name", or "usual" if nothing says another."""
+    takes_hires: _builtins.bool
+    """Whether it takes hires."""
+    takes_negative_prompt: _builtins.bool
+    """Whether a negative prompt has an effect on it while guidance is on."""
+    takes_guidance: _builtins.bool
+    """Whether guidance_scale has an effect on it."""
     @_builtins.property
     def defaults(self) -> Global___Model.Defaults:
         """Its defaults."""
@@ -1424,6 +1586,10 @@ class Model(_message.Message):
     def files(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The files that it is paired with, by part, such as "text_encoder" and "vae"."""
 
+    @_builtins.property
+    def control_modes(self) -> _containers.MessageMap[_builtins.str, Global___ControlModes]:
+        """By name, the modes of those of its controlnets that need one."""
+
     def __init__(
         self,
         *,
@@ -1444,14 +1610,42 @@ class Model(_message.Message):
         flavor: _builtins.str = ...,
         flavor_from: _builtins.str = ...,
         files: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        control_modes: _abc.Mapping[_builtins.str, Global___ControlModes] | None = ...,
+        takes_hires: _builtins.bool = ...,
+        takes_negative_prompt: _builtins.bool = ...,
+        takes_guidance: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["defaults", b"defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["components", b"components", "controlnets", b"controlnets", "defaults", b"defaults", "family", b"family", "files", b"files", "flavor", b"flavor", "flavor_from", b"flavor_from", "has_safety_checker", b"has_safety_checker", "ip_adapters", b"ip_adapters", "max_reference_images", b"max_reference_images", "model_hash", b"model_hash", "name", b"name", "schedulers", b"schedulers", "size_multiple", b"size_multiple", "takes_loras", b"takes_loras", "tasks", b"tasks", "vaes", b"vaes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["components", b"components", "control_modes", b"control_modes", "controlnets", b"controlnets", "defaults", b"defaults", "family", b"family", "files", b"files", "flavor", b"flavor", "flavor_from", b"flavor_from", "has_safety_checker", b"has_safety_checker", "ip_adapters", b"ip_adapters", "max_reference_images", b"max_reference_images", "model_hash", b"model_hash", "name", b"name", "schedulers", b"schedulers", "size_multiple", b"size_multiple", "takes_guidance", b"takes_guidance", "takes_hires", b"takes_hires", "takes_loras", b"takes_loras", "takes_negative_prompt", b"takes_negative_prompt", "tasks", b"tasks", "vaes", b"vaes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Model: _TypeAlias = Model  # noqa: Y015
+
+@_typing.final
+class ControlModes(_message.Message):
+    """The kinds of picture that a Union ControlNet can be told that it has."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Such as "pose"."""
+
+    def __init__(
+        self,
+        *,
+        names: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["names", b"names"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ControlModes: _TypeAlias = ControlModes  # noqa: Y015
 
 @_typing.final
 class LoadFailure(_message.Message):
@@ -1463,7 +1657,7 @@ class LoadFailure(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
-    """"model", "vae", "controlnet" or "ip_adapter"."""
+    """"model", "vae", "controlnet", "ip_adapter" or "upscaler"."""
     name: _builtins.str
     """Its name."""
     error: _builtins.str
@@ -1494,6 +1688,7 @@ class ListModelsResponse(_message.Message):
     FAILURES_FIELD_NUMBER: _builtins.int
     CHECKPOINTS_FIELD_NUMBER: _builtins.int
     EMBEDDINGS_FIELD_NUMBER: _builtins.int
+    UPSCALERS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def models(self) -> _containers.RepeatedCompositeFieldContainer[Global___Model]:
         """Those that loaded. The first is the default, unless the default is among the failures."""
@@ -1514,6 +1709,10 @@ class ListModelsResponse(_message.Message):
     def embeddings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names of the embeddings, up to 10,000."""
 
+    @_builtins.property
+    def upscalers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names of the upscalers, up to 10,000. Any model can use any."""
+
     def __init__(
         self,
         *,
@@ -1522,10 +1721,11 @@ class ListModelsResponse(_message.Message):
         failures: _abc.Iterable[Global___LoadFailure] | None = ...,
         checkpoints: _abc.Iterable[_builtins.str] | None = ...,
         embeddings: _abc.Iterable[_builtins.str] | None = ...,
+        upscalers: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoints", b"checkpoints", "embeddings", b"embeddings", "failures", b"failures", "loras", b"loras", "models", b"models"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoints", b"checkpoints", "embeddings", b"embeddings", "failures", b"failures", "loras", b"loras", "models", b"models", "upscalers", b"upscalers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -48,6 +48,16 @@ class InferenceServiceStub:
                 request_serializer=warmkiln_dot_v1_dot_inference__pb2.GenerateStreamRequest.SerializeToString,
                 response_deserializer=warmkiln_dot_v1_dot_inference__pb2.GenerateStreamResponse.FromString,
                 _registered_method=True)
+        self.Upscale = channel.unary_unary(
+                '/warmkiln.v1.InferenceService/Upscale',
+                request_serializer=warmkiln_dot_v1_dot_inference__pb2.UpscaleRequest.SerializeToString,
+                response_deserializer=warmkiln_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+                _registered_method=True)
+        self.UpscaleStream = channel.unary_stream(
+                '/warmkiln.v1.InferenceService/UpscaleStream',
+                request_serializer=warmkiln_dot_v1_dot_inference__pb2.UpscaleStreamRequest.SerializeToString,
+                response_deserializer=warmkiln_dot_v1_dot_inference__pb2.GenerateStreamResponse.FromString,
+                _registered_method=True)
         self.Compile = channel.unary_stream(
                 '/warmkiln.v1.InferenceService/Compile',
                 request_serializer=warmkiln_dot_v1_dot_inference__pb2.CompileRequest.SerializeToString,
@@ -97,6 +107,21 @@ class InferenceServiceServicer:
 
     def GenerateStream(self, request, context):
         """The same as Generate, with progress, and with the images in chunks.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Upscale(self, request, context):
+        """Enlarges one picture, with no diffusion model. Most clients refuse a reply over 4 MiB unless
+        told otherwise; UpscaleStream has no such limit.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpscaleStream(self, request, context):
+        """The same as Upscale, with progress, and with the image in chunks.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -157,6 +182,16 @@ def add_InferenceServiceServicer_to_server(servicer, server):
             'GenerateStream': grpc.unary_stream_rpc_method_handler(
                     servicer.GenerateStream,
                     request_deserializer=warmkiln_dot_v1_dot_inference__pb2.GenerateStreamRequest.FromString,
+                    response_serializer=warmkiln_dot_v1_dot_inference__pb2.GenerateStreamResponse.SerializeToString,
+            ),
+            'Upscale': grpc.unary_unary_rpc_method_handler(
+                    servicer.Upscale,
+                    request_deserializer=warmkiln_dot_v1_dot_inference__pb2.UpscaleRequest.FromString,
+                    response_serializer=warmkiln_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
+            'UpscaleStream': grpc.unary_stream_rpc_method_handler(
+                    servicer.UpscaleStream,
+                    request_deserializer=warmkiln_dot_v1_dot_inference__pb2.UpscaleStreamRequest.FromString,
                     response_serializer=warmkiln_dot_v1_dot_inference__pb2.GenerateStreamResponse.SerializeToString,
             ),
             'Compile': grpc.unary_stream_rpc_method_handler(
@@ -247,6 +282,60 @@ class InferenceService:
             target,
             '/warmkiln.v1.InferenceService/GenerateStream',
             warmkiln_dot_v1_dot_inference__pb2.GenerateStreamRequest.SerializeToString,
+            warmkiln_dot_v1_dot_inference__pb2.GenerateStreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Upscale(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmkiln.v1.InferenceService/Upscale',
+            warmkiln_dot_v1_dot_inference__pb2.UpscaleRequest.SerializeToString,
+            warmkiln_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpscaleStream(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/warmkiln.v1.InferenceService/UpscaleStream',
+            warmkiln_dot_v1_dot_inference__pb2.UpscaleStreamRequest.SerializeToString,
             warmkiln_dot_v1_dot_inference__pb2.GenerateStreamResponse.FromString,
             options,
             channel_credentials,

@@ -43,6 +43,12 @@ class InferenceServiceStub:
     """
     GenerateStream: _grpc.UnaryStreamMultiCallable[_inference_pb2.GenerateStreamRequest, _inference_pb2.GenerateStreamResponse]
     """The same as Generate, with progress, and with the images in chunks."""
+    Upscale: _grpc.UnaryUnaryMultiCallable[_inference_pb2.UpscaleRequest, _inference_pb2.GenerateResponse]
+    """Enlarges one picture, with no diffusion model. Most clients refuse a reply over 4 MiB unless
+    told otherwise; UpscaleStream has no such limit.
+    """
+    UpscaleStream: _grpc.UnaryStreamMultiCallable[_inference_pb2.UpscaleStreamRequest, _inference_pb2.GenerateStreamResponse]
+    """The same as Upscale, with progress, and with the image in chunks."""
     Compile: _grpc.UnaryStreamMultiCallable[_inference_pb2.CompileRequest, _inference_pb2.CompileResponse]
     """Fetches or builds, and loads, the engines for some shapes. Idempotent. A build goes on if the
     caller leaves.
@@ -75,6 +81,12 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """
     GenerateStream: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateStreamRequest, _inference_pb2.GenerateStreamResponse]  # type: ignore[assignment]
     """The same as Generate, with progress, and with the images in chunks."""
+    Upscale: _aio.UnaryUnaryMultiCallable[_inference_pb2.UpscaleRequest, _inference_pb2.GenerateResponse]  # type: ignore[assignment]
+    """Enlarges one picture, with no diffusion model. Most clients refuse a reply over 4 MiB unless
+    told otherwise; UpscaleStream has no such limit.
+    """
+    UpscaleStream: _aio.UnaryStreamMultiCallable[_inference_pb2.UpscaleStreamRequest, _inference_pb2.GenerateStreamResponse]  # type: ignore[assignment]
+    """The same as Upscale, with progress, and with the image in chunks."""
     Compile: _aio.UnaryStreamMultiCallable[_inference_pb2.CompileRequest, _inference_pb2.CompileResponse]  # type: ignore[assignment]
     """Fetches or builds, and loads, the engines for some shapes. Idempotent. A build goes on if the
     caller leaves.
@@ -116,6 +128,24 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.GenerateStreamResponse], _abc.AsyncIterator[_inference_pb2.GenerateStreamResponse]]:
         """The same as Generate, with progress, and with the images in chunks."""
+
+    @_abc_1.abstractmethod
+    def Upscale(
+        self,
+        request: _inference_pb2.UpscaleRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.GenerateResponse, _abc.Awaitable[_inference_pb2.GenerateResponse]]:
+        """Enlarges one picture, with no diffusion model. Most clients refuse a reply over 4 MiB unless
+        told otherwise; UpscaleStream has no such limit.
+        """
+
+    @_abc_1.abstractmethod
+    def UpscaleStream(
+        self,
+        request: _inference_pb2.UpscaleStreamRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_inference_pb2.GenerateStreamResponse], _abc.AsyncIterator[_inference_pb2.GenerateStreamResponse]]:
+        """The same as Upscale, with progress, and with the image in chunks."""
 
     @_abc_1.abstractmethod
     def Compile(

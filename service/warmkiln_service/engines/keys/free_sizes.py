@@ -1,6 +1,7 @@
-"""The specs of engines whose one plan serves every size: block plans, and their families' VAEs."""
+"""The specs of engines whose one plan serves every size: block plans, VAEs and upscalers."""
 
 from dataclasses import replace
+from typing import Any
 
 from warmkiln_service.backends.base import ShapeRange, Signature
 from warmkiln_service.backends.blocks import BlockSpecs
@@ -30,8 +31,31 @@ def of_vae(spec: EngineSpec) -> EngineSpec:
     return replace(at_any_size(spec, "rows,pixels", {}), shape_range=shape_range)
 
 
-def vae_examples(call: Call) -> list[Signature]:
+def of_upscaler(spec: EngineSpec) -> EngineSpec:
+    """Up to its largest tile. The sides that it is traced at differ, or they would be tied."""
+    config = spec.module.config
+    least, most = config.least_side, config.tile
+    shape_range = ShapeRange(
+        _tile_signature(config, least, least),
+        _tile_signature(config, most, most),
+        _tile_signature(config, most - least, most - 2 * least),
+    )
+    return replace(at_any_size(spec, "pixels", {}), shape_range=shape_range)
+
+
+def _tile_signature(config: Any, height: int, width: int) -> Signature:
+    return {"pixels": (1, config.channels, height, width)}
+
+
+def examples_for(call: Call) -> list[Signature]:
     """Two small sizes, for checks."""
+    if call.component.name == "upscaler":
+        config = call.part.value.config
+        least = config.least_side
+        return [
+            _tile_signature(config, least, least),
+            _tile_signature(config, 5 * least, 3 * least),
+        ]
     unit = call.model.traits.size_multiple
     return [
         _vae_signature(call, 1, 4 * unit, 2 * unit),

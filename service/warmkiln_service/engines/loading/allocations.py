@@ -48,7 +48,7 @@ def engine_allocation(
     if backend.capabilities.copies_weights:
         items = frozenset([Item(object(), str(weights.device), sum(each.size for each in items))])
     # A VAE's few and long kernels hide their launches, and its pool would take gigabytes.
-    is_vae = spec.call.component.name.startswith("vae_")
+    is_vae = spec.call.component.name.startswith(("vae_", "upscaler"))
     if isinstance(backend, InductorBackend) and backend.can_record(plan.loaded) and not is_vae:
         pool = 1 << spec.working_bytes.bit_length()  # engines of about one size share it
         items |= {Item(("graphs' pool", pool), str(weights.device), pool)}

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from warmkiln_service.backends.base import Runner, Signature, Tensors
 from warmkiln_service.backends.blocks import BlockSpec, run_block
 from warmkiln_service.config.recipe import Precision
-from warmkiln_service.engines.keys.free_sizes import vae_examples
+from warmkiln_service.engines.keys.free_sizes import examples_for
 from warmkiln_service.engines.keys.spec import EngineSpec
 from warmkiln_service.engines.loading.rounding import RoundedToIntegers, RoundedToTf32
 from warmkiln_service.engines.loading.tolerance import checked_error
@@ -48,7 +48,7 @@ def _trials(spec: EngineSpec, eager: EagerModule, engine: Runner) -> Iterator[_C
 
 def _examples(spec: EngineSpec) -> Iterator[Tensors]:
     bounds = [spec.shape_range.least, spec.shape_range.most] if spec.shape_range else []
-    signatures = vae_examples(spec.call) if spec.sizes else (spec.call.signature, *bounds)
+    signatures = examples_for(spec.call) if spec.sizes else (spec.call.signature, *bounds)
     return (example_inputs(spec, each) for each in signatures)
 
 

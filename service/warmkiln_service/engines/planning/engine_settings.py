@@ -16,10 +16,11 @@ from warmkiln_service.pipeline.call import Call
 from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.components.language_models import LANGUAGE_MODEL
 from warmkiln_service.pipeline.families import COMPONENT_NAMES
-from warmkiln_service.pipeline.loading.add_on_kinds import ADD_ON_KINDS
+from warmkiln_service.pipeline.loading.add_on_kinds import ADD_ON_KINDS, UPSCALER
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.placing import precision_of
 from warmkiln_service.pipeline.precisions import PrecisionRule
+from warmkiln_service.pipeline.upscaler import UPSCALERS
 from warmkiln_service.rewrites import EXACT
 from warmkiln_service.rewrites.int8 import INT8
 
@@ -37,20 +38,20 @@ class EngineSettings:
         """A language model has block plans by default, as one serves every prompt."""
         if component is LANGUAGE_MODEL and not self._names_components(model):
             return True
-        return component.name in (self.models[model.name].components or ())
+        return component.name in (self.models[model.settings_name].components or ())
 
     def names_the_encoder(self, model: Model) -> bool:
         """As opposed to having it by default."""
         return self._names_components(model) and "vae_encoder" in self.components(model)
 
     def _names_components(self, model: Model) -> bool:
-        own = self.settings.models[model.name]
+        own = self.settings.models.get(model.settings_name)
         return "components" in self.settings.model_fields_set or (
             isinstance(own, ModelSettings) and own.components is not None
         )
 
     def components(self, model: Model) -> list[str]:
-        offered = {each.name for each in ADD_ON_KINDS if each.sources(self.settings)}
+        offered = {each.name for each in ADD_ON_KINDS if each.is_offered(self.settings)}
         present = (
             c for c in model.family.components if c.part in model.parts or c.add_on in offered
         )
@@ -92,7 +93,7 @@ class EngineSettings:
         if model.family.eager_reason or not self.compiles(model, call.component):
             return Recipe(precision)
         if backend:
-            rule = self.precisions(model.name, [backend])
+            rule = self.precisions(model.settings_name, [backend])
             rule = rule if model.precisions.measures and not narrow else rule.unmeasured
             precision = precision_of(call.part, model.family, name, rule)
         packings = call.part.weights.packings.values() if call.part.weights else ()
@@ -140,7 +141,9 @@ def engine_settings_for(
         more = *(TEXT_ENCODERS if device.type != "cpu" else ()), *settings.quantize
         components = tuple(dict.fromkeys([*settings.components, *more]))
         usual = settings.model_copy(update={"components": components})
-    models = {name: usual.of_model(name) for name in settings.models}
+    if UPSCALER.is_offered(settings):  # they have the server's own settings
+        usual = usual.model_copy(update={"models": {**usual.models, UPSCALERS: UPSCALERS}})
+    models = {name: usual.of_model(name) for name in usual.models}
     for name, model in models.items():
         _check_names(f"models.{name}.components", model.components or (), COMPONENT_NAMES)
         _check_names(f"models.{name}.precision", model.precision, ("default", *COMPONENT_NAMES))

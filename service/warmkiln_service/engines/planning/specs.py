@@ -21,7 +21,6 @@ from warmkiln_service.engines.planning.assignment import backends_in_use
 from warmkiln_service.engines.planning.engine_settings import EngineSettings
 from warmkiln_service.memory.block_engine import unavailable_reason
 from warmkiln_service.pipeline.call import Call
-from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.shape import Profile, Shape
 from warmkiln_service.pipeline.tracing.block_probe import NoBlockPlansError, find_blocks
@@ -58,11 +57,16 @@ class SpecFactory:
     ) -> tuple[EngineSpec, ...]:
         """A call that no engine can serve has one spec, which names eager PyTorch."""
         model = call.model
-        eager_reason = self._eager_reasons.get(model.name, "")
+        eager_reason = self._eager_reasons.get(model.settings_name, "")
         if model.family.runtime:
             return (replace(self._on_its_runtime(call), eager_reason=eager_reason),)
-        if not (self._backends.get(model.name) and self._settings.compiles(model, call.component)):
+        if not (
+            self._backends.get(model.settings_name)
+            and self._settings.compiles(model, call.component)
+        ):
             return (self._in_eager(call, eager_reason),)
+        if call.component.add_on and call.component.blocks:
+            self._find_blocks_of(call)
         usual, obstacle = self._on_each_backend(call, profile, shape_range, narrow=False)
         if not usual:
             return (self._in_eager(call, obstacle),)
@@ -92,18 +96,19 @@ class SpecFactory:
             log.warning("model %s: %s", model.name, self._eager_reasons[model.name])
 
     def _find_blocks(self, model: Model) -> None:
-        backends = [each for each in self._backends[model.name] if each.capabilities.frees_sizes]
-        for component in model.family.components:
-            if not (backends and component.blocks and self._settings.compiles(model, component)):
-                continue
-            if not (part := model.held[component.part]).weights:
-                continue
-            call = Call(component, part, Shape(0, 0, 1, None, 0), model)
-            for backend in backends:
-                recipes = (self._settings.recipe(call, backend, n) for n in (False, True))
-                for precision in {each.precision for each in recipes}:
-                    key = _blocks_key(call, backend, precision)
-                    self._blocks[key] = _blocks_of(model, component, precision)
+        """An add-on's are found when a request first names it."""
+        for each in model.family.components:
+            if each.blocks and not each.add_on and self._settings.compiles(model, each):
+                part = model.held[each.part]
+                self._find_blocks_of(Call(each, part, Shape(0, 0, 1, None, 0), model))
+
+    def _find_blocks_of(self, call: Call) -> None:
+        backends = self._backends[call.model.name] if call.part.weights else ()
+        for backend in (each for each in backends if each.capabilities.frees_sizes):
+            recipes = (self._settings.recipe(call, backend, narrow) for narrow in (False, True))
+            for precision in {each.precision for each in recipes}:
+                if (key := _blocks_key(call, backend, precision)) not in self._blocks:
+                    self._blocks[key] = _blocks_of(call, precision)
 
     def _in_eager(self, call: Call, reason: str) -> EngineSpec:
         spec = spec_for(call, self._settings.recipe(call), self._environments[EAGER])
@@ -121,7 +126,7 @@ class SpecFactory:
         """Those on the backends that can serve it, and why the first that cannot is left out."""
         specs: list[EngineSpec] = []
         first_obstacle = ""
-        for backend in self._backends[call.model.name]:
+        for backend in self._backends[call.model.settings_name]:
             recipe = self._settings.recipe(call, backend, narrow)
             forms = self._forms(backend, call, recipe, profile, shape_range)
             if obstacle := self._obstacle(forms[0], backend):
@@ -152,6 +157,8 @@ class SpecFactory:
         if isinstance(blocks, BlockSpecs):
             spec = self._keyed(backend, call, for_a_range)
             return free_sizes.of_blocks(spec, blocks, self._code.of_blocks())
+        if call.component.name == "upscaler" and call.part.value.config.takes_any_size:
+            return [free_sizes.of_upscaler(self._keyed(backend, call, for_a_range))]
         has_block_plans = backend.capabilities.frees_sizes and call.model.family.denoiser.blocks
         if has_block_plans and call.component.part == "vae":
             free = free_sizes.of_vae(self._keyed(backend, call, for_a_range))
@@ -188,14 +195,19 @@ class SpecFactory:
 
 
 def _blocks_key(call: Call, backend: Backend[Any], precision: Precision) -> tuple[str, ...]:
-    return call.model.name, call.component.name, backend.name, precision
+    return call.model.name, call.component.name, call.part.hash, backend.name, precision
 
 
-def _blocks_of(model: Model, component: Component, precision: Precision) -> BlockSpecs | str:
+def _blocks_of(call: Call, precision: Precision) -> BlockSpecs | str:
     """Or why it has none."""
-    key = component.name, precision
+    model = call.model
+    component = call.component
+    add_on = call.part if component.add_on else None
+    key = component.name, call.part.hash, precision
     try:
-        found: BlockSpecs = model.probed.get(key) or find_blocks(model, component, precision)
+        found: BlockSpecs = model.probed.get(key) or find_blocks(
+            model, component, precision, add_on
+        )
     except NoBlockPlansError as error:
         name = component.name
         log.warning("model %s: its %s runs in eager PyTorch, as %s", model.name, name, error)

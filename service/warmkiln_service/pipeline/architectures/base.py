@@ -29,6 +29,10 @@ class Architecture:
     markers: Mapping[str, Config] | None = None  # a tensor's name, and the settings that it means
 
 
+class ControlNetArchitecture(Architecture):
+    """A family's file declares those of its ControlNets."""
+
+
 @dataclass(frozen=True)
 class Recognised:
     """A section of a file, and the architecture that it has."""

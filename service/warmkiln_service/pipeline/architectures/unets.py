@@ -10,6 +10,7 @@ from warmkiln_service.models.formats.sections import Section
 from warmkiln_service.pipeline.architectures.base import (
     Architecture,
     Config,
+    ControlNetArchitecture,
     by_diffusers,
     marked_by,
 )
@@ -75,6 +76,18 @@ def _controlnet_config(net: Section) -> Config:
     return _first_half(net) | {"conditioning_channels": channels}
 
 
+def _union_config(net: Section) -> Config:
+    modes, width = net.shape("task_embedding")
+    return {
+        **_controlnet_config(net),
+        "conditioning_embedding_out_channels": [16, 32, 96, 256],
+        "num_control_type": modes,
+        "num_trans_channel": width,
+        "num_proj_channel": width,
+        "num_trans_layer": net.count("transformer_layes"),
+    }
+
+
 UNET = Architecture(
     "Stable Diffusion UNet",
     diffusers.UNet2DConditionModel,
@@ -82,7 +95,13 @@ UNET = Architecture(
     _unet_config,
     partial(_renamed, diffusers.UNet2DConditionModel, "model.diffusion_model."),
 )
-CONTROLNET = Architecture(
+UNION_CONTROLNET = ControlNetArchitecture(
+    "SDXL Union ControlNet",
+    diffusers.ControlNetUnionModel,
+    marked_by("task_embedding$", r"controlnet_cond_embedding\."),
+    _union_config,
+)
+CONTROLNET = ControlNetArchitecture(
     "Stable Diffusion ControlNet",
     diffusers.ControlNetModel,
     marked_by(r"(input_hint_block|controlnet_cond_embedding)\.", r"(input|down)_blocks\.0\."),

@@ -9,7 +9,7 @@ from warmkiln_service.pipeline.architectures.base import marked_by
 _OTHER_MODEL = "use a model of one of the families that are served"
 _WITH_CONFIG = "set the model's `config` to its diffusers folder or hub id"
 _AS_A_FOLDER = "give its diffusers folder or hub id as the source"
-_NO_CONTROL = "only the ControlNets of SD and SDXL that have one kind of picture are served"
+_NO_CONTROL = "use a ControlNet for SD, SDXL, FLUX.1, Qwen-Image or Z-Image that diffusers has"
 _NO_FAMILY = "no family that is served from single files reads it"
 
 
@@ -19,11 +19,11 @@ class Unserved(NamedTuple):
     fix: str
 
 
-def _takes(channels: int, mark: str) -> Callable[[Section], bool]:
+def _takes(channels: int, mark: str, *layers: str) -> Callable[[Section], bool]:
     """For a model that is another one with a wider first layer."""
 
     def matches(section: Section) -> bool:
-        names = "img_in", "x_embedder", "input_blocks.0.0", "conv_in"
+        names = layers or ("img_in", "x_embedder", "input_blocks.0.0", "conv_in")
         first = (section.tensors.get(f"{name}.weight") for name in names)
         is_so_wide = any(each and each.stored.shape[1:2] == (channels,) for each in first)
         return is_so_wide and section.has(mark)
@@ -35,18 +35,15 @@ _FLUX = r"vector_in\.|time_text_embed\.text_embedder\."
 _UNET = r"(output|up)_blocks\.0\."
 # These are tried before the families' rows, as some have all the tensors that mark one of those.
 UNSERVED = (
-    Unserved("an SDXL Union ControlNet", marked_by("task_embedding$"), _NO_CONTROL),
+    Unserved("DiffSynth's patch for Qwen-Image", marked_by(r".*\.y_rms\."), _NO_CONTROL),
+    Unserved("a Fun ControlNet for Qwen-Image", marked_by(r"control_blocks\."), _NO_CONTROL),
+    Unserved("a ControlNet for SD3", marked_by(r"pos_embed_input\.proj\."), _NO_CONTROL),
     Unserved(
-        "a ControlNet for Qwen-Image",
-        marked_by(r"controlnet_blocks\.|control_blocks\.", r"transformer_blocks.*img_mod|.*y_rms"),
-        _NO_CONTROL,
+        "an inpainting ControlNet for FLUX",
+        _takes(68, _FLUX, "controlnet_x_embedder"),
+        "inpaint with FLUX.1 Fill",
     ),
-    Unserved("a ControlNet for Z-Image", marked_by(r"control_all_x_embedder\."), _NO_CONTROL),
-    Unserved("a ControlNet for SD3", marked_by(r"pos_embed_input\.", "controlnet_"), _NO_CONTROL),
-    Unserved("a ControlNet for FLUX", marked_by(r"controlnet_blocks\.", _FLUX), _NO_CONTROL),
-    Unserved("FLUX.1 Fill", _takes(384, _FLUX), "inpaint with FLUX.1 dev"),
     Unserved("FLUX.1 Canny or Depth", _takes(128, _FLUX), _OTHER_MODEL),
-    Unserved("FLUX 3", marked_by(r"content_mode_blocks\."), _AS_A_FOLDER),
     Unserved("Chroma Radiance", marked_by(r"nerf_blocks\."), _OTHER_MODEL),
     Unserved("Chroma", marked_by(r"distilled_guidance_layer\."), _WITH_CONFIG),
     Unserved("Ovis-Image", marked_by(r"double_blocks\.0\.img_mlp\.gate_proj\."), _AS_A_FOLDER),

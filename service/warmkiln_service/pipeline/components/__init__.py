@@ -27,7 +27,13 @@ EXACT_INPUTS = (
     "txt_ids",
     "position_ids",
     "t",
+    "target_timestep",
+    "image_cond_ids",
+    "control_type",
+    "image_freqs",
+    "text_freqs",
 )
+SECTION = "section"  # the input that asks for one section of a module's work, and no whole step
 
 
 def full_steps(shape: Shape) -> Shape:

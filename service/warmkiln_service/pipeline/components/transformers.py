@@ -1,8 +1,9 @@
-"""Denoisers that are transformers."""
+"""Denoisers that are transformers, and the ControlNets that are made of their blocks."""
 
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
+import diffusers
 from diffusers import FluxTransformer2DModel, SD3Transformer2DModel
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -13,6 +14,7 @@ from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.pipeline.components import (
     Component,
     blank_like,
+    hints,
     plain_forward,
     tensors_among,
 )
@@ -24,7 +26,7 @@ SD3_DENOISER = Component(
     kind=SD3Transformer2DModel,
     stage="denoise",
     gather=tensors_among,
-    run=plain_forward,
+    run=lambda module, inputs: plain_forward(module, hints.as_arguments(inputs)),
     blank=blank_like("hidden_states"),
     blocks=("JointTransformerBlock",),
 )
@@ -47,6 +49,48 @@ def block_denoiser(kind: Any) -> Component:
 
 def _given(*, return_dict: bool, **arguments: Any) -> Tensors:
     return {name: each for name, each in arguments.items() if each is not None}
+
+
+def _flux_hints(net: Any, inputs: Tensors) -> Tensors:
+    arguments = dict(inputs)
+    if (one_hot := arguments.pop("control_type", None)) is not None:
+        arguments["controlnet_mode"] = one_hot.argmax(1, keepdim=True)
+    double, single = net(**arguments, return_dict=False)
+    return hints.with_output(
+        hints.named_hints(hints.BLOCKS, enumerate(double or ()))
+        | hints.named_hints(hints.SINGLE_BLOCKS, enumerate(single or ()))
+    )
+
+
+def _qwen_hints(net: Any, inputs: Tensors) -> Tensors:
+    samples = net(**inputs, return_dict=False)
+    return hints.with_output(hints.named_hints(hints.BLOCKS, enumerate(samples)))
+
+
+def _blank_hints(config: Any, inputs: Tensors) -> Tensors:
+    tokens = inputs["hidden_states"]
+    width = config.num_attention_heads * config.attention_head_dim
+    zeros = tokens.new_zeros(()).expand(*tokens.shape[:2], width)
+    return {
+        "output": tokens.new_zeros(1),
+        **hints.named_hints(hints.BLOCKS, enumerate([zeros] * config.num_layers)),
+        **hints.named_hints(
+            hints.SINGLE_BLOCKS, enumerate([zeros] * config.get("num_single_layers", 0))
+        ),
+    }
+
+
+def controlnet_for(denoiser: Component, kind: Any, **changes: Any) -> Component:
+    """diffusers lists no repeated blocks for a ControlNet, and it has its transformer's."""
+    names = dict.fromkeys(("name", "part", "add_on"), "controlnet")
+    return replace(denoiser, kind=kind, **{"blank": _blank_hints, **names, **changes})
+
+
+FLUX_CONTROLNET = controlnet_for(FLUX_DENOISER, diffusers.FluxControlNetModel, run=_flux_hints)
+QWEN_IMAGE_DENOISER = block_denoiser(diffusers.QwenImageTransformer2DModel)
+QWEN_IMAGE_CONTROLNET = controlnet_for(
+    QWEN_IMAGE_DENOISER, diffusers.QwenImageControlNetModel, run=_qwen_hints
+)
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,10 +8,12 @@ from types import MappingProxyType
 from typing import Any
 
 import torch
-from diffusers import ControlNetModel, UNet2DConditionModel
+import torch.nn.functional as F
+from diffusers import ControlNetModel, ControlNetUnionModel, UNet2DConditionModel
 from torch import Tensor
 
 from warmkiln_service.backends.base import Tensors
+from warmkiln_service.models.module_copies import with_children
 from warmkiln_service.pipeline.components import Component, for_each_row, tensors_among
 from warmkiln_service.pipeline.components.image_attention import (
     KEYS,
@@ -91,13 +93,36 @@ def _blank_noise(config: Any, inputs: Tensors) -> Tensors:
     return {"output": noise, deep_cache.FEATURES: features}
 
 
-def _control(net: Any, inputs: Tensors) -> Tensors:
-    arguments = _arguments(inputs)
+def _control(net: Any, inputs: Tensors, **others: Any) -> Tensors:
+    arguments = _arguments(inputs) | others
     scales = arguments.pop("scales")
     skips, middle = net(**arguments, return_dict=False)
     residuals = [each * scales[at] for at, each in enumerate([*skips, middle])]
     # A result must not be returned twice, and the output is what is checked for NaN.
     return {"output": residuals[-1].sum((2, 3)), **_by_name(residuals)}
+
+
+def _union_control(net: Any, inputs: Tensors) -> Tensors:
+    layers = [partial(_row_by_row, each) for each in net.transformer_layes]
+    return _control(
+        with_children(net, transformer_layes=layers),
+        inputs,
+        controlnet_cond=[inputs["controlnet_cond"]],
+        control_type_idx=[inputs["control_type"].argmax(1)],
+    )
+
+
+def _row_by_row(layer: Any, tokens: Tensor) -> Tensor:
+    """As its makers wrote it, the layer attends across the batch, and so would mix its images.
+
+    With one image, a token attends only to itself, and the result is that token's value.
+    """
+    weight, bias = (
+        each.chunk(3)[2] for each in (layer.attn.in_proj_weight, layer.attn.in_proj_bias)
+    )
+    tokens = tokens + layer.attn.out_proj(F.linear(layer.ln_1(tokens), weight, bias))
+    mixed: Tensor = tokens + layer.mlp(layer.ln_2(tokens))
+    return mixed
 
 
 def _blank_residuals(config: Any, inputs: Tensors) -> Tensors:
@@ -148,6 +173,13 @@ CONTROLNET = replace(
     run=_control,
     blank=_blank_residuals,
     repeated=("sample", "timestep", "controlnet_cond"),
+)
+UNION_CONTROLNET = replace(
+    CONTROLNET,
+    kind=ControlNetUnionModel,
+    run=_union_control,
+    variant="union",
+    repeated=(*CONTROLNET.repeated, "control_type"),
 )
 KANDINSKY_DENOISER = replace(
     UNET_DENOISER,

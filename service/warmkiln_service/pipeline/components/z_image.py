@@ -49,6 +49,11 @@ class _AttentionProcessor(usual.ZSingleStreamAttnProcessor):  # type: ignore[mis
         )
 
 
+def keep_within_fp16(block: Any) -> None:
+    block.feed_forward.__class__ = _FeedForward
+    block.attention.set_processor(_AttentionProcessor())
+
+
 class ZImageTransformer2DModel(usual.ZImageTransformer2DModel):  # type: ignore[misc]
     """It keeps diffusers' name, by which configs and converters know it."""
 
@@ -58,5 +63,4 @@ class ZImageTransformer2DModel(usual.ZImageTransformer2DModel):  # type: ignore[
         super().__init__(*arguments, **settings)
         for block in self.modules():
             if isinstance(block, usual.ZImageTransformerBlock):
-                block.feed_forward.__class__ = _FeedForward
-                block.attention.set_processor(_AttentionProcessor())
+                keep_within_fp16(block)

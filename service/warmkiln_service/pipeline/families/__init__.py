@@ -5,6 +5,8 @@ from importlib import import_module
 from types import MappingProxyType
 from typing import Any
 
+from warmkiln_service.pipeline.architectures import unets
+from warmkiln_service.pipeline.architectures.base import ControlNetArchitecture
 from warmkiln_service.pipeline.families.base import Family
 from warmkiln_service.pipeline.families.generic import generic_family
 from warmkiln_service.pipeline.families.published import PublishedModel
@@ -14,16 +16,24 @@ _FILES = (
     "sd3",
     "flux",
     "flux2",
+    "flux3",
     "z_image",
     "qwen_image",
     "krea2",
     "two_stage",
+    "upscalers",
 )
 _DECLARED = tuple(
     each for file in _FILES for each in vars(import_module(f"{__name__}.{file}")).values()
 )
 FAMILIES = MappingProxyType({each.name: each for each in _DECLARED if isinstance(each, Family)})
 PUBLISHED_MODELS = tuple(each for each in _DECLARED if isinstance(each, PublishedModel))
+# A Union has all the tensors that mark a plain ControlNet.
+CONTROLNETS = (
+    unets.UNION_CONTROLNET,
+    unets.CONTROLNET,
+    *(each for each in _DECLARED if isinstance(each, ControlNetArchitecture)),
+)
 COMPONENT_NAMES = tuple(
     dict.fromkeys(each.name for family in FAMILIES.values() for each in family.components)
 )

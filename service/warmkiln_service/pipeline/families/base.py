@@ -12,11 +12,12 @@ from warmkiln_service.pipeline import schedulers
 from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.components.autoencoders import latent_channels
 from warmkiln_service.pipeline.components.language_models import LANGUAGE_MODEL
+from warmkiln_service.pipeline.controls.base import Steering
 from warmkiln_service.pipeline.prompts.chat import ChatPrompt
 from warmkiln_service.pipeline.prompts.reader import Encoded, PromptEncoder
 from warmkiln_service.pipeline.shape import Shape
 
-Task = Literal["text", "image", "inpaint", "edit"]
+Task = Literal["text", "image", "inpaint", "edit", "upscale"]
 PRIOR = "prior_"  # starts the name of each of a prior's parts
 TRUE_CFG = "true_cfg_scale"  # some pipelines' name for guidance against a negative prompt
 ReadReferences = Callable[[Any, Sequence[Image], Shape], Mapping[str, Any]]
@@ -58,6 +59,7 @@ class Traits:
     references: int = 0  # the most reference images
     enlarges_references: bool = True  # with no size given, a small one is edited at the usual area
     fixed_steps: bool = False  # its checkpoint lists the sigmas, unless a schedule is named
+    is_flow_map: bool = False  # it is told where each step ends, so only Euler's steps suit it
 
     @property
     def runs_negative(self) -> bool:
@@ -110,9 +112,14 @@ class Family:
     chat: ChatPrompt | None = None
     pass_arguments: Callable[[Task, Shape], Mapping[str, Any]] = lambda task, shape: {}
     read_references: ReadReferences = lambda pipeline, references, shape: {}  # see reference_sizes
+    # Changes one request's own pipeline, before its call.
+    adjust: Callable[[Any, Task], None] = lambda pipeline, task: None
     lora_names: Aliases = ()  # what its trainers call layers, where diffusers has other names
     more: tuple[Component, ...] = ()
-    controlled: Mapping[Task, Any] = field(default_factory=dict)  # pipelines with ControlNets
+    controlled: Mapping[Task, Any] = field(default_factory=dict)  # a UNet's, with ControlNets
+    steering: Steering | None = None  # how a transformer's ControlNets are called
+    # The config of its scheduler, for a checkpoint whose index names none.
+    usual_scheduler: Mapping[str, Any] = field(default_factory=dict)
     prior: Any = None  # its pipeline
     optional: tuple[tuple[str, ...], ...] = ()  # a group is loaded if the index names its first
     schedulers: tuple[str, ...] = (schedulers.DEFAULT,)  # a flow model needs no list
@@ -152,6 +159,13 @@ class Family:
         """The name of the one whose precision the part is placed at."""
         names = {"vae": "vae_decoder"} | {each.part: each.name for each in self.components}
         return names.get(part, part)
+
+    @property
+    def controlnets(self) -> list[Component]:
+        return [each for each in self.more if each.add_on == "controlnet"]
+
+    def controlnet_for(self, net: object) -> Component:
+        return next(each for each in self.controlnets if isinstance(net, each.kind))
 
     def component(self, name: str, variant: str) -> Component:
         return next(

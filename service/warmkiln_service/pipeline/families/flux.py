@@ -1,4 +1,4 @@
-"""FLUX.1 dev and schnell, and Kontext, which edits."""
+"""FLUX.1 dev and schnell, Kontext, which edits, and Fill, which inpaints."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,8 +12,14 @@ from transformers import CLIPTokenizer, T5Tokenizer
 from warmkiln_service.models.add_ons.lora.aliases import ADDED_QKV, QKV, Renamed, inside
 from warmkiln_service.models.formats.sections import Section
 from warmkiln_service.pipeline.architectures import clips, text_encoders, tokenizers, vaes
-from warmkiln_service.pipeline.architectures.base import Architecture, Config, marked_by
+from warmkiln_service.pipeline.architectures.base import (
+    Architecture,
+    Config,
+    ControlNetArchitecture,
+    marked_by,
+)
 from warmkiln_service.pipeline.components import autoencoders, encoders, transformers
+from warmkiln_service.pipeline.controls import transformers as steering
 from warmkiln_service.pipeline.families import reference_sizes
 from warmkiln_service.pipeline.families.base import (
     Defaults,
@@ -34,6 +40,7 @@ from warmkiln_service.pipeline.prompts.reader import Encoded, PromptEncoder
 _T5_TOKENS, _SCHNELL_T5_TOKENS = 512, 256
 _LATENT_SIDE, _PATCH = 128, 2
 _KONTEXT_GUIDANCE = 2.5
+_FILL_GUIDANCE, _FILL_STEPS, _FILL_CHANNELS = 30.0, 50, 384
 
 
 def _traits(parts: Mapping[str, Any], options: Mapping[str, Any]) -> Traits:
@@ -55,6 +62,20 @@ def _kontext_traits(parts: Mapping[str, Any], options: Mapping[str, Any]) -> Tra
     traits = _traits(parts, options)
     defaults = replace(traits.defaults, guidance_scale=_KONTEXT_GUIDANCE)
     return replace(traits, defaults=defaults, tasks=("text", "edit", "inpaint"), references=1)
+
+
+def _fill_traits(parts: Mapping[str, Any], options: Mapping[str, Any]) -> Traits:
+    traits = _traits(parts, options)
+    defaults = replace(traits.defaults, guidance_scale=_FILL_GUIDANCE, steps=_FILL_STEPS)
+    return replace(traits, defaults=defaults, tasks=("inpaint",))
+
+
+def _fill_misfit(parts: Mapping[str, Any]) -> str:
+    """A token has its latents, those of the masked picture, and each pixel of the mask."""
+    vae = parts["vae"].config
+    needed = _PATCH**2 * (2 * vae.latent_channels + autoencoders.pixels_per_latent(vae) ** 2)
+    taken = parts["transformer"].config.in_channels
+    return "" if taken == needed else f"its transformer takes {taken} channels, and not {needed}"
 
 
 def _embed(encoded: Encoded) -> dict[str, Tensor]:
@@ -134,13 +155,24 @@ FLUX = Family(
     ),
     denoiser=transformers.FLUX_DENOISER,
     decoder=autoencoders.VAE_DECODER,
-    more=(autoencoders.VAE_ENCODER,),
+    more=(transformers.FLUX_CONTROLNET, autoencoders.VAE_ENCODER),
+    steering=steering.FLUX,
     other_parts={"tokenizer": CLIPTokenizer, "tokenizer_2": T5Tokenizer},
     traits=_traits,
     misfit=channels_misfit(_PATCH**2),
     conditions=lambda context: with_negative(context, _embed),
     lora_names=_LORA_NAMES,
     needs_range=True,
+)
+FLUX_FILL = replace(
+    FLUX,
+    name="flux-fill",
+    classes=("FluxFillPipeline",),
+    pipelines={"inpaint": diffusers.FluxFillPipeline},
+    more=(autoencoders.VAE_ENCODER,),
+    steering=None,
+    traits=_fill_traits,
+    misfit=_fill_misfit,
 )
 FLUX_KONTEXT = replace(
     FLUX,
@@ -151,6 +183,8 @@ FLUX_KONTEXT = replace(
         "edit": diffusers.FluxKontextPipeline,
         "inpaint": diffusers.FluxKontextInpaintPipeline,
     },
+    more=(autoencoders.VAE_ENCODER,),
+    steering=None,
     traits=_kontext_traits,
     # Or else its pipelines would draw a megapixel, whatever size was asked for.
     pass_arguments=lambda task, shape: {
@@ -174,7 +208,37 @@ def stack_sizes(transformer: Section) -> dict[str, Any]:
 
 def _config(transformer: Section) -> Config:
     pooled = transformer.columns("time_text_embed.text_embedder.linear_1")
-    return stack_sizes(transformer) | {"pooled_projection_dim": pooled}
+    config = stack_sizes(transformer) | {"pooled_projection_dim": pooled}
+    if transformer.columns("x_embedder") == _FILL_CHANNELS:
+        config |= {"in_channels": _FILL_CHANNELS, "out_channels": transformer.rows("proj_out")}
+    return config
+
+
+def _controlnet_config(net: Section) -> Config:
+    config = dict(_config(net))
+    if net.has(r"controlnet_mode_embedder\."):
+        config["num_mode"] = net.rows("controlnet_mode_embedder")
+    if net.has(r"input_hint_block\."):
+        channels = net.rows("input_hint_block.conv_out")
+        config |= {"conditioning_embedding_channels": channels, "patch_size": _PATCH}
+    return config
+
+
+# XLabs counts the activations among the layers that read the picture.
+_XLABS_NAMES = {
+    r"^pos_embed_input\.": "controlnet_x_embedder.",
+    r"^input_hint_block\.0\.": "input_hint_block.conv_in.",
+    r"^input_hint_block\.14\.": "input_hint_block.conv_out.",
+    **{rf"^input_hint_block\.{2 * at + 2}\.": f"input_hint_block.blocks.{at}." for at in range(6)},
+}
+_EMBEDS_POOLED = r"vector_in\.|time_text_embed\.text_embedder"
+CONTROLNET = ControlNetArchitecture(
+    "FLUX.1 ControlNet",
+    diffusers.FluxControlNetModel,
+    marked_by(r"controlnet_blocks\.0\.", _EMBEDS_POOLED, r"x_embedder\.weight|img_in\."),
+    _controlnet_config,
+    lambda net: renamed_by(_LORA_NAMES, net).respelled(_XLABS_NAMES),
+)
 
 
 SCHEDULER = flow_scheduler(shift=3.0, use_dynamic_shifting=True)
@@ -183,7 +247,7 @@ DEV = PublishedModel(
     Architecture(
         "FLUX.1 transformer",
         diffusers.FluxTransformer2DModel,
-        marked_by(r"single_(transformer_)?blocks\.", r"vector_in\.|time_text_embed\.text_embedder"),
+        marked_by(r"single_(transformer_)?blocks\.", _EMBEDS_POOLED),
         _config,
         partial(renamed_by, _LORA_NAMES),  # diffusers' converter knows only one width
     ),
@@ -200,7 +264,13 @@ DEV = PublishedModel(
         ),
     },
     vaes.FLUX_LATENTS,
-    applies=lambda config: config["guidance_embeds"],
+    applies=lambda config: config["guidance_embeds"] and "in_channels" not in config,
+)
+FILL = replace(
+    DEV,
+    name="FLUX.1 Fill",
+    flavors=(Flavor("fill", FLUX_FILL, SCHEDULER),),
+    applies=lambda config: config["guidance_embeds"] and "in_channels" in config,
 )
 SCHNELL = replace(
     DEV,

@@ -130,6 +130,7 @@ FLUX2_KLEIN = replace(
     ),
     traits=_klein_traits,
     conditions=_klein_conditions,
+    adjust=reference_sizes.for_klein_inpainting,
     checkpoint_options=("is_distilled",),
 )
 

@@ -27,7 +27,7 @@ class _Classic:
         return getattr(self._assembled(), name)
 
     def set_progress_bar_config(self, **options: object) -> None:
-        _quieten(self.modular._blocks, options)
+        quieten(self.modular._blocks, options)
 
     def draw(self, *, callback: Callable[[int], None], **arguments: Any) -> dict[str, Any]:
         pipeline = self._assembled()
@@ -83,9 +83,9 @@ def _signature(defaults: Mapping[str, Any]) -> Signature:
     return Signature(list(named))
 
 
-def _quieten(blocks: Any, options: Mapping[str, object]) -> None:
+def quieten(blocks: Any, options: Mapping[str, object]) -> None:
     """diffusers' own reaches only the outer ones."""
     if hasattr(blocks, "set_progress_bar_config"):
         blocks.set_progress_bar_config(**options)
     for inner in getattr(blocks, "sub_blocks", {}).values():
-        _quieten(inner, options)
+        quieten(inner, options)

@@ -13,11 +13,13 @@ from warmkiln_service.pipeline.architectures import text_encoders, tokenizers, v
 from warmkiln_service.pipeline.architectures.base import (
     Architecture,
     Config,
+    ControlNetArchitecture,
     from_makers_names,
     marked_by,
 )
-from warmkiln_service.pipeline.components import autoencoders
+from warmkiln_service.pipeline.components import autoencoders, transformers
 from warmkiln_service.pipeline.components.transformers import block_denoiser
+from warmkiln_service.pipeline.controls import transformers as steering
 from warmkiln_service.pipeline.families import reference_sizes
 from warmkiln_service.pipeline.families.base import (
     TRUE_CFG,
@@ -74,6 +76,7 @@ def _room(pipeline: Any) -> int:
     return _TOKENS - around + int(pipeline.prompt_template_encode_start_idx)
 
 
+_VAE_ENCODER = replace(autoencoders.VAE_ENCODER, kind=diffusers.AutoencoderKLQwenImage)
 QWEN_IMAGE = Family(
     name="qwen-image",
     classes=("QwenImagePipeline", "QwenImageImg2ImgPipeline", "QwenImageInpaintPipeline"),
@@ -82,9 +85,10 @@ QWEN_IMAGE = Family(
         "image": diffusers.QwenImageImg2ImgPipeline,
         "inpaint": diffusers.QwenImageInpaintPipeline,
     },
-    denoiser=block_denoiser(diffusers.QwenImageTransformer2DModel),
+    denoiser=transformers.QWEN_IMAGE_DENOISER,
     decoder=replace(autoencoders.VAE_DECODER, kind=diffusers.AutoencoderKLQwenImage),
-    more=(replace(autoencoders.VAE_ENCODER, kind=diffusers.AutoencoderKLQwenImage),),
+    more=(transformers.QWEN_IMAGE_CONTROLNET, _VAE_ENCODER),
+    steering=steering.QWEN_IMAGE,
     chat=ChatPrompt(_room),
     traits=partial(_traits, Defaults(_SIDE, _SIDE, 4.0, 50), ("text", "image", "inpaint"), 0),
     misfit=channels_misfit(_PATCH**2),
@@ -101,6 +105,8 @@ QWEN_IMAGE_EDIT = replace(
         "edit": diffusers.QwenImageEditPipeline,
         "inpaint": diffusers.QwenImageEditInpaintPipeline,
     },
+    more=(_VAE_ENCODER,),
+    steering=None,
     chat=ChatPrompt(None),
     traits=partial(_traits, Defaults(_SIDE, _SIDE, 4.0, 50), ("edit", "inpaint"), 1),
     read_references=reference_sizes.for_qwen_edit,
@@ -137,6 +143,17 @@ def _config(text_width: str, text_layer: str, transformer: Section) -> Config:
     }
 
 
+def _controlnet_config(net: Section) -> Config:
+    extra = net.columns("controlnet_x_embedder") - net.columns("img_in")
+    return {**_config("joint_attention_dim", "txt_in", net), "extra_condition_channels": extra}
+
+
+CONTROLNET = ControlNetArchitecture(
+    "Qwen-Image ControlNet",
+    diffusers.QwenImageControlNetModel,
+    marked_by(r"controlnet_x_embedder\.", r"transformer_blocks\.0\.img_mod\."),
+    _controlnet_config,
+)
 _SCHEDULER = flow_scheduler(
     use_dynamic_shifting=True, max_shift=0.9, max_image_seq_len=8192, shift_terminal=0.02
 )

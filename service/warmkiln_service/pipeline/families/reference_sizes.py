@@ -39,6 +39,29 @@ def for_flux2(pipeline: Any, references: Sequence[Image], shape: Shape) -> dict[
     return {}
 
 
+def for_klein_inpainting(pipeline: Any, task: str) -> None:
+    """It would shrink the pictures that it repaints to a megapixel. Only they come as a list."""
+    resize = pipeline.image_processor.resize
+
+    def unless_repainted(image: Any, *size: int, **options: Any) -> Any:
+        return image if isinstance(image, list) else resize(image, *size, **options)
+
+    if task == "inpaint":
+        _change_image_processor(pipeline, resize=unless_repainted)
+
+
+def for_flux3(pipeline: Any, references: Sequence[Image], shape: Shape) -> dict[str, Any]:
+    """Of several, it would shrink each to a megapixel."""
+    shrink = pipeline.image_processor._resize_if_exceeds_area
+
+    def unless_first(image: Image, area: int) -> Any:
+        return image if image is references[0] else shrink(image, area)
+
+    if _is_on_the_grid(references, shape):
+        _change_image_processor(pipeline, _resize_if_exceeds_area=unless_first)
+    return {}
+
+
 def for_qwen_edit(pipeline: Any, references: Sequence[Image], shape: Shape) -> dict[str, Any]:
     """Its language model still sees the picture at the size that it was trained with."""
     if not _is_on_the_grid(references, shape):

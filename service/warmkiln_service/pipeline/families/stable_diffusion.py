@@ -144,6 +144,7 @@ STABLE_DIFFUSION_XL = replace(
         PromptEncoder("tokenizer", encoders.SDXL_TEXT, layer=1, takes_vectors=True),
         PromptEncoder("tokenizer_2", encoders.SDXL_TEXT_2, layer=1, takes_vectors=True),
     ),
+    more=(*STABLE_DIFFUSION.more, unets.UNION_CONTROLNET),
     other_parts={"tokenizer": CLIPTokenizer, "tokenizer_2": CLIPTokenizer},
     optional=(("text_encoder", "tokenizer"),),  # the refiner has only the second
     traits=partial(_traits, 5.0),

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import diffusers
@@ -15,12 +16,15 @@ from warmkiln_service.pipeline.architectures import text_encoders, tokenizers, v
 from warmkiln_service.pipeline.architectures.base import (
     Architecture,
     Config,
+    ControlNetArchitecture,
     from_makers_names,
     marked_by,
 )
-from warmkiln_service.pipeline.components import autoencoders, blank_like
-from warmkiln_service.pipeline.components.transformers import block_denoiser
+from warmkiln_service.pipeline.components import SECTION, autoencoders, hints, z_image_control
+from warmkiln_service.pipeline.components.transformers import block_denoiser, controlnet_for
 from warmkiln_service.pipeline.components.z_image import ZImageTransformer2DModel
+from warmkiln_service.pipeline.components.z_image_control import ZImageControlNetModel
+from warmkiln_service.pipeline.controls import transformers as steering
 from warmkiln_service.pipeline.families.base import (
     Defaults,
     Family,
@@ -37,6 +41,7 @@ from warmkiln_service.pipeline.families.published import (
 from warmkiln_service.pipeline.prompts.chat import ChatPrompt, chat_tokens
 
 _SIDE, _PATCH, _TOKENS = 1024, 2, 512
+_LAYERS, _REFINERS, _LATENT_CHANNELS = 30, 2, 16  # as published
 _TURBO_SHIFT, _BASE_SHIFT = 3.0, 6.0  # nothing else tells the two apart
 
 
@@ -62,13 +67,17 @@ def _inputs(x: list[Tensor], t: Tensor, cap_feats: list[Tensor], **options: obje
 
 
 def _forward(transformer: Any, inputs: Tensors) -> Tensors:
-    return {
-        "output": torch.stack(
-            transformer(
-                list(inputs["x"]), inputs["t"], list(inputs["cap_feats"]), return_dict=False
-            )[0]
-        )
-    }
+    if SECTION in inputs:
+        return z_image_control.run_section(transformer, inputs)
+    arguments = hints.as_arguments(inputs)
+    arguments |= {name: list(inputs[name]) for name in ("x", "cap_feats")}
+    return {"output": torch.stack(transformer(**arguments, return_dict=False)[0])}
+
+
+def _blank(config: Any, inputs: Tensors) -> Tensors:
+    if SECTION in inputs:
+        return z_image_control.blank_section(config, inputs)
+    return {"output": torch.zeros_like(inputs["x"])}
 
 
 # Together, two prompts would need a mask, and so other plans and a slower kind of attention.
@@ -76,8 +85,15 @@ _DENOISER = replace(
     block_denoiser(ZImageTransformer2DModel),
     gather=_inputs,
     run=_forward,
-    blank=blank_like("x"),
+    blank=_blank,
     splits_guidance=True,
+)
+_CONTROLNET = controlnet_for(
+    _DENOISER,
+    ZImageControlNetModel,
+    run=z_image_control.run_control,
+    blank=z_image_control.blank_section,
+    blocks=(*_DENOISER.blocks, z_image_control.ZImageControlBlock.__name__),
 )
 _ATTENTION = {"qkv": QKV, "out": "to_out.0", "q_norm": "norm_q", "k_norm": "norm_k"}
 
@@ -91,7 +107,8 @@ Z_IMAGE = Family(
     },
     denoiser=_DENOISER,
     decoder=autoencoders.VAE_DECODER,
-    more=(autoencoders.VAE_ENCODER,),
+    more=(_CONTROLNET, autoencoders.VAE_ENCODER),
+    steering=steering.Z_IMAGE,
     chat=ChatPrompt(
         lambda it: _TOKENS - chat_tokens(it.tokenizer, enable_thinking=True),
         last_state=lambda it: -2,
@@ -128,6 +145,47 @@ def _config(transformer: Section) -> Config:
     }
 
 
+def _controlnet_config(refining_stack: str | None, net: Section) -> Config:
+    """Its hints are spread evenly over the published transformer's layers."""
+    embedder = "control_all_x_embedder.2-1"
+    width = net.rows(embedder)
+    count = net.count("control_layers")
+    refiners = net.count("control_noise_refiner") or _REFINERS
+    return {
+        "control_layers_places": list(range(0, _LAYERS, _LAYERS // count)),
+        "control_refiner_layers_places": list(range(refiners)) if refining_stack else None,
+        "control_in_dim": net.columns(embedder) // _PATCH**2,
+        "add_control_noise_refiner": refining_stack,
+        "dim": width,
+        "n_heads": width // 128,
+        "n_kv_heads": width // 128,
+        "n_refiner_layers": refiners,
+    }
+
+
+def _refining_stack(net: Section) -> str | None:
+    """The first Union has none. Version 2.0 never ran its refiner, and so never trained it."""
+    embedder = net.shape("control_all_x_embedder.2-1.weight")
+    if embedder[1] == _PATCH**2 * _LATENT_CHANNELS:
+        return None
+    first = net.tensors.get("control_noise_refiner.0.before_proj.weight")
+    is_trained = first and first.stored.read().float().any()
+    return "control_noise_refiner" if is_trained else "control_layers"
+
+
+def _controlnet(version: str, stack: str | None, inert: str = "") -> ControlNetArchitecture:
+    return ControlNetArchitecture(
+        f"Z-Image ControlNet {version}",
+        ZImageControlNetModel,
+        lambda net: net.has(r"control_all_x_embedder\.2-1\.w") and _refining_stack(net) == stack,
+        partial(_controlnet_config, stack),
+        inert=inert,
+    )
+
+
+CONTROLNET_1 = _controlnet("1", None)
+CONTROLNET_20 = _controlnet("2.0", "control_layers", inert=r"control_noise_refiner\.")
+CONTROLNET_21 = _controlnet("2.1", "control_noise_refiner")
 PUBLISHED = PublishedModel(
     "Z-Image",
     Architecture(

@@ -1,12 +1,13 @@
 """What a pipeline draws, as bytes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from PIL import Image
 from torch import Tensor
 
 Pixels = NDArray[np.uint8]  # rows, columns, and red, green, blue and perhaps alpha
@@ -16,6 +17,12 @@ Pixels = NDArray[np.uint8]  # rows, columns, and red, green, blue and perhaps al
 class Picture:
     pixels: Pixels
     caught: bool | None = None  # the safety checker's verdict, if one ran
+
+
+def as_signed_pixels(images: Sequence[Image.Image], device: torch.device) -> Tensor:
+    """From -1 to 1, as a VAE takes them."""
+    stacked = torch.from_numpy(np.stack([np.asarray(each) for each in images])).to(device)
+    return stacked.permute(0, 3, 1, 2).contiguous() / 127.5 - 1
 
 
 def pictures_in(output: Mapping[str, Any]) -> list[Picture]:

@@ -1,4 +1,4 @@
-"""Loads what a request can add to a model: VAEs, ControlNets and IP-Adapters."""
+"""Loads what a request can add to a model: VAEs, ControlNets, IP-Adapters and upscalers."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,27 +7,35 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from diffusers import AutoencoderKL, AutoencoderTiny
+from diffusers import AutoencoderKL, AutoencoderTiny, ControlNetModel, ControlNetUnionModel
 from transformers import CLIPVisionModelWithProjection
 
 from warmkiln.errors import FailedPreconditionError, NotFoundError, quoted
+from warmkiln_service.config.memory import OffloadSettings
+from warmkiln_service.memory.placed_modules import PlacedModules
 from warmkiln_service.models.add_ons import ip_adapter
 from warmkiln_service.models.add_ons.ip_adapter import IpAdapter
+from warmkiln_service.models.architecture import without_weights
 from warmkiln_service.models.formats import folder, single_file, tensor_files
+from warmkiln_service.models.formats.conversion import Conversion
 from warmkiln_service.models.formats.gguf_files import is_gguf
 from warmkiln_service.models.formats.single_file import SingleFile
 from warmkiln_service.models.parts import Part, digest_config
 from warmkiln_service.models.sources.source import Source
-from warmkiln_service.pipeline.architectures.unets import CONTROLNET
 from warmkiln_service.pipeline.architectures.vaes import VAES
+from warmkiln_service.pipeline.families import CONTROLNETS
 from warmkiln_service.pipeline.images.image_prompts import LoadedAdapter
 from warmkiln_service.pipeline.loading.files.recognition import recognise
 from warmkiln_service.pipeline.loading.files.with_configs import config_in
 from warmkiln_service.pipeline.loading.layout import Origin
 from warmkiln_service.pipeline.loading.loader import Loader
+from warmkiln_service.pipeline.loading.upscalers import load_upscaler
+from warmkiln_service.pipeline.precisions import PrecisionRule
+from warmkiln_service.pipeline.upscaler import Upscaler
 
 Found = tuple[Any, Origin]  # a part's class, and where it is
 _VAE_KINDS = (*(each.kind for each in VAES), AutoencoderTiny)
+_CONTROLNET_KINDS = tuple(each.kind for each in CONTROLNETS)
 _TINY_DECODER = "decoder.layers.0.weight"
 
 
@@ -35,6 +43,9 @@ _TINY_DECODER = "decoder.layers.0.weight"
 class AddOnLoader:
     loader: Loader
     image_encoders: Sequence[str] = ()  # sources to try, before those beside an adapter
+    # For upscalers, which belong to no model.
+    offloading: OffloadSettings = field(default_factory=OffloadSettings)
+    precisions: PrecisionRule = field(default_factory=PrecisionRule)
     _encoders: dict[Path, Part] = field(default_factory=dict)  # adapters share them
 
     def part(self, source: str, kind: Any) -> Part:
@@ -47,16 +58,24 @@ class AddOnLoader:
 
     def find(self, source: str, kind: Any) -> Found:
         found = self.loader.locate(source)
-        if found.path.is_file():
-            return self._in_a_file(found, kind)
-        found = _innermost(found, kind)
-        named = config_in(found).get("_class_name")
-        kinds = {each.__name__: each for each in (_VAE_KINDS if kind is AutoencoderKL else [kind])}
-        if named is not None and named not in kinds:
+        may_be_tiny = kind is AutoencoderKL and found.path.is_file() and not is_gguf(found.path)
+        return (self._tiny_vae(found) if may_be_tiny else None) or _recognised(found, kind)
+
+    def upscaler(self, name: str, source: str) -> Upscaler:
+        loader = self.loader
+        file = self.upscaler_file(source)
+        copy, digest = loader.weight_store.pin(file.path, copy=file.mutable)
+        part = load_upscaler(copy, digest, file.path, loader.device, loader.offload_folder)
+        placed_modules = PlacedModules(name, {}, self.offloading, loader.memory_limits())
+        return Upscaler(name, part, loader.device, placed_modules, self.precisions)
+
+    def upscaler_file(self, source: str) -> Source:
+        found = self.loader.locate(source)
+        if not found.path.is_file():
             raise FailedPreconditionError(
-                f"{found.path} is a {quoted(str(named))}: give one that is a {' or '.join(kinds)}"
+                f"{found.place} is a folder: give the upscaler's own file"
             )
-        return kinds.get(named, kind), found
+        return found
 
     def ip_adapter(self, source: str) -> LoadedAdapter:
         adapter, (kind, encoder) = self.find_ip_adapter(source)
@@ -93,8 +112,8 @@ class AddOnLoader:
                     ).exists():
                         yield beside
 
-    def _in_a_file(self, found: Source, kind: Any) -> Found:
-        sizes = _sizes_in(found) if kind is AutoencoderKL and not is_gguf(found.path) else {}
+    def _tiny_vae(self, found: Source) -> Found | None:
+        sizes = _sizes_in(found)
         if _TINY_DECODER in sizes:
             beside = found.path.with_suffix("") / "config.json"
             usual = {"latent_channels": sizes[_TINY_DECODER][1]}
@@ -105,21 +124,7 @@ class AddOnLoader:
                 f"{found.path} is one half of a tiny VAE: use the whole of it in diffusers' "
                 "layout, such as madebyollin/taesd"
             )
-        file = SingleFile(found.path)
-        is_vae = kind is AutoencoderKL
-        if is_vae:
-            known = recognise(VAES, file.section(single_file.VAE), "VAE")
-        else:
-            known = recognise((CONTROLNET,), file.section(single_file.CONTROLNET), "ControlNet")
-        if configs := file.config_beside:
-            config = config_in(_innermost(Source(configs, mutable=True), kind))
-        else:
-            config = dict(known.config)
-        if not is_vae and file.yaml_says("global_average_pooling", "true"):
-            config["global_pool_conditions"] = True
-        conversion = known.conversion(config, is_given=bool(configs))
-        file.check_all_is_in(conversion)
-        return conversion.kind, conversion
+        return None
 
     def _with_config(self, file: Source, config: Mapping[str, Any]) -> Source:
         store = self.loader.weight_store
@@ -132,6 +137,51 @@ class AddOnLoader:
 
     def _load(self, kind: Any, origin: Origin) -> Part:
         return self.loader.part(self.loader.source_of(origin), kind, lambda config: "fp32")
+
+
+def controlnet_outline(path: Path) -> Part:
+    """With no weights, from its header or its config: enough to tell which models it fits."""
+    kind, origin = _recognised(Source(path, mutable=True), ControlNetModel)
+    if isinstance(origin, Conversion):
+        return Part(origin.meta_module, "")
+    return Part(without_weights(kind, config_in(origin)), "")
+
+
+def _recognised(found: Source, kind: Any) -> tuple[Any, Source | Conversion]:
+    return _in_a_file(found, kind) if found.path.is_file() else _in_a_folder(found, kind)
+
+
+def _in_a_folder(found: Source, kind: Any) -> tuple[Any, Source]:
+    found = _innermost(found, kind)
+    config = config_in(found)
+    named = config.get("_class_name")
+    if "num_control_type" in config:  # its makers' config calls it a plain one
+        named = ControlNetUnionModel.__name__
+    known = _VAE_KINDS if kind is AutoencoderKL else _CONTROLNET_KINDS
+    kinds = {each.__name__: each for each in known}
+    if named is not None and named not in kinds:
+        raise FailedPreconditionError(
+            f"{found.path} is a {quoted(str(named))}: give one that is a {' or '.join(kinds)}"
+        )
+    return kinds.get(named, kind), found
+
+
+def _in_a_file(found: Source, kind: Any) -> tuple[Any, Conversion]:
+    file = SingleFile(found.path)
+    is_vae = kind is AutoencoderKL
+    if is_vae:
+        known = recognise(VAES, file.section(single_file.VAE), "VAE")
+    else:
+        known = recognise(CONTROLNETS, file.section(single_file.CONTROLNET), "ControlNet")
+    if configs := file.config_beside:
+        config = config_in(_innermost(Source(configs, mutable=True), kind))
+    else:
+        config = dict(known.config)
+    if not is_vae and file.yaml_says("global_average_pooling", "true"):
+        config["global_pool_conditions"] = True
+    conversion = known.conversion(config, is_given=bool(configs))
+    file.check_all_is_in(conversion)
+    return conversion.kind, conversion
 
 
 def _sizes_in(file: Source) -> dict[str, Sequence[int]]:

@@ -1,6 +1,7 @@
 """Parts from different models each load, and would then fail on every request."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from diffusers import AutoencoderKL
 
@@ -108,32 +109,41 @@ def check_ip_adapter(model: Model, name: str, adapter: Part) -> None:
 
 
 def check_controlnet(model: Model, name: str, net: Part) -> None:
-    if not model.family.controlled:
+    family = model.family
+    if not (family.controlled or family.steering):
         raise FailedPreconditionError(
-            f"ControlNets do not work with a {model.family.name} model: leave controls unset"
+            f"ControlNets do not work with a {family.name} model: leave controls unset"
         )
-    unet = model.parts["unet"].config
     config = net.value.config
-    sizes = {
-        key: [
-            list(each[key]) if isinstance(each[key], tuple) else each[key]
-            for each in (config, unet)
-        ]
-        for key in _SHARED_WITH_CONTROLNETS
-    }
-    sizes["scale"] = [
-        1 << (len(config.conditioning_embedding_out_channels) - 1),
-        model.latent_scale,
-    ]
-    sizes["in_channels"] = [config.in_channels, model.parts["vae"].config.latent_channels]
-    if config.conditioning_channels not in (1, 3):
+    if not any(isinstance(net.value, each.kind) for each in family.controlnets):
+        raise FailedPreconditionError(
+            f"the ControlNet {name} is a {type(net.value).__name__}, for another family than "
+            f"{family.name}, which {model.name} is of: use one that was trained for this family"
+        )
+    if config.get("conditioning_channels", 3) not in (1, 3):
         raise FailedPreconditionError(
             f"the ControlNet {name} reads {config.conditioning_channels} channels, and a picture "
             "has 1 or 3: use another"
         )
-    for key, (its, needed) in sizes.items():
+    if family.steering:
+        shared = family.steering.shared(config, model.parts["transformer"].config)
+    else:
+        shared = _shared_with_a_unet(config, model)
+    for key, (its, needed) in shared.items():
         if its != needed:
             raise FailedPreconditionError(
                 f"the ControlNet {name} is for another architecture than that of {model.name} "
                 f"(its {key} is {its}, not {needed}): use one that was trained for this family"
             )
+
+
+def _shared_with_a_unet(net: Any, model: Model) -> Mapping[str, tuple[object, object]]:
+    def plain(value: object) -> object:
+        return list(value) if isinstance(value, tuple) else value
+
+    unet = model.parts["unet"].config
+    return {
+        **{key: (plain(net[key]), plain(unet[key])) for key in _SHARED_WITH_CONTROLNETS},
+        "scale": (1 << (len(net.conditioning_embedding_out_channels) - 1), model.latent_scale),
+        "in_channels": (net.in_channels, model.parts["vae"].config.latent_channels),
+    }

@@ -1,6 +1,7 @@
 """From a model's settings to the loaded model: where each part is, and whether they fit."""
 
 import inspect
+import json
 import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -130,9 +131,7 @@ class Loader:
         check_parts(family, parts)
         for part, storage in (stored := placing.storage_of(family, parts, settings)).items():
             parts[part] = self._narrowed(part, parts[part], storage)
-        limits = self.limits or limits_for(
-            BudgetSettings(), str(self.device), free_memory(self.device)
-        )
+        limits = self.memory_limits()
 
         def made(of: Family, rule: PrecisionRule) -> Model:
             held = placing.with_packed_layers(family, parts, rule, stored)
@@ -165,6 +164,10 @@ class Loader:
         check_defaults(model)
         model.recognition = layout.recognition
         return model
+
+    def memory_limits(self) -> MemoryLimits:
+        device = self.device
+        return self.limits or limits_for(BudgetSettings(), str(device), free_memory(device))
 
     def layout(self, settings: ModelSettings) -> Layout:
         """Downloads and converts no weights, but for a single file that is on the hub."""
@@ -228,6 +231,11 @@ class Loader:
             kinds["vae"] = AutoencoderTiny
         if family.chat:
             kinds = _named_parts(index, family, found.place) | kinds
+        if family.usual_scheduler and not _named(index, "scheduler"):
+            texts = {"scheduler_config.json": json.dumps(family.usual_scheduler)}
+            usual = Source(found.path / "no scheduler", False, texts=texts)
+            found = replace(found, elsewhere={**found.elsewhere, "scheduler": usual})
+            index["scheduler"] = [family.usual_scheduler["_class_name"]]
         for part in ("scheduler", PRIOR + "scheduler") if family.prior else ("scheduler",):
             kinds[part] = _scheduler_kind(found, index, part)
         absent = {
@@ -282,16 +290,18 @@ class Loader:
         return files
 
     def part(self, source: Source, kind: Any, precision: Callable[[Any], Precision]) -> Part:
-        return load_part(source, kind, self.weight_store, self.device, self._offload_dir, precision)
+        return load_part(
+            source, kind, self.weight_store, self.device, self.offload_folder, precision
+        )
 
     def _narrowed(self, name: str, part: Part, storage: Storage) -> Part:
         if not part.weights:
             raise FailedPreconditionError(f"its {name} is ONNX or quantised: leave out its storage")
         digest = key_digest({"base": part.hash, "storage": storage})
-        return Part(part.value, digest, narrowed(part.weights, storage, self._offload_dir))
+        return Part(part.value, digest, narrowed(part.weights, storage, self.offload_folder))
 
     @property
-    def _offload_dir(self) -> Path:
+    def offload_folder(self) -> Path:
         return self.offload_dir or self.weight_store.folder
 
     def _with_parts_elsewhere(self, found: Source, index: Mapping[str, Any]) -> Source:
@@ -320,8 +330,9 @@ class Loader:
 
 
 def _named_parts(index: Mapping[str, Any], family: Family, place: object) -> dict[str, Any]:
-    kinds = classes_in(index, family.pipeline, place)
-    for part in set(required(family.pipeline)) - {*kinds, *family.parts}:
+    undeclared = {name: each for name, each in index.items() if name not in family.other_parts}
+    kinds = classes_in(undeclared, family.pipeline, place)
+    for part in set(required(family.pipeline)) - {*kinds, *family.parts, "scheduler"}:
         raise FailedPreconditionError(f"{place} names no {part}: download or copy the model again")
     return kinds
 

@@ -21,6 +21,7 @@ class ChatPrompt:
     padded_to: int = 0  # if the denoiser always gets so many. Otherwise padding is thrown away.
     finish: Callable[[Any], Any] = lambda encoded: encoded  # once for each prompt
     last_state: Callable[[Any], int] = lambda pipeline: -1  # the last hidden state that it reads
+    reads_padding: bool = False  # although its length varies
 
 
 class ChatPromptReader:
@@ -82,7 +83,7 @@ def encode_on_device(
         def work(encoder: Any) -> Any:
             beside = object.__new__(kind)
             if encoder:
-                reads_padding = bool(prompt.padded_to)
+                reads_padding = prompt.reads_padding or bool(prompt.padded_to)
                 encoder = reading_only(encoder, prompt.last_state(pipeline), reads_padding)
             vars(beside).update(own, text_encoder=encoder)
             return prompt.finish(beside.encode_prompt(**keywords))

@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 from diffusers.pipelines.stable_diffusion.pipeline_stable_diffusion import rescale_noise_cfg
+from PIL import Image
 from torch import Tensor
 
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline import schedulers
+from warmkiln_service.pipeline.controls.base import Control
 from warmkiln_service.pipeline.families.base import Task
 from warmkiln_service.pipeline.images import image_prompts
 from warmkiln_service.pipeline.images.unmasked import keeping
@@ -22,6 +24,9 @@ from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.pipeline.stages.base import Batch, pictures_of
 from warmkiln_service.pipeline.stages.hooks import Hooks, PassName
 from warmkiln_service.pipeline.stages.pipelines import PipelineParts, arguments_of
+from warmkiln_service.pipeline.stages.proxy_set import ProxySet
+from warmkiln_service.pipeline.stages.redrawing import start_from
+from warmkiln_service.pipeline.stages.steering import Steerer
 
 
 @dataclass(frozen=True)
@@ -45,35 +50,69 @@ class Denoise:
 
     def _output(self, parts: PipelineParts, batch: Batch) -> Any:
         job = parts.job
-        controlnets = job.request_shape.controlnets if self.given.controls else ()
-        kind = self.model.pipeline_class(self.task, bool(controlnets))
-        modules = self._modules(parts, controlnets)
+        family = self.model.family
+        nets = job.request_shape.controlnets if self.given.controls else ()
+        steerer = Steerer(job, parts.proxies) if nets and family.steering else None
+        of_a_unet = list(zip(nets, job.controls, strict=True)) if nets and not steerer else []
+        kind = self.model.pipeline_class(self.task, bool(of_a_unet))
+        proxies = replace(parts.proxies, compute=steerer.compute) if steerer else parts.proxies
+        modules = self._modules(parts, proxies, of_a_unet)
         pipeline = self.model.pipeline_with(kind, job.sampling, modules, batch.noise)
+        family.adjust(pipeline, self.task)
         options = self._options(parts, batch) | self._reference_options(pipeline)
-        if self.model.family.chat:  # it has one prompt, and one picture, for all the images
+        if batch.start is not None and self._starts_from_noise:
+            start_from(pipeline, batch.start, self.given.strength)
+        if family.chat:  # it has one prompt, and one picture, for all the images
             options["num_images_per_prompt"] = self.shape.batch_size
             parts.give_language_model(pipeline)
-        if controlnets:
-            options["image" if self.task == "text" else "control_image"] = list(self.given.controls)
-            options["controlnet_conditioning_scale"] = list(job.control_scales)
+        if steerer:
+            steerer.begin(pipeline, self.given.controls, batch.noise)
+            options["callback_on_step_end"] = parts.step_callback(self.name, steerer.end_step)
+        elif of_a_unet:
+            options |= self._control_options(job.controls)
         if self.task != "text" and schedulers.is_flow(self.model.parts["scheduler"]):
             _count_whole_steps(pipeline, self.given.steps)
 
         taken = arguments_of(kind)
         output = pipeline(**{key: value for key, value in options.items() if key in taken})
+        if nets:
+            self._warn_of_unused_controls(parts, pipeline.num_timesteps)
         if self.end is not None and isinstance(pipeline.scheduler, Paired):
             output.images = pipeline.scheduler.at_a_whole_step(output.images)
         if kind in self.model.family.signed_pipelines:
             output.images = (output.images * 0.5 + 0.5).clamp(0, 1)
         return output
 
-    def _modules(self, parts: PipelineParts, controlnets: Sequence[Part]) -> dict[str, Any]:
+    @property
+    def _starts_from_noise(self) -> bool:
+        """Whether its pipeline does."""
+        return self.task in ("text", "edit")
+
+    def _control_options(self, controls: Sequence[Control]) -> dict[str, Any]:
+        return {
+            "image" if self.task == "text" else "control_image": list(self.given.controls),
+            "controlnet_conditioning_scale": [each.scale for each in controls],
+            "control_guidance_start": [each.start for each in controls],
+            "control_guidance_end": [each.end for each in controls],
+        }
+
+    def _warn_of_unused_controls(self, parts: PipelineParts, steps: int) -> None:
+        for index, each in enumerate(parts.job.controls):
+            if not any(each.applies_at(step, steps) for step in range(steps)):
+                parts.hooks.warn(
+                    f"controls[{index}] had no effect on the {self.name} pass, because none of "
+                    f"its {steps} steps lies wholly between start and end"
+                )
+
+    def _modules(
+        self, parts: PipelineParts, proxies: ProxySet, controlnets: Sequence[tuple[Part, Control]]
+    ) -> dict[str, Any]:
         job = parts.job
         given = self.given
         prompts = () if self.name == "refiner" else job.image_prompts
         images = image_prompts.unet_inputs(prompts, self.shape, parts.compute)
         interval = job.deep_cache_interval if self.shape.deep_cache else 1
-        modules = parts.proxies.modules(controlnets, interval, images)
+        modules = proxies.modules(controlnets, interval, images)
         if given.kept and given.mask:
             vae = vars(modules["vae"])
             vae["decode"] = keeping(vae["decode"], given.kept, given.mask, job.mask_blur)
@@ -94,12 +133,12 @@ class Denoise:
             "num_inference_steps": steps,
             model.traits.guidance_argument: job.guidance_scale,
             "strength": self.given.strength,
-            "mask_image": self.given.mask,
+            "mask_image": self._mask(),
             "generator": batch.noise,
             "output_type": "pt",
             "callback_on_step_end": parts.step_callback(self.name),
             **model.family.pass_arguments(self.task, self.shape),
-            "image": batch.start,
+            "image": None if self._starts_from_noise else batch.start,
             **batch.conditions,
         }
         if self.start is not None:
@@ -109,6 +148,12 @@ class Denoise:
         if model.traits.fixed_steps and job.sampling.schedule(model.parts["scheduler"]):
             options["sigmas"] = np.linspace(1, 1 / steps, steps)  # not the checkpoint's
         return options
+
+    def _mask(self) -> Image.Image | None:
+        """With no mask, a pipeline for inpainting redraws the whole picture."""
+        if self.task == "inpaint" and not self.given.mask:
+            return Image.new("RGB", (self.shape.width, self.shape.height), "white")
+        return self.given.mask
 
     def _reference_options(self, pipeline: Any) -> dict[str, Any]:
         if not (references := self.given.references):

@@ -12,7 +12,7 @@ from warmkiln_service.pipeline.call import Compute
 from warmkiln_service.pipeline.clock import TimedStage
 from warmkiln_service.pipeline.shape import Shape
 
-PassName = Literal["prior", "base", "hires", "refiner"]
+PassName = Literal["prior", "base", "hires", "refiner", "upscale"]
 
 
 class WithModules(Protocol):

@@ -62,8 +62,11 @@ class PipelineParts:
         remembered = self.hooks.remembered
         own["encode_prompt"] = encode_on_device(pipeline, prompt, with_encoder, remembered)
 
-    def step_callback(self, name: PassName) -> Callable[..., Tensors]:
+    def step_callback(
+        self, name: PassName, on_end: Callable[[], None] = lambda: None
+    ) -> Callable[..., Tensors]:
         def report(pipeline: Any, index: int, timestep: object, tensors: Tensors) -> Tensors:
+            on_end()
             latents = None if name == "prior" else tensors["latents"]
             at = Progress(name, index + 1, pipeline.num_timesteps, self.shape, latents)
             self.hooks.on_step(at)

@@ -14,6 +14,7 @@ from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.call import Call, Compute
 from warmkiln_service.pipeline.components import Component, autoencoders, priors, unets
 from warmkiln_service.pipeline.components.image_attention import KEYS
+from warmkiln_service.pipeline.controls.base import Control
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.proxies.modules import proxy_module
 from warmkiln_service.pipeline.shape import Shape
@@ -39,9 +40,12 @@ class ProxySet:
         return Call(component, part or self.parts[component.part], shape, self.model)
 
     def modules(
-        self, controlnets: Sequence[Part], interval: int, images: Tensors | None = None
+        self,
+        controlnets: Sequence[tuple[Part, Control]],
+        interval: int,
+        images: Tensors | None = None,
     ) -> dict[str, nn.Module]:
-        """`images` are the UNet's inputs for image prompts."""
+        """`controlnets` are a UNet's, and `images` are its inputs for image prompts."""
         methods: defaultdict[str, dict[str, Callable[..., object]]] = defaultdict(dict)
         for each in self.model.family.components:
             if each is unets.UNET_DENOISER:
@@ -56,7 +60,8 @@ class ProxySet:
             vars(made["vae"])["_internal_dict"] = self.vae_config
         if controlnets:
             nets = [
-                proxy_module(n.value, device, forward=_ControlNet(self, n)) for n in controlnets
+                proxy_module(net.value, device, forward=_ControlNet(self, net, control))
+                for net, control in controlnets
             ]
             made["controlnet"] = proxy_module(MultiControlNetModel(nets), device)
         return made
@@ -147,23 +152,32 @@ class _UNet(_Stepper):
 
 
 class _ControlNet(_Stepper):
-    def __init__(self, proxies: ProxySet, part: Part) -> None:
+    """A Union model is called as a plain one, so one pipeline serves any mixture of the two."""
+
+    def __init__(self, proxies: ProxySet, part: Part, control: Control) -> None:
         super().__init__(proxies)
         self._part = part
+        self._control = control
+        self._component = proxies.model.family.controlnet_for(part.value)
 
     def __call__(
         self, *, sample: Tensor, conditioning_scale: float, guess_mode: bool, **others: Any
     ) -> tuple[list[Tensor], Tensor]:
         config = self._part.value.config
         sizes = unets.residual_sizes(config, sample)
+        if not conditioning_scale:  # as before its start, and after its end
+            *zeros, last = (sample.new_zeros(size) for size in sizes)
+            return zeros, last
+        if modes := config.get("num_control_type"):
+            others["control_type"] = self._control.one_hot(modes, sample)
         # Under a net that pools, diffusers guesses: no negative rows, and a ramp for other nets.
         ramp = -1 if guess_mode and not config.global_pool_conditions else 0
         scales = torch.logspace(ramp, 0, len(sizes), device=sample.device) * conditioning_scale
         if config.conditioning_channels == 1:  # its picture was made grey
             others["controlnet_cond"] = others["controlnet_cond"][:, :1]
         guided = len(sample) > self._proxies.shape.batch_size
-        call = self._proxies.call(unets.CONTROLNET, self._part, guided=guided)
-        outputs = self._step(call, unets.CONTROLNET.gather(sample, scales=scales, **others))
+        call = self._proxies.call(self._component, self._part, guided=guided)
+        outputs = self._step(call, self._component.gather(sample, scales=scales, **others))
         *skips, middle = (
             each if each.shape == size else each.expand(size).clone()  # one UNet engine for all
             for each, size in zip(unets.residuals_in(outputs), sizes, strict=True)

@@ -12,6 +12,7 @@ from warmkiln_service.pipeline.stages.denoising import Denoise
 from warmkiln_service.pipeline.stages.enlarging import Enlarge
 from warmkiln_service.pipeline.stages.generic import DrawStepwise, DrawWhole
 from warmkiln_service.pipeline.stages.hooks import Hooks
+from warmkiln_service.pipeline.stages.upscaling import TakeTheImage, Upscale
 
 
 def perform(job: Job, hooks: Hooks) -> Sequence[Picture]:
@@ -24,7 +25,15 @@ def perform(job: Job, hooks: Hooks) -> Sequence[Picture]:
 
 
 def stages_of(job: Job) -> list[Stage]:
+    asked = job.request_shape
+    upscaling = [Upscale(asked.upscaler, job.upscaled_size)] if asked.upscaler else []
+    return [*_drawing(job), *upscaling]
+
+
+def _drawing(job: Job) -> Sequence[Stage]:
     family = job.model.family
+    if job.request_shape.task == "upscale":
+        return [TakeTheImage()]
     if not family.is_generic:
         return _passes(job)
     draw = DrawWhole if family.eager_reason else DrawStepwise
@@ -34,13 +43,17 @@ def stages_of(job: Job) -> list[Stage]:
 def _passes(job: Job) -> list[Stage]:
     """The base pass, then any hires pass, then any refiner."""
     asked = job.request_shape
-    redraw: Task = "inpaint" if job.passes[0].mask else "image"
     stages: list[Stage] = [EncodePrompts(job.model, asked.shape)]
     last = Denoise("base", job.model, asked.shape, asked.task, job.passes[0])
     if asked.hires:
-        stages += [replace(last, is_last=False), Enlarge(asked.hires)]
-        last = Denoise("hires", job.model, asked.shapes[-1], redraw, job.passes[-1])
+        again = job.model.redrawing_task(asked.task)
+        assert again, "the request was checked"
+        stages.append(replace(last, is_last=False))
+        stages += [Upscale(asked.hires_upscaler, asked.hires)] if asked.hires_upscaler else []
+        stages.append(Enlarge(asked.hires))
+        last = Denoise("hires", job.model, asked.shapes[-1], again, job.passes[-1])
     if asked.refiner:
+        redraw: Task = "inpaint" if job.passes[0].mask else "image"
         shape = replace(last.shape, deep_cache=False)
         rest = Pass(last.given.steps, mask=last.given.mask, kept=last.given.kept)
         stages += [replace(last, end=job.refiner_start), EncodePrompts(asked.refiner, shape)]

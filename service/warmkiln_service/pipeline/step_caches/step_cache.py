@@ -22,7 +22,7 @@ from warmkiln_service.models.module_copies import with_children
 MAX_THRESHOLD = 1
 _START = "step_cache/"
 THRESHOLD, _HEAD, _SKIPPED = (_START + each for each in ("threshold", "head", "skipped"))
-_PRELIMINARY = re.compile(r"refiner|text|context")  # such stacks come first, and always run
+_PRELIMINARY = re.compile(r"refiner|text|txt|context")  # such stacks come first, and always run
 _MOST_BRANCHES = 4
 
 

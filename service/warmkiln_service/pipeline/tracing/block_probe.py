@@ -27,6 +27,7 @@ from warmkiln_service.backends.blocks.forms import (
 from warmkiln_service.config.recipe import Precision
 from warmkiln_service.models.architecture import layers_digest
 from warmkiln_service.models.module_copies import filled
+from warmkiln_service.models.parts import Part
 from warmkiln_service.models.precision import named_tensors
 from warmkiln_service.pipeline.call import Call
 from warmkiln_service.pipeline.components import Component
@@ -49,11 +50,15 @@ class NoBlockPlansError(FailedPreconditionError):
     pass
 
 
-def find_blocks(model: Model, component: Component, precision: Precision) -> BlockSpecs:
+def find_blocks(
+    model: Model, component: Component, precision: Precision, add_on: Part | None = None
+) -> BlockSpecs:
+    """`add_on` is the ControlNet, if the component is one."""
     try:
-        recorder = _CallLog(model, component, precision)
-        for request_shape, prompt in _probes(model):
+        recorder = _CallLog(add_on or model.held[component.part], component, precision)
+        for usual, prompt in _probes(model):
             recorder.run += 1
+            request_shape = replace(usual, controlnets=(add_on,) if add_on else ())
             dry_run(request_shape, component, recorder.compute, prompt)
     except Exception as error:  # a model's code may fail in any way without its weights
         cause = f"{type(error).__name__}: {gist(error)}"
@@ -63,9 +68,12 @@ def find_blocks(model: Model, component: Component, precision: Precision) -> Blo
     if not 0 < len(seen) <= MAX_PLANS:
         problem = f"{len(seen)} plans, and {MAX_PLANS} is the limit"
         raise NoBlockPlansError(f"its blocks need {problem if seen else 'a plan for each size'}")
+    unread = recorder.uncalled if component.stage == "text" else {}
+    # Another task may call a denoiser's other blocks, such as those for reference images.
+    for (architecture, _), each in seen.items():
+        alike = (path for path, its in recorder.uncalled.items() if its == architecture)
+        each.paths |= dict.fromkeys(path for path in alike if path not in unread)
     planned = (_spec(architecture, form, each) for (architecture, form), each in seen.items())
-    # Another task may call a denoiser's other blocks.
-    unread = recorder.uncalled if component.stage == "text" else ()
     return BlockSpecs(tuple(planned), frozenset(recorder.writing), frozenset(unread))
 
 
@@ -115,26 +123,27 @@ class _Seen:
 
 
 class _CallLog:
-    def __init__(self, model: Model, component: Component, precision: Precision) -> None:
+    def __init__(self, part: Part, component: Component, precision: Precision) -> None:
         self.run = 0
         self.seen: defaultdict[tuple[str, Form], _Seen] = defaultdict(_Seen)
         self.writing: set[Form] = set()
-        self._part = model.held[component.part]
+        self._part = part
         self._module = dry_module(self._part, precision)
         self.compute = partial(_compute, self._module, precision)
         self._outcomes: dict[Hashable, tuple[Any, Any]] = {}
         self._on_meta_device: dict[str, nn.Module] = {}  # one block of each architecture
-        self.uncalled = set(paths := _outermost(self._module, component.blocks))
-        for path in paths:
+        self.uncalled: dict[str, str] = {}  # by path, their architectures
+        for path in _outermost(self._module, component.blocks):
             own = self._part.value.get_submodule(path)
             dry = self._module.get_submodule(path)
             if (architecture := layers_digest(own)) not in self._on_meta_device:
                 weights = {name: on_meta(each) for name, each in named_tensors(dry).items()}
                 self._on_meta_device[architecture] = filled(own, weights)
+            self.uncalled[path] = architecture
             dry.forward = partial(self._block, path, architecture)
 
     def _block(self, path: str, architecture: str, *arguments: object, **keywords: object) -> Any:
-        self.uncalled.discard(path)
+        self.uncalled.pop(path, None)
         given = arguments, dict(sorted(keywords.items()))
         form, tensors = flatten(given)
         sizes = tuple(each.shape for each in tensors)

@@ -22,12 +22,14 @@ from warmkiln_service.pipeline import schedulers
 from warmkiln_service.pipeline.call import Call, Compute
 from warmkiln_service.pipeline.clock import TimedStage
 from warmkiln_service.pipeline.components import Component
+from warmkiln_service.pipeline.controls.base import Control
 from warmkiln_service.pipeline.images.image_prompts import ImagePrompt
 from warmkiln_service.pipeline.job import Job, Pass, RequestShape
 from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.pipeline.stages.generic import denoiser_call
 from warmkiln_service.pipeline.stages.hooks import Hooks
 from warmkiln_service.pipeline.stages.sequence import perform
+from warmkiln_service.pipeline.stages.upscaling import tile_call
 from warmkiln_service.pipeline.tracing.dry_modules import SkippingArithmetic, dry_module
 
 _PRIOR_STEPS = 2  # the fewest that Kandinsky's can do
@@ -39,6 +41,14 @@ class _SeenEnoughError(Exception):
 
 
 def trace_shapes(request_shape: RequestShape) -> list[Call]:
+    """An upscaler has one call, whatever comes before it."""
+    upscaling = [tile_call(each) for each in request_shape.upscalers]
+    if request_shape.task == "upscale":
+        return upscaling
+    return [*_drawing_calls(replace(request_shape, upscaler=None, hires_upscaler=None)), *upscaling]
+
+
+def _drawing_calls(request_shape: RequestShape) -> list[Call]:
     model = request_shape.model
     calls = dict[Call, Call]()
     if model.family.is_generic:
@@ -137,7 +147,7 @@ def _shortest_job(request_shape: RequestShape, steps: int = 1) -> Job:
         scheduler="euler" if "euler" in model.schedulers else schedulers.DEFAULT,
         deep_cache_interval=interval,
         prior_steps=_PRIOR_STEPS,
-        control_scales=(1.0,) * len(request_shape.controlnets),
+        controls=(Control(),) * len(request_shape.controlnets),
         refiner_start=0.6,
         image_prompts=tuple(
             ImagePrompt(each, each.pixels_of(Image.new("RGB", (8, 8))), 1)

@@ -91,8 +91,11 @@ def _flow_shift(request: pb.GenerateRequest, job: Job) -> str:
 
 
 def _step_cache(request: pb.GenerateRequest, job: Job) -> str:
-    is_used = job.step_cache_threshold == request.step_cache_threshold
-    return "" if is_used else f"{job.model.name} has no transformer with repeated blocks"
+    if job.step_cache_threshold == request.step_cache_threshold:
+        return ""
+    if job.controls and job.model.family.steering:
+        return "a ControlNet adds to the blocks that it would skip"
+    return f"{job.model.name} has no transformer with repeated blocks"
 
 
 def _png_text(request: pb.GenerateRequest, job: Job) -> str:
@@ -108,6 +111,7 @@ REASONS: Mapping[str, Reason] = MappingProxyType(
                 *("miss_policy", "image_format", "deep_cache_interval", "loras", "init_image"),
                 *("mask_image", "controls", "hires", "refiner", "vae", "clip_skip", "prior_steps"),
                 *("skip_defaults", "reference_images", "image_prompts", "prompt_syntax"),
+                "upscale",
             ),
             _used_or_refused,
         ),

@@ -3,7 +3,7 @@
 import io
 import math
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
 import numpy as np
@@ -91,6 +91,14 @@ class Decoded:
         if is_photo and self.profile:
             return _in_srgb(image, self.profile, self.field)
         return image if image.mode == "RGB" else image.convert("RGB")
+
+    def with_its_transparency(self) -> Image.Image:
+        """A photo in sRGB. It is RGBA only if it is transparent somewhere."""
+        if not self.holes:
+            return self.flattened("white", is_photo=True)
+        image = replace(self, pixels=self.pixels.convert("RGB")).flattened("white", is_photo=True)
+        image.putalpha(self.pixels.getchannel("A"))
+        return image
 
 
 def open_image(field: str, data: bytes, limits: Settings) -> InputImage:

@@ -9,10 +9,12 @@ from warmkiln.v1.inference_pb2 import GenerateRequest
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.pipeline.components.image_attention import MAX_IMAGE_PROMPTS
 from warmkiln_service.pipeline.job import Job
+from warmkiln_service.pipeline.loading.add_on_kinds import CONTROLNET, example_control
 from warmkiln_service.pipeline.model import Model
-from warmkiln_service.rpc.requests.checks import check_count, check_range
+from warmkiln_service.rpc.requests.checks import check_count, check_range, inside
 from warmkiln_service.rpc.requests.references import SHORTEST_SIDE
 from warmkiln_service.rpc.requests.shapes import shape_message
+from warmkiln_service.serving.catalog.repository import ModelRepository
 
 _STEPS = 20  # enough for a refiner to get some
 
@@ -33,10 +35,14 @@ def kind_of(request: GenerateRequest, job: Job) -> RequestKind:
         reference_images=shape.references,
         has_loras=bool(job.patches),
         has_negative_prompt=shape.has_negative,
+        upscaler=request.upscale.name,
+        hires_upscaler=request.hires.upscaler,
     )
 
 
-def example_of(kind: RequestKind, model: Model, limits: Settings) -> GenerateRequest:
+def example_of(
+    kind: RequestKind, model: Model, repository: ModelRepository, limits: Settings
+) -> GenerateRequest:
     """It has the kind's sizes, passes and add-ons, for the checks that any request gets."""
     if (task := kind.task or model.traits.tasks[0]) not in model.traits.tasks:
         advice = suggestion(task, model.traits.tasks)
@@ -47,7 +53,18 @@ def example_of(kind: RequestKind, model: Model, limits: Settings) -> GenerateReq
     check_count("ip_adapters", len(kind.ip_adapters), MAX_IMAGE_PROMPTS)
     check_range("reference_images", kind.reference_images, 0, model.traits.references)
     picture = Image.new("RGB", (SHORTEST_SIDE, SHORTEST_SIDE), "white")
-    hires = {"width": kind.hires_width, "height": kind.hires_height, "strength": 1}
+    hires: dict[str, object] = {
+        "width": kind.hires_width,
+        "height": kind.hires_height,
+        "strength": 1,
+    }
+    hires |= {"upscaler": kind.hires_upscaler}
+    controls = []
+    for index, name in enumerate(kind.controlnets):
+        with inside(f"controls[{index}]"):
+            controls.append(
+                example_control(name, repository.find(CONTROLNET, name, "name"), picture)
+            )
     fields = {
         "model": model.name,
         "width": kind.shape.width or model.defaults.width,
@@ -58,9 +75,10 @@ def example_of(kind: RequestKind, model: Model, limits: Settings) -> GenerateReq
         "mask_image": picture if task == "inpaint" else None,
         "reference_images": [picture] * max(kind.reference_images, task == "edit"),
         "hires": hires if kind.hires_width or kind.hires_height else None,
+        "upscale": {"name": kind.upscaler, "scale": 1} if kind.upscaler else None,
         "refiner": kind.refiner,
         "vae": kind.vae,
-        "controls": [{"name": each, "image": picture} for each in kind.controlnets],
+        "controls": controls,
         "image_prompts": [{"name": each, "image": picture} for each in kind.ip_adapters],
     }
     return message(GenerateRequest, fields)

@@ -26,8 +26,10 @@ def parameters_of(
         "scheduler": job.scheduler,
     }
     always |= {"keep_unmasked": bool(last.kept)} if first.mask else {}
-    controls = zip(request.controls, job.control_scales, strict=True)
-    size: dict[str, float] = dict(zip(("width", "height"), request_shape.hires or (), strict=False))
+    controls = zip(request.controls, job.controls, strict=True)
+    size: dict[str, Any] = dict(zip(("width", "height"), request_shape.hires or (), strict=False))
+    upscaler = {"upscaler": request.hires.upscaler} if request.hires.upscaler else {}
+    scale = {"scale": request.upscale.scale} if request.upscale.HasField("scale") else {}
     if_used = {
         "negative_prompt": job.negative_prompt,
         "clip_skip": job.clip_skip,
@@ -54,9 +56,16 @@ def parameters_of(
             {"name": each.name, "scale": each.scale, "text_encoder_scale": each.text_encoder_scale}
             for each in loras
         ],
-        "controls": [{"name": each.name, "scale": scale} for each, scale in controls],
-        "hires": size and {**size, "steps": last.steps, "strength": last.strength},
+        "controls": [
+            {"name": each.name, "scale": own.scale, **_set(each)} for each, own in controls
+        ],
+        "hires": size and {**size, "steps": last.steps, "strength": last.strength, **upscaler},
+        "upscale": request_shape.upscaler and {"name": request.upscale.name, **scale},
         "refiner": request_shape.refiner
         and {"model": request_shape.refiner.name, "start": job.refiner_start},
     }
     return always | {name: value for name, value in if_used.items() if value}
+
+
+def _set(control: pb.Control) -> dict[str, object]:
+    return {f.name: each for f, each in control.ListFields() if f.name in ("start", "end", "mode")}

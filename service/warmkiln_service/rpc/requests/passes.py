@@ -9,6 +9,7 @@ from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.components.image_attention import MAX_IMAGE_PROMPTS
+from warmkiln_service.pipeline.controls.base import Control
 from warmkiln_service.pipeline.families.base import Task
 from warmkiln_service.pipeline.images.image_prompts import ImagePrompt, LoadedAdapter
 from warmkiln_service.pipeline.images.unmasked import WHITE_FROM
@@ -20,12 +21,12 @@ from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.pipeline.stages.pipelines import arguments_of
 from warmkiln_service.rpc.requests import images, references, shapes, steps
 from warmkiln_service.rpc.requests.checks import check_count, check_range, inside
+from warmkiln_service.rpc.requests.controls import MAX_CONTROL_SCALE, ignores_its_mode, read_control
 from warmkiln_service.rpc.requests.input_images import FlatImage, InputImages
 from warmkiln_service.rpc.requests.lazy import lazy_property
 from warmkiln_service.rpc.requests.shapes import Size
 from warmkiln_service.serving.catalog.repository import ModelRepository
 
-MAX_CONTROL_SCALE = 10
 USUAL_REFINER_START = 0.8
 _USUAL_HIRES_STRENGTH = 0.5
 _RGBA = 4
@@ -96,17 +97,21 @@ class PassReader:
         vae = self.model.parts.get("vae") if self.request.reference_images else None
         return self.images.references(bool(vae and vae.config.get("in_channels") == _RGBA))
 
-    def controlnets(self) -> tuple[tuple[Part, ...], tuple[float, ...]]:
+    @lazy_property
+    def controls(self) -> list[tuple[Part, Control]]:
         check_count("controls", len(self.request.controls), self.limits.max_controls)
-        nets = []
-        scales = []
-        for index, control in enumerate(self.request.controls):
+        found = []
+        for index, given in enumerate(self.request.controls):
             with inside(f"controls[{index}]"):
-                nets.append(self.repository.add_on(CONTROLNET, control.name, self.model, "name"))
-                self._check_guidance_reaches_the_unet()
-                scales.append(control.scale if control.HasField("scale") else 1.0)
-                check_range("scale", scales[-1], -MAX_CONTROL_SCALE, MAX_CONTROL_SCALE)
-        return tuple(nets), tuple(scales)
+                net = self.repository.add_on(CONTROLNET, given.name, self.model, "name")
+                if self.model.family.controlled:
+                    self._check_guidance_reaches_the_unet()
+                found.append((net, read_control(given, net)))
+            if ignores_its_mode(given, net):
+                self.warnings.append(
+                    f"controls[{index}].mode had no effect, because {given.name} takes none"
+                )
+        return found
 
     @lazy_property
     def ip_adapters(self) -> tuple[LoadedAdapter, ...]:
@@ -136,7 +141,8 @@ class PassReader:
 
     @property
     def _last_task(self) -> Task:
-        return "image" if self.request.HasField("hires") and self.task == "text" else self.task
+        again = self.model.redrawing_task(self.task) if self.request.HasField("hires") else None
+        return again or self.task
 
     def first(self, count: int) -> Pass:
         is_set = self.request.HasField("strength")
@@ -152,10 +158,7 @@ class PassReader:
         hires = self.request.hires
         model = self.model
         with inside("hires"):
-            task: Task = "inpaint" if self.task == "inpaint" else "image"
-            if task not in model.traits.tasks or "strength" not in arguments_of(
-                model.pipeline_class(task)
-            ):
+            if not model.redrawing_task(self.task):
                 raise InvalidArgumentError(
                     f"a {model.family.name} model cannot redraw an image: leave hires unset"
                 )
@@ -222,7 +225,7 @@ class PassReader:
         usual = self.model.defaults.keep_unmasked
         keeps = bool(mask and is_last and (request.keep_unmasked if is_set else usual))
         image = sized(given.image) if keeps or (is_first and request.init_image) else None
-        nets = zip(self.controlnets()[0], given.controls, strict=True)
+        nets = zip((net for net, _ in self.controls), given.controls, strict=True)
         return replace(
             each,
             image=image if is_first else None,
@@ -234,5 +237,5 @@ class PassReader:
 
 
 def _as_read_by(net: Part, picture: Image.Image) -> Image.Image:
-    is_grey = net.value.config.conditioning_channels == 1
+    is_grey = net.value.config.get("conditioning_channels") == 1
     return picture.convert("L").convert("RGB") if is_grey else picture

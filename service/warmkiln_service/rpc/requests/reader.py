@@ -23,10 +23,11 @@ from warmkiln_service.engines.planning.engine_settings import EngineSettings
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.families.base import Defaults
 from warmkiln_service.pipeline.job import Job, RequestShape
-from warmkiln_service.pipeline.loading.add_on_kinds import VAE
+from warmkiln_service.pipeline.loading.add_on_kinds import UPSCALER, VAE
 from warmkiln_service.pipeline.model import Model
-from warmkiln_service.pipeline.shape import Profile
+from warmkiln_service.pipeline.shape import Profile, Shape
 from warmkiln_service.pipeline.step_caches import deep_cache, step_cache
+from warmkiln_service.pipeline.upscaler import Upscaler
 from warmkiln_service.rpc.requests import effects, loras
 from warmkiln_service.rpc.requests.checks import check_count, check_range, choice, inside
 from warmkiln_service.rpc.requests.input_images import InputImages
@@ -36,8 +37,9 @@ from warmkiln_service.rpc.requests.passes import PassReader
 from warmkiln_service.rpc.requests.pasted_blocks import refuse_pasted_blocks
 from warmkiln_service.rpc.requests.profiles import read_profile
 from warmkiln_service.rpc.requests.prompts import PromptParser
-from warmkiln_service.rpc.requests.shapes import read_shape
+from warmkiln_service.rpc.requests.shapes import Size, read_shape
 from warmkiln_service.rpc.requests.steps import check_sampling, read_sampling
+from warmkiln_service.rpc.requests.upscaling import upscaled_size, upscaling_job
 from warmkiln_service.serving.catalog.repository import ModelRepository
 from warmkiln_service.serving.catalog.snapshot import ServingSnapshot
 from warmkiln_service.serving.generation.decoding import Room
@@ -118,6 +120,18 @@ class RequestReader:
             parameters=parameters,
         )
 
+    def upscaling(self, request: pb.UpscaleRequest) -> ParsedRequest:
+        policy = choice("miss_policy", request.miss_policy, _POLICIES)
+        image_format = choice("image_format", request.image_format, _FORMATS)
+        upscaler = self._upscaler(request.name, "name")
+        return ParsedRequest(
+            job=upscaling_job(request, upscaler, self.limits, self.room),
+            kind=engine_pb2.RequestKind(task="upscale", upscaler=request.name),
+            miss_policy=policy,
+            image_format=image_format,
+            warnings=(),
+        )
+
     def targets(self, request: pb.CompileRequest) -> list[tuple[RequestShape, Profile | None]]:
         count = len(request.shapes) + len(request.requests)
         count += len(request.profiles) + len(request.kinds)
@@ -149,7 +163,8 @@ class RequestReader:
         for index, kind in enumerate(request.kinds):
             with inside(f"kinds[{index}]"):
                 targets.append((self._shape_of(kind, request.model), None))
-        models = filter(None, (m for each, _ in targets for m in (each.model, each.refiner)))
+        used = (m for each, _ in targets for m in (each.model, each.refiner, *each.upscalers))
+        models = filter(None, used)
         known = sorted(
             {name for model in models for name in self.engine_settings.components(model)}
         )
@@ -163,10 +178,13 @@ class RequestReader:
         return targets
 
     def _shape_of(self, kind: engine_pb2.RequestKind, usual_model: str) -> RequestShape:
+        if kind.task == "upscale":
+            return RequestShape.of_upscaler(self._upscaler(kind.upscaler, "upscaler"))
         model = self._model(kind.model or usual_model)
         shape = read_shape(model, kind.shape, self.limits)
+        example = example_of(kind, model, self.repository, self.limits)
         return replace(
-            self.parsed(example_of(kind, model, self.limits)).job.request_shape,
+            self.parsed(example).job.request_shape,
             shape=shape,
             has_loras=kind.has_loras,
             has_negative=bool(kind.has_negative_prompt and model.family.prior),
@@ -174,6 +192,10 @@ class RequestReader:
 
     def _model(self, name: str) -> Model:
         return self.repository.model(name)
+
+    def _upscaler(self, name: str, field: str) -> Upscaler:
+        upscaler: Upscaler = self.repository.find(UPSCALER, name, field)
+        return upscaler
 
     def _job(
         self,
@@ -206,7 +228,7 @@ class RequestReader:
         threshold = request.step_cache_threshold
         family = model.family
         check_range("step_cache_threshold", threshold, 0, step_cache.MAX_THRESHOLD)
-        controlnets, control_scales = reader.controlnets()
+        controls = reader.controls
         adapters = reader.ip_adapters
         (width, height) = reader.size
         size = engine_pb2.Shape(
@@ -234,13 +256,13 @@ class RequestReader:
             model,
             shape,
             reader.task,
-            controlnets,
+            tuple(net for net, _ in controls),
             self._vae(model, request.vae),
             ip_adapters=adapters,
             references=len(request.reference_images),
             has_negative=bool(negative and model.family.prior),
         )
-        can_skip_blocks = family.denoiser.blocks and not family.eager_reason
+        can_skip_blocks = family.denoiser.blocks and not (family.eager_reason or controls)
         return Job(
             request_shape=request_shape,
             passes=(reader.first(steps),),
@@ -252,7 +274,7 @@ class RequestReader:
             deep_cache_interval=interval,
             clip_skip=clip_skip,
             prior_steps=prior_steps,
-            control_scales=control_scales,
+            controls=tuple(each for _, each in controls),
             timestep_spacing=sampling.spacing,
             flow_shift=sampling.flow_shift,
             guidance_rescale=rescale if model.family.rescales_guidance else 0,
@@ -269,16 +291,32 @@ class RequestReader:
             first = request_shape.shape.width, request_shape.shape.height
             size, second = reader.hires(first, passes[0].steps, job.sampling)
             request_shape = replace(request_shape, hires=size)
+            if name := reader.request.hires.upscaler:
+                with inside("hires"):
+                    between = self._upscaler(name, "upscaler")
+                request_shape = replace(request_shape, hires_upscaler=between)
             passes = [*passes, second]
         if reader.request.HasField("refiner"):
             refiner, start = reader.refiner(passes[-1], job.sampling)
             request_shape = replace(request_shape, refiner=refiner)
+        if reader.request.HasField("upscale"):
+            upscaler, size = self._upscaling(reader.request, request_shape.shapes[-1])
+            request_shape = replace(request_shape, upscaler=upscaler)
+            job = replace(job, upscaled_size=size)
         filled = (
             reader.with_pictures(each, shape, each is passes[0], each is passes[-1])
             for each, shape in zip(passes, request_shape.shapes, strict=True)
         )
         job = replace(job, request_shape=request_shape, passes=tuple(filled), refiner_start=start)
         return replace(job, image_prompts=reader.image_prompts())
+
+    def _upscaling(self, request: pb.GenerateRequest, last: Shape) -> tuple[Upscaler, Size]:
+        given = request.upscale
+        with inside("upscale"):
+            upscaler = self._upscaler(given.name, "name")
+            drawn = last.width, last.height
+            size = upscaled_size(drawn, upscaler, given, request.image_format, self.limits)
+        return upscaler, size
 
     def _vae(self, model: Model, name: str) -> Part | None:
         return self.repository.add_on(VAE, name, model, "vae") if name else None
@@ -289,9 +327,16 @@ def reader_for(snapshot: ServingSnapshot, room: Room) -> RequestReader:
 
 
 def parse_request(
-    snapshot: ServingSnapshot, request: pb.GenerateRequest, preview_every: int, room: Room
+    snapshot: ServingSnapshot,
+    request: pb.GenerateRequest | pb.UpscaleRequest,
+    preview_every: int,
+    room: Room,
 ) -> ParsedRequest:
-    parsed = reader_for(snapshot, room).parsed(request, preview_every)
+    reader = reader_for(snapshot, room)
+    if isinstance(request, pb.UpscaleRequest):
+        parsed = reader.upscaling(request)
+    else:
+        parsed = reader.parsed(request, preview_every)
     return replace(parsed, requirements=snapshot.planner.of(parsed.job.request_shape))
 
 

@@ -57,11 +57,10 @@ def reference_from(decoded: images.Decoded, keeps_alpha: bool) -> Image.Image:
             "other".format(decoded.field, *decoded.size, SHORTEST_SIDE, WIDEST_RATIO),
             field=decoded.field,
         )
-    image = decoded.flattened("white", is_photo=True)
-    if keeps_alpha and decoded.holes:
-        opaque = images.Decoded(decoded.field, decoded.pixels.convert("RGB"), (), decoded.profile)
-        image = opaque.flattened("white", is_photo=True)
-        image.putalpha(decoded.pixels.getchannel("A"))
+    if keeps_alpha:
+        image = decoded.with_its_transparency()
+    else:
+        image = decoded.flattened("white", is_photo=True)
     shrink = KEPT_SIDE / math.sqrt(image.width * image.height)
     size = round(image.width * shrink), round(image.height * shrink)
     return images.resized(image, size) if shrink < 1 else image

@@ -72,7 +72,7 @@ class Traffic:
                 return await self.replica.decoder.run(partial(requirements_of, snapshot, request))
 
         try:
-            return await self.replica.opener.serving(read) if kind.model else []
+            return await self.replica.opener.serving(read) if kind.model or kind.upscaler else []
         except WarmkilnError as error:
             log.debug("passing over a kind of request for %s: %s", quoted(kind.model), error)
         except Exception:  # it is another's data, and must not stop a start

@@ -91,4 +91,4 @@ class WarmStart:
 
 
 def _models_of(kind: RequestKind) -> set[str]:
-    return {kind.model, kind.refiner or kind.model}
+    return set() if kind.task == "upscale" else {kind.model, kind.refiner or kind.model}

@@ -79,9 +79,10 @@ class Warmer:
             await self._try(snapshot, repository.models.loaded[name])
             return
         (add_on,) = (each for each in ADD_ON_KINDS if each.name == kind)
+        loaded = repository.add_ons[add_on].loaded[name]
         for model in snapshot.models:
-            if name in repository.fitting(add_on, model):
-                await self._try(snapshot, model, **add_on.example(name, _grey()))
+            if add_on.fits(model, name, loaded):
+                await self._try(snapshot, model, **add_on.example(name, loaded, _grey()))
                 return
 
     async def validate_lora(self, snapshot: ServingSnapshot, name: str, model: str) -> None:

@@ -111,7 +111,8 @@ def _is_at(entry: Entry, file: NamedFile) -> bool:
 
 def _shelves(root: Path) -> list[Shelf]:
     if not (tree := ModelTree.at(root)):
-        return [Shelf(root, _naming)]
+        add_ons = (*model_tree.CONTROLNETS, *model_tree.UPSCALERS)
+        return [Shelf(root, partial(_naming, apart=tuple(f"{each}/" for each in add_ons)))]
 
     def shelf(home: Path, names: Sequence[str], is_further: bool) -> Shelf:
         links = (n for n in names if n != home.name and (root / n).resolve() == home.resolve())

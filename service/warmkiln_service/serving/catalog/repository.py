@@ -1,7 +1,8 @@
 """All that a replica offers by name. One that does not load is reported; the rest are served."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -33,6 +34,8 @@ from warmkiln_service.pipeline.loading.add_ons import AddOnLoader
 from warmkiln_service.pipeline.loading.loader import Loader
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.precisions import PrecisionRule
+from warmkiln_service.pipeline.upscaler import UPSCALERS
+from warmkiln_service.serving.catalog.add_on_files import AddOnFiles, OpenLoader
 from warmkiln_service.serving.catalog.checkpoints import Checkpoints, NotOpenError, default_model
 
 log = logging.getLogger(__name__)
@@ -85,9 +88,10 @@ class ModelRepository:
     add_ons: Mapping[AddOnKind, NamedEntries[Any]] = field(
         default_factory=lambda: {each: NamedEntries(each.noun) for each in ADD_ON_KINDS}
     )
+    add_on_files: Mapping[AddOnKind, AddOnFiles] = field(default_factory=dict)
 
     @staticmethod
-    def empty(settings: Settings, copies: Path) -> "ModelRepository":
+    def empty(settings: Settings, copies: Path, open_loader: OpenLoader) -> "ModelRepository":
         """`settings` have no checkpoint added, and `copies` is a private folder."""
         records = NameRecords(settings.data_dir)
         checkpoints = Checkpoints.of(settings)
@@ -101,6 +105,11 @@ class ModelRepository:
             default_file=""
             if settings.models
             else checkpoints.file_of(checkpoints.find(default)[1]),
+            add_on_files={
+                kind: AddOnFiles(kind, settings.model_dir, records, open_loader)
+                for kind in ADD_ON_KINDS
+                if kind.folders and settings.model_dir
+            },
         )
 
     @property
@@ -149,21 +158,52 @@ class ModelRepository:
         found = [each for named in self.by_kind.values() for each in named.problems]
         return [*found, *filter(None, map(self.loras.problem_with, named_loras))]
 
+    def loaded(self, kind: AddOnKind) -> list[Any]:
+        files = self.add_on_files.get(kind)
+        return [*self.add_ons[kind].loaded.values(), *(files.loaded.values() if files else ())]
+
     @property
     def add_on_parts(self) -> list[Part]:
-        loaded = ((kind, e) for kind, named in self.add_ons.items() for e in named.loaded.values())
+        loaded = ((kind, each) for kind in self.add_ons for each in self.loaded(kind))
         return [part for kind, each in loaded for part in kind.parts(each)]
 
-    def fitting(self, kind: AddOnKind, model: Model) -> list[str]:
-        """The names of those that the model can take."""
-        loaded = self.add_ons[kind].loaded
-        return [name for name, each in loaded.items() if kind.fits(model, name, each)]
+    def offered(self, kind: AddOnKind) -> dict[str, Any]:
+        """By name, with enough of each to tell what it fits. It blocks."""
+        named = self.add_ons[kind]
+        found: Mapping[str, Any] = {}
+        if files := self.add_on_files.get(kind):
+            found = files.outlines(kind.outline) if kind.outline else dict.fromkeys(files.names())
+        taken = {*named.loaded, *named.failures}
+        return named.loaded | {name: each for name, each in found.items() if name not in taken}
+
+    def find(self, kind: AddOnKind, name: str, field: str) -> Any:
+        """The operator's names come before those of files. It blocks."""
+        named = self.add_ons[kind]
+        files = self.add_on_files.get(kind)
+        if files and name not in (*named.loaded, *named.failures):
+            return files.get(name, field, named.loaded)
+        return named.get(name, field)
 
     def add_on(self, kind: AddOnKind, name: str, model: Model, field: str) -> Any:
         """For a request. Raises unless it is there, and fits."""
-        loaded = self.add_ons[kind].get(name, field)
+        loaded = self.find(kind, name, field)
         kind.check(model, name, loaded)
         return loaded
+
+
+@contextmanager
+def open_loader(
+    settings: Settings,
+    precisions: Mapping[str, PrecisionRule],
+    device: torch.device,
+    limits: MemoryLimits,
+    shared: SharedWeights,
+) -> Iterator[AddOnLoader]:
+    """It holds the lock of the weight store."""
+    with open_weight_store(settings.data_dir) as weight_store:
+        loader = replace(Loader.of(settings, weight_store, device), limits=limits, shared=shared)
+        of_upscalers = precisions.get(UPSCALERS, PrecisionRule())
+        yield AddOnLoader(loader, settings.image_encoders, settings, of_upscalers)
 
 
 def load_repository(
@@ -176,9 +216,8 @@ def load_repository(
 ) -> ModelRepository:
     """Adds to it all that `settings` name and it has not tried. What did not load is in the log."""
     known = repository.problems(())
-    with open_weight_store(settings.data_dir) as weight_store:
-        loader = replace(Loader.of(settings, weight_store, device), limits=limits, shared=shared)
-        add_ons = AddOnLoader(loader, settings.image_encoders)
+    with open_loader(settings, precisions, device, limits, shared) as add_ons:
+        loader = add_ons.loader
 
         def model(name: str) -> Model:
             chosen = settings.of_model(name)
@@ -186,7 +225,7 @@ def load_repository(
             if chosen.vae in settings.vaes:
                 vae = repository.add_ons[VAE].get(chosen.vae, "vae")
             elif chosen.vae:
-                vae = VAE.load(add_ons, chosen.vae)
+                vae = VAE.load(add_ons, chosen.vae, chosen.vae)
             made = loader.model(name, chosen, vae, precisions[name])
             made.file = repository.checkpoints.file_of(chosen)
             repository.preview_vae(made, chosen.preview_vae)
@@ -194,10 +233,11 @@ def load_repository(
 
         for kind, named in repository.add_ons.items():
             for name, source in kind.sources(settings).items():
-                named.add(name, partial(kind.load, add_ons, source))
+                named.add(name, partial(kind.load, add_ons, name, source))
         for name in settings.models:
             repository.models.add(name, partial(model, name))
-        for each in beyond(settings.unused_weights_size, weight_store.unused(settings.model_dir)):
+        unused = loader.weight_store.unused(settings.model_dir)
+        for each in beyond(settings.unused_weights_size, unused):
             log.info("removing the unused copy %s, for unused_weights_size", each.path.name[:12])
             each.remove()
     if repository.models.loaded or settings.model_dir:  # or else the caller's error says it

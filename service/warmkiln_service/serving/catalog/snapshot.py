@@ -10,6 +10,7 @@ from warmkiln_service.engines.planning.engine_settings import EngineSettings
 from warmkiln_service.engines.planning.planner import EnginePlanner
 from warmkiln_service.engines.planning.requirements import Requirement, distinct
 from warmkiln_service.models.parts import Part
+from warmkiln_service.pipeline.loading.add_on_kinds import UPSCALER
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.serving.catalog.repository import ModelRepository
 
@@ -28,6 +29,10 @@ class ServingSnapshot:
     def models(self) -> list[Model]:
         return list(self.repository.models.loaded.values())
 
+    @property
+    def upscalers(self) -> list[Model]:
+        return self.repository.loaded(UPSCALER)
+
     def precision(self, loaded: Iterable[EngineSpec]) -> Precision:
         """Of the default model's denoiser, or of the next model's if that one did not load."""
         if not self.models:  # no checkpoint is open yet
@@ -44,6 +49,8 @@ class ServingSnapshot:
             yield from (
                 (model, each) for each in (*model.held.values(), *self.repository.add_on_parts)
             )
+        for model in self.upscalers:
+            yield from ((model, each) for each in model.held.values())
 
     def successor_to(self, spec: EngineSpec) -> EngineSpec | None:
         """The same engine, in this snapshot's terms, if anything here has its weights."""
@@ -63,11 +70,12 @@ class ServingSnapshot:
             return []
         # By the hash of an earlier part: the part that takes its place.
         successors = {old.hash: new}
-        if kind == "model":
+        is_a_model = isinstance(new, Model)  # as an upscaler is too
+        if is_a_model:
             successors = {part.hash: new.held[n] for n, part in old.held.items() if n in new.held}
         requirements = []
         for spec in loaded:
-            model = new if kind == "model" else self.repository.models.loaded.get(spec.model.name)
+            model = new if is_a_model else self.repository.models.loaded.get(spec.model.name)
             if model and (part := successors.get(spec.call.part.hash)):
                 requirements.append(self.planner.for_other_weights(spec, model, part))
         return distinct(filter(None, requirements))

@@ -43,6 +43,8 @@ class SnapshotManager:
         finally:
             self._users -= Counter([snapshot])
             if snapshot is not self.current and snapshot not in self._users:
+                # An upscaler may have been loaded at any time, by a request.
+                self.make_room(*{*snapshot.upscalers} - self._reservations.keys())
                 self._is_untidy = True
                 if not self._tidying:
                     self._tidying = asyncio.create_task(self._tidy())

@@ -128,7 +128,8 @@ class ImageGenerator:
             with span("draw"):
                 images, ran = await self._draw_in_slot(request, assignments, run, report)
         clock.stop()
-        self.admission.retry_after = max(0.1, clock.seconds["denoise"] + clock.seconds["decode"])
+        on_the_device = (clock.seconds.get(each, 0) for each in ("denoise", "decode", "upscale"))
+        self.admission.retry_after = max(0.1, sum(on_the_device))
         return Result(
             job=request.job,
             images=images,

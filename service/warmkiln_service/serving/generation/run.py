@@ -19,6 +19,7 @@ from warmkiln_service.models.parts import Part
 from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.pipeline.call import Call
 from warmkiln_service.pipeline.clock import TimedStage
+from warmkiln_service.pipeline.components import SECTION
 from warmkiln_service.pipeline.images.pictures import Picture, Pixels
 from warmkiln_service.pipeline.images.previews import Previewer, decoded_previews, decodes_previews
 from warmkiln_service.pipeline.job import Job
@@ -142,13 +143,14 @@ class Run:
     def _compute(self, call: Call, runner: NamedRunner, inputs: Tensors) -> Tensors:
         model = call.model
         component = call.component
+        may_batch = runner.batch_key and SECTION not in inputs
 
         def launch(inputs: Tensors) -> Tensors:
             uploaded = {
                 name: upload(each, model.device) if isinstance(each, Tensor) else each
                 for name, each in inputs.items()
             }
-            step = denoiser_step(call, runner, uploaded) if runner.batch_key else None
+            step = denoiser_step(call, runner, uploaded) if may_batch else None
             return self.submit(component.stage, partial(runner.run, uploaded), step)
 
         may_skip = component.stage == "denoise" and component.blocks and not runner.is_one_graph
@@ -160,7 +162,7 @@ class Run:
         else:
             outputs = launch(inputs)
         self._checks.add(outputs["output"], str(call))
-        if component.name == "vae_decoder":  # all that follows needs the pixels
+        if component.name in ("vae_decoder", "upscaler"):  # all that follows needs the pixels
             self.state.clock.enter("queue")
             self._checks.finish()
             self.state.clock.enter(component.stage)

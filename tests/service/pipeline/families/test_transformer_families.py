@@ -43,6 +43,9 @@ def test_each_has_the_defaults_of_its_makers(kiln):
         ("qwen-edit-plus", ("qwen-image-edit-plus", 40, 4)),
         ("krea2", ("krea2", 28, 4.5)),
         ("krea2-turbo", ("krea2", 8, 0)),
+        ("fill", ("flux-fill", 50, 30)),
+        ("flux3", ("flux3-klein", 50, 3.5)),
+        ("flux3-distilled", ("flux3-klein", 16, 1)),
         ("kontext", ("flux-kontext", 28, 2.5)),
     }
 

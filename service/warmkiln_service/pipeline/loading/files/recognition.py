@@ -7,17 +7,16 @@ from warmkiln_service.models.formats.gguf_files import ARCHITECTURE
 from warmkiln_service.models.formats.sections import Section
 from warmkiln_service.pipeline.architectures.base import Architecture, Recognised
 from warmkiln_service.pipeline.architectures.text_encoders import TEXT_ENCODERS
-from warmkiln_service.pipeline.architectures.unets import CONTROLNET
 from warmkiln_service.pipeline.architectures.unserved import UNSERVED
 from warmkiln_service.pipeline.architectures.vaes import VAES
-from warmkiln_service.pipeline.families import PUBLISHED_MODELS
+from warmkiln_service.pipeline.families import CONTROLNETS, PUBLISHED_MODELS
 
 DENOISERS = tuple(dict.fromkeys(each.architecture for each in PUBLISHED_MODELS))
 _WHERE_IT_BELONGS = (
+    (CONTROLNETS, "give it as --controlnet NAME=FILE, or put it in controlnet/"),
     (DENOISERS, "give it as a model, or put it in diffusion_models/"),
     (TEXT_ENCODERS, "set it as a model's `text_encoder`, or put it in text_encoders/"),
     (VAES, "set it as a model's `vae`, or put it in vae/"),
-    ((CONTROLNET,), "give it as --controlnet NAME=FILE"),
 )
 
 
@@ -35,7 +34,9 @@ def recognise(architectures: Sequence[Architecture], section: Section, role: str
                 f"{section.path} is {other.name}, which warmkiln does not serve from its file "
                 f"alone: {other.fix}"
             )
-    if found := among(architectures, section):
+    # A transformer's ControlNet has the tensors that mark that transformer.
+    is_a_controlnet = architectures != CONTROLNETS and among(CONTROLNETS, section)
+    if not is_a_controlnet and (found := among(architectures, section)):
         return found
     refuse_another_kind(architectures, section, role)
     stated = section.metadata.get(ARCHITECTURE)

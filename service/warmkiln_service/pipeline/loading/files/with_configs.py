@@ -23,8 +23,8 @@ from warmkiln_service.pipeline.architectures.base import (
     Recognised,
     by_diffusers,
 )
-from warmkiln_service.pipeline.architectures.unets import CONTROLNET
 from warmkiln_service.pipeline.architectures.vaes import VAES
+from warmkiln_service.pipeline.families import CONTROLNETS
 from warmkiln_service.pipeline.families.base import Family
 from warmkiln_service.pipeline.loading.files.recognition import (
     DENOISERS,
@@ -102,7 +102,7 @@ def encoder_conversion(section: Section, family: Family, kind: Any, config: Conf
 
 def architecture_of(kind: Any, config: Config) -> Architecture:
     """For a class that has no row, diffusers' converter is all that is known."""
-    rows = (each for each in (*DENOISERS, *VAES, CONTROLNET) if each.kind is kind)
+    rows = (each for each in (*DENOISERS, *VAES, *CONTROLNETS) if each.kind is kind)
     return next(rows, None) or replace(
         _plain(kind), rename=partial(_by_any_converter, kind, config)
     )

@@ -12,7 +12,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file warmkiln/v1/inference.proto.
  */
 export const file_warmkiln_v1_inference: GenFile = /*@__PURE__*/
-  fileDesc("Cht3YXJta2lsbi92MS9pbmZlcmVuY2UucHJvdG8SC3dhcm1raWxuLnYxIukICg9HZW5lcmF0ZVJlcXVlc3QSDQoFbW9kZWwYASABKAkSDgoGcHJvbXB0GAIgASgJEhcKD25lZ2F0aXZlX3Byb21wdBgDIAEoCRISCgptb2RlbF9oYXNoGAQgASgJEg0KBXdpZHRoGAUgASgFEg4KBmhlaWdodBgGIAEoBRISCgpiYXRjaF9zaXplGAcgASgFEg0KBXN0ZXBzGAggASgFEhsKDmd1aWRhbmNlX3NjYWxlGAkgASgBSACIAQESEQoEc2VlZBgKIAEoBEgBiAEBEhEKCXNjaGVkdWxlchgLIAEoCRIsCgttaXNzX3BvbGljeRgMIAEoDjIXLndhcm1raWxuLnYxLk1pc3NQb2xpY3kSLgoMaW1hZ2VfZm9ybWF0GA0gASgOMhgud2FybWtpbG4udjEuSW1hZ2VGb3JtYXQSGwoTZGVlcF9jYWNoZV9pbnRlcnZhbBgOIAEoBRIgCgVsb3JhcxgPIAMoCzIRLndhcm1raWxuLnYxLkxvcmESEgoKaW5pdF9pbWFnZRgQIAEoDBISCgptYXNrX2ltYWdlGBEgASgMEhUKCHN0cmVuZ3RoGBIgASgBSAKIAQESJgoIY29udHJvbHMYEyADKAsyFC53YXJta2lsbi52MS5Db250cm9sEiEKBWhpcmVzGBQgASgLMhIud2FybWtpbG4udjEuSGlyZXMSJQoHcmVmaW5lchgVIAEoCzIULndhcm1raWxuLnYxLlJlZmluZXISCwoDdmFlGBYgASgJEhEKCWNsaXBfc2tpcBgXIAEoBRITCgtwcmlvcl9zdGVwcxgYIAEoBRIaCg1rZWVwX3VubWFza2VkGBkgASgISAOIAQESEQoJbWFza19ibHVyGBogASgFEhUKCHBuZ190ZXh0GBsgASgISASIAQESGAoQdGltZXN0ZXBfc3BhY2luZxgcIAEoCRIdChBndWlkYW5jZV9yZXNjYWxlGB0gASgBSAWIAQESFQoNc2tpcF9kZWZhdWx0cxgeIAMoCRIuCgxtYXNrX3JlYWRpbmcYHyABKA4yGC53YXJta2lsbi52MS5NYXNrUmVhZGluZxIYChByZWZlcmVuY2VfaW1hZ2VzGCAgAygMEiEKFHN0ZXBfY2FjaGVfdGhyZXNob2xkGCEgASgBSAaIAQESMAoNcHJvbXB0X3N5bnRheBgiIAEoDjIZLndhcm1raWxuLnYxLlByb21wdFN5bnRheBIvCg1pbWFnZV9wcm9tcHRzGCMgAygLMhgud2FybWtpbG4udjEuSW1hZ2VQcm9tcHQSFwoKZmxvd19zaGlmdBgkIAEoAUgHiAEBQhEKD19ndWlkYW5jZV9zY2FsZUIHCgVfc2VlZEILCglfc3RyZW5ndGhCEAoOX2tlZXBfdW5tYXNrZWRCCwoJX3BuZ190ZXh0QhMKEV9ndWlkYW5jZV9yZXNjYWxlQhcKFV9zdGVwX2NhY2hlX3RocmVzaG9sZEINCgtfZmxvd19zaGlmdCJICgtJbWFnZVByb21wdBIMCgRuYW1lGAEgASgJEg0KBWltYWdlGAIgASgMEhIKBXNjYWxlGAMgASgBSACIAQFCCAoGX3NjYWxlImoKBExvcmESDAoEbmFtZRgBIAEoCRISCgVzY2FsZRgCIAEoAUgAiAEBEh8KEnRleHRfZW5jb2Rlcl9zY2FsZRgDIAEoAUgBiAEBQggKBl9zY2FsZUIVChNfdGV4dF9lbmNvZGVyX3NjYWxlIkQKB0NvbnRyb2wSDAoEbmFtZRgBIAEoCRINCgVpbWFnZRgCIAEoDBISCgVzY2FsZRgDIAEoAUgAiAEBQggKBl9zY2FsZSJoCgVIaXJlcxINCgVzY2FsZRgBIAEoARINCgV3aWR0aBgCIAEoBRIOCgZoZWlnaHQYAyABKAUSDQoFc3RlcHMYBCABKAUSFQoIc3RyZW5ndGgYBSABKAFIAIgBAUILCglfc3RyZW5ndGgiNgoHUmVmaW5lchINCgVtb2RlbBgBIAEoCRISCgVzdGFydBgCIAEoAUgAiAEBQggKBl9zdGFydCJ6CgVJbWFnZRIMCgRkYXRhGAEgASgMEhEKCW1pbWVfdHlwZRgCIAEoCRINCgV3aWR0aBgDIAEoBRIOCgZoZWlnaHQYBCABKAUSDAoEc2VlZBgFIAEoBBIjCgZzYWZldHkYBiABKA4yEy53YXJta2lsbi52MS5TYWZldHkipQIKB1RpbWluZ3MSFQoNdG90YWxfc2Vjb25kcxgBIAEoARIVCg1xdWV1ZV9zZWNvbmRzGAIgASgBEhoKEm1vZGVsX2xvYWRfc2Vjb25kcxgDIAEoARIcChRlbmdpbmVfZmV0Y2hfc2Vjb25kcxgEIAEoARIcChRjb21waWxlX3dhaXRfc2Vjb25kcxgFIAEoARIUCgxiaW5kX3NlY29uZHMYBiABKAESFwoPb2ZmbG9hZF9zZWNvbmRzGAcgASgBEhQKDHRleHRfc2Vjb25kcxgIIAEoARIXCg9kZW5vaXNlX3NlY29uZHMYCSABKAESFgoOZGVjb2RlX3NlY29uZHMYCiABKAESHgoWaW1hZ2VfZW5jb2Rpbmdfc2Vjb25kcxgLIAEoASLSBAoQR2VuZXJhdGVSZXNwb25zZRIiCgZpbWFnZXMYASADKAsyEi53YXJta2lsbi52MS5JbWFnZRInCgdlbmdpbmVzGAIgAygLMhYud2FybWtpbG4udjEuRW5naW5lVXNlEiUKB3RpbWluZ3MYAyABKAsyFC53YXJta2lsbi52MS5UaW1pbmdzEhAKCHdhcm5pbmdzGAQgAygJEhIKCnJlcXVlc3RfaWQYBSABKAkSDwoHcmVwbGljYRgGIAEoCRISCgptb2RlbF9oYXNoGAcgASgJEkIKC2xvcmFfaGFzaGVzGAggAygLMi0ud2FybWtpbG4udjEuR2VuZXJhdGVSZXNwb25zZS5Mb3JhSGFzaGVzRW50cnkSFQoNc2tpcHBlZF9zdGVwcxgJIAEoARIwCg1wcm9tcHRfc3ludGF4GAogASgOMhkud2FybWtpbG4udjEuUHJvbXB0U3ludGF4EjkKFm5lZ2F0aXZlX3Byb21wdF9zeW50YXgYCyABKA4yGS53YXJta2lsbi52MS5Qcm9tcHRTeW50YXgSTAoQZW1iZWRkaW5nX2hhc2hlcxgMIAMoCzIyLndhcm1raWxuLnYxLkdlbmVyYXRlUmVzcG9uc2UuRW1iZWRkaW5nSGFzaGVzRW50cnkaMQoPTG9yYUhhc2hlc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEaNgoURW1iZWRkaW5nSGFzaGVzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ASILCglIZWFydGJlYXQiXQoVR2VuZXJhdGVTdHJlYW1SZXF1ZXN0Ei0KB3JlcXVlc3QYASABKAsyHC53YXJta2lsbi52MS5HZW5lcmF0ZVJlcXVlc3QSFQoNcHJldmlld19ldmVyeRgCIAEoBSL4BAoWR2VuZXJhdGVTdHJlYW1SZXNwb25zZRI8CgZxdWV1ZWQYASABKAsyKi53YXJta2lsbi52MS5HZW5lcmF0ZVN0cmVhbVJlc3BvbnNlLlF1ZXVlZEgAEi4KCWNvbXBpbGluZxgCIAEoCzIZLndhcm1raWxuLnYxLkVuZ2luZVN0YXR1c0gAEjgKBHN0ZXAYAyABKAsyKC53YXJta2lsbi52MS5HZW5lcmF0ZVN0cmVhbVJlc3BvbnNlLlN0ZXBIABI+CgdwcmV2aWV3GAQgASgLMisud2FybWtpbG4udjEuR2VuZXJhdGVTdHJlYW1SZXNwb25zZS5QcmV2aWV3SAASRQoLaW1hZ2VfY2h1bmsYBSABKAsyLi53YXJta2lsbi52MS5HZW5lcmF0ZVN0cmVhbVJlc3BvbnNlLkltYWdlQ2h1bmtIABItCgRkb25lGAYgASgLMh0ud2FybWtpbG4udjEuR2VuZXJhdGVSZXNwb25zZUgAEisKCWhlYXJ0YmVhdBgHIAEoCzIWLndhcm1raWxuLnYxLkhlYXJ0YmVhdEgAGhcKBlF1ZXVlZBINCgVhaGVhZBgBIAEoBRo2CgRTdGVwEgwKBHN0ZXAYASABKAUSDQoFdG90YWwYAiABKAUSEQoJcGFzc19uYW1lGAMgASgJGk4KB1ByZXZpZXcSDAoEc3RlcBgBIAEoBRIiCgZpbWFnZXMYAiADKAsyEi53YXJta2lsbi52MS5JbWFnZRIRCglwYXNzX25hbWUYAyABKAkaKQoKSW1hZ2VDaHVuaxINCgVpbmRleBgBIAEoBRIMCgRkYXRhGAIgASgMQgcKBWV2ZW50IukBCg5Db21waWxlUmVxdWVzdBINCgVtb2RlbBgBIAEoCRIiCgZzaGFwZXMYAiADKAsyEi53YXJta2lsbi52MS5TaGFwZRIuCghyZXF1ZXN0cxgDIAMoCzIcLndhcm1raWxuLnYxLkdlbmVyYXRlUmVxdWVzdBISCgpjb21wb25lbnRzGAQgAygJEg8KB2RyeV9ydW4YBSABKAgSJgoIcHJvZmlsZXMYBiADKAsyFC53YXJta2lsbi52MS5Qcm9maWxlEicKBWtpbmRzGAcgAygLMhgud2FybWtpbG4udjEuUmVxdWVzdEtpbmQiswEKD0NvbXBpbGVSZXNwb25zZRItCghwcm9ncmVzcxgBIAEoCzIZLndhcm1raWxuLnYxLkVuZ2luZVN0YXR1c0gAEigKBmVuZ2luZRgCIAEoCzIWLndhcm1raWxuLnYxLkVuZ2luZVVzZUgAEhEKB3dhcm5pbmcYAyABKAlIABIrCgloZWFydGJlYXQYBCABKAsyFi53YXJta2lsbi52MS5IZWFydGJlYXRIAEIHCgVldmVudCIPCg1SZWxvYWRSZXF1ZXN0Im4KBkNoYW5nZRIMCgRraW5kGAEgASgJEgwKBG5hbWUYAiABKAkSKwoHb3V0Y29tZRgDIAEoDjIaLndhcm1raWxuLnYxLkNoYW5nZU91dGNvbWUSDAoEaGFzaBgEIAEoCRINCgVlcnJvchgFIAEoCSKvAQoOUmVsb2FkUmVzcG9uc2USLQoIcHJvZ3Jlc3MYASABKAsyGS53YXJta2lsbi52MS5FbmdpbmVTdGF0dXNIABIlCgZjaGFuZ2UYAiABKAsyEy53YXJta2lsbi52MS5DaGFuZ2VIABIRCgd3YXJuaW5nGAMgASgJSAASKwoJaGVhcnRiZWF0GAQgASgLMhYud2FybWtpbG4udjEuSGVhcnRiZWF0SABCBwoFZXZlbnQiEwoRTGlzdE1vZGVsc1JlcXVlc3Qi6wUKBU1vZGVsEgwKBG5hbWUYASABKAkSEgoKbW9kZWxfaGFzaBgCIAEoCRIOCgZmYW1pbHkYAyABKAkSLQoIZGVmYXVsdHMYBCABKAsyGy53YXJta2lsbi52MS5Nb2RlbC5EZWZhdWx0cxIVCg1zaXplX211bHRpcGxlGAUgASgFEhIKCnNjaGVkdWxlcnMYBiADKAkSEgoKY29tcG9uZW50cxgHIAMoCRINCgV0YXNrcxgIIAMoCRITCgt0YWtlc19sb3JhcxgJIAEoCBIMCgR2YWVzGAogAygJEhMKC2NvbnRyb2xuZXRzGAsgAygJEhoKEmhhc19zYWZldHlfY2hlY2tlchgMIAEoCBIcChRtYXhfcmVmZXJlbmNlX2ltYWdlcxgNIAEoBRITCgtpcF9hZGFwdGVycxgOIAMoCRIOCgZmbGF2b3IYDyABKAkSEwoLZmxhdm9yX2Zyb20YECABKAkSLAoFZmlsZXMYESADKAsyHS53YXJta2lsbi52MS5Nb2RlbC5GaWxlc0VudHJ5GqoCCghEZWZhdWx0cxINCgV3aWR0aBgBIAEoBRIOCgZoZWlnaHQYAiABKAUSDQoFc3RlcHMYAyABKAUSFgoOZ3VpZGFuY2Vfc2NhbGUYBCABKAESEQoJc2NoZWR1bGVyGAUgASgJEhcKD25lZ2F0aXZlX3Byb21wdBgGIAEoCRIRCgljbGlwX3NraXAYByABKAUSEwoLcHJpb3Jfc3RlcHMYCCABKAUSFQoNa2VlcF91bm1hc2tlZBgJIAEoCBIRCgltYXNrX2JsdXIYCiABKAUSGAoQdGltZXN0ZXBfc3BhY2luZxgLIAEoCRIYChBndWlkYW5jZV9yZXNjYWxlGAwgASgBEhcKCmZsb3dfc2hpZnQYDSABKAFIAIgBAUINCgtfZmxvd19zaGlmdBosCgpGaWxlc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEiOAoLTG9hZEZhaWx1cmUSDAoEa2luZBgBIAEoCRIMCgRuYW1lGAIgASgJEg0KBWVycm9yGAMgASgJIpwBChJMaXN0TW9kZWxzUmVzcG9uc2USIgoGbW9kZWxzGAEgAygLMhIud2FybWtpbG4udjEuTW9kZWwSDQoFbG9yYXMYAiADKAkSKgoIZmFpbHVyZXMYAyADKAsyGC53YXJta2lsbi52MS5Mb2FkRmFpbHVyZRITCgtjaGVja3BvaW50cxgEIAMoCRISCgplbWJlZGRpbmdzGAUgAygJIhQKEkxpc3RFbmdpbmVzUmVxdWVzdCJBChNMaXN0RW5naW5lc1Jlc3BvbnNlEioKB2VuZ2luZXMYASADKAsyGS53YXJta2lsbi52MS5FbmdpbmVTdGF0dXMiEwoRTGlzdFNoYXBlc1JlcXVlc3QiagoSTGlzdFNoYXBlc1Jlc3BvbnNlEioKCGRlbWFuZGVkGAEgAygLMhgud2FybWtpbG4udjEuUmVxdWVzdEtpbmQSKAoGY2FjaGVkGAIgAygLMhgud2FybWtpbG4udjEuUmVxdWVzdEtpbmQiFgoUR2V0U2VydmVySW5mb1JlcXVlc3QiaAoISGFyZHdhcmUSDgoGZGV2aWNlGAEgASgJEgwKBG5hbWUYAiABKAkSFwoPaW5zdHJ1Y3Rpb25fc2V0GAMgASgJEg8KB3RocmVhZHMYBCABKAUSFAoMbWVtb3J5X2J5dGVzGAUgASgDIlAKC0JhY2tlbmRJbmZvEgwKBG5hbWUYASABKAkSEQoJY2FuX2J1aWxkGAIgASgIEhAKCGNhbl9sb2FkGAMgASgIEg4KBnJlYXNvbhgEIAEoCSJICgxNZW1vcnlCdWRnZXQSDgoGZGV2aWNlGAEgASgJEhQKDGJ1ZGdldF9ieXRlcxgCIAEoAxISCgp1c2VkX2J5dGVzGAMgASgDIngKCFJlc2lkZW50Eg0KBW1vZGVsGAEgASgJEgwKBHBhcnQYAiABKAkSDAoEa2luZBgDIAEoCRINCgVsb3JhcxgEIAMoCRIOCgZkZXZpY2UYBSABKAkSEgoKc2l6ZV9ieXRlcxgGIAEoAxIOCgZpbl91c2UYByABKAgiiAMKFUdldFNlcnZlckluZm9SZXNwb25zZRIPCgd2ZXJzaW9uGAEgASgJEg8KB3JlcGxpY2EYAiABKAkSJwoIaGFyZHdhcmUYAyABKAsyFS53YXJta2lsbi52MS5IYXJkd2FyZRI+CgZsaW1pdHMYBCADKAsyLi53YXJta2lsbi52MS5HZXRTZXJ2ZXJJbmZvUmVzcG9uc2UuTGltaXRzRW50cnkSKgoIYmFja2VuZHMYBSADKAsyGC53YXJta2lsbi52MS5CYWNrZW5kSW5mbxIPCgdiYWNrZW5kGAYgASgJEhEKCXByZWNpc2lvbhgHIAEoCRIQCghwcm9ibGVtcxgIIAMoCRIpCgZtZW1vcnkYCSADKAsyGS53YXJta2lsbi52MS5NZW1vcnlCdWRnZXQSKAoJcmVzaWRlbnRzGAogAygLMhUud2FybWtpbG4udjEuUmVzaWRlbnQaLQoLTGltaXRzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgDOgI4ASpsCgpNaXNzUG9saWN5EhsKF01JU1NfUE9MSUNZX1VOU1BFQ0lGSUVEEAASFQoRTUlTU19QT0xJQ1lfRUFHRVIQARIUChBNSVNTX1BPTElDWV9XQUlUEAISFAoQTUlTU19QT0xJQ1lfRkFJTBADKm8KC0ltYWdlRm9ybWF0EhwKGElNQUdFX0ZPUk1BVF9VTlNQRUNJRklFRBAAEhQKEElNQUdFX0ZPUk1BVF9QTkcQARIVChFJTUFHRV9GT1JNQVRfSlBFRxACEhUKEUlNQUdFX0ZPUk1BVF9XRUJQEAMqYQoLTWFza1JlYWRpbmcSHAoYTUFTS19SRUFESU5HX1VOU1BFQ0lGSUVEEAASFgoSTUFTS19SRUFESU5HX1dISVRFEAESHAoYTUFTS19SRUFESU5HX1RSQU5TUEFSRU5UEAIqYQoMUHJvbXB0U3ludGF4Eh0KGVBST01QVF9TWU5UQVhfVU5TUEVDSUZJRUQQABIXChNQUk9NUFRfU1lOVEFYX0ExMTExEAESGQoVUFJPTVBUX1NZTlRBWF9MSVRFUkFMEAIqRwoGU2FmZXR5EhYKElNBRkVUWV9VTlNQRUNJRklFRBAAEhEKDVNBRkVUWV9QQVNTRUQQARISCg5TQUZFVFlfQkxPQ0tFRBACKroBCg1DaGFuZ2VPdXRjb21lEh4KGkNIQU5HRV9PVVRDT01FX1VOU1BFQ0lGSUVEEAASHAoYQ0hBTkdFX09VVENPTUVfVU5DSEFOR0VEEAESGAoUQ0hBTkdFX09VVENPTUVfQURERUQQAhIaChZDSEFOR0VfT1VUQ09NRV9VUERBVEVEEAMSGgoWQ0hBTkdFX09VVENPTUVfUkVNT1ZFRBAEEhkKFUNIQU5HRV9PVVRDT01FX0ZBSUxFRBAFMo0FChBJbmZlcmVuY2VTZXJ2aWNlEkcKCEdlbmVyYXRlEhwud2FybWtpbG4udjEuR2VuZXJhdGVSZXF1ZXN0Gh0ud2FybWtpbG4udjEuR2VuZXJhdGVSZXNwb25zZRJbCg5HZW5lcmF0ZVN0cmVhbRIiLndhcm1raWxuLnYxLkdlbmVyYXRlU3RyZWFtUmVxdWVzdBojLndhcm1raWxuLnYxLkdlbmVyYXRlU3RyZWFtUmVzcG9uc2UwARJGCgdDb21waWxlEhsud2FybWtpbG4udjEuQ29tcGlsZVJlcXVlc3QaHC53YXJta2lsbi52MS5Db21waWxlUmVzcG9uc2UwARJDCgZSZWxvYWQSGi53YXJta2lsbi52MS5SZWxvYWRSZXF1ZXN0Ghsud2FybWtpbG4udjEuUmVsb2FkUmVzcG9uc2UwARJNCgpMaXN0TW9kZWxzEh4ud2FybWtpbG4udjEuTGlzdE1vZGVsc1JlcXVlc3QaHy53YXJta2lsbi52MS5MaXN0TW9kZWxzUmVzcG9uc2USUAoLTGlzdEVuZ2luZXMSHy53YXJta2lsbi52MS5MaXN0RW5naW5lc1JlcXVlc3QaIC53YXJta2lsbi52MS5MaXN0RW5naW5lc1Jlc3BvbnNlEk0KCkxpc3RTaGFwZXMSHi53YXJta2lsbi52MS5MaXN0U2hhcGVzUmVxdWVzdBofLndhcm1raWxuLnYxLkxpc3RTaGFwZXNSZXNwb25zZRJWCg1HZXRTZXJ2ZXJJbmZvEiEud2FybWtpbG4udjEuR2V0U2VydmVySW5mb1JlcXVlc3QaIi53YXJta2lsbi52MS5HZXRTZXJ2ZXJJbmZvUmVzcG9uc2VCXAoPZGV2Lndhcm1raWxuLnYxQg5JbmZlcmVuY2VQcm90b1ABWil3YXJta2lsbi9jbGllbnRzL2dvL3dhcm1raWxudjE7d2FybWtpbG52MaoCC1dhcm1raWxuLlYxYgZwcm90bzM", [file_warmkiln_v1_engine]);
+  fileDesc("Cht3YXJta2lsbi92MS9pbmZlcmVuY2UucHJvdG8SC3dhcm1raWxuLnYxIpAJCg9HZW5lcmF0ZVJlcXVlc3QSDQoFbW9kZWwYASABKAkSDgoGcHJvbXB0GAIgASgJEhcKD25lZ2F0aXZlX3Byb21wdBgDIAEoCRISCgptb2RlbF9oYXNoGAQgASgJEg0KBXdpZHRoGAUgASgFEg4KBmhlaWdodBgGIAEoBRISCgpiYXRjaF9zaXplGAcgASgFEg0KBXN0ZXBzGAggASgFEhsKDmd1aWRhbmNlX3NjYWxlGAkgASgBSACIAQESEQoEc2VlZBgKIAEoBEgBiAEBEhEKCXNjaGVkdWxlchgLIAEoCRIsCgttaXNzX3BvbGljeRgMIAEoDjIXLndhcm1raWxuLnYxLk1pc3NQb2xpY3kSLgoMaW1hZ2VfZm9ybWF0GA0gASgOMhgud2FybWtpbG4udjEuSW1hZ2VGb3JtYXQSGwoTZGVlcF9jYWNoZV9pbnRlcnZhbBgOIAEoBRIgCgVsb3JhcxgPIAMoCzIRLndhcm1raWxuLnYxLkxvcmESEgoKaW5pdF9pbWFnZRgQIAEoDBISCgptYXNrX2ltYWdlGBEgASgMEhUKCHN0cmVuZ3RoGBIgASgBSAKIAQESJgoIY29udHJvbHMYEyADKAsyFC53YXJta2lsbi52MS5Db250cm9sEiEKBWhpcmVzGBQgASgLMhIud2FybWtpbG4udjEuSGlyZXMSJQoHcmVmaW5lchgVIAEoCzIULndhcm1raWxuLnYxLlJlZmluZXISCwoDdmFlGBYgASgJEhEKCWNsaXBfc2tpcBgXIAEoBRITCgtwcmlvcl9zdGVwcxgYIAEoBRIaCg1rZWVwX3VubWFza2VkGBkgASgISAOIAQESEQoJbWFza19ibHVyGBogASgFEhUKCHBuZ190ZXh0GBsgASgISASIAQESGAoQdGltZXN0ZXBfc3BhY2luZxgcIAEoCRIdChBndWlkYW5jZV9yZXNjYWxlGB0gASgBSAWIAQESFQoNc2tpcF9kZWZhdWx0cxgeIAMoCRIuCgxtYXNrX3JlYWRpbmcYHyABKA4yGC53YXJta2lsbi52MS5NYXNrUmVhZGluZxIYChByZWZlcmVuY2VfaW1hZ2VzGCAgAygMEiEKFHN0ZXBfY2FjaGVfdGhyZXNob2xkGCEgASgBSAaIAQESMAoNcHJvbXB0X3N5bnRheBgiIAEoDjIZLndhcm1raWxuLnYxLlByb21wdFN5bnRheBIvCg1pbWFnZV9wcm9tcHRzGCMgAygLMhgud2FybWtpbG4udjEuSW1hZ2VQcm9tcHQSFwoKZmxvd19zaGlmdBgkIAEoAUgHiAEBEiUKB3Vwc2NhbGUYJSABKAsyFC53YXJta2lsbi52MS5VcHNjYWxlQhEKD19ndWlkYW5jZV9zY2FsZUIHCgVfc2VlZEILCglfc3RyZW5ndGhCEAoOX2tlZXBfdW5tYXNrZWRCCwoJX3BuZ190ZXh0QhMKEV9ndWlkYW5jZV9yZXNjYWxlQhcKFV9zdGVwX2NhY2hlX3RocmVzaG9sZEINCgtfZmxvd19zaGlmdCI1CgdVcHNjYWxlEgwKBG5hbWUYASABKAkSEgoFc2NhbGUYAiABKAFIAIgBAUIICgZfc2NhbGUiqQEKDlVwc2NhbGVSZXF1ZXN0EgwKBG5hbWUYASABKAkSDQoFaW1hZ2UYAiABKAwSEgoFc2NhbGUYAyABKAFIAIgBARIsCgttaXNzX3BvbGljeRgEIAEoDjIXLndhcm1raWxuLnYxLk1pc3NQb2xpY3kSLgoMaW1hZ2VfZm9ybWF0GAUgASgOMhgud2FybWtpbG4udjEuSW1hZ2VGb3JtYXRCCAoGX3NjYWxlIkQKFFVwc2NhbGVTdHJlYW1SZXF1ZXN0EiwKB3JlcXVlc3QYASABKAsyGy53YXJta2lsbi52MS5VcHNjYWxlUmVxdWVzdCJICgtJbWFnZVByb21wdBIMCgRuYW1lGAEgASgJEg0KBWltYWdlGAIgASgMEhIKBXNjYWxlGAMgASgBSACIAQFCCAoGX3NjYWxlImoKBExvcmESDAoEbmFtZRgBIAEoCRISCgVzY2FsZRgCIAEoAUgAiAEBEh8KEnRleHRfZW5jb2Rlcl9zY2FsZRgDIAEoAUgBiAEBQggKBl9zY2FsZUIVChNfdGV4dF9lbmNvZGVyX3NjYWxlIooBCgdDb250cm9sEgwKBG5hbWUYASABKAkSDQoFaW1hZ2UYAiABKAwSEgoFc2NhbGUYAyABKAFIAIgBARISCgVzdGFydBgEIAEoAUgBiAEBEhAKA2VuZBgFIAEoAUgCiAEBEgwKBG1vZGUYBiABKAlCCAoGX3NjYWxlQggKBl9zdGFydEIGCgRfZW5kInoKBUhpcmVzEg0KBXNjYWxlGAEgASgBEg0KBXdpZHRoGAIgASgFEg4KBmhlaWdodBgDIAEoBRINCgVzdGVwcxgEIAEoBRIVCghzdHJlbmd0aBgFIAEoAUgAiAEBEhAKCHVwc2NhbGVyGAYgASgJQgsKCV9zdHJlbmd0aCI2CgdSZWZpbmVyEg0KBW1vZGVsGAEgASgJEhIKBXN0YXJ0GAIgASgBSACIAQFCCAoGX3N0YXJ0InoKBUltYWdlEgwKBGRhdGEYASABKAwSEQoJbWltZV90eXBlGAIgASgJEg0KBXdpZHRoGAMgASgFEg4KBmhlaWdodBgEIAEoBRIMCgRzZWVkGAUgASgEEiMKBnNhZmV0eRgGIAEoDjITLndhcm1raWxuLnYxLlNhZmV0eSK+AgoHVGltaW5ncxIVCg10b3RhbF9zZWNvbmRzGAEgASgBEhUKDXF1ZXVlX3NlY29uZHMYAiABKAESGgoSbW9kZWxfbG9hZF9zZWNvbmRzGAMgASgBEhwKFGVuZ2luZV9mZXRjaF9zZWNvbmRzGAQgASgBEhwKFGNvbXBpbGVfd2FpdF9zZWNvbmRzGAUgASgBEhQKDGJpbmRfc2Vjb25kcxgGIAEoARIXCg9vZmZsb2FkX3NlY29uZHMYByABKAESFAoMdGV4dF9zZWNvbmRzGAggASgBEhcKD2Rlbm9pc2Vfc2Vjb25kcxgJIAEoARIWCg5kZWNvZGVfc2Vjb25kcxgKIAEoARIeChZpbWFnZV9lbmNvZGluZ19zZWNvbmRzGAsgASgBEhcKD3Vwc2NhbGVfc2Vjb25kcxgMIAEoASLSBAoQR2VuZXJhdGVSZXNwb25zZRIiCgZpbWFnZXMYASADKAsyEi53YXJta2lsbi52MS5JbWFnZRInCgdlbmdpbmVzGAIgAygLMhYud2FybWtpbG4udjEuRW5naW5lVXNlEiUKB3RpbWluZ3MYAyABKAsyFC53YXJta2lsbi52MS5UaW1pbmdzEhAKCHdhcm5pbmdzGAQgAygJEhIKCnJlcXVlc3RfaWQYBSABKAkSDwoHcmVwbGljYRgGIAEoCRISCgptb2RlbF9oYXNoGAcgASgJEkIKC2xvcmFfaGFzaGVzGAggAygLMi0ud2FybWtpbG4udjEuR2VuZXJhdGVSZXNwb25zZS5Mb3JhSGFzaGVzRW50cnkSFQoNc2tpcHBlZF9zdGVwcxgJIAEoARIwCg1wcm9tcHRfc3ludGF4GAogASgOMhkud2FybWtpbG4udjEuUHJvbXB0U3ludGF4EjkKFm5lZ2F0aXZlX3Byb21wdF9zeW50YXgYCyABKA4yGS53YXJta2lsbi52MS5Qcm9tcHRTeW50YXgSTAoQZW1iZWRkaW5nX2hhc2hlcxgMIAMoCzIyLndhcm1raWxuLnYxLkdlbmVyYXRlUmVzcG9uc2UuRW1iZWRkaW5nSGFzaGVzRW50cnkaMQoPTG9yYUhhc2hlc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEaNgoURW1iZWRkaW5nSGFzaGVzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ASILCglIZWFydGJlYXQiXQoVR2VuZXJhdGVTdHJlYW1SZXF1ZXN0Ei0KB3JlcXVlc3QYASABKAsyHC53YXJta2lsbi52MS5HZW5lcmF0ZVJlcXVlc3QSFQoNcHJldmlld19ldmVyeRgCIAEoBSL4BAoWR2VuZXJhdGVTdHJlYW1SZXNwb25zZRI8CgZxdWV1ZWQYASABKAsyKi53YXJta2lsbi52MS5HZW5lcmF0ZVN0cmVhbVJlc3BvbnNlLlF1ZXVlZEgAEi4KCWNvbXBpbGluZxgCIAEoCzIZLndhcm1raWxuLnYxLkVuZ2luZVN0YXR1c0gAEjgKBHN0ZXAYAyABKAsyKC53YXJta2lsbi52MS5HZW5lcmF0ZVN0cmVhbVJlc3BvbnNlLlN0ZXBIABI+CgdwcmV2aWV3GAQgASgLMisud2FybWtpbG4udjEuR2VuZXJhdGVTdHJlYW1SZXNwb25zZS5QcmV2aWV3SAASRQoLaW1hZ2VfY2h1bmsYBSABKAsyLi53YXJta2lsbi52MS5HZW5lcmF0ZVN0cmVhbVJlc3BvbnNlLkltYWdlQ2h1bmtIABItCgRkb25lGAYgASgLMh0ud2FybWtpbG4udjEuR2VuZXJhdGVSZXNwb25zZUgAEisKCWhlYXJ0YmVhdBgHIAEoCzIWLndhcm1raWxuLnYxLkhlYXJ0YmVhdEgAGhcKBlF1ZXVlZBINCgVhaGVhZBgBIAEoBRo2CgRTdGVwEgwKBHN0ZXAYASABKAUSDQoFdG90YWwYAiABKAUSEQoJcGFzc19uYW1lGAMgASgJGk4KB1ByZXZpZXcSDAoEc3RlcBgBIAEoBRIiCgZpbWFnZXMYAiADKAsyEi53YXJta2lsbi52MS5JbWFnZRIRCglwYXNzX25hbWUYAyABKAkaKQoKSW1hZ2VDaHVuaxINCgVpbmRleBgBIAEoBRIMCgRkYXRhGAIgASgMQgcKBWV2ZW50IukBCg5Db21waWxlUmVxdWVzdBINCgVtb2RlbBgBIAEoCRIiCgZzaGFwZXMYAiADKAsyEi53YXJta2lsbi52MS5TaGFwZRIuCghyZXF1ZXN0cxgDIAMoCzIcLndhcm1raWxuLnYxLkdlbmVyYXRlUmVxdWVzdBISCgpjb21wb25lbnRzGAQgAygJEg8KB2RyeV9ydW4YBSABKAgSJgoIcHJvZmlsZXMYBiADKAsyFC53YXJta2lsbi52MS5Qcm9maWxlEicKBWtpbmRzGAcgAygLMhgud2FybWtpbG4udjEuUmVxdWVzdEtpbmQiswEKD0NvbXBpbGVSZXNwb25zZRItCghwcm9ncmVzcxgBIAEoCzIZLndhcm1raWxuLnYxLkVuZ2luZVN0YXR1c0gAEigKBmVuZ2luZRgCIAEoCzIWLndhcm1raWxuLnYxLkVuZ2luZVVzZUgAEhEKB3dhcm5pbmcYAyABKAlIABIrCgloZWFydGJlYXQYBCABKAsyFi53YXJta2lsbi52MS5IZWFydGJlYXRIAEIHCgVldmVudCIPCg1SZWxvYWRSZXF1ZXN0Im4KBkNoYW5nZRIMCgRraW5kGAEgASgJEgwKBG5hbWUYAiABKAkSKwoHb3V0Y29tZRgDIAEoDjIaLndhcm1raWxuLnYxLkNoYW5nZU91dGNvbWUSDAoEaGFzaBgEIAEoCRINCgVlcnJvchgFIAEoCSKvAQoOUmVsb2FkUmVzcG9uc2USLQoIcHJvZ3Jlc3MYASABKAsyGS53YXJta2lsbi52MS5FbmdpbmVTdGF0dXNIABIlCgZjaGFuZ2UYAiABKAsyEy53YXJta2lsbi52MS5DaGFuZ2VIABIRCgd3YXJuaW5nGAMgASgJSAASKwoJaGVhcnRiZWF0GAQgASgLMhYud2FybWtpbG4udjEuSGVhcnRiZWF0SABCBwoFZXZlbnQiEwoRTGlzdE1vZGVsc1JlcXVlc3QixAcKBU1vZGVsEgwKBG5hbWUYASABKAkSEgoKbW9kZWxfaGFzaBgCIAEoCRIOCgZmYW1pbHkYAyABKAkSLQoIZGVmYXVsdHMYBCABKAsyGy53YXJta2lsbi52MS5Nb2RlbC5EZWZhdWx0cxIVCg1zaXplX211bHRpcGxlGAUgASgFEhIKCnNjaGVkdWxlcnMYBiADKAkSEgoKY29tcG9uZW50cxgHIAMoCRINCgV0YXNrcxgIIAMoCRITCgt0YWtlc19sb3JhcxgJIAEoCBIMCgR2YWVzGAogAygJEhMKC2NvbnRyb2xuZXRzGAsgAygJEhoKEmhhc19zYWZldHlfY2hlY2tlchgMIAEoCBIcChRtYXhfcmVmZXJlbmNlX2ltYWdlcxgNIAEoBRITCgtpcF9hZGFwdGVycxgOIAMoCRIOCgZmbGF2b3IYDyABKAkSEwoLZmxhdm9yX2Zyb20YECABKAkSLAoFZmlsZXMYESADKAsyHS53YXJta2lsbi52MS5Nb2RlbC5GaWxlc0VudHJ5EjsKDWNvbnRyb2xfbW9kZXMYEiADKAsyJC53YXJta2lsbi52MS5Nb2RlbC5Db250cm9sTW9kZXNFbnRyeRITCgt0YWtlc19oaXJlcxgTIAEoCBIdChV0YWtlc19uZWdhdGl2ZV9wcm9tcHQYFCABKAgSFgoOdGFrZXNfZ3VpZGFuY2UYFSABKAgaqgIKCERlZmF1bHRzEg0KBXdpZHRoGAEgASgFEg4KBmhlaWdodBgCIAEoBRINCgVzdGVwcxgDIAEoBRIWCg5ndWlkYW5jZV9zY2FsZRgEIAEoARIRCglzY2hlZHVsZXIYBSABKAkSFwoPbmVnYXRpdmVfcHJvbXB0GAYgASgJEhEKCWNsaXBfc2tpcBgHIAEoBRITCgtwcmlvcl9zdGVwcxgIIAEoBRIVCg1rZWVwX3VubWFza2VkGAkgASgIEhEKCW1hc2tfYmx1chgKIAEoBRIYChB0aW1lc3RlcF9zcGFjaW5nGAsgASgJEhgKEGd1aWRhbmNlX3Jlc2NhbGUYDCABKAESFwoKZmxvd19zaGlmdBgNIAEoAUgAiAEBQg0KC19mbG93X3NoaWZ0GiwKCkZpbGVzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ARpOChFDb250cm9sTW9kZXNFbnRyeRILCgNrZXkYASABKAkSKAoFdmFsdWUYAiABKAsyGS53YXJta2lsbi52MS5Db250cm9sTW9kZXM6AjgBIh0KDENvbnRyb2xNb2RlcxINCgVuYW1lcxgBIAMoCSI4CgtMb2FkRmFpbHVyZRIMCgRraW5kGAEgASgJEgwKBG5hbWUYAiABKAkSDQoFZXJyb3IYAyABKAkirwEKEkxpc3RNb2RlbHNSZXNwb25zZRIiCgZtb2RlbHMYASADKAsyEi53YXJta2lsbi52MS5Nb2RlbBINCgVsb3JhcxgCIAMoCRIqCghmYWlsdXJlcxgDIAMoCzIYLndhcm1raWxuLnYxLkxvYWRGYWlsdXJlEhMKC2NoZWNrcG9pbnRzGAQgAygJEhIKCmVtYmVkZGluZ3MYBSADKAkSEQoJdXBzY2FsZXJzGAYgAygJIhQKEkxpc3RFbmdpbmVzUmVxdWVzdCJBChNMaXN0RW5naW5lc1Jlc3BvbnNlEioKB2VuZ2luZXMYASADKAsyGS53YXJta2lsbi52MS5FbmdpbmVTdGF0dXMiEwoRTGlzdFNoYXBlc1JlcXVlc3QiagoSTGlzdFNoYXBlc1Jlc3BvbnNlEioKCGRlbWFuZGVkGAEgAygLMhgud2FybWtpbG4udjEuUmVxdWVzdEtpbmQSKAoGY2FjaGVkGAIgAygLMhgud2FybWtpbG4udjEuUmVxdWVzdEtpbmQiFgoUR2V0U2VydmVySW5mb1JlcXVlc3QiaAoISGFyZHdhcmUSDgoGZGV2aWNlGAEgASgJEgwKBG5hbWUYAiABKAkSFwoPaW5zdHJ1Y3Rpb25fc2V0GAMgASgJEg8KB3RocmVhZHMYBCABKAUSFAoMbWVtb3J5X2J5dGVzGAUgASgDIlAKC0JhY2tlbmRJbmZvEgwKBG5hbWUYASABKAkSEQoJY2FuX2J1aWxkGAIgASgIEhAKCGNhbl9sb2FkGAMgASgIEg4KBnJlYXNvbhgEIAEoCSJICgxNZW1vcnlCdWRnZXQSDgoGZGV2aWNlGAEgASgJEhQKDGJ1ZGdldF9ieXRlcxgCIAEoAxISCgp1c2VkX2J5dGVzGAMgASgDIngKCFJlc2lkZW50Eg0KBW1vZGVsGAEgASgJEgwKBHBhcnQYAiABKAkSDAoEa2luZBgDIAEoCRINCgVsb3JhcxgEIAMoCRIOCgZkZXZpY2UYBSABKAkSEgoKc2l6ZV9ieXRlcxgGIAEoAxIOCgZpbl91c2UYByABKAgiiAMKFUdldFNlcnZlckluZm9SZXNwb25zZRIPCgd2ZXJzaW9uGAEgASgJEg8KB3JlcGxpY2EYAiABKAkSJwoIaGFyZHdhcmUYAyABKAsyFS53YXJta2lsbi52MS5IYXJkd2FyZRI+CgZsaW1pdHMYBCADKAsyLi53YXJta2lsbi52MS5HZXRTZXJ2ZXJJbmZvUmVzcG9uc2UuTGltaXRzRW50cnkSKgoIYmFja2VuZHMYBSADKAsyGC53YXJta2lsbi52MS5CYWNrZW5kSW5mbxIPCgdiYWNrZW5kGAYgASgJEhEKCXByZWNpc2lvbhgHIAEoCRIQCghwcm9ibGVtcxgIIAMoCRIpCgZtZW1vcnkYCSADKAsyGS53YXJta2lsbi52MS5NZW1vcnlCdWRnZXQSKAoJcmVzaWRlbnRzGAogAygLMhUud2FybWtpbG4udjEuUmVzaWRlbnQaLQoLTGltaXRzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgDOgI4ASpsCgpNaXNzUG9saWN5EhsKF01JU1NfUE9MSUNZX1VOU1BFQ0lGSUVEEAASFQoRTUlTU19QT0xJQ1lfRUFHRVIQARIUChBNSVNTX1BPTElDWV9XQUlUEAISFAoQTUlTU19QT0xJQ1lfRkFJTBADKm8KC0ltYWdlRm9ybWF0EhwKGElNQUdFX0ZPUk1BVF9VTlNQRUNJRklFRBAAEhQKEElNQUdFX0ZPUk1BVF9QTkcQARIVChFJTUFHRV9GT1JNQVRfSlBFRxACEhUKEUlNQUdFX0ZPUk1BVF9XRUJQEAMqYQoLTWFza1JlYWRpbmcSHAoYTUFTS19SRUFESU5HX1VOU1BFQ0lGSUVEEAASFgoSTUFTS19SRUFESU5HX1dISVRFEAESHAoYTUFTS19SRUFESU5HX1RSQU5TUEFSRU5UEAIqYQoMUHJvbXB0U3ludGF4Eh0KGVBST01QVF9TWU5UQVhfVU5TUEVDSUZJRUQQABIXChNQUk9NUFRfU1lOVEFYX0ExMTExEAESGQoVUFJPTVBUX1NZTlRBWF9MSVRFUkFMEAIqRwoGU2FmZXR5EhYKElNBRkVUWV9VTlNQRUNJRklFRBAAEhEKDVNBRkVUWV9QQVNTRUQQARISCg5TQUZFVFlfQkxPQ0tFRBACKroBCg1DaGFuZ2VPdXRjb21lEh4KGkNIQU5HRV9PVVRDT01FX1VOU1BFQ0lGSUVEEAASHAoYQ0hBTkdFX09VVENPTUVfVU5DSEFOR0VEEAESGAoUQ0hBTkdFX09VVENPTUVfQURERUQQAhIaChZDSEFOR0VfT1VUQ09NRV9VUERBVEVEEAMSGgoWQ0hBTkdFX09VVENPTUVfUkVNT1ZFRBAEEhkKFUNIQU5HRV9PVVRDT01FX0ZBSUxFRBAFMq8GChBJbmZlcmVuY2VTZXJ2aWNlEkcKCEdlbmVyYXRlEhwud2FybWtpbG4udjEuR2VuZXJhdGVSZXF1ZXN0Gh0ud2FybWtpbG4udjEuR2VuZXJhdGVSZXNwb25zZRJbCg5HZW5lcmF0ZVN0cmVhbRIiLndhcm1raWxuLnYxLkdlbmVyYXRlU3RyZWFtUmVxdWVzdBojLndhcm1raWxuLnYxLkdlbmVyYXRlU3RyZWFtUmVzcG9uc2UwARJFCgdVcHNjYWxlEhsud2FybWtpbG4udjEuVXBzY2FsZVJlcXVlc3QaHS53YXJta2lsbi52MS5HZW5lcmF0ZVJlc3BvbnNlElkKDVVwc2NhbGVTdHJlYW0SIS53YXJta2lsbi52MS5VcHNjYWxlU3RyZWFtUmVxdWVzdBojLndhcm1raWxuLnYxLkdlbmVyYXRlU3RyZWFtUmVzcG9uc2UwARJGCgdDb21waWxlEhsud2FybWtpbG4udjEuQ29tcGlsZVJlcXVlc3QaHC53YXJta2lsbi52MS5Db21waWxlUmVzcG9uc2UwARJDCgZSZWxvYWQSGi53YXJta2lsbi52MS5SZWxvYWRSZXF1ZXN0Ghsud2FybWtpbG4udjEuUmVsb2FkUmVzcG9uc2UwARJNCgpMaXN0TW9kZWxzEh4ud2FybWtpbG4udjEuTGlzdE1vZGVsc1JlcXVlc3QaHy53YXJta2lsbi52MS5MaXN0TW9kZWxzUmVzcG9uc2USUAoLTGlzdEVuZ2luZXMSHy53YXJta2lsbi52MS5MaXN0RW5naW5lc1JlcXVlc3QaIC53YXJta2lsbi52MS5MaXN0RW5naW5lc1Jlc3BvbnNlEk0KCkxpc3RTaGFwZXMSHi53YXJta2lsbi52MS5MaXN0U2hhcGVzUmVxdWVzdBofLndhcm1raWxuLnYxLkxpc3RTaGFwZXNSZXNwb25zZRJWCg1HZXRTZXJ2ZXJJbmZvEiEud2FybWtpbG4udjEuR2V0U2VydmVySW5mb1JlcXVlc3QaIi53YXJta2lsbi52MS5HZXRTZXJ2ZXJJbmZvUmVzcG9uc2VCXAoPZGV2Lndhcm1raWxuLnYxQg5JbmZlcmVuY2VQcm90b1ABWil3YXJta2lsbi9jbGllbnRzL2dvL3dhcm1raWxudjE7d2FybWtpbG52MaoCC1dhcm1raWxuLlYxYgZwcm90bzM", [file_warmkiln_v1_engine]);
 
 /**
  * One request for images. Unset means the model's default. In an optional field zero is a value;
@@ -293,6 +293,13 @@ export type GenerateRequest = Message<"warmkiln.v1.GenerateRequest"> & {
    * @generated from field: optional double flow_shift = 36;
    */
   flowShift?: number | undefined;
+
+  /**
+   * Enlarges the finished images.
+   *
+   * @generated from field: warmkiln.v1.Upscale upscale = 37;
+   */
+  upscale?: Upscale | undefined;
 };
 
 /**
@@ -301,6 +308,105 @@ export type GenerateRequest = Message<"warmkiln.v1.GenerateRequest"> & {
  */
 export const GenerateRequestSchema: GenMessage<GenerateRequest> = /*@__PURE__*/
   messageDesc(file_warmkiln_v1_inference, 0);
+
+/**
+ * An upscaler, and how much it enlarges.
+ *
+ * @generated from message warmkiln.v1.Upscale
+ */
+export type Upscale = Message<"warmkiln.v1.Upscale"> & {
+  /**
+   * One of ListModelsResponse.upscalers, never a path.
+   *
+   * @generated from field: string name = 1;
+   */
+  name: string;
+
+  /**
+   * From 1 to 8. Unset, it is the upscaler's own. Otherwise its result is resized with a Lanczos
+   * filter.
+   *
+   * @generated from field: optional double scale = 2;
+   */
+  scale?: number | undefined;
+};
+
+/**
+ * Describes the message warmkiln.v1.Upscale.
+ * Use `create(UpscaleSchema)` to create a new message.
+ */
+export const UpscaleSchema: GenMessage<Upscale> = /*@__PURE__*/
+  messageDesc(file_warmkiln_v1_inference, 1);
+
+/**
+ * One picture to enlarge.
+ *
+ * @generated from message warmkiln.v1.UpscaleRequest
+ */
+export type UpscaleRequest = Message<"warmkiln.v1.UpscaleRequest"> & {
+  /**
+   * As in Upscale.
+   *
+   * @generated from field: string name = 1;
+   */
+  name: string;
+
+  /**
+   * In the formats of init_image. Its transparency is kept, except in a JPEG.
+   *
+   * @generated from field: bytes image = 2;
+   */
+  image: Uint8Array;
+
+  /**
+   * As in Upscale.
+   *
+   * @generated from field: optional double scale = 3;
+   */
+  scale?: number | undefined;
+
+  /**
+   * What to do when the upscaler's engine has to be built.
+   *
+   * @generated from field: warmkiln.v1.MissPolicy miss_policy = 4;
+   */
+  missPolicy: MissPolicy;
+
+  /**
+   * How to encode the result.
+   *
+   * @generated from field: warmkiln.v1.ImageFormat image_format = 5;
+   */
+  imageFormat: ImageFormat;
+};
+
+/**
+ * Describes the message warmkiln.v1.UpscaleRequest.
+ * Use `create(UpscaleRequestSchema)` to create a new message.
+ */
+export const UpscaleRequestSchema: GenMessage<UpscaleRequest> = /*@__PURE__*/
+  messageDesc(file_warmkiln_v1_inference, 2);
+
+/**
+ * A picture to enlarge, with progress.
+ *
+ * @generated from message warmkiln.v1.UpscaleStreamRequest
+ */
+export type UpscaleStreamRequest = Message<"warmkiln.v1.UpscaleStreamRequest"> & {
+  /**
+   * What to enlarge.
+   *
+   * @generated from field: warmkiln.v1.UpscaleRequest request = 1;
+   */
+  request?: UpscaleRequest | undefined;
+};
+
+/**
+ * Describes the message warmkiln.v1.UpscaleStreamRequest.
+ * Use `create(UpscaleStreamRequestSchema)` to create a new message.
+ */
+export const UpscaleStreamRequestSchema: GenMessage<UpscaleStreamRequest> = /*@__PURE__*/
+  messageDesc(file_warmkiln_v1_inference, 3);
 
 /**
  * An IP-Adapter and its picture.
@@ -335,7 +441,7 @@ export type ImagePrompt = Message<"warmkiln.v1.ImagePrompt"> & {
  * Use `create(ImagePromptSchema)` to create a new message.
  */
 export const ImagePromptSchema: GenMessage<ImagePrompt> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 1);
+  messageDesc(file_warmkiln_v1_inference, 4);
 
 /**
  * A LoRA, and how strongly to apply it.
@@ -370,7 +476,7 @@ export type Lora = Message<"warmkiln.v1.Lora"> & {
  * Use `create(LoraSchema)` to create a new message.
  */
 export const LoraSchema: GenMessage<Lora> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 2);
+  messageDesc(file_warmkiln_v1_inference, 5);
 
 /**
  * A ControlNet and its picture.
@@ -399,6 +505,27 @@ export type Control = Message<"warmkiln.v1.Control"> & {
    * @generated from field: optional double scale = 3;
    */
   scale?: number | undefined;
+
+  /**
+   * The share of each pass's steps after which it applies, from 0 to 1. Unset is 0.
+   *
+   * @generated from field: optional double start = 4;
+   */
+  start?: number | undefined;
+
+  /**
+   * The share after which it no longer does. It must be more than start. Unset is 1.
+   *
+   * @generated from field: optional double end = 5;
+   */
+  end?: number | undefined;
+
+  /**
+   * What kind of picture it is, such as "pose". A Union model in Model.control_modes needs one.
+   *
+   * @generated from field: string mode = 6;
+   */
+  mode: string;
 };
 
 /**
@@ -406,10 +533,10 @@ export type Control = Message<"warmkiln.v1.Control"> & {
  * Use `create(ControlSchema)` to create a new message.
  */
 export const ControlSchema: GenMessage<Control> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 3);
+  messageDesc(file_warmkiln_v1_inference, 6);
 
 /**
- * The first pass's images are enlarged with a Lanczos filter, and then redrawn as image to image.
+ * The first pass's images are enlarged, and then redrawn.
  *
  * @generated from message warmkiln.v1.Hires
  */
@@ -449,6 +576,13 @@ export type Hires = Message<"warmkiln.v1.Hires"> & {
    * @generated from field: optional double strength = 5;
    */
   strength?: number | undefined;
+
+  /**
+   * One of ListModelsResponse.upscalers, to enlarge with. Unset, a Lanczos filter does that.
+   *
+   * @generated from field: string upscaler = 6;
+   */
+  upscaler: string;
 };
 
 /**
@@ -456,7 +590,7 @@ export type Hires = Message<"warmkiln.v1.Hires"> & {
  * Use `create(HiresSchema)` to create a new message.
  */
 export const HiresSchema: GenMessage<Hires> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 4);
+  messageDesc(file_warmkiln_v1_inference, 7);
 
 /**
  * Takes over the latents of the last pass. LoRAs, controls and DeepCache do not apply to it.
@@ -484,7 +618,7 @@ export type Refiner = Message<"warmkiln.v1.Refiner"> & {
  * Use `create(RefinerSchema)` to create a new message.
  */
 export const RefinerSchema: GenMessage<Refiner> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 5);
+  messageDesc(file_warmkiln_v1_inference, 8);
 
 /**
  * An encoded image.
@@ -540,7 +674,7 @@ export type Image = Message<"warmkiln.v1.Image"> & {
  * Use `create(ImageSchema)` to create a new message.
  */
 export const ImageSchema: GenMessage<Image> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 6);
+  messageDesc(file_warmkiln_v1_inference, 9);
 
 /**
  * Where a request's time went. The parts add up to the total.
@@ -625,6 +759,13 @@ export type Timings = Message<"warmkiln.v1.Timings"> & {
    * @generated from field: double image_encoding_seconds = 11;
    */
   imageEncodingSeconds: number;
+
+  /**
+   * Upscalers.
+   *
+   * @generated from field: double upscale_seconds = 12;
+   */
+  upscaleSeconds: number;
 };
 
 /**
@@ -632,7 +773,7 @@ export type Timings = Message<"warmkiln.v1.Timings"> & {
  * Use `create(TimingsSchema)` to create a new message.
  */
 export const TimingsSchema: GenMessage<Timings> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 7);
+  messageDesc(file_warmkiln_v1_inference, 10);
 
 /**
  * The images, and what really ran to make them.
@@ -730,7 +871,7 @@ export type GenerateResponse = Message<"warmkiln.v1.GenerateResponse"> & {
  * Use `create(GenerateResponseSchema)` to create a new message.
  */
 export const GenerateResponseSchema: GenMessage<GenerateResponse> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 8);
+  messageDesc(file_warmkiln_v1_inference, 11);
 
 /**
  * Sent on a stream that has been silent for heartbeat_seconds, so that no proxy takes it for idle.
@@ -745,7 +886,7 @@ export type Heartbeat = Message<"warmkiln.v1.Heartbeat"> & {
  * Use `create(HeartbeatSchema)` to create a new message.
  */
 export const HeartbeatSchema: GenMessage<Heartbeat> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 9);
+  messageDesc(file_warmkiln_v1_inference, 12);
 
 /**
  * A request for images, with progress.
@@ -773,7 +914,7 @@ export type GenerateStreamRequest = Message<"warmkiln.v1.GenerateStreamRequest">
  * Use `create(GenerateStreamRequestSchema)` to create a new message.
  */
 export const GenerateStreamRequestSchema: GenMessage<GenerateStreamRequest> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 10);
+  messageDesc(file_warmkiln_v1_inference, 13);
 
 /**
  * One event in a request's life. Ignore kinds that you do not know.
@@ -850,7 +991,7 @@ export type GenerateStreamResponse = Message<"warmkiln.v1.GenerateStreamResponse
  * Use `create(GenerateStreamResponseSchema)` to create a new message.
  */
 export const GenerateStreamResponseSchema: GenMessage<GenerateStreamResponse> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 11);
+  messageDesc(file_warmkiln_v1_inference, 14);
 
 /**
  * The request was accepted.
@@ -871,7 +1012,7 @@ export type GenerateStreamResponse_Queued = Message<"warmkiln.v1.GenerateStreamR
  * Use `create(GenerateStreamResponse_QueuedSchema)` to create a new message.
  */
 export const GenerateStreamResponse_QueuedSchema: GenMessage<GenerateStreamResponse_Queued> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 11, 0);
+  messageDesc(file_warmkiln_v1_inference, 14, 0);
 
 /**
  * A denoising step is done.
@@ -894,7 +1035,8 @@ export type GenerateStreamResponse_Step = Message<"warmkiln.v1.GenerateStreamRes
   total: number;
 
   /**
-   * "prior", "base", "hires" or "refiner", which come in that order.
+   * "prior", "base", "hires" or "refiner", which come in that order. In "upscale", which may come
+   * before "hires" and at the end, a step is a tile.
    *
    * @generated from field: string pass_name = 3;
    */
@@ -906,7 +1048,7 @@ export type GenerateStreamResponse_Step = Message<"warmkiln.v1.GenerateStreamRes
  * Use `create(GenerateStreamResponse_StepSchema)` to create a new message.
  */
 export const GenerateStreamResponse_StepSchema: GenMessage<GenerateStreamResponse_Step> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 11, 1);
+  messageDesc(file_warmkiln_v1_inference, 14, 1);
 
 /**
  * A rough, small view of the latents as they stand.
@@ -941,7 +1083,7 @@ export type GenerateStreamResponse_Preview = Message<"warmkiln.v1.GenerateStream
  * Use `create(GenerateStreamResponse_PreviewSchema)` to create a new message.
  */
 export const GenerateStreamResponse_PreviewSchema: GenMessage<GenerateStreamResponse_Preview> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 11, 2);
+  messageDesc(file_warmkiln_v1_inference, 14, 2);
 
 /**
  * Part of a finished image. Chunks arrive in order.
@@ -969,7 +1111,7 @@ export type GenerateStreamResponse_ImageChunk = Message<"warmkiln.v1.GenerateStr
  * Use `create(GenerateStreamResponse_ImageChunkSchema)` to create a new message.
  */
 export const GenerateStreamResponse_ImageChunkSchema: GenMessage<GenerateStreamResponse_ImageChunk> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 11, 3);
+  messageDesc(file_warmkiln_v1_inference, 14, 3);
 
 /**
  * The engines to get ready. With none named, those of the model's default shape.
@@ -1033,7 +1175,7 @@ export type CompileRequest = Message<"warmkiln.v1.CompileRequest"> & {
  * Use `create(CompileRequestSchema)` to create a new message.
  */
 export const CompileRequestSchema: GenMessage<CompileRequest> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 12);
+  messageDesc(file_warmkiln_v1_inference, 15);
 
 /**
  * One event of a Compile call. If an engine fails, the rest go on and the call ends with its error.
@@ -1086,7 +1228,7 @@ export type CompileResponse = Message<"warmkiln.v1.CompileResponse"> & {
  * Use `create(CompileResponseSchema)` to create a new message.
  */
 export const CompileResponseSchema: GenMessage<CompileResponse> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 13);
+  messageDesc(file_warmkiln_v1_inference, 16);
 
 /**
  * Takes no arguments.
@@ -1101,7 +1243,7 @@ export type ReloadRequest = Message<"warmkiln.v1.ReloadRequest"> & {
  * Use `create(ReloadRequestSchema)` to create a new message.
  */
 export const ReloadRequestSchema: GenMessage<ReloadRequest> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 14);
+  messageDesc(file_warmkiln_v1_inference, 17);
 
 /**
  * One name after a reload.
@@ -1110,7 +1252,7 @@ export const ReloadRequestSchema: GenMessage<ReloadRequest> = /*@__PURE__*/
  */
 export type Change = Message<"warmkiln.v1.Change"> & {
   /**
-   * "model", "vae", "controlnet", "ip_adapter", "lora" or "warmup".
+   * "model", "vae", "controlnet", "ip_adapter", "upscaler", "lora" or "warmup".
    *
    * @generated from field: string kind = 1;
    */
@@ -1150,7 +1292,7 @@ export type Change = Message<"warmkiln.v1.Change"> & {
  * Use `create(ChangeSchema)` to create a new message.
  */
 export const ChangeSchema: GenMessage<Change> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 15);
+  messageDesc(file_warmkiln_v1_inference, 18);
 
 /**
  * One event of a Reload call. If a name fails, the rest switch and the call ends with its error.
@@ -1203,7 +1345,7 @@ export type ReloadResponse = Message<"warmkiln.v1.ReloadResponse"> & {
  * Use `create(ReloadResponseSchema)` to create a new message.
  */
 export const ReloadResponseSchema: GenMessage<ReloadResponse> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 16);
+  messageDesc(file_warmkiln_v1_inference, 19);
 
 /**
  * Takes no arguments.
@@ -1218,7 +1360,7 @@ export type ListModelsRequest = Message<"warmkiln.v1.ListModelsRequest"> & {
  * Use `create(ListModelsRequestSchema)` to create a new message.
  */
 export const ListModelsRequestSchema: GenMessage<ListModelsRequest> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 17);
+  messageDesc(file_warmkiln_v1_inference, 20);
 
 /**
  * A model that can be named in a request.
@@ -1345,6 +1487,34 @@ export type Model = Message<"warmkiln.v1.Model"> & {
    * @generated from field: map<string, string> files = 17;
    */
   files: { [key: string]: string };
+
+  /**
+   * By name, the modes of those of its controlnets that need one.
+   *
+   * @generated from field: map<string, warmkiln.v1.ControlModes> control_modes = 18;
+   */
+  controlModes: { [key: string]: ControlModes };
+
+  /**
+   * Whether it takes hires.
+   *
+   * @generated from field: bool takes_hires = 19;
+   */
+  takesHires: boolean;
+
+  /**
+   * Whether a negative prompt has an effect on it while guidance is on.
+   *
+   * @generated from field: bool takes_negative_prompt = 20;
+   */
+  takesNegativePrompt: boolean;
+
+  /**
+   * Whether guidance_scale has an effect on it.
+   *
+   * @generated from field: bool takes_guidance = 21;
+   */
+  takesGuidance: boolean;
 };
 
 /**
@@ -1352,7 +1522,7 @@ export type Model = Message<"warmkiln.v1.Model"> & {
  * Use `create(ModelSchema)` to create a new message.
  */
 export const ModelSchema: GenMessage<Model> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 18);
+  messageDesc(file_warmkiln_v1_inference, 21);
 
 /**
  * What a request gets for the fields that it leaves unset.
@@ -1457,7 +1627,28 @@ export type Model_Defaults = Message<"warmkiln.v1.Model.Defaults"> & {
  * Use `create(Model_DefaultsSchema)` to create a new message.
  */
 export const Model_DefaultsSchema: GenMessage<Model_Defaults> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 18, 0);
+  messageDesc(file_warmkiln_v1_inference, 21, 0);
+
+/**
+ * The kinds of picture that a Union ControlNet can be told that it has.
+ *
+ * @generated from message warmkiln.v1.ControlModes
+ */
+export type ControlModes = Message<"warmkiln.v1.ControlModes"> & {
+  /**
+   * Such as "pose".
+   *
+   * @generated from field: repeated string names = 1;
+   */
+  names: string[];
+};
+
+/**
+ * Describes the message warmkiln.v1.ControlModes.
+ * Use `create(ControlModesSchema)` to create a new message.
+ */
+export const ControlModesSchema: GenMessage<ControlModes> = /*@__PURE__*/
+  messageDesc(file_warmkiln_v1_inference, 22);
 
 /**
  * Something that the operator configured, and that did not load.
@@ -1466,7 +1657,7 @@ export const Model_DefaultsSchema: GenMessage<Model_Defaults> = /*@__PURE__*/
  */
 export type LoadFailure = Message<"warmkiln.v1.LoadFailure"> & {
   /**
-   * "model", "vae", "controlnet" or "ip_adapter".
+   * "model", "vae", "controlnet", "ip_adapter" or "upscaler".
    *
    * @generated from field: string kind = 1;
    */
@@ -1492,7 +1683,7 @@ export type LoadFailure = Message<"warmkiln.v1.LoadFailure"> & {
  * Use `create(LoadFailureSchema)` to create a new message.
  */
 export const LoadFailureSchema: GenMessage<LoadFailure> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 19);
+  messageDesc(file_warmkiln_v1_inference, 23);
 
 /**
  * The models of one replica.
@@ -1534,6 +1725,13 @@ export type ListModelsResponse = Message<"warmkiln.v1.ListModelsResponse"> & {
    * @generated from field: repeated string embeddings = 5;
    */
   embeddings: string[];
+
+  /**
+   * The names of the upscalers, up to 10,000. Any model can use any.
+   *
+   * @generated from field: repeated string upscalers = 6;
+   */
+  upscalers: string[];
 };
 
 /**
@@ -1541,7 +1739,7 @@ export type ListModelsResponse = Message<"warmkiln.v1.ListModelsResponse"> & {
  * Use `create(ListModelsResponseSchema)` to create a new message.
  */
 export const ListModelsResponseSchema: GenMessage<ListModelsResponse> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 20);
+  messageDesc(file_warmkiln_v1_inference, 24);
 
 /**
  * Takes no arguments.
@@ -1556,7 +1754,7 @@ export type ListEnginesRequest = Message<"warmkiln.v1.ListEnginesRequest"> & {
  * Use `create(ListEnginesRequestSchema)` to create a new message.
  */
 export const ListEnginesRequestSchema: GenMessage<ListEnginesRequest> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 21);
+  messageDesc(file_warmkiln_v1_inference, 25);
 
 /**
  * The engines of one replica.
@@ -1577,7 +1775,7 @@ export type ListEnginesResponse = Message<"warmkiln.v1.ListEnginesResponse"> & {
  * Use `create(ListEnginesResponseSchema)` to create a new message.
  */
 export const ListEnginesResponseSchema: GenMessage<ListEnginesResponse> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 22);
+  messageDesc(file_warmkiln_v1_inference, 26);
 
 /**
  * Takes no arguments.
@@ -1592,7 +1790,7 @@ export type ListShapesRequest = Message<"warmkiln.v1.ListShapesRequest"> & {
  * Use `create(ListShapesRequestSchema)` to create a new message.
  */
 export const ListShapesRequestSchema: GenMessage<ListShapesRequest> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 23);
+  messageDesc(file_warmkiln_v1_inference, 27);
 
 /**
  * What the cache knows of this replica's models. Both lists are empty while it is away.
@@ -1621,7 +1819,7 @@ export type ListShapesResponse = Message<"warmkiln.v1.ListShapesResponse"> & {
  * Use `create(ListShapesResponseSchema)` to create a new message.
  */
 export const ListShapesResponseSchema: GenMessage<ListShapesResponse> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 24);
+  messageDesc(file_warmkiln_v1_inference, 28);
 
 /**
  * Takes no arguments.
@@ -1636,7 +1834,7 @@ export type GetServerInfoRequest = Message<"warmkiln.v1.GetServerInfoRequest"> &
  * Use `create(GetServerInfoRequestSchema)` to create a new message.
  */
 export const GetServerInfoRequestSchema: GenMessage<GetServerInfoRequest> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 25);
+  messageDesc(file_warmkiln_v1_inference, 29);
 
 /**
  * What a replica computes on.
@@ -1685,7 +1883,7 @@ export type Hardware = Message<"warmkiln.v1.Hardware"> & {
  * Use `create(HardwareSchema)` to create a new message.
  */
 export const HardwareSchema: GenMessage<Hardware> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 26);
+  messageDesc(file_warmkiln_v1_inference, 30);
 
 /**
  * Whether a backend works on this replica.
@@ -1727,7 +1925,7 @@ export type BackendInfo = Message<"warmkiln.v1.BackendInfo"> & {
  * Use `create(BackendInfoSchema)` to create a new message.
  */
 export const BackendInfoSchema: GenMessage<BackendInfo> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 27);
+  messageDesc(file_warmkiln_v1_inference, 31);
 
 /**
  * What a replica may use of one device's memory.
@@ -1762,7 +1960,7 @@ export type MemoryBudget = Message<"warmkiln.v1.MemoryBudget"> & {
  * Use `create(MemoryBudgetSchema)` to create a new message.
  */
 export const MemoryBudgetSchema: GenMessage<MemoryBudget> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 28);
+  messageDesc(file_warmkiln_v1_inference, 32);
 
 /**
  * Something in one device's memory.
@@ -1826,7 +2024,7 @@ export type Resident = Message<"warmkiln.v1.Resident"> & {
  * Use `create(ResidentSchema)` to create a new message.
  */
 export const ResidentSchema: GenMessage<Resident> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 29);
+  messageDesc(file_warmkiln_v1_inference, 33);
 
 /**
  * One replica.
@@ -1910,7 +2108,7 @@ export type GetServerInfoResponse = Message<"warmkiln.v1.GetServerInfoResponse">
  * Use `create(GetServerInfoResponseSchema)` to create a new message.
  */
 export const GetServerInfoResponseSchema: GenMessage<GetServerInfoResponse> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 30);
+  messageDesc(file_warmkiln_v1_inference, 34);
 
 /**
  * What to do when an engine has to be built. Fetching and rebinding are always waited for.
@@ -2181,6 +2379,27 @@ export const InferenceService: GenService<{
   generateStream: {
     methodKind: "server_streaming";
     input: typeof GenerateStreamRequestSchema;
+    output: typeof GenerateStreamResponseSchema;
+  },
+  /**
+   * Enlarges one picture, with no diffusion model. Most clients refuse a reply over 4 MiB unless
+   * told otherwise; UpscaleStream has no such limit.
+   *
+   * @generated from rpc warmkiln.v1.InferenceService.Upscale
+   */
+  upscale: {
+    methodKind: "unary";
+    input: typeof UpscaleRequestSchema;
+    output: typeof GenerateResponseSchema;
+  },
+  /**
+   * The same as Upscale, with progress, and with the image in chunks.
+   *
+   * @generated from rpc warmkiln.v1.InferenceService.UpscaleStream
+   */
+  upscaleStream: {
+    methodKind: "server_streaming";
+    input: typeof UpscaleStreamRequestSchema;
     output: typeof GenerateStreamResponseSchema;
   },
   /**

@@ -1,0 +1,73 @@
+"""An upscaler: one of spandrel's architectures, with a config that a build can make it from."""
+
+from collections.abc import Mapping
+from importlib import import_module
+from typing import Any
+
+import torch
+from diffusers import ConfigMixin, ModelMixin
+from diffusers.configuration_utils import register_to_config
+from torch import Tensor, nn
+
+from warmkiln_service.pipeline.components import Component
+from warmkiln_service.pipeline.shape import Shape
+
+_HOME = "spandrel.architectures."
+
+
+class UpscalerNet(ModelMixin, ConfigMixin):  # type: ignore[misc]
+    """Its pixels go from 0 to 1."""
+
+    @register_to_config  # type: ignore[untyped-decorator]
+    def __init__(
+        self,
+        home: str,  # the module that has its class, inside spandrel's architectures
+        name: str,
+        hyperparameters: Mapping[str, Any],
+        spandrel_version: str,
+        scale: int,
+        channels: int,
+        tile: int,  # the longest side that it is given
+        least_side: int,
+        size_multiple: int,
+        takes_any_size: bool,  # between those. Otherwise every tile is a whole one.
+        force_upcast: bool,  # it overflows fp16, by a VAE's word for that
+        needs_fp32: bool,
+    ) -> None:
+        super().__init__()
+        device = torch.get_default_device()
+        # Some work out tables as they are made, which takes values.
+        with torch.device("cpu"), torch.random.fork_rng(devices=[]):
+            self.net = getattr(import_module(_HOME + home), name)(**hyperparameters).eval()
+        for layer in self.net.modules():
+            _register_plain_tensors(layer)
+        if device.type == "meta":
+            self.to_empty(device=device)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        larger: Tensor = self.net(pixels)
+        return larger
+
+
+def home_of(net: nn.Module) -> str:
+    return type(net).__module__.removeprefix(_HOME)
+
+
+def _register_plain_tensors(layer: nn.Module) -> None:
+    """So that they move with the weights, and are a plan's arguments."""
+    for name, held in list(vars(layer).items()):
+        if isinstance(held, Tensor):
+            delattr(layer, name)
+            layer.register_buffer(name, held, persistent=False)
+
+
+UPSCALER = Component(
+    name="upscaler",
+    part="upscaler",
+    kind=UpscalerNet,
+    stage="upscale",
+    gather=lambda pixels: {"pixels": pixels},
+    run=lambda net, inputs: {"output": net(inputs["pixels"])},
+    blank=None,
+    own_shape=lambda shape: Shape(0, 0, 1, None, 0),
+)
