@@ -4,9 +4,10 @@ import itertools
 
 import pytest
 
+from tests.support.controlnets import NETS
 from tests.support.pictures import EQUAL_DB, outcomes, psnr
 from tests.support.servers import inference_server
-from tests.support.transformer_zoo import CASES, LONG_PROMPT, MODELS, request_for
+from tests.support.transformer_zoo import CASES, CONTROL_CASES, LONG_PROMPT, MODELS, request_for
 from warmkiln import Client
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800), pytest.mark.usefixtures("forked_builds")]
@@ -39,3 +40,17 @@ def test_one_build_serves_every_size_batch_prompt_and_task(transformer_zoo, tmp_
         for name, case in CASES.items():
             if name.startswith(f"{model}:"):
                 check(case.check(kiln, transformer_zoo, miss_policy="fail"))
+
+
+@pytest.mark.parametrize("name", NETS)
+def test_a_controlnet_has_block_plans_too(transformer_zoo, tmp_path, name):
+    model = NETS[name][0]
+    cases = [c for c in CONTROL_CASES.values() if c.request["controls"][0]["name"] == name]
+    settings = transformer_zoo.settings(model, nets=[name]) | {"backend": "inductor"}
+    settings["components"] = ["denoiser", "controlnet"]
+    with inference_server(tmp_path, **settings) as address, Client(address) as kiln:
+        assert outcomes(kiln.compile(requests=[cases[0].request])) == ["BUILT"] * 2
+        for case in cases:
+            result = case.check(kiln, transformer_zoo, miss_policy="fail")
+            assert (result.warnings, {use.backend for use in result.engines}) == ([], {"inductor"})
+            assert all("blocks" in use.key_fields for use in result.engines)

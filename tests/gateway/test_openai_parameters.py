@@ -12,6 +12,7 @@ import openai
 import pytest
 from openai import types
 
+from tests.support import upscalers
 from tests.support.servers import free_address, inference_server
 from tests.support.zoo import mask, photo
 from warmkiln import Client
@@ -37,11 +38,13 @@ LINK = {"image_url": data_url(PHOTO)}
 def kiln(zoo, transformer_zoo, tmp_path_factory):
     home, http = tmp_path_factory.mktemp("parameters"), free_address()
     models = {name: str(zoo.home / name) for name in ("sd", "sdxl")}
-    models |= transformer_zoo.settings("klein", "qwen-edit")["models"]
+    models |= transformer_zoo.settings("klein", "qwen-edit", "flux")["models"]
     shutil.copytree(models["klein"], home / "models/closed/editor")
     shutil.copytree(models["sd"], home / "models/closed/painter")
     settings = {"models": models, "model_dir": home / "models", "lora_dir": zoo.home / "loras"}
     settings |= {"controlnets": {"edges": str(zoo.home / "edges")}, "http": http}
+    settings["controlnets"] |= transformer_zoo.settings(nets=["flux-union"])["controlnets"]
+    settings["upscalers"] = upscalers.written(home / "upscalers", "2x-grey")
     with inference_server(home, backend="eager", **settings) as address, Client(address) as client:
         client.openai = openai.OpenAI(base_url=f"http://{http}/v1", api_key="-", max_retries=0)
         yield client
@@ -202,3 +205,33 @@ def test_a_checkpoint_that_is_not_open_yet_gets_the_picture_as_it_takes_it(
 ):
     expected = kiln.generate("a", model=twin, **SMALL, **{field: PHOTO}).files[0]
     assert [file_of(send(kiln, model=closed, image=PHOTO)) for _ in range(2)] == [expected] * 2
+
+
+@pytest.mark.parametrize("is_a_form", [False, True])
+def test_controls_hires_and_an_upscaler_go_through_whole(kiln, is_a_form):
+    control = {"name": "flux-union", "mode": "pose", "start": 0, "end": 0.5}
+    passes = {"hires": {"scale": 1.5, "upscaler": "2x-grey"}, "upscale": "2x-grey"}
+    extra = passes | {"controls": [control | {"image": data_url(MASK)}]}
+    if is_a_form:
+        as_text = {name: json.dumps(extra[name]) for name in ("controls", "hires")}
+        reply = send(kiln, extra | as_text, model="flux", image=PHOTO)
+    else:
+        reply = send(kiln, extra, model="flux")
+    own = {"controls": [control | {"image": MASK}], "init_image": PHOTO if is_a_form else None}
+    expected = kiln.generate("a", model="flux", **SMALL, **passes, **own)
+    assert (reply.size, [file_of(reply)]) == ("192x192", expected.files)
+
+
+@pytest.mark.parametrize(
+    ("extra", "param"),
+    [
+        ({"hires": "much"}, "hires"),
+        ({"hires": {"upscale": "2x-grey"}}, "hires.upscale"),
+        ({"upscale": {"name": "2x-grey", "scale": 9}}, "upscale.scale"),
+        ({"upscale": 2}, "upscale"),
+    ],
+)
+def test_a_bad_pass_is_named(kiln, extra, param):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        send(kiln, extra)
+    assert refusal.value.param == param

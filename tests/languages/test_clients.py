@@ -1,5 +1,7 @@
 """One scenario from Python, TypeScript and Go, and grpcurl by reflection alone."""
 
+import base64
+import io
 import os
 import re
 import time
@@ -12,6 +14,7 @@ from PIL import Image
 
 from tests.languages import runners
 from tests.languages.runners import digests, failure, grpcurl
+from tests.support import upscalers
 from tests.support.certificates import Authority
 from tests.support.fakes import FakeCompiler
 from tests.support.pictures import EQUAL_DB, describe, oracle, psnr
@@ -108,6 +111,26 @@ def test_each_gets_the_same_picture_a_reply_over_4_mib_and_a_typed_error(
         {"images": large, "steps": 1, **usual},
         failure("INVALID_ARGUMENT", field="width"),
         failure("NOT_FOUND", field="model"),
+    ]
+
+
+@pytest.fixture(scope="module")
+def upscaling(tmp_path_factory):
+    home = tmp_path_factory.mktemp("upscaling")
+    named = upscalers.written(home / "files", "realesr-general-x4v3")
+    with inference_server(home, backend="eager", upscalers=named) as address:
+        yield address
+
+
+def test_each_upscales_to_over_4_mib(language, upscaling):
+    upscalers.textured((400, 320)).save(file := io.BytesIO(), "png")
+    request = {"name": "realesr-general-x4v3", "image": base64.b64encode(file.getvalue()).decode()}
+    files = Client(upscaling).upscale(file.getvalue(), request["name"]).files
+    assert len(files[0]) > 4 << 20
+    calls = {"upscale": request}, {"upscale": request | {"name": "none"}}
+    assert endings(language, upscaling, *calls) == [
+        {"images": digests(files)},
+        failure("NOT_FOUND", field="name"),
     ]
 
 

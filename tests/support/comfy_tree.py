@@ -43,6 +43,8 @@ _NESTED = {
 }
 _MAKERS = {
     "schnell": "flux",
+    "fill": "flux",
+    "flux3-distilled": "flux3",
     "flux2": "klein",
     "z-image": "z-image-turbo",
     "qwen-2511": "qwen-image",
@@ -109,6 +111,8 @@ FILES = {
     "diffusion_models/flux1-dev": "flux",
     "diffusion_models/flux1-schnell": "schnell",
     "diffusion_models/flux1-dev-kontext_fp8_scaled": "flux",
+    "diffusion_models/flux1-fill-dev": "fill",
+    "diffusion_models/flux-3-klein": "flux3-distilled",
     "diffusion_models/flux2_dev_fp8mixed": "flux2",
     "diffusion_models/flux-2-klein-4b": "klein",
     "diffusion_models/flux-2-klein-base-4b": "klein",

@@ -40,7 +40,10 @@ _Z2 = functools.partial(_Z, control_in_dim=33, control_refiner_layers_places=[0]
 NETS = {
     "flux-edges": ("flux", _FLUX),
     "flux-union": ("flux", functools.partial(_FLUX, num_single_layers=1, num_mode=10)),
-    "flux-xlabs": ("flux", functools.partial(_FLUX, conditioning_embedding_channels=16)),
+    "flux-xlabs": (
+        "flux",
+        functools.partial(_FLUX, conditioning_embedding_channels=16, patch_size=2),
+    ),
     "qwen-union": ("qwen-image", _QWEN),
     "z-union": ("z-image-turbo", _Z),
     "z-union-2.0": (
@@ -89,11 +92,12 @@ def control(name, turn=90, **options):
 def steered(plain, controls, request):
     """diffusers' pipeline with those ControlNets, and its arguments. One may come as a module."""
     kind = getattr(diffusers, _PIPELINES[type(plain).__name__])
-    nets = [copy.deepcopy(each.get("net") or net(each["name"])) for each in controls]
+    named = {each["name"]: each.get("net") or net(each["name"]) for each in controls}
+    nets, is_one = list(map(copy.deepcopy, named.values())), len(controls) == 1
     taken = inspect.signature(kind).parameters
     parts = {name: each for name, each in plain.components.items() if name in taken}
     several = getattr(diffusers, type(nets[0]).__name__.replace("Control", "MultiControl"), None)
-    pipeline = kind(**parts, controlnet=several(nets) if nets[1:] else nets[0])
+    pipeline = kind(**parts, controlnet=nets[0] if is_one else several(nets))
     pipeline.set_progress_bar_config(disable=True)
     size = request["width"], request["height"]
     lists = {
@@ -101,10 +105,10 @@ def steered(plain, controls, request):
         "controlnet_conditioning_scale": [float(each.get("scale", 1)) for each in controls],
     }
     for name, usual in (("start", 0.0), ("end", 1.0)):
-        if any(name in each for each in controls):
+        if not is_one or name in controls[0]:  # or diffusers would drop all but the first
             lists[f"control_guidance_{name}"] = [each.get(name, usual) for each in controls]
     if any("mode" in each for each in controls):
         lists["control_mode"] = [
             _FLUX_MODES.index(each["mode"]) if "mode" in each else None for each in controls
         ]
-    return pipeline, request | {name: each if nets[1:] else each[0] for name, each in lists.items()}
+    return pipeline, request | {name: each[0] if is_one else each for name, each in lists.items()}

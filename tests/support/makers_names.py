@@ -35,6 +35,24 @@ MAKERS = {
         "proj_out": "final_layer.linear",
         r"norm_out\.linear": "final_layer.adaLN_modulation.1",
     },
+    "flux3": {
+        r"^mode_blocks": "content_mode_blocks",
+        r"^single_transformer_blocks": "single_blocks",
+        r"attn\.to_([qkv])\.": r"\1_proj.",
+        r"attn\.to_out\.0": "attn_out",
+        r"attn\.norm_q\.weight": "norm.query_norm.scale",
+        r"attn\.norm_k\.weight": "norm.key_norm.scale",
+        r"ff\.linear_": "mlp_",
+        r"^x_embedders": "emb_in",
+        r"^context_embedder": "txt_in",
+        r"^target_timestep_embedder": "ref_time_in",
+        r"^timestep_embedder": "time_in",
+        "linear_1": "in_layer",
+        "linear_2": "out_layer",
+        r"(modulations\.\w+)\.linear": r"\1.lin",
+        "proj_out": "final_layer.image.linear",
+        r"norm_out\.linear": "final_layer.image.adaLN_modulation.1",
+    },
     "z-image-turbo": {
         r"all_(\w+)\.2-1": r"\1",
         r"to_[qkv]\.": "qkv.",
@@ -128,7 +146,7 @@ def as_its_makers_save_it(model, tensors):
             theirs = re.sub(pattern, replacement, theirs)
         joined[theirs].append(tensors[name])
     for name, (first, *_) in joined.items():
-        if model in ("klein", *EARLIER) and _only_shifts_and_scales(name, joined):
+        if model in ("klein", "flux3", *EARLIER) and _only_shifts_and_scales(name, joined):
             joined[name] = first.chunk(2)[::-1]  # they have the shift first
         if name.endswith(".mod.lin"):
             joined[name] = [first.flatten()]

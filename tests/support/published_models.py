@@ -259,6 +259,21 @@ _MODULES = {
     ),
     "flux": lambda: _transformer(diffusers.FluxTransformer2DModel, guidance_embeds=True, **_FLUX),
     "schnell": lambda: _transformer(diffusers.FluxTransformer2DModel, **_FLUX),
+    "fill": lambda: _transformer(
+        diffusers.FluxTransformer2DModel,
+        in_channels=384,
+        out_channels=64,
+        guidance_embeds=True,
+        **_FLUX,
+    ),
+    "flux3-distilled": lambda: _transformer(
+        diffusers.Flux3Transformer2DModel,
+        num_layers=1,
+        num_single_layers=1,
+        joint_attention_dim=8 * 128,
+        flow_map=True,
+        **_HEAD,
+    ),
     "flux2": lambda: _transformer(diffusers.Flux2Transformer2DModel, **_FLUX2),
     "klein": lambda: _transformer(
         diffusers.Flux2Transformer2DModel, guidance_embeds=False, **_FLUX2
@@ -408,6 +423,14 @@ PIPELINES = {
     "flux": lambda: _flux(diffusers.FluxPipeline, "flux", **_DYNAMIC),
     "schnell": lambda: _flux(diffusers.FluxPipeline, "schnell"),
     "kontext": lambda: _flux(diffusers.FluxKontextPipeline, "flux", **_DYNAMIC),
+    "fill": lambda: _flux(diffusers.FluxFillPipeline, "fill", **_DYNAMIC),
+    "flux3-distilled": lambda: transformer_models.flux3_pipeline(
+        diffusers.Flux3DistilledModularPipeline,
+        transformer=module("flux3-distilled"),
+        text_encoder=module("qwen3-vl-4b"),
+        tokenizer=_processor("Qwen3VLProcessor"),
+        vae=module("flux2-vae"),
+    ),
     "flux2": lambda: _flux2(diffusers.Flux2Pipeline, "flux2", "mistral", _mistral_tokenizer()),
     "klein": lambda: _KLEIN(qwen_tokenizer(), is_distilled=True),
     "klein-base": lambda: _KLEIN(qwen_tokenizer(), is_distilled=False),

@@ -266,9 +266,9 @@ def _control_cases():
         usual = request_for(model, controls=without, steps=4, **request)
         cases[f"{model}:{name}"] = Case(usual, feature)
 
-    cases, control = {}, controlnets.control
+    cases, control, larger = {}, controlnets.control, {"width": 96, "height": 96}
     for name, (model, _) in controlnets.NETS.items():
-        add(model, name, {"controls": [control(name)]}, [control(name, turn=0)], width=96)
+        add(model, name, {"controls": [control(name)]}, [control(name, turn=0)], **larger)
     for name in ("flux-edges", "qwen-union", "z-union-2.1"):
         model, whole = controlnets.NETS[name][0], [control(name)]
         add(model, "scale", {"controls": [control(name, scale=0.4)]}, whole)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import diffusers
+import torch
 from diffusers import FluxTransformer2DModel, SD3Transformer2DModel
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
@@ -30,8 +31,18 @@ SD3_DENOISER = Component(
     blank=blank_like("hidden_states"),
     blocks=("JointTransformerBlock",),
 )
+
+
+def _blank_tokens(config: Any, inputs: Tensors) -> Tensors:
+    """Fill is given more channels than it predicts."""
+    return {"output": torch.zeros_like(inputs["hidden_states"][..., : config.out_channels])}
+
+
 FLUX_DENOISER = replace(
-    SD3_DENOISER, kind=FluxTransformer2DModel, blocks=tuple(FluxTransformer2DModel._repeated_blocks)
+    SD3_DENOISER,
+    kind=FluxTransformer2DModel,
+    blank=_blank_tokens,
+    blocks=tuple(FluxTransformer2DModel._repeated_blocks),
 )
 
 

@@ -22,7 +22,7 @@ from warmkiln_service.pipeline.components.upscalers import UpscalerNet, home_of
 TILE = 256
 MAX_FILE_BYTES = 2 << 30
 _LEAST_SIDE = 8
-_CONVOLUTIONAL = "ESRGAN", "Compact"  # their code has no branch on a size
+_CONVOLUTIONAL = "ESRGAN", "Compact", "SPAN"  # one trace of their code serves every size
 # Trainers save several sets of weights in one file. The first of these that it has is the one.
 _WRAPPERS = "model_state_dict", "params_ema", "params-ema", "params", "model", "net"
 _SAME = 1e-4
@@ -100,7 +100,7 @@ def _config_of(described: Any, label: Path) -> dict[str, Any]:
         "tile": max(TILE + -TILE % needs.multiple_of, least),
         "least_side": least,
         "size_multiple": needs.multiple_of,
-        "takes_any_size": described.architecture.id in _CONVOLUTIONAL and needs.multiple_of == 1,
+        "takes_any_size": described.architecture.id in _CONVOLUTIONAL,
         "force_upcast": not described.supports_half,
         "needs_fp32": not described.supports_bfloat16,
     }

@@ -37,7 +37,12 @@ def test_it_equals_diffusers(kiln, transformer_zoo, name):
 
 def test_each_is_listed_for_the_models_that_it_fits(kiln):
     listed = {each.name: each for each in kiln.list_models()}
-    for model, start in {"flux": "flux", "qwen-image": "qwen", "z-image": "z", "klein": "-"}.items():
+    for model, start in {
+        "flux": "flux",
+        "qwen-image": "qwen",
+        "z-image": "z",
+        "klein": "-",
+    }.items():
         assert list(listed[model].controlnets) == [n for n in NETS if n.startswith(start)]
     assert list(listed["flux"].control_modes) == ["flux-union"]
     assert "pose" in listed["flux"].control_modes["flux-union"].names

@@ -33,6 +33,8 @@ MODELS = {
     "flux1-dev": ("flux", "dev", "name"),
     "flux1-schnell": ("schnell", "schnell", "tensors"),
     "flux1-dev-kontext_fp8_scaled": ("kontext", "kontext", "name"),
+    "flux1-fill-dev": ("fill", "fill", "tensors"),
+    "flux-3-klein": ("flux3-distilled", "distilled", "tensors"),
     "flux2_dev_fp8mixed": ("flux2", "dev", "tensors"),
     "flux-2-klein-4b": ("klein", "distilled", "name"),
     "flux-2-klein-base-4b": ("klein-base", "base", "name"),

@@ -300,9 +300,13 @@ def test_qwen3s_tokenizer_is_not_replaced_by_that_of_qwen25(layout, root):
 @pytest.mark.parametrize(
     ("module", "changes", "message"),
     [
-        ("flux", {"img_in.weight": (128, 384)}, r"is FLUX\.1 Fill"),
+        ("flux", {"img_in.weight": (128, 128)}, r"is FLUX\.1 Canny"),
         ("flux", {"distilled_guidance_layer.in_proj.bias": (4,)}, "is Chroma, .*`config`"),
-        ("flux", {"controlnet_blocks.0.bias": (4,)}, "is a ControlNet for FLUX"),
+        (
+            "flux",
+            {"controlnet_blocks.0.bias": (4,)},
+            r"is no diffusion model, but a FLUX\.1 ControlNet",
+        ),
         ("z-image", {"head.modulation": (4,)}, "is Wan, a video model"),
         ("z-image", {"layers.0.gate.weight": (4,)}, r"layers\.0\.gate\.weight"),
         ("z-image", {"layers.0.attention.out.weight": None}, r"tensors are missing, such as"),

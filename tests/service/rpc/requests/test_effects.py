@@ -55,6 +55,7 @@ VALUES = {
     "guidance_rescale": st.floats(0.5, 1),
     "step_cache_threshold": st.just(1.0),
     "image_prompts": st.just([{"name": "unknown", "image": photo()}]),
+    "upscale": st.just("unknown"),
     "reference_images": st.just([photo(turn=90)]),
 }
 # These choose the model, the engines, the defaults and the grammar, and have tests of their own.
