@@ -23,7 +23,7 @@ ESRGAN, SRVGG = "RealESRGAN_x4plus", "realesr-general-x4v3"
 )
 def test_one_build_serves_every_size(tmp_path, name, backend):
     files = upscalers.written(tmp_path / "files", name)
-    sizes = [(256, 256)] if name == "2x-SwinIR" else [(301, 270), (9, 53), (700, 41)]
+    sizes = [(256, 256)] if name in upscalers.WHOLE_TILES else [(301, 270), (9, 53), (700, 41)]
     settings = {"upscalers": files, "backend": backend, "precision": "fp32"}
     with inference_server(tmp_path, **settings) as address, Client(address) as kiln:
         assert outcomes(kiln.compile(kinds=[{"task": "upscale", "upscaler": name}])) == ["BUILT"]

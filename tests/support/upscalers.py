@@ -10,6 +10,7 @@ from PIL import Image
 from safetensors.torch import save_file
 from spandrel.architectures.Compact import Compact
 from spandrel.architectures.ESRGAN import ESRGAN
+from spandrel.architectures.RCAN import RCAN
 from spandrel.architectures.SPAN import SPAN
 from spandrel.architectures.SwinIR import SwinIR
 
@@ -25,8 +26,10 @@ NETS = {
     "realesr-general-x4v3": functools.partial(Compact, num_feat=8, num_conv=16),
     "2x-grey": functools.partial(Compact, num_in_ch=1, num_out_ch=1, num_feat=8, upscale=2),
     "2x-SPAN": functools.partial(SPAN, num_in_ch=3, num_out_ch=3, feature_channels=8, upscale=2),
+    "2x-RCAN": functools.partial(RCAN, scale=2, n_resgroups=1, n_resblocks=1, n_feats=16),
     "2x-SwinIR": functools.partial(SwinIR, upscale=2, upsampler="pixelshuffledirect", **_SWIN),
 }
+WHOLE_TILES = "2x-RCAN", "2x-SwinIR"  # a smaller picture is padded to a whole tile for them
 # From the first ESRGAN's names, which spandrel keeps, to those of BasicSR's RRDBNet.
 _BASICSR = {
     r"^model\.0\.": "conv_first.",
@@ -43,7 +46,7 @@ _BASICSR = {
 @torch.no_grad()
 def net(name):
     with seeded(zlib.crc32(name.encode())):
-        return NETS[name]().eval() if name in ("2x-SPAN", "2x-SwinIR") else vivid(NETS[name]())
+        return NETS[name]().eval() if name in (*WHOLE_TILES, "2x-SPAN") else vivid(NETS[name]())
 
 
 @torch.no_grad()
@@ -94,6 +97,6 @@ def as_tensor(image):
 def by_spandrel(file, image):
     """In one piece."""
     described = spandrel.ModelLoader().load_from_file(file).eval()
-    pieces = as_tensor(image).split(described.input_channels, 1)
+    pieces = as_tensor(image).contiguous().split(described.input_channels, 1)
     larger = torch.cat([described(each) for each in pieces], 1)[0]
     return Image.fromarray((larger * 255).round().byte().permute(1, 2, 0).numpy())

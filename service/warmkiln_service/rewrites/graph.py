@@ -17,6 +17,7 @@ aten = torch.ops.aten
 Tensors = Mapping[str, Tensor]
 LAST_FRAME = "last_frame"
 Sides = dict[int, Any] | None  # those of a tensor that may vary
+_MOST_INLINED = 256
 
 
 @dataclass(frozen=True)
@@ -183,6 +184,7 @@ class Trace:
     def graph(self) -> Graph:
         """It uses the program up."""
         _inline_plain_regions(self.program.graph_module)
+        _inline_constants(self.program)
         return Graph(self.program.graph, self.sources, self.outputs)
 
 
@@ -232,6 +234,30 @@ def _inline_plain_regions(module: fx.GraphModule) -> None:
             graph.erase_node(user)
         graph.erase_node(node)
         graph.erase_node(region)
+
+
+def _inline_constants(program: torch.export.ExportedProgram) -> None:
+    """Export makes an argument of each tensor that the code spells out, and a plan has none such."""
+    graph = program.graph
+    names = program.graph_signature.inputs_to_lifted_tensor_constants
+    first_call = next(each for each in graph.nodes if each.op != "placeholder")
+
+    def call(result: Tensor, target: Any, *given: Any, **options: Any) -> Node:
+        with graph.inserting_before(first_call):
+            made = graph.call_function(target, given, options)
+        made.meta["val"] = result
+        return made
+
+    for node in (each for each in graph.find_nodes(op="placeholder") if each.name in names):
+        constant: Any = program.constants[names[node.name]]
+        if not 0 < constant.numel() <= _MOST_INLINED:
+            raise NotImplementedError(f"its code spells out a tensor of {constant.numel()} values")
+        like = {"dtype": constant.dtype, "device": constant.device}
+        flat = constant.flatten()
+        values = [call(each, aten.full.default, [1], each.item(), **like) for each in flat.split(1)]
+        joined = call(flat, aten.cat.default, values)
+        node.replace_all_uses_with(call(constant, aten.view.default, joined, [*constant.shape]))
+        graph.erase_node(node)
 
 
 def _example_of(traced: object) -> object:

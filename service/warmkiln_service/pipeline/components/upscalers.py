@@ -41,16 +41,22 @@ class UpscalerNet(ModelMixin, ConfigMixin):  # type: ignore[misc]
             self.net = getattr(import_module(_HOME + home), name)(**hyperparameters).eval()
         for layer in self.net.modules():
             _register_plain_tensors(layer)
+            if hasattr(layer, "update_params"):  # SPAN's would merge their weights at every call
+                layer.update_params = _already_merged
         if device.type == "meta":
             self.to_empty(device=device)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        larger: Tensor = self.net(pixels)
+        larger: Tensor = self.net(pixels.clone())  # RCAN writes to it
         return larger
 
 
 def home_of(net: nn.Module) -> str:
     return type(net).__module__.removeprefix(_HOME)
+
+
+def _already_merged() -> None:
+    pass
 
 
 def _register_plain_tensors(layer: nn.Module) -> None:

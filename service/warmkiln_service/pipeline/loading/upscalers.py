@@ -1,5 +1,6 @@
 """Reads an upscaler's file. spandrel tells its architecture, from tensors that were read safely."""
 
+import json
 import warnings
 from importlib.metadata import version
 from pathlib import Path
@@ -37,9 +38,10 @@ def load_upscaler(
     config = _config_of(described, label)
     try:
         net = UpscalerNet(**config).eval().requires_grad_(False)
-        net.net.load_state_dict(described.model.state_dict())
         pixels = torch.rand(1, config["channels"], *[_trial_side(config)] * 2)
-        difference = (net(pixels).clamp(0, 1) - described(pixels)).abs().max()
+        expected = described(pixels.clone())  # first, as some work out weights as they run
+        net.net.load_state_dict(described.model.state_dict())
+        difference = (net(pixels).clamp(0, 1) - expected).abs().max()
     except Exception as error:  # each architecture fails in its own way
         raise _unserved(label, described, f"did not run ({gist(error)})") from error
     if not difference <= _SAME:
@@ -93,7 +95,7 @@ def _config_of(described: Any, label: Path) -> dict[str, Any]:
     return {
         "home": home_of(described.model),
         "name": type(described.model).__name__,
-        "hyperparameters": described.model.hyperparameters,
+        "hyperparameters": _as_json(described.model.hyperparameters),
         "spandrel_version": version("spandrel"),
         "scale": described.scale,
         "channels": channels,
@@ -104,6 +106,12 @@ def _config_of(described: Any, label: Path) -> dict[str, Any]:
         "force_upcast": not described.supports_half,
         "needs_fp32": not described.supports_bfloat16,
     }
+
+
+def _as_json(hyperparameters: dict[str, Any]) -> Any:
+    """As a build gets them. A layer's class is left to its default, which the trial checks."""
+    plain = {name: each for name, each in hyperparameters.items() if not callable(each)}
+    return json.loads(json.dumps(plain))
 
 
 def _trial_side(config: dict[str, Any]) -> int:

@@ -44,7 +44,7 @@ def kiln(transformer_zoo, files, tmp_path_factory):
 
 @pytest.mark.parametrize("name", slow_but(upscalers.NETS, *list(upscalers.NETS)[:-1]))
 def test_each_file_gives_what_spandrel_does(kiln, files, name):
-    picture = textured((256, 256) if name == "2x-SwinIR" else (61, 47))
+    picture = textured((256, 256) if name in upscalers.WHOLE_TILES else (61, 47))
     result = kiln.upscale(picture, name)
     expected = by_spandrel(files[name], picture)
     assert psnr(expected, picture.resize(expected.size, LANCZOS)) < 30
