@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import chromium
+from tests.support.browser import press, saved
 from tests.support.servers import cache_server, eventually, free_address, inference_server, metric
 from warmkiln import Client, EngineMissError
 
@@ -15,27 +15,8 @@ HTML = """<img src=x onerror="window.ran=1"><script>window.ran=1</script></figca
 TOKEN = "console-0123456789abcdef"
 
 
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as started:
-        yield started
-
-
-@pytest.fixture
-def page(browser):
-    with browser.new_context() as context:
-        opened, faults = context.new_page(), []
-        opened.on("pageerror", lambda error: faults.append(error))
-        yield opened
-        assert not faults
-
-
 def cell(page, size):
     return page.locator(f'[data-cell="demo {size}"]')
-
-
-def press(page, name):
-    page.get_by_role("button", name=name).click()
 
 
 def test_a_prompt_full_of_html_is_drawn_with_previews_and_stays_text(page, tmp_path):
@@ -55,7 +36,7 @@ def test_a_prompt_full_of_html_is_drawn_with_previews_and_stays_text(page, tmp_p
         *previews, last = page.evaluate("[...window.seen]")
         assert {each.partition(";")[0] for each in previews} == {"data:image/jpeg"}
         (file,) = Client(address).generate(prompt, seed=2**53 + 1).files
-        assert last == "data:image/png;base64," + base64.b64encode(file).decode()
+        assert (last, saved(page)) == (page.get_attribute("#save", "href"), file)
         expect(page.locator("#caption")).to_have_text(prompt)
         expect(page.locator("#engines")).to_contain_text("denoiser: eager")
         expect(page.locator("#timings")).to_contain_text("Denoise")
@@ -64,7 +45,7 @@ def test_a_prompt_full_of_html_is_drawn_with_previews_and_stays_text(page, tmp_p
         page.get_by_role("button", name="Generate").click()
         expect(page.locator("#field-error")).to_contain_text("&lt;i&gt;none")
     assert (page.evaluate("window.ran"), page.locator("img, script").count()) == (None, 2)
-    assert {url.split("/")[2] for url in fetched if not url.startswith("data:")} == {http}
+    assert {url.split("/")[2] for url in fetched if not url.startswith(("data:", "blob:"))} == {http}
     page.set_viewport_size({"width": 360, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
@@ -148,12 +129,13 @@ def drawn(page, url):
 
 def test_a_picture_is_saved_and_its_seed_reused_by_keyboard(page, plain):
     picture, seed = drawn(page, plain)
-    for _ in range(3):
-        page.keyboard.press("Tab")
+    first = saved(page)
+    page.locator("#generate").focus()
+    page.keyboard.press("Tab")
     with page.expect_download() as saving:
         page.keyboard.press("Enter")
     assert saving.value.suggested_filename == f"warmkiln-{seed}.png"
-    assert picture.endswith("," + base64.b64encode(saving.value.path().read_bytes()).decode())
+    assert saving.value.path().read_bytes() == first
     page.keyboard.press("Tab")
     page.keyboard.press("Enter")
     expect(page.locator("[name=seed]")).to_have_value(seed)
@@ -161,7 +143,7 @@ def test_a_picture_is_saved_and_its_seed_reused_by_keyboard(page, plain):
         page.keyboard.press("Enter")
     assert sent.value.post_data_json["request"]["seed"] == seed
     expect(page.locator("#generate")).to_be_enabled()
-    expect(page.locator("#picture")).to_have_attribute("src", picture)
+    assert (page.get_attribute("#picture", "src") != picture, saved(page)) == (True, first)
 
 
 @pytest.mark.parametrize(
@@ -180,7 +162,6 @@ def test_a_bad_field_is_marked_in_view_and_the_picture_stays(page, plain, name, 
     expect(page.locator("#picture:visible")).to_have_attribute("src", picture)
     expect(page.locator("#status")).to_contain_text(seed)
     field.fill("")
-    press(page, "Generate")
     expect(page.locator("#field-error, [aria-invalid]")).to_have_count(0)
 
 
@@ -196,7 +177,7 @@ def test_columns_outlast_a_restart_and_a_click_outlasts_a_redraw(page, compiler,
 
         page.get_by_label("If no engine is ready").select_option(label="Fail")
         press(page, "Generate")
-        expect(page.locator("#field-error")).to_contain_text("Click its cell in the grid, or set")
+        expect(page.locator("#field-error")).to_contain_text("no engine is ready for the denoiser")
 
         for side in ("Width", "Height"):
             page.get_by_label(side).fill("64")
@@ -225,8 +206,93 @@ def test_it_says_when_the_server_is_away_and_recovers(page, fleet):
     replica.kill()
     press(page, "Generate")
     cell(page, "128×128").click()
-    expect(page.get_by_text("The server is away")).to_have_count(3)
+    expect(page.get_by_text("The server is away")).to_have_count(2)
     is_away(True)
     fleet.replica("one", *flags[:2])
     is_away(False)
     expect(cell(page, "128×128")).to_have_text("cached")
+    expect(page.locator("#status")).to_contain_text("This request made no picture")
+
+
+def test_builds_hold_no_connection_and_further_clicks_do_nothing(page, compiler, tmp_path):
+    compiler.may_finish.clear()
+    sent, models = [], {f"m{at}": "demo" for at in range(7)}
+    page.on("request", lambda request: sent.append(request.post_data or ""))
+    with inference_server(tmp_path, http=(http := free_address()), models=models):
+        page.goto(f"http://{http}/")
+        cells = page.locator("[data-cell]")
+        expect(cells).to_have_text(["missing"] * 7)
+        # In one task, so that no survey comes between: the models share their engines.
+        cells.evaluate_all("all => [...all, ...all].forEach(each => each.click())")
+        eventually(lambda: compiler.running)
+        page.get_by_label("Steps", exact=True).fill("1")
+        press(page, "Generate")
+        expect(page.locator("#status")).to_contain_text("from seed")
+        assert sum("shapes" in each and "dryRun" not in each for each in sent) == 7
+        compiler.may_finish.set()
+        expect(cells).to_have_text(["loaded"] * 7)
+
+
+def test_a_miss_says_why_and_a_button_compiles_that_request(page, compiler, tmp_path):
+    with inference_server(tmp_path, http=(http := free_address()), warmup="128x128"):
+        page.goto(f"http://{http}/")
+        expect(cell(page, "128×128")).to_have_text("loaded")
+        page.locator("[name=prompt]").fill("a red circle " * 30)
+        page.get_by_label("Steps", exact=True).fill("1")
+        page.get_by_label("If no engine is ready").select_option(label="Fail")
+        press(page, "Generate")
+        expect(page.locator("#field-error")).to_contain_text("prompt_tokens")
+        press(page, "Compile this request")
+        expect(page.locator("#status")).to_contain_text("Its engines are ready")
+        expect(page.locator("#field-error")).to_have_count(0)
+        press(page, "Generate")
+        expect(page.locator("#engines")).to_contain_text("denoiser: loaded")
+
+
+def test_an_earlier_picture_cannot_pass_for_one_that_was_stopped_or_lost(page, tmp_path):
+    def begin_a_long_one():
+        page.get_by_label("Steps", exact=True).fill("150")
+        press(page, "Generate")
+        expect(page.locator("#status")).to_contain_text("of 150")
+
+    def expect_it_set_aside(status):
+        expect(page.locator("#status")).to_contain_text(status)
+        expect(page.locator("#caption")).to_have_text("An earlier picture: a red circle")
+        expect(page.locator("#account")).to_be_hidden()
+
+    settings = {"backend": "eager", "http": (http := free_address()), "drain_seconds": 0}
+    with inference_server(tmp_path, **settings):
+        drawn(page, f"http://{http}/")
+        page.get_by_label("Width").fill("256")
+        begin_a_long_one()
+        press(page, "Stop")
+        expect_it_set_aside("Stopped")
+        begin_a_long_one()
+    expect(page.locator("#trouble")).to_contain_text("The server is away")
+    with inference_server(tmp_path, **settings):
+        expect(page.locator("#trouble")).to_be_hidden()
+        expect_it_set_aside("This request made no picture")
+
+
+def test_a_refusal_goes_once_the_token_is_typed(page, tmp_path):
+    (token := tmp_path / "token").write_text(TOKEN)
+    with inference_server(tmp_path, backend="eager", http=(http := free_address()), token_file=token):
+        page.goto(f"http://{http}/")
+        press(page, "Generate")
+        expect(page.get_by_text("The server needs a token")).to_have_count(2)
+        page.get_by_label("Token").fill(TOKEN)
+        expect(page.get_by_text("The server needs a token")).to_have_count(0)
+
+
+def test_a_phone_shows_the_progress_and_a_cell_beside_a_long_name(page, tmp_path):
+    models = {"a_checkpoint_with_a_long_name_v1.0_fp16": "demo"}
+    page.set_viewport_size({"width": 390, "height": 720})
+    with inference_server(tmp_path, backend="eager", http=(http := free_address()), models=models):
+        page.goto(f"http://{http}/")
+        page.get_by_label("Steps", exact=True).fill("150")
+        press(page, "Generate")
+        expect(page.locator("#status")).to_contain_text("of 150")
+        for each in ("#progress", "#status"):
+            expect(page.locator(each)).to_be_in_viewport(ratio=0.9)
+        page.evaluate("scrollTo(0, document.body.scrollHeight)")
+        expect(page.locator("[data-cell]").first).to_be_in_viewport(ratio=1)

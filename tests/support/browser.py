@@ -23,3 +23,14 @@ def chromium():
         tools.chromium.launch(executable_path=program, args=_FLAGS) as it,
     ):
         yield it
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
+
+
+def saved(page):
+    """The result's file."""
+    with page.expect_download() as saving:
+        page.get_by_text("Save picture").click()
+    return saving.value.path().read_bytes()

@@ -18,7 +18,9 @@ constexpr int64_t kStripTiles = kLanes == 16 ? 132 : 72;  // AVX-512 comes with 
 constexpr int64_t kMaxDepth = 64;  // words of input channels to a block, which stays in L2
 
 struct Layer {
-  const Element *input, *weights, *bias, *residual;
+  std::vector<Dense> inputs;  // their channels follow one another
+  const Element *weights, *bias, *residual;
+  float slope, gain;
   Element* output;
   int64_t batch, height, width, channels, out_height, out_width, out_channels;
 };
@@ -169,22 +171,28 @@ class Convolution {
   // Both tile transforms fetch the next tile's lines: there are more streams than a CPU follows.
   void transform_input(Tile tile, float* to, int64_t plane, int64_t block_stride) const {
     constexpr int stride = kOut / Form::kScale;
-    const Element* pixels[kIn][kIn];  // null where the tile overhangs the picture
+    int64_t places[kIn][kIn];  // negative where the tile overhangs the picture
     for (int i = 0; i < kIn; ++i)
       for (int j = 0; j < kIn; ++j) {
         const int64_t y = tile.row * stride + i - 1, x = tile.column * stride + j - 1;
         const bool inside = y >= 0 && y < layer_.height && x >= 0 && x < layer_.width;
-        const int64_t at = ((tile.image * layer_.height + y) * layer_.width + x) * layer_.channels;
-        pixels[i][j] = inside ? layer_.input + at : nullptr;
+        places[i][j] = inside ? (tile.image * layer_.height + y) * layer_.width + x : -1;
       }
-    for (int64_t start = 0; start < layer_.channels; start += depth_, to += block_stride)
-      for (int64_t c = 0; c < depth_; c += kLanes) {
+    int64_t c = 0;  // in its block
+    for (const Dense& input : layer_.inputs) {
+      const int64_t channels = input.last();
+      const Element* pixels[kIn][kIn];
+      for (int i = 0; i < kIn; ++i)
+        for (int j = 0; j < kIn; ++j)
+          pixels[i][j] = places[i][j] < 0 ? nullptr : input.data + places[i][j] * channels;
+      for (int64_t own = 0; own < channels; own += kLanes, c += kLanes) {
+        if (c == depth_) c = 0, to += block_stride;
         Vec half[kIn][kPoints];
         for (int i = 0; i < kIn; ++i) {
           Vec row[kIn];
           for (int j = 0; j < kIn; ++j) {
-            row[j] = pixels[i][j] ? load(pixels[i][j] + start + c) : Vec{};
-            if (j >= kIn - stride) fetch(pixels[i][j] + start + c + stride * layer_.channels);
+            row[j] = pixels[i][j] ? load(pixels[i][j] + own) : Vec{};
+            if (j >= kIn - stride) fetch(pixels[i][j] + own + stride * channels);
           }
           mix(Form::kInput, row, half[i]);
         }
@@ -199,6 +207,7 @@ class Convolution {
           }
         }
       }
+    }
   }
 
   void transform_output(Tile tile, const float* sums, int64_t plane, int64_t channel,
@@ -207,6 +216,7 @@ class Convolution {
     const int64_t rows = layer_.out_height - top, columns = layer_.out_width - left;
     const int64_t pixel = (tile.image * layer_.out_height + top) * layer_.out_width + left;
     const int64_t corner = pixel * layer_.out_channels + channel;
+    const Vec above = splat(layer_.gain), below = splat(layer_.gain * layer_.slope);
     for (int c = 0; c < channels; c += kLanes) {
       const Vec bias = load(layer_.bias + channel + c);
       Vec half[kPoints][kOut];
@@ -221,8 +231,8 @@ class Convolution {
         mix(Form::kOutput, column, mixed);
         for (int i = 0; i < kOut && i < rows; ++i) {
           const int64_t at = corner + (i * layer_.out_width + j) * layer_.out_channels + c;
-          const Vec added = layer_.residual ? bias + load(layer_.residual + at) : bias;
-          store(layer_.output + at, mixed[i] + added);
+          const Vec sum = mixed[i] + bias, result = sum * (sum > 0 ? above : below);
+          store(layer_.output + at, layer_.residual ? result + load(layer_.residual + at) : result);
           fetch(layer_.output + at + kOut * layer_.out_channels);
           if (layer_.residual) fetch(layer_.residual + at + kOut * layer_.out_channels);
         }
@@ -237,22 +247,31 @@ class Convolution {
 
 }  // namespace
 
-extern "C" AOTITorchError aoti_torch_cpu_winograd_conv(AtenTensorHandle pixels,
-                                                       AtenTensorHandle weight,
-                                                       AtenTensorHandle bias,
-                                                       AtenTensorHandle* residual, int64_t form,
-                                                       AtenTensorHandle* result) {
+extern "C" AOTITorchError aoti_torch_cpu_winograd_conv(
+    AtenTensorHandle pixels, AtenTensorHandle weight, AtenTensorHandle bias,
+    AtenTensorHandle* residual, int64_t form, double slope, double gain, AtenTensorHandle* second,
+    AtenTensorHandle* third, AtenTensorHandle* fourth, AtenTensorHandle* fifth,
+    AtenTensorHandle* result) {
   return answer(result, [&] {
     const Dense in(pixels), panels(weight), biases(bias), added(residual);
-    require(in.rank == 4 && in.last() % kLine == 0 && biases.count % kPanel == 0 &&
-            panels.count == biases.count * in.last() * kTaps);
+    std::vector<Dense> inputs;
+    int64_t channels = 0;
+    for (AtenTensorHandle* piece : {&pixels, second, third, fourth, fifth}) {
+      if (!piece) continue;
+      const Dense& each = inputs.emplace_back(piece);
+      require(each.rank == 4 && each.last() % kLine == 0 &&
+              std::equal(in.sizes, in.sizes + 3, each.sizes));
+      channels += each.last();
+    }
+    require(biases.count % kPanel == 0 && panels.count == biases.count * channels * kTaps);
     return with_form(form, [&](auto chosen) {
       using Form = decltype(chosen);
       const int64_t height = in.sizes[1] * Form::kScale, width = in.sizes[2] * Form::kScale;
       require(added.absent_or_holds(in.sizes[0] * height * width * biases.count));
       Fresh<> out({in.sizes[0], height, width, biases.count});
-      Convolution<Form>({in.data, panels.data, biases.data, added.data, out.data, in.sizes[0],
-                         in.sizes[1], in.sizes[2], in.last(), height, width, biases.count})
+      Convolution<Form>({inputs, panels.data, biases.data, added.data, float(slope), float(gain),
+                         out.data, in.sizes[0], in.sizes[1], in.sizes[2], channels, height, width,
+                         biases.count})
           .run();
       return out.hand_over();
     });

@@ -7,6 +7,7 @@ from warmkiln_service.config.recipe import Recipe
 from warmkiln_service.rewrites.attention import ATTENTION
 from warmkiln_service.rewrites.base import Context, Rewrite
 from warmkiln_service.rewrites.channels_last import CHANNELS_LAST
+from warmkiln_service.rewrites.dense_blocks import DENSE_BLOCKS
 from warmkiln_service.rewrites.few_pixels import FEW_PIXELS
 from warmkiln_service.rewrites.fp8 import FP8
 from warmkiln_service.rewrites.fused_neighbours import FUSED_NEIGHBOURS
@@ -54,6 +55,7 @@ REWRITES = (
     GROUP_NORM,
     GPU_GROUP_NORM,
     GPU_ROTARY,
+    DENSE_BLOCKS,
     FUSED_NEIGHBOURS,
     INT8_NEIGHBOURS,
 )

@@ -115,6 +115,20 @@ def test_winograd(native, case, adds, count):
     assert_equals_reference(native, count, WINOGRAD, *arguments)
 
 
+@settings(max_examples=20)
+@given(
+    case=convolutions,
+    widths=st.lists(st.sampled_from([32, 64, 96]), min_size=1, max_size=5),
+    numbers=st.tuples(st.sampled_from([1.0, 0.2, 0.0]), st.sampled_from([1.0, 0.2, -3.0])),
+)
+def test_winograd_on_pieces_with_a_leaky_relu_and_a_gain(native, case, widths, numbers):
+    pixels, weight, bias, residual = convolution((*case[:3], sum(widths), *case[4:]))
+    assume(not FORMS[case[-1]].paired or native.dtype == torch.bfloat16)
+    first, *rest = (each.contiguous() for each in pixels.split(widths, -1))
+    arguments = first, in_panels(weight), bias, residual, case[-1], *numbers, *rest
+    assert_equals_reference(native, 2, WINOGRAD, *arguments)
+
+
 @given(
     tokens=st.integers(1, 40) | st.integers(1, 700),
     inputs=st.sampled_from([16, 48, 80, 336, 1296]),

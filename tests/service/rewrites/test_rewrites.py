@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support.checkpoints import load, write_tiny_sdxl
+from tests.support import upscalers
 from tests.support.graphs import FixedTuner, Rewritten, error
 from tests.support.marks import slow_but
 from tests.support.modules import whole
@@ -64,7 +65,7 @@ def test_every_component_keeps_its_result_and_a_denoiser_uses_every_rewrite(mode
     }
     assert {call.component for call in calls} == unsteered
     places = {call.component: checked(model, call)[0].places for call in calls}
-    for_others = {"few_pixels", "one_frame", "rotary", "strassen", "widening"}
+    for_others = {"dense_blocks", "few_pixels", "one_frame", "rotary", "strassen", "widening"}
     assert set(places[step(model).component]) == set(EXACT) - for_others
 
 
@@ -195,6 +196,16 @@ def test_a_layer_is_rewritten_only_if_it_suits_and_keeps_its_result(layer, rewri
     graph = Rewritten(layer.requires_grad_(False), alone, PICTURE)
     assert graph.places == ({rewrite: 1} if rewrite else {})
     assert error(graph.engine(PICTURE)["output"], alone(layer, PICTURE)["output"]) < 2e-5
+
+
+@pytest.mark.parametrize("plus", [False, True])
+def test_an_esrgan_is_left_with_no_join_of_channels_and_keeps_its_result(plus):
+    net = upscalers.vivid(upscalers.ESRGAN(num_filters=32, num_blocks=1, plus=plus))
+    picture = {"x": PICTURE["x"][:1, :3].contiguous()}
+    graph = Rewritten(net.requires_grad_(False), alone, picture)
+    # Each of three blocks has four joins, four activations and a gain. Three activations follow.
+    assert graph.places["dense_blocks"] == 3 * 9 + 3
+    assert error(graph.engine(picture)["output"], alone(net, picture)["output"]) < 1e-4
 
 
 @pytest.mark.parametrize("method", ["int8_weights", "int8_dynamic"])

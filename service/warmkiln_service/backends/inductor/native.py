@@ -38,7 +38,8 @@ class NativeKernels:
     def __call__(self, kernel: Any, *arguments: object) -> Tensor:
         values: list[Any] = []
         handles = []
-        for name, argument in zip(_types(kernel), arguments, strict=True):
+        defaults = (each.default_value for each in kernel._schema.arguments[len(arguments) :])
+        for name, argument in zip(_types(kernel), (*arguments, *defaults), strict=True):
             if isinstance(argument, Tensor):
                 handles.append(ctypes.c_void_p(*to_handles([argument])))
                 values.append(handles[-1] if name == "Tensor" else ctypes.byref(handles[-1]))

@@ -1,37 +1,26 @@
 import { Result } from "./drawing.js";
-import { form } from "./form.js";
+import { Order } from "./form.js";
 import { Grid } from "./grid.js";
-import { all, AWAY, byId, element } from "./shared.js";
+import { all, AWAY, byId } from "./shared.js";
 
 const POLL_MS = 2000;
 const PATIENCE_MS = 5000;
 
-const fields = form.elements;
-let models = [];
 let wake = () => {};
+const order = new Order();
 const grid = new Grid(() => wake());
-const result = new Result();
-
-function showDefaults() {
-  const defaults = models.find((model) => model.name === fields.model.value)?.defaults ?? {};
-  for (const name of ["width", "height", "steps", "negativePrompt"]) fields[name].placeholder = defaults[name] ?? "";
-}
+const result = new Result(order);
 
 async function refresh() {
   const methods = ["GetServerInfo", "ListModels", "ListEngines"];
-  const replies = await Promise.all(methods.map((method) => all(method, {}, PATIENCE_MS)));
+  const replies = await Promise.all(methods.map((method) => all(method, {}, AbortSignal.timeout(PATIENCE_MS))));
   const [info, listed, { engines = [] }] = replies.flat();
   byId("replica").textContent = `${info.replica} · ${info.hardware.name} · ${info.backend}, ${info.precision}`;
   byId("trouble").textContent = (listed.failures ?? []).map((each) => each.error).join("\n");
-  for (const note of [byId("status"), byId("grid-note")]) if (note.textContent === AWAY) note.textContent = "";
-  models = listed.models ?? [];
-  const names = [...new Set([...models.map((model) => model.name), ...(listed.checkpoints ?? [])])];
-  if (`${names}` !== `${[...fields.model.options].map((option) => option.value)}`) {
-    const chosen = fields.model.value;
-    fields.model.replaceChildren(...names.map((name) => element("option", { selected: name === chosen }, name)));
-  }
-  showDefaults();
-  grid.update(models, engines, { width: +fields.width.value, height: +fields.height.value });
+  if (byId("grid-note").textContent === AWAY) byId("grid-note").textContent = "";
+  order.update(listed, info.limits);
+  const typed = { width: +order.fields.width.value, height: +order.fields.height.value };
+  grid.update(listed.models ?? [], engines, typed);
 }
 
 function fail(error) {
@@ -39,15 +28,32 @@ function fail(error) {
   grid.markStale();
 }
 
-form.onchange = byId("token").onchange = () => wake();
-form.onsubmit = async (event) => {
-  event.preventDefault();
+/** One request at a time, which Stop ends. */
+async function send(work) {
+  if (byId("generate").disabled) return;
   const stop = new AbortController();
   byId("stop").onclick = () => stop.abort();
   [byId("generate").disabled, byId("stop").disabled] = [true, false];
-  await result.draw(stop.signal);
+  await work(stop.signal);
   [byId("generate").disabled, byId("stop").disabled] = [false, true];
   if (document.activeElement === document.body) byId("generate").focus({ preventScroll: true });
+  wake();
+}
+
+order.form.onchange = () => wake();
+order.form.onsubmit = (event) => {
+  event.preventDefault();
+  send((signal) => result.draw(signal));
+};
+byId("upscale").onclick = () => send((signal) => result.upscale(result.blob, signal));
+byId("upscale-file").onchange = ({ target }) => {
+  const [file] = target.files;
+  target.value = "";
+  if (file) send((signal) => result.upscale(file, signal));
+};
+byId("token").oninput = () => {
+  byId("grid-note").textContent = "";
+  result.forgetRefusal();
   wake();
 };
 

@@ -1,5 +1,5 @@
-import * as order from "./form.js";
-import { byId, call, element, Failure, lastWord } from "./shared.js";
+import { mark, unmark } from "./marks.js";
+import { all, byId, call, element, Failure, lastWord } from "./shared.js";
 
 const STAGES = {
   queueSeconds: "Queue",
@@ -11,8 +11,11 @@ const STAGES = {
   textSeconds: "Text",
   denoiseSeconds: "Denoise",
   decodeSeconds: "Decode",
+  upscaleSeconds: "Upscale",
   imageEncodingSeconds: "Image encoding",
 };
+
+const LOST = "This request made no picture, because the server went away. Send it again once the server is back.";
 
 const duration = (seconds) => (seconds < 1 ? `${(1000 * seconds).toFixed(0)} ms` : `${seconds.toFixed(2)} s`);
 
@@ -20,80 +23,174 @@ function say(text, className = "") {
   Object.assign(byId("status"), { textContent: text, className });
 }
 
-function show(mimeType, base64, alt) {
-  Object.assign(byId("picture"), { src: `data:${mimeType};base64,${base64}`, alt, hidden: false });
+function show(src, alt) {
+  Object.assign(byId("picture"), { src, alt, hidden: false });
 }
 
 /** The result's card. It keeps the last finished picture until there is another. */
 export class Result {
+  #order;
   #last = null;
+  #request = null; // the last that was sent
+  #compiling = null;
 
-  constructor() {
-    byId("reuse").onclick = () => {
-      order.form.elements.seed.value = this.#last.done.images[0].seed ?? 0;
-      order.form.elements.seed.focus();
+  constructor(order) {
+    this.#order = order;
+    const reuseSeed = () => (order.fields.seed.value = this.#last.done.images[0].seed ?? 0);
+    const addTo = (pictures) => () => {
+      pictures.add(this.#last.blob);
+      pictures.image.scrollIntoView({ block: "center" });
     };
+    byId("reuse").onclick = () => {
+      reuseSeed();
+      order.fields.seed.focus();
+    };
+    byId("reuse-all").onclick = async () => {
+      await order.restore(this.#last.settings);
+      reuseSeed();
+      order.fields.prompt.focus();
+    };
+    byId("as-start").onclick = addTo(order.start);
+    byId("as-reference").onclick = addTo(order.references);
   }
 
-  async draw(signal) {
-    order.unmark();
+  get blob() {
+    return this.#last.blob;
+  }
+
+  draw(signal) {
+    return this.#run(signal, async () => {
+      const settings = this.#order.settings();
+      const request = (this.#request = await this.#order.request());
+      const caption = request.prompt ?? "";
+      return { ...(await received("GenerateStream", { request, previewEvery: 1 }, caption, signal)), settings };
+    });
+  }
+
+  upscale(blob, signal) {
+    return this.#run(signal, async () => {
+      const request = await this.#order.upscaling(blob);
+      this.#request = { upscaler: request.name };
+      return received("UpscaleStream", { request }, `Upscaled with ${request.name}`, signal);
+    });
+  }
+
+  /** A new token may mend what the server refused. */
+  forgetRefusal() {
+    if (byId("status").classList.contains("refused")) this.#show();
+  }
+
+  async #run(signal, work) {
+    unmark();
     try {
-      this.#last = await drawn(order.request(), signal);
+      const made = await work();
+      URL.revokeObjectURL(this.#last?.url);
+      this.#last = { ...made, url: URL.createObjectURL(made.blob) };
       this.#show();
     } catch (error) {
       this.#show();
-      if (signal.aborted) say("Stopped");
-      else if (!order.mark(error)) {
-        say(error.message, "error");
-        byId("status").scrollIntoView({ block: "nearest" });
+      if (signal.aborted) this.#endWith("Stopped");
+      else if (!mark(error, ...(error.isAMiss ? [this.#compileButton()] : []))) {
+        this.#endWith(error.isAway ? LOST : error.message, error.isAboutTheToken ? "error refused" : "error");
       }
     }
+  }
+
+  /** So that the picture of an earlier request cannot pass for this one's. */
+  #endWith(text, className) {
+    say(text, className);
+    setAside();
+    byId("progress").value = 0;
+    byId("caption").textContent = this.#last ? `An earlier picture: ${this.#last.caption}` : "";
+    byId("status").scrollIntoView({ block: "nearest" });
+  }
+
+  #compileButton() {
+    const { upscaler } = this.#request;
+    const wanted = upscaler ? { kinds: [{ task: "upscale", upscaler }] } : { requests: [this.#request] };
+    const button = element("button", { type: "button" }, "Compile this request");
+    button.onclick = async () => {
+      Object.assign(button, { disabled: true, textContent: "Compiling…" });
+      try {
+        await all("Compile", wanted, this.#onlyCompile());
+        if (button.isConnected) unmark();
+        say("Its engines are ready. Send it again.");
+      } catch (error) {
+        if (button.isConnected) mark({ field: "miss_policy", message: error.message }, this.#compileButton());
+      }
+    };
+    return button;
+  }
+
+  /** The page holds one connection for these. The server goes on with an earlier one's builds. */
+  #onlyCompile() {
+    this.#compiling?.abort();
+    this.#compiling = new AbortController();
+    return this.#compiling.signal;
   }
 
   #show() {
     byId("progress").value = this.#last ? 1 : 0;
     byId("picture").hidden = byId("account").hidden = byId("actions").hidden = !this.#last;
-    byId("caption").textContent = this.#last?.prompt ?? "";
+    byId("picture").classList.remove("earlier");
+    byId("caption").textContent = this.#last?.caption ?? "";
     if (!this.#last) return say("Type a prompt, and press Generate.");
-    const { done, base64, prompt } = this.#last;
-    const [{ mimeType, seed = 0 }] = done.images;
-    show(mimeType, base64, prompt);
-    Object.assign(byId("save"), { href: byId("picture").src, download: `warmkiln-${seed}.png` });
+    const { done, url, caption, settings } = this.#last;
+    const [{ seed = 0 }] = done.images;
+    show(url, caption);
+    Object.assign(byId("save"), { href: url, download: `warmkiln-${settings ? seed : "upscaled"}.png` });
     byId("reuse").textContent = `Reuse seed ${seed}`;
-    account(done);
+    byId("reuse").hidden = byId("reuse-all").hidden = !settings;
+    account(done, settings ? `, from seed ${seed}` : "");
   }
 }
 
-async function drawn(request, signal) {
-  const prompt = request.prompt ?? "";
+function setAside() {
+  byId("account").hidden = true;
+  byId("warnings").replaceChildren();
+  byId("picture").classList.add("earlier");
+}
+
+async function received(method, sent, caption, signal) {
   byId("progress").value = 0;
+  byId("actions").hidden = true;
+  setAside();
   say("Sending…");
-  let [bytes, finished] = ["", null];
-  for await (const event of call("GenerateStream", { request, previewEvery: 1 }, signal)) {
-    const { queued, compiling, step, preview, imageChunk, done } = event;
-    if (queued) say(`Accepted, with ${queued.ahead ?? 0} ahead`);
+  const chunks = [];
+  let finished = null;
+  for await (const { queued, compiling, step, preview, imageChunk, done } of call(method, sent, signal)) {
+    if (queued) {
+      say(`Accepted, with ${queued.ahead ?? 0} ahead`);
+      for (const id of ["status", "progress"]) byId(id).scrollIntoView({ block: "nearest" });
+    }
     if (compiling) say(`Waiting for the ${compiling.component}: ${lastWord(compiling.state)}`);
     if (step) {
-      say(`Step ${step.step} of ${step.total}`);
+      say(`${step.passName === "upscale" ? "Tile" : "Step"} ${step.step} of ${step.total}`);
       byId("progress").value = step.step / step.total;
     }
     if (preview) {
-      show(preview.images[0].mimeType, preview.images[0].data, "A preview");
-      byId("caption").textContent = prompt;
-      byId("account").hidden = byId("actions").hidden = true;
-      byId("warnings").replaceChildren();
+      show(`data:${preview.images[0].mimeType};base64,${preview.images[0].data}`, "A preview");
+      byId("picture").classList.remove("earlier");
+      byId("caption").textContent = caption;
     }
-    if (imageChunk) bytes += atob(imageChunk.data);
-    if (done) finished = { done, base64: btoa(bytes), prompt };
+    if (imageChunk) chunks.push(bytesOf(imageChunk.data));
+    if (done) finished = { done, caption, blob: new Blob(chunks, { type: done.images[0].mimeType }) };
   }
   if (!finished) throw new Failure({ code: "unavailable" });
   return finished;
 }
 
-function account({ images: [image], engines = [], timings, warnings = [] }) {
+function bytesOf(base64) {
+  const text = atob(base64);
+  const bytes = new Uint8Array(text.length);
+  for (let at = 0; at < text.length; at++) bytes[at] = text.charCodeAt(at);
+  return bytes;
+}
+
+function account({ images: [image], engines = [], timings, warnings = [] }, origin) {
   const size = `${image.width}×${image.height}`;
   const caught = image.safety === "SAFETY_BLOCKED" ? ", caught by the safety checker" : "";
-  say(`${size} in ${duration(timings.totalSeconds)}, from seed ${image.seed ?? 0}${caught}`);
+  say(`${size} in ${duration(timings.totalSeconds)}${origin}${caught}`);
   byId("warnings").replaceChildren(...warnings.map((text) => element("li", {}, text)));
   byId("engines").replaceChildren(...engines.map(engineLine));
   const spent = Object.entries(STAGES).filter(([name]) => timings[name] >= 0.0005);

@@ -1,9 +1,11 @@
-import { all, byId, element, Failure, lastWord } from "./shared.js";
+import { all, byId, call, element, Failure, lastWord } from "./shared.js";
 
 const MOST_COLUMNS = 12;
 const RESURVEY_MS = 30_000; // other replicas publish too
 const PATIENCE_MS = 30_000;
-const UNDER_WAY = ["fetching", "queued", "waiting", "building", "checking"];
+const HANG_UP_MS = 1000; // for the shape's other engines to be looked up
+const SLOW = ["queued", "waiting", "building"];
+const UNDER_WAY = ["fetching", ...SLOW, "checking"];
 
 const nameOf = ({ width, height, batchSize }) => `${width}×${height}${batchSize > 1 ? `, batch ${batchSize}` : ""}`;
 
@@ -11,6 +13,8 @@ const nameOf = ({ width, height, batchSize }) => `${width}×${height}${batchSize
 export class Grid {
   #parts = new Map(); // rows and cells by name. One that stays is never redrawn, so it keeps the focus.
   #requests = new Map();
+  #starting = new Set();
+  #unfinished = new Set(); // cells whose Compile was hung up on, perhaps before it came to every engine
   #ofTheFleet = [];
   #surveyed = { summary: "", at: 0 };
   #isSurveying = false;
@@ -36,7 +40,7 @@ export class Grid {
     try {
       const isDue = Date.now() - this.#surveyed.at > RESURVEY_MS;
       if (isDue) {
-        const [{ demanded = [], cached = [] }] = await all("ListShapes", {}, PATIENCE_MS);
+        const [{ demanded = [], cached = [] }] = await all("ListShapes", {}, AbortSignal.timeout(PATIENCE_MS));
         this.#ofTheFleet = [...demanded, ...cached].map((kind) => kind.shape);
       }
       if (this.#isPressed) return;
@@ -92,10 +96,12 @@ export class Grid {
 
   async #survey(button, request, engines) {
     try {
-      const replies = await all("Compile", { ...request, dryRun: true }, PATIENCE_MS);
+      const replies = await all("Compile", { ...request, dryRun: true }, AbortSignal.timeout(PATIENCE_MS));
       const found = replies.flatMap((reply) => reply.progress ?? []);
       const notes = replies.flatMap((reply) => reply.warning ?? reply.progress?.error ?? []);
       mark(button, standing(found) ?? "eager", notes.join("\n"));
+      if (button.dataset.state === "building" || !this.#unfinished.delete(button)) return;
+      if (["missing", "cached"].includes(button.dataset.state)) this.#compile(button, request);
     } catch (error) {
       if (error.isAway) throw error;
       // Such as a token that may not compile. The list of engines needs no such right.
@@ -105,14 +111,23 @@ export class Grid {
     }
   }
 
+  /** It hangs up once the builds are under way, as a browser has only six connections. They go on. */
   async #compile(button, request) {
+    if (button.dataset.state === "building" || this.#starting.has(button)) return;
     byId("grid-note").textContent = "";
     mark(button, "building", "");
+    this.#starting.add(button);
+    this.#unfinished.delete(button);
+    const hangUp = new AbortController();
     try {
-      await all("Compile", request);
+      for await (const { progress } of call("Compile", request, hangUp.signal)) {
+        if (progress && SLOW.includes(lastWord(progress.state))) setTimeout(() => hangUp.abort(), HANG_UP_MS);
+      }
     } catch (error) {
-      byId("grid-note").textContent = error.message;
+      if (hangUp.signal.aborted) this.#unfinished.add(button);
+      else byId("grid-note").textContent = error.message;
     }
+    this.#starting.delete(button);
     this.#surveyed.at = 0;
     this.onChange();
   }

@@ -22,11 +22,13 @@ export class Failure extends Error {
         ? "The server does not know this token. Check the Token field."
         : "The server needs a token. Type it into the Token field.",
       permission_denied: "This token may not compile. Type one that may into the Token field.",
-      engine_miss:
-        "No engine is ready for this shape. Click its cell in the grid, or set “If no engine is ready” to “Serve now”.",
+      engine_miss: message?.replace(/\. Call Compile first.*/, ". Compile it, or choose “Serve now”."),
     };
     super(ours[code] ?? message);
-    Object.assign(this, { field: code === "engine_miss" ? "miss_policy" : field, isAway: code === "unavailable" });
+    this.isAway = code === "unavailable";
+    this.isAMiss = code === "engine_miss";
+    this.isAboutTheToken = ["unauthenticated", "permission_denied"].includes(code);
+    this.field = this.isAMiss ? "miss_policy" : field;
   }
 }
 
@@ -58,9 +60,8 @@ export async function* call(method, request = {}, signal) {
   }
 }
 
-export async function all(method, request, milliseconds) {
+export async function all(method, request, signal) {
   const replies = [];
-  const signal = milliseconds && AbortSignal.timeout(milliseconds);
   for await (const reply of call(method, request, signal)) replies.push(reply);
   return replies;
 }
