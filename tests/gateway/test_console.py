@@ -1,6 +1,5 @@
 """The console in headless Chromium."""
 
-import base64
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -45,7 +44,9 @@ def test_a_prompt_full_of_html_is_drawn_with_previews_and_stays_text(page, tmp_p
         page.get_by_role("button", name="Generate").click()
         expect(page.locator("#field-error")).to_contain_text("&lt;i&gt;none")
     assert (page.evaluate("window.ran"), page.locator("img, script").count()) == (None, 2)
-    assert {url.split("/")[2] for url in fetched if not url.startswith(("data:", "blob:"))} == {http}
+    assert {url.split("/")[2] for url in fetched if not url.startswith(("data:", "blob:"))} == {
+        http
+    }
     page.set_viewport_size({"width": 360, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
@@ -260,7 +261,7 @@ def test_an_earlier_picture_cannot_pass_for_one_that_was_stopped_or_lost(page, t
         expect(page.locator("#caption")).to_have_text("An earlier picture: a red circle")
         expect(page.locator("#account")).to_be_hidden()
 
-    settings = {"backend": "eager", "http": (http := free_address()), "drain_seconds": 0}
+    settings = {"backend": "eager", "http": (http := free_address()), "drain_seconds": 1}
     with inference_server(tmp_path, **settings):
         drawn(page, f"http://{http}/")
         page.get_by_label("Width").fill("256")
@@ -276,7 +277,9 @@ def test_an_earlier_picture_cannot_pass_for_one_that_was_stopped_or_lost(page, t
 
 def test_a_refusal_goes_once_the_token_is_typed(page, tmp_path):
     (token := tmp_path / "token").write_text(TOKEN)
-    with inference_server(tmp_path, backend="eager", http=(http := free_address()), token_file=token):
+    with inference_server(
+        tmp_path, backend="eager", http=(http := free_address()), token_file=token
+    ):
         page.goto(f"http://{http}/")
         press(page, "Generate")
         expect(page.get_by_text("The server needs a token")).to_have_count(2)

@@ -24,7 +24,9 @@ def kiln(transformer_zoo, tmp_path_factory):
     home, http = tmp_path_factory.mktemp("editing"), free_address()
     settings = transformer_zoo.settings("flux", "klein", "krea2", nets=["flux-edges", "flux-union"])
     small = {"defaults": {"width": 64, "height": 64}}
-    settings["models"] = {name: {"source": each} | small for name, each in settings["models"].items()}
+    settings["models"] = {
+        name: {"source": each} | small for name, each in settings["models"].items()
+    }
     settings |= {"upscalers": upscalers.written(home / "files", UPSCALER), "http": http}
     with inference_server(home, backend="eager", **settings) as address, Client(address) as client:
         client.url = f"http://{http}/"
@@ -122,7 +124,7 @@ def test_a_painted_mask_is_where_an_upload_is_redrawn(console, kiln):
 
 
 def test_a_photo_that_is_too_large_gives_its_proportions(console):
-    upload(console, "Start from a picture", Image.new("RGB", (4000, 1000)))
+    upload(console, "Start from a picture", Image.new("RGB", (6000, 1500)))
     expect(console.get_by_label("Width")).to_have_value("128")
     assert Image.open(io.BytesIO(made(console))).size == (128, 32)
 

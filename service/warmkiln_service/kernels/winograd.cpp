@@ -15,6 +15,7 @@ namespace {
 constexpr int kTaps = 9;
 constexpr int kColumns = std::max(kPanel, kWide);  // output channels to a job
 constexpr int64_t kStripTiles = kLanes == 16 ? 132 : 72;  // AVX-512 comes with a larger L2 cache
+constexpr int64_t kNarrowStripTiles = kLanes == 16 ? 72 : 48;
 constexpr int64_t kMaxDepth = 64;  // words of input channels to a block, which stays in L2
 
 struct Layer {
@@ -97,16 +98,20 @@ class Convolution {
 
   void run() const {
     const int64_t tiles = layer_.batch * tile_rows_ * tile_columns_;
-    const int64_t strip = even_part(tiles, kStripTiles, kPaired && kOnTiles ? kTile : kRows);
+    // With one group of outputs, a block of inputs is used once, straight after its transform.
+    const bool is_narrow = layer_.out_channels <= kColumns;
+    const int64_t most = is_narrow ? kNarrowStripTiles : kStripTiles;
+    const int64_t strip = even_part(tiles, most, kPaired && kOnTiles ? kTile : kRows);
     const int64_t strips = ceil_div(tiles, strip);
     // The odd line keeps the planes from sharing cache sets.
     const int64_t tile_plane = strip * kMaxDepth + kLine, sum_plane = strip * kColumns + kLine;
     const int64_t words = depth_ / kShare, weight_plane = words * kColumns + kLine;
     const int64_t blocks = layer_.channels / depth_, block_taps = depth_ * kTaps * kPanel;
     const int64_t groups = ceil_div(layer_.out_channels, kColumns);
-    const int64_t floats = kPlanes * (blocks * tile_plane + sum_plane) + kPoints * weight_plane;
+    const int64_t kept = is_narrow ? 1 : blocks;
+    const int64_t floats = kPlanes * (kept * tile_plane + sum_plane) + kPoints * weight_plane;
     on_all_threads(floats, [&](float* transformed) {
-      float* sums = transformed + kPlanes * blocks * tile_plane;
+      float* sums = transformed + kPlanes * kept * tile_plane;
       float* weights = sums + kPlanes * sum_plane;
       int64_t held = -1;
       // A static schedule gives a thread neighbouring jobs, which share their strip.
@@ -115,13 +120,13 @@ class Convolution {
         const int64_t first = job / groups * strip, channel = job % groups * kColumns;
         const int64_t count = std::min(strip, tiles - first);
         const int64_t panels = std::min<int64_t>(kColumns, layer_.out_channels - channel) / kPanel;
-        if (std::exchange(held, first) != first)
-          for (int64_t t = 0; t < count; ++t)
-            transform_input(locate(first + t), transformed + t * kMaxDepth, tile_plane,
-                            kPlanes * tile_plane);
+        const bool is_new = std::exchange(held, first) != first;
         const Element* taps = layer_.weights + channel * layer_.channels * kTaps;
         const int64_t share = ceil_div(block_taps, kPlanes / panels);
         for (int64_t block = 0; block < blocks; ++block, taps += block_taps) {
+          float* own = transformed + block % kept * kPlanes * tile_plane;
+          for (int64_t t = 0; is_new && t < count; ++t)
+            transform_input(locate(first + t), block * depth_, own + t * kMaxDepth, tile_plane);
           for (int point = 0; point < kPlanes; ++point) {
             for (int64_t p = 0; p < panels && point % kPoints == 0; ++p)
               transform_weights(taps + p * blocks * block_taps, point / kPoints,
@@ -129,7 +134,7 @@ class Convolution {
             const Element* soon =
                 taps + (point % panels * blocks + 1) * block_taps + point / panels * share;
             (panels == 1 ? multiply<kPanel, kPaired> : multiply<kColumns, kPaired>)(
-                transformed + (block * kPlanes + point) * tile_plane, count,
+                own + point * tile_plane, count,
                 weights + point % kPoints * weight_plane, words, sums + point * sum_plane,
                 block > 0, words_of(soon), share / kInWord);
           }
@@ -169,7 +174,7 @@ class Convolution {
   }
 
   // Both tile transforms fetch the next tile's lines: there are more streams than a CPU follows.
-  void transform_input(Tile tile, float* to, int64_t plane, int64_t block_stride) const {
+  void transform_input(Tile tile, int64_t start, float* to, int64_t plane) const {
     constexpr int stride = kOut / Form::kScale;
     int64_t places[kIn][kIn];  // negative where the tile overhangs the picture
     for (int i = 0; i < kIn; ++i)
@@ -178,15 +183,16 @@ class Convolution {
         const bool inside = y >= 0 && y < layer_.height && x >= 0 && x < layer_.width;
         places[i][j] = inside ? (tile.image * layer_.height + y) * layer_.width + x : -1;
       }
-    int64_t c = 0;  // in its block
+    int64_t c = 0;  // in the block
     for (const Dense& input : layer_.inputs) {
       const int64_t channels = input.last();
+      int64_t own = std::exchange(start, std::max<int64_t>(0, start - channels));
+      if (own >= channels || c == depth_) continue;
       const Element* pixels[kIn][kIn];
       for (int i = 0; i < kIn; ++i)
         for (int j = 0; j < kIn; ++j)
           pixels[i][j] = places[i][j] < 0 ? nullptr : input.data + places[i][j] * channels;
-      for (int64_t own = 0; own < channels; own += kLanes, c += kLanes) {
-        if (c == depth_) c = 0, to += block_stride;
+      for (; own < channels && c < depth_; own += kLanes, c += kLanes) {
         Vec half[kIn][kPoints];
         for (int i = 0; i < kIn; ++i) {
           Vec row[kIn];

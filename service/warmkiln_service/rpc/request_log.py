@@ -21,10 +21,12 @@ def log_served(result: Result) -> None:
     clock = result.clock
     shape = job.request_shape.shape
     uses = result.uses
+    image = job.passes[0].image  # all that Upscale has
+    size = image.size if image and not shape.has_size else (shape.width, shape.height)
     facts: dict[str, str | float] = {
         "model": job.model.name,
         "model_hash": job.model.hash[:12],
-        "size": f"{shape.width}x{shape.height}",
+        "size": "{}x{}".format(*size),
         **({"upscaled": "{}x{}".format(*job.upscaled_size)} if job.request_shape.upscaler else {}),
         "batch_size": shape.batch_size,
         "steps": job.passes[0].steps,

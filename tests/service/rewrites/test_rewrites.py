@@ -9,8 +9,8 @@ from diffusers.models.upsampling import Upsample2D
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from tests.support.checkpoints import load, write_tiny_sdxl
 from tests.support import upscalers
+from tests.support.checkpoints import load, write_tiny_sdxl
 from tests.support.graphs import FixedTuner, Rewritten, error
 from tests.support.marks import slow_but
 from tests.support.modules import whole

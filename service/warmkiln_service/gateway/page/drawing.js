@@ -161,7 +161,7 @@ async function received(method, sent, caption, signal) {
   for await (const { queued, compiling, step, preview, imageChunk, done } of call(method, sent, signal)) {
     if (queued) {
       say(`Accepted, with ${queued.ahead ?? 0} ahead`);
-      for (const id of ["status", "progress"]) byId(id).scrollIntoView({ block: "nearest" });
+      byId("status").scrollIntoView({ block: "nearest" });
     }
     if (compiling) say(`Waiting for the ${compiling.component}: ${lastWord(compiling.state)}`);
     if (step) {

@@ -45,6 +45,7 @@ export function showOffers({ models = [], checkpoints = [], loras = [], upscaler
     upscalers: upscalers.length,
     upscaler: fields["upscale.name"].value,
   };
+  if (hasAStart && offered.start) fields.width.placeholder = fields.height.placeholder = "the picture's";
   for (const each of document.querySelectorAll("[data-needs]")) {
     each.hidden = !offered[each.dataset.needs];
     (each.control ?? each).disabled = each.hidden;

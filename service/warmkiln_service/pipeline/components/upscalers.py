@@ -1,6 +1,7 @@
 """An upscaler: one of spandrel's architectures, with a config that a build can make it from."""
 
 from collections.abc import Mapping
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -13,6 +14,8 @@ from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.shape import Shape
 
 _HOME = "spandrel.architectures."
+_LEAST_BANDED_SCALE, _BANDS = 4, 8
+_REACH = 2  # the rows above and below that ESRGAN's last layers see
 
 
 class UpscalerNet(ModelMixin, ConfigMixin):  # type: ignore[misc]
@@ -39,6 +42,8 @@ class UpscalerNet(ModelMixin, ConfigMixin):  # type: ignore[misc]
         # Some work out tables as they are made, which takes values.
         with torch.device("cpu"), torch.random.fork_rng(devices=[]):
             self.net = getattr(import_module(_HOME + home), name)(**hyperparameters).eval()
+        if name == "RRDBNet" and scale >= _LEAST_BANDED_SCALE:
+            self.net.model = _InBands(*self.net.model)
         for layer in self.net.modules():
             _register_plain_tensors(layer)
             if hasattr(layer, "update_params"):  # SPAN's would merge their weights at every call
@@ -49,6 +54,33 @@ class UpscalerNet(ModelMixin, ConfigMixin):  # type: ignore[misc]
     def forward(self, pixels: Tensor) -> Tensor:
         larger: Tensor = self.net(pixels.clone())  # RCAN writes to it
         return larger
+
+
+class _InBands(nn.Sequential):
+    """ESRGAN's layers. Those after its trunk enlarge one band of rows at a time.
+
+    For a whole tile they would fill hundreds of megabytes, which the system must clear each time.
+    """
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        first, trunk, *enlarging = self
+        features = trunk(first(pixels))
+        height = features.shape[2]
+        own = (height + _BANDS - 1) // _BANDS
+        read = own + 2 * _REACH
+        # Rows are picked by tensors, so that one trace serves every height.
+        count = partial(torch.arange, device=features.device)
+        starts = (count(_BANDS) * own - _REACH).clamp(0, height - read)
+        bands = []
+        for start in starts.split(1):
+            band = features.index_select(2, start + count(read))
+            for layer in enlarging:
+                band = layer(band)
+            bands.append(band)
+        scale = bands[0].shape[3] // features.shape[3]
+        rows = count(height * scale)
+        homes = rows // (own * scale)
+        return torch.cat(bands, 2).index_select(2, rows + (homes * read - starts[homes]) * scale)
 
 
 def home_of(net: nn.Module) -> str:

@@ -21,6 +21,7 @@ from warmkiln_service.pipeline.schedulers.names import NAMES, SAMPLERS
 
 FLOW = diffusers.FlowMatchEulerDiscreteScheduler
 CONFIG = "scheduler/scheduler_config.json"
+FLOW_MAP = "flux3-distilled"  # only Euler's steps suit it
 QUICK_MODELS = "z-image-turbo", "flux", "sd3", "qwen-2.1", "chroma"
 LISTED_SIGMAS = [1.0, 0.9, 0.5]
 EXACT_DB = EQUAL_DB + 10
@@ -70,6 +71,7 @@ def check(kiln, request, options, expected):
         for model in MODELS
         for name in (("er_sde", "heun") if model in MEGAPIXEL else SAMPLERS)
         if model not in ("chroma", "ernie") or name not in ("heun", "dpmpp_sde")
+        if model != FLOW_MAP or name == "euler"
     ],
 )
 def test_a_flow_model_takes_each_sampler(kiln, transformer_zoo, model, sampler):
@@ -160,7 +162,9 @@ def test_flow_shift_equals_diffusers_and_euler_is_the_default(kiln, transformer_
     assert kiln.generate(**request, scheduler="Euler").files == kiln.generate(**request).files
 
 
-@pytest.mark.parametrize("model", [slow_unless(each in QUICK_MODELS, each) for each in MODELS])
+@pytest.mark.parametrize(
+    "model", [slow_unless(each in QUICK_MODELS, each) for each in MODELS if each != FLOW_MAP]
+)
 def test_a_sampler_with_no_schedule_keeps_the_pipelines_sigmas(kiln, model):
     """DDIM's step is Euler's, but it runs in our scheduler."""
     own, same, other = (
