@@ -28,18 +28,20 @@ ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 FROM ${DEVICE} AS packages
 # For a CPU, give the address of PyTorch's index of CPU wheels: it saves several GB.
 ARG TORCH_INDEX_URL=""
+# Set it to 1 for upscalers. Their torchvision must come from the same index as torch.
+ARG UPSCALE=""
 WORKDIR /source
 COPY constraints.txt ./
 RUN python -m venv /opt/warmkiln \
     && pip install --no-cache-dir --constraint constraints.txt \
-        ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} torch
+        ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} torch ${UPSCALE:+torchvision}
 COPY pyproject.toml README.md LICENSE ./
 COPY clients/python clients/python
 COPY protos protos
 COPY hosting hosting
 COPY cache cache
 COPY service service
-RUN pip install --no-cache-dir --constraint constraints.txt ".[$EXTRAS]"
+RUN pip install --no-cache-dir --constraint constraints.txt ".[$EXTRAS${UPSCALE:+,upscale}]"
 
 # It runs the engines that the cache has. It is also the cache service's image.
 FROM ${DEVICE} AS server

@@ -7,6 +7,7 @@ import pytest
 
 from tests.cuda.counting import assert_a_step_never_waits, stacks_of_plans
 from tests.support import cases, quantised_files
+from tests.support.controlnets import NETS, control
 from tests.support.pictures import outcomes
 from tests.support.transformer_zoo import LONG_PROMPT, request_for
 from warmkiln import UnavailableError
@@ -130,3 +131,17 @@ def test_a_whole_family_at_two_sizes(gpu, transformer_zoo, model, sm):
                 "vae_decoder",
             ]
             assert_a_step_never_waits(kiln, request, miss_policy="fail")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "sm"), [("flux-union", 90), ("z-union-2.1", 86)])
+def test_a_transformers_controlnet(gpu, transformer_zoo, name, sm):
+    model, components = NETS[name][0], ["denoiser", "controlnet"]
+    request = request_for(model, controls=[control(name)])
+    with gpu.serve(
+        sm, components=components, **transformer_zoo.settings(model, nets=[name])
+    ) as kiln:
+        kiln.compile(requests=[request])
+        larger = request | {"width": 96, "height": 96}
+        assert {use.component for use in on_engines(kiln, larger, sm)} == set(components)
+        assert_a_step_never_waits(kiln, request, miss_policy="fail")

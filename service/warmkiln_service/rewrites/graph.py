@@ -237,14 +237,14 @@ def _inline_plain_regions(module: fx.GraphModule) -> None:
 
 
 def _inline_constants(program: torch.export.ExportedProgram) -> None:
-    """Export makes an argument of each tensor that the code spells out, and a plan has none such."""
+    """Export makes an argument of each tensor that the code spells out, and no weight is that."""
     graph = program.graph
     names = program.graph_signature.inputs_to_lifted_tensor_constants
     first_call = next(each for each in graph.nodes if each.op != "placeholder")
 
     def call(result: Tensor, target: Any, *given: Any, **options: Any) -> Node:
         with graph.inserting_before(first_call):
-            made = graph.call_function(target, given, options)
+            made: Node = graph.call_function(target, given, options)
         made.meta["val"] = result
         return made
 
