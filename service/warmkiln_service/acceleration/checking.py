@@ -26,7 +26,7 @@ from warmkiln_service.models.module_copies import filled
 
 
 @dataclass
-class Sample:
+class SeenCall:
     inputs: list[Tensor]
     weights: Mapping[str, Tensor]
 
@@ -61,7 +61,7 @@ _VIEWS = "data", "T", "mT"  # the properties of a tensor that have its values
 
 
 @torch.no_grad()
-def relative_error(spec: CallSpec, plan: CallPlan, sample: Sample) -> float:
+def relative_error(spec: CallSpec, plan: CallPlan, sample: SeenCall) -> float:
     """Raises BuildFailedError. The script runs meanwhile, and may fuse a LoRA into the weights."""
     if spec.device.type != "cpu":
         torch.accelerator.synchronize(spec.device)
@@ -75,7 +75,7 @@ def relative_error(spec: CallSpec, plan: CallPlan, sample: Sample) -> float:
                 raise
 
 
-def _inputs_for(spec: CallSpec, plan: CallPlan, sample: Sample) -> Iterator[Tensors]:
+def _inputs_for(spec: CallSpec, plan: CallPlan, sample: SeenCall) -> Iterator[Tensors]:
     """The call as it was seen, and with its free sides halved, if the plan takes that."""
     whole = [each.to(spec.device) for each in sample.inputs]
     bounds = zip(whole, plan.terms.least, plan.terms.most, strict=True)
@@ -102,7 +102,7 @@ def _factors(spec: CallSpec, multiple: int) -> dict[str, Tensor]:
     }
 
 
-def _error(spec: CallSpec, plan: CallPlan, sample: Sample, inputs: Tensors) -> float:
+def _error(spec: CallSpec, plan: CallPlan, sample: SeenCall, inputs: Tensors) -> float:
     def on_engine() -> Tensors:
         weights = {name: each.to(spec.device) for name, each in sample.weights.items()}
         return _in_fp32(plan.run(LiveWeights(weights, {}), inputs))
@@ -116,7 +116,7 @@ def _error(spec: CallSpec, plan: CallPlan, sample: Sample, inputs: Tensors) -> f
     return checked_error(str(spec), expected, on_engine, with_its_rounding if rounds else None)
 
 
-def _in_eager(spec: CallSpec, sample: Sample, inputs: Tensors, widens: bool) -> Tensors:
+def _in_eager(spec: CallSpec, sample: SeenCall, inputs: Tensors, widens: bool) -> Tensors:
     def dtype_of(tensor: Tensor) -> torch.dtype:
         is_narrow = tensor.dtype in (torch.bfloat16, torch.float16)
         return torch.float32 if widens and is_narrow else tensor.dtype

@@ -11,10 +11,10 @@ import torch
 
 from warmkiln.errors import WarmkilnError
 from warmkiln_hosting.error_text import headline
-from warmkiln_service.acceleration.checking import Sample
+from warmkiln_service.acceleration.checking import SeenCall
 from warmkiln_service.acceleration.hooks import is_offloaded
 from warmkiln_service.acceleration.refusals import EagerError
-from warmkiln_service.acceleration.session import Session, open_backend
+from warmkiln_service.acceleration.session import EngineSession, open_backend
 from warmkiln_service.acceleration.specs import CallSpec, CallSpecs, Reach, Sighting
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.entries import EngineOutcome, EngineUse
@@ -24,7 +24,7 @@ MAX_FORMS = 32  # for one class of module. More would mean an argument that chan
 
 
 @dataclass
-class _Entry:
+class _TableEntry:
     label: str = ""
     engine: Future[EngineUse[CallSpec]] | None = None  # None if no server has built it
     refusal: EagerError | None = None
@@ -39,12 +39,12 @@ class EngineTable:
         self._warn = warn
         self._code = PlanCode()
         self._specs: dict[torch.device, CallSpecs] = {}
-        self._entries: dict[Hashable, _Entry] = {}
+        self._entries: dict[Hashable, _TableEntry] = {}
         self._forms: set[Hashable] = set()
         self._forms_by_class = Counter[type]()
         self._lock = threading.RLock()
         open_backend(torch.device("cpu"), settings)  # a bad option is refused at once
-        self._session = Session(settings)
+        self._session = EngineSession(settings)
 
     def for_call(self, seen: Sighting) -> EngineUse[CallSpec]:
         """Raises EagerError if there is none yet."""
@@ -86,30 +86,30 @@ class EngineTable:
             self._forms_by_class[kind] += 1
             self._forms.add(form)
 
-    def _may_retry(self, entry: _Entry) -> bool:
+    def _may_retry(self, entry: _TableEntry) -> bool:
         """After a failed build, or one that nobody else did, or that was over the budget."""
         is_old = time.monotonic() - entry.made_at > self._settings.build_retry_seconds
         return is_old and entry.engine is not None and entry.refusal is not None
 
-    def _start(self, seen: Sighting, reach: Reach) -> _Entry:
+    def _start(self, seen: Sighting, reach: Reach) -> _TableEntry:
         try:
             spec = self._specs_for(seen.device).of(seen, reach)
         except EagerError as refusal:
-            return _Entry(refusal=refusal)
-        sample = Sample(seen.inputs, seen.weights)
+            return _TableEntry(refusal=refusal)
+        sample = SeenCall(seen.inputs, seen.weights)
         found = self._session.find(spec, sample)
         for each in found.warnings:
             self._warn(each)
         if isinstance(found, EngineUse):
             ready: Future[EngineUse[CallSpec]] = Future()
             ready.set_result(found)
-            return _Entry(spec.label, ready)
+            return _TableEntry(spec.label, ready)
         if reach == "server":
-            return _Entry()
+            return _TableEntry()
         sample.keep(is_offloaded(seen.target.part))
-        return _Entry(spec.label, self._session.build(found, sample, self._waits))
+        return _TableEntry(spec.label, self._session.build(found, sample, self._waits))
 
-    def _use_of(self, entry: _Entry) -> EngineUse[CallSpec] | None:
+    def _use_of(self, entry: _TableEntry) -> EngineUse[CallSpec] | None:
         if entry.refusal:
             raise EagerError(entry.refusal.cause)
         if not entry.engine:

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from warmkiln_service.acceleration import adapters, hooks
 from warmkiln_service.acceleration.engine_table import EngineTable
-from warmkiln_service.acceleration.layers import Baseline, CodeWalks, Layers, inspected
+from warmkiln_service.acceleration.layers import Baseline, CodeWalks, LayerSurvey, inspected
 from warmkiln_service.acceleration.live_weights import Copies, LiveWeights
 from warmkiln_service.acceleration.refusals import EagerError
 from warmkiln_service.acceleration.reports import Reports
 from warmkiln_service.acceleration.specs import Sighting
-from warmkiln_service.acceleration.targets import Target
+from warmkiln_service.acceleration.targets import TargetModule
 from warmkiln_service.backends.blocks import lora_inputs, named
 from warmkiln_service.backends.blocks.forms import flatten, is_known, unflatten
 from warmkiln_service.backends.calls.running import write_back
@@ -29,7 +29,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @dataclass(frozen=True, eq=False)
-class Shared:
+class Common:
     """By all the targets of one pipeline. When the last of them goes, its session ends."""
 
     engines: EngineTable
@@ -46,7 +46,7 @@ class EngineForward:
     )
     __name__ = "forward"
 
-    def __init__(self, target: Target, shared: Shared) -> None:
+    def __init__(self, target: TargetModule, shared: Common) -> None:
         module = target.module
         earlier = hooks.innermost_forward(module)
         if isinstance(earlier, EngineForward):  # a notebook's cell has run again
@@ -55,9 +55,9 @@ class EngineForward:
         self._own = hooks.innermost_forward(module)
         self._is_its_own = hooks.is_its_classes(module, self._own)
         self._target = target
-        self._shared: Shared | None = shared
+        self._shared: Common | None = shared
         self._baseline = Baseline(module)
-        self._layers: Layers | None = None
+        self._layers: LayerSurvey | None = None
         # A block's few copies are made at each call, which takes no memory and no wait for a GPU.
         self._copies: Copies | None = None if target.is_block else {}
         hooks.replace_forward(module, self._own, self)
@@ -91,7 +91,7 @@ class EngineForward:
         """Its class may have been patched since."""
         return _plain_forward(self.__self__) if self._is_its_own else self._own
 
-    def _current_layers(self, shared: Shared) -> Layers:
+    def _current_layers(self, shared: Common) -> LayerSurvey:
         if shared.process != os.getpid():
             raise EagerError("its process was forked: accelerate the pipeline after that")
         if not self._is_its_own:
@@ -104,7 +104,7 @@ class EngineForward:
                 self._copies.clear()
         return self._layers
 
-    def _on_engine(self, shared: Shared, layers: Layers, given: Arguments) -> Any:
+    def _on_engine(self, shared: Common, layers: LayerSurvey, given: Arguments) -> Any:
         target = self._target
         weights = layers.tensors()
         call, scale = given, 1.0
@@ -186,7 +186,7 @@ def _device_of(weights: Mapping[str, Tensor], inputs: list[Tensor]) -> torch.dev
 
 
 def _factor_inputs(
-    layers: Layers, active: adapters.Adapters, weights: Mapping[str, Tensor]
+    layers: LayerSurvey, active: adapters.Adapters, weights: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
     return lora_inputs.as_inputs(
         {

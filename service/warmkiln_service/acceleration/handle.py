@@ -12,7 +12,7 @@ from torch import nn
 from warmkiln.errors import InvalidArgumentError
 from warmkiln.v1.engine_pb2 import EngineUse
 from warmkiln_service.acceleration.engine_table import EngineTable
-from warmkiln_service.acceleration.forward import EngineForward, Shared
+from warmkiln_service.acceleration.forward import Common, EngineForward
 from warmkiln_service.acceleration.layers import CodeWalks
 from warmkiln_service.acceleration.reports import Reports
 from warmkiln_service.acceleration.settings import read_settings
@@ -36,7 +36,7 @@ class Handle:
         unplanned = Unplanned(pipeline, targets, settings.components)
         self._reports = Reports(is_bare, unplanned.targets)
         self._table = EngineTable(settings, wait, self._reports.warn)
-        shared = Shared(self._table, self._reports, CodeWalks(), os.getpid())
+        shared = Common(self._table, self._reports, CodeWalks(), os.getpid())
         self._close = weakref.finalize(shared, _close, self._table, self._reports, shared.process)
         # By `atexit`, Python has shut down the thread pools that ending a build needs.
         threading._register_atexit(self._close)  # type: ignore[attr-defined]

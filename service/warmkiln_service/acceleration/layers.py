@@ -83,7 +83,7 @@ class Baseline:
 
 
 @dataclass(frozen=True, eq=False)
-class Layers:
+class LayerSurvey:
     meta_module: nn.Module  # a copy with no weights, hooks or LoRA layers
     digest: str  # equal for two that do the same work, if their code is unchanged
     code_digest: str
@@ -117,7 +117,7 @@ class Layers:
         return layers_digest(self.meta_module) if self.is_unchanged and not has_settings else ""
 
 
-def inspected(module: nn.Module, baseline: Baseline, walks: CodeWalks) -> Layers:
+def inspected(module: nn.Module, baseline: Baseline, walks: CodeWalks) -> LayerSurvey:
     """Raises EagerError if no plan could stand for it."""
     layers = dict(_layers_of(module))
     baseline.check(layers)
@@ -141,7 +141,7 @@ def inspected(module: nn.Module, baseline: Baseline, walks: CodeWalks) -> Layers
     described = {path: _described(layer, path, code) for path, layer in layers.items()}
     described |= {name: f"{each.dtype} {tuple(each.shape)}" for name, each in tensors.items()}
     code_digest = key_digest(dict.fromkeys(code.facts, ""))
-    return Layers(
+    return LayerSurvey(
         meta_module=_on_meta(module, code, {}),
         digest=key_digest({**described, "/code": code_digest}),
         code_digest=code_digest,

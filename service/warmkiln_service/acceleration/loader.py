@@ -10,7 +10,7 @@ from typing import Any
 
 from warmkiln.errors import BuildFailedError
 from warmkiln_hosting.error_text import gist
-from warmkiln_service.acceleration.checking import Sample, relative_error
+from warmkiln_service.acceleration.checking import SeenCall, relative_error
 from warmkiln_service.acceleration.plans import CallPlan
 from warmkiln_service.acceleration.specs import CallSpec
 from warmkiln_service.backends.base import Backend
@@ -33,7 +33,7 @@ class CallLoader(PlanLoader[CallSpec]):
         launcher: BuildLauncher,
         cache: EngineCache,
         scratch: Scratch,
-        samples: Mapping[str, Sample],
+        samples: Mapping[str, SeenCall],
     ) -> None:
         """`samples` has a call for each engine that is being looked up or built, by its digest."""
         super().__init__({backend.name: backend}, cache, scratch)

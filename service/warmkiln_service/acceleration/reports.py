@@ -10,7 +10,7 @@ from warmkiln.v1 import engine_pb2
 from warmkiln_service.acceleration.adapters import Adapters
 from warmkiln_service.acceleration.refusals import EagerError
 from warmkiln_service.acceleration.specs import CallSpec
-from warmkiln_service.acceleration.targets import Target
+from warmkiln_service.acceleration.targets import TargetModule
 from warmkiln_service.backends import EAGER
 from warmkiln_service.engines.entries import EngineOutcome, EngineUse
 
@@ -27,7 +27,7 @@ class _Calls:
 
 
 class Reports:
-    def __init__(self, is_a_bare_model: bool, unplanned: Callable[[], list[Target]]) -> None:
+    def __init__(self, is_a_bare_model: bool, unplanned: Callable[[], list[TargetModule]]) -> None:
         self._unplanned = unplanned
         self._is_a_bare_model = is_a_bare_model
         self._calls: dict[tuple[str, str], _Calls] = {}
@@ -40,12 +40,12 @@ class Reports:
         for target in self._unplanned():
             self._warn_of(target, EagerError("it was replaced: call accelerate again"))
 
-    def ran_on(self, target: Target, use: EngineUse[CallSpec], adapters: Adapters) -> None:
+    def ran_on(self, target: TargetModule, use: EngineUse[CallSpec], adapters: Adapters) -> None:
         calls = self._calls_of(target)
         calls.uses.setdefault(use.spec.digest, use)
         calls.loras |= dict.fromkeys(each.name for own in adapters.values() for each in own)
 
-    def ran_eager(self, target: Target, refusal: EagerError) -> None:
+    def ran_eager(self, target: TargetModule, refusal: EagerError) -> None:
         calls = self._calls_of(target)
         calls.eager_reason = calls.eager_reason or str(refusal)
         if not refusal.is_quiet:
@@ -60,11 +60,11 @@ class Reports:
     def engines(self) -> list[engine_pb2.EngineUse]:
         return [_message(*names, calls) for names, calls in list(self._calls.items())]
 
-    def _warn_of(self, target: Target, refusal: EagerError) -> None:
+    def _warn_of(self, target: TargetModule, refusal: EagerError) -> None:
         place = ".".join(filter(None, [target.model, target.path]))
         self.warn(f"{place} runs in eager PyTorch, because {refusal}", refusal.cause)
 
-    def _calls_of(self, target: Target) -> _Calls:
+    def _calls_of(self, target: TargetModule) -> _Calls:
         # Nothing marks the start of a bare model's call, but each of its targets runs once in one.
         if self._is_a_bare_model and id(target) in self._called:
             self.begin_call()

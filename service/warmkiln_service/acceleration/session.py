@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from warmkiln_hosting.telemetry import Telemetry
-from warmkiln_service.acceleration.checking import Sample
+from warmkiln_service.acceleration.checking import SeenCall
 from warmkiln_service.acceleration.loader import CallLoader
 from warmkiln_service.acceleration.progress import show_progress
 from warmkiln_service.acceleration.specs import CallSpec
@@ -35,12 +35,12 @@ def open_backend(device: torch.device, settings: Settings) -> Backend[Any]:
     return open_backends(device, settings.backend_options)[InductorBackend.name]
 
 
-class Session:
+class EngineSession:
     """Any thread may call it."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._samples: dict[str, Sample] = {}
+        self._samples: dict[str, SeenCall] = {}
         self._links: dict[torch.device, _Link] = {}
         self._stack = AsyncExitStack()
         self._ending = asyncio.Event()
@@ -49,12 +49,12 @@ class Session:
         self._thread.start()
         self._loop = self._opened.result()
 
-    def find(self, spec: CallSpec, sample: Sample) -> EngineUse[CallSpec] | EngineMiss[CallSpec]:
+    def find(self, spec: CallSpec, sample: SeenCall) -> EngineUse[CallSpec] | EngineMiss[CallSpec]:
         """The engine, if it can be had without a build. It blocks."""
         return self._submit(self._find(spec, sample)).result()
 
     def build(
-        self, miss: EngineMiss[CallSpec], sample: Sample, is_awaited: bool
+        self, miss: EngineMiss[CallSpec], sample: SeenCall, is_awaited: bool
     ) -> Future[EngineUse[CallSpec]]:
         return self._submit(self._build(miss, sample, is_awaited))
 
@@ -88,7 +88,7 @@ class Session:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     async def _find(
-        self, spec: CallSpec, sample: Sample
+        self, spec: CallSpec, sample: SeenCall
     ) -> EngineUse[CallSpec] | EngineMiss[CallSpec]:
         self._samples[spec.digest] = sample
         try:
@@ -97,7 +97,7 @@ class Session:
             del self._samples[spec.digest]
 
     async def _build(
-        self, miss: EngineMiss[CallSpec], sample: Sample, is_awaited: bool
+        self, miss: EngineMiss[CallSpec], sample: SeenCall, is_awaited: bool
     ) -> EngineUse[CallSpec]:
         spec = miss.spec
         registry, resolver = self._link(spec.device)

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from warmkiln.manifests import Key, key_digest
 from warmkiln_hosting.error_text import gist
-from warmkiln_service.acceleration.layers import Layers
+from warmkiln_service.acceleration.layers import LayerSurvey
 from warmkiln_service.acceleration.live_weights import sampled_digest
 from warmkiln_service.acceleration.refusals import EagerError
-from warmkiln_service.acceleration.targets import Target
+from warmkiln_service.acceleration.targets import TargetModule
 from warmkiln_service.backends.base import Backend
 from warmkiln_service.backends.blocks import kind_of
 from warmkiln_service.backends.blocks.forms import Form, without_empty_tables
@@ -33,8 +33,8 @@ Reach = Literal["server", "free", "exact"]
 class Sighting:
     """One call of a target, with the tensors that it has now."""
 
-    target: Target
-    layers: Layers
+    target: TargetModule
+    layers: LayerSurvey
     device: torch.device
     form: Form
     inputs: list[Tensor]

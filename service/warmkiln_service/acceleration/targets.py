@@ -11,7 +11,7 @@ from warmkiln.errors import InvalidArgumentError
 
 
 @dataclass(frozen=True, eq=False)
-class Target:
+class TargetModule:
     module: nn.Module
     part: nn.Module  # the model that it is, or is in
     model: str  # the pipeline's name for that
@@ -21,7 +21,7 @@ class Target:
     frees_sizes: bool = True  # a UNet is much faster on a plan for one size
 
 
-def targets_of(pipeline: object) -> list[Target]:
+def targets_of(pipeline: object) -> list[TargetModule]:
     if isinstance(pipeline, nn.Module):
         return list(_in_part(type(pipeline).__name__, pipeline, is_alone=True))
     if not isinstance(pipeline, diffusers.DiffusionPipeline | diffusers.ModularPipeline):
@@ -39,12 +39,14 @@ def targets_of(pipeline: object) -> list[Target]:
 class Unplanned:
     """Finds the models and blocks that were put into a pipeline after it was accelerated."""
 
-    def __init__(self, pipeline: object, known: list[Target], components: Collection[str]) -> None:
+    def __init__(
+        self, pipeline: object, known: list[TargetModule], components: Collection[str]
+    ) -> None:
         self._pipeline = weakref.ref(pipeline)
         self._known = weakref.WeakSet(each.module for each in known)
         self._components = components
 
-    def targets(self) -> list[Target]:
+    def targets(self) -> list[TargetModule]:
         try:
             found = targets_of(self._pipeline())
         except InvalidArgumentError:  # it has gone, or has been given to torch.compile
@@ -52,7 +54,7 @@ class Unplanned:
         return [e for e in found if e.component in self._components and e.module not in self._known]
 
 
-def _in_part(name: str, part: nn.Module, is_alone: bool = False) -> Iterator[Target]:
+def _in_part(name: str, part: nn.Module, is_alone: bool = False) -> Iterator[TargetModule]:
     children = dict(part.named_children())
     component = "controlnet" if "controlnet" in f"{name}{type(part)}".lower() else "denoiser"
     if "_orig_mod" in children:
@@ -68,14 +70,14 @@ def _in_part(name: str, part: nn.Module, is_alone: bool = False) -> Iterator[Tar
     elif "decoder" in children and hasattr(part, "decode"):
         # Not `decode` itself, so that tiles, slices and a video's chunks are the VAE's own.
         for half in (each for each in ("encoder", "decoder") if each in children):
-            yield Target(children[half], part, name, f"vae_{half}", half)
+            yield TargetModule(children[half], part, name, f"vae_{half}", half)
     elif "down_blocks" in children:
-        yield Target(part, part, name, component, frees_sizes=False)
+        yield TargetModule(part, part, name, component, frees_sizes=False)
     elif blocks := _blocks_of(part):
         for path, each in blocks.items():
-            yield Target(each, part, name, component, path, is_block=True)
+            yield TargetModule(each, part, name, component, path, is_block=True)
     elif is_alone:
-        yield Target(part, part, name, component)
+        yield TargetModule(part, part, name, component)
 
 
 def _blocks_of(part: nn.Module) -> dict[str, nn.Module]:

@@ -60,7 +60,7 @@ class TracedCall:
 
 
 @dataclass
-class _Run:
+class _BoundRun:
     """Refuses a module whose call does more than a graph can hold."""
 
     form: Form
@@ -82,7 +82,7 @@ class _Run:
 
 
 def trace_call(call: WatchedCall) -> TracedCall:
-    run = _Run(call.form)
+    run = _BoundRun(call.form)
     sizes = {str(at): size for at, size in enumerate(call.sizes)}
     dtypes = dict(zip(sizes, call.dtypes, strict=True))
     least, most, guards = _free_sides(call) if call.frees_sizes else (call.sizes, call.sizes, "")
@@ -107,7 +107,7 @@ def _free_sides(call: WatchedCall) -> tuple[Sizes, Sizes, str]:
         name: {at: Dim.AUTO for at, side in enumerate(each.shape) if side > 1} or None
         for name, each in inputs.items()
     }
-    exported = _checked(trace(call.module, _Run(call.form), inputs, sides))
+    exported = _checked(trace(call.module, _BoundRun(call.form), inputs, sides))
     nodes = exported.program.graph.find_nodes(op="placeholder")[-len(inputs) :]
     shapes = [node.meta["val"].shape for node in nodes]
     free = [side for shape in shapes for side in shape if _is_free(side)]

@@ -22,7 +22,8 @@ export function mark({ field = "", message }, ...more) {
   const name = label.firstChild.textContent.trim();
   note.replaceChildren(message.startsWith(`${field} `) ? name + message.slice(field.length) : message, ...more);
   const bottom = (each) => each.getBoundingClientRect().bottom;
-  const row = [...label.parentElement.children].filter((each) => Math.abs(bottom(each) - bottom(label)) < 8);
+  const isBeside = (each) => Math.abs(bottom(each) - bottom(label)) < 8;
+  const row = [...label.parentElement.children].filter((each) => each.matches("label") && isBeside(each));
   row.at(-1).after(note);
   control.setAttribute("aria-invalid", "true");
   control.setAttribute("aria-describedby", note.id);

@@ -12,7 +12,7 @@ from PIL import Image
 from warmkiln_service.pipeline.call import Call
 from warmkiln_service.pipeline.components.upscalers import UPSCALER
 from warmkiln_service.pipeline.images.pictures import Picture, Pixels
-from warmkiln_service.pipeline.images.tiles import Span, spans
+from warmkiln_service.pipeline.images.tiles import TileSpan, spans
 from warmkiln_service.pipeline.job import Job
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.shape import Shape
@@ -70,7 +70,7 @@ class Upscale:
         return replace(batch, pictures=[upscaled(each) for each in batch.pictures])
 
 
-def _spans_of(side: int, config: Any) -> list[Span]:
+def _spans_of(side: int, config: Any) -> list[TileSpan]:
     """They may reach past the picture, to a size that the upscaler takes."""
     multiple = config.size_multiple
     padded = max(side + -side % multiple, config.least_side)
@@ -81,8 +81,8 @@ def _spans_of(side: int, config: Any) -> list[Span]:
 def _fill(
     result: Pixels,
     pixels: Pixels,
-    row: Span,
-    column: Span,
+    row: TileSpan,
+    column: TileSpan,
     factor: int,
     enlarge: Callable[[Pixels], Pixels],
 ) -> None:
@@ -100,7 +100,7 @@ def _fill(
     result[top:bottom, left:right, :3] = np.asarray(kept)
 
 
-def _placed(span: Span, side: int, new_side: int, factor: int) -> tuple[int, int, float, float]:
+def _placed(span: TileSpan, side: int, new_side: int, factor: int) -> tuple[int, int, float, float]:
     """Where its kept part lies in the result, and where exactly that is in its enlarged tile."""
     first, last = (min(each, side) * new_side // side for each in (span.kept_start, span.kept_end))
     start, end = (
