@@ -34,6 +34,8 @@ def test_one_build_serves_every_size_batch_prompt_and_task(transformer_zoo, tmp_
         shapes = itertools.product([(64, 64), (96, 128)], [1, 2], ["a red circle", LONG_PROMPT])
         for (width, height), batch_size, prompt in shapes:
             request = request_for(model, width=width, height=height, prompt=prompt)
+            pictures = request.keys() & {"init_image", "mask_image"}
+            request |= {name: request[name].resize((width, height)) for name in pictures}
             check(result := kiln.generate(**request, batch_size=batch_size, miss_policy="fail"))
             expected = transformer_zoo.draw(**request | {"seed": request["seed"] + batch_size - 1})
             assert psnr(result.images[-1], expected) >= EQUAL_DB + 10

@@ -8,7 +8,6 @@ from types import MappingProxyType
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from diffusers import ControlNetModel, ControlNetUnionModel, UNet2DConditionModel
 from torch import Tensor
 
@@ -115,13 +114,9 @@ def _union_control(net: Any, inputs: Tensors) -> Tensors:
 def _row_by_row(layer: Any, tokens: Tensor) -> Tensor:
     """As its makers wrote it, the layer attends across the batch, and so would mix its images.
 
-    With one image, a token attends only to itself, and the result is that token's value.
+    Its first side is the one that it attends along, and with one image that has a length of 1.
     """
-    weight, bias = (
-        each.chunk(3)[2] for each in (layer.attn.in_proj_weight, layer.attn.in_proj_bias)
-    )
-    tokens = tokens + layer.attn.out_proj(F.linear(layer.ln_1(tokens), weight, bias))
-    mixed: Tensor = tokens + layer.mlp(layer.ln_2(tokens))
+    mixed: Tensor = layer(tokens.flatten(0, 1)[None]).reshape(tokens.shape)
     return mixed
 
 

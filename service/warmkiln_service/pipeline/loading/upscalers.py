@@ -1,5 +1,6 @@
 """Reads an upscaler's file. spandrel tells its architecture, from tensors that were read safely."""
 
+import copy
 import json
 import warnings
 from importlib.metadata import version
@@ -104,8 +105,19 @@ def _config_of(described: Any, label: Path) -> dict[str, Any]:
         "size_multiple": needs.multiple_of,
         "takes_any_size": described.architecture.id in _CONVOLUTIONAL,
         "force_upcast": not described.supports_half,
-        "needs_fp32": not described.supports_bfloat16,
+        "needs_fp32": not (described.supports_bfloat16 and _runs_narrow(described, least)),
     }
+
+
+def _runs_narrow(described: Any, side: int) -> bool:
+    """spandrel says so of some, such as SwinIR, that mix a mask in fp32 into their work."""
+    pixels = torch.zeros(1, described.input_channels, side, side, dtype=torch.bfloat16)
+    try:
+        with torch.no_grad():
+            copy.deepcopy(described.model).to(pixels.dtype)(pixels)
+    except Exception:  # noqa: BLE001 - if it fails in fp32 too, the trial says so
+        return False
+    return True
 
 
 def _as_json(hyperparameters: dict[str, Any]) -> Any:

@@ -122,6 +122,23 @@ def test_a_span_with_no_whole_step_is_named(kiln):
     assert [each.startswith("controls[0] had no effect") for each in result.warnings] == [True]
 
 
+@pytest.mark.parametrize("name", slow_but(NETS, "z-union-2.0"))
+def test_it_runs_with_its_layers_offloaded(transformer_zoo, tmp_path, name):
+    settings = transformer_zoo.settings(model := NETS[name][0], nets=[name])
+    with inference_server(tmp_path, backend="eager", offload="sequential", **settings) as address:
+        CONTROL_CASES[f"{model}:{name}"].check(Client(address), transformer_zoo)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NETS)
+def test_half_precision_passes_its_check(block_replica, transformer_zoo, name):
+    settings = transformer_zoo.settings(NETS[name][0], nets=[name])
+    with block_replica(**settings, components=["denoiser", "controlnet"], precision="bf16") as kiln:
+        eager, result = (kiln.generate(**steered(name), miss_policy=e) for e in ("eager", "wait"))
+    assert (result.warnings, {use.precision for use in result.engines}) == ([], {"bf16"})
+    assert psnr(result.images[0], eager.images[0]) >= 25
+
+
 @pytest.mark.parametrize("name", slow_but(NETS, "flux-union", "z-union-2.1"))
 def test_one_build_of_block_plans_serves_every_size(
     block_replica, graph_compiler, transformer_zoo, name

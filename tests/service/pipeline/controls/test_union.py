@@ -126,6 +126,12 @@ def test_the_images_of_a_batch_do_not_mix(kiln):
     assert psnr(second, kiln.generate(**asked() | {"seed": 8}).images[0]) >= SAME_DB
 
 
+def test_it_runs_with_its_layers_offloaded(kiln, settings, tmp_path):
+    with inference_server(tmp_path, backend="eager", offload="sequential", **settings) as address:
+        image = Client(address).generate(**asked()).images[0]
+    assert psnr(image, kiln.generate(**asked()).images[0]) >= SAME_DB
+
+
 def test_it_must_be_told_its_mode_in_any_usual_spelling(kiln):
     with pytest.raises(InvalidArgumentError, match="set mode to one of pose, depth"):
         kiln.generate(**asked(mode=""))

@@ -201,6 +201,18 @@ def test_an_edit_with_a_lora_and_an_upscale_needs_one_compile(
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("settings", [{"offload": "sequential"}, {"precision": "bf16"}])
+def test_each_runs_offloaded_and_in_half_precision(kiln, files, tmp_path, settings):
+    picture = textured((40, 40))
+    with inference_server(tmp_path, backend="eager", upscalers=files, **settings) as address:
+        for name in files:
+            ours, usual = (
+                each.upscale(picture, name).images[0] for each in (Client(address), kiln)
+            )
+            assert psnr(ours, usual) >= (60 if "offload" in settings else 30), name
+
+
+@pytest.mark.slow
 def test_the_largest_result_reaches_a_client(kiln):
     noise = np.random.default_rng(0).integers(0, 256, (2048, 2048, 3), np.uint8)
     result = kiln.upscale(Image.fromarray(noise), SRVGG)
