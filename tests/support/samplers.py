@@ -220,6 +220,9 @@ def on_sigmas(sampler, sigmas):
                 super().set_timesteps(len(timesteps))
                 self.timesteps, self.sigmas = timesteps, torch.tensor([*given, 0])
 
+            def scale_noise(self, picture, timestep, noise):
+                return picture.lerp(noise, given[0])
+
             def step(self, output, timestep, x, return_dict=False):
                 seeded = {"generator": generator} if settings else {}
                 return super().step(output, timestep, x, return_dict=False, **seeded)

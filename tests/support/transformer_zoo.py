@@ -198,7 +198,7 @@ def request_for(model, **options):
     usual |= {"guidance_scale": UNGUIDED.get(model, 4.0)} | (
         REFERENCE if model in EDIT_ONLY else {}
     )
-    return usual | (IMAGE | MASK if model == "fill" else {}) | options
+    return usual | (IMAGE | MASK | {"strength": 1} if model == "fill" else {}) | options
 
 
 def _cases():
