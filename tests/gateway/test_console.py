@@ -250,6 +250,7 @@ def test_a_miss_says_why_and_a_button_compiles_that_request(page, compiler, tmp_
         expect(page.locator("#engines")).to_contain_text("denoiser: loaded")
 
 
+@pytest.mark.slow
 def test_an_earlier_picture_cannot_pass_for_one_that_was_stopped_or_lost(page, tmp_path):
     def begin_a_long_one():
         page.get_by_label("Steps", exact=True).fill("150")

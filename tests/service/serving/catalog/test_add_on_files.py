@@ -121,7 +121,7 @@ def oracle(root):
     return made
 
 
-@pytest.mark.parametrize("name", slow_but(NAMES, *list(NAMES)[2:]))
+@pytest.mark.parametrize("name", slow_but(NAMES, *list(NAMES)[2::3]))
 def test_a_controlnet_is_told_from_its_file_alone(kiln, oracle, name):
     def request(turn, **more):
         mode = {"mode": "depth"} if name == "FLUX/Union-Pro" else {}
