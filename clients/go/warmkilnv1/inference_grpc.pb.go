@@ -41,6 +41,20 @@ type InferenceServiceClient interface {
 	ListShapes(ctx context.Context, in *ListShapesRequest, opts ...grpc.CallOption) (*ListShapesResponse, error)
 	// Describes this replica: version, hardware, limits and backends.
 	GetServerInfo(ctx context.Context, in *GetServerInfoRequest, opts ...grpc.CallOption) (*GetServerInfoResponse, error)
+	// Checks a request, and stores it as a job, which any replica may run and answer for.
+	SubmitJob(ctx context.Context, in *SubmitJobRequest, opts ...grpc.CallOption) (*Job, error)
+	// Says where a job stands. Most clients refuse a reply over 4 MiB unless told otherwise;
+	// DownloadJob has no such limit.
+	GetJob(ctx context.Context, in *GetJobRequest, opts ...grpc.CallOption) (*Job, error)
+	// Sends the job now, when it changes, and at least every heartbeat_seconds, until it has ended.
+	WatchJob(ctx context.Context, in *WatchJobRequest, opts ...grpc.CallOption) (InferenceService_WatchJobClient, error)
+	// Sends a job's result as GenerateStream ends: in chunks, and then the response. For a job that
+	// failed it ends with that error, and for any other with FAILED_PRECONDITION.
+	DownloadJob(ctx context.Context, in *DownloadJobRequest, opts ...grpc.CallOption) (InferenceService_DownloadJobClient, error)
+	// Cancels a job. One that has ended stays as it is.
+	CancelJob(ctx context.Context, in *CancelJobRequest, opts ...grpc.CallOption) (*Job, error)
+	// Lists the caller's jobs, the newest first.
+	ListJobs(ctx context.Context, in *ListJobsRequest, opts ...grpc.CallOption) (*ListJobsResponse, error)
 }
 
 type inferenceServiceClient struct {
@@ -233,6 +247,106 @@ func (c *inferenceServiceClient) GetServerInfo(ctx context.Context, in *GetServe
 	return out, nil
 }
 
+func (c *inferenceServiceClient) SubmitJob(ctx context.Context, in *SubmitJobRequest, opts ...grpc.CallOption) (*Job, error) {
+	out := new(Job)
+	err := c.cc.Invoke(ctx, "/warmkiln.v1.InferenceService/SubmitJob", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *inferenceServiceClient) GetJob(ctx context.Context, in *GetJobRequest, opts ...grpc.CallOption) (*Job, error) {
+	out := new(Job)
+	err := c.cc.Invoke(ctx, "/warmkiln.v1.InferenceService/GetJob", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *inferenceServiceClient) WatchJob(ctx context.Context, in *WatchJobRequest, opts ...grpc.CallOption) (InferenceService_WatchJobClient, error) {
+	stream, err := c.cc.NewStream(ctx, &_InferenceService_serviceDesc.Streams[4], "/warmkiln.v1.InferenceService/WatchJob", opts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &inferenceServiceWatchJobClient{stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+type InferenceService_WatchJobClient interface {
+	Recv() (*Job, error)
+	grpc.ClientStream
+}
+
+type inferenceServiceWatchJobClient struct {
+	grpc.ClientStream
+}
+
+func (x *inferenceServiceWatchJobClient) Recv() (*Job, error) {
+	m := new(Job)
+	if err := x.ClientStream.RecvMsg(m); err != nil {
+		return nil, err
+	}
+	return m, nil
+}
+
+func (c *inferenceServiceClient) DownloadJob(ctx context.Context, in *DownloadJobRequest, opts ...grpc.CallOption) (InferenceService_DownloadJobClient, error) {
+	stream, err := c.cc.NewStream(ctx, &_InferenceService_serviceDesc.Streams[5], "/warmkiln.v1.InferenceService/DownloadJob", opts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &inferenceServiceDownloadJobClient{stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+type InferenceService_DownloadJobClient interface {
+	Recv() (*GenerateStreamResponse, error)
+	grpc.ClientStream
+}
+
+type inferenceServiceDownloadJobClient struct {
+	grpc.ClientStream
+}
+
+func (x *inferenceServiceDownloadJobClient) Recv() (*GenerateStreamResponse, error) {
+	m := new(GenerateStreamResponse)
+	if err := x.ClientStream.RecvMsg(m); err != nil {
+		return nil, err
+	}
+	return m, nil
+}
+
+func (c *inferenceServiceClient) CancelJob(ctx context.Context, in *CancelJobRequest, opts ...grpc.CallOption) (*Job, error) {
+	out := new(Job)
+	err := c.cc.Invoke(ctx, "/warmkiln.v1.InferenceService/CancelJob", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *inferenceServiceClient) ListJobs(ctx context.Context, in *ListJobsRequest, opts ...grpc.CallOption) (*ListJobsResponse, error) {
+	out := new(ListJobsResponse)
+	err := c.cc.Invoke(ctx, "/warmkiln.v1.InferenceService/ListJobs", in, out, opts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // InferenceServiceServer is the server API for InferenceService service.
 // All implementations must embed UnimplementedInferenceServiceServer
 // for forward compatibility
@@ -261,6 +375,20 @@ type InferenceServiceServer interface {
 	ListShapes(context.Context, *ListShapesRequest) (*ListShapesResponse, error)
 	// Describes this replica: version, hardware, limits and backends.
 	GetServerInfo(context.Context, *GetServerInfoRequest) (*GetServerInfoResponse, error)
+	// Checks a request, and stores it as a job, which any replica may run and answer for.
+	SubmitJob(context.Context, *SubmitJobRequest) (*Job, error)
+	// Says where a job stands. Most clients refuse a reply over 4 MiB unless told otherwise;
+	// DownloadJob has no such limit.
+	GetJob(context.Context, *GetJobRequest) (*Job, error)
+	// Sends the job now, when it changes, and at least every heartbeat_seconds, until it has ended.
+	WatchJob(*WatchJobRequest, InferenceService_WatchJobServer) error
+	// Sends a job's result as GenerateStream ends: in chunks, and then the response. For a job that
+	// failed it ends with that error, and for any other with FAILED_PRECONDITION.
+	DownloadJob(*DownloadJobRequest, InferenceService_DownloadJobServer) error
+	// Cancels a job. One that has ended stays as it is.
+	CancelJob(context.Context, *CancelJobRequest) (*Job, error)
+	// Lists the caller's jobs, the newest first.
+	ListJobs(context.Context, *ListJobsRequest) (*ListJobsResponse, error)
 	mustEmbedUnimplementedInferenceServiceServer()
 }
 
@@ -297,6 +425,24 @@ func (UnimplementedInferenceServiceServer) ListShapes(context.Context, *ListShap
 }
 func (UnimplementedInferenceServiceServer) GetServerInfo(context.Context, *GetServerInfoRequest) (*GetServerInfoResponse, error) {
 	return nil, status.Errorf(codes.Unimplemented, "method GetServerInfo not implemented")
+}
+func (UnimplementedInferenceServiceServer) SubmitJob(context.Context, *SubmitJobRequest) (*Job, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method SubmitJob not implemented")
+}
+func (UnimplementedInferenceServiceServer) GetJob(context.Context, *GetJobRequest) (*Job, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method GetJob not implemented")
+}
+func (UnimplementedInferenceServiceServer) WatchJob(*WatchJobRequest, InferenceService_WatchJobServer) error {
+	return status.Errorf(codes.Unimplemented, "method WatchJob not implemented")
+}
+func (UnimplementedInferenceServiceServer) DownloadJob(*DownloadJobRequest, InferenceService_DownloadJobServer) error {
+	return status.Errorf(codes.Unimplemented, "method DownloadJob not implemented")
+}
+func (UnimplementedInferenceServiceServer) CancelJob(context.Context, *CancelJobRequest) (*Job, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method CancelJob not implemented")
+}
+func (UnimplementedInferenceServiceServer) ListJobs(context.Context, *ListJobsRequest) (*ListJobsResponse, error) {
+	return nil, status.Errorf(codes.Unimplemented, "method ListJobs not implemented")
 }
 func (UnimplementedInferenceServiceServer) mustEmbedUnimplementedInferenceServiceServer() {}
 
@@ -503,6 +649,120 @@ func _InferenceService_GetServerInfo_Handler(srv interface{}, ctx context.Contex
 	return interceptor(ctx, in, info, handler)
 }
 
+func _InferenceService_SubmitJob_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(SubmitJobRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InferenceServiceServer).SubmitJob(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/warmkiln.v1.InferenceService/SubmitJob",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InferenceServiceServer).SubmitJob(ctx, req.(*SubmitJobRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _InferenceService_GetJob_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetJobRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InferenceServiceServer).GetJob(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/warmkiln.v1.InferenceService/GetJob",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InferenceServiceServer).GetJob(ctx, req.(*GetJobRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _InferenceService_WatchJob_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(WatchJobRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(InferenceServiceServer).WatchJob(m, &inferenceServiceWatchJobServer{stream})
+}
+
+type InferenceService_WatchJobServer interface {
+	Send(*Job) error
+	grpc.ServerStream
+}
+
+type inferenceServiceWatchJobServer struct {
+	grpc.ServerStream
+}
+
+func (x *inferenceServiceWatchJobServer) Send(m *Job) error {
+	return x.ServerStream.SendMsg(m)
+}
+
+func _InferenceService_DownloadJob_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(DownloadJobRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(InferenceServiceServer).DownloadJob(m, &inferenceServiceDownloadJobServer{stream})
+}
+
+type InferenceService_DownloadJobServer interface {
+	Send(*GenerateStreamResponse) error
+	grpc.ServerStream
+}
+
+type inferenceServiceDownloadJobServer struct {
+	grpc.ServerStream
+}
+
+func (x *inferenceServiceDownloadJobServer) Send(m *GenerateStreamResponse) error {
+	return x.ServerStream.SendMsg(m)
+}
+
+func _InferenceService_CancelJob_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CancelJobRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InferenceServiceServer).CancelJob(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/warmkiln.v1.InferenceService/CancelJob",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InferenceServiceServer).CancelJob(ctx, req.(*CancelJobRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _InferenceService_ListJobs_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListJobsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InferenceServiceServer).ListJobs(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: "/warmkiln.v1.InferenceService/ListJobs",
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InferenceServiceServer).ListJobs(ctx, req.(*ListJobsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 var _InferenceService_serviceDesc = grpc.ServiceDesc{
 	ServiceName: "warmkiln.v1.InferenceService",
 	HandlerType: (*InferenceServiceServer)(nil),
@@ -531,6 +791,22 @@ var _InferenceService_serviceDesc = grpc.ServiceDesc{
 			MethodName: "GetServerInfo",
 			Handler:    _InferenceService_GetServerInfo_Handler,
 		},
+		{
+			MethodName: "SubmitJob",
+			Handler:    _InferenceService_SubmitJob_Handler,
+		},
+		{
+			MethodName: "GetJob",
+			Handler:    _InferenceService_GetJob_Handler,
+		},
+		{
+			MethodName: "CancelJob",
+			Handler:    _InferenceService_CancelJob_Handler,
+		},
+		{
+			MethodName: "ListJobs",
+			Handler:    _InferenceService_ListJobs_Handler,
+		},
 	},
 	Streams: []grpc.StreamDesc{
 		{
@@ -551,6 +827,16 @@ var _InferenceService_serviceDesc = grpc.ServiceDesc{
 		{
 			StreamName:    "Reload",
 			Handler:       _InferenceService_Reload_Handler,
+			ServerStreams: true,
+		},
+		{
+			StreamName:    "WatchJob",
+			Handler:       _InferenceService_WatchJob_Handler,
+			ServerStreams: true,
+		},
+		{
+			StreamName:    "DownloadJob",
+			Handler:       _InferenceService_DownloadJob_Handler,
 			ServerStreams: true,
 		},
 	},

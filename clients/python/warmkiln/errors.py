@@ -50,6 +50,13 @@ class NotFoundError(WarmkilnError):
     reason = "NOT_FOUND"
 
 
+class AlreadyExistsError(WarmkilnError):
+    """An idempotency key belongs to a job with another request."""
+
+    code = grpc.StatusCode.ALREADY_EXISTS
+    reason = "ALREADY_EXISTS"
+
+
 class FailedPreconditionError(WarmkilnError):
     """The server cannot do this as it is set up, so trying again will not help."""
 
@@ -134,6 +141,7 @@ class UntrustedEntryError(DataLossError):
 _TYPES = (
     InvalidArgumentError,
     NotFoundError,
+    AlreadyExistsError,
     FailedPreconditionError,
     EngineMissError,
     BuildFailedError,

@@ -4,8 +4,10 @@ isort:skip_file
 """
 
 from collections import abc as _abc
+from google.protobuf import any_pb2 as _any_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf import timestamp_pb2 as _timestamp_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from warmkiln.v1 import engine_pb2 as _engine_pb2
@@ -191,6 +193,42 @@ CHANGE_OUTCOME_REMOVED: ChangeOutcome.ValueType  # 4
 CHANGE_OUTCOME_FAILED: ChangeOutcome.ValueType  # 5
 """It did not load or did not work. The old version, if there is one, is still served."""
 Global___ChangeOutcome: _TypeAlias = ChangeOutcome  # noqa: Y015
+
+class _JobState:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _JobStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_JobState.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    JOB_STATE_UNSPECIFIED: _JobState.ValueType  # 0
+    """Never sent."""
+    JOB_STATE_QUEUED: _JobState.ValueType  # 1
+    """It waits for a replica, for the first time or again."""
+    JOB_STATE_RUNNING: _JobState.ValueType  # 2
+    """A replica has it."""
+    JOB_STATE_SUCCEEDED: _JobState.ValueType  # 3
+    """It has ended, with a response."""
+    JOB_STATE_FAILED: _JobState.ValueType  # 4
+    """It has ended, with an error."""
+    JOB_STATE_CANCELLED: _JobState.ValueType  # 5
+    """Its caller has ended it."""
+
+class JobState(_JobState, metaclass=_JobStateEnumTypeWrapper):
+    """Where a job stands."""
+
+JOB_STATE_UNSPECIFIED: JobState.ValueType  # 0
+"""Never sent."""
+JOB_STATE_QUEUED: JobState.ValueType  # 1
+"""It waits for a replica, for the first time or again."""
+JOB_STATE_RUNNING: JobState.ValueType  # 2
+"""A replica has it."""
+JOB_STATE_SUCCEEDED: JobState.ValueType  # 3
+"""It has ended, with a response."""
+JOB_STATE_FAILED: JobState.ValueType  # 4
+"""It has ended, with an error."""
+JOB_STATE_CANCELLED: JobState.ValueType  # 5
+"""Its caller has ended it."""
+Global___JobState: _TypeAlias = JobState  # noqa: Y015
 
 @_typing.final
 class GenerateRequest(_message.Message):
@@ -905,6 +943,7 @@ class GenerateResponse(_message.Message):
     PROMPT_SYNTAX_FIELD_NUMBER: _builtins.int
     NEGATIVE_PROMPT_SYNTAX_FIELD_NUMBER: _builtins.int
     EMBEDDING_HASHES_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The caller's x-request-id header if it sent one, or else a new id."""
     replica: _builtins.str
@@ -941,6 +980,10 @@ class GenerateResponse(_message.Message):
     def embedding_hashes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """By name, the hash of each embedding that ran."""
 
+    @_builtins.property
+    def usage(self) -> Global___Usage:
+        """What it cost."""
+
     def __init__(
         self,
         *,
@@ -956,14 +999,47 @@ class GenerateResponse(_message.Message):
         prompt_syntax: Global___PromptSyntax.ValueType = ...,
         negative_prompt_syntax: Global___PromptSyntax.ValueType = ...,
         embedding_hashes: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        usage: Global___Usage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["timings", b"timings"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["timings", b"timings", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["embedding_hashes", b"embedding_hashes", "engines", b"engines", "images", b"images", "lora_hashes", b"lora_hashes", "model_hash", b"model_hash", "negative_prompt_syntax", b"negative_prompt_syntax", "prompt_syntax", b"prompt_syntax", "replica", b"replica", "request_id", b"request_id", "skipped_steps", b"skipped_steps", "timings", b"timings", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["embedding_hashes", b"embedding_hashes", "engines", b"engines", "images", b"images", "lora_hashes", b"lora_hashes", "model_hash", b"model_hash", "negative_prompt_syntax", b"negative_prompt_syntax", "prompt_syntax", b"prompt_syntax", "replica", b"replica", "request_id", b"request_id", "skipped_steps", b"skipped_steps", "timings", b"timings", "usage", b"usage", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
+
+@_typing.final
+class Usage(_message.Message):
+    """What a request or a job cost, and whom."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEVICE_SECONDS_FIELD_NUMBER: _builtins.int
+    OUTPUT_PIXELS_FIELD_NUMBER: _builtins.int
+    CALLER_FIELD_NUMBER: _builtins.int
+    device_seconds: _builtins.float
+    """The time that the device worked for it. A batch's time is divided among its requests by their
+    images.
+    """
+    output_pixels: _builtins.int
+    """The width times the height of all that was made."""
+    caller: _builtins.str
+    """The caller's name. Empty if the server has no named callers."""
+    def __init__(
+        self,
+        *,
+        device_seconds: _builtins.float = ...,
+        output_pixels: _builtins.int = ...,
+        caller: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "device_seconds", b"device_seconds", "output_pixels", b"output_pixels"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Usage: _TypeAlias = Usage  # noqa: Y015
 
 @_typing.final
 class Heartbeat(_message.Message):
@@ -2079,3 +2155,303 @@ class GetServerInfoResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetServerInfoResponse: _TypeAlias = GetServerInfoResponse  # noqa: Y015
+
+@_typing.final
+class JobError(_message.Message):
+    """Why a job failed. Its bytes are those of a google.rpc.Status."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CODE_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    DETAILS_FIELD_NUMBER: _builtins.int
+    code: _builtins.int
+    """The number of the gRPC status code that Generate would have ended with."""
+    message: _builtins.str
+    """What is wrong, and the fix."""
+    @_builtins.property
+    def details(self) -> _containers.RepeatedCompositeFieldContainer[_any_pb2.Any]:
+        """As in a call's error: a google.rpc.ErrorInfo, and others where they apply."""
+
+    def __init__(
+        self,
+        *,
+        code: _builtins.int = ...,
+        message: _builtins.str = ...,
+        details: _abc.Iterable[_any_pb2.Any] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "details", b"details", "message", b"message"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___JobError: _TypeAlias = JobError  # noqa: Y015
+
+@_typing.final
+class Job(_message.Message):
+    """A request that is stored, and runs whether or not its caller stays."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    RESPONSE_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    ATTEMPTS_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    CREATE_TIME_FIELD_NUMBER: _builtins.int
+    END_TIME_FIELD_NUMBER: _builtins.int
+    EXPIRE_TIME_FIELD_NUMBER: _builtins.int
+    PROGRESS_FIELD_NUMBER: _builtins.int
+    REPLICA_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """Chosen by the server."""
+    state: Global___JobState.ValueType
+    """Where it stands."""
+    attempts: _builtins.int
+    """How often a replica has started it. A start that a drain ended is not counted."""
+    model: _builtins.str
+    """The name of its model."""
+    idempotency_key: _builtins.str
+    """As it was submitted."""
+    replica: _builtins.str
+    """The replica that has it, or had it last."""
+    @_builtins.property
+    def response(self) -> Global___GenerateResponse:
+        """Set once it has succeeded, but not by SubmitJob, CancelJob and ListJobs."""
+
+    @_builtins.property
+    def error(self) -> Global___JobError:
+        """Set once it has failed."""
+
+    @_builtins.property
+    def create_time(self) -> _timestamp_pb2.Timestamp:
+        """When it was accepted."""
+
+    @_builtins.property
+    def end_time(self) -> _timestamp_pb2.Timestamp:
+        """When it ended."""
+
+    @_builtins.property
+    def expire_time(self) -> _timestamp_pb2.Timestamp:
+        """When it will be deleted, with its result. Set once it has ended."""
+
+    @_builtins.property
+    def progress(self) -> Global___GenerateStreamResponse.Step:
+        """While it runs: a recent step. It may be a second or so behind."""
+
+    @_builtins.property
+    def usage(self) -> Global___Usage:
+        """Of all its attempts, as far as their replicas lived to report it."""
+
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        state: Global___JobState.ValueType = ...,
+        response: Global___GenerateResponse | None = ...,
+        error: Global___JobError | None = ...,
+        attempts: _builtins.int = ...,
+        model: _builtins.str = ...,
+        idempotency_key: _builtins.str = ...,
+        create_time: _timestamp_pb2.Timestamp | None = ...,
+        end_time: _timestamp_pb2.Timestamp | None = ...,
+        expire_time: _timestamp_pb2.Timestamp | None = ...,
+        progress: Global___GenerateStreamResponse.Step | None = ...,
+        replica: _builtins.str = ...,
+        usage: Global___Usage | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "end_time", b"end_time", "error", b"error", "expire_time", b"expire_time", "progress", b"progress", "response", b"response", "usage", b"usage"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "create_time", b"create_time", "end_time", b"end_time", "error", b"error", "expire_time", b"expire_time", "id", b"id", "idempotency_key", b"idempotency_key", "model", b"model", "progress", b"progress", "replica", b"replica", "response", b"response", "state", b"state", "usage", b"usage"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Job: _TypeAlias = Job  # noqa: Y015
+
+@_typing.final
+class SubmitJobRequest(_message.Message):
+    """A request to run as a job."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_FIELD_NUMBER: _builtins.int
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _builtins.int
+    idempotency_key: _builtins.str
+    """Up to 255 characters. For as long as its job is kept, the same caller's same key gives that
+    job again, or ALREADY_EXISTS if the request differs. Empty makes a new job each time.
+    """
+    @_builtins.property
+    def request(self) -> Global___GenerateRequest:
+        """What to make. If it has no seed, one is picked now, and every attempt uses it."""
+
+    def __init__(
+        self,
+        *,
+        request: Global___GenerateRequest | None = ...,
+        idempotency_key: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["idempotency_key", b"idempotency_key", "request", b"request"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SubmitJobRequest: _TypeAlias = SubmitJobRequest  # noqa: Y015
+
+@_typing.final
+class GetJobRequest(_message.Message):
+    """Names a job."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    OMIT_DATA_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """As in Job."""
+    omit_data: _builtins.bool
+    """Leave the files' bytes out of the response."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        omit_data: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "omit_data", b"omit_data"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetJobRequest: _TypeAlias = GetJobRequest  # noqa: Y015
+
+@_typing.final
+class WatchJobRequest(_message.Message):
+    """Names a job."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    OMIT_DATA_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """As in Job."""
+    omit_data: _builtins.bool
+    """Leave the files' bytes out of the response."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        omit_data: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "omit_data", b"omit_data"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WatchJobRequest: _TypeAlias = WatchJobRequest  # noqa: Y015
+
+@_typing.final
+class DownloadJobRequest(_message.Message):
+    """Names a job."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """As in Job."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DownloadJobRequest: _TypeAlias = DownloadJobRequest  # noqa: Y015
+
+@_typing.final
+class CancelJobRequest(_message.Message):
+    """Names a job."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """As in Job."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CancelJobRequest: _TypeAlias = CancelJobRequest  # noqa: Y015
+
+@_typing.final
+class ListJobsRequest(_message.Message):
+    """Which of the caller's jobs to list."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATE_FIELD_NUMBER: _builtins.int
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    state: Global___JobState.ValueType
+    """Only those in this state. Unset means all."""
+    page_size: _builtins.int
+    """Up to 1,000. Unset is 100."""
+    page_token: _builtins.str
+    """The last page's next_page_token."""
+    def __init__(
+        self,
+        *,
+        state: Global___JobState.ValueType = ...,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token", "state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListJobsRequest: _TypeAlias = ListJobsRequest  # noqa: Y015
+
+@_typing.final
+class ListJobsResponse(_message.Message):
+    """One page of jobs."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOBS_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    """Empty on the last page."""
+    @_builtins.property
+    def jobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Job]:
+        """The newest first."""
+
+    def __init__(
+        self,
+        *,
+        jobs: _abc.Iterable[Global___Job] | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["jobs", b"jobs", "next_page_token", b"next_page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListJobsResponse: _TypeAlias = ListJobsResponse  # noqa: Y015

@@ -88,6 +88,36 @@ class InferenceServiceStub:
                 request_serializer=warmkiln_dot_v1_dot_inference__pb2.GetServerInfoRequest.SerializeToString,
                 response_deserializer=warmkiln_dot_v1_dot_inference__pb2.GetServerInfoResponse.FromString,
                 _registered_method=True)
+        self.SubmitJob = channel.unary_unary(
+                '/warmkiln.v1.InferenceService/SubmitJob',
+                request_serializer=warmkiln_dot_v1_dot_inference__pb2.SubmitJobRequest.SerializeToString,
+                response_deserializer=warmkiln_dot_v1_dot_inference__pb2.Job.FromString,
+                _registered_method=True)
+        self.GetJob = channel.unary_unary(
+                '/warmkiln.v1.InferenceService/GetJob',
+                request_serializer=warmkiln_dot_v1_dot_inference__pb2.GetJobRequest.SerializeToString,
+                response_deserializer=warmkiln_dot_v1_dot_inference__pb2.Job.FromString,
+                _registered_method=True)
+        self.WatchJob = channel.unary_stream(
+                '/warmkiln.v1.InferenceService/WatchJob',
+                request_serializer=warmkiln_dot_v1_dot_inference__pb2.WatchJobRequest.SerializeToString,
+                response_deserializer=warmkiln_dot_v1_dot_inference__pb2.Job.FromString,
+                _registered_method=True)
+        self.DownloadJob = channel.unary_stream(
+                '/warmkiln.v1.InferenceService/DownloadJob',
+                request_serializer=warmkiln_dot_v1_dot_inference__pb2.DownloadJobRequest.SerializeToString,
+                response_deserializer=warmkiln_dot_v1_dot_inference__pb2.GenerateStreamResponse.FromString,
+                _registered_method=True)
+        self.CancelJob = channel.unary_unary(
+                '/warmkiln.v1.InferenceService/CancelJob',
+                request_serializer=warmkiln_dot_v1_dot_inference__pb2.CancelJobRequest.SerializeToString,
+                response_deserializer=warmkiln_dot_v1_dot_inference__pb2.Job.FromString,
+                _registered_method=True)
+        self.ListJobs = channel.unary_unary(
+                '/warmkiln.v1.InferenceService/ListJobs',
+                request_serializer=warmkiln_dot_v1_dot_inference__pb2.ListJobsRequest.SerializeToString,
+                response_deserializer=warmkiln_dot_v1_dot_inference__pb2.ListJobsResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer:
@@ -171,6 +201,50 @@ class InferenceServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SubmitJob(self, request, context):
+        """Checks a request, and stores it as a job, which any replica may run and answer for.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetJob(self, request, context):
+        """Says where a job stands. Most clients refuse a reply over 4 MiB unless told otherwise;
+        DownloadJob has no such limit.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WatchJob(self, request, context):
+        """Sends the job now, when it changes, and at least every heartbeat_seconds, until it has ended.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DownloadJob(self, request, context):
+        """Sends a job's result as GenerateStream ends: in chunks, and then the response. For a job that
+        failed it ends with that error, and for any other with FAILED_PRECONDITION.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelJob(self, request, context):
+        """Cancels a job. One that has ended stays as it is.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListJobs(self, request, context):
+        """Lists the caller's jobs, the newest first.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -223,6 +297,36 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.GetServerInfo,
                     request_deserializer=warmkiln_dot_v1_dot_inference__pb2.GetServerInfoRequest.FromString,
                     response_serializer=warmkiln_dot_v1_dot_inference__pb2.GetServerInfoResponse.SerializeToString,
+            ),
+            'SubmitJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.SubmitJob,
+                    request_deserializer=warmkiln_dot_v1_dot_inference__pb2.SubmitJobRequest.FromString,
+                    response_serializer=warmkiln_dot_v1_dot_inference__pb2.Job.SerializeToString,
+            ),
+            'GetJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetJob,
+                    request_deserializer=warmkiln_dot_v1_dot_inference__pb2.GetJobRequest.FromString,
+                    response_serializer=warmkiln_dot_v1_dot_inference__pb2.Job.SerializeToString,
+            ),
+            'WatchJob': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchJob,
+                    request_deserializer=warmkiln_dot_v1_dot_inference__pb2.WatchJobRequest.FromString,
+                    response_serializer=warmkiln_dot_v1_dot_inference__pb2.Job.SerializeToString,
+            ),
+            'DownloadJob': grpc.unary_stream_rpc_method_handler(
+                    servicer.DownloadJob,
+                    request_deserializer=warmkiln_dot_v1_dot_inference__pb2.DownloadJobRequest.FromString,
+                    response_serializer=warmkiln_dot_v1_dot_inference__pb2.GenerateStreamResponse.SerializeToString,
+            ),
+            'CancelJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelJob,
+                    request_deserializer=warmkiln_dot_v1_dot_inference__pb2.CancelJobRequest.FromString,
+                    response_serializer=warmkiln_dot_v1_dot_inference__pb2.Job.SerializeToString,
+            ),
+            'ListJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListJobs,
+                    request_deserializer=warmkiln_dot_v1_dot_inference__pb2.ListJobsRequest.FromString,
+                    response_serializer=warmkiln_dot_v1_dot_inference__pb2.ListJobsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -499,6 +603,168 @@ class InferenceService:
             '/warmkiln.v1.InferenceService/GetServerInfo',
             warmkiln_dot_v1_dot_inference__pb2.GetServerInfoRequest.SerializeToString,
             warmkiln_dot_v1_dot_inference__pb2.GetServerInfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SubmitJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmkiln.v1.InferenceService/SubmitJob',
+            warmkiln_dot_v1_dot_inference__pb2.SubmitJobRequest.SerializeToString,
+            warmkiln_dot_v1_dot_inference__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmkiln.v1.InferenceService/GetJob',
+            warmkiln_dot_v1_dot_inference__pb2.GetJobRequest.SerializeToString,
+            warmkiln_dot_v1_dot_inference__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/warmkiln.v1.InferenceService/WatchJob',
+            warmkiln_dot_v1_dot_inference__pb2.WatchJobRequest.SerializeToString,
+            warmkiln_dot_v1_dot_inference__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DownloadJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/warmkiln.v1.InferenceService/DownloadJob',
+            warmkiln_dot_v1_dot_inference__pb2.DownloadJobRequest.SerializeToString,
+            warmkiln_dot_v1_dot_inference__pb2.GenerateStreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmkiln.v1.InferenceService/CancelJob',
+            warmkiln_dot_v1_dot_inference__pb2.CancelJobRequest.SerializeToString,
+            warmkiln_dot_v1_dot_inference__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/warmkiln.v1.InferenceService/ListJobs',
+            warmkiln_dot_v1_dot_inference__pb2.ListJobsRequest.SerializeToString,
+            warmkiln_dot_v1_dot_inference__pb2.ListJobsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -65,6 +65,22 @@ class InferenceServiceStub:
     """Lists the shapes that the fleet is asked for most, and those that its cache has engines for."""
     GetServerInfo: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetServerInfoRequest, _inference_pb2.GetServerInfoResponse]
     """Describes this replica: version, hardware, limits and backends."""
+    SubmitJob: _grpc.UnaryUnaryMultiCallable[_inference_pb2.SubmitJobRequest, _inference_pb2.Job]
+    """Checks a request, and stores it as a job, which any replica may run and answer for."""
+    GetJob: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetJobRequest, _inference_pb2.Job]
+    """Says where a job stands. Most clients refuse a reply over 4 MiB unless told otherwise;
+    DownloadJob has no such limit.
+    """
+    WatchJob: _grpc.UnaryStreamMultiCallable[_inference_pb2.WatchJobRequest, _inference_pb2.Job]
+    """Sends the job now, when it changes, and at least every heartbeat_seconds, until it has ended."""
+    DownloadJob: _grpc.UnaryStreamMultiCallable[_inference_pb2.DownloadJobRequest, _inference_pb2.GenerateStreamResponse]
+    """Sends a job's result as GenerateStream ends: in chunks, and then the response. For a job that
+    failed it ends with that error, and for any other with FAILED_PRECONDITION.
+    """
+    CancelJob: _grpc.UnaryUnaryMultiCallable[_inference_pb2.CancelJobRequest, _inference_pb2.Job]
+    """Cancels a job. One that has ended stays as it is."""
+    ListJobs: _grpc.UnaryUnaryMultiCallable[_inference_pb2.ListJobsRequest, _inference_pb2.ListJobsResponse]
+    """Lists the caller's jobs, the newest first."""
 
 @_typing.type_check_only
 class InferenceServiceAsyncStub(InferenceServiceStub):
@@ -103,6 +119,22 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """Lists the shapes that the fleet is asked for most, and those that its cache has engines for."""
     GetServerInfo: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetServerInfoRequest, _inference_pb2.GetServerInfoResponse]  # type: ignore[assignment]
     """Describes this replica: version, hardware, limits and backends."""
+    SubmitJob: _aio.UnaryUnaryMultiCallable[_inference_pb2.SubmitJobRequest, _inference_pb2.Job]  # type: ignore[assignment]
+    """Checks a request, and stores it as a job, which any replica may run and answer for."""
+    GetJob: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetJobRequest, _inference_pb2.Job]  # type: ignore[assignment]
+    """Says where a job stands. Most clients refuse a reply over 4 MiB unless told otherwise;
+    DownloadJob has no such limit.
+    """
+    WatchJob: _aio.UnaryStreamMultiCallable[_inference_pb2.WatchJobRequest, _inference_pb2.Job]  # type: ignore[assignment]
+    """Sends the job now, when it changes, and at least every heartbeat_seconds, until it has ended."""
+    DownloadJob: _aio.UnaryStreamMultiCallable[_inference_pb2.DownloadJobRequest, _inference_pb2.GenerateStreamResponse]  # type: ignore[assignment]
+    """Sends a job's result as GenerateStream ends: in chunks, and then the response. For a job that
+    failed it ends with that error, and for any other with FAILED_PRECONDITION.
+    """
+    CancelJob: _aio.UnaryUnaryMultiCallable[_inference_pb2.CancelJobRequest, _inference_pb2.Job]  # type: ignore[assignment]
+    """Cancels a job. One that has ended stays as it is."""
+    ListJobs: _aio.UnaryUnaryMultiCallable[_inference_pb2.ListJobsRequest, _inference_pb2.ListJobsResponse]  # type: ignore[assignment]
+    """Lists the caller's jobs, the newest first."""
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
     """Makes images with diffusion models on compiled engines.
@@ -198,5 +230,57 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.GetServerInfoResponse, _abc.Awaitable[_inference_pb2.GetServerInfoResponse]]:
         """Describes this replica: version, hardware, limits and backends."""
+
+    @_abc_1.abstractmethod
+    def SubmitJob(
+        self,
+        request: _inference_pb2.SubmitJobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.Job, _abc.Awaitable[_inference_pb2.Job]]:
+        """Checks a request, and stores it as a job, which any replica may run and answer for."""
+
+    @_abc_1.abstractmethod
+    def GetJob(
+        self,
+        request: _inference_pb2.GetJobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.Job, _abc.Awaitable[_inference_pb2.Job]]:
+        """Says where a job stands. Most clients refuse a reply over 4 MiB unless told otherwise;
+        DownloadJob has no such limit.
+        """
+
+    @_abc_1.abstractmethod
+    def WatchJob(
+        self,
+        request: _inference_pb2.WatchJobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_inference_pb2.Job], _abc.AsyncIterator[_inference_pb2.Job]]:
+        """Sends the job now, when it changes, and at least every heartbeat_seconds, until it has ended."""
+
+    @_abc_1.abstractmethod
+    def DownloadJob(
+        self,
+        request: _inference_pb2.DownloadJobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_inference_pb2.GenerateStreamResponse], _abc.AsyncIterator[_inference_pb2.GenerateStreamResponse]]:
+        """Sends a job's result as GenerateStream ends: in chunks, and then the response. For a job that
+        failed it ends with that error, and for any other with FAILED_PRECONDITION.
+        """
+
+    @_abc_1.abstractmethod
+    def CancelJob(
+        self,
+        request: _inference_pb2.CancelJobRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.Job, _abc.Awaitable[_inference_pb2.Job]]:
+        """Cancels a job. One that has ended stays as it is."""
+
+    @_abc_1.abstractmethod
+    def ListJobs(
+        self,
+        request: _inference_pb2.ListJobsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.ListJobsResponse, _abc.Awaitable[_inference_pb2.ListJobsResponse]]:
+        """Lists the caller's jobs, the newest first."""
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

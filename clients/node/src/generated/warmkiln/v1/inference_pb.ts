@@ -4,6 +4,8 @@
 
 import type { GenEnum, GenFile, GenMessage, GenService } from "@bufbuild/protobuf/codegenv2";
 import { enumDesc, fileDesc, messageDesc, serviceDesc } from "@bufbuild/protobuf/codegenv2";
+import type { Any, Timestamp } from "@bufbuild/protobuf/wkt";
+import { file_google_protobuf_any, file_google_protobuf_timestamp } from "@bufbuild/protobuf/wkt";
 import type { EngineStatus, EngineUse, Profile, RequestKind, Shape } from "./engine_pb.js";
 import { file_warmkiln_v1_engine } from "./engine_pb.js";
 import type { Message } from "@bufbuild/protobuf";
@@ -12,7 +14,7 @@ import type { Message } from "@bufbuild/protobuf";
  * Describes the file warmkiln/v1/inference.proto.
  */
 export const file_warmkiln_v1_inference: GenFile = /*@__PURE__*/
-  fileDesc("Cht3YXJta2lsbi92MS9pbmZlcmVuY2UucHJvdG8SC3dhcm1raWxuLnYxIpAJCg9HZW5lcmF0ZVJlcXVlc3QSDQoFbW9kZWwYASABKAkSDgoGcHJvbXB0GAIgASgJEhcKD25lZ2F0aXZlX3Byb21wdBgDIAEoCRISCgptb2RlbF9oYXNoGAQgASgJEg0KBXdpZHRoGAUgASgFEg4KBmhlaWdodBgGIAEoBRISCgpiYXRjaF9zaXplGAcgASgFEg0KBXN0ZXBzGAggASgFEhsKDmd1aWRhbmNlX3NjYWxlGAkgASgBSACIAQESEQoEc2VlZBgKIAEoBEgBiAEBEhEKCXNjaGVkdWxlchgLIAEoCRIsCgttaXNzX3BvbGljeRgMIAEoDjIXLndhcm1raWxuLnYxLk1pc3NQb2xpY3kSLgoMaW1hZ2VfZm9ybWF0GA0gASgOMhgud2FybWtpbG4udjEuSW1hZ2VGb3JtYXQSGwoTZGVlcF9jYWNoZV9pbnRlcnZhbBgOIAEoBRIgCgVsb3JhcxgPIAMoCzIRLndhcm1raWxuLnYxLkxvcmESEgoKaW5pdF9pbWFnZRgQIAEoDBISCgptYXNrX2ltYWdlGBEgASgMEhUKCHN0cmVuZ3RoGBIgASgBSAKIAQESJgoIY29udHJvbHMYEyADKAsyFC53YXJta2lsbi52MS5Db250cm9sEiEKBWhpcmVzGBQgASgLMhIud2FybWtpbG4udjEuSGlyZXMSJQoHcmVmaW5lchgVIAEoCzIULndhcm1raWxuLnYxLlJlZmluZXISCwoDdmFlGBYgASgJEhEKCWNsaXBfc2tpcBgXIAEoBRITCgtwcmlvcl9zdGVwcxgYIAEoBRIaCg1rZWVwX3VubWFza2VkGBkgASgISAOIAQESEQoJbWFza19ibHVyGBogASgFEhUKCHBuZ190ZXh0GBsgASgISASIAQESGAoQdGltZXN0ZXBfc3BhY2luZxgcIAEoCRIdChBndWlkYW5jZV9yZXNjYWxlGB0gASgBSAWIAQESFQoNc2tpcF9kZWZhdWx0cxgeIAMoCRIuCgxtYXNrX3JlYWRpbmcYHyABKA4yGC53YXJta2lsbi52MS5NYXNrUmVhZGluZxIYChByZWZlcmVuY2VfaW1hZ2VzGCAgAygMEiEKFHN0ZXBfY2FjaGVfdGhyZXNob2xkGCEgASgBSAaIAQESMAoNcHJvbXB0X3N5bnRheBgiIAEoDjIZLndhcm1raWxuLnYxLlByb21wdFN5bnRheBIvCg1pbWFnZV9wcm9tcHRzGCMgAygLMhgud2FybWtpbG4udjEuSW1hZ2VQcm9tcHQSFwoKZmxvd19zaGlmdBgkIAEoAUgHiAEBEiUKB3Vwc2NhbGUYJSABKAsyFC53YXJta2lsbi52MS5VcHNjYWxlQhEKD19ndWlkYW5jZV9zY2FsZUIHCgVfc2VlZEILCglfc3RyZW5ndGhCEAoOX2tlZXBfdW5tYXNrZWRCCwoJX3BuZ190ZXh0QhMKEV9ndWlkYW5jZV9yZXNjYWxlQhcKFV9zdGVwX2NhY2hlX3RocmVzaG9sZEINCgtfZmxvd19zaGlmdCI1CgdVcHNjYWxlEgwKBG5hbWUYASABKAkSEgoFc2NhbGUYAiABKAFIAIgBAUIICgZfc2NhbGUiqQEKDlVwc2NhbGVSZXF1ZXN0EgwKBG5hbWUYASABKAkSDQoFaW1hZ2UYAiABKAwSEgoFc2NhbGUYAyABKAFIAIgBARIsCgttaXNzX3BvbGljeRgEIAEoDjIXLndhcm1raWxuLnYxLk1pc3NQb2xpY3kSLgoMaW1hZ2VfZm9ybWF0GAUgASgOMhgud2FybWtpbG4udjEuSW1hZ2VGb3JtYXRCCAoGX3NjYWxlIkQKFFVwc2NhbGVTdHJlYW1SZXF1ZXN0EiwKB3JlcXVlc3QYASABKAsyGy53YXJta2lsbi52MS5VcHNjYWxlUmVxdWVzdCJICgtJbWFnZVByb21wdBIMCgRuYW1lGAEgASgJEg0KBWltYWdlGAIgASgMEhIKBXNjYWxlGAMgASgBSACIAQFCCAoGX3NjYWxlImoKBExvcmESDAoEbmFtZRgBIAEoCRISCgVzY2FsZRgCIAEoAUgAiAEBEh8KEnRleHRfZW5jb2Rlcl9zY2FsZRgDIAEoAUgBiAEBQggKBl9zY2FsZUIVChNfdGV4dF9lbmNvZGVyX3NjYWxlIooBCgdDb250cm9sEgwKBG5hbWUYASABKAkSDQoFaW1hZ2UYAiABKAwSEgoFc2NhbGUYAyABKAFIAIgBARISCgVzdGFydBgEIAEoAUgBiAEBEhAKA2VuZBgFIAEoAUgCiAEBEgwKBG1vZGUYBiABKAlCCAoGX3NjYWxlQggKBl9zdGFydEIGCgRfZW5kInoKBUhpcmVzEg0KBXNjYWxlGAEgASgBEg0KBXdpZHRoGAIgASgFEg4KBmhlaWdodBgDIAEoBRINCgVzdGVwcxgEIAEoBRIVCghzdHJlbmd0aBgFIAEoAUgAiAEBEhAKCHVwc2NhbGVyGAYgASgJQgsKCV9zdHJlbmd0aCI2CgdSZWZpbmVyEg0KBW1vZGVsGAEgASgJEhIKBXN0YXJ0GAIgASgBSACIAQFCCAoGX3N0YXJ0InoKBUltYWdlEgwKBGRhdGEYASABKAwSEQoJbWltZV90eXBlGAIgASgJEg0KBXdpZHRoGAMgASgFEg4KBmhlaWdodBgEIAEoBRIMCgRzZWVkGAUgASgEEiMKBnNhZmV0eRgGIAEoDjITLndhcm1raWxuLnYxLlNhZmV0eSK+AgoHVGltaW5ncxIVCg10b3RhbF9zZWNvbmRzGAEgASgBEhUKDXF1ZXVlX3NlY29uZHMYAiABKAESGgoSbW9kZWxfbG9hZF9zZWNvbmRzGAMgASgBEhwKFGVuZ2luZV9mZXRjaF9zZWNvbmRzGAQgASgBEhwKFGNvbXBpbGVfd2FpdF9zZWNvbmRzGAUgASgBEhQKDGJpbmRfc2Vjb25kcxgGIAEoARIXCg9vZmZsb2FkX3NlY29uZHMYByABKAESFAoMdGV4dF9zZWNvbmRzGAggASgBEhcKD2Rlbm9pc2Vfc2Vjb25kcxgJIAEoARIWCg5kZWNvZGVfc2Vjb25kcxgKIAEoARIeChZpbWFnZV9lbmNvZGluZ19zZWNvbmRzGAsgASgBEhcKD3Vwc2NhbGVfc2Vjb25kcxgMIAEoASLSBAoQR2VuZXJhdGVSZXNwb25zZRIiCgZpbWFnZXMYASADKAsyEi53YXJta2lsbi52MS5JbWFnZRInCgdlbmdpbmVzGAIgAygLMhYud2FybWtpbG4udjEuRW5naW5lVXNlEiUKB3RpbWluZ3MYAyABKAsyFC53YXJta2lsbi52MS5UaW1pbmdzEhAKCHdhcm5pbmdzGAQgAygJEhIKCnJlcXVlc3RfaWQYBSABKAkSDwoHcmVwbGljYRgGIAEoCRISCgptb2RlbF9oYXNoGAcgASgJEkIKC2xvcmFfaGFzaGVzGAggAygLMi0ud2FybWtpbG4udjEuR2VuZXJhdGVSZXNwb25zZS5Mb3JhSGFzaGVzRW50cnkSFQoNc2tpcHBlZF9zdGVwcxgJIAEoARIwCg1wcm9tcHRfc3ludGF4GAogASgOMhkud2FybWtpbG4udjEuUHJvbXB0U3ludGF4EjkKFm5lZ2F0aXZlX3Byb21wdF9zeW50YXgYCyABKA4yGS53YXJta2lsbi52MS5Qcm9tcHRTeW50YXgSTAoQZW1iZWRkaW5nX2hhc2hlcxgMIAMoCzIyLndhcm1raWxuLnYxLkdlbmVyYXRlUmVzcG9uc2UuRW1iZWRkaW5nSGFzaGVzRW50cnkaMQoPTG9yYUhhc2hlc0VudHJ5EgsKA2tleRgBIAEoCRINCgV2YWx1ZRgCIAEoCToCOAEaNgoURW1iZWRkaW5nSGFzaGVzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ASILCglIZWFydGJlYXQiXQoVR2VuZXJhdGVTdHJlYW1SZXF1ZXN0Ei0KB3JlcXVlc3QYASABKAsyHC53YXJta2lsbi52MS5HZW5lcmF0ZVJlcXVlc3QSFQoNcHJldmlld19ldmVyeRgCIAEoBSL4BAoWR2VuZXJhdGVTdHJlYW1SZXNwb25zZRI8CgZxdWV1ZWQYASABKAsyKi53YXJta2lsbi52MS5HZW5lcmF0ZVN0cmVhbVJlc3BvbnNlLlF1ZXVlZEgAEi4KCWNvbXBpbGluZxgCIAEoCzIZLndhcm1raWxuLnYxLkVuZ2luZVN0YXR1c0gAEjgKBHN0ZXAYAyABKAsyKC53YXJta2lsbi52MS5HZW5lcmF0ZVN0cmVhbVJlc3BvbnNlLlN0ZXBIABI+CgdwcmV2aWV3GAQgASgLMisud2FybWtpbG4udjEuR2VuZXJhdGVTdHJlYW1SZXNwb25zZS5QcmV2aWV3SAASRQoLaW1hZ2VfY2h1bmsYBSABKAsyLi53YXJta2lsbi52MS5HZW5lcmF0ZVN0cmVhbVJlc3BvbnNlLkltYWdlQ2h1bmtIABItCgRkb25lGAYgASgLMh0ud2FybWtpbG4udjEuR2VuZXJhdGVSZXNwb25zZUgAEisKCWhlYXJ0YmVhdBgHIAEoCzIWLndhcm1raWxuLnYxLkhlYXJ0YmVhdEgAGhcKBlF1ZXVlZBINCgVhaGVhZBgBIAEoBRo2CgRTdGVwEgwKBHN0ZXAYASABKAUSDQoFdG90YWwYAiABKAUSEQoJcGFzc19uYW1lGAMgASgJGk4KB1ByZXZpZXcSDAoEc3RlcBgBIAEoBRIiCgZpbWFnZXMYAiADKAsyEi53YXJta2lsbi52MS5JbWFnZRIRCglwYXNzX25hbWUYAyABKAkaKQoKSW1hZ2VDaHVuaxINCgVpbmRleBgBIAEoBRIMCgRkYXRhGAIgASgMQgcKBWV2ZW50IukBCg5Db21waWxlUmVxdWVzdBINCgVtb2RlbBgBIAEoCRIiCgZzaGFwZXMYAiADKAsyEi53YXJta2lsbi52MS5TaGFwZRIuCghyZXF1ZXN0cxgDIAMoCzIcLndhcm1raWxuLnYxLkdlbmVyYXRlUmVxdWVzdBISCgpjb21wb25lbnRzGAQgAygJEg8KB2RyeV9ydW4YBSABKAgSJgoIcHJvZmlsZXMYBiADKAsyFC53YXJta2lsbi52MS5Qcm9maWxlEicKBWtpbmRzGAcgAygLMhgud2FybWtpbG4udjEuUmVxdWVzdEtpbmQiswEKD0NvbXBpbGVSZXNwb25zZRItCghwcm9ncmVzcxgBIAEoCzIZLndhcm1raWxuLnYxLkVuZ2luZVN0YXR1c0gAEigKBmVuZ2luZRgCIAEoCzIWLndhcm1raWxuLnYxLkVuZ2luZVVzZUgAEhEKB3dhcm5pbmcYAyABKAlIABIrCgloZWFydGJlYXQYBCABKAsyFi53YXJta2lsbi52MS5IZWFydGJlYXRIAEIHCgVldmVudCIPCg1SZWxvYWRSZXF1ZXN0Im4KBkNoYW5nZRIMCgRraW5kGAEgASgJEgwKBG5hbWUYAiABKAkSKwoHb3V0Y29tZRgDIAEoDjIaLndhcm1raWxuLnYxLkNoYW5nZU91dGNvbWUSDAoEaGFzaBgEIAEoCRINCgVlcnJvchgFIAEoCSKvAQoOUmVsb2FkUmVzcG9uc2USLQoIcHJvZ3Jlc3MYASABKAsyGS53YXJta2lsbi52MS5FbmdpbmVTdGF0dXNIABIlCgZjaGFuZ2UYAiABKAsyEy53YXJta2lsbi52MS5DaGFuZ2VIABIRCgd3YXJuaW5nGAMgASgJSAASKwoJaGVhcnRiZWF0GAQgASgLMhYud2FybWtpbG4udjEuSGVhcnRiZWF0SABCBwoFZXZlbnQiEwoRTGlzdE1vZGVsc1JlcXVlc3QixAcKBU1vZGVsEgwKBG5hbWUYASABKAkSEgoKbW9kZWxfaGFzaBgCIAEoCRIOCgZmYW1pbHkYAyABKAkSLQoIZGVmYXVsdHMYBCABKAsyGy53YXJta2lsbi52MS5Nb2RlbC5EZWZhdWx0cxIVCg1zaXplX211bHRpcGxlGAUgASgFEhIKCnNjaGVkdWxlcnMYBiADKAkSEgoKY29tcG9uZW50cxgHIAMoCRINCgV0YXNrcxgIIAMoCRITCgt0YWtlc19sb3JhcxgJIAEoCBIMCgR2YWVzGAogAygJEhMKC2NvbnRyb2xuZXRzGAsgAygJEhoKEmhhc19zYWZldHlfY2hlY2tlchgMIAEoCBIcChRtYXhfcmVmZXJlbmNlX2ltYWdlcxgNIAEoBRITCgtpcF9hZGFwdGVycxgOIAMoCRIOCgZmbGF2b3IYDyABKAkSEwoLZmxhdm9yX2Zyb20YECABKAkSLAoFZmlsZXMYESADKAsyHS53YXJta2lsbi52MS5Nb2RlbC5GaWxlc0VudHJ5EjsKDWNvbnRyb2xfbW9kZXMYEiADKAsyJC53YXJta2lsbi52MS5Nb2RlbC5Db250cm9sTW9kZXNFbnRyeRITCgt0YWtlc19oaXJlcxgTIAEoCBIdChV0YWtlc19uZWdhdGl2ZV9wcm9tcHQYFCABKAgSFgoOdGFrZXNfZ3VpZGFuY2UYFSABKAgaqgIKCERlZmF1bHRzEg0KBXdpZHRoGAEgASgFEg4KBmhlaWdodBgCIAEoBRINCgVzdGVwcxgDIAEoBRIWCg5ndWlkYW5jZV9zY2FsZRgEIAEoARIRCglzY2hlZHVsZXIYBSABKAkSFwoPbmVnYXRpdmVfcHJvbXB0GAYgASgJEhEKCWNsaXBfc2tpcBgHIAEoBRITCgtwcmlvcl9zdGVwcxgIIAEoBRIVCg1rZWVwX3VubWFza2VkGAkgASgIEhEKCW1hc2tfYmx1chgKIAEoBRIYChB0aW1lc3RlcF9zcGFjaW5nGAsgASgJEhgKEGd1aWRhbmNlX3Jlc2NhbGUYDCABKAESFwoKZmxvd19zaGlmdBgNIAEoAUgAiAEBQg0KC19mbG93X3NoaWZ0GiwKCkZpbGVzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ARpOChFDb250cm9sTW9kZXNFbnRyeRILCgNrZXkYASABKAkSKAoFdmFsdWUYAiABKAsyGS53YXJta2lsbi52MS5Db250cm9sTW9kZXM6AjgBIh0KDENvbnRyb2xNb2RlcxINCgVuYW1lcxgBIAMoCSI4CgtMb2FkRmFpbHVyZRIMCgRraW5kGAEgASgJEgwKBG5hbWUYAiABKAkSDQoFZXJyb3IYAyABKAkirwEKEkxpc3RNb2RlbHNSZXNwb25zZRIiCgZtb2RlbHMYASADKAsyEi53YXJta2lsbi52MS5Nb2RlbBINCgVsb3JhcxgCIAMoCRIqCghmYWlsdXJlcxgDIAMoCzIYLndhcm1raWxuLnYxLkxvYWRGYWlsdXJlEhMKC2NoZWNrcG9pbnRzGAQgAygJEhIKCmVtYmVkZGluZ3MYBSADKAkSEQoJdXBzY2FsZXJzGAYgAygJIhQKEkxpc3RFbmdpbmVzUmVxdWVzdCJBChNMaXN0RW5naW5lc1Jlc3BvbnNlEioKB2VuZ2luZXMYASADKAsyGS53YXJta2lsbi52MS5FbmdpbmVTdGF0dXMiEwoRTGlzdFNoYXBlc1JlcXVlc3QiagoSTGlzdFNoYXBlc1Jlc3BvbnNlEioKCGRlbWFuZGVkGAEgAygLMhgud2FybWtpbG4udjEuUmVxdWVzdEtpbmQSKAoGY2FjaGVkGAIgAygLMhgud2FybWtpbG4udjEuUmVxdWVzdEtpbmQiFgoUR2V0U2VydmVySW5mb1JlcXVlc3QiaAoISGFyZHdhcmUSDgoGZGV2aWNlGAEgASgJEgwKBG5hbWUYAiABKAkSFwoPaW5zdHJ1Y3Rpb25fc2V0GAMgASgJEg8KB3RocmVhZHMYBCABKAUSFAoMbWVtb3J5X2J5dGVzGAUgASgDIlAKC0JhY2tlbmRJbmZvEgwKBG5hbWUYASABKAkSEQoJY2FuX2J1aWxkGAIgASgIEhAKCGNhbl9sb2FkGAMgASgIEg4KBnJlYXNvbhgEIAEoCSJICgxNZW1vcnlCdWRnZXQSDgoGZGV2aWNlGAEgASgJEhQKDGJ1ZGdldF9ieXRlcxgCIAEoAxISCgp1c2VkX2J5dGVzGAMgASgDIngKCFJlc2lkZW50Eg0KBW1vZGVsGAEgASgJEgwKBHBhcnQYAiABKAkSDAoEa2luZBgDIAEoCRINCgVsb3JhcxgEIAMoCRIOCgZkZXZpY2UYBSABKAkSEgoKc2l6ZV9ieXRlcxgGIAEoAxIOCgZpbl91c2UYByABKAgiiAMKFUdldFNlcnZlckluZm9SZXNwb25zZRIPCgd2ZXJzaW9uGAEgASgJEg8KB3JlcGxpY2EYAiABKAkSJwoIaGFyZHdhcmUYAyABKAsyFS53YXJta2lsbi52MS5IYXJkd2FyZRI+CgZsaW1pdHMYBCADKAsyLi53YXJta2lsbi52MS5HZXRTZXJ2ZXJJbmZvUmVzcG9uc2UuTGltaXRzRW50cnkSKgoIYmFja2VuZHMYBSADKAsyGC53YXJta2lsbi52MS5CYWNrZW5kSW5mbxIPCgdiYWNrZW5kGAYgASgJEhEKCXByZWNpc2lvbhgHIAEoCRIQCghwcm9ibGVtcxgIIAMoCRIpCgZtZW1vcnkYCSADKAsyGS53YXJta2lsbi52MS5NZW1vcnlCdWRnZXQSKAoJcmVzaWRlbnRzGAogAygLMhUud2FybWtpbG4udjEuUmVzaWRlbnQaLQoLTGltaXRzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgDOgI4ASpsCgpNaXNzUG9saWN5EhsKF01JU1NfUE9MSUNZX1VOU1BFQ0lGSUVEEAASFQoRTUlTU19QT0xJQ1lfRUFHRVIQARIUChBNSVNTX1BPTElDWV9XQUlUEAISFAoQTUlTU19QT0xJQ1lfRkFJTBADKm8KC0ltYWdlRm9ybWF0EhwKGElNQUdFX0ZPUk1BVF9VTlNQRUNJRklFRBAAEhQKEElNQUdFX0ZPUk1BVF9QTkcQARIVChFJTUFHRV9GT1JNQVRfSlBFRxACEhUKEUlNQUdFX0ZPUk1BVF9XRUJQEAMqYQoLTWFza1JlYWRpbmcSHAoYTUFTS19SRUFESU5HX1VOU1BFQ0lGSUVEEAASFgoSTUFTS19SRUFESU5HX1dISVRFEAESHAoYTUFTS19SRUFESU5HX1RSQU5TUEFSRU5UEAIqYQoMUHJvbXB0U3ludGF4Eh0KGVBST01QVF9TWU5UQVhfVU5TUEVDSUZJRUQQABIXChNQUk9NUFRfU1lOVEFYX0ExMTExEAESGQoVUFJPTVBUX1NZTlRBWF9MSVRFUkFMEAIqRwoGU2FmZXR5EhYKElNBRkVUWV9VTlNQRUNJRklFRBAAEhEKDVNBRkVUWV9QQVNTRUQQARISCg5TQUZFVFlfQkxPQ0tFRBACKroBCg1DaGFuZ2VPdXRjb21lEh4KGkNIQU5HRV9PVVRDT01FX1VOU1BFQ0lGSUVEEAASHAoYQ0hBTkdFX09VVENPTUVfVU5DSEFOR0VEEAESGAoUQ0hBTkdFX09VVENPTUVfQURERUQQAhIaChZDSEFOR0VfT1VUQ09NRV9VUERBVEVEEAMSGgoWQ0hBTkdFX09VVENPTUVfUkVNT1ZFRBAEEhkKFUNIQU5HRV9PVVRDT01FX0ZBSUxFRBAFMq8GChBJbmZlcmVuY2VTZXJ2aWNlEkcKCEdlbmVyYXRlEhwud2FybWtpbG4udjEuR2VuZXJhdGVSZXF1ZXN0Gh0ud2FybWtpbG4udjEuR2VuZXJhdGVSZXNwb25zZRJbCg5HZW5lcmF0ZVN0cmVhbRIiLndhcm1raWxuLnYxLkdlbmVyYXRlU3RyZWFtUmVxdWVzdBojLndhcm1raWxuLnYxLkdlbmVyYXRlU3RyZWFtUmVzcG9uc2UwARJFCgdVcHNjYWxlEhsud2FybWtpbG4udjEuVXBzY2FsZVJlcXVlc3QaHS53YXJta2lsbi52MS5HZW5lcmF0ZVJlc3BvbnNlElkKDVVwc2NhbGVTdHJlYW0SIS53YXJta2lsbi52MS5VcHNjYWxlU3RyZWFtUmVxdWVzdBojLndhcm1raWxuLnYxLkdlbmVyYXRlU3RyZWFtUmVzcG9uc2UwARJGCgdDb21waWxlEhsud2FybWtpbG4udjEuQ29tcGlsZVJlcXVlc3QaHC53YXJta2lsbi52MS5Db21waWxlUmVzcG9uc2UwARJDCgZSZWxvYWQSGi53YXJta2lsbi52MS5SZWxvYWRSZXF1ZXN0Ghsud2FybWtpbG4udjEuUmVsb2FkUmVzcG9uc2UwARJNCgpMaXN0TW9kZWxzEh4ud2FybWtpbG4udjEuTGlzdE1vZGVsc1JlcXVlc3QaHy53YXJta2lsbi52MS5MaXN0TW9kZWxzUmVzcG9uc2USUAoLTGlzdEVuZ2luZXMSHy53YXJta2lsbi52MS5MaXN0RW5naW5lc1JlcXVlc3QaIC53YXJta2lsbi52MS5MaXN0RW5naW5lc1Jlc3BvbnNlEk0KCkxpc3RTaGFwZXMSHi53YXJta2lsbi52MS5MaXN0U2hhcGVzUmVxdWVzdBofLndhcm1raWxuLnYxLkxpc3RTaGFwZXNSZXNwb25zZRJWCg1HZXRTZXJ2ZXJJbmZvEiEud2FybWtpbG4udjEuR2V0U2VydmVySW5mb1JlcXVlc3QaIi53YXJta2lsbi52MS5HZXRTZXJ2ZXJJbmZvUmVzcG9uc2VCXAoPZGV2Lndhcm1raWxuLnYxQg5JbmZlcmVuY2VQcm90b1ABWil3YXJta2lsbi9jbGllbnRzL2dvL3dhcm1raWxudjE7d2FybWtpbG52MaoCC1dhcm1raWxuLlYxYgZwcm90bzM", [file_warmkiln_v1_engine]);
+  fileDesc("Cht3YXJta2lsbi92MS9pbmZlcmVuY2UucHJvdG8SC3dhcm1raWxuLnYxIpAJCg9HZW5lcmF0ZVJlcXVlc3QSDQoFbW9kZWwYASABKAkSDgoGcHJvbXB0GAIgASgJEhcKD25lZ2F0aXZlX3Byb21wdBgDIAEoCRISCgptb2RlbF9oYXNoGAQgASgJEg0KBXdpZHRoGAUgASgFEg4KBmhlaWdodBgGIAEoBRISCgpiYXRjaF9zaXplGAcgASgFEg0KBXN0ZXBzGAggASgFEhsKDmd1aWRhbmNlX3NjYWxlGAkgASgBSACIAQESEQoEc2VlZBgKIAEoBEgBiAEBEhEKCXNjaGVkdWxlchgLIAEoCRIsCgttaXNzX3BvbGljeRgMIAEoDjIXLndhcm1raWxuLnYxLk1pc3NQb2xpY3kSLgoMaW1hZ2VfZm9ybWF0GA0gASgOMhgud2FybWtpbG4udjEuSW1hZ2VGb3JtYXQSGwoTZGVlcF9jYWNoZV9pbnRlcnZhbBgOIAEoBRIgCgVsb3JhcxgPIAMoCzIRLndhcm1raWxuLnYxLkxvcmESEgoKaW5pdF9pbWFnZRgQIAEoDBISCgptYXNrX2ltYWdlGBEgASgMEhUKCHN0cmVuZ3RoGBIgASgBSAKIAQESJgoIY29udHJvbHMYEyADKAsyFC53YXJta2lsbi52MS5Db250cm9sEiEKBWhpcmVzGBQgASgLMhIud2FybWtpbG4udjEuSGlyZXMSJQoHcmVmaW5lchgVIAEoCzIULndhcm1raWxuLnYxLlJlZmluZXISCwoDdmFlGBYgASgJEhEKCWNsaXBfc2tpcBgXIAEoBRITCgtwcmlvcl9zdGVwcxgYIAEoBRIaCg1rZWVwX3VubWFza2VkGBkgASgISAOIAQESEQoJbWFza19ibHVyGBogASgFEhUKCHBuZ190ZXh0GBsgASgISASIAQESGAoQdGltZXN0ZXBfc3BhY2luZxgcIAEoCRIdChBndWlkYW5jZV9yZXNjYWxlGB0gASgBSAWIAQESFQoNc2tpcF9kZWZhdWx0cxgeIAMoCRIuCgxtYXNrX3JlYWRpbmcYHyABKA4yGC53YXJta2lsbi52MS5NYXNrUmVhZGluZxIYChByZWZlcmVuY2VfaW1hZ2VzGCAgAygMEiEKFHN0ZXBfY2FjaGVfdGhyZXNob2xkGCEgASgBSAaIAQESMAoNcHJvbXB0X3N5bnRheBgiIAEoDjIZLndhcm1raWxuLnYxLlByb21wdFN5bnRheBIvCg1pbWFnZV9wcm9tcHRzGCMgAygLMhgud2FybWtpbG4udjEuSW1hZ2VQcm9tcHQSFwoKZmxvd19zaGlmdBgkIAEoAUgHiAEBEiUKB3Vwc2NhbGUYJSABKAsyFC53YXJta2lsbi52MS5VcHNjYWxlQhEKD19ndWlkYW5jZV9zY2FsZUIHCgVfc2VlZEILCglfc3RyZW5ndGhCEAoOX2tlZXBfdW5tYXNrZWRCCwoJX3BuZ190ZXh0QhMKEV9ndWlkYW5jZV9yZXNjYWxlQhcKFV9zdGVwX2NhY2hlX3RocmVzaG9sZEINCgtfZmxvd19zaGlmdCI1CgdVcHNjYWxlEgwKBG5hbWUYASABKAkSEgoFc2NhbGUYAiABKAFIAIgBAUIICgZfc2NhbGUiqQEKDlVwc2NhbGVSZXF1ZXN0EgwKBG5hbWUYASABKAkSDQoFaW1hZ2UYAiABKAwSEgoFc2NhbGUYAyABKAFIAIgBARIsCgttaXNzX3BvbGljeRgEIAEoDjIXLndhcm1raWxuLnYxLk1pc3NQb2xpY3kSLgoMaW1hZ2VfZm9ybWF0GAUgASgOMhgud2FybWtpbG4udjEuSW1hZ2VGb3JtYXRCCAoGX3NjYWxlIkQKFFVwc2NhbGVTdHJlYW1SZXF1ZXN0EiwKB3JlcXVlc3QYASABKAsyGy53YXJta2lsbi52MS5VcHNjYWxlUmVxdWVzdCJICgtJbWFnZVByb21wdBIMCgRuYW1lGAEgASgJEg0KBWltYWdlGAIgASgMEhIKBXNjYWxlGAMgASgBSACIAQFCCAoGX3NjYWxlImoKBExvcmESDAoEbmFtZRgBIAEoCRISCgVzY2FsZRgCIAEoAUgAiAEBEh8KEnRleHRfZW5jb2Rlcl9zY2FsZRgDIAEoAUgBiAEBQggKBl9zY2FsZUIVChNfdGV4dF9lbmNvZGVyX3NjYWxlIooBCgdDb250cm9sEgwKBG5hbWUYASABKAkSDQoFaW1hZ2UYAiABKAwSEgoFc2NhbGUYAyABKAFIAIgBARISCgVzdGFydBgEIAEoAUgBiAEBEhAKA2VuZBgFIAEoAUgCiAEBEgwKBG1vZGUYBiABKAlCCAoGX3NjYWxlQggKBl9zdGFydEIGCgRfZW5kInoKBUhpcmVzEg0KBXNjYWxlGAEgASgBEg0KBXdpZHRoGAIgASgFEg4KBmhlaWdodBgDIAEoBRINCgVzdGVwcxgEIAEoBRIVCghzdHJlbmd0aBgFIAEoAUgAiAEBEhAKCHVwc2NhbGVyGAYgASgJQgsKCV9zdHJlbmd0aCI2CgdSZWZpbmVyEg0KBW1vZGVsGAEgASgJEhIKBXN0YXJ0GAIgASgBSACIAQFCCAoGX3N0YXJ0InoKBUltYWdlEgwKBGRhdGEYASABKAwSEQoJbWltZV90eXBlGAIgASgJEg0KBXdpZHRoGAMgASgFEg4KBmhlaWdodBgEIAEoBRIMCgRzZWVkGAUgASgEEiMKBnNhZmV0eRgGIAEoDjITLndhcm1raWxuLnYxLlNhZmV0eSK+AgoHVGltaW5ncxIVCg10b3RhbF9zZWNvbmRzGAEgASgBEhUKDXF1ZXVlX3NlY29uZHMYAiABKAESGgoSbW9kZWxfbG9hZF9zZWNvbmRzGAMgASgBEhwKFGVuZ2luZV9mZXRjaF9zZWNvbmRzGAQgASgBEhwKFGNvbXBpbGVfd2FpdF9zZWNvbmRzGAUgASgBEhQKDGJpbmRfc2Vjb25kcxgGIAEoARIXCg9vZmZsb2FkX3NlY29uZHMYByABKAESFAoMdGV4dF9zZWNvbmRzGAggASgBEhcKD2Rlbm9pc2Vfc2Vjb25kcxgJIAEoARIWCg5kZWNvZGVfc2Vjb25kcxgKIAEoARIeChZpbWFnZV9lbmNvZGluZ19zZWNvbmRzGAsgASgBEhcKD3Vwc2NhbGVfc2Vjb25kcxgMIAEoASL1BAoQR2VuZXJhdGVSZXNwb25zZRIiCgZpbWFnZXMYASADKAsyEi53YXJta2lsbi52MS5JbWFnZRInCgdlbmdpbmVzGAIgAygLMhYud2FybWtpbG4udjEuRW5naW5lVXNlEiUKB3RpbWluZ3MYAyABKAsyFC53YXJta2lsbi52MS5UaW1pbmdzEhAKCHdhcm5pbmdzGAQgAygJEhIKCnJlcXVlc3RfaWQYBSABKAkSDwoHcmVwbGljYRgGIAEoCRISCgptb2RlbF9oYXNoGAcgASgJEkIKC2xvcmFfaGFzaGVzGAggAygLMi0ud2FybWtpbG4udjEuR2VuZXJhdGVSZXNwb25zZS5Mb3JhSGFzaGVzRW50cnkSFQoNc2tpcHBlZF9zdGVwcxgJIAEoARIwCg1wcm9tcHRfc3ludGF4GAogASgOMhkud2FybWtpbG4udjEuUHJvbXB0U3ludGF4EjkKFm5lZ2F0aXZlX3Byb21wdF9zeW50YXgYCyABKA4yGS53YXJta2lsbi52MS5Qcm9tcHRTeW50YXgSTAoQZW1iZWRkaW5nX2hhc2hlcxgMIAMoCzIyLndhcm1raWxuLnYxLkdlbmVyYXRlUmVzcG9uc2UuRW1iZWRkaW5nSGFzaGVzRW50cnkSIQoFdXNhZ2UYDSABKAsyEi53YXJta2lsbi52MS5Vc2FnZRoxCg9Mb3JhSGFzaGVzRW50cnkSCwoDa2V5GAEgASgJEg0KBXZhbHVlGAIgASgJOgI4ARo2ChRFbWJlZGRpbmdIYXNoZXNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBIkYKBVVzYWdlEhYKDmRldmljZV9zZWNvbmRzGAEgASgBEhUKDW91dHB1dF9waXhlbHMYAiABKAMSDgoGY2FsbGVyGAMgASgJIgsKCUhlYXJ0YmVhdCJdChVHZW5lcmF0ZVN0cmVhbVJlcXVlc3QSLQoHcmVxdWVzdBgBIAEoCzIcLndhcm1raWxuLnYxLkdlbmVyYXRlUmVxdWVzdBIVCg1wcmV2aWV3X2V2ZXJ5GAIgASgFIvgEChZHZW5lcmF0ZVN0cmVhbVJlc3BvbnNlEjwKBnF1ZXVlZBgBIAEoCzIqLndhcm1raWxuLnYxLkdlbmVyYXRlU3RyZWFtUmVzcG9uc2UuUXVldWVkSAASLgoJY29tcGlsaW5nGAIgASgLMhkud2FybWtpbG4udjEuRW5naW5lU3RhdHVzSAASOAoEc3RlcBgDIAEoCzIoLndhcm1raWxuLnYxLkdlbmVyYXRlU3RyZWFtUmVzcG9uc2UuU3RlcEgAEj4KB3ByZXZpZXcYBCABKAsyKy53YXJta2lsbi52MS5HZW5lcmF0ZVN0cmVhbVJlc3BvbnNlLlByZXZpZXdIABJFCgtpbWFnZV9jaHVuaxgFIAEoCzIuLndhcm1raWxuLnYxLkdlbmVyYXRlU3RyZWFtUmVzcG9uc2UuSW1hZ2VDaHVua0gAEi0KBGRvbmUYBiABKAsyHS53YXJta2lsbi52MS5HZW5lcmF0ZVJlc3BvbnNlSAASKwoJaGVhcnRiZWF0GAcgASgLMhYud2FybWtpbG4udjEuSGVhcnRiZWF0SAAaFwoGUXVldWVkEg0KBWFoZWFkGAEgASgFGjYKBFN0ZXASDAoEc3RlcBgBIAEoBRINCgV0b3RhbBgCIAEoBRIRCglwYXNzX25hbWUYAyABKAkaTgoHUHJldmlldxIMCgRzdGVwGAEgASgFEiIKBmltYWdlcxgCIAMoCzISLndhcm1raWxuLnYxLkltYWdlEhEKCXBhc3NfbmFtZRgDIAEoCRopCgpJbWFnZUNodW5rEg0KBWluZGV4GAEgASgFEgwKBGRhdGEYAiABKAxCBwoFZXZlbnQi6QEKDkNvbXBpbGVSZXF1ZXN0Eg0KBW1vZGVsGAEgASgJEiIKBnNoYXBlcxgCIAMoCzISLndhcm1raWxuLnYxLlNoYXBlEi4KCHJlcXVlc3RzGAMgAygLMhwud2FybWtpbG4udjEuR2VuZXJhdGVSZXF1ZXN0EhIKCmNvbXBvbmVudHMYBCADKAkSDwoHZHJ5X3J1bhgFIAEoCBImCghwcm9maWxlcxgGIAMoCzIULndhcm1raWxuLnYxLlByb2ZpbGUSJwoFa2luZHMYByADKAsyGC53YXJta2lsbi52MS5SZXF1ZXN0S2luZCKzAQoPQ29tcGlsZVJlc3BvbnNlEi0KCHByb2dyZXNzGAEgASgLMhkud2FybWtpbG4udjEuRW5naW5lU3RhdHVzSAASKAoGZW5naW5lGAIgASgLMhYud2FybWtpbG4udjEuRW5naW5lVXNlSAASEQoHd2FybmluZxgDIAEoCUgAEisKCWhlYXJ0YmVhdBgEIAEoCzIWLndhcm1raWxuLnYxLkhlYXJ0YmVhdEgAQgcKBWV2ZW50Ig8KDVJlbG9hZFJlcXVlc3QibgoGQ2hhbmdlEgwKBGtpbmQYASABKAkSDAoEbmFtZRgCIAEoCRIrCgdvdXRjb21lGAMgASgOMhoud2FybWtpbG4udjEuQ2hhbmdlT3V0Y29tZRIMCgRoYXNoGAQgASgJEg0KBWVycm9yGAUgASgJIq8BCg5SZWxvYWRSZXNwb25zZRItCghwcm9ncmVzcxgBIAEoCzIZLndhcm1raWxuLnYxLkVuZ2luZVN0YXR1c0gAEiUKBmNoYW5nZRgCIAEoCzITLndhcm1raWxuLnYxLkNoYW5nZUgAEhEKB3dhcm5pbmcYAyABKAlIABIrCgloZWFydGJlYXQYBCABKAsyFi53YXJta2lsbi52MS5IZWFydGJlYXRIAEIHCgVldmVudCITChFMaXN0TW9kZWxzUmVxdWVzdCLEBwoFTW9kZWwSDAoEbmFtZRgBIAEoCRISCgptb2RlbF9oYXNoGAIgASgJEg4KBmZhbWlseRgDIAEoCRItCghkZWZhdWx0cxgEIAEoCzIbLndhcm1raWxuLnYxLk1vZGVsLkRlZmF1bHRzEhUKDXNpemVfbXVsdGlwbGUYBSABKAUSEgoKc2NoZWR1bGVycxgGIAMoCRISCgpjb21wb25lbnRzGAcgAygJEg0KBXRhc2tzGAggAygJEhMKC3Rha2VzX2xvcmFzGAkgASgIEgwKBHZhZXMYCiADKAkSEwoLY29udHJvbG5ldHMYCyADKAkSGgoSaGFzX3NhZmV0eV9jaGVja2VyGAwgASgIEhwKFG1heF9yZWZlcmVuY2VfaW1hZ2VzGA0gASgFEhMKC2lwX2FkYXB0ZXJzGA4gAygJEg4KBmZsYXZvchgPIAEoCRITCgtmbGF2b3JfZnJvbRgQIAEoCRIsCgVmaWxlcxgRIAMoCzIdLndhcm1raWxuLnYxLk1vZGVsLkZpbGVzRW50cnkSOwoNY29udHJvbF9tb2RlcxgSIAMoCzIkLndhcm1raWxuLnYxLk1vZGVsLkNvbnRyb2xNb2Rlc0VudHJ5EhMKC3Rha2VzX2hpcmVzGBMgASgIEh0KFXRha2VzX25lZ2F0aXZlX3Byb21wdBgUIAEoCBIWCg50YWtlc19ndWlkYW5jZRgVIAEoCBqqAgoIRGVmYXVsdHMSDQoFd2lkdGgYASABKAUSDgoGaGVpZ2h0GAIgASgFEg0KBXN0ZXBzGAMgASgFEhYKDmd1aWRhbmNlX3NjYWxlGAQgASgBEhEKCXNjaGVkdWxlchgFIAEoCRIXCg9uZWdhdGl2ZV9wcm9tcHQYBiABKAkSEQoJY2xpcF9za2lwGAcgASgFEhMKC3ByaW9yX3N0ZXBzGAggASgFEhUKDWtlZXBfdW5tYXNrZWQYCSABKAgSEQoJbWFza19ibHVyGAogASgFEhgKEHRpbWVzdGVwX3NwYWNpbmcYCyABKAkSGAoQZ3VpZGFuY2VfcmVzY2FsZRgMIAEoARIXCgpmbG93X3NoaWZ0GA0gASgBSACIAQFCDQoLX2Zsb3dfc2hpZnQaLAoKRmlsZXNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAk6AjgBGk4KEUNvbnRyb2xNb2Rlc0VudHJ5EgsKA2tleRgBIAEoCRIoCgV2YWx1ZRgCIAEoCzIZLndhcm1raWxuLnYxLkNvbnRyb2xNb2RlczoCOAEiHQoMQ29udHJvbE1vZGVzEg0KBW5hbWVzGAEgAygJIjgKC0xvYWRGYWlsdXJlEgwKBGtpbmQYASABKAkSDAoEbmFtZRgCIAEoCRINCgVlcnJvchgDIAEoCSKvAQoSTGlzdE1vZGVsc1Jlc3BvbnNlEiIKBm1vZGVscxgBIAMoCzISLndhcm1raWxuLnYxLk1vZGVsEg0KBWxvcmFzGAIgAygJEioKCGZhaWx1cmVzGAMgAygLMhgud2FybWtpbG4udjEuTG9hZEZhaWx1cmUSEwoLY2hlY2twb2ludHMYBCADKAkSEgoKZW1iZWRkaW5ncxgFIAMoCRIRCgl1cHNjYWxlcnMYBiADKAkiFAoSTGlzdEVuZ2luZXNSZXF1ZXN0IkEKE0xpc3RFbmdpbmVzUmVzcG9uc2USKgoHZW5naW5lcxgBIAMoCzIZLndhcm1raWxuLnYxLkVuZ2luZVN0YXR1cyITChFMaXN0U2hhcGVzUmVxdWVzdCJqChJMaXN0U2hhcGVzUmVzcG9uc2USKgoIZGVtYW5kZWQYASADKAsyGC53YXJta2lsbi52MS5SZXF1ZXN0S2luZBIoCgZjYWNoZWQYAiADKAsyGC53YXJta2lsbi52MS5SZXF1ZXN0S2luZCIWChRHZXRTZXJ2ZXJJbmZvUmVxdWVzdCJoCghIYXJkd2FyZRIOCgZkZXZpY2UYASABKAkSDAoEbmFtZRgCIAEoCRIXCg9pbnN0cnVjdGlvbl9zZXQYAyABKAkSDwoHdGhyZWFkcxgEIAEoBRIUCgxtZW1vcnlfYnl0ZXMYBSABKAMiUAoLQmFja2VuZEluZm8SDAoEbmFtZRgBIAEoCRIRCgljYW5fYnVpbGQYAiABKAgSEAoIY2FuX2xvYWQYAyABKAgSDgoGcmVhc29uGAQgASgJIkgKDE1lbW9yeUJ1ZGdldBIOCgZkZXZpY2UYASABKAkSFAoMYnVkZ2V0X2J5dGVzGAIgASgDEhIKCnVzZWRfYnl0ZXMYAyABKAMieAoIUmVzaWRlbnQSDQoFbW9kZWwYASABKAkSDAoEcGFydBgCIAEoCRIMCgRraW5kGAMgASgJEg0KBWxvcmFzGAQgAygJEg4KBmRldmljZRgFIAEoCRISCgpzaXplX2J5dGVzGAYgASgDEg4KBmluX3VzZRgHIAEoCCKIAwoVR2V0U2VydmVySW5mb1Jlc3BvbnNlEg8KB3ZlcnNpb24YASABKAkSDwoHcmVwbGljYRgCIAEoCRInCghoYXJkd2FyZRgDIAEoCzIVLndhcm1raWxuLnYxLkhhcmR3YXJlEj4KBmxpbWl0cxgEIAMoCzIuLndhcm1raWxuLnYxLkdldFNlcnZlckluZm9SZXNwb25zZS5MaW1pdHNFbnRyeRIqCghiYWNrZW5kcxgFIAMoCzIYLndhcm1raWxuLnYxLkJhY2tlbmRJbmZvEg8KB2JhY2tlbmQYBiABKAkSEQoJcHJlY2lzaW9uGAcgASgJEhAKCHByb2JsZW1zGAggAygJEikKBm1lbW9yeRgJIAMoCzIZLndhcm1raWxuLnYxLk1lbW9yeUJ1ZGdldBIoCglyZXNpZGVudHMYCiADKAsyFS53YXJta2lsbi52MS5SZXNpZGVudBotCgtMaW1pdHNFbnRyeRILCgNrZXkYASABKAkSDQoFdmFsdWUYAiABKAM6AjgBIlAKCEpvYkVycm9yEgwKBGNvZGUYASABKAUSDwoHbWVzc2FnZRgCIAEoCRIlCgdkZXRhaWxzGAMgAygLMhQuZ29vZ2xlLnByb3RvYnVmLkFueSLIAwoDSm9iEgoKAmlkGAEgASgJEiQKBXN0YXRlGAIgASgOMhUud2FybWtpbG4udjEuSm9iU3RhdGUSLwoIcmVzcG9uc2UYAyABKAsyHS53YXJta2lsbi52MS5HZW5lcmF0ZVJlc3BvbnNlEiQKBWVycm9yGAQgASgLMhUud2FybWtpbG4udjEuSm9iRXJyb3ISEAoIYXR0ZW1wdHMYBSABKAUSDQoFbW9kZWwYBiABKAkSFwoPaWRlbXBvdGVuY3lfa2V5GAcgASgJEi8KC2NyZWF0ZV90aW1lGAggASgLMhouZ29vZ2xlLnByb3RvYnVmLlRpbWVzdGFtcBIsCghlbmRfdGltZRgJIAEoCzIaLmdvb2dsZS5wcm90b2J1Zi5UaW1lc3RhbXASLwoLZXhwaXJlX3RpbWUYCiABKAsyGi5nb29nbGUucHJvdG9idWYuVGltZXN0YW1wEjoKCHByb2dyZXNzGAsgASgLMigud2FybWtpbG4udjEuR2VuZXJhdGVTdHJlYW1SZXNwb25zZS5TdGVwEg8KB3JlcGxpY2EYDCABKAkSIQoFdXNhZ2UYDSABKAsyEi53YXJta2lsbi52MS5Vc2FnZSJaChBTdWJtaXRKb2JSZXF1ZXN0Ei0KB3JlcXVlc3QYASABKAsyHC53YXJta2lsbi52MS5HZW5lcmF0ZVJlcXVlc3QSFwoPaWRlbXBvdGVuY3lfa2V5GAIgASgJIi4KDUdldEpvYlJlcXVlc3QSCgoCaWQYASABKAkSEQoJb21pdF9kYXRhGAIgASgIIjAKD1dhdGNoSm9iUmVxdWVzdBIKCgJpZBgBIAEoCRIRCglvbWl0X2RhdGEYAiABKAgiIAoSRG93bmxvYWRKb2JSZXF1ZXN0EgoKAmlkGAEgASgJIh4KEENhbmNlbEpvYlJlcXVlc3QSCgoCaWQYASABKAkiXgoPTGlzdEpvYnNSZXF1ZXN0EiQKBXN0YXRlGAEgASgOMhUud2FybWtpbG4udjEuSm9iU3RhdGUSEQoJcGFnZV9zaXplGAIgASgFEhIKCnBhZ2VfdG9rZW4YAyABKAkiSwoQTGlzdEpvYnNSZXNwb25zZRIeCgRqb2JzGAEgAygLMhAud2FybWtpbG4udjEuSm9iEhcKD25leHRfcGFnZV90b2tlbhgCIAEoCSpsCgpNaXNzUG9saWN5EhsKF01JU1NfUE9MSUNZX1VOU1BFQ0lGSUVEEAASFQoRTUlTU19QT0xJQ1lfRUFHRVIQARIUChBNSVNTX1BPTElDWV9XQUlUEAISFAoQTUlTU19QT0xJQ1lfRkFJTBADKm8KC0ltYWdlRm9ybWF0EhwKGElNQUdFX0ZPUk1BVF9VTlNQRUNJRklFRBAAEhQKEElNQUdFX0ZPUk1BVF9QTkcQARIVChFJTUFHRV9GT1JNQVRfSlBFRxACEhUKEUlNQUdFX0ZPUk1BVF9XRUJQEAMqYQoLTWFza1JlYWRpbmcSHAoYTUFTS19SRUFESU5HX1VOU1BFQ0lGSUVEEAASFgoSTUFTS19SRUFESU5HX1dISVRFEAESHAoYTUFTS19SRUFESU5HX1RSQU5TUEFSRU5UEAIqYQoMUHJvbXB0U3ludGF4Eh0KGVBST01QVF9TWU5UQVhfVU5TUEVDSUZJRUQQABIXChNQUk9NUFRfU1lOVEFYX0ExMTExEAESGQoVUFJPTVBUX1NZTlRBWF9MSVRFUkFMEAIqRwoGU2FmZXR5EhYKElNBRkVUWV9VTlNQRUNJRklFRBAAEhEKDVNBRkVUWV9QQVNTRUQQARISCg5TQUZFVFlfQkxPQ0tFRBACKroBCg1DaGFuZ2VPdXRjb21lEh4KGkNIQU5HRV9PVVRDT01FX1VOU1BFQ0lGSUVEEAASHAoYQ0hBTkdFX09VVENPTUVfVU5DSEFOR0VEEAESGAoUQ0hBTkdFX09VVENPTUVfQURERUQQAhIaChZDSEFOR0VfT1VUQ09NRV9VUERBVEVEEAMSGgoWQ0hBTkdFX09VVENPTUVfUkVNT1ZFRBAEEhkKFUNIQU5HRV9PVVRDT01FX0ZBSUxFRBAFKpoBCghKb2JTdGF0ZRIZChVKT0JfU1RBVEVfVU5TUEVDSUZJRUQQABIUChBKT0JfU1RBVEVfUVVFVUVEEAESFQoRSk9CX1NUQVRFX1JVTk5JTkcQAhIXChNKT0JfU1RBVEVfU1VDQ0VFREVEEAMSFAoQSk9CX1NUQVRFX0ZBSUxFRBAEEhcKE0pPQl9TVEFURV9DQU5DRUxMRUQQBTLBCQoQSW5mZXJlbmNlU2VydmljZRJHCghHZW5lcmF0ZRIcLndhcm1raWxuLnYxLkdlbmVyYXRlUmVxdWVzdBodLndhcm1raWxuLnYxLkdlbmVyYXRlUmVzcG9uc2USWwoOR2VuZXJhdGVTdHJlYW0SIi53YXJta2lsbi52MS5HZW5lcmF0ZVN0cmVhbVJlcXVlc3QaIy53YXJta2lsbi52MS5HZW5lcmF0ZVN0cmVhbVJlc3BvbnNlMAESRQoHVXBzY2FsZRIbLndhcm1raWxuLnYxLlVwc2NhbGVSZXF1ZXN0Gh0ud2FybWtpbG4udjEuR2VuZXJhdGVSZXNwb25zZRJZCg1VcHNjYWxlU3RyZWFtEiEud2FybWtpbG4udjEuVXBzY2FsZVN0cmVhbVJlcXVlc3QaIy53YXJta2lsbi52MS5HZW5lcmF0ZVN0cmVhbVJlc3BvbnNlMAESRgoHQ29tcGlsZRIbLndhcm1raWxuLnYxLkNvbXBpbGVSZXF1ZXN0Ghwud2FybWtpbG4udjEuQ29tcGlsZVJlc3BvbnNlMAESQwoGUmVsb2FkEhoud2FybWtpbG4udjEuUmVsb2FkUmVxdWVzdBobLndhcm1raWxuLnYxLlJlbG9hZFJlc3BvbnNlMAESTQoKTGlzdE1vZGVscxIeLndhcm1raWxuLnYxLkxpc3RNb2RlbHNSZXF1ZXN0Gh8ud2FybWtpbG4udjEuTGlzdE1vZGVsc1Jlc3BvbnNlElAKC0xpc3RFbmdpbmVzEh8ud2FybWtpbG4udjEuTGlzdEVuZ2luZXNSZXF1ZXN0GiAud2FybWtpbG4udjEuTGlzdEVuZ2luZXNSZXNwb25zZRJNCgpMaXN0U2hhcGVzEh4ud2FybWtpbG4udjEuTGlzdFNoYXBlc1JlcXVlc3QaHy53YXJta2lsbi52MS5MaXN0U2hhcGVzUmVzcG9uc2USVgoNR2V0U2VydmVySW5mbxIhLndhcm1raWxuLnYxLkdldFNlcnZlckluZm9SZXF1ZXN0GiIud2FybWtpbG4udjEuR2V0U2VydmVySW5mb1Jlc3BvbnNlEjwKCVN1Ym1pdEpvYhIdLndhcm1raWxuLnYxLlN1Ym1pdEpvYlJlcXVlc3QaEC53YXJta2lsbi52MS5Kb2ISNgoGR2V0Sm9iEhoud2FybWtpbG4udjEuR2V0Sm9iUmVxdWVzdBoQLndhcm1raWxuLnYxLkpvYhI8CghXYXRjaEpvYhIcLndhcm1raWxuLnYxLldhdGNoSm9iUmVxdWVzdBoQLndhcm1raWxuLnYxLkpvYjABElUKC0Rvd25sb2FkSm9iEh8ud2FybWtpbG4udjEuRG93bmxvYWRKb2JSZXF1ZXN0GiMud2FybWtpbG4udjEuR2VuZXJhdGVTdHJlYW1SZXNwb25zZTABEjwKCUNhbmNlbEpvYhIdLndhcm1raWxuLnYxLkNhbmNlbEpvYlJlcXVlc3QaEC53YXJta2lsbi52MS5Kb2ISRwoITGlzdEpvYnMSHC53YXJta2lsbi52MS5MaXN0Sm9ic1JlcXVlc3QaHS53YXJta2lsbi52MS5MaXN0Sm9ic1Jlc3BvbnNlQlwKD2Rldi53YXJta2lsbi52MUIOSW5mZXJlbmNlUHJvdG9QAVopd2FybWtpbG4vY2xpZW50cy9nby93YXJta2lsbnYxO3dhcm1raWxudjGqAgtXYXJta2lsbi5WMWIGcHJvdG8z", [file_google_protobuf_any, file_google_protobuf_timestamp, file_warmkiln_v1_engine]);
 
 /**
  * One request for images. Unset means the model's default. In an optional field zero is a value;
@@ -864,6 +866,13 @@ export type GenerateResponse = Message<"warmkiln.v1.GenerateResponse"> & {
    * @generated from field: map<string, string> embedding_hashes = 12;
    */
   embeddingHashes: { [key: string]: string };
+
+  /**
+   * What it cost.
+   *
+   * @generated from field: warmkiln.v1.Usage usage = 13;
+   */
+  usage?: Usage | undefined;
 };
 
 /**
@@ -872,6 +881,42 @@ export type GenerateResponse = Message<"warmkiln.v1.GenerateResponse"> & {
  */
 export const GenerateResponseSchema: GenMessage<GenerateResponse> = /*@__PURE__*/
   messageDesc(file_warmkiln_v1_inference, 11);
+
+/**
+ * What a request or a job cost, and whom.
+ *
+ * @generated from message warmkiln.v1.Usage
+ */
+export type Usage = Message<"warmkiln.v1.Usage"> & {
+  /**
+   * The time that the device worked for it. A batch's time is divided among its requests by their
+   * images.
+   *
+   * @generated from field: double device_seconds = 1;
+   */
+  deviceSeconds: number;
+
+  /**
+   * The width times the height of all that was made.
+   *
+   * @generated from field: int64 output_pixels = 2;
+   */
+  outputPixels: bigint;
+
+  /**
+   * The caller's name. Empty if the server has no named callers.
+   *
+   * @generated from field: string caller = 3;
+   */
+  caller: string;
+};
+
+/**
+ * Describes the message warmkiln.v1.Usage.
+ * Use `create(UsageSchema)` to create a new message.
+ */
+export const UsageSchema: GenMessage<Usage> = /*@__PURE__*/
+  messageDesc(file_warmkiln_v1_inference, 12);
 
 /**
  * Sent on a stream that has been silent for heartbeat_seconds, so that no proxy takes it for idle.
@@ -886,7 +931,7 @@ export type Heartbeat = Message<"warmkiln.v1.Heartbeat"> & {
  * Use `create(HeartbeatSchema)` to create a new message.
  */
 export const HeartbeatSchema: GenMessage<Heartbeat> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 12);
+  messageDesc(file_warmkiln_v1_inference, 13);
 
 /**
  * A request for images, with progress.
@@ -914,7 +959,7 @@ export type GenerateStreamRequest = Message<"warmkiln.v1.GenerateStreamRequest">
  * Use `create(GenerateStreamRequestSchema)` to create a new message.
  */
 export const GenerateStreamRequestSchema: GenMessage<GenerateStreamRequest> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 13);
+  messageDesc(file_warmkiln_v1_inference, 14);
 
 /**
  * One event in a request's life. Ignore kinds that you do not know.
@@ -991,7 +1036,7 @@ export type GenerateStreamResponse = Message<"warmkiln.v1.GenerateStreamResponse
  * Use `create(GenerateStreamResponseSchema)` to create a new message.
  */
 export const GenerateStreamResponseSchema: GenMessage<GenerateStreamResponse> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 14);
+  messageDesc(file_warmkiln_v1_inference, 15);
 
 /**
  * The request was accepted.
@@ -1012,7 +1057,7 @@ export type GenerateStreamResponse_Queued = Message<"warmkiln.v1.GenerateStreamR
  * Use `create(GenerateStreamResponse_QueuedSchema)` to create a new message.
  */
 export const GenerateStreamResponse_QueuedSchema: GenMessage<GenerateStreamResponse_Queued> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 14, 0);
+  messageDesc(file_warmkiln_v1_inference, 15, 0);
 
 /**
  * A denoising step is done.
@@ -1048,7 +1093,7 @@ export type GenerateStreamResponse_Step = Message<"warmkiln.v1.GenerateStreamRes
  * Use `create(GenerateStreamResponse_StepSchema)` to create a new message.
  */
 export const GenerateStreamResponse_StepSchema: GenMessage<GenerateStreamResponse_Step> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 14, 1);
+  messageDesc(file_warmkiln_v1_inference, 15, 1);
 
 /**
  * A rough, small view of the latents as they stand.
@@ -1083,7 +1128,7 @@ export type GenerateStreamResponse_Preview = Message<"warmkiln.v1.GenerateStream
  * Use `create(GenerateStreamResponse_PreviewSchema)` to create a new message.
  */
 export const GenerateStreamResponse_PreviewSchema: GenMessage<GenerateStreamResponse_Preview> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 14, 2);
+  messageDesc(file_warmkiln_v1_inference, 15, 2);
 
 /**
  * Part of a finished image. Chunks arrive in order.
@@ -1111,7 +1156,7 @@ export type GenerateStreamResponse_ImageChunk = Message<"warmkiln.v1.GenerateStr
  * Use `create(GenerateStreamResponse_ImageChunkSchema)` to create a new message.
  */
 export const GenerateStreamResponse_ImageChunkSchema: GenMessage<GenerateStreamResponse_ImageChunk> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 14, 3);
+  messageDesc(file_warmkiln_v1_inference, 15, 3);
 
 /**
  * The engines to get ready. With none named, those of the model's default shape.
@@ -1175,7 +1220,7 @@ export type CompileRequest = Message<"warmkiln.v1.CompileRequest"> & {
  * Use `create(CompileRequestSchema)` to create a new message.
  */
 export const CompileRequestSchema: GenMessage<CompileRequest> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 15);
+  messageDesc(file_warmkiln_v1_inference, 16);
 
 /**
  * One event of a Compile call. If an engine fails, the rest go on and the call ends with its error.
@@ -1228,7 +1273,7 @@ export type CompileResponse = Message<"warmkiln.v1.CompileResponse"> & {
  * Use `create(CompileResponseSchema)` to create a new message.
  */
 export const CompileResponseSchema: GenMessage<CompileResponse> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 16);
+  messageDesc(file_warmkiln_v1_inference, 17);
 
 /**
  * Takes no arguments.
@@ -1243,7 +1288,7 @@ export type ReloadRequest = Message<"warmkiln.v1.ReloadRequest"> & {
  * Use `create(ReloadRequestSchema)` to create a new message.
  */
 export const ReloadRequestSchema: GenMessage<ReloadRequest> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 17);
+  messageDesc(file_warmkiln_v1_inference, 18);
 
 /**
  * One name after a reload.
@@ -1292,7 +1337,7 @@ export type Change = Message<"warmkiln.v1.Change"> & {
  * Use `create(ChangeSchema)` to create a new message.
  */
 export const ChangeSchema: GenMessage<Change> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 18);
+  messageDesc(file_warmkiln_v1_inference, 19);
 
 /**
  * One event of a Reload call. If a name fails, the rest switch and the call ends with its error.
@@ -1345,7 +1390,7 @@ export type ReloadResponse = Message<"warmkiln.v1.ReloadResponse"> & {
  * Use `create(ReloadResponseSchema)` to create a new message.
  */
 export const ReloadResponseSchema: GenMessage<ReloadResponse> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 19);
+  messageDesc(file_warmkiln_v1_inference, 20);
 
 /**
  * Takes no arguments.
@@ -1360,7 +1405,7 @@ export type ListModelsRequest = Message<"warmkiln.v1.ListModelsRequest"> & {
  * Use `create(ListModelsRequestSchema)` to create a new message.
  */
 export const ListModelsRequestSchema: GenMessage<ListModelsRequest> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 20);
+  messageDesc(file_warmkiln_v1_inference, 21);
 
 /**
  * A model that can be named in a request.
@@ -1522,7 +1567,7 @@ export type Model = Message<"warmkiln.v1.Model"> & {
  * Use `create(ModelSchema)` to create a new message.
  */
 export const ModelSchema: GenMessage<Model> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 21);
+  messageDesc(file_warmkiln_v1_inference, 22);
 
 /**
  * What a request gets for the fields that it leaves unset.
@@ -1627,7 +1672,7 @@ export type Model_Defaults = Message<"warmkiln.v1.Model.Defaults"> & {
  * Use `create(Model_DefaultsSchema)` to create a new message.
  */
 export const Model_DefaultsSchema: GenMessage<Model_Defaults> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 21, 0);
+  messageDesc(file_warmkiln_v1_inference, 22, 0);
 
 /**
  * The kinds of picture that a Union ControlNet can be told that it has.
@@ -1648,7 +1693,7 @@ export type ControlModes = Message<"warmkiln.v1.ControlModes"> & {
  * Use `create(ControlModesSchema)` to create a new message.
  */
 export const ControlModesSchema: GenMessage<ControlModes> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 22);
+  messageDesc(file_warmkiln_v1_inference, 23);
 
 /**
  * Something that the operator configured, and that did not load.
@@ -1683,7 +1728,7 @@ export type LoadFailure = Message<"warmkiln.v1.LoadFailure"> & {
  * Use `create(LoadFailureSchema)` to create a new message.
  */
 export const LoadFailureSchema: GenMessage<LoadFailure> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 23);
+  messageDesc(file_warmkiln_v1_inference, 24);
 
 /**
  * The models of one replica.
@@ -1739,7 +1784,7 @@ export type ListModelsResponse = Message<"warmkiln.v1.ListModelsResponse"> & {
  * Use `create(ListModelsResponseSchema)` to create a new message.
  */
 export const ListModelsResponseSchema: GenMessage<ListModelsResponse> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 24);
+  messageDesc(file_warmkiln_v1_inference, 25);
 
 /**
  * Takes no arguments.
@@ -1754,7 +1799,7 @@ export type ListEnginesRequest = Message<"warmkiln.v1.ListEnginesRequest"> & {
  * Use `create(ListEnginesRequestSchema)` to create a new message.
  */
 export const ListEnginesRequestSchema: GenMessage<ListEnginesRequest> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 25);
+  messageDesc(file_warmkiln_v1_inference, 26);
 
 /**
  * The engines of one replica.
@@ -1775,7 +1820,7 @@ export type ListEnginesResponse = Message<"warmkiln.v1.ListEnginesResponse"> & {
  * Use `create(ListEnginesResponseSchema)` to create a new message.
  */
 export const ListEnginesResponseSchema: GenMessage<ListEnginesResponse> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 26);
+  messageDesc(file_warmkiln_v1_inference, 27);
 
 /**
  * Takes no arguments.
@@ -1790,7 +1835,7 @@ export type ListShapesRequest = Message<"warmkiln.v1.ListShapesRequest"> & {
  * Use `create(ListShapesRequestSchema)` to create a new message.
  */
 export const ListShapesRequestSchema: GenMessage<ListShapesRequest> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 27);
+  messageDesc(file_warmkiln_v1_inference, 28);
 
 /**
  * What the cache knows of this replica's models. Both lists are empty while it is away.
@@ -1819,7 +1864,7 @@ export type ListShapesResponse = Message<"warmkiln.v1.ListShapesResponse"> & {
  * Use `create(ListShapesResponseSchema)` to create a new message.
  */
 export const ListShapesResponseSchema: GenMessage<ListShapesResponse> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 28);
+  messageDesc(file_warmkiln_v1_inference, 29);
 
 /**
  * Takes no arguments.
@@ -1834,7 +1879,7 @@ export type GetServerInfoRequest = Message<"warmkiln.v1.GetServerInfoRequest"> &
  * Use `create(GetServerInfoRequestSchema)` to create a new message.
  */
 export const GetServerInfoRequestSchema: GenMessage<GetServerInfoRequest> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 29);
+  messageDesc(file_warmkiln_v1_inference, 30);
 
 /**
  * What a replica computes on.
@@ -1883,7 +1928,7 @@ export type Hardware = Message<"warmkiln.v1.Hardware"> & {
  * Use `create(HardwareSchema)` to create a new message.
  */
 export const HardwareSchema: GenMessage<Hardware> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 30);
+  messageDesc(file_warmkiln_v1_inference, 31);
 
 /**
  * Whether a backend works on this replica.
@@ -1925,7 +1970,7 @@ export type BackendInfo = Message<"warmkiln.v1.BackendInfo"> & {
  * Use `create(BackendInfoSchema)` to create a new message.
  */
 export const BackendInfoSchema: GenMessage<BackendInfo> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 31);
+  messageDesc(file_warmkiln_v1_inference, 32);
 
 /**
  * What a replica may use of one device's memory.
@@ -1960,7 +2005,7 @@ export type MemoryBudget = Message<"warmkiln.v1.MemoryBudget"> & {
  * Use `create(MemoryBudgetSchema)` to create a new message.
  */
 export const MemoryBudgetSchema: GenMessage<MemoryBudget> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 32);
+  messageDesc(file_warmkiln_v1_inference, 33);
 
 /**
  * Something in one device's memory.
@@ -2024,7 +2069,7 @@ export type Resident = Message<"warmkiln.v1.Resident"> & {
  * Use `create(ResidentSchema)` to create a new message.
  */
 export const ResidentSchema: GenMessage<Resident> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 33);
+  messageDesc(file_warmkiln_v1_inference, 34);
 
 /**
  * One replica.
@@ -2108,7 +2153,337 @@ export type GetServerInfoResponse = Message<"warmkiln.v1.GetServerInfoResponse">
  * Use `create(GetServerInfoResponseSchema)` to create a new message.
  */
 export const GetServerInfoResponseSchema: GenMessage<GetServerInfoResponse> = /*@__PURE__*/
-  messageDesc(file_warmkiln_v1_inference, 34);
+  messageDesc(file_warmkiln_v1_inference, 35);
+
+/**
+ * Why a job failed. Its bytes are those of a google.rpc.Status.
+ *
+ * @generated from message warmkiln.v1.JobError
+ */
+export type JobError = Message<"warmkiln.v1.JobError"> & {
+  /**
+   * The number of the gRPC status code that Generate would have ended with.
+   *
+   * @generated from field: int32 code = 1;
+   */
+  code: number;
+
+  /**
+   * What is wrong, and the fix.
+   *
+   * @generated from field: string message = 2;
+   */
+  message: string;
+
+  /**
+   * As in a call's error: a google.rpc.ErrorInfo, and others where they apply.
+   *
+   * @generated from field: repeated google.protobuf.Any details = 3;
+   */
+  details: Any[];
+};
+
+/**
+ * Describes the message warmkiln.v1.JobError.
+ * Use `create(JobErrorSchema)` to create a new message.
+ */
+export const JobErrorSchema: GenMessage<JobError> = /*@__PURE__*/
+  messageDesc(file_warmkiln_v1_inference, 36);
+
+/**
+ * A request that is stored, and runs whether or not its caller stays.
+ *
+ * @generated from message warmkiln.v1.Job
+ */
+export type Job = Message<"warmkiln.v1.Job"> & {
+  /**
+   * Chosen by the server.
+   *
+   * @generated from field: string id = 1;
+   */
+  id: string;
+
+  /**
+   * Where it stands.
+   *
+   * @generated from field: warmkiln.v1.JobState state = 2;
+   */
+  state: JobState;
+
+  /**
+   * Set once it has succeeded, but not by SubmitJob, CancelJob and ListJobs.
+   *
+   * @generated from field: warmkiln.v1.GenerateResponse response = 3;
+   */
+  response?: GenerateResponse | undefined;
+
+  /**
+   * Set once it has failed.
+   *
+   * @generated from field: warmkiln.v1.JobError error = 4;
+   */
+  error?: JobError | undefined;
+
+  /**
+   * How often a replica has started it. A start that a drain ended is not counted.
+   *
+   * @generated from field: int32 attempts = 5;
+   */
+  attempts: number;
+
+  /**
+   * The name of its model.
+   *
+   * @generated from field: string model = 6;
+   */
+  model: string;
+
+  /**
+   * As it was submitted.
+   *
+   * @generated from field: string idempotency_key = 7;
+   */
+  idempotencyKey: string;
+
+  /**
+   * When it was accepted.
+   *
+   * @generated from field: google.protobuf.Timestamp create_time = 8;
+   */
+  createTime?: Timestamp | undefined;
+
+  /**
+   * When it ended.
+   *
+   * @generated from field: google.protobuf.Timestamp end_time = 9;
+   */
+  endTime?: Timestamp | undefined;
+
+  /**
+   * When it will be deleted, with its result. Set once it has ended.
+   *
+   * @generated from field: google.protobuf.Timestamp expire_time = 10;
+   */
+  expireTime?: Timestamp | undefined;
+
+  /**
+   * While it runs: a recent step. It may be a second or so behind.
+   *
+   * @generated from field: warmkiln.v1.GenerateStreamResponse.Step progress = 11;
+   */
+  progress?: GenerateStreamResponse_Step | undefined;
+
+  /**
+   * The replica that has it, or had it last.
+   *
+   * @generated from field: string replica = 12;
+   */
+  replica: string;
+
+  /**
+   * Of all its attempts, as far as their replicas lived to report it.
+   *
+   * @generated from field: warmkiln.v1.Usage usage = 13;
+   */
+  usage?: Usage | undefined;
+};
+
+/**
+ * Describes the message warmkiln.v1.Job.
+ * Use `create(JobSchema)` to create a new message.
+ */
+export const JobSchema: GenMessage<Job> = /*@__PURE__*/
+  messageDesc(file_warmkiln_v1_inference, 37);
+
+/**
+ * A request to run as a job.
+ *
+ * @generated from message warmkiln.v1.SubmitJobRequest
+ */
+export type SubmitJobRequest = Message<"warmkiln.v1.SubmitJobRequest"> & {
+  /**
+   * What to make. If it has no seed, one is picked now, and every attempt uses it.
+   *
+   * @generated from field: warmkiln.v1.GenerateRequest request = 1;
+   */
+  request?: GenerateRequest | undefined;
+
+  /**
+   * Up to 255 characters. For as long as its job is kept, the same caller's same key gives that
+   * job again, or ALREADY_EXISTS if the request differs. Empty makes a new job each time.
+   *
+   * @generated from field: string idempotency_key = 2;
+   */
+  idempotencyKey: string;
+};
+
+/**
+ * Describes the message warmkiln.v1.SubmitJobRequest.
+ * Use `create(SubmitJobRequestSchema)` to create a new message.
+ */
+export const SubmitJobRequestSchema: GenMessage<SubmitJobRequest> = /*@__PURE__*/
+  messageDesc(file_warmkiln_v1_inference, 38);
+
+/**
+ * Names a job.
+ *
+ * @generated from message warmkiln.v1.GetJobRequest
+ */
+export type GetJobRequest = Message<"warmkiln.v1.GetJobRequest"> & {
+  /**
+   * As in Job.
+   *
+   * @generated from field: string id = 1;
+   */
+  id: string;
+
+  /**
+   * Leave the files' bytes out of the response.
+   *
+   * @generated from field: bool omit_data = 2;
+   */
+  omitData: boolean;
+};
+
+/**
+ * Describes the message warmkiln.v1.GetJobRequest.
+ * Use `create(GetJobRequestSchema)` to create a new message.
+ */
+export const GetJobRequestSchema: GenMessage<GetJobRequest> = /*@__PURE__*/
+  messageDesc(file_warmkiln_v1_inference, 39);
+
+/**
+ * Names a job.
+ *
+ * @generated from message warmkiln.v1.WatchJobRequest
+ */
+export type WatchJobRequest = Message<"warmkiln.v1.WatchJobRequest"> & {
+  /**
+   * As in Job.
+   *
+   * @generated from field: string id = 1;
+   */
+  id: string;
+
+  /**
+   * Leave the files' bytes out of the response.
+   *
+   * @generated from field: bool omit_data = 2;
+   */
+  omitData: boolean;
+};
+
+/**
+ * Describes the message warmkiln.v1.WatchJobRequest.
+ * Use `create(WatchJobRequestSchema)` to create a new message.
+ */
+export const WatchJobRequestSchema: GenMessage<WatchJobRequest> = /*@__PURE__*/
+  messageDesc(file_warmkiln_v1_inference, 40);
+
+/**
+ * Names a job.
+ *
+ * @generated from message warmkiln.v1.DownloadJobRequest
+ */
+export type DownloadJobRequest = Message<"warmkiln.v1.DownloadJobRequest"> & {
+  /**
+   * As in Job.
+   *
+   * @generated from field: string id = 1;
+   */
+  id: string;
+};
+
+/**
+ * Describes the message warmkiln.v1.DownloadJobRequest.
+ * Use `create(DownloadJobRequestSchema)` to create a new message.
+ */
+export const DownloadJobRequestSchema: GenMessage<DownloadJobRequest> = /*@__PURE__*/
+  messageDesc(file_warmkiln_v1_inference, 41);
+
+/**
+ * Names a job.
+ *
+ * @generated from message warmkiln.v1.CancelJobRequest
+ */
+export type CancelJobRequest = Message<"warmkiln.v1.CancelJobRequest"> & {
+  /**
+   * As in Job.
+   *
+   * @generated from field: string id = 1;
+   */
+  id: string;
+};
+
+/**
+ * Describes the message warmkiln.v1.CancelJobRequest.
+ * Use `create(CancelJobRequestSchema)` to create a new message.
+ */
+export const CancelJobRequestSchema: GenMessage<CancelJobRequest> = /*@__PURE__*/
+  messageDesc(file_warmkiln_v1_inference, 42);
+
+/**
+ * Which of the caller's jobs to list.
+ *
+ * @generated from message warmkiln.v1.ListJobsRequest
+ */
+export type ListJobsRequest = Message<"warmkiln.v1.ListJobsRequest"> & {
+  /**
+   * Only those in this state. Unset means all.
+   *
+   * @generated from field: warmkiln.v1.JobState state = 1;
+   */
+  state: JobState;
+
+  /**
+   * Up to 1,000. Unset is 100.
+   *
+   * @generated from field: int32 page_size = 2;
+   */
+  pageSize: number;
+
+  /**
+   * The last page's next_page_token.
+   *
+   * @generated from field: string page_token = 3;
+   */
+  pageToken: string;
+};
+
+/**
+ * Describes the message warmkiln.v1.ListJobsRequest.
+ * Use `create(ListJobsRequestSchema)` to create a new message.
+ */
+export const ListJobsRequestSchema: GenMessage<ListJobsRequest> = /*@__PURE__*/
+  messageDesc(file_warmkiln_v1_inference, 43);
+
+/**
+ * One page of jobs.
+ *
+ * @generated from message warmkiln.v1.ListJobsResponse
+ */
+export type ListJobsResponse = Message<"warmkiln.v1.ListJobsResponse"> & {
+  /**
+   * The newest first.
+   *
+   * @generated from field: repeated warmkiln.v1.Job jobs = 1;
+   */
+  jobs: Job[];
+
+  /**
+   * Empty on the last page.
+   *
+   * @generated from field: string next_page_token = 2;
+   */
+  nextPageToken: string;
+};
+
+/**
+ * Describes the message warmkiln.v1.ListJobsResponse.
+ * Use `create(ListJobsResponseSchema)` to create a new message.
+ */
+export const ListJobsResponseSchema: GenMessage<ListJobsResponse> = /*@__PURE__*/
+  messageDesc(file_warmkiln_v1_inference, 44);
 
 /**
  * What to do when an engine has to be built. Fetching and rebinding are always waited for.
@@ -2352,6 +2727,61 @@ export const ChangeOutcomeSchema: GenEnum<ChangeOutcome> = /*@__PURE__*/
   enumDesc(file_warmkiln_v1_inference, 5);
 
 /**
+ * Where a job stands.
+ *
+ * @generated from enum warmkiln.v1.JobState
+ */
+export enum JobState {
+  /**
+   * Never sent.
+   *
+   * @generated from enum value: JOB_STATE_UNSPECIFIED = 0;
+   */
+  UNSPECIFIED = 0,
+
+  /**
+   * It waits for a replica, for the first time or again.
+   *
+   * @generated from enum value: JOB_STATE_QUEUED = 1;
+   */
+  QUEUED = 1,
+
+  /**
+   * A replica has it.
+   *
+   * @generated from enum value: JOB_STATE_RUNNING = 2;
+   */
+  RUNNING = 2,
+
+  /**
+   * It has ended, with a response.
+   *
+   * @generated from enum value: JOB_STATE_SUCCEEDED = 3;
+   */
+  SUCCEEDED = 3,
+
+  /**
+   * It has ended, with an error.
+   *
+   * @generated from enum value: JOB_STATE_FAILED = 4;
+   */
+  FAILED = 4,
+
+  /**
+   * Its caller has ended it.
+   *
+   * @generated from enum value: JOB_STATE_CANCELLED = 5;
+   */
+  CANCELLED = 5,
+}
+
+/**
+ * Describes the enum warmkiln.v1.JobState.
+ */
+export const JobStateSchema: GenEnum<JobState> = /*@__PURE__*/
+  enumDesc(file_warmkiln_v1_inference, 6);
+
+/**
  * Makes images with diffusion models on compiled engines.
  *
  * Errors carry a google.rpc.ErrorInfo, and a BadRequest, ResourceInfo, PreconditionFailure or
@@ -2463,6 +2893,68 @@ export const InferenceService: GenService<{
     methodKind: "unary";
     input: typeof GetServerInfoRequestSchema;
     output: typeof GetServerInfoResponseSchema;
+  },
+  /**
+   * Checks a request, and stores it as a job, which any replica may run and answer for.
+   *
+   * @generated from rpc warmkiln.v1.InferenceService.SubmitJob
+   */
+  submitJob: {
+    methodKind: "unary";
+    input: typeof SubmitJobRequestSchema;
+    output: typeof JobSchema;
+  },
+  /**
+   * Says where a job stands. Most clients refuse a reply over 4 MiB unless told otherwise;
+   * DownloadJob has no such limit.
+   *
+   * @generated from rpc warmkiln.v1.InferenceService.GetJob
+   */
+  getJob: {
+    methodKind: "unary";
+    input: typeof GetJobRequestSchema;
+    output: typeof JobSchema;
+  },
+  /**
+   * Sends the job now, when it changes, and at least every heartbeat_seconds, until it has ended.
+   *
+   * @generated from rpc warmkiln.v1.InferenceService.WatchJob
+   */
+  watchJob: {
+    methodKind: "server_streaming";
+    input: typeof WatchJobRequestSchema;
+    output: typeof JobSchema;
+  },
+  /**
+   * Sends a job's result as GenerateStream ends: in chunks, and then the response. For a job that
+   * failed it ends with that error, and for any other with FAILED_PRECONDITION.
+   *
+   * @generated from rpc warmkiln.v1.InferenceService.DownloadJob
+   */
+  downloadJob: {
+    methodKind: "server_streaming";
+    input: typeof DownloadJobRequestSchema;
+    output: typeof GenerateStreamResponseSchema;
+  },
+  /**
+   * Cancels a job. One that has ended stays as it is.
+   *
+   * @generated from rpc warmkiln.v1.InferenceService.CancelJob
+   */
+  cancelJob: {
+    methodKind: "unary";
+    input: typeof CancelJobRequestSchema;
+    output: typeof JobSchema;
+  },
+  /**
+   * Lists the caller's jobs, the newest first.
+   *
+   * @generated from rpc warmkiln.v1.InferenceService.ListJobs
+   */
+  listJobs: {
+    methodKind: "unary";
+    input: typeof ListJobsRequestSchema;
+    output: typeof ListJobsResponseSchema;
   },
 }> = /*@__PURE__*/
   serviceDesc(file_warmkiln_v1_inference, 0);
