@@ -174,6 +174,13 @@ def transformer_zoo(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def video_zoo(tmp_path_factory):
+    from tests.support.video_zoo import VideoZoo
+
+    return VideoZoo(tmp_path_factory.mktemp("videos"))
+
+
+@pytest.fixture(scope="session")
 def keeper(zoo, tmp_path_factory):
     """A client of a real server with no engines, which has the whole zoo."""
     from tests.support.servers import inference_server

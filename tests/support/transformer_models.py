@@ -144,6 +144,14 @@ def _qwen21():
 _qwen3_vl = partial(_with_vision, transformers.Qwen3VLConfig, deepstack_visual_indexes=[0])
 
 
+def qwen3_vl_parts(layers):
+    return {
+        "text_encoder": _qwen3_vl(transformers.Qwen3VLForConditionalGeneration, layers),
+        "tokenizer": tokenizer(),
+        "processor": _processor("Qwen3VLProcessor", 16),
+    }
+
+
 def _krea2(is_distilled):
     transformer = alive(
         diffusers.Krea2Transformer2DModel,

@@ -18,6 +18,7 @@ NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 MAX_GUIDANCE_SCALE = 100
 MAX_MASK_BLUR = 256
 MIN_FLOW_SHIFT, MAX_FLOW_SHIFT = 0.01, 100
+MIN_FPS, MAX_FPS = 1, 120
 Spacing = Literal["leading", "trailing", "linspace", "simple"]
 TEXT_ENCODERS = "text_encoder", "text_encoder_2", "text_encoder_3"
 TOKENIZERS = "tokenizer", "tokenizer_2", "tokenizer_3"
@@ -42,6 +43,9 @@ class RequestDefaults(BaseModel, frozen=True):
     timestep_spacing: Spacing | None = None
     guidance_rescale: float | None = Field(None, ge=0, le=1)
     flow_shift: float | None = Field(None, ge=MIN_FLOW_SHIFT, le=MAX_FLOW_SHIFT)
+    frames: Count | None = None
+    fps: float | None = Field(None, ge=MIN_FPS, le=MAX_FPS)
+    guidance_scale_2: float | None = Field(None, ge=-MAX_GUIDANCE_SCALE, le=MAX_GUIDANCE_SCALE)
 
 
 class ModelSettings(OffloadSettings, frozen=True):

@@ -3,6 +3,7 @@
 A block that does not stay on the device is bound as its weights arrive, for that one call.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,7 +14,7 @@ from warmkiln.sizes import size_text
 from warmkiln_service.backends.base import Backend, Runner, Tensors
 from warmkiln_service.backends.binding import pieces_of
 from warmkiln_service.backends.blocks import BlockPlan, BlockSpec, BlockSpecs, named
-from warmkiln_service.backends.blocks.forms import flatten, outline, unflatten
+from warmkiln_service.backends.blocks.forms import Form, flatten, outline, unflatten
 from warmkiln_service.backends.blocks.lora_inputs import as_inputs
 from warmkiln_service.config.memory import DISK
 from warmkiln_service.memory.blocks import Block, without
@@ -163,17 +164,20 @@ class _PlannedBlock:
         self._streamed = streamed
         self._weights = InnerWeights(weights, path)
         self.layers = linear_layers(self._weights.meta_module)
-        self._specs = {each.arguments: each for each in shared.specs.by_path[path]}
+        self._specs = defaultdict[Form, list[BlockSpec]](list)
+        for each in shared.specs.by_path[path]:
+            self._specs[each.arguments].append(each)
         self._staying = [weights.stored(n, precision) for n in streamed.staying] if streamed else []
         self._bound = {
             each.name: self._bind(each, self._weights)
-            for each in self._specs.values()
+            for each in shared.specs.by_path[path]
             if not streamed
         }
 
     def __call__(self, *arguments: object, **keywords: object) -> Any:
         form, tensors = flatten((arguments, keywords))
-        if (spec := self._specs.get(form)) and spec.takes(tensors):
+        # Of two plans for one form, the first has a side of 1 that the second cannot broadcast.
+        if spec := next((each for each in self._specs.get(form, ()) if each.takes(tensors)), None):
             inputs = named(tensors) | (self._factor_inputs() if spec.takes_factors else {})
             return unflatten(spec.results, self.run(spec, inputs).values())
         block = filled(self._weights.meta_module, self._tensors())

@@ -68,6 +68,7 @@ class Pass:
     controls: tuple[Image.Image, ...] = ()
     kept: Image.Image | None = None  # for the last pass: what is outside the mask stays as in this
     references: tuple[Image.Image, ...] = ()  # these may have other sizes
+    last_image: Image.Image | None = None  # a video's last frame. `image` is its first.
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,8 @@ class Job:
     guidance_rescale: float = 0.0
     mask_blur: int = 0
     step_cache_threshold: float = 0.0
+    fps: float = 0.0
+    guidance_scale_2: float | None = None  # of a second expert
     # The two prompts, if either has weights or embeddings. Otherwise they are read as they stand.
     parsed: tuple[Prompt, Prompt] | None = None
     image_prompts: tuple[ImagePrompt, ...] = ()

@@ -100,7 +100,7 @@ class Model:
     def latent_scale(self) -> int:
         """With a size in pixels, it gives the size of every tensor."""
         family = self.family
-        return 0 if family.is_generic else pixels_per_latent(self.parts[family.decoder.part].config)
+        return 0 if family.is_opaque else pixels_per_latent(self.parts[family.decoder.part].config)
 
     @functools.cached_property
     def schedulers(self) -> tuple[str, ...]:
@@ -108,11 +108,11 @@ class Model:
         own = self.parts["scheduler"]
         if self.traits.is_flow_map:
             return tuple(n for n in schedulers.NAMES if parts_of(n)[0] in ("default", "euler"))
-        if schedulers.is_flow(own):
-            # A generic pipeline may count on one call of its denoiser in a step.
-            is_generic = self.family.is_generic
+        if schedulers.is_flow(own) or (self.family.filming and schedulers.is_flow_unipc(own)):
+            # Such a pipeline may count on one call of its denoiser in a step.
+            is_opaque = self.family.is_opaque
             return tuple(
-                n for n in schedulers.NAMES if not (is_generic and schedulers.calls_twice(n))
+                n for n in schedulers.NAMES if not (is_opaque and schedulers.calls_twice(n))
             )
 
         def can_sample(name: str) -> bool:

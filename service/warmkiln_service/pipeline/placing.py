@@ -96,7 +96,7 @@ def _stays_in_bf16(part: Part, family: Family, component: str, rule: PrecisionRu
 
 def _is_large(family: Family, name: str, part: Part) -> bool:
     """A UNet's or a CLIP's file is widened, which keeps its rewrites, and LoRAs on its engines."""
-    if name == family.denoiser.part:
+    if name in (each.part for each in family.denoisers):
         return bool(family.denoiser.blocks)
     is_clip = type(part.value).__name__.startswith("CLIP")
     return name in TEXT_ENCODERS and not (is_clip or family.is_generic)

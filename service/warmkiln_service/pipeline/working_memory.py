@@ -24,6 +24,8 @@ def working_bytes(call: Call, bytes_a_value: int, tile: int = 0) -> int:
     shape = call.shape
     images = shape.batch_size * (shape.frames or 1)
     pixels = tile * tile or images * shape.width * shape.height
+    if call.model.traits.video:
+        return video_step_bytes(call.model, shape, bytes_a_value)
     if not call.signature:
         return whole_pipeline_bytes(call.model, shape)
     if call.component.name.startswith("vae_"):
@@ -43,8 +45,27 @@ def working_bytes(call: Call, bytes_a_value: int, tile: int = 0) -> int:
 
 def whole_pipeline_bytes(model: Model, shape: Shape) -> int:
     """Its VAE needs the most."""
+    if model.traits.video:
+        return video_vae_bytes(model, shape)
     width = max(DTYPES[each.precision].itemsize for each in model.placed_modules.own.values())
     return shape.width * shape.height * _USUAL_VAE_CHANNELS * _VAE_TENSORS * width
+
+
+def video_step_bytes(model: Model, shape: Shape, bytes_a_value: int) -> int:
+    """The videos of a batch are made in turn."""
+    video = model.traits.video
+    assert video
+    length = math.ceil(shape.frames / video.lengths.step)
+    tokens = length * shape.width * shape.height // video.token_side**2
+    return tokens * video.values_a_token * bytes_a_value
+
+
+def video_vae_bytes(model: Model, shape: Shape) -> int:
+    video = model.traits.video
+    assert video
+    values = video.values_a_frame_pixel + shape.frames * video.values_a_video_pixel
+    precision = model.placed_modules.own[model.held["vae"]].precision
+    return shape.width * shape.height * values * DTYPES[precision].itemsize
 
 
 def tile_for(call: Call) -> int:

@@ -123,6 +123,7 @@ class Shape(_message.Message):
     GUIDED_FIELD_NUMBER: _builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     DEEP_CACHE_FIELD_NUMBER: _builtins.int
+    FRAMES_FIELD_NUMBER: _builtins.int
     width: _builtins.int
     """Image width in pixels. Like the height, it is zero in the shape of a text encoder."""
     height: _builtins.int
@@ -142,6 +143,8 @@ class Shape(_message.Message):
     """In a CompileRequest: also prepare for a deep_cache_interval above 1. In the shape of an engine:
     it runs DeepCache's shallow steps.
     """
+    frames: _builtins.int
+    """A video's frames. Zero for a model that makes images."""
     def __init__(
         self,
         *,
@@ -151,10 +154,11 @@ class Shape(_message.Message):
         guided: _builtins.bool | None = ...,
         prompt_tokens: _builtins.int = ...,
         deep_cache: _builtins.bool = ...,
+        frames: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_guided", b"_guided", "guided", b"guided"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_guided", b"_guided", "batch_size", b"batch_size", "deep_cache", b"deep_cache", "guided", b"guided", "height", b"height", "prompt_tokens", b"prompt_tokens", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_guided", b"_guided", "batch_size", b"batch_size", "deep_cache", b"deep_cache", "frames", b"frames", "guided", b"guided", "height", b"height", "prompt_tokens", b"prompt_tokens", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__guided: _TypeAlias = _typing.Literal["guided"]  # noqa: Y015
     _WhichOneofArgType__guided: _TypeAlias = _typing.Literal["_guided", b"_guided"]  # noqa: Y015
@@ -173,7 +177,7 @@ class Profile(_message.Message):
     MAX_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def min(self) -> Global___Shape:
-        """The smallest width, height, batch_size and prompt_tokens."""
+        """The smallest width, height, batch_size, prompt_tokens and frames."""
 
     @_builtins.property
     def opt(self) -> Global___Shape:
@@ -181,7 +185,7 @@ class Profile(_message.Message):
 
     @_builtins.property
     def max(self) -> Global___Shape:
-        """The largest width, height, batch_size and prompt_tokens."""
+        """The largest width, height, batch_size, prompt_tokens and frames."""
 
     def __init__(
         self,
@@ -221,7 +225,7 @@ class RequestKind(_message.Message):
     model: _builtins.str
     """The name of the model. Empty means the CompileRequest's."""
     task: _builtins.str
-    """One of the model's tasks: "text", "image", "inpaint" or "edit". Empty means its first.
+    """One of the model's tasks, such as "text", "inpaint" or "video". Empty means its first.
     "upscale" stands for the call Upscale, and then only `upscaler` is read.
     """
     hires_width: _builtins.int
@@ -548,7 +552,7 @@ class EngineStatus(_message.Message):
     relative_error: _builtins.float
     """For a loaded engine: its relative error against fp32 eager PyTorch on this model's weights."""
     any_size: _builtins.bool
-    """One engine serves every size, batch size and prompt length, as block plans do."""
+    """One engine serves every size, batch size, prompt length and number of frames, as block plans do."""
     @_builtins.property
     def shape(self) -> Global___Shape:
         """The shape that the engine fits. With any_size, one that it was asked for."""

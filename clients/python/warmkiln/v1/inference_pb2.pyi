@@ -78,6 +78,34 @@ IMAGE_FORMAT_WEBP: ImageFormat.ValueType  # 3
 """Quality 95."""
 Global___ImageFormat: _TypeAlias = ImageFormat  # noqa: Y015
 
+class _VideoFormat:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _VideoFormatEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_VideoFormat.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    VIDEO_FORMAT_UNSPECIFIED: _VideoFormat.ValueType  # 0
+    """The same as VIDEO_FORMAT_MP4."""
+    VIDEO_FORMAT_MP4: _VideoFormat.ValueType  # 1
+    """H.264 with any sound as AAC, which browsers play."""
+    VIDEO_FORMAT_LOSSLESS: _VideoFormat.ValueType  # 2
+    """Every frame's exact pixels as FFV1, with any sound as 32-bit floats, in a Matroska file.
+    Browsers do not play it.
+    """
+
+class VideoFormat(_VideoFormat, metaclass=_VideoFormatEnumTypeWrapper):
+    """How videos are encoded."""
+
+VIDEO_FORMAT_UNSPECIFIED: VideoFormat.ValueType  # 0
+"""The same as VIDEO_FORMAT_MP4."""
+VIDEO_FORMAT_MP4: VideoFormat.ValueType  # 1
+"""H.264 with any sound as AAC, which browsers play."""
+VIDEO_FORMAT_LOSSLESS: VideoFormat.ValueType  # 2
+"""Every frame's exact pixels as FFV1, with any sound as 32-bit floats, in a Matroska file.
+Browsers do not play it.
+"""
+Global___VideoFormat: _TypeAlias = VideoFormat  # noqa: Y015
+
 class _MaskReading:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -276,6 +304,11 @@ class GenerateRequest(_message.Message):
     IMAGE_PROMPTS_FIELD_NUMBER: _builtins.int
     FLOW_SHIFT_FIELD_NUMBER: _builtins.int
     UPSCALE_FIELD_NUMBER: _builtins.int
+    FRAMES_FIELD_NUMBER: _builtins.int
+    FPS_FIELD_NUMBER: _builtins.int
+    LAST_IMAGE_FIELD_NUMBER: _builtins.int
+    VIDEO_FORMAT_FIELD_NUMBER: _builtins.int
+    GUIDANCE_SCALE_2_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A name that the operator configured, never a path. Empty means the first model."""
     prompt: _builtins.str
@@ -295,7 +328,7 @@ class GenerateRequest(_message.Message):
     height: _builtins.int
     """In pixels: a multiple of the model's size_multiple."""
     batch_size: _builtins.int
-    """How many images to make."""
+    """How many images or videos to make."""
     steps: _builtins.int
     """Denoising steps."""
     guidance_scale: _builtins.float
@@ -320,7 +353,7 @@ class GenerateRequest(_message.Message):
     """
     init_image: _builtins.bytes
     """The image to start from: the bytes of a PNG, JPEG, WebP, HEIC, AVIF, GIF, BMP or TIFF file. It is
-    resized to width and height.
+    resized to width and height. For a video, it is the first frame.
     """
     mask_image: _builtins.bytes
     """White is repainted. It needs init_image, and is resized with it."""
@@ -353,7 +386,9 @@ class GenerateRequest(_message.Message):
     only "simple". A Lightning LoRA for SD or SDXL needs "trailing".
     """
     guidance_rescale: _builtins.float
-    """From 0 to 1, as in diffusers: it undoes the overexposure of strong guidance. For SD and SDXL."""
+    """From 0 to 1, as in diffusers: it undoes the overexposure of strong guidance. For SD, SDXL and
+    LTX-2.
+    """
     mask_reading: Global___MaskReading.ValueType
     """Which part of the mask is repainted."""
     step_cache_threshold: _builtins.float
@@ -365,6 +400,20 @@ class GenerateRequest(_message.Message):
     flow_shift: _builtins.float
     """From 0.01 to 100, for a flow model: each sigma becomes s * sigma / (1 + (s - 1) * sigma). It
     replaces the checkpoint's own shifting and terminal stretch.
+    """
+    frames: _builtins.int
+    """A video's length: the model's min_frames, plus any multiple of its frame_step."""
+    fps: _builtins.float
+    """A video's frames per second, from 1 to 120. A model that takes no rate makes the same frames at
+    any, and they play faster or slower.
+    """
+    last_image: _builtins.bytes
+    """A video's last frame, in the formats of init_image. It is resized to width and height."""
+    video_format: Global___VideoFormat.ValueType
+    """How to encode the videos."""
+    guidance_scale_2: _builtins.float
+    """The guidance of the low-noise expert, for a model that has two. Unset, it is guidance_scale if
+    that is set.
     """
     @_builtins.property
     def loras(self) -> _containers.RepeatedCompositeFieldContainer[Global___Lora]:
@@ -443,10 +492,15 @@ class GenerateRequest(_message.Message):
         image_prompts: _abc.Iterable[Global___ImagePrompt] | None = ...,
         flow_shift: _builtins.float | None = ...,
         upscale: Global___Upscale | None = ...,
+        frames: _builtins.int = ...,
+        fps: _builtins.float = ...,
+        last_image: _builtins.bytes = ...,
+        video_format: Global___VideoFormat.ValueType = ...,
+        guidance_scale_2: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_flow_shift", b"_flow_shift", "_guidance_rescale", b"_guidance_rescale", "_guidance_scale", b"_guidance_scale", "_keep_unmasked", b"_keep_unmasked", "_png_text", b"_png_text", "_seed", b"_seed", "_step_cache_threshold", b"_step_cache_threshold", "_strength", b"_strength", "flow_shift", b"flow_shift", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "hires", b"hires", "keep_unmasked", b"keep_unmasked", "png_text", b"png_text", "refiner", b"refiner", "seed", b"seed", "step_cache_threshold", b"step_cache_threshold", "strength", b"strength", "upscale", b"upscale"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_flow_shift", b"_flow_shift", "_guidance_rescale", b"_guidance_rescale", "_guidance_scale", b"_guidance_scale", "_guidance_scale_2", b"_guidance_scale_2", "_keep_unmasked", b"_keep_unmasked", "_png_text", b"_png_text", "_seed", b"_seed", "_step_cache_threshold", b"_step_cache_threshold", "_strength", b"_strength", "flow_shift", b"flow_shift", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "guidance_scale_2", b"guidance_scale_2", "hires", b"hires", "keep_unmasked", b"keep_unmasked", "png_text", b"png_text", "refiner", b"refiner", "seed", b"seed", "step_cache_threshold", b"step_cache_threshold", "strength", b"strength", "upscale", b"upscale"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_flow_shift", b"_flow_shift", "_guidance_rescale", b"_guidance_rescale", "_guidance_scale", b"_guidance_scale", "_keep_unmasked", b"_keep_unmasked", "_png_text", b"_png_text", "_seed", b"_seed", "_step_cache_threshold", b"_step_cache_threshold", "_strength", b"_strength", "batch_size", b"batch_size", "clip_skip", b"clip_skip", "controls", b"controls", "deep_cache_interval", b"deep_cache_interval", "flow_shift", b"flow_shift", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "height", b"height", "hires", b"hires", "image_format", b"image_format", "image_prompts", b"image_prompts", "init_image", b"init_image", "keep_unmasked", b"keep_unmasked", "loras", b"loras", "mask_blur", b"mask_blur", "mask_image", b"mask_image", "mask_reading", b"mask_reading", "miss_policy", b"miss_policy", "model", b"model", "model_hash", b"model_hash", "negative_prompt", b"negative_prompt", "png_text", b"png_text", "prior_steps", b"prior_steps", "prompt", b"prompt", "prompt_syntax", b"prompt_syntax", "reference_images", b"reference_images", "refiner", b"refiner", "scheduler", b"scheduler", "seed", b"seed", "skip_defaults", b"skip_defaults", "step_cache_threshold", b"step_cache_threshold", "steps", b"steps", "strength", b"strength", "timestep_spacing", b"timestep_spacing", "upscale", b"upscale", "vae", b"vae", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_flow_shift", b"_flow_shift", "_guidance_rescale", b"_guidance_rescale", "_guidance_scale", b"_guidance_scale", "_guidance_scale_2", b"_guidance_scale_2", "_keep_unmasked", b"_keep_unmasked", "_png_text", b"_png_text", "_seed", b"_seed", "_step_cache_threshold", b"_step_cache_threshold", "_strength", b"_strength", "batch_size", b"batch_size", "clip_skip", b"clip_skip", "controls", b"controls", "deep_cache_interval", b"deep_cache_interval", "flow_shift", b"flow_shift", "fps", b"fps", "frames", b"frames", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "guidance_scale_2", b"guidance_scale_2", "height", b"height", "hires", b"hires", "image_format", b"image_format", "image_prompts", b"image_prompts", "init_image", b"init_image", "keep_unmasked", b"keep_unmasked", "last_image", b"last_image", "loras", b"loras", "mask_blur", b"mask_blur", "mask_image", b"mask_image", "mask_reading", b"mask_reading", "miss_policy", b"miss_policy", "model", b"model", "model_hash", b"model_hash", "negative_prompt", b"negative_prompt", "png_text", b"png_text", "prior_steps", b"prior_steps", "prompt", b"prompt", "prompt_syntax", b"prompt_syntax", "reference_images", b"reference_images", "refiner", b"refiner", "scheduler", b"scheduler", "seed", b"seed", "skip_defaults", b"skip_defaults", "step_cache_threshold", b"step_cache_threshold", "steps", b"steps", "strength", b"strength", "timestep_spacing", b"timestep_spacing", "upscale", b"upscale", "vae", b"vae", "video_format", b"video_format", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__flow_shift: _TypeAlias = _typing.Literal["flow_shift"]  # noqa: Y015
     _WhichOneofArgType__flow_shift: _TypeAlias = _typing.Literal["_flow_shift", b"_flow_shift"]  # noqa: Y015
@@ -454,6 +508,8 @@ class GenerateRequest(_message.Message):
     _WhichOneofArgType__guidance_rescale: _TypeAlias = _typing.Literal["_guidance_rescale", b"_guidance_rescale"]  # noqa: Y015
     _WhichOneofReturnType__guidance_scale: _TypeAlias = _typing.Literal["guidance_scale"]  # noqa: Y015
     _WhichOneofArgType__guidance_scale: _TypeAlias = _typing.Literal["_guidance_scale", b"_guidance_scale"]  # noqa: Y015
+    _WhichOneofReturnType__guidance_scale_2: _TypeAlias = _typing.Literal["guidance_scale_2"]  # noqa: Y015
+    _WhichOneofArgType__guidance_scale_2: _TypeAlias = _typing.Literal["_guidance_scale_2", b"_guidance_scale_2"]  # noqa: Y015
     _WhichOneofReturnType__keep_unmasked: _TypeAlias = _typing.Literal["keep_unmasked"]  # noqa: Y015
     _WhichOneofArgType__keep_unmasked: _TypeAlias = _typing.Literal["_keep_unmasked", b"_keep_unmasked"]  # noqa: Y015
     _WhichOneofReturnType__png_text: _TypeAlias = _typing.Literal["png_text"]  # noqa: Y015
@@ -470,6 +526,8 @@ class GenerateRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__guidance_rescale) -> _WhichOneofReturnType__guidance_rescale | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__guidance_scale) -> _WhichOneofReturnType__guidance_scale | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__guidance_scale_2) -> _WhichOneofReturnType__guidance_scale_2 | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__keep_unmasked) -> _WhichOneofReturnType__keep_unmasked | None: ...
     @_typing.overload
@@ -618,22 +676,28 @@ class Lora(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     SCALE_FIELD_NUMBER: _builtins.int
     TEXT_ENCODER_SCALE_FIELD_NUMBER: _builtins.int
+    EXPERT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """One of ListModelsResponse.loras, never a path."""
     scale: _builtins.float
     """From -100 to 100. Unset is 1, and 0 is the same as no LoRA."""
     text_encoder_scale: _builtins.float
     """For the text encoders. Unset, it is the scale."""
+    expert: _builtins.str
+    """For a model with two experts: "high_noise", "low_noise" or "both". Unset, it is the one that
+    the LoRA's name says, such as style_high_noise, or else both.
+    """
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         scale: _builtins.float | None = ...,
         text_encoder_scale: _builtins.float | None = ...,
+        expert: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_scale", b"_scale", "_text_encoder_scale", b"_text_encoder_scale", "scale", b"scale", "text_encoder_scale", b"text_encoder_scale"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_scale", b"_scale", "_text_encoder_scale", b"_text_encoder_scale", "name", b"name", "scale", b"scale", "text_encoder_scale", b"text_encoder_scale"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_scale", b"_scale", "_text_encoder_scale", b"_text_encoder_scale", "expert", b"expert", "name", b"name", "scale", b"scale", "text_encoder_scale", b"text_encoder_scale"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__scale: _TypeAlias = _typing.Literal["scale"]  # noqa: Y015
     _WhichOneofArgType__scale: _TypeAlias = _typing.Literal["_scale", b"_scale"]  # noqa: Y015
@@ -818,6 +882,60 @@ class Image(_message.Message):
 Global___Image: _TypeAlias = Image  # noqa: Y015
 
 @_typing.final
+class Video(_message.Message):
+    """An encoded video."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    MIME_TYPE_FIELD_NUMBER: _builtins.int
+    WIDTH_FIELD_NUMBER: _builtins.int
+    HEIGHT_FIELD_NUMBER: _builtins.int
+    FRAMES_FIELD_NUMBER: _builtins.int
+    FPS_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
+    SAFETY_FIELD_NUMBER: _builtins.int
+    HAS_SOUND_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """The bytes of the file."""
+    mime_type: _builtins.str
+    """"video/mp4" or "video/x-matroska"."""
+    width: _builtins.int
+    """In pixels."""
+    height: _builtins.int
+    """In pixels."""
+    frames: _builtins.int
+    """How many frames the file has."""
+    fps: _builtins.float
+    """Frames per second."""
+    seed: _builtins.int
+    """The seed that makes this video in a batch of one."""
+    safety: Global___Safety.ValueType
+    """The safety checker's verdict. If it caught any frame, all are black and there is no sound."""
+    has_sound: _builtins.bool
+    """Whether the file has sound."""
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        mime_type: _builtins.str = ...,
+        width: _builtins.int = ...,
+        height: _builtins.int = ...,
+        frames: _builtins.int = ...,
+        fps: _builtins.float = ...,
+        seed: _builtins.int = ...,
+        safety: Global___Safety.ValueType = ...,
+        has_sound: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "fps", b"fps", "frames", b"frames", "has_sound", b"has_sound", "height", b"height", "mime_type", b"mime_type", "safety", b"safety", "seed", b"seed", "width", b"width"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Video: _TypeAlias = Video  # noqa: Y015
+
+@_typing.final
 class Timings(_message.Message):
     """Where a request's time went. The parts add up to the total."""
 
@@ -858,7 +976,7 @@ class Timings(_message.Message):
     decode_seconds: _builtins.float
     """Between latents and pixels, either way, and the safety checker if the model has one."""
     image_encoding_seconds: _builtins.float
-    """Encoding the pixels as PNG, JPEG or WebP."""
+    """Encoding the pixels as PNG, JPEG or WebP, or as a video."""
     upscale_seconds: _builtins.float
     """Upscalers."""
     def __init__(
@@ -944,6 +1062,7 @@ class GenerateResponse(_message.Message):
     NEGATIVE_PROMPT_SYNTAX_FIELD_NUMBER: _builtins.int
     EMBEDDING_HASHES_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    VIDEOS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The caller's x-request-id header if it sent one, or else a new id."""
     replica: _builtins.str
@@ -958,7 +1077,7 @@ class GenerateResponse(_message.Message):
     """How the negative prompt was read."""
     @_builtins.property
     def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]:
-        """In batch order."""
+        """In batch order. Empty if the model makes videos."""
 
     @_builtins.property
     def engines(self) -> _containers.RepeatedCompositeFieldContainer[_engine_pb2.EngineUse]:
@@ -984,6 +1103,10 @@ class GenerateResponse(_message.Message):
     def usage(self) -> Global___Usage:
         """What it cost."""
 
+    @_builtins.property
+    def videos(self) -> _containers.RepeatedCompositeFieldContainer[Global___Video]:
+        """In batch order, if the model makes videos."""
+
     def __init__(
         self,
         *,
@@ -1000,10 +1123,11 @@ class GenerateResponse(_message.Message):
         negative_prompt_syntax: Global___PromptSyntax.ValueType = ...,
         embedding_hashes: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         usage: Global___Usage | None = ...,
+        videos: _abc.Iterable[Global___Video] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["timings", b"timings", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["embedding_hashes", b"embedding_hashes", "engines", b"engines", "images", b"images", "lora_hashes", b"lora_hashes", "model_hash", b"model_hash", "negative_prompt_syntax", b"negative_prompt_syntax", "prompt_syntax", b"prompt_syntax", "replica", b"replica", "request_id", b"request_id", "skipped_steps", b"skipped_steps", "timings", b"timings", "usage", b"usage", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["embedding_hashes", b"embedding_hashes", "engines", b"engines", "images", b"images", "lora_hashes", b"lora_hashes", "model_hash", b"model_hash", "negative_prompt_syntax", b"negative_prompt_syntax", "prompt_syntax", b"prompt_syntax", "replica", b"replica", "request_id", b"request_id", "skipped_steps", b"skipped_steps", "timings", b"timings", "usage", b"usage", "videos", b"videos", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1023,7 +1147,7 @@ class Usage(_message.Message):
     images.
     """
     output_pixels: _builtins.int
-    """The width times the height of all that was made."""
+    """The width times the height of all that was made, and of every frame of a video."""
     caller: _builtins.str
     """The caller's name. Empty if the server has no named callers."""
     def __init__(
@@ -1157,7 +1281,9 @@ class GenerateStreamResponse(_message.Message):
         """As in Step. A prior has no previews."""
         @_builtins.property
         def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]:
-            """A JPEG for each image of the batch, at most 512 pixels a side. No safety checker sees it."""
+            """A JPEG for each image of the batch, at most 512 pixels a side. No safety checker sees it.
+            Videos are made in turn, so it is one frame from the middle of the one that has this seed.
+            """
 
         def __init__(
             self,
@@ -1196,6 +1322,30 @@ class GenerateStreamResponse(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class VideoChunk(_message.Message):
+        """Part of a finished video. Chunks arrive in order."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        INDEX_FIELD_NUMBER: _builtins.int
+        DATA_FIELD_NUMBER: _builtins.int
+        index: _builtins.int
+        """The video's place in the batch."""
+        data: _builtins.bytes
+        """At most 1 MiB."""
+        def __init__(
+            self,
+            *,
+            index: _builtins.int = ...,
+            data: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "index", b"index"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     QUEUED_FIELD_NUMBER: _builtins.int
     COMPILING_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
@@ -1203,6 +1353,7 @@ class GenerateStreamResponse(_message.Message):
     IMAGE_CHUNK_FIELD_NUMBER: _builtins.int
     DONE_FIELD_NUMBER: _builtins.int
     HEARTBEAT_FIELD_NUMBER: _builtins.int
+    VIDEO_CHUNK_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def queued(self) -> Global___GenerateStreamResponse.Queued:
         """Always first, but for heartbeats."""
@@ -1225,11 +1376,15 @@ class GenerateStreamResponse(_message.Message):
 
     @_builtins.property
     def done(self) -> Global___GenerateResponse:
-        """Always last. Its images have no data: that came in the chunks."""
+        """Always last. Its images and videos have no data: that came in the chunks."""
 
     @_builtins.property
     def heartbeat(self) -> Global___Heartbeat:
         """Nothing has happened for a while."""
+
+    @_builtins.property
+    def video_chunk(self) -> Global___GenerateStreamResponse.VideoChunk:
+        """Part of a video."""
 
     def __init__(
         self,
@@ -1241,12 +1396,13 @@ class GenerateStreamResponse(_message.Message):
         image_chunk: Global___GenerateStreamResponse.ImageChunk | None = ...,
         done: Global___GenerateResponse | None = ...,
         heartbeat: Global___Heartbeat | None = ...,
+        video_chunk: Global___GenerateStreamResponse.VideoChunk | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["compiling", b"compiling", "done", b"done", "event", b"event", "heartbeat", b"heartbeat", "image_chunk", b"image_chunk", "preview", b"preview", "queued", b"queued", "step", b"step"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["compiling", b"compiling", "done", b"done", "event", b"event", "heartbeat", b"heartbeat", "image_chunk", b"image_chunk", "preview", b"preview", "queued", b"queued", "step", b"step", "video_chunk", b"video_chunk"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["compiling", b"compiling", "done", b"done", "event", b"event", "heartbeat", b"heartbeat", "image_chunk", b"image_chunk", "preview", b"preview", "queued", b"queued", "step", b"step"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compiling", b"compiling", "done", b"done", "event", b"event", "heartbeat", b"heartbeat", "image_chunk", b"image_chunk", "preview", b"preview", "queued", b"queued", "step", b"step", "video_chunk", b"video_chunk"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["queued", "compiling", "step", "preview", "image_chunk", "done", "heartbeat"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["queued", "compiling", "step", "preview", "image_chunk", "done", "heartbeat", "video_chunk"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
@@ -1491,6 +1647,9 @@ class Model(_message.Message):
         TIMESTEP_SPACING_FIELD_NUMBER: _builtins.int
         GUIDANCE_RESCALE_FIELD_NUMBER: _builtins.int
         FLOW_SHIFT_FIELD_NUMBER: _builtins.int
+        FRAMES_FIELD_NUMBER: _builtins.int
+        FPS_FIELD_NUMBER: _builtins.int
+        GUIDANCE_SCALE_2_FIELD_NUMBER: _builtins.int
         width: _builtins.int
         """In pixels."""
         height: _builtins.int
@@ -1517,6 +1676,12 @@ class Model(_message.Message):
         """Used while guidance is on."""
         flow_shift: _builtins.float
         """Unset for the checkpoint's own shifting."""
+        frames: _builtins.int
+        """Zero for a model that makes images."""
+        fps: _builtins.float
+        """Frames per second. Zero for a model that makes images."""
+        guidance_scale_2: _builtins.float
+        """Of a low-noise expert. Unset if it is guidance_scale, or if there is no such expert."""
         def __init__(
             self,
             *,
@@ -1533,14 +1698,22 @@ class Model(_message.Message):
             timestep_spacing: _builtins.str = ...,
             guidance_rescale: _builtins.float = ...,
             flow_shift: _builtins.float | None = ...,
+            frames: _builtins.int = ...,
+            fps: _builtins.float = ...,
+            guidance_scale_2: _builtins.float | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["_flow_shift", b"_flow_shift", "flow_shift", b"flow_shift"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_flow_shift", b"_flow_shift", "_guidance_scale_2", b"_guidance_scale_2", "flow_shift", b"flow_shift", "guidance_scale_2", b"guidance_scale_2"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_flow_shift", b"_flow_shift", "clip_skip", b"clip_skip", "flow_shift", b"flow_shift", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "height", b"height", "keep_unmasked", b"keep_unmasked", "mask_blur", b"mask_blur", "negative_prompt", b"negative_prompt", "prior_steps", b"prior_steps", "scheduler", b"scheduler", "steps", b"steps", "timestep_spacing", b"timestep_spacing", "width", b"width"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_flow_shift", b"_flow_shift", "_guidance_scale_2", b"_guidance_scale_2", "clip_skip", b"clip_skip", "flow_shift", b"flow_shift", "fps", b"fps", "frames", b"frames", "guidance_rescale", b"guidance_rescale", "guidance_scale", b"guidance_scale", "guidance_scale_2", b"guidance_scale_2", "height", b"height", "keep_unmasked", b"keep_unmasked", "mask_blur", b"mask_blur", "negative_prompt", b"negative_prompt", "prior_steps", b"prior_steps", "scheduler", b"scheduler", "steps", b"steps", "timestep_spacing", b"timestep_spacing", "width", b"width"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__flow_shift: _TypeAlias = _typing.Literal["flow_shift"]  # noqa: Y015
         _WhichOneofArgType__flow_shift: _TypeAlias = _typing.Literal["_flow_shift", b"_flow_shift"]  # noqa: Y015
+        _WhichOneofReturnType__guidance_scale_2: _TypeAlias = _typing.Literal["guidance_scale_2"]  # noqa: Y015
+        _WhichOneofArgType__guidance_scale_2: _TypeAlias = _typing.Literal["_guidance_scale_2", b"_guidance_scale_2"]  # noqa: Y015
+        @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__flow_shift) -> _WhichOneofReturnType__flow_shift | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__guidance_scale_2) -> _WhichOneofReturnType__guidance_scale_2 | None: ...
 
     @_typing.final
     class FilesEntry(_message.Message):
@@ -1604,6 +1777,11 @@ class Model(_message.Message):
     TAKES_HIRES_FIELD_NUMBER: _builtins.int
     TAKES_NEGATIVE_PROMPT_FIELD_NUMBER: _builtins.int
     TAKES_GUIDANCE_FIELD_NUMBER: _builtins.int
+    MIN_FRAMES_FIELD_NUMBER: _builtins.int
+    FRAME_STEP_FIELD_NUMBER: _builtins.int
+    MAX_FRAMES_FIELD_NUMBER: _builtins.int
+    HAS_SOUND_FIELD_NUMBER: _builtins.int
+    HAS_EXPERTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The name that the operator gave it."""
     model_hash: _builtins.str
@@ -1628,6 +1806,16 @@ class Model(_message.Message):
     """Whether a negative prompt has an effect on it while guidance is on."""
     takes_guidance: _builtins.bool
     """Whether guidance_scale has an effect on it."""
+    min_frames: _builtins.int
+    """The fewest frames of a video. Zero for a model that makes images."""
+    frame_step: _builtins.int
+    """A video has min_frames, plus a multiple of this."""
+    max_frames: _builtins.int
+    """The most frames that the model itself can make. Zero if only the server's limits apply."""
+    has_sound: _builtins.bool
+    """Whether its videos have sound."""
+    has_experts: _builtins.bool
+    """Whether it has two denoisers, one for high noise and one for low."""
     @_builtins.property
     def defaults(self) -> Global___Model.Defaults:
         """Its defaults."""
@@ -1643,7 +1831,8 @@ class Model(_message.Message):
     @_builtins.property
     def tasks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What it can start from: "text", "image" (init_image), "inpaint" (with mask_image too) and "edit"
-        (reference_images).
+        (reference_images). Those of a model that makes videos all start with "video": "video" (from
+        text), "video_from_first" (init_image), "video_from_last" (last_image) and "video_from_both".
         """
 
     @_builtins.property
@@ -1690,10 +1879,15 @@ class Model(_message.Message):
         takes_hires: _builtins.bool = ...,
         takes_negative_prompt: _builtins.bool = ...,
         takes_guidance: _builtins.bool = ...,
+        min_frames: _builtins.int = ...,
+        frame_step: _builtins.int = ...,
+        max_frames: _builtins.int = ...,
+        has_sound: _builtins.bool = ...,
+        has_experts: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["defaults", b"defaults"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["components", b"components", "control_modes", b"control_modes", "controlnets", b"controlnets", "defaults", b"defaults", "family", b"family", "files", b"files", "flavor", b"flavor", "flavor_from", b"flavor_from", "has_safety_checker", b"has_safety_checker", "ip_adapters", b"ip_adapters", "max_reference_images", b"max_reference_images", "model_hash", b"model_hash", "name", b"name", "schedulers", b"schedulers", "size_multiple", b"size_multiple", "takes_guidance", b"takes_guidance", "takes_hires", b"takes_hires", "takes_loras", b"takes_loras", "takes_negative_prompt", b"takes_negative_prompt", "tasks", b"tasks", "vaes", b"vaes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["components", b"components", "control_modes", b"control_modes", "controlnets", b"controlnets", "defaults", b"defaults", "family", b"family", "files", b"files", "flavor", b"flavor", "flavor_from", b"flavor_from", "frame_step", b"frame_step", "has_experts", b"has_experts", "has_safety_checker", b"has_safety_checker", "has_sound", b"has_sound", "ip_adapters", b"ip_adapters", "max_frames", b"max_frames", "max_reference_images", b"max_reference_images", "min_frames", b"min_frames", "model_hash", b"model_hash", "name", b"name", "schedulers", b"schedulers", "size_multiple", b"size_multiple", "takes_guidance", b"takes_guidance", "takes_hires", b"takes_hires", "takes_loras", b"takes_loras", "takes_negative_prompt", b"takes_negative_prompt", "tasks", b"tasks", "vaes", b"vaes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

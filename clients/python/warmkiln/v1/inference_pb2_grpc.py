@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class InferenceServiceStub:
-    """Makes images with diffusion models on compiled engines.
+    """Makes images and videos with diffusion models on compiled engines.
 
     Errors carry a google.rpc.ErrorInfo, and a BadRequest, ResourceInfo, PreconditionFailure or
     RetryInfo where one applies.
@@ -121,7 +121,7 @@ class InferenceServiceStub:
 
 
 class InferenceServiceServicer:
-    """Makes images with diffusion models on compiled engines.
+    """Makes images and videos with diffusion models on compiled engines.
 
     Errors carry a google.rpc.ErrorInfo, and a BadRequest, ResourceInfo, PreconditionFailure or
     RetryInfo where one applies.
@@ -337,7 +337,7 @@ def add_InferenceServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class InferenceService:
-    """Makes images with diffusion models on compiled engines.
+    """Makes images and videos with diffusion models on compiled engines.
 
     Errors carry a google.rpc.ErrorInfo, and a BadRequest, ResourceInfo, PreconditionFailure or
     RetryInfo where one applies.

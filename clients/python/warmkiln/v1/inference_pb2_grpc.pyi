@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class InferenceServiceStub:
-    """Makes images with diffusion models on compiled engines.
+    """Makes images and videos with diffusion models on compiled engines.
 
     Errors carry a google.rpc.ErrorInfo, and a BadRequest, ResourceInfo, PreconditionFailure or
     RetryInfo where one applies.
@@ -84,7 +84,7 @@ class InferenceServiceStub:
 
 @_typing.type_check_only
 class InferenceServiceAsyncStub(InferenceServiceStub):
-    """Makes images with diffusion models on compiled engines.
+    """Makes images and videos with diffusion models on compiled engines.
 
     Errors carry a google.rpc.ErrorInfo, and a BadRequest, ResourceInfo, PreconditionFailure or
     RetryInfo where one applies.
@@ -137,7 +137,7 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """Lists the caller's jobs, the newest first."""
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Makes images with diffusion models on compiled engines.
+    """Makes images and videos with diffusion models on compiled engines.
 
     Errors carry a google.rpc.ErrorInfo, and a BadRequest, ResourceInfo, PreconditionFailure or
     RetryInfo where one applies.

@@ -67,6 +67,8 @@ def _is_output(value: object) -> bool:
 
 def _form_of(value: Any, tensors: list[Tensor]) -> Form:
     kind = type(value)
+    if kind is Tensor and value.is_cpu and value.dtype is torch.bool and not value.ndim:
+        return "plain", bool(value)  # a flag, which a block branches on
     if isinstance(value, Tensor):
         tensors.append(value)
         return "tensor", str(value.dtype), value.ndim

@@ -86,6 +86,10 @@ class SpecFactory:
             self._backends[model.name] = []
             self._eager_reasons[model.name] = family.eager_reason or "its files are ONNX graphs"
             return
+        if family.is_opaque and not family.denoiser.blocks:
+            self._backends[model.name] = []
+            self._eager_reasons[model.name] = "its denoiser lists no repeated blocks"
+            return
         able = [b for b in offered if b.capabilities.frees_sizes or not family.needs_free_sizes]
         self._backends[model.name] = able
         if offered and not able:

@@ -24,6 +24,11 @@ def _byte_tokenizer() -> Any:
     return transformers.Qwen2Tokenizer(letters, [], chat_template=_CHAT)
 
 
+def _letter_tokenizer() -> Any:
+    pieces = [(each, -1.0) for each in ("<pad>", "</s>", "<unk>", "▁", *string.ascii_lowercase)]
+    return transformers.T5Tokenizer(pieces, extra_ids=0, model_max_length=512)
+
+
 def _qwen3_4b(kind: Any) -> Any:
     sizes = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
     heads = {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
@@ -48,7 +53,6 @@ def _flux_vae() -> Any:
 def _flux(clip_tokenizer: Any) -> Any:
     clip = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
     t5 = {"d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64}
-    pieces = [(each, -1.0) for each in ("<pad>", "</s>", "<unk>", "▁", *string.ascii_lowercase)]
     return diffusers.FluxPipeline(
         transformer=diffusers.FluxTransformer2DModel(guidance_embeds=True),
         text_encoder=transformers.CLIPTextModel(transformers.CLIPTextConfig(**clip)),
@@ -56,7 +60,7 @@ def _flux(clip_tokenizer: Any) -> Any:
         text_encoder_2=transformers.T5EncoderModel(
             transformers.T5Config(feed_forward_proj="gated-gelu", **t5)
         ),
-        tokenizer_2=transformers.T5Tokenizer(pieces, extra_ids=0, model_max_length=512),
+        tokenizer_2=_letter_tokenizer(),
         vae=_flux_vae(),
         scheduler=_FLOW(shift=3.0, use_dynamic_shifting=True),
     )
@@ -111,12 +115,33 @@ def _qwen_image(clip_tokenizer: Any) -> Any:
     )
 
 
+def _wan(clip_tokenizer: Any) -> Any:
+    text = {"vocab_size": 256384, "d_model": 4096, "d_ff": 10240, "num_layers": 24, "num_heads": 64}
+    return diffusers.WanPipeline(
+        transformer=diffusers.WanTransformer3DModel(
+            num_attention_heads=12, ffn_dim=8960, num_layers=30
+        ),
+        text_encoder=transformers.UMT5EncoderModel(transformers.UMT5Config(**text)),
+        tokenizer=_letter_tokenizer(),
+        vae=diffusers.AutoencoderKLWan(),
+        scheduler=_wan_scheduler(),
+    )
+
+
+def _wan_scheduler() -> Any:
+    with torch.device("cpu"):  # it moves its sigmas there as it is made
+        return diffusers.UniPCMultistepScheduler(
+            prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0
+        )
+
+
 TRANSFORMERS = MappingProxyType(
     {
         "random:flux": _flux,
         "random:klein": _klein,
         "random:zimage": _z_image,
         "random:qwen-image": _qwen_image,
+        "random:wan": _wan,
     }
 )
 

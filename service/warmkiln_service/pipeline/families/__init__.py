@@ -8,7 +8,7 @@ from typing import Any
 from warmkiln_service.pipeline.architectures import unets
 from warmkiln_service.pipeline.architectures.base import ControlNetArchitecture
 from warmkiln_service.pipeline.families.base import Family
-from warmkiln_service.pipeline.families.generic import generic_family
+from warmkiln_service.pipeline.families.generic import generic_family, has_second_expert
 from warmkiln_service.pipeline.families.published import PublishedModel
 
 _FILES = (
@@ -20,6 +20,8 @@ _FILES = (
     "z_image",
     "qwen_image",
     "krea2",
+    "wan",
+    "ltx2",
     "two_stage",
     "upscalers",
 )
@@ -41,5 +43,10 @@ COMPONENT_NAMES = tuple(
 
 def family_of(index: Mapping[str, Any], place: object) -> Family:
     """`index` is a model_index.json, and `place` is for messages."""
-    known = (each for each in FAMILIES.values() if index.get("_class_name") in each.classes)
+    has_experts = has_second_expert(index)
+    known = (
+        each
+        for each in FAMILIES.values()
+        if index.get("_class_name") in each.classes and has_experts == bool(each.denoisers[1:])
+    )
     return next(known, None) or generic_family(index, place)

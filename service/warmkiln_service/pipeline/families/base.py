@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, Literal, Protocol
 
 from PIL.Image import Image
@@ -16,8 +17,20 @@ from warmkiln_service.pipeline.controls.base import Steering
 from warmkiln_service.pipeline.prompts.chat import ChatPrompt
 from warmkiln_service.pipeline.prompts.reader import Encoded, PromptEncoder
 from warmkiln_service.pipeline.shape import Shape
+from warmkiln_service.pipeline.videos.base import Filming, VideoTraits
 
-Task = Literal["text", "image", "inpaint", "edit", "upscale"]
+VideoTask = Literal["video", "video_from_first", "video_from_last", "video_from_both"]
+Task = Literal["text", "image", "inpaint", "edit", "upscale", VideoTask]
+# By whether the first frame is given, and whether the last is.
+VIDEO_TASKS: Mapping[tuple[bool, bool], Task] = MappingProxyType(
+    {
+        (False, False): "video",
+        (True, False): "video_from_first",
+        (False, True): "video_from_last",
+        (True, True): "video_from_both",
+    }
+)
+SECOND_EXPERT = "transformer_2"  # the part that denoises once the noise is low
 PRIOR = "prior_"  # starts the name of each of a prior's parts
 TRUE_CFG = "true_cfg_scale"  # some pipelines' name for guidance against a negative prompt
 ReadReferences = Callable[[Any, Sequence[Image], Shape], Mapping[str, Any]]
@@ -38,6 +51,9 @@ class Defaults:
     timestep_spacing: str = ""
     guidance_rescale: float = 0.0
     flow_shift: float | None = None
+    frames: int = 0
+    fps: float = 0.0
+    guidance_scale_2: float | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +76,7 @@ class Traits:
     enlarges_references: bool = True  # with no size given, a small one is edited at the usual area
     fixed_steps: bool = False  # its checkpoint lists the sigmas, unless a schedule is named
     is_flow_map: bool = False  # it is told where each step ends, so only Euler's steps suit it
+    video: VideoTraits | None = None
 
     @property
     def runs_negative(self) -> bool:
@@ -107,6 +124,7 @@ class Family:
     other_parts: Mapping[str, Any] = field(
         default_factory=dict
     )  # the classes of those that never get engines
+    indexed_parts: tuple[str, ...] = ()  # more of those, whose classes differ between versions
     readers: tuple[PromptEncoder, ...] = ()
     # In place of those, if its pipelines encode prompts. Its index then names the other parts.
     chat: ChatPrompt | None = None
@@ -135,10 +153,21 @@ class Family:
     is_generic: bool = False  # all that is known of it comes from diffusers' classes
     eager_reason: str = ""  # if it is set, the pipeline runs whole, with no proxy modules
     runtime: str = ""  # if it is set, the files are that runtime's graphs, and nothing is built
+    filming: Filming | None = None  # if it makes videos
 
     @property
     def pipeline(self) -> Any:
         return next(iter(self.pipelines.values()))
+
+    @property
+    def is_opaque(self) -> bool:
+        """Its pipeline calls its modules in its own way, and only its denoisers get engines."""
+        return self.denoiser.is_opaque
+
+    @property
+    def denoisers(self) -> list[Component]:
+        """Two, where an expert for high noise hands over to one for low."""
+        return [each for each in self.components if each.name == self.denoiser.name]
 
     @property
     def needs_free_sizes(self) -> bool:
@@ -171,6 +200,11 @@ class Family:
         return next(
             each for each in self.components if (each.name, each.variant) == (name, variant)
         )
+
+
+def given_frames(task: str) -> tuple[bool, bool]:
+    """Whether a task has a video's first frame, and whether it has the last."""
+    return next((given for given, each in VIDEO_TASKS.items() if each == task), (False, False))
 
 
 def channels_misfit(latents_a_token: int) -> Callable[[Mapping[str, Any]], str]:

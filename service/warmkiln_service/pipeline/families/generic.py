@@ -1,4 +1,4 @@
-"""Any other text-to-image pipeline of diffusers, classic or modular.
+"""Any other text-to-image or text-to-video pipeline of diffusers, classic or modular.
 
 If its transformer lists its repeated blocks, that gets block plans. Otherwise it runs whole.
 """
@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import diffusers
@@ -16,7 +17,14 @@ import transformers
 from warmkiln.errors import FailedPreconditionError, quoted
 from warmkiln_service.models.formats.processors import in_place_of
 from warmkiln_service.pipeline.components.transformers import generic_denoiser
-from warmkiln_service.pipeline.families.base import TRUE_CFG, Defaults, Family, Traits
+from warmkiln_service.pipeline.families import generic_video
+from warmkiln_service.pipeline.families.base import (
+    SECOND_EXPERT,
+    TRUE_CFG,
+    Defaults,
+    Family,
+    Traits,
+)
 from warmkiln_service.pipeline.families.modular import as_classic, is_classic
 
 _USUAL_SIDE, _USUAL_SCALE = 512, 8
@@ -34,11 +42,17 @@ def generic_family(index: Mapping[str, Any], place: object) -> Family:
     if issubclass(pipeline, diffusers.ModularPipeline):
         pipeline = as_classic(pipeline, index, place)
     taken = inspect.signature(pipeline.__call__).parameters
-    needs_picture = any(each in taken for each in _PICTURES_IN) and not _is_text_to_image(pipeline)
-    if not {"prompt", "width", "generator"} <= set(taken) or "num_frames" in taken or needs_picture:
+    if makes_videos := generic_video.makes_videos(pipeline):
+        needs_picture = generic_video.needs_more_than_text(pipeline)
+        index = generic_video.with_used_parts(index, pipeline, place)
+    else:
+        takes_picture = any(each in taken for each in _PICTURES_IN)
+        needs_picture = takes_picture and not _is_text_to_image(pipeline)
+    if not {"prompt", "width", "generator"} <= set(taken) or needs_picture:
         fix = "give its decoder as the model" if "Prior" in name else "use one that does"
+        result = "a video" if makes_videos else "an image"
         raise FailedPreconditionError(
-            f"{place} is a {name}, which does not make an image from a prompt: {fix}"
+            f"{place} is a {name}, which does not make {result} from a prompt: {fix}"
         )
     wanted = inspect.signature(pipeline).parameters
     kinds = classes_in(index, pipeline, place)
@@ -53,7 +67,7 @@ def generic_family(index: Mapping[str, Any], place: object) -> Family:
         return given if isinstance(given, int | float) else otherwise
 
     def traits(parts: Mapping[str, Any], options: Mapping[str, Any]) -> Traits:
-        made = pipeline(**dict.fromkeys(required(pipeline)) | dict(parts))
+        made = _assembled(pipeline, parts)
         scale = getattr(made, "vae_scale_factor", _USUAL_SCALE)
         latents = getattr(made, "default_sample_size", parts[main].config.get("sample_size"))
         side = latents * scale if isinstance(latents, int) else _USUAL_SIDE
@@ -90,7 +104,14 @@ def generic_family(index: Mapping[str, Any], place: object) -> Family:
         needs_range=main == "transformer",
         is_generic=True,
     )
+    if makes_videos:
+        return generic_video.for_videos(family, partial(_assembled, pipeline))
     return family if blocks else run_whole(family)
+
+
+def has_second_expert(index: Mapping[str, Any]) -> bool:
+    entry = index.get(SECOND_EXPERT)
+    return isinstance(entry, list) and any(entry)
 
 
 def run_whole(family: Family, cause: str = "") -> Family:
@@ -113,6 +134,12 @@ def required(pipeline: Any) -> list[str]:
     arguments = inspect.signature(pipeline).parameters.values()
     plain = (each for each in arguments if each.kind is each.POSITIONAL_OR_KEYWORD)
     return [each.name for each in plain if each.default is each.empty]
+
+
+def _assembled(pipeline: Any, parts: Mapping[str, Any]) -> Any:
+    taken = inspect.signature(pipeline).parameters
+    own = {name: each for name, each in parts.items() if name in taken}
+    return pipeline(**dict.fromkeys(required(pipeline)) | own)
 
 
 def _is_text_to_image(pipeline: Any) -> bool:

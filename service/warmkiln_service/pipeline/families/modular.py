@@ -2,13 +2,37 @@
 
 import copy
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from inspect import Parameter, Signature
+from types import MethodType
 from typing import Any
 
 import diffusers
 
 from warmkiln.errors import FailedPreconditionError, quoted
+
+
+_RESULTS = "images", "videos", "audio", "sound", "sampling_rate"
+
+
+class _ReportedStep:
+    """In place of a scheduler's `step`, as a modular pipeline takes no callback."""
+
+    def __init__(self, scheduler: Any, callback: Callable[[int], None]) -> None:
+        self._scheduler = scheduler
+        self._step = scheduler.step
+        self._callback = callback
+        self._count = itertools.count()
+        functools.update_wrapper(self, self._step)
+
+    def __call__(self, *given: object, **keywords: object) -> Any:
+        self._callback(next(self._count))
+        return self._step(*given, **keywords)
+
+    def __deepcopy__(self, copies: dict[int, Any]) -> Any:
+        """A copy of the scheduler, such as one for the sound, takes its own steps."""
+        return MethodType(type(self._scheduler).step, copies[id(self._scheduler)])
 
 
 class _Classic:
@@ -34,16 +58,10 @@ class _Classic:
         if guider := vars(pipeline).get("guider"):  # it holds a request's state
             scale = arguments.pop("guidance_scale")
             pipeline.guider = guider.new(guidance_scale=scale, enabled=scale > 1)
-        steps = iter(range(1 << 30))
-        step = pipeline.scheduler.step
-
-        @functools.wraps(step)
-        def reported(*given: object, **keywords: object) -> Any:
-            callback(next(steps))
-            return step(*given, **keywords)
-
-        pipeline.scheduler.step = reported  # the scheduler is this request's own
-        return {"images": pipeline(**arguments, output="images")}
+        # The scheduler is this request's own.
+        pipeline.scheduler.step = _ReportedStep(pipeline.scheduler, callback)
+        state = pipeline(**arguments)
+        return {name: each for name in _RESULTS if (each := state.get(name)) is not None}
 
     def _assembled(self) -> Any:
         pipeline = copy.copy(self.modular)

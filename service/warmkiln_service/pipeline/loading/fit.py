@@ -1,6 +1,7 @@
 """Parts from different models each load, and would then fail on every request."""
 
 from collections.abc import Mapping
+from importlib.util import find_spec
 from typing import Any
 
 from diffusers import AutoencoderKL
@@ -48,6 +49,14 @@ def check_parts(family: Family, parts: Mapping[str, Part]) -> None:
         raise FailedPreconditionError(f"{problem}: check that all its parts are of one model")
 
 
+def check_can_make_videos() -> None:
+    if missing := [each for each in ("av", "ftfy") if not find_spec(each)]:
+        raise FailedPreconditionError(
+            f"it makes videos, and this server lacks {' and '.join(missing)}: "
+            "install warmkiln[video]"
+        )
+
+
 def check_defaults(model: Model) -> None:
     """Or else callers would be told to mend fields that they did not send."""
     usual = model.defaults
@@ -65,8 +74,23 @@ def check_defaults(model: Model) -> None:
         problem = f"clip_skip can be at most {model.prompts.most_skipped}"
     elif any(side % multiple for side in {usual.width, usual.height} - {own.width, own.height}):
         problem = f"width and height must be multiples of {multiple}"
-    if problem:
+    if problem := problem or _video_problem(model):
         raise FailedPreconditionError(f"defaults.{problem}")
+
+
+def _video_problem(model: Model) -> str:
+    usual = model.defaults
+    video = model.traits.video
+    if usual.guidance_scale_2 is not None and not model.family.denoisers[1:]:
+        return "guidance_scale_2 is only for a model with two experts: remove it"
+    if not video:
+        is_set = usual.frames or usual.fps
+        return "frames and fps are only for a video model: remove them" if is_set else ""
+    if (nearest := video.lengths.nearest(usual.frames)) != usual.frames:
+        return f"frames is {usual.frames}, which it cannot make; the nearest is {nearest}"
+    if video.has_fixed_fps and usual.fps != model.traits.defaults.fps:
+        return f"fps must be {model.traits.defaults.fps:g}, which its sound is made for"
+    return ""
 
 
 def check_vae(name: str, family: Family, parts: Mapping[str, Part], vae: Part) -> None:

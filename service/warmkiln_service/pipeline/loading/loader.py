@@ -48,7 +48,12 @@ from warmkiln_service.pipeline.loading.files.with_configs import (
     encoder_file,
     own_modules,
 )
-from warmkiln_service.pipeline.loading.fit import check_defaults, check_parts, check_vae
+from warmkiln_service.pipeline.loading.fit import (
+    check_can_make_videos,
+    check_defaults,
+    check_parts,
+    check_vae,
+)
 from warmkiln_service.pipeline.loading.layout import Layout, Origin
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.precisions import PrecisionRule
@@ -98,6 +103,8 @@ class Loader:
         rule = precisions or PrecisionRule()
         family = layout.family
         layout.check_variant(settings.variant)
+        if family.filming:
+            check_can_make_videos()
         parts = {
             part: self.part(source, kind, partial(rule.of, family, family.main_component(part)))
             for part, (kind, source) in self.sources(layout).items()
@@ -231,6 +238,7 @@ class Loader:
             kinds["vae"] = AutoencoderTiny
         if family.chat:
             kinds = _named_parts(index, family, found.place) | kinds
+        kinds |= _indexed_parts(index, family, found.place)
         if family.usual_scheduler and not _named(index, "scheduler"):
             texts = {"scheduler_config.json": json.dumps(family.usual_scheduler)}
             usual = Source(found.path / "no scheduler", False, texts=texts)
@@ -333,6 +341,14 @@ def _named_parts(index: Mapping[str, Any], family: Family, place: object) -> dic
     undeclared = {name: each for name, each in index.items() if name not in family.other_parts}
     kinds = classes_in(undeclared, family.pipeline, place)
     for part in set(required(family.pipeline)) - {*kinds, *family.parts, "scheduler"}:
+        raise FailedPreconditionError(f"{place} names no {part}: download or copy the model again")
+    return kinds
+
+
+def _indexed_parts(index: Mapping[str, Any], family: Family, place: object) -> dict[str, Any]:
+    named = {part: index.get(part) for part in family.indexed_parts}
+    kinds = classes_in(named, family.pipeline, place)
+    for part in named.keys() - kinds.keys():
         raise FailedPreconditionError(f"{place} names no {part}: download or copy the model again")
     return kinds
 

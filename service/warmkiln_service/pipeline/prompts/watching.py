@@ -32,6 +32,9 @@ class WatchedTokenizer:
             count = len(self._tokenizer(text, add_special_tokens=special, verbose=False).input_ids)
             read = min(filter(None, (limit, self._most, count)), default=0)
             self._seen.append(Tokenized(text.lower(), count, read))
+        # A pipeline may have set this here, where the shared tokenizer does not see it.
+        if side := vars(self).get("padding_side"):
+            keywords.setdefault("padding_side", side)
         return self._tokenizer(*arguments, **keywords)
 
 

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 _CALLED = "forward", "encode", "decode"
 # Times, positions and finished pictures, which a narrower type would round.
-_EXACT = re.compile(r"timestep|rotary|freqs|ids$|^images$")
+_EXACT = re.compile(r"timestep|rotary|freqs|ids$|coords$|^images$")
 
 
 class Proxy(nn.Module):

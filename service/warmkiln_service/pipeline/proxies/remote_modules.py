@@ -4,7 +4,7 @@ Each call runs on the real module. What a proxy could not pass on raises, so tha
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any, NoReturn
 
 import torch
@@ -25,6 +25,9 @@ class _Remote(Proxy):
         path = f"{own['_path']}.{name}".lstrip(".")
         if isinstance(found, Tensor) and found.is_meta:
             return own["_part"].weights.read(path, "fp32", self.device)
+        weights = own["_part"].weights
+        if isinstance(found, Tensor) and weights and path in weights.sources:
+            return weights.read(path, "fp32", found.device)  # a buffer is not yet its file's
         if isinstance(found, nn.Module) and not isinstance(found, nn.ModuleList | nn.ModuleDict):
             return remote_module(own["_part"], self.device, own["_send"], path)
         return found
@@ -40,7 +43,9 @@ class _Remote(Proxy):
 
 def remote_module(part: Part, device: torch.device, send: Send, path: str = "") -> nn.Module:
     module = part.value.get_submodule(path)
-    methods = {name: partial(send, path, name) for name in _SENT if hasattr(module, name)}
+    # Some pipelines pass only the arguments that a method's signature has.
+    own = {name: getattr(module, name) for name in _SENT if hasattr(module, name)}
+    methods = {name: update_wrapper(partial(send, path, name), each) for name, each in own.items()}
     remote = proxy_module(module, device, _Remote, **methods)
     vars(remote).update(_part=part, _send=send, _path=path)
     return remote

@@ -131,6 +131,11 @@ def _made(sampling: Sampling, checkpoints_own: Any, generators: Sequence[torch.G
     sampler = parts_of(sampling.scheduler)[0]
     if (schedule := sampling.schedule(checkpoints_own)) and sampler == DEFAULT:
         sampler = _sampler_like(checkpoints_own)
+    if is_flow_unipc(checkpoints_own) and (schedule or sampler not in (DEFAULT, "unipc")):
+        checkpoints_own = diffusers.FlowMatchEulerDiscreteScheduler(
+            config.num_train_timesteps, config.flow_shift
+        )
+        config = checkpoints_own.config
     kind, settings = _kind_and_settings(sampler, schedule, checkpoints_own)
     # Where the file leaves one out, diffusers would take the new class's default for it.
     given = {key: config[key] for key in (*_BETAS, *_TRAINING) if key in config} | dict(settings)
@@ -168,6 +173,13 @@ def is_flow(checkpoints_own: Any) -> bool:
     """Whether its sigmas go from 1 to 0, and its denoiser gives a velocity, as our solvers need."""
     is_euler = type(checkpoints_own) is diffusers.FlowMatchEulerDiscreteScheduler
     return is_euler and not checkpoints_own.config.invert_sigmas
+
+
+def is_flow_unipc(checkpoints_own: Any) -> bool:
+    """As Wan has. Any solver for a flow can take its place."""
+    config = checkpoints_own.config
+    is_unipc = type(checkpoints_own) is diffusers.UniPCMultistepScheduler
+    return is_unipc and config.use_flow_sigmas and not config.use_dynamic_shifting
 
 
 def shift_setting(checkpoints_own: Any) -> str:

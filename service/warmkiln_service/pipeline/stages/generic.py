@@ -1,12 +1,13 @@
-"""The stages of a pipeline whose calls we do not know. Each draws one image."""
+"""Runs a pipeline whose calls we do not know, once for each seed."""
 
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from types import MappingProxyType
+from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from warmkiln.errors import InvalidArgumentError
@@ -17,6 +18,7 @@ from warmkiln_service.models.precision import DTYPES
 from warmkiln_service.pipeline.call import Call
 from warmkiln_service.pipeline.clock import TimedStage
 from warmkiln_service.pipeline.families.base import TRUE_CFG
+from warmkiln_service.pipeline.images.pictures import Pixels
 from warmkiln_service.pipeline.job import Job, RequestShape
 from warmkiln_service.pipeline.prompts.watching import (
     Tokenized,
@@ -31,86 +33,106 @@ from warmkiln_service.pipeline.stages.hooks import Hooks, Progress
 from warmkiln_service.pipeline.stages.pipelines import arguments_of
 from warmkiln_service.pipeline.working_memory import whole_pipeline_bytes
 
+T = TypeVar("T")
+# From a pipeline and its latents after a step: a picture of them.
+Glimpse = Callable[[Any, Tensor], Pixels]
+_DECODING_PARTS = "vae", "audio_vae", "vocoder"
 
-def denoiser_call(request_shape: RequestShape) -> Call:
+
+def denoiser_calls(request_shape: RequestShape) -> list[Call]:
     model = request_shape.model
-    denoiser = request_shape.model.family.denoiser
     shape = replace(request_shape.shape, prompt_tokens=0)
-    return Call(denoiser, model.held[denoiser.part], shape, model)
+    return [Call(each, model.held[each.part], shape, model) for each in model.family.denoisers]
 
 
 @dataclass(frozen=True)
-class DrawStepwise:
-    """On the request's thread, with each call of a module sent to the device by itself."""
-
+class Draw:
     index: int
 
     def run(self, job: Job, hooks: Hooks, batch: Batch) -> Batch:
-        model = job.model
-        call = denoiser_call(job.request_shape)
-        stage: TimedStage = "text"
+        def draw(modules: Mapping[str, Any]) -> Any:
+            return call_pipeline(job, hooks, modules, self.index)[1]
 
-        def send(part: Part, path: str, method: str, /, *arguments: Any, **keywords: Any) -> Any:
-            nonlocal stage
-            if part is call.part and (path, method) == ("", "forward"):
-                stage = "denoise"
-                inputs = call.component.gather(*arguments, **keywords)
-                return call.component.reply(hooks.compute(call, inputs))
-
-            def work(module: nn.Module) -> Any:
-                if path:
-                    precision = "fp32" if hooks.is_dry else model.placed_modules.own[part].precision
-                    module = as_if_fp32(module.get_submodule(path), hooks.device, DTYPES[precision])
-                return getattr(module, method)(*arguments, **keywords)
-
-            if stage == "denoise" and part is model.held.get("vae"):
-                working = whole_pipeline_bytes(model, job.request_shape.shape)
-                return hooks.with_modules([part], "decode", work, working)
-            return hooks.with_modules([part], stage, work)
-
-        modules = {
-            placed.label.part: remote_module(part, hooks.device, partial(send, part))
-            for part, placed in model.placed_modules.own.items()
-        }
-        output = _draw(job, hooks, modules, self.index)
+        output = with_its_modules(job, hooks, draw)
         return replace(batch, pictures=[*batch.pictures, *pictures_of(output, 1, hooks)])
 
 
-@dataclass(frozen=True)
-class DrawWhole:
-    """On the device's thread, which it keeps to its end."""
+def with_its_modules(job: Job, hooks: Hooks, work: Callable[[Mapping[str, Any]], T]) -> T:
+    """Gives `work` the model's modules by name.
 
-    index: int
+    It runs on the request's thread, with each call of a module sent to the device by itself. For a
+    pipeline that must run whole, it runs on the device's thread, and keeps that to its end.
+    """
+    if not job.model.family.eager_reason:
+        return work(_remote_modules(job, hooks))
+    placed = job.model.placed_modules.own
+    names = [each.label.part for each in placed.values()]
 
-    def run(self, job: Job, hooks: Hooks, batch: Batch) -> Batch:
-        placed = job.model.placed_modules.own
-        names = [each.label.part for each in placed.values()]
+    def whole(*modules: nn.Module) -> T:
+        return work(dict(zip(names, modules, strict=True)))
 
-        def work(*modules: nn.Module) -> Any:
-            return _draw(job, hooks, dict(zip(names, modules, strict=True)), self.index)
-
-        working = whole_pipeline_bytes(job.model, job.request_shape.shape)
-        output = hooks.with_modules(list(placed), "denoise", work, working)
-        return replace(batch, pictures=[*batch.pictures, *pictures_of(output, 1, hooks)])
+    working = whole_pipeline_bytes(job.model, job.request_shape.shape)
+    result: T = hooks.with_modules(list(placed), "denoise", whole, working)
+    return result
 
 
-def _draw(job: Job, hooks: Hooks, modules: Mapping[str, nn.Module], index: int) -> Any:
-    """The pipeline's output for one of the job's images."""
+def _remote_modules(job: Job, hooks: Hooks) -> dict[str, nn.Module]:
+    model = job.model
+    calls = {each.part: each for each in denoiser_calls(job.request_shape)}
+    decoding = {model.held.get(each) for each in _DECODING_PARTS}
+    denoiser: Part | None = None  # the last that ran
+
+    def send(part: Part, path: str, method: str, /, *arguments: Any, **keywords: Any) -> Any:
+        nonlocal denoiser
+        if (call := calls.get(part)) and (path, method) == ("", "forward"):
+            if denoiser not in (None, part):  # the step cache holds the other expert's results
+                hooks.on_stage()
+            denoiser = part
+            inputs = call.component.gather(*arguments, **keywords)
+            return call.component.reply(hooks.compute(call, inputs))
+
+        def work(module: nn.Module) -> Any:
+            if path:
+                precision = "fp32" if hooks.is_dry else model.placed_modules.own[part].precision
+                module = as_if_fp32(module.get_submodule(path), hooks.device, DTYPES[precision])
+            return getattr(module, method)(*arguments, **keywords)
+
+        is_vae = part is model.held.get("vae")
+        is_large = is_vae and (denoiser or model.traits.video)
+        working = whole_pipeline_bytes(model, job.request_shape.shape) if is_large else 0
+        stage: TimedStage = "decode" if part in decoding else "denoise"
+        return hooks.with_modules([part], stage if denoiser else "text", work, working)
+
+    return {
+        placed.label.part: remote_module(part, hooks.device, partial(send, part))
+        for part, placed in model.placed_modules.own.items()
+    }
+
+
+def call_pipeline(
+    job: Job,
+    hooks: Hooks,
+    modules: Mapping[str, Any],
+    index: int,
+    more: Mapping[str, object] = MappingProxyType({}),
+    glimpse: Glimpse | None = None,
+) -> tuple[Any, Any]:
+    """The pipeline, and its output for one of the job's seeds. `more` are further arguments."""
     model = job.model
     shape = job.request_shape.shape
-    kind = job.model.family.pipeline
+    kind = model.pipeline_class(job.request_shape.task)
     taken = arguments_of(kind)
     argument = model.traits.guidance_argument
 
     steps = job.passes[0].steps
     noise = seeded_noise(job)[index]  # a fresh one, as it may be drawn again with less memory
 
-    def on_step(step: int) -> None:
+    def on_step(step: int, preview: Callable[[], Pixels] | None = None) -> None:
         done = index * steps + min(step + 1, steps)
-        hooks.on_step(Progress("base", done, steps * shape.batch_size, shape, None))
+        hooks.on_step(Progress("base", done, steps * shape.batch_size, shape, None, preview, index))
 
     def at_step_end(pipeline: object, step: int, timestep: object, tensors: Tensors) -> Tensors:
-        on_step(step)
+        on_step(step, partial(glimpse, pipeline, tensors["latents"]) if glimpse else None)
         return tensors
 
     options: dict[str, object] = {
@@ -122,6 +144,7 @@ def _draw(job: Job, hooks: Hooks, modules: Mapping[str, nn.Module], index: int) 
         "num_inference_steps": steps,
         argument: job.guidance_scale,
         "callback_on_step_end": at_step_end,
+        **more,
     }
     if "callback_on_step_end" not in taken:
         options["callback"] = lambda step, *others: on_step(step)
@@ -144,7 +167,7 @@ def _draw(job: Job, hooks: Hooks, modules: Mapping[str, nn.Module], index: int) 
     for field, text in {"prompt": job.prompt, "negative_prompt": job.negative_prompt}.items():
         for warning in what_was_not_read(field, text, model.name, seen):
             hooks.warn(warning)
-    return output
+    return pipeline, output
 
 
 def _is_a_refusal(error: ValueError) -> bool:

@@ -10,7 +10,9 @@ from torch import Tensor
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.call import Compute
 from warmkiln_service.pipeline.clock import TimedStage
+from warmkiln_service.pipeline.images.pictures import Pixels
 from warmkiln_service.pipeline.shape import Shape
+from warmkiln_service.pipeline.videos.clips import Clip
 
 PassName = Literal["prior", "base", "hires", "refiner", "upscale"]
 
@@ -29,6 +31,8 @@ class Progress:
     total: int
     shape: Shape
     latents: Tensor | None  # None where they are not a picture yet
+    frame: Callable[[], Pixels] | None = None  # decodes a video's preview
+    index: int = 0  # of the seed, where they are drawn in turn
 
 
 @dataclass(frozen=True)
@@ -40,5 +44,6 @@ class Hooks:
     remembered: Callable[[Hashable, Callable[[], Any]], Any] = lambda key, encode: encode()
     on_stage: Callable[[], None] = lambda: None  # as each begins
     on_step: Callable[[Progress], None] = lambda progress: None
+    on_clip: Callable[[Clip], None] = lambda clip: None  # it reads all the frames before it returns
     warn: Callable[[str], None] = lambda text: None
     safety_checker: Any = None

@@ -10,7 +10,8 @@ from warmkiln_service.pipeline.stages.base import Batch, Stage, seeded_noise
 from warmkiln_service.pipeline.stages.conditioning import EncodePrompts
 from warmkiln_service.pipeline.stages.denoising import Denoise
 from warmkiln_service.pipeline.stages.enlarging import Enlarge
-from warmkiln_service.pipeline.stages.generic import DrawStepwise, DrawWhole
+from warmkiln_service.pipeline.stages.filming import Film
+from warmkiln_service.pipeline.stages.generic import Draw
 from warmkiln_service.pipeline.stages.hooks import Hooks
 from warmkiln_service.pipeline.stages.upscaling import TakeTheImage, Upscale
 
@@ -34,9 +35,9 @@ def _drawing(job: Job) -> Sequence[Stage]:
     family = job.model.family
     if job.request_shape.task == "upscale":
         return [TakeTheImage()]
-    if not family.is_generic:
+    if not family.is_opaque:
         return _passes(job)
-    draw = DrawWhole if family.eager_reason else DrawStepwise
+    draw = Film if family.filming else Draw
     return [draw(index) for index in range(len(job.seeds))]
 
 

@@ -3,6 +3,7 @@
 The runs differ in size, batch and prompt. A side of a tensor that differs between them is free.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -41,8 +42,10 @@ from warmkiln_service.pipeline.tracing.dry_modules import (
     zeros_like,
 )
 from warmkiln_service.pipeline.tracing.shape_trace import dry_run
+from warmkiln_service.pipeline.videos.lengths import Lengths
 
 MAX_PLANS = 12
+_TUNED_VIDEO_PIXELS = 4_000_000  # some thousands of tokens, beyond which kernels rank the same
 _SHORT_PROMPT, _LONG_PROMPT = "a cat", "a cat and a dog, " * 16
 
 
@@ -58,6 +61,7 @@ def find_blocks(
         recorder = _CallLog(add_on or model.held[component.part], component, precision)
         for usual, prompt in _probes(model):
             recorder.run += 1
+            recorder.task = usual.task
             request_shape = replace(usual, controlnets=(add_on,) if add_on else ())
             dry_run(request_shape, component, recorder.compute, prompt)
     except Exception as error:  # a model's code may fail in any way without its weights
@@ -70,11 +74,14 @@ def find_blocks(
         raise NoBlockPlansError(f"its blocks need {problem if seen else 'a plan for each size'}")
     unread = recorder.uncalled if component.stage == "text" else {}
     # Another task may call a denoiser's other blocks, such as those for reference images.
-    for (architecture, _), each in seen.items():
+    for (architecture, *_), each in seen.items():
         alike = (path for path, its in recorder.uncalled.items() if its == architecture)
         each.paths |= dict.fromkeys(path for path in alike if path not in unread)
-    planned = (_spec(architecture, form, each) for (architecture, form), each in seen.items())
-    return BlockSpecs(tuple(planned), frozenset(recorder.writing), frozenset(unread))
+    planned = dict[str, BlockSpec]()
+    for (architecture, form, _), each in seen.items():
+        spec = _spec(architecture, form, each)
+        planned.setdefault(spec.name, spec)
+    return BlockSpecs(tuple(planned.values()), frozenset(recorder.writing), frozenset(unread))
 
 
 def why_not_stepwise(model: Model) -> str:
@@ -100,6 +107,9 @@ def _compute(module: nn.Module, precision: Precision, call: Call, inputs: Tensor
 def _probes(model: Model) -> Iterator[tuple[RequestShape, str]]:
     """The small ones come first, for checks. The last has the size that plans are tuned for."""
     traits = model.traits
+    if traits.video:
+        yield from _video_probes(model, traits.video.lengths)
+        return
     unit = 2 * traits.size_multiple
     tokens = model.prompts.piece_length
     small = Shape(2 * unit, 3 * unit, 1, False, tokens)
@@ -111,6 +121,30 @@ def _probes(model: Model) -> Iterator[tuple[RequestShape, str]]:
         usual = replace(usual, guided=traits.defaults.guidance_scale > traits.guided_above)
     for shape, prompt in (*runs, (usual, _LONG_PROMPT)):
         yield RequestShape.usual(model, shape), prompt
+
+
+def _video_probes(model: Model, lengths: Lengths) -> Iterator[tuple[RequestShape, str]]:
+    """A second task has plans of its own if it needs them.
+
+    A given frame may give each token its own time, where all otherwise share one.
+    """
+    traits = model.traits
+    unit = traits.size_multiple
+    is_guided = traits.runs_negative
+    short, longer = (lengths.nearest(lengths.least + n * lengths.step) for n in (1, 2))
+    width, height = traits.defaults.width, traits.defaults.height
+    shrink = min(1, math.sqrt(_TUNED_VIDEO_PIXELS / (width * height * longer)))
+    tuned = (max(6, int(each * shrink) // unit) * unit for each in (width, height))
+    runs = (
+        (Shape(2 * unit, 3 * unit, 1, is_guided, 1, frames=short), _SHORT_PROMPT),
+        (Shape(5 * unit, 4 * unit, 1, is_guided, 1, frames=longer), _LONG_PROMPT),
+        (Shape(2 * unit, 3 * unit, 1, False, 1, frames=short), _SHORT_PROMPT),
+        (Shape(5 * unit, 4 * unit, 1, False, 1, frames=longer), _LONG_PROMPT),
+        (Shape(next(tuned), next(tuned), 1, is_guided, 1, frames=longer), _LONG_PROMPT),
+    )
+    for task in traits.tasks[:2]:
+        for shape, prompt in dict.fromkeys(runs):
+            yield RequestShape(model, shape, task), prompt
 
 
 @dataclass
@@ -125,7 +159,8 @@ class _Seen:
 class _CallLog:
     def __init__(self, part: Part, component: Component, precision: Precision) -> None:
         self.run = 0
-        self.seen: defaultdict[tuple[str, Form], _Seen] = defaultdict(_Seen)
+        self.task = ""
+        self.seen: defaultdict[tuple[str, Form, str], _Seen] = defaultdict(_Seen)
         self.writing: set[Form] = set()
         self._part = part
         self._module = dry_module(self._part, precision)
@@ -155,7 +190,7 @@ class _CallLog:
             for record, after in zip(_records(given), _records(written), strict=True):
                 vars(record).update(vars(after))
             return result
-        seen = self.seen[architecture, form]
+        seen = self.seen[architecture, form, self.task]
         seen.block = self._on_meta_device[architecture]
         seen.results = flatten(result)[0]
         seen.paths[path] = None

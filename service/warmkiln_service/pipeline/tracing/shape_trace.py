@@ -23,10 +23,11 @@ from warmkiln_service.pipeline.call import Call, Compute
 from warmkiln_service.pipeline.clock import TimedStage
 from warmkiln_service.pipeline.components import Component
 from warmkiln_service.pipeline.controls.base import Control
+from warmkiln_service.pipeline.families.base import given_frames
 from warmkiln_service.pipeline.images.image_prompts import ImagePrompt
 from warmkiln_service.pipeline.job import Job, Pass, RequestShape
 from warmkiln_service.pipeline.shape import Shape
-from warmkiln_service.pipeline.stages.generic import denoiser_call
+from warmkiln_service.pipeline.stages.generic import denoiser_calls
 from warmkiln_service.pipeline.stages.hooks import Hooks
 from warmkiln_service.pipeline.stages.sequence import perform
 from warmkiln_service.pipeline.stages.upscaling import tile_call
@@ -51,8 +52,8 @@ def trace_shapes(request_shape: RequestShape) -> list[Call]:
 def _drawing_calls(request_shape: RequestShape) -> list[Call]:
     model = request_shape.model
     calls = dict[Call, Call]()
-    if model.family.is_generic:
-        return [denoiser_call(request_shape)]
+    if model.family.is_opaque:
+        return denoiser_calls(request_shape)
 
     def record(call: Call, inputs: Tensors) -> Tensors:
         tensors = ((name, each) for name, each in inputs.items() if isinstance(each, Tensor))
@@ -123,7 +124,8 @@ def _shortest_job(request_shape: RequestShape, steps: int = 1) -> Job:
     """It has every kind of step that the request shape calls for."""
     interval = 2 if request_shape.shape.deep_cache else 1
     model = request_shape.model
-    has_an_image = request_shape.task in ("image", "inpaint")
+    has_first, has_last = given_frames(request_shape.task)
+    has_an_image = has_first or request_shape.task in ("image", "inpaint")
     usual_size = model.traits.defaults.width, model.traits.defaults.height
 
     def shortest_pass(shape: Shape) -> Pass:
@@ -137,6 +139,7 @@ def _shortest_job(request_shape: RequestShape, steps: int = 1) -> Job:
             mask=blank if request_shape.task == "inpaint" else None,
             controls=(blank,) * len(request_shape.controlnets),
             references=tuple(Image.new("RGB", size) for size in sizes),
+            last_image=blank if has_last else None,
         )
 
     return Job(
@@ -149,6 +152,7 @@ def _shortest_job(request_shape: RequestShape, steps: int = 1) -> Job:
         prior_steps=_PRIOR_STEPS,
         controls=(Control(),) * len(request_shape.controlnets),
         refiner_start=0.6,
+        fps=model.defaults.fps,
         image_prompts=tuple(
             ImagePrompt(each, each.pixels_of(Image.new("RGB", (8, 8))), 1)
             for each in request_shape.ip_adapters

@@ -98,7 +98,26 @@ def _step_cache(request: pb.GenerateRequest, job: Job) -> str:
     return f"{job.model.name} has no transformer with repeated blocks"
 
 
+def _second_guidance(request: pb.GenerateRequest, job: Job) -> str:
+    has_experts = bool(job.model.family.denoisers[1:])
+    return _under_guidance(job, has_experts and takes(job.model, "guidance_scale_2"))
+
+
+def _image_format(request: pb.GenerateRequest, job: Job) -> str:
+    return f"{job.model.name} makes videos" if job.model.traits.video else ""
+
+
+def _video_format(request: pb.GenerateRequest, job: Job) -> str:
+    return "" if job.model.traits.video else f"{job.model.name} makes images"
+
+
+def _mask_reading(request: pb.GenerateRequest, job: Job) -> str:
+    return _image_format(request, job) or ("" if request.init_image else "there is no image")
+
+
 def _png_text(request: pb.GenerateRequest, job: Job) -> str:
+    if request.png_text and job.model.traits.video:
+        return _image_format(request, job)
     is_png = request.image_format in (pb.IMAGE_FORMAT_UNSPECIFIED, pb.IMAGE_FORMAT_PNG)
     return "the image is not a PNG" if request.png_text and not is_png else ""
 
@@ -108,10 +127,10 @@ REASONS: Mapping[str, Reason] = MappingProxyType(
         **dict.fromkeys(
             (
                 *("model", "model_hash", "prompt", "width", "batch_size", "seed", "scheduler"),
-                *("miss_policy", "image_format", "deep_cache_interval", "loras", "init_image"),
+                *("miss_policy", "deep_cache_interval", "loras", "init_image"),
                 *("mask_image", "controls", "hires", "refiner", "vae", "clip_skip", "prior_steps"),
                 *("skip_defaults", "reference_images", "image_prompts", "prompt_syntax"),
-                "upscale",
+                *("upscale", "frames", "fps", "last_image"),
             ),
             _used_or_refused,
         ),
@@ -123,10 +142,13 @@ REASONS: Mapping[str, Reason] = MappingProxyType(
         "strength": _strength,
         "keep_unmasked": _with_a_mask,
         "mask_blur": _mask_blur,
-        "mask_reading": lambda request, _: "" if request.init_image else "there is no image",
+        "mask_reading": _mask_reading,
         "timestep_spacing": _spacing,
         "flow_shift": _flow_shift,
         "png_text": _png_text,
+        "image_format": _image_format,
+        "video_format": _video_format,
+        "guidance_scale_2": _second_guidance,
         "step_cache_threshold": _step_cache,
     }
 )

@@ -44,7 +44,7 @@ class InputImages:
         self._least_side = max(_OVERSAMPLING * longest, KEPT_SIDE if has_own_sizes else 0)
 
     def close(self) -> None:
-        for name in ("image", "mask", "controls", "_decoded", "_opened"):
+        for name in ("image", "last_image", "mask", "controls", "_decoded", "_opened"):
             vars(self).pop(name, None)
         self._held.close()
 
@@ -60,8 +60,11 @@ class InputImages:
 
     @lazy_property
     def image(self) -> FlatImage:
-        decoded = self._decoded["init_image"]
-        return FlatImage(decoded.field, decoded.flattened("white", is_photo=True), decoded.size)
+        return _photo(self._decoded["init_image"])
+
+    @lazy_property
+    def last_image(self) -> FlatImage:
+        return _photo(self._decoded["last_image"])
 
     @lazy_property
     def mask(self) -> FlatImage | None:
@@ -92,7 +95,7 @@ class InputImages:
     @lazy_property
     def _opened(self) -> dict[str, images.InputImage]:
         request = self._request
-        given = {"init_image": request.init_image, "mask_image": request.mask_image}
+        given = {n: getattr(request, n) for n in ("init_image", "mask_image", "last_image")}
         files = {field: data for field, data in given.items() if data}
         for name in ("controls", "image_prompts"):
             files |= {f"{name}[{at}].image": e.image for at, e in enumerate(getattr(request, name))}
@@ -112,6 +115,10 @@ class InputImages:
         others = (sum(kept) - max(kept)) * _KEPT_BYTES_A_PIXEL
         self._held.enter_context(self._room(max(each.peak_bytes for each in opened) + others))
         return {each.field: each.decoded(side) for each in opened}
+
+
+def _photo(decoded: images.Decoded) -> FlatImage:
+    return FlatImage(decoded.field, decoded.flattened("white", is_photo=True), decoded.size)
 
 
 def _check_has_one_reading(mask: images.Decoded, holes: Image.Image) -> None:

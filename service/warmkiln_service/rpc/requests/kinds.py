@@ -8,6 +8,7 @@ from warmkiln.v1.engine_pb2 import RequestKind
 from warmkiln.v1.inference_pb2 import GenerateRequest
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.pipeline.components.image_attention import MAX_IMAGE_PROMPTS
+from warmkiln_service.pipeline.families.base import given_frames
 from warmkiln_service.pipeline.job import Job
 from warmkiln_service.pipeline.loading.add_on_kinds import CONTROLNET, example_control
 from warmkiln_service.pipeline.model import Model
@@ -65,13 +66,16 @@ def example_of(
             controls.append(
                 example_control(name, repository.find(CONTROLNET, name, "name"), picture)
             )
+    has_first, has_last = given_frames(task)
     fields = {
         "model": model.name,
         "width": kind.shape.width or model.defaults.width,
         "height": kind.shape.height or model.defaults.height,
         "steps": min(_STEPS, limits.max_steps),
         "strength": 1,
-        "init_image": picture if task in ("image", "inpaint") else None,
+        "init_image": picture if has_first or task in ("image", "inpaint") else None,
+        "last_image": picture if has_last else None,
+        "frames": kind.shape.frames,
         "mask_image": picture if task == "inpaint" else None,
         "reference_images": [picture] * max(kind.reference_images, task == "edit"),
         "hires": hires if kind.hires_width or kind.hires_height else None,

@@ -18,6 +18,7 @@ from warmkiln_service.models.formats.accounting import listed
 from warmkiln_service.models.parts import Part
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.rpc.requests.checks import check_range, inside
+from warmkiln_service.rpc.requests.experts import denoisers_for
 
 MAX_SCALE = 100
 _TAG = re.compile(r"<(?:lora|lyco):([^<>]*)(>?)", re.IGNORECASE)
@@ -31,6 +32,7 @@ class LoraRequest:
     scale: float
     text_encoder_scale: float
     field: str  # where it was asked for
+    expert: str = ""
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,7 @@ def from_field(loras: Iterable[pb.Lora]) -> list[LoraRequest]:
     for index, lora in enumerate(loras):
         scale = lora.scale if lora.HasField("scale") else 1.0
         for_text = lora.text_encoder_scale if lora.HasField("text_encoder_scale") else scale
-        requested.append(LoraRequest(lora.name, scale, for_text, f"loras[{index}]"))
+        requested.append(LoraRequest(lora.name, scale, for_text, f"loras[{index}]", lora.expert))
     return requested
 
 
@@ -87,7 +89,7 @@ def applied_to(
 ) -> AppliedLoras:
     embeddings: dict[str, Mapping[str, Tensor]] = {}
     patches: defaultdict[Part, tuple[Patch, ...]] = defaultdict(tuple)
-    keys = set[str]()
+    named = set[tuple[str, Part]]()
     has_lightning = False
     for asked in requested:
         with inside(asked.field):
@@ -101,10 +103,11 @@ def applied_to(
             file = library.get(lora)
             match = model.layers.match(asked.name, file)
             warnings += _left_out(model, asked, match, is_partial)
+            denoisers = denoisers_for(model, asked.expert, lora.bare, warnings)
         library.fitted(lora, model.name)
-        if lora.key in keys:
+        if any((lora.key, each) in named for each in denoisers):
             warnings.append(f"the LoRA {quoted(asked.name)} is named twice, and is applied twice")
-        keys.add(lora.key)
+        named.update((lora.key, each) for each in denoisers)
         has_lightning |= asked.scale > 0 and "lightning" in lora.key.lower()
         if library.is_outdated(lora):
             warnings.append(
@@ -119,7 +122,8 @@ def applied_to(
                 )
         for role, changes in match.changes.items():
             if scale := asked.scale if role == "denoiser" else asked.text_encoder_scale:
-                patches[model.lora_parts[role]] += (Patch(file.digest, scale, asked.name, changes),)
+                for part in denoisers if role == "denoiser" else [model.lora_parts[role]]:
+                    patches[part] += (Patch(file.digest, scale, asked.name, changes),)
     return AppliedLoras(dict(patches), embeddings, has_lightning)
 
 

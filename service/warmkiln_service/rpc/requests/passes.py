@@ -19,7 +19,7 @@ from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.schedulers import Sampling
 from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.pipeline.stages.pipelines import arguments_of
-from warmkiln_service.rpc.requests import images, references, shapes, steps
+from warmkiln_service.rpc.requests import images, references, shapes, steps, videos
 from warmkiln_service.rpc.requests.checks import check_count, check_range, inside
 from warmkiln_service.rpc.requests.controls import MAX_CONTROL_SCALE, ignores_its_mode, read_control
 from warmkiln_service.rpc.requests.input_images import FlatImage, InputImages
@@ -47,6 +47,8 @@ class PassReader:
     def task(self) -> Task:
         request = self.request
         model = self.model
+        if model.traits.video:
+            return videos.read_task(request, model)
         if request.mask_image and not request.init_image:
             raise InvalidArgumentError(
                 "mask_image needs an init_image: send both", field="mask_image"
@@ -77,8 +79,11 @@ class PassReader:
     def size(self) -> Size:
         """Zero for a side that is the model's."""
         given = self.request.width, self.request.height
-        if self.task == "text" or all(given):
+        if self.task in ("text", "video") or all(given):
             return given
+        if self.model.traits.video:  # a photo is far larger than any video that a model knows
+            frame = self.images.image if self.request.init_image else self.images.last_image
+            return shapes.of_a_video(self.model, given, (frame.size[0], frame.size[1]))
         # A model that only edits also inpaints at the size that it would edit at.
         if self.task == "edit" or (
             "text" not in self.model.traits.tasks and self.model.traits.references
@@ -233,6 +238,7 @@ class PassReader:
             controls=tuple(_as_read_by(net, sized(picture)) for net, picture in nets),
             kept=image if keeps else None,
             references=references.fitted_to(size, self.references, self.model, self.limits),
+            last_image=sized(given.last_image) if request.last_image else None,
         )
 
 

@@ -28,7 +28,7 @@ from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.shape import Profile, Shape
 from warmkiln_service.pipeline.step_caches import deep_cache, step_cache
 from warmkiln_service.pipeline.upscaler import Upscaler
-from warmkiln_service.rpc.requests import effects, loras
+from warmkiln_service.rpc.requests import effects, loras, videos
 from warmkiln_service.rpc.requests.checks import check_count, check_range, choice, inside
 from warmkiln_service.rpc.requests.input_images import InputImages
 from warmkiln_service.rpc.requests.kinds import example_of, kind_of
@@ -45,6 +45,7 @@ from warmkiln_service.serving.catalog.snapshot import ServingSnapshot
 from warmkiln_service.serving.generation.decoding import Room
 from warmkiln_service.serving.generation.generator import ParsedRequest
 from warmkiln_service.serving.output.encoding import Format
+from warmkiln_service.serving.output.videos import VideoFormat
 
 MAX_PROMPT_CHARACTERS = 32_768
 _FEWEST_PRIOR_STEPS = 2
@@ -70,6 +71,11 @@ _FORMATS: Mapping[int, Format] = {
     pb.IMAGE_FORMAT_JPEG: "jpeg",
     pb.IMAGE_FORMAT_WEBP: "webp",
 }
+_VIDEO_FORMATS: Mapping[int, VideoFormat] = {
+    pb.VIDEO_FORMAT_UNSPECIFIED: "mp4",
+    pb.VIDEO_FORMAT_MP4: "mp4",
+    pb.VIDEO_FORMAT_LOSSLESS: "lossless",
+}
 
 
 @dataclass(frozen=True)
@@ -86,6 +92,8 @@ class RequestReader:
         check_range("preview_every", preview_every, 0, 2**31 - 1)
         policy = choice("miss_policy", request.miss_policy, _POLICIES)
         image_format = choice("image_format", request.image_format, _FORMATS)
+        video_format = choice("video_format", request.video_format, _VIDEO_FORMATS)
+        videos.refuse_for_the_other_medium(request, model)
         warnings += filter(None, [model.family.eager_reason])
         if preview_every and (reason := _why_no_previews(model)):
             warnings.append(f"preview_every had no effect, because {reason}")
@@ -118,6 +126,7 @@ class RequestReader:
             warnings=tuple(warnings),
             preview_every=preview_every,
             parameters=parameters,
+            video_format=video_format,
         )
 
     def upscaling(self, request: pb.UpscaleRequest) -> ParsedRequest:
@@ -232,9 +241,14 @@ class RequestReader:
         adapters = reader.ip_adapters
         (width, height) = reader.size
         size = engine_pb2.Shape(
-            width=width, height=height, batch_size=request.batch_size, deep_cache=interval > 1
+            width=width,
+            height=height,
+            batch_size=request.batch_size,
+            deep_cache=interval > 1,
+            frames=request.frames,
         )
         shape = replace(read_shape(model, size, limits), guided=guided, prompt_tokens=tokens)
+        videos.check_room_for_last_frame(request, shape)
         seed = request.seed if request.HasField("seed") else secrets.randbelow(SEEDS)
         check_range("seed", seed, 0, 2**64 - shape.batch_size)
         steps = request.steps or min(model.defaults.steps, limits.max_steps)
@@ -281,6 +295,8 @@ class RequestReader:
             mask_blur=blur,
             parsed=parsed,
             step_cache_threshold=threshold if can_skip_blocks else 0,
+            fps=videos.read_fps(request, model),
+            guidance_scale_2=videos.read_second_guidance(request, model),
         )
 
     def _with_passes(self, job: Job, reader: PassReader) -> Job:

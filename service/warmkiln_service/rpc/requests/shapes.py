@@ -1,6 +1,7 @@
 """Sizes, from what a caller gave and the model's defaults."""
 
 import math
+from dataclasses import replace
 
 from warmkiln.errors import InvalidArgumentError
 from warmkiln.v1 import engine_pb2
@@ -10,6 +11,7 @@ from warmkiln_service.pipeline.components.unets import UNET_DENOISER
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.shape import Shape
 from warmkiln_service.pipeline.step_caches import deep_cache
+from warmkiln_service.rpc.requests import videos
 from warmkiln_service.rpc.requests.checks import check_multiple, check_range, nearest_multiple
 
 Size = tuple[int, int]
@@ -39,7 +41,7 @@ def read_shape(model: Model, given: engine_pb2.Shape, limits: Settings) -> Shape
             field="deep_cache_interval",
         )
     guided = guided and model.traits.runs_negative
-    return Shape(
+    shape = Shape(
         width=width,
         height=height,
         batch_size=batch_size,
@@ -47,6 +49,9 @@ def read_shape(model: Model, given: engine_pb2.Shape, limits: Settings) -> Shape
         prompt_tokens=tokens,
         deep_cache=given.deep_cache,
     )
+    shape = replace(shape, frames=videos.read_frames(model, given.frames, shape, limits))
+    videos.check_memory(model, shape)
+    return shape
 
 
 def shape_message(shape: Shape) -> engine_pb2.Shape:
@@ -57,6 +62,7 @@ def shape_message(shape: Shape) -> engine_pb2.Shape:
         guided=shape.guided,
         prompt_tokens=shape.prompt_tokens,
         deep_cache=shape.deep_cache,
+        frames=shape.frames,
     )
 
 
@@ -93,6 +99,15 @@ def following(
             f"init_image is {_text(image)}, and was resized to {width}x{height}: "
             f"sides must be multiples of {multiple}"
         )
+    return width, height
+
+
+def of_a_video(model: Model, given: Size, frame: Size) -> Size:
+    """In a given frame's proportions, and with no side set, at about the model's usual area."""
+    if any(given):
+        return _in_proportion(model, given, frame)
+    scale = math.sqrt(model.defaults.width * model.defaults.height / math.prod(frame))
+    width, height = (nearest_multiple(side * scale, model.traits.size_multiple) for side in frame)
     return width, height
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
 
@@ -29,6 +29,7 @@ from warmkiln_service.pipeline.proxies.transfers import upload
 from warmkiln_service.pipeline.stages.hooks import Hooks, Progress
 from warmkiln_service.pipeline.stages.sequence import perform
 from warmkiln_service.pipeline.step_caches.step_cache import StepCache
+from warmkiln_service.pipeline.videos.clips import Clip
 from warmkiln_service.pipeline.working_memory import whole_pipeline_bytes
 from warmkiln_service.scheduling.batching import DenoiserStep, NamedRunner, denoiser_step
 from warmkiln_service.scheduling.run_ahead import FiniteChecks
@@ -67,8 +68,12 @@ class Run:
     _checks: FiniteChecks = field(default_factory=FiniteChecks)
 
     def pictures(
-        self, runners: Mapping[Call, NamedRunner], on_step: Callable[[Progress], None]
+        self,
+        runners: Mapping[Call, NamedRunner],
+        on_step: Callable[[Progress], None],
+        on_clip: Callable[[Clip], None],
     ) -> Sequence[Picture]:
+        """A video model gives no pictures, and each of its videos goes to `on_clip`."""
         job = self.job
         state = self.state
         state.steps_left = job.prior_steps + sum(round(p.steps * p.strength) for p in job.passes)
@@ -82,7 +87,7 @@ class Run:
 
         with self.shared.step_scheduler.running(state):
             state.clock.enter("text")
-            pictures = perform(job, self._hooks(runners, count))
+            pictures = perform(job, replace(self._hooks(runners, count), on_clip=on_clip))
         if job.step_cache_threshold and not self.skipped_steps:
             cause = "every step changed by more than that"
             if not self.step_cache.found_blocks:
@@ -115,6 +120,8 @@ class Run:
         )
 
     def previews(self, progress: Progress) -> list[Pixels]:
+        if progress.frame:
+            return [progress.frame()]
         if progress.latents is None:
             return []
         model = self.job.model
