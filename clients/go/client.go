@@ -67,7 +67,7 @@ func New(address string, options ...Option) (*Client, error) {
 	for _, option := range options {
 		option(c)
 	}
-	if c.retries < 0 || c.retries > 100 {
+	if c.retries < 0 || c.retries > maxRetries {
 		return nil, invalid("retries", "must be from 0 to 100")
 	}
 	if c.token != "" && (!validToken.MatchString(c.token) || len(c.token) > 4096) {
@@ -215,6 +215,10 @@ func (c *Client) ServerInfo(ctx context.Context) (*pb.GetServerInfoResponse, err
 }
 
 func call[T any](ctx context.Context, c *Client, affinity string, attempt func(context.Context) (T, error)) (T, error) {
+	return callUnder(ctx, c, &retryPolicy{retries: c.retries}, affinity, attempt)
+}
+
+func callUnder[T any](ctx context.Context, c *Client, policy *retryPolicy, affinity string, attempt func(context.Context) (T, error)) (T, error) {
 	if c.token != "" {
 		ctx = metadata.AppendToOutgoingContext(ctx, "authorization", "Bearer "+c.token)
 	}
@@ -223,7 +227,7 @@ func call[T any](ctx context.Context, c *Client, affinity string, attempt func(c
 	}
 	ctx, cancel := context.WithCancel(ctx) // for a listener that panics
 	defer cancel()
-	return retrying(ctx, c.retries, attempt)
+	return retrying(ctx, policy, attempt)
 }
 
 func each[T any](receive func() (T, error), take func(T)) error {

@@ -32,7 +32,15 @@ func (e *Error) Is(target error) bool {
 }
 
 func typed(err error) *Error {
-	sent := status.Convert(err)
+	failure := fromStatus(status.Convert(err))
+	// Ours have a reason. This is how a proxy's reset arrives, when a server dies.
+	if failure.Code == codes.Internal && strings.Contains(failure.Message, "RST_STREAM") && failure.Reason == "" {
+		failure.Code = codes.Unavailable
+	}
+	return failure
+}
+
+func fromStatus(sent *status.Status) *Error {
 	failure := &Error{Code: sent.Code(), Message: sent.Message()}
 	for _, detail := range sent.Details() {
 		switch detail := detail.(type) {
@@ -44,10 +52,6 @@ func typed(err error) *Error {
 		case *errdetails.RetryInfo:
 			failure.RetryAfter = detail.RetryDelay.AsDuration()
 		}
-	}
-	// Ours have a reason. This is how a proxy's reset arrives, when a server dies.
-	if failure.Code == codes.Internal && strings.Contains(failure.Message, "RST_STREAM") && failure.Reason == "" {
-		failure.Code = codes.Unavailable
 	}
 	return failure
 }

@@ -1,4 +1,4 @@
-import { randomBytes } from "node:crypto";
+import { randomBytes, randomUUID } from "node:crypto";
 
 import { create, fromBinary, toBinary } from "@bufbuild/protobuf";
 import type { DescMessage, DescMethod, MessageInitShape, MessageShape } from "@bufbuild/protobuf";
@@ -9,7 +9,8 @@ import { fromRpc, WarmkilnError } from "./errors.js";
 import { checkFields, checkKeys, invalid } from "./fields.js";
 import type { EngineStatus, EngineUse } from "./generated/warmkiln/v1/engine_pb.js";
 import * as pb from "./generated/warmkiln/v1/inference_pb.js";
-import { retrying } from "./retries.js";
+import { hasEnded, jobError } from "./jobs.js";
+import { MAX_RETRIES, persist, retrying, type RetryPolicy } from "./retries.js";
 
 export interface ClientOptions {
   /** A bearer token. */
@@ -34,6 +35,11 @@ export interface GenerateOptions extends CallOptions<pb.GenerateStreamResponse["
   previewEvery?: number;
 }
 
+export interface SubmitOptions extends CallOptions {
+  /** The same key gives the same job again. Left out, one is made up, so that a retry makes no second job. */
+  idempotencyKey?: string;
+}
+
 /** A response whose images are whole, and how often this client sent its request. */
 export type Generation = pb.GenerateResponse & { attempts: number };
 
@@ -41,7 +47,8 @@ type Method<In extends DescMessage, Out extends DescMessage> = DescMethod & { in
 
 const RPC = pb.InferenceService.method;
 const SEEDS = 2n ** 53n - 2n ** 32n; // below this, a batch's seeds survive JSON
-const CALL_OPTIONS = ["timeoutMs", "signal", "requestId", "onEvent"];
+const UNARY_OPTIONS = ["timeoutMs", "signal", "requestId"];
+const CALL_OPTIONS = [...UNARY_OPTIONS, "onEvent"];
 const CHANNEL = {
   "grpc.keepalive_time_ms": 30_000,
   "grpc.initial_reconnect_backoff_ms": 200,
@@ -55,7 +62,7 @@ export class Client {
   readonly #retries: number;
 
   constructor(address = "127.0.0.1:50051", { token, tls, retries = 3 }: ClientOptions = {}) {
-    if (!Number.isInteger(retries) || retries < 0 || retries > 100) {
+    if (!Number.isInteger(retries) || retries < 0 || retries > MAX_RETRIES) {
       throw invalid("retries", "must be a whole number from 0 to 100");
     }
     if (token !== undefined && !/^[!-~]{16,4096}$/.test(token)) {
@@ -96,6 +103,66 @@ export class Client {
     return this.#call(RPC.upscaleStream, { request: fields }, options, undefined, assembling(options));
   }
 
+  /** Stores a request, which runs whether or not this client stays. */
+  async submitJob(
+    fields: MessageInitShape<typeof pb.GenerateRequestSchema>,
+    options: SubmitOptions = {},
+  ): Promise<pb.Job> {
+    checkFields(pb.GenerateRequestSchema, fields);
+    checkKeys(options, [...UNARY_OPTIONS, "idempotencyKey"]);
+    // The server picks a missing seed. One picked here would make a repeat another request.
+    const request = create(pb.GenerateRequestSchema, fields);
+    const sent = { request, idempotencyKey: options.idempotencyKey || randomUUID() };
+    return this.#call(RPC.submitJob, sent, options, affinityOf(request), only);
+  }
+
+  /** Where it stands. Its images have no data: `downloadJob` gives that. */
+  async getJob(id: string, options: CallOptions = {}): Promise<pb.Job> {
+    checkJobCall(id, options, UNARY_OPTIONS);
+    return this.#call(RPC.getJob, { id, omitData: true }, options, undefined, only);
+  }
+
+  /** Gives the job to `onEvent` as it changes, and resolves once it has ended in any way. */
+  async watchJob(id: string, options: CallOptions<pb.Job> = {}): Promise<pb.Job> {
+    return this.#watch(id, options, this.#policy(options));
+  }
+
+  /** Watches it, and then resolves or rejects as `generate` would have. */
+  async waitForJob(id: string, options: CallOptions<pb.Job> = {}): Promise<Generation> {
+    const policy = this.#policy(options);
+    const error = jobError(await this.#watch(id, options, policy));
+    if (error) throw error;
+    return this.#call(RPC.downloadJob, { id }, options, undefined, assembling({}), policy);
+  }
+
+  /** The result of a job that has ended, of any size. */
+  async downloadJob(id: string, options: CallOptions = {}): Promise<Generation> {
+    checkJobCall(id, options, UNARY_OPTIONS);
+    return this.#call(RPC.downloadJob, { id }, options, undefined, assembling({}));
+  }
+
+  /** One that has ended stays as it is. */
+  async cancelJob(id: string, options: CallOptions = {}): Promise<pb.Job> {
+    checkJobCall(id, options, UNARY_OPTIONS);
+    return this.#call(RPC.cancelJob, { id }, options, undefined, only);
+  }
+
+  /** The newest first. Each page is fetched as it is reached, and has its own timeout. */
+  async *listJobs(
+    fields: MessageInitShape<typeof pb.ListJobsRequestSchema> = {},
+    options: CallOptions = {},
+  ): AsyncGenerator<pb.Job> {
+    checkFields(pb.ListJobsRequestSchema, fields);
+    checkKeys(options, UNARY_OPTIONS);
+    if (typeof (fields.state ?? 0) !== "number") throw invalid("state", "must be a JobState, such as JobState.QUEUED");
+    const request = { ...create(pb.ListJobsRequestSchema, fields) };
+    do {
+      const page = await this.#call(RPC.listJobs, request, options, undefined, only);
+      yield* page.jobs;
+      request.pageToken = page.nextPageToken;
+    } while (request.pageToken);
+  }
+
   /** Gets engines ready before traffic. A dry run reports through `onEvent`. */
   async compile(
     fields: MessageInitShape<typeof pb.CompileRequestSchema> = {},
@@ -126,20 +193,40 @@ export class Client {
     return this.#call(RPC.getServerInfo, {}, options, undefined, only);
   }
 
+  #watch(id: string, options: CallOptions<pb.Job>, policy: RetryPolicy): Promise<pb.Job> {
+    checkJobCall(id, options, CALL_OPTIONS);
+    const read = async (replies: AsyncIterable<pb.Job>) => {
+      let last: pb.Job | undefined;
+      for await (last of replies) {
+        persist(policy);
+        options.onEvent?.(last);
+      }
+      if (last && hasEnded(last)) return last;
+      // A replica that stops may close the stream with no error.
+      throw new WarmkilnError("UNAVAILABLE", "the watch ended before the job did: watch it again");
+    };
+    return this.#call(RPC.watchJob, { id, omitData: true }, options, undefined, read, policy);
+  }
+
+  #policy({ timeoutMs = Infinity, signal }: CallOptions): RetryPolicy {
+    return { retries: this.#retries, failures: 0, deadline: Date.now() + timeoutMs, signal };
+  }
+
   #call<In extends DescMessage, Out extends DescMessage, Result>(
     method: Method<In, Out>,
     request: MessageInitShape<In>,
-    { timeoutMs = Infinity, signal, requestId }: CallOptions,
+    options: CallOptions,
     affinity: string | undefined,
     read: (replies: AsyncIterable<MessageShape<Out>>, attempt: number) => Promise<Result>,
+    policy = this.#policy(options),
   ): Promise<Result> {
+    const { requestId } = options;
     if (requestId && !/^[ -~]+$/.test(requestId)) throw invalid("requestId", "must be printable ASCII");
     const headers = new grpc.Metadata();
     if (this.#token) headers.set("authorization", `Bearer ${this.#token}`);
     if (affinity) headers.set("x-warmkiln-affinity", affinity);
     if (requestId) headers.set("x-request-id", requestId);
     const bytes = encode(method.input, request);
-    const policy = { retries: this.#retries, deadline: Date.now() + timeoutMs, signal };
     return retrying(policy, (attempt) => read(this.#replies(method, bytes, headers, policy), attempt));
   }
 
@@ -166,6 +253,11 @@ export class Client {
       call.on("error", () => {}).cancel(); // if a listener threw, its error is the one to report
     }
   }
+}
+
+function checkJobCall(id: unknown, options: object, known: string[]): void {
+  if (typeof id !== "string") throw invalid("id", "must be a string: give the job's id");
+  checkKeys(options, known);
 }
 
 /** Reads a stream whose images come in chunks. */

@@ -1,4 +1,5 @@
 import { fromBinary } from "@bufbuild/protobuf";
+import { type Any, BytesValueSchema, durationMs, DurationSchema } from "@bufbuild/protobuf/wkt";
 import { type ServiceError, status } from "@grpc/grpc-js";
 
 import { ErrorInfoSchema, StatusSchema } from "./generated/details_pb.js";
@@ -31,16 +32,28 @@ export class WarmkilnError extends Error {
 
 export function fromRpc({ code, details, metadata }: ServiceError): WarmkilnError {
   const [packed] = metadata.get("grpc-status-details-bin") as Buffer[];
-  const attached = packed ? fromBinary(StatusSchema, packed).details : [];
-  const found = attached.find((each) => each.typeUrl.endsWith("/google.rpc.ErrorInfo"));
-  const info = found && fromBinary(ErrorInfoSchema, found.value);
+  const facts = factsOf(packed ? fromBinary(StatusSchema, packed).details : []);
   const [delay] = metadata.get("grpc-retry-pushback-ms");
   // Ours have a reason. This is how a proxy's reset arrives, when a server dies.
-  const wasCut = code === status.INTERNAL && !info;
-  return new WarmkilnError(wasCut ? "UNAVAILABLE" : (status[code] as keyof typeof status), details, {
-    reason: info?.reason,
-    field: info?.metadata.field,
-    mismatch: info?.metadata.mismatch?.split(","),
-    retryAfterMs: delay === undefined ? undefined : Number(delay),
-  });
+  const wasCut = code === status.INTERNAL && !facts.reason;
+  const retryAfterMs = delay === undefined ? undefined : Number(delay);
+  return new WarmkilnError(wasCut ? "UNAVAILABLE" : nameOf(code), details, { ...facts, retryAfterMs });
+}
+
+/** From the fields of a google.rpc.Status. */
+export function fromStatus({ code, message, details }: { code: number; message: string; details: Any[] }): WarmkilnError {
+  const retry = details.find((each) => each.typeUrl.endsWith("/google.rpc.RetryInfo"));
+  // On the wire it is a BytesValue: one field, which holds a Duration.
+  const delay = retry && fromBinary(DurationSchema, fromBinary(BytesValueSchema, retry.value).value);
+  return new WarmkilnError(nameOf(code), message, { ...factsOf(details), retryAfterMs: delay && durationMs(delay) });
+}
+
+function nameOf(code: number): keyof typeof status {
+  return (status[code] ?? "UNKNOWN") as keyof typeof status;
+}
+
+function factsOf(details: Any[]): Facts {
+  const found = details.find((each) => each.typeUrl.endsWith("/google.rpc.ErrorInfo"));
+  const info = found && fromBinary(ErrorInfoSchema, found.value);
+  return { reason: info?.reason, field: info?.metadata.field, mismatch: info?.metadata.mismatch?.split(",") };
 }

@@ -10,6 +10,10 @@ interface Call {
   generate?: JsonValue;
   upscale?: JsonValue;
   compile?: JsonValue;
+  job?: "submit" | "get" | "watch" | "wait" | "download" | "cancel" | "list";
+  request: JsonValue;
+  id: string;
+  key?: string;
   token?: string;
   retries: number;
   timeoutMs?: number;
@@ -21,12 +25,42 @@ const [ca, certificate, key] = given.tls.map((pem: string) => Buffer.from(pem));
 
 const digest = ({ data }: kiln.Image) => createHash("sha256").update(data).digest("hex");
 
+const stateOf = ({ state }: kiln.Job) => `JOB_STATE_${kiln.JobState[state]}`;
+const standing = (job: kiln.Job) => ({ state: stateOf(job), failed: Boolean(kiln.jobError(job)) });
+const made = ({ images, usage }: kiln.Generation) => ({ images: images.map(digest), pixels: Number(usage?.outputPixels) });
+
+async function aboutJobs(client: kiln.Client, { job, request, id, key }: Call, options: kiln.CallOptions) {
+  switch (job) {
+    case "submit": {
+      const fields = fromJson(kiln.GenerateRequestSchema, request);
+      return { id: (await client.submitJob(fields, { ...options, idempotencyKey: key })).id };
+    }
+    case "get":
+      return standing(await client.getJob(id, options));
+    case "cancel":
+      return standing(await client.cancelJob(id, options));
+    case "watch": {
+      let heard = "";
+      const ended = await client.watchJob(id, { ...options, onEvent: (each) => (heard = stateOf(each)) });
+      return { ...standing(ended), heard };
+    }
+    case "wait":
+      return made(await client.waitForJob(id, { ...options, onEvent: undefined }));
+    case "download":
+      return made(await client.downloadJob(id, options));
+  }
+  const ids = [];
+  for await (const each of client.listJobs(fromJson(kiln.ListJobsRequestSchema, request), options)) ids.push(each.id);
+  return { ids };
+}
+
 async function make(call: Call): Promise<object> {
   const tls = ca && { ca, certificate, key };
   const client = new kiln.Client(given.address, { tls, token: call.token, retries: call.retries });
   const stop = new AbortController();
   const options = { timeoutMs: call.timeoutMs, signal: stop.signal, requestId: "scenario" };
   try {
+    if (call.job) return await aboutJobs(client, call, options);
     if (call.compile) {
       const engines = await client.compile(fromJson(kiln.CompileRequestSchema, call.compile), options);
       return { engines: engines.map((use) => use.key) };

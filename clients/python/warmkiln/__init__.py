@@ -7,6 +7,7 @@ from warmkiln.calls import Generation
 from warmkiln.client import Client
 from warmkiln.errors import (
     AbortedError,
+    AlreadyExistsError,
     BuildFailedError,
     DataLossError,
     DeadlineExceededError,
@@ -21,13 +22,16 @@ from warmkiln.errors import (
     UntrustedEntryError,
     WarmkilnError,
 )
+from warmkiln.jobs import job_error
 from warmkiln.transport import Tls
 from warmkiln.v1.engine_pb2 import EngineOutcome, EngineState
+from warmkiln.v1.inference_pb2 import JobState
 
 __all__ = [
     "AbortedError",
     "Acceleration",
     "AccelerationWarning",
+    "AlreadyExistsError",
     "AsyncClient",
     "BuildFailedError",
     "CacheClient",
@@ -40,6 +44,7 @@ __all__ = [
     "FailedPreconditionError",
     "Generation",
     "InvalidArgumentError",
+    "JobState",
     "NotFoundError",
     "PermissionDeniedError",
     "ResourceExhaustedError",
@@ -49,4 +54,5 @@ __all__ = [
     "UntrustedEntryError",
     "WarmkilnError",
     "accelerate",
+    "job_error",
 ]

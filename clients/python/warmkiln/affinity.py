@@ -5,7 +5,12 @@ import re
 from collections.abc import Iterable
 
 from warmkiln.v1.engine_pb2 import Shape
-from warmkiln.v1.inference_pb2 import CompileRequest, GenerateRequest, GenerateStreamRequest
+from warmkiln.v1.inference_pb2 import (
+    CompileRequest,
+    GenerateRequest,
+    GenerateStreamRequest,
+    SubmitJobRequest,
+)
 
 _TAGGED_NAME = re.compile(r"<(?:lora|lyco):([^<>:]*)", re.IGNORECASE | re.ASCII)
 _DIGITS = 16
@@ -14,7 +19,7 @@ _DIGITS = 16
 def affinity_of(request: object) -> str | None:
     """A Compile for one shape has that shape's, so that it warms the replica that will get it."""
     match request:
-        case GenerateStreamRequest():
+        case GenerateStreamRequest() | SubmitJobRequest():
             return affinity_of(request.request)
         case GenerateRequest():
             return _digest(request.model, request, _lora_names(request))

@@ -109,6 +109,7 @@ class Generation:
     prompt_syntax: str = "literal"  # or "a1111"
     negative_prompt_syntax: str = "literal"
     embedding_hashes: dict[str, str] = field(default_factory=dict)
+    usage: inference_pb2.Usage = field(default_factory=inference_pb2.Usage)
 
 
 def generate_request(
@@ -236,6 +237,7 @@ class Reply:
                 for each in done.images
             ],
             attempts=self._attempts,
+            usage=done.usage,
         )
 
 

@@ -18,6 +18,7 @@ Headers = tuple[tuple[str, str], ...]
 class Origin(NamedTuple):
     request_id: str = ""
     tracer: Tracer | None = None
+    caller: str = ""
 
 
 _ORIGIN = ContextVar[Origin]("warmkiln_origin")

@@ -165,7 +165,8 @@ def suggestion(given: str, known: Iterable[str]) -> str:
     """The rest of a message about an unknown name."""
     names = list(known)
     close = difflib.get_close_matches(given[:80].lower(), names, n=1)
-    return (f"did you mean {close[0]!r}? " if close else "") + f"Known: {', '.join(names)}"
+    listed = ", ".join(names) or "none"
+    return (f"did you mean {close[0]!r}? " if close else "") + f"Known: {listed}"
 
 
 def to_status(error: WarmkilnError) -> Any:
@@ -203,14 +204,17 @@ def typed_errors(address: str) -> Iterator[None]:
         raise _from_rpc(failure, address) from None
 
 
+def from_status(status: Any) -> WarmkilnError:
+    """The inverse of `to_status`."""
+    codes = {each.value[0]: each for each in grpc.StatusCode}
+    code = codes.get(status.code, grpc.StatusCode.UNKNOWN)
+    return _typed(code, status.message, *_unpacked(status.details))
+
+
 def _from_rpc(failure: Any, address: str) -> WarmkilnError:
-    info = details.ErrorInfo()
-    retry = details.RetryInfo()
-    for name, value in failure.trailing_metadata() or ():
-        if name == STATUS_TRAILER:
-            for detail in status_pb2.Status.FromString(value).details:
-                detail.Unpack(info)  # each takes only a detail of its own type
-                detail.Unpack(retry)
+    trailers = failure.trailing_metadata() or ()
+    sent = (status_pb2.Status.FromString(v) for name, v in trailers if name == STATUS_TRAILER)
+    info, retry = _unpacked(detail for status in sent for detail in status.details)
     code = failure.code()
     message = failure.details()
     if code == grpc.StatusCode.UNAVAILABLE and not info.reason:
@@ -220,6 +224,19 @@ def _from_rpc(failure: Any, address: str) -> WarmkilnError:
         # It is not ours, which have a reason. A proxy resets the stream when a server dies.
         code = grpc.StatusCode.UNAVAILABLE
         message = f"the call to {address} was cut ({message})"
+    return _typed(code, message, info, retry)
+
+
+def _unpacked(packed: Iterable[Any]) -> tuple[Any, Any]:
+    info = details.ErrorInfo()
+    retry = details.RetryInfo()
+    for detail in packed:
+        detail.Unpack(info)  # each takes only a detail of its own type
+        detail.Unpack(retry)
+    return info, retry
+
+
+def _typed(code: grpc.StatusCode, message: str, info: Any, retry: Any) -> WarmkilnError:
     candidates = [kind for kind in _TYPES if kind.reason == info.reason]
     candidates += [kind for kind in _TYPES if kind.code == code]
     error = (candidates[0] if candidates else WarmkilnError)(

@@ -76,7 +76,7 @@ def _inner(field: Any, given: object, path: str) -> object:
 
 
 def _number(field: Any, given: str, path: str) -> int:
-    prefix = f"{field.name.upper()}_"
+    prefix = field.enum_type.values[0].name.removesuffix("UNSPECIFIED")
     labels = {v.name.removeprefix(prefix).lower(): v.number for v in field.enum_type.values[1:]}
     label = given.upper().removeprefix(prefix).lower()
     if label not in labels:

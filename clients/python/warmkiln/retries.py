@@ -5,7 +5,7 @@ import random
 import time
 from typing import Any
 
-from tenacity import RetryCallState, wait_exponential
+from tenacity import RetryCallState
 
 from warmkiln.errors import (
     InvalidArgumentError,
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT_RETRIES, MAX_RETRIES = 3, 100
 LONGEST_WAIT_SECONDS = 120
-_BACKOFF = wait_exponential(multiplier=0.2, max=10)
+_BACKOFF_SECONDS = 0.2, 0.4, 0.8, 1.6, 3.2, 6.4, 10
 _SPREAD = 1.5  # so that callers who failed together do not come back together
 
 
@@ -35,6 +35,12 @@ class RetryPolicy:
     def __init__(self, retries: int, timeout: float | None) -> None:
         self._retries = retries
         self._deadline = None if timeout is None else time.monotonic() + timeout
+        self._failures = 0
+
+    def persist(self) -> None:
+        """For a watch that has been answered: the address is right, so wait out a restart."""
+        self._retries = MAX_RETRIES if self._retries else 0
+        self._failures = 0
 
     @property
     def seconds_left(self) -> float | None:
@@ -45,18 +51,26 @@ class RetryPolicy:
         """For tenacity's Retrying or AsyncRetrying."""
         return {
             "retry": _may_pass,
-            "wait": _wait,
+            "after": self._count,
+            "wait": self._wait,
             "stop": self._gives_up,
             "before_sleep": _log,
             "reraise": True,
         }
+
+    def _count(self, state: RetryCallState) -> None:
+        self._failures += 1
+
+    def _wait(self, state: RetryCallState) -> float:
+        backoff = _BACKOFF_SECONDS[: self._failures][-1]
+        return max(_asked_delay(state), backoff) * random.SystemRandom().uniform(1, _SPREAD)
 
     def _gives_up(self, state: RetryCallState) -> bool:
         left = self.seconds_left
         # A full queue empties, so the deadline is the limit if there is one.
         waits_its_turn = self._retries and left is not None and _is_busy(_error(state))
         return (
-            (state.attempt_number > self._retries and not waits_its_turn)
+            (self._failures > self._retries and not waits_its_turn)
             or _asked_delay(state) > LONGEST_WAIT_SECONDS
             or (left is not None and state.upcoming_sleep >= left)
         )
@@ -77,10 +91,6 @@ def _is_busy(error: BaseException | None) -> bool:
 
 def _may_pass(state: RetryCallState) -> bool:
     return _is_busy(_error(state)) or isinstance(_error(state), UnavailableError)
-
-
-def _wait(state: RetryCallState) -> float:
-    return max(_asked_delay(state), _BACKOFF(state)) * random.SystemRandom().uniform(1, _SPREAD)
 
 
 def _log(state: RetryCallState) -> None:

@@ -3,12 +3,10 @@ package main
 
 import (
 	"context"
-	"crypto/sha256"
 	"crypto/tls"
 	"crypto/x509"
 	"encoding/json"
 	"errors"
-	"fmt"
 	"os"
 	"time"
 
@@ -20,9 +18,9 @@ import (
 )
 
 type call struct {
-	Generate, Upscale, Compile       json.RawMessage
-	Token                            string
-	Retries, TimeoutMs, CancelAtStep int
+	Generate, Upscale, Compile, Request json.RawMessage
+	Token, Job, ID, Key                 string
+	Retries, TimeoutMs, CancelAtStep    int
 }
 
 type ending = map[string]any
@@ -66,6 +64,8 @@ func (c call) make(address string, config *tls.Config) (ending, error) {
 	defer cancel()
 	ctx = warmkiln.WithRequestID(ctx, "scenario")
 	switch {
+	case c.Job != "":
+		return c.job(ctx, kiln)
 	case c.Compile != nil:
 		return c.compile(ctx, kiln)
 	case c.Upscale != nil:
@@ -100,11 +100,11 @@ func (c call) upscale(ctx context.Context, kiln *warmkiln.Client) (ending, error
 	if err != nil {
 		return nil, err
 	}
-	return ending{"images": []string{fmt.Sprintf("%x", sha256.Sum256(result.Images[0].Data))}}, nil
+	return ending{"images": digests(result.Images)}, nil
 }
 
 func (c call) generate(ctx context.Context, kiln *warmkiln.Client, cancel func()) (ending, error) {
-	request, steps, images := &pb.GenerateRequest{}, 0, []string{}
+	request, steps := &pb.GenerateRequest{}, 0
 	must(protojson.Unmarshal(c.Generate, request))
 	result, err := kiln.Generate(ctx, request, &warmkiln.Progress{OnEvent: func(event *pb.GenerateStreamResponse) {
 		if event.GetStep() != nil {
@@ -116,10 +116,7 @@ func (c call) generate(ctx context.Context, kiln *warmkiln.Client, cancel func()
 	if err != nil {
 		return nil, err
 	}
-	for _, image := range result.Images {
-		images = append(images, fmt.Sprintf("%x", sha256.Sum256(image.Data)))
-	}
-	return ending{"images": images, "steps": steps, "attempts": result.Attempts, "requestId": result.RequestId}, nil
+	return ending{"images": digests(result.Images), "steps": steps, "attempts": result.Attempts, "requestId": result.RequestId}, nil
 }
 
 func must(err error) {

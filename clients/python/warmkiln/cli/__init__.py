@@ -13,6 +13,7 @@ _GROUP = "warmkiln.commands"
 _CLIENT_COMMANDS = (
     EntryPoint("generate", "warmkiln.cli.generate:main", _GROUP),
     EntryPoint("upscale", "warmkiln.cli.upscale:main", _GROUP),
+    EntryPoint("jobs", "warmkiln.cli.jobs:main", _GROUP),
     EntryPoint("compile", "warmkiln.cli.compile:main", _GROUP),
     EntryPoint("reload", "warmkiln.cli.reload:main", _GROUP),
     EntryPoint("models", "warmkiln.cli.listings:models", _GROUP),
@@ -35,6 +36,7 @@ _OVERVIEW = """commands:
   prune       remove copies of weights that no server uses
   generate    make images on a running server
   upscale     enlarge a picture on a running server
+  jobs        submit, follow and cancel requests that outlive their caller
   compile     get engines ready on a running server
   reload      roll new and changed models out on a running server
   models      list a server's models

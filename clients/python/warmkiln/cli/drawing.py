@@ -1,4 +1,4 @@
-"""What `generate` and `upscale` share: a request's progress, and its results as files."""
+"""What `generate`, `upscale` and `jobs` share: a request's progress, and its results as files."""
 
 import sys
 from collections.abc import Iterator
@@ -12,6 +12,8 @@ from warmkiln.errors import InvalidArgumentError, quoted
 from warmkiln.progress import progress_bar
 from warmkiln.v1.inference_pb2 import GenerateStreamResponse
 
+_ENDINGS = {"png": "png", "jpeg": "jpg", "webp": "webp"}
+
 
 @contextmanager
 def progress(preview: Path | None = None) -> Iterator[GenerateListener]:
@@ -23,8 +25,7 @@ def progress(preview: Path | None = None) -> Iterator[GenerateListener]:
             lines.show(event.compiling.key, text)
         elif event.HasField("step"):
             step = event.step
-            doing = "upscaling" if step.pass_name == "upscale" else f"denoising: {step.pass_name}"
-            bar.update(task, description=doing, completed=step.step, total=step.total)
+            bar.update(task, description=doing(step), completed=step.step, total=step.total)
         elif event.HasField("preview") and preview:
             preview.write_bytes(event.preview.images[0].data)
 
@@ -33,9 +34,28 @@ def progress(preview: Path | None = None) -> Iterator[GenerateListener]:
         yield show
 
 
+def doing(step: GenerateStreamResponse.Step) -> str:
+    return "upscaling" if step.pass_name == "upscale" else f"denoising: {step.pass_name}"
+
+
+def save(result: Generation, out: Path | None) -> None:
+    for index, (image, file) in enumerate(zip(result.images, result.files, strict=True)):
+        kind = str(image.format).lower()
+        seed = result.seeds[index]
+        if out and format_of(out) != kind:  # a job's format was chosen when it was submitted
+            raise InvalidArgumentError(f"the result is a {kind}: end --out in .{_ENDINGS[kind]}")
+        path = out or unused_path(f"warmkiln-{seed}", _ENDINGS[kind])
+        if out and len(result.files) > 1:
+            path = path.with_stem(f"{path.stem}-{index}")
+        path.write_bytes(file)
+        print(f"{path} (seed {seed}, {result.timings.total_seconds:.2f} s)")
+
+
 def print_what_ran(result: Generation) -> None:
     for use in result.engines:
         print(f"  {output.use_text(use)}")
+    if result.usage.ByteSize():  # an older server sends none
+        print(f"  usage: {output.usage_text(result.usage)}")
     for warning in result.warnings:
         output.warn(warning)
 
@@ -51,10 +71,10 @@ def format_of(path: Path) -> Literal["png", "jpeg", "webp"]:
     raise InvalidArgumentError(f"--out {quoted(str(path))} must end in .png, .jpg or .webp")
 
 
-def unused_path(stem: str) -> Path:
-    path = Path(f"{stem}.png")
+def unused_path(stem: str, ending: str = "png") -> Path:
+    path = Path(f"{stem}.{ending}")
     copy = 1
     while path.exists():
         copy += 1
-        path = Path(f"{stem}.{copy}.png")
+        path = Path(f"{stem}.{copy}.{ending}")
     return path

@@ -1,30 +1,15 @@
 """`warmkiln generate`"""
 
 import argparse
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import cast
 
-from warmkiln.calls import GenerateOptions
-from warmkiln.cli import (
-    arguments,
-    connection,
-    drawing,
-    features,
-    many,
-    parameter_files,
-    parameters,
-    request_files,
-)
-from warmkiln.client import Client
+from warmkiln.cli import arguments, connection, drawing, many, request_files, request_flags
 
 
 def main(argv: Sequence[str]) -> None:
     given = (parser := _parser()).parse_args(argv)
-    if given.prompt is not None and given.source is not None:
-        parser.error("give either a prompt or --from")
-    if given.prompt is None and given.source is None and given.parameters is None:
-        parser.error("give a prompt, --from or --parameters")
+    request_flags.check(parser, given)
     if given.source is None:
         _draw_one(given)
         return
@@ -32,7 +17,7 @@ def main(argv: Sequence[str]) -> None:
         parser.error("--preview is for one prompt: leave it out")
     entries = request_files.read_entries(given.source)
     with connection.connect(given) as kiln:
-        _, options = _request(given, kiln)
+        _, options = request_flags.request(given, kiln)
         batch = many.Batch(kiln, given.out or Path("warmkiln-images"), options, given.timeout)
         batch.run(entries, given.concurrency)
 
@@ -44,72 +29,22 @@ def _draw_one(given: argparse.Namespace) -> None:
         arguments.check_writable("--preview", given.preview)
     image_format = drawing.format_of(destination)
     with connection.connect(given) as kiln, drawing.progress(given.preview) as show:
-        prompt, options = _request(given, kiln)
+        prompt, options = request_flags.request(given, kiln)
         options["image_format"] = image_format
         every = given.preview_every if given.preview else 0
         result = kiln.generate(
             prompt, on_event=show, preview_every=every, timeout=given.timeout, **options
         )
-    for index, (file, seed) in enumerate(zip(result.files, result.seeds, strict=True)):
-        path = given.out or drawing.unused_path(f"warmkiln-{seed}")
-        if given.out and len(result.files) > 1:
-            path = path.with_stem(f"{path.stem}-{index}")
-        path.write_bytes(file)
-        print(f"{path} (seed {seed}, {result.timings.total_seconds:.2f} s)")
+    drawing.save(result, given.out)
     drawing.print_what_ran(result)
-
-
-def _request(given: argparse.Namespace, kiln: Client) -> tuple[str, GenerateOptions]:
-    if given.parameters is None:
-        return given.prompt, _options(given)
-    stored = parameter_files.read_parameters(given.parameters)
-    flags = {"prompt": given.prompt, **_options(given, parameters.passes_in(stored))}
-    fields = parameters.under_flags(stored, flags, kiln, given.timeout)
-    return fields.pop("prompt"), cast(GenerateOptions, fields)
-
-
-def _options(given: argparse.Namespace, has_passes: Collection[str] = ()) -> GenerateOptions:
-    width, height = given.size or (None, None)
-    return features.options(given, has_passes) | GenerateOptions(
-        model=given.model,
-        model_hash=given.model_hash,
-        negative_prompt=given.negative_prompt,
-        width=width,
-        height=height,
-        batch_size=given.batch,
-        steps=given.steps,
-        guidance_scale=given.guidance_scale,
-        seed=given.seed,
-        scheduler=given.scheduler,
-        timestep_spacing=given.timestep_spacing,
-        flow_shift=given.flow_shift,
-        guidance_rescale=given.guidance_rescale,
-        skip_defaults=given.skip_default,
-        png_text=given.png_text,
-        deep_cache_interval=given.deep_cache_interval,
-        step_cache_threshold=given.step_cache_threshold,
-        miss_policy=given.miss_policy,
-    )
 
 
 def _parser() -> arguments.Parser:
     parser = arguments.Parser(
         "warmkiln generate", "Make images. A flag that is left out takes the model's default."
     )
+    request_flags.add_flags(parser)
     add = parser.add_argument
-    add("prompt", nargs="?")
-    add(
-        "--from",
-        dest="source",
-        metavar="FILE",
-        help="prompts, JSON requests or a CSV table, or - for standard input; "
-        "a second run draws only what is missing",
-    )
-    add(
-        "--parameters",
-        metavar="FILE",
-        help="AUTOMATIC1111's parameters as text or in a picture, or one of our PNGs; flags win",
-    )
     add(
         "--concurrency",
         type=arguments.count,
@@ -121,33 +56,11 @@ def _parser() -> arguments.Parser:
         type=Path,
         metavar="FILE",
         help="a .png, .jpg or .webp; a batch adds -0, -1, ... (default: warmkiln-SEED.png). "
-        "With --from, a folder (default: warmkiln-images)",
+        "With --from, a folder (default: warmkiln-images); "
+        "a second run draws only what is missing",
     )
-    add("--model", metavar="NAME", help="default: the server's first")
-    add("--model-hash", metavar="HASH", help="fail unless the model has this hash")
-    add("--negative-prompt", metavar="TEXT", help="what to steer away from")
-    add("--size", type=arguments.size, metavar="WxH", help="in pixels")
-    add("--batch", type=arguments.count, metavar="N", help="how many images")
-    add("--steps", type=arguments.count, metavar="N", help="denoising steps")
-    add("--guidance-scale", type=float, metavar="X", help="1 or less turns guidance off")
-    add("--seed", type=int, metavar="N", help="default: a random one")
-    add("--scheduler", metavar="NAME", help="such as euler or 'DPM++ 2M Karras'")
-    add("--timestep-spacing", metavar="NAME", help="leading, trailing, linspace or simple")
-    add("--flow-shift", type=float, metavar="X", help="in place of a flow model's own shift")
-    add("--guidance-rescale", type=float, metavar="X", help="from 0 to 1, against overexposure")
-    add(
-        "--skip-default",
-        action="append",
-        metavar="FIELD",
-        help="do without the model's default for it, such as negative_prompt; repeat it for more",
-    )
-    add("--png-text", action=argparse.BooleanOptionalAction, help="write the prompt into the PNG")
-    add("--deep-cache-interval", type=int, metavar="N", help="lossy: one full step in every N")
-    add("--step-cache-threshold", type=float, metavar="SHARE", help="lossy: skip alike steps")
-    add("--miss-policy", choices=("eager", "wait", "fail"), help="when an engine must be built")
     add("--preview", type=Path, metavar="FILE", help="a JPEG that is rewritten as the steps go")
     add("--preview-every", type=arguments.count, default=1, metavar="N", help="steps (default: 1)")
-    features.add_flags(parser)
     add("--timeout", type=float, metavar="SECONDS", help="default: none")
     connection.add_flags(parser)
     return parser

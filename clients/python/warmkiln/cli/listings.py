@@ -19,6 +19,8 @@ def models(argv: Sequence[str]) -> None:
     found = catalogue.models
     for failure in catalogue.failures:
         output.warn(f"the {failure.kind} {failure.name} did not load: {failure.error}")
+    if not (found or catalogue.checkpoints or catalogue.failures):
+        output.warn("this token may use no model: ask the server's operator to grant one")
     if given.json:
         output.print_json(found)
         return

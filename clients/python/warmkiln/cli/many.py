@@ -35,9 +35,18 @@ MAX_CONCURRENCY = 1024
 _SPARE = 2  # calls that wait on the server, so that it never waits for the next
 _NAME_LENGTH, _DIGITS = 48, 12
 _ENDINGS = {pb.IMAGE_FORMAT_JPEG: "jpg", pb.IMAGE_FORMAT_WEBP: "webp"}
-_OF_EVERY_LINE = UnavailableError, UnauthenticatedError, PermissionDeniedError
+OF_EVERY_LINE = UnavailableError, UnauthenticatedError, PermissionDeniedError
 
 Missing = dict[int, Path]  # the files that a request lacks, by their places in its batch
+
+
+def request_of(entry: Entry, common: GenerateOptions) -> tuple[dict[str, Any], pb.GenerateRequest]:
+    """As fields and as a message. The entry's own fields win."""
+    fields = {**common, **entry.fields()}
+    request = message(pb.GenerateRequest, fields)
+    if fields.get("prompt") is None:
+        raise InvalidArgumentError('it has no "prompt"')
+    return fields, request
 
 
 @dataclass
@@ -84,10 +93,7 @@ class Batch:
     def _pending(self, entry: Entry) -> tuple[dict[str, Any], Missing] | None:
         """Its fields and its missing files, unless it is done or cannot be read."""
         try:
-            fields = {**self.common, **entry.fields()}
-            request = message(pb.GenerateRequest, fields)
-            if fields.get("prompt") is None:
-                raise InvalidArgumentError('it has no "prompt"')
+            fields, request = request_of(entry, self.common)
         except WarmkilnError as error:
             self._fail(entry, error)
             return None
@@ -127,7 +133,7 @@ class Batch:
     def _finish(self, call: Future[Generation], entry: Entry, missing: Missing) -> None:
         try:
             result = call.result()
-        except _OF_EVERY_LINE:
+        except OF_EVERY_LINE:
             raise
         except WarmkilnError as error:
             self._fail(entry, error)

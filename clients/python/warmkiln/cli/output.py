@@ -14,6 +14,7 @@ from rich.table import Table
 
 from warmkiln.progress import progress_bar
 from warmkiln.v1.engine_pb2 import EngineOutcome, EngineState, EngineStatus, EngineUse, Shape
+from warmkiln.v1.inference_pb2 import Usage
 
 
 def print_json(value: Message | Iterable[Message]) -> None:
@@ -77,6 +78,11 @@ def encodable(text: str, encoding: str, errors: str) -> str:
 
 def megabytes(size: int) -> str:
     return f"{size / 1e6:.1f} MB"
+
+
+def usage_text(usage: Usage) -> str:
+    whose = f", for {printable(usage.caller)}" if usage.caller else ""
+    return f"{usage.device_seconds:.2f} device seconds, {usage.output_pixels:,} pixels{whose}"
 
 
 def shape_text(shape: Shape) -> str:
