@@ -17,6 +17,7 @@ _KINDS = {
     StatusCode.UNAUTHENTICATED: (401, "authentication_error"),
     StatusCode.PERMISSION_DENIED: (403, "permission_error"),
     StatusCode.NOT_FOUND: (404, _REQUEST),
+    StatusCode.ALREADY_EXISTS: (409, _REQUEST),
     StatusCode.RESOURCE_EXHAUSTED: (429, "rate_limit_error"),
     StatusCode.UNAVAILABLE: (503, _SERVER),
 }
@@ -45,7 +46,7 @@ def response_for(error: WarmkilnError, body: dict[str, Any]) -> Response:
     response = JSONResponse(body, _KINDS.get(error.code, (500, _SERVER))[0])
     if error.retry_after is not None:
         response.headers["retry-after"] = str(math.ceil(error.retry_after))
-    elif error.code == StatusCode.RESOURCE_EXHAUSTED:
+    elif error.code in (StatusCode.RESOURCE_EXHAUSTED, StatusCode.ALREADY_EXISTS):
         response.headers["x-should-retry"] = "false"
     elif error.code == StatusCode.UNAUTHENTICATED:
         response.headers["www-authenticate"] = "Bearer"
@@ -54,7 +55,7 @@ def response_for(error: WarmkilnError, body: dict[str, Any]) -> Response:
 
 async def for_starlettes_error(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    routes = "use POST /v1/images/generations, POST /v1/images/edits or GET /v1/models"
+    routes = "use POST /v1/images/generations, POST /v1/images/edits, GET /v1/models or /v1/jobs"
     is_lost = error.status_code in (404, 405)
     message = f"{error.detail}: {routes}" if is_lost else error.detail
     response = refusal(error.status_code, message, "unknown_url" if is_lost else "invalid_body")

@@ -3,8 +3,6 @@
 import asyncio
 import base64
 import io
-import json
-import re
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -17,17 +15,17 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from warmkiln.calls import Reply
-from warmkiln.cli.model_names import open_model
 from warmkiln.errors import NotFoundError, WarmkilnError, quoted, suggestion
 from warmkiln.transport import REQUEST_ID_HEADER
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_service.gateway.bodies import read_body
-from warmkiln_service.gateway.failures import BlockedError, described
+from warmkiln_service.gateway.events import event_stream, server_event
+from warmkiln_service.gateway.failures import BlockedError
+from warmkiln_service.gateway.models import model_names, replace_openais_model, ways_to_edit
 from warmkiln_service.gateway.requests import ImageRequest
-from warmkiln_service.gateway.upstream import Upstream, streamed, while_connected
+from warmkiln_service.gateway.upstream import Upstream, while_connected
 from warmkiln_service.gateway.wording import REFERENCES, Wording
 
-_OPENAIS_MODELS = re.compile(r"(dall-e|gpt-image|chatgpt-image)-.*")
 # OpenAI's events must have these. No model here has levels of quality, or is paid by the token.
 _QUALITY = "auto"
 _USAGE = {
@@ -49,10 +47,8 @@ class OpenAiApi:
         ]
 
     async def _models(self, caller: Request) -> dict[str, dict[str, object]]:
-        listed = await self._upstream.ask("ListModels", pb.ListModelsRequest(), caller)
         usual = {"object": "model", "created": 0, "owned_by": "warmkiln"}
-        names = *(each.name for each in listed.models), *listed.checkpoints
-        return {name: {"id": name, **usual} for name in names}
+        return {name: {"id": name, **usual} for name in await model_names(self._upstream, caller)}
 
     async def _list_models(self, caller: Request) -> Response:
         return JSONResponse({"object": "list", "data": [*(await self._models(caller)).values()]})
@@ -73,20 +69,10 @@ class OpenAiApi:
         image_request = ImageRequest.read(await read_body(caller), is_an_edit=True)
         return await self._draw(caller, image_request, "image_edit")
 
-    async def _ways(self, caller: Request, asked: ImageRequest) -> tuple[bool, ...]:
-        """Whether the first picture is redrawn or is a reference, in the order to try."""
-        if asked.redrawing_name or len(asked.pictures) != 1:
-            return (bool(asked.redrawing_name),)
-        listed = await self._upstream.ask("ListModels", pb.ListModelsRequest(), caller)
-        if model := open_model(listed, asked.model):
-            return (not model.max_reference_images,)
-        # A closed checkpoint is not described. If it takes no references, it says so at once.
-        return False, True
-
     async def _events(
         self, caller: Request, asked: ImageRequest
     ) -> AsyncGenerator[pb.GenerateStreamResponse, None]:
-        ways = await self._ways(caller, asked)
+        ways = await ways_to_edit(self._upstream, caller, asked)
         for redraws in ways:
             sent = asked.request(redraws=redraws)
             wording = Wording(asked, sent.request)
@@ -102,16 +88,11 @@ class OpenAiApi:
                     raise wording.error(error) from None
 
     async def _draw(self, caller: Request, image_request: ImageRequest, kind: str) -> Response:
-        name = image_request.model
         warnings = image_request.warnings()
-        # Many tools have one of these names built in.
-        if _OPENAIS_MODELS.fullmatch(name) and name not in await self._models(caller):
-            image_request.model = ""
-            warnings.append(f"the default model ran, as none is named {quoted(name)}")
+        warnings += await replace_openais_model(self._upstream, caller, image_request)
         events = self._events(caller, image_request)
         if image_request.stream:
-            lines = _server_events(events, image_request, kind, warnings)
-            return await streamed(lines, _failed, "text/event-stream")
+            return await event_stream(_server_events(events, image_request, kind, warnings))
 
         async def respond() -> Response:
             reply = Reply(None)
@@ -183,21 +164,12 @@ async def _server_events(
                 held = {"b64_json": base64.b64encode(image.data).decode()}
                 fields = _facts(image, image.data) | held | {"partial_image_index": shown}
                 fields["quality"] = _QUALITY
-                yield _server_event(f"{kind}.partial_image", fields)
+                yield server_event(f"{kind}.partial_image", fields)
                 shown += 1
             elif event.WhichOneof("event") in ("queued", "compiling", "heartbeat"):
                 yield ": waiting\n\n"
     images, shared = _results(reply, image_request, warnings)
     for each in images:
-        yield _server_event(
+        yield server_event(
             f"{kind}.completed", each | shared | {"quality": _QUALITY, "usage": _USAGE}
         )
-
-
-def _failed(error: WarmkilnError) -> str:
-    return _server_event("error", described(error))
-
-
-def _server_event(kind: str, fields: dict[str, Any]) -> str:
-    body = {"type": kind, "created_at": int(time.time()), **fields}
-    return f"event: {kind}\ndata: {json.dumps(body)}\n\n"

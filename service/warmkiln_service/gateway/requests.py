@@ -11,13 +11,14 @@ from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter, ValidationE
 from warmkiln import calls
 from warmkiln.cli import arguments
 from warmkiln.errors import InvalidArgumentError, quoted, suggestion
-from warmkiln.v1.inference_pb2 import GenerateStreamRequest
+from warmkiln.messages import message
+from warmkiln.v1.inference_pb2 import GenerateRequest, GenerateStreamRequest
 from warmkiln_service.gateway.pictures import Picture
 
 T = TypeVar("T")
 MAX_ITEMS = 64  # of a list. The service has lower limits of its own.
 _RANDOM_SEED = -1  # as in AUTOMATIC1111
-_PICTURES = "image", "images", "mask"
+PICTURES = "image", "images", "mask"
 _IGNORED = "user", "safety_identifier"
 _WITHOUT_EFFECT = (
     *("quality", "complexity", "style", "moderation", "input_fidelity", "output_compression"),
@@ -159,7 +160,7 @@ class ImageRequest(Extras, extra="allow"):
                 raise InvalidArgumentError(f"unknown parameter {quoted(name)}; {hint}")
             if name == "markup" and value is not None:
                 raise InvalidArgumentError("no model here reads markup: use mask", field=name)
-            if name in _PICTURES and value is not None and not is_an_edit:
+            if name in PICTURES and value is not None and not is_an_edit:
                 raise InvalidArgumentError(f"{name} is for POST /v1/images/edits", field=name)
         try:
             request = cls.model_validate({k: v for k, v in given.items() if v is not None})
@@ -209,6 +210,14 @@ class ImageRequest(Extras, extra="allow"):
         return warnings
 
     def request(self, *, redraws: bool) -> GenerateStreamRequest:
+        previews = int(self.stream and self.partial_images > 0)
+        return calls.generate_request(self.prompt, previews, self._options(redraws))
+
+    def job_request(self, *, redraws: bool) -> GenerateRequest:
+        """It picks no seed, which would make a repeat another request."""
+        return message(GenerateRequest, {"prompt": self.prompt, **self._options(redraws)})
+
+    def _options(self, redraws: bool) -> calls.GenerateOptions:
         """If it `redraws`, that is the first picture. All others are references."""
         try:
             width, height = (0, 0) if self.size == "auto" else arguments.size(self.size)
@@ -222,8 +231,7 @@ class ImageRequest(Extras, extra="allow"):
         if redraws and self.pictures:
             options["init_image"], *options["reference_images"] = self.pictures
             options |= {"mask_image": self.mask, "mask_reading": self.mask_reading or "transparent"}
-        previews = int(self.stream and self.partial_images > 0)
-        return calls.generate_request(self.prompt, previews, cast(calls.GenerateOptions, options))
+        return cast(calls.GenerateOptions, options)
 
 
 def _first_of(errors: ValidationError, given: Mapping[str, Any]) -> InvalidArgumentError:

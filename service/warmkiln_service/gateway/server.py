@@ -23,6 +23,7 @@ from warmkiln_service.config.settings import Settings
 from warmkiln_service.gateway import failures
 from warmkiln_service.gateway.connections import TimedConnection
 from warmkiln_service.gateway.console import console_routes
+from warmkiln_service.gateway.jobs_api import JobsApi
 from warmkiln_service.gateway.middleware import OriginMiddleware
 from warmkiln_service.gateway.openai_api import OpenAiApi
 from warmkiln_service.gateway.upstream import Upstream
@@ -73,7 +74,7 @@ async def gateway(channel: grpc.aio.Channel, settings: Settings) -> AsyncIterato
 
 
 def application(upstream: Upstream, settings: Settings) -> OriginMiddleware:
-    routes = [*OpenAiApi(upstream).routes, *console_routes(upstream)]
+    routes = [*OpenAiApi(upstream).routes, *JobsApi(upstream).routes, *console_routes(upstream)]
     handlers = {
         WarmkilnError: failures.for_our_error,
         HTTPException: failures.for_starlettes_error,

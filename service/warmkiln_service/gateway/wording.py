@@ -8,7 +8,9 @@ from warmkiln.v1.inference_pb2 import GenerateRequest
 from warmkiln_service.gateway.requests import ImageRequest
 
 REFERENCES = "reference_images"
+KEY_HEADER = "Idempotency-Key"
 _RENAMED = {
+    "idempotency_key": KEY_HEADER,
     "batch_size": "n",
     "mask_image": "mask",
     "image_format": "output_format",

@@ -18,6 +18,7 @@ async function refresh() {
   byId("replica").textContent = `${info.replica} · ${info.hardware.name} · ${info.backend}, ${info.precision}`;
   byId("trouble").textContent = (listed.failures ?? []).map((each) => each.error).join("\n");
   if (byId("grid-note").textContent === AWAY) byId("grid-note").textContent = "";
+  byId("no-model").hidden = Boolean(listed.models ?? listed.checkpoints ?? listed.failures);
   order.update(listed, info.limits);
   const typed = { width: +order.fields.width.value, height: +order.fields.height.value };
   grid.update(listed.models ?? [], engines, typed);
@@ -51,9 +52,12 @@ byId("upscale-file").onchange = ({ target }) => {
   target.value = "";
   if (file) send((signal) => result.upscale(file, signal));
 };
+// Another token may be another caller's, who must see nothing of the last one's.
 byId("token").oninput = () => {
-  byId("grid-note").textContent = "";
-  result.forgetRefusal();
+  byId("stop").click();
+  byId("trouble").textContent = "";
+  byId("no-model").hidden = true;
+  for (const each of [order, result, grid]) each.forget();
   wake();
 };
 

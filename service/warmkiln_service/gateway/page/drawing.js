@@ -75,9 +75,14 @@ export class Result {
     });
   }
 
-  /** A new token may mend what the server refused. */
-  forgetRefusal() {
-    if (byId("status").classList.contains("refused")) this.#show();
+  /** Also what is only hidden. */
+  forget() {
+    URL.revokeObjectURL(this.#last?.url);
+    this.#last = this.#request = null;
+    for (const id of ["warnings", "engines", "timings", "usage", "reuse"]) byId(id).replaceChildren();
+    for (const name of ["src", "alt"]) byId("picture").removeAttribute(name);
+    for (const name of ["href", "download"]) byId("save").removeAttribute(name);
+    this.#show();
   }
 
   async #run(signal, work) {
@@ -91,7 +96,7 @@ export class Result {
       this.#show();
       if (signal.aborted) this.#endWith("Stopped");
       else if (!mark(error, ...(error.isAMiss ? [this.#compileButton()] : []))) {
-        this.#endWith(error.isAway ? LOST : error.message, error.isAboutTheToken ? "error refused" : "error");
+        this.#endWith(error.isAway ? LOST : error.message, "error");
       }
     }
   }
@@ -187,12 +192,15 @@ function bytesOf(base64) {
   return bytes;
 }
 
-function account({ images: [image], engines = [], timings, warnings = [] }, origin) {
+function account({ images: [image], engines = [], timings, usage = {}, warnings = [] }, origin) {
   const size = `${image.width}×${image.height}`;
   const caught = image.safety === "SAFETY_BLOCKED" ? ", caught by the safety checker" : "";
   say(`${size} in ${duration(timings.totalSeconds)}${origin}${caught}`);
   byId("warnings").replaceChildren(...warnings.map((text) => element("li", {}, text)));
   byId("engines").replaceChildren(...engines.map(engineLine));
+  const { deviceSeconds = 0, outputPixels = 0, caller } = usage;
+  const cost = `${duration(deviceSeconds)} of device time, ${Number(outputPixels).toLocaleString("en")} pixels`;
+  byId("usage").textContent = `Usage: ${cost}${caller ? `, for ${caller}` : ""}`;
   const spent = Object.entries(STAGES).filter(([name]) => timings[name] >= 0.0005);
   byId("timings").replaceChildren(
     ...spent.map(([name, label]) =>

@@ -15,7 +15,7 @@ export class Order {
   #mask = new Mask(byId("brush"), () => this.#onChange());
   #loras = [];
   #listed = {};
-  #limits = {};
+  #limits = null; // until the server has answered this token
 
   constructor() {
     this.form.addEventListener("input", () => this.#onChange());
@@ -30,6 +30,17 @@ export class Order {
   update(listed, limits) {
     [this.#listed, this.#limits] = [listed, limits];
     this.#show();
+  }
+
+  /** What was typed before the server took any token stays, as it is nobody's yet. */
+  forget() {
+    unmark();
+    if (!this.#limits) return;
+    [this.#listed, this.#limits] = [{}, null];
+    this.form.reset();
+    for (const each of Object.values(this.#pictures)) each.set([]);
+    this.#mask.lay(null);
+    this.#setLoras([]);
   }
 
   /** As a GenerateRequest. */

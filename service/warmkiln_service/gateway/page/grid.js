@@ -34,6 +34,14 @@ export class Grid {
     this.#surveyed.at = 0;
   }
 
+  forget() {
+    for (const each of [this.#parts, this.#requests, this.#unfinished]) each.clear();
+    this.#ofTheFleet = [];
+    byId("grid").replaceChildren();
+    byId("grid-note").textContent = "";
+    this.markStale();
+  }
+
   async update(models, engines, typed) {
     if (this.#isSurveying) return;
     this.#isSurveying = true;
@@ -48,7 +56,7 @@ export class Grid {
       const shapes = columns([typed, ...usual, ...engines.map((engine) => engine.shape), ...this.#ofTheFleet]);
       this.#lay(models.map((model) => model.name), shapes);
       const states = engines.map((each) => each.key + each.state);
-      const summary = JSON.stringify([[...this.#parts.keys()], byId("token").value, states]);
+      const summary = JSON.stringify([[...this.#parts.keys()], states]);
       if (summary === this.#surveyed.summary && !isDue) return;
       this.#surveyed = { summary, at: isDue ? Date.now() : this.#surveyed.at };
       for (const [button, request] of this.#requests) await this.#survey(button, request, engines);

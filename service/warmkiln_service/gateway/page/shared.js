@@ -18,6 +18,7 @@ export class Failure extends Error {
     const token = byId("token").value.trim();
     const ours = {
       unavailable: AWAY,
+      token_changed: "",
       unauthenticated: token
         ? "The server does not know this token. Check the Token field."
         : "The server needs a token. Type it into the Token field.",
@@ -25,21 +26,24 @@ export class Failure extends Error {
       engine_miss: message?.replace(/\. Call Compile first.*/, ". Compile it, or choose “Serve now”."),
     };
     super(ours[code] ?? message);
-    this.isAway = code === "unavailable";
+    this.isAway = ["unavailable", "token_changed"].includes(code);
     this.isAMiss = code === "engine_miss";
-    this.isAboutTheToken = ["unauthenticated", "permission_denied"].includes(code);
     this.field = this.isAMiss ? "miss_policy" : field;
   }
 }
 
-/** The replies of one RPC, in protobuf's JSON. It throws only a Failure. */
+/** The replies of one RPC, in protobuf's JSON. It throws only a Failure. A change of token ends it. */
 export async function* call(method, request = {}, signal) {
   const token = byId("token").value.trim();
   if (/[^ -~]/.test(token)) throw new Failure({ code: "unauthenticated" }); // no header can hold it
   const headers = token ? { authorization: `Bearer ${token}` } : {};
   const body = JSON.stringify(request);
+  const retyped = new AbortController();
+  const onToken = () => retyped.abort();
+  byId("token").addEventListener("input", onToken);
   try {
-    const response = await fetch(`console/${method}`, { method: "POST", headers, body, signal });
+    const either = AbortSignal.any(signal ? [signal, retyped.signal] : [retyped.signal]);
+    const response = await fetch(`console/${method}`, { method: "POST", headers, body, signal: either });
     if ([401, 403].includes(response.status)) byId("token-field").hidden = false;
     if (!response.ok) {
       const isOurs = response.headers.get("content-type") === "application/json";
@@ -51,12 +55,17 @@ export async function* call(method, request = {}, signal) {
       const lines = (rest + piece.value).split("\n");
       rest = lines.pop();
       for (const reply of lines.map((line) => JSON.parse(line))) {
+        retyped.signal.throwIfAborted();
         if (reply.error) throw new Failure(reply.error);
         yield reply;
       }
     }
+    retyped.signal.throwIfAborted();
   } catch (error) {
+    if (retyped.signal.aborted) throw new Failure({ code: "token_changed" });
     throw error instanceof Failure ? error : new Failure({ code: "unavailable" });
+  } finally {
+    byId("token").removeEventListener("input", onToken);
   }
 }
 
