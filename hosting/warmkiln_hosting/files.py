@@ -38,9 +38,9 @@ class StagedFile:
         self.sync()
         if not destination.parent.exists():
             destination.parent.mkdir(exist_ok=True)
-            _sync_folder(destination.parent.parent)
+            sync_folder(destination.parent.parent)
         self.path.replace(destination)
-        _sync_folder(destination.parent)
+        sync_folder(destination.parent)
 
     def __enter__(self) -> Self:
         return self
@@ -62,10 +62,10 @@ def remove_durably(path: Path) -> None:
         path.unlink()
     except FileNotFoundError:
         return
-    _sync_folder(path.parent)
+    sync_folder(path.parent)
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

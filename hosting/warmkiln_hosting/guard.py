@@ -81,7 +81,7 @@ class ErrorGuard(grpc.aio.ServerInterceptor):
     async def _call(self, method: str, context: Any) -> AsyncIterator[None]:
         with self._telemetry.call(method, context) as ending:
             try:
-                with _typed(method):
+                with typed(method):
                     yield
             except WarmkilnError as error:
                 ending.code = error.code
@@ -106,7 +106,7 @@ async def _write(context: Any, event: object) -> None:
 
 
 @contextmanager
-def _typed(method: str) -> Iterator[None]:
+def typed(method: str) -> Iterator[None]:
     try:
         yield
     except WarmkilnError:

@@ -54,6 +54,7 @@ def _fields_of(record: logging.LogRecord) -> dict[str, object]:
     trace = get_current_span().get_span_context()
     ids = {
         "request_id": origin().request_id,
+        "caller": origin().caller,
         "trace_id": format_trace_id(trace.trace_id) if trace.is_valid else "",
     }
     given = {**getattr(record, "warmkiln_fields", {}), **ids}

@@ -5,7 +5,7 @@ import logging
 import re
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -42,8 +42,9 @@ class Telemetry:
     def __init__(self, log_prompts: bool = False) -> None:
         self.registry = registry = CollectorRegistry()
         self.tracer: Tracer | None = None
+        self.name_caller: Callable[[Any], str] = lambda context: ""
         self._log_prompts = log_prompts
-        labels = "service", "method"
+        labels = "service", "method", "caller"
         self._open = Gauge("warmkiln_calls_open", "Calls under way", labels, registry=registry)
         self._seconds = Histogram(
             "warmkiln_call_seconds",
@@ -69,11 +70,12 @@ class Telemetry:
         given = headers.get(REQUEST_ID_HEADER, "")
         started = time.perf_counter()
         identifier = given if REQUEST_ID.fullmatch(given) else uuid.uuid4().hex
+        caller = self.name_caller(context)
         with (
-            working_for(Origin(identifier, self.tracer)),
+            working_for(Origin(identifier, self.tracer, caller)),
             _inside(propagate.extract(headers)),
             span(f"{service}/{method}", SpanKind.SERVER) as current,
-            self._open.labels(service, method).track_inprogress(),
+            self._open.labels(service, method, caller).track_inprogress(),
         ):
             try:
                 yield ending
@@ -85,8 +87,9 @@ class Telemetry:
             finally:
                 code = ending.code.name
                 seconds = time.perf_counter() - started
-                self._seconds.labels(service, method, code).observe(seconds)
+                self._seconds.labels(service, method, caller, code).observe(seconds)
                 facts = {"rpc.service": service, "rpc.method": method, "request_id": identifier}
+                facts |= {"warmkiln.caller": caller} if caller else {}
                 number = ending.code.value[0]
                 current.set_attributes(
                     {**facts, "rpc.system": "grpc", "rpc.grpc.status_code": number}

@@ -93,6 +93,27 @@ class Relay:
     async def GetServerInfo(self, request: Any, grpc_context: Any) -> Any:
         return await _ask(self._stub.GetServerInfo, request, grpc_context)
 
+    async def SubmitJob(self, request: Any, grpc_context: Any) -> Any:
+        return await _ask(self._stub.SubmitJob, request, grpc_context)
+
+    async def GetJob(self, request: Any, grpc_context: Any) -> Any:
+        return await _ask(self._stub.GetJob, request, grpc_context)
+
+    async def CancelJob(self, request: Any, grpc_context: Any) -> Any:
+        return await _ask(self._stub.CancelJob, request, grpc_context)
+
+    async def ListJobs(self, request: Any, grpc_context: Any) -> Any:
+        return await _ask(self._stub.ListJobs, request, grpc_context)
+
+    async def WatchJob(self, request: Any, grpc_context: Any) -> AsyncIterator[Any]:
+        async for event in _follow(self._stub.WatchJob, request, grpc_context, pb.Job()):
+            yield event
+
+    async def DownloadJob(self, request: Any, grpc_context: Any) -> AsyncIterator[Any]:
+        last = pb.GenerateStreamResponse(heartbeat=pb.Heartbeat())
+        async for event in _follow(self._stub.DownloadJob, request, grpc_context, last):
+            yield event
+
     async def GenerateStream(self, request: Any, grpc_context: Any) -> AsyncIterator[Any]:
         last = pb.GenerateStreamResponse(heartbeat=pb.Heartbeat())
         async for event in _follow(self._stub.GenerateStream, request, grpc_context, last):

@@ -1,15 +1,12 @@
 """Objects in an S3 bucket, which several servers may share."""
 
 import logging
-import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from typing import Any
 
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
-from obstore.store import S3Store
 
 from warmkiln.errors import FailedPreconditionError, UnavailableError
 from warmkiln.transport import CHUNK_BYTES
@@ -22,6 +19,7 @@ from warmkiln_cache.storage import (
     StoredObject,
     parse_place,
 )
+from warmkiln_cache.storage.s3 import open_s3, s3_headline
 from warmkiln_hosting.files import FORMAT_FILE, StagedFile, check_format, format_marker
 
 log = logging.getLogger(__name__)
@@ -44,13 +42,9 @@ def _bucket_errors() -> Iterator[None]:
     try:
         yield
     except (BaseError, ConnectionError, TimeoutError) as error:
-        detail = _headline(error)
+        detail = s3_headline(error)
         log.warning("the bucket failed: %s", detail)
         raise BucketError(detail) from None
-
-
-def _headline(error: Exception) -> str:
-    return " ".join(str(error).partition("\n\nDebug source")[0].split())[:600]
 
 
 class Bucket:
@@ -58,24 +52,12 @@ class Bucket:
 
     def __init__(self, url: str) -> None:
         """Takes its endpoint, region and credentials from the AWS_* variables."""
-        names = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
-        endpoints = [os.environ.get(name, "") for name in names]
-        bucket, _, prefix = url.removeprefix("s3://").partition("/")
         try:
-            self._store = S3Store(
-                bucket,
-                prefix=prefix.strip("/") or None,
-                client_options={
-                    "allow_http": any(each.startswith("http://") for each in endpoints),
-                    "timeout": timedelta(days=1),  # the default would cut a large blob short
-                    "read_timeout": timedelta(seconds=30),
-                },
-                retry_config={"max_retries": 3, "retry_timeout": timedelta(seconds=10)},
-            )
+            self._store = open_s3(url)
             self._claim(url)
             self._probe(url)
         except (BucketError, BaseError, FileNotFoundError) as error:
-            detail = error.detail if isinstance(error, BucketError) else _headline(error)
+            detail = error.detail if isinstance(error, BucketError) else s3_headline(error)
             raise FailedPreconditionError(
                 f"cannot use {url}: check the bucket and the AWS_* variables ({detail})"
             ) from None

@@ -18,7 +18,7 @@ def main(argv: Sequence[str]) -> None:
     parser = Parser(
         "warmkiln prune",
         "Remove the copies and conversions of weights that no running server has open. They are\n"
-        "made again from their originals if they are needed. Originals and engines stay.",
+        "made again from their originals if they are needed. Originals, engines and jobs stay.",
     )
     parser.add_argument("--data-dir", metavar="DIR", help="the server's (default: the usual one)")
     parser.add_argument("--dry-run", action="store_true", help="list them, and remove nothing")

@@ -1,35 +1,52 @@
 """Who may call a replica. Importing this does not import torch."""
 
 import logging
-from typing import Literal
 
 from pydantic import Field
 
-from warmkiln.credentials import read_tokens
 from warmkiln.errors import InvalidArgumentError
 from warmkiln_hosting.addresses import is_loopback
 from warmkiln_hosting.settings import File, TlsSettings
-from warmkiln_hosting.tokens import digest
-from warmkiln_hosting.watched import Watched
+from warmkiln_service.config.callers import ANYONE, Caller, CallerTables
+from warmkiln_service.config.tokens import Right, Tokens
 
 log = logging.getLogger(__name__)
-
-Right = Literal["generate", "compile", "reload"]
-Rights = dict[bytes, set[Right]]  # by a token's digest
 
 
 class AccessSettings(TlsSettings, frozen=True):
     token_file: File = Field(default=None, description="tokens that may generate, one a line")
     compile_token_file: File = Field(default=None, description="tokens that may also Compile")
     reload_token_file: File = Field(default=None, description="tokens that may also Reload")
+    callers: CallerTables = Field(default_factory=dict)
     plaintext: bool = Field(
         default=False, description="listen beyond loopback with no TLS, as behind a mesh's sidecar"
     )
 
-    def rights(self) -> Watched[Rights] | None:
+    def rights(self) -> Tokens | None:
         """None if there are no tokens."""
-        files = self.token_file, self.compile_token_file, self.reload_token_file
-        return Watched(files, self._read_rights) if any(files) else None
+        if self.callers and self.token_file:
+            raise InvalidArgumentError(
+                "token_file would let its tokens use every caller's models: "
+                "move them to the token_file of a [callers.NAME]",
+                field="token_file",
+            )
+        sources: list[tuple[Right, File, str]] = [
+            ("generate", self.token_file, "--token-file"),
+            ("compile", self.compile_token_file, "--compile-token-file"),
+            ("reload", self.reload_token_file, "--reload-token-file"),
+        ]
+        files = {right: (file, flag) for right, file, flag in sources if file}
+        callers = [Caller(*each) for each in self.callers.items()]
+        return Tokens(files, callers) if files or callers else None
+
+    def caller(self, name: str) -> Caller | None:
+        """None if this server does not know it."""
+        if name in self.callers:
+            return Caller(name, self.callers[name])
+        return None if name or self.callers else ANYONE
+
+    def weights(self) -> dict[str, float]:
+        return {name: each.weight for name, each in self.callers.items()}
 
     def check_exposure(self, address: str, flag: str = "--listen") -> None:
         if self.plaintext and self.tls_cert:
@@ -43,15 +60,3 @@ class AccessSettings(TlsSettings, frozen=True):
             )
         if not (self.tls_client_ca or self.rights()):
             log.warning("anyone who can reach %s can use it: there is no --token-file", address)
-
-    def _read_rights(self) -> Rights:
-        sources: list[tuple[Right, File, str]] = [
-            ("generate", self.token_file, "--token-file"),
-            ("compile", self.compile_token_file, "--compile-token-file"),
-            ("reload", self.reload_token_file, "--reload-token-file"),
-        ]
-        rights: Rights = {}
-        for right, file, flag in sources:
-            for token in read_tokens(file, flag) if file else ():
-                rights.setdefault(digest(token), {"generate"}).add(right)
-        return rights

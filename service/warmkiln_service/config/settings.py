@@ -26,7 +26,9 @@ from warmkiln_hosting import settings
 from warmkiln_hosting.settings import Address, Count, File, Size
 from warmkiln_service.config import models as model_settings
 from warmkiln_service.config.access import AccessSettings
+from warmkiln_service.config.callers import with_token_files_beside
 from warmkiln_service.config.forms import Names, as_table
+from warmkiln_service.config.jobs import JobSettings
 from warmkiln_service.config.memory import BudgetSettings, OffloadSettings
 from warmkiln_service.config.model_tree import EMBEDDINGS, LORAS, ModelTree
 from warmkiln_service.config.models import Entry, ModelSettings
@@ -105,6 +107,7 @@ class Settings(
     BudgetSettings,
     OffloadSettings,
     AccessSettings,
+    JobSettings,
     ConnectionSettings,
     settings.ServerSettings,
     frozen=True,
@@ -335,6 +338,7 @@ class Settings(
         self.read_hub_token()
         self.tls()
         self.rights()
+        self.check_jobs()
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -374,6 +378,8 @@ def read_settings(
             file["image_encoders"] = placed, file["image_encoders"][1]
         if "warmup" in file:
             file["warmup"] = with_paths_beside(path, file["warmup"][0]), file["warmup"][1]
+        if "callers" in file:
+            file["callers"] = with_token_files_beside(path, file["callers"][0]), file["callers"][1]
     variables = settings.from_environment(Settings, "WARMKILN_", environment)
     flags = settings.from_flags(Settings, given)
     flags |= {name: (value, name) for name, value in (fixed or {}).items()}

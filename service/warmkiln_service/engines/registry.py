@@ -181,12 +181,13 @@ class EngineRegistry(Generic[SpecT]):
 def _logged(spec: SpecT, error: Exception) -> str:
     """Logs a failure, and gives the text that callers may see."""
     if isinstance(error, BuildFailedError):
-        log.warning("%s", headline(error))
+        log.warning("%s: %s", spec, headline(error))
         return str(error)
     if isinstance(error, NoRoomError):
         fix = "raise memory_budget, or build it on another replica"
-        log.warning("%s", text := f"{spec} has no engine, because {error}: {fix}")
-        return text
+        log.warning("%s has no engine, because %s: %s", spec, error, fix)
+        return f"{spec.unnamed} has no engine, because {error}: {fix}"
     log.error("could not prepare %s", spec, exc_info=error)
     code = errno.errorcode.get(error.errno or 0) if isinstance(error, OSError) else None
-    return f"{spec} could not be prepared ({code or type(error).__name__}): see the server's log"
+    cause = code or type(error).__name__
+    return f"{spec.unnamed} could not be prepared ({cause}): see the server's log"

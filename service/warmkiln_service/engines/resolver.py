@@ -224,13 +224,14 @@ class EngineResolver(Generic[SpecT]):
         self, spec: SpecT, plan: Plan, lease: Lease | None
     ) -> EngineUse[SpecT]:
         if not await self._cache.publish(spec, plan, lease):
-            raise UnavailableError(f"the cache did not take the plan for {spec}")
+            raise UnavailableError(f"the cache did not take the plan for {spec.unnamed}")
         return self._unchecked(spec, EngineOutcome.BUILT)
 
     def _unchecked(self, spec: SpecT, outcome: EngineOutcome) -> EngineUse[SpecT]:
         """This machine can build the plan and cannot run it, as for a GPU that it lacks."""
         self._registry.enter(spec, EngineState.CACHED)
-        warn(f"the plan for {spec} is cached, and unchecked: {self._loader.cannot_load(spec)}")
+        reason = self._loader.cannot_load(spec)
+        warn(f"the plan for {spec.unnamed} is cached, and unchecked: {reason}")
         return EngineUse(spec, outcome)
 
     def _cannot_build(self, spec: SpecT) -> str:

@@ -215,7 +215,9 @@ class Residency:
         needed[self.limits.device] += reservation.working
         budgets = {device: self.limits.budgets[device] for device in needed}
         is_alone = any(needed[device] > budgets[device] for device in needed)
-        subject = next((str(each.label) for each in reservation.lifetimes), "a call")
+        # It names no model or LoRA: what callers share is labelled by the first who used it.
+        labels = (each.label for each in reservation.lifetimes)
+        subject = next((f"the {each.kind} of the {each.part}" for each in labels), "a call")
         return NoRoomError(
             f"it takes {_sizes(needed)} for {subject}, and the memory budget is {_sizes(budgets)}"
             + ("" if is_alone else ", with the rest in use")

@@ -33,6 +33,7 @@ from warmkiln_service.rpc.requests.effects import takes
 from warmkiln_service.rpc.requests.shapes import shape_message
 from warmkiln_service.serving import events
 from warmkiln_service.serving.catalog.repository import ModelRepository
+from warmkiln_service.serving.generation.usage import Usage
 from warmkiln_service.serving.output.encoding import EncodedImage
 
 MAX_LISTED_LORAS = 10_000
@@ -118,6 +119,14 @@ def timings(clock: Clock) -> pb.Timings:
     return pb.Timings(total_seconds=sum(parts.values()), **parts)
 
 
+def usage(used: Usage) -> pb.Usage:
+    return pb.Usage(
+        device_seconds=used.device_seconds,
+        output_pixels=used.output_pixels,
+        caller=used.caller.name,
+    )
+
+
 def generate_event(event: events.Event) -> _Stream:
     match event:
         case events.Queued(ahead):
@@ -142,6 +151,13 @@ def final_events(response: pb.GenerateResponse) -> Iterator[_Stream]:
             chunk = _Stream.ImageChunk(index=index, data=data[start : start + CHUNK_BYTES])
             yield _Stream(image_chunk=chunk)
     yield _Stream(done=response)
+
+
+def without_data(response: pb.GenerateResponse) -> pb.GenerateResponse:
+    """It takes the files' bytes out of `response` itself."""
+    for each in response.images:
+        each.data = b""
+    return response
 
 
 def compile_event(event: events.Event) -> pb.CompileResponse:

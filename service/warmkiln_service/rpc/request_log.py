@@ -7,6 +7,7 @@ from opentelemetry.trace import get_current_span
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_hosting.logs import fields
 from warmkiln_service.serving.generation.generator import Result
+from warmkiln_service.serving.generation.usage import Usage
 
 log = logging.getLogger(__name__)
 
@@ -16,7 +17,7 @@ def log_prompts(request: pb.GenerateRequest) -> None:
     log.info("prompt", extra=texts)
 
 
-def log_served(result: Result) -> None:
+def log_served(result: Result, usage: Usage) -> None:
     job = result.job
     clock = result.clock
     shape = job.request_shape.shape
@@ -34,6 +35,7 @@ def log_served(result: Result) -> None:
         "engines": ",".join(f"{use.spec.call.component.name}:{use.outcome.name}" for use in uses),
         "mismatch": ",".join(dict.fromkeys(name for use in uses for name in use.mismatch)),
         "shared_calls": sum(calls for use in uses for *_, calls in use.shared),
+        **usage.figures,
         "total_seconds": round(sum(clock.seconds.values()), 4),
         **{f"{stage}_seconds": round(each, 4) for stage, each in clock.seconds.items() if each},
     }

@@ -14,9 +14,11 @@ from warmkiln_hosting.exporters import exporting
 from warmkiln_hosting.server import Server
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.rpc.auth import AuthServicer
+from warmkiln_service.rpc.identities import Identities
 from warmkiln_service.serving.generation.admission import Admission
 
 if TYPE_CHECKING:
+    from warmkiln_service.rpc.jobs.worker import JobWorker
     from warmkiln_service.serving.reloader import Reloader
 
 log = logging.getLogger(__name__)
@@ -29,17 +31,23 @@ class Service:
     auth: AuthServicer
     requests: Admission
     reloader: "Reloader"
+    worker: "JobWorker"
 
     async def drain(self) -> None:
         await self.server.set_ready(False)
+        self.worker.stop_taking()
         log.info("draining, with %d requests under way", self.requests.count)
         await asyncio.sleep(self.settings.drain_delay_seconds)  # for load balancers to notice
         self.auth.closed_because = "draining"
         try:
             async with asyncio.timeout(self.settings.drain_seconds):
                 await self.requests.until_empty()
+                await self.worker.until_idle()
         except TimeoutError:
-            log.warning("%d requests outlasted drain_seconds, and will fail", self.requests.count)
+            log.warning(
+                "%d requests outlasted drain_seconds, and will fail unless they are jobs",
+                self.requests.count,
+            )
 
 
 @asynccontextmanager
@@ -50,7 +58,9 @@ async def inference_service(
     on_imported: Callable[[], None] = lambda: None,
 ) -> AsyncIterator[Service]:
     """`reread` gives the settings for a reload."""
-    auth = AuthServicer(settings)
+    identities = Identities(settings)
+    server.telemetry.name_caller = identities.name
+    auth = AuthServicer(settings, identities)
     add_InferenceServiceServicer_to_server(auth, server.grpc)
     async with AsyncExitStack() as stack:
         stack.enter_context(exporting(server, settings, "warmkiln"))
@@ -61,6 +71,8 @@ async def inference_service(
         await asyncio.to_thread(importlib.import_module, "warmkiln_service.rpc.servicer")
         on_imported()
 
+        from warmkiln_service.jobs.store import open_job_store
+        from warmkiln_service.rpc.jobs.setup import open_worker
         from warmkiln_service.rpc.servicer import InferenceServicer
         from warmkiln_service.rpc.warmup.traffic import Traffic
         from warmkiln_service.rpc.warmup.warm_start import WarmStart
@@ -68,12 +80,14 @@ async def inference_service(
         from warmkiln_service.serving.reloader import Reloader
         from warmkiln_service.serving.replica import open_replica
 
+        jobs = await stack.enter_async_context(open_job_store(settings))
         replica = await stack.enter_async_context(open_replica(settings, server.telemetry))
         warmer = Warmer(replica)
-        reloader = Reloader(replica, warmer, reread or (lambda: settings))
+        reloader = Reloader(replica, warmer, reread or (lambda: settings), identities.prepare)
         stack.push_async_callback(reloader.close)
         stack.push_async_callback(server.stop)  # while the replica can still finish what it has
-        auth.servicer = InferenceServicer(replica, reloader)
+        worker = await stack.enter_async_context(open_worker(replica, jobs, server.telemetry))
+        auth.servicer = InferenceServicer(replica, reloader, identities, jobs)
         auth.closed_because = "warming up"
         stack.enter_context(server.needing(*replica.files))
         await warmer.before_traffic()
@@ -81,7 +95,8 @@ async def inference_service(
         stack.callback(asyncio.create_task(Traffic(replica).follow()).cancel)
         auth.closed_because = ""
         await server.set_ready(True)
-        yield Service(server, settings, auth, replica.generator.admission, reloader)
+        worker.start()
+        yield Service(server, settings, auth, replica.generator.admission, reloader, worker)
 
 
 async def _open_gateway(stack: AsyncExitStack, server: Server, settings: Settings) -> None:

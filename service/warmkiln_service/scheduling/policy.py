@@ -23,6 +23,15 @@ class Candidate:
     # Between steps, or at a ControlNet: the batch keys that its next denoiser call may have.
     bound_for: frozenset[Hashable] = frozenset()
     pads: bool = True  # false if one engine takes every size, so that a larger one is no faster
+    caller: str = ""
+
+
+@dataclass(frozen=True)
+class Standing:
+    """A caller's place in the sharing of the device."""
+
+    time: float  # its device seconds so far, over its weight
+    weight: float
 
 
 @dataclass(frozen=True)
@@ -31,11 +40,14 @@ class ScheduledBatch:
     size: int = 0  # of the engine that they share, or zero for one call on its own
 
 
-def next_batch(candidates: Sequence[Candidate], owed: float) -> ScheduledBatch | None:
+def next_batch(
+    candidates: Sequence[Candidate], owed: float, guests: Sequence[Candidate] = ()
+) -> ScheduledBatch | None:
     """None means that a better batch is a moment away. At least one candidate must be waiting.
 
     The device's time is split between the oldest request, so that none starves, and the one with
     least left, so that a short one is not stuck. `owed` says which is due: see `owed_after`.
+    `guests` may join a batch, and never lead one.
     """
     ranked = sorted(candidates, key=lambda each: (owed <= 0 and each.seconds_left, each.request))
     waiting = [each for each in ranked if each.is_waiting]
@@ -43,7 +55,8 @@ def next_batch(candidates: Sequence[Candidate], owed: float) -> ScheduledBatch |
     leader = waiting[0]
     if first.alone and (leader.alone or 0) > _MUCH_LONGER * first.alone:
         return None
-    cost, batch = _best(leader, waiting)
+    cost, batch = _best(leader, [*waiting, *(each for each in guests if each.is_waiting)])
+    ranked += guests
     coming = {
         each.request: replace(each, batch_key=leader.batch_key, alone=None)
         for each in ranked
@@ -55,6 +68,40 @@ def next_batch(candidates: Sequence[Candidate], owed: float) -> ScheduledBatch |
     # Let them catch up: requests whose steps have several calls would stay out of phase.
     behind = [n for n in later.requests if n in coming and coming[n].is_waiting]
     return ScheduledBatch((behind[0],)) if behind else None
+
+
+def due_caller(candidates: Sequence[Candidate], standings: Mapping[str, Standing]) -> str:
+    """The one that is furthest behind."""
+    return min((each.caller for each in candidates), key=lambda name: standings[name].time)
+
+
+def next_fair_batch(
+    candidates: Sequence[Candidate], owed: float, standings: Mapping[str, Standing]
+) -> ScheduledBatch | None:
+    """The caller that is due leads, and is waited for if it is between two calls."""
+    due = due_caller(candidates, standings)
+    own = [each for each in candidates if each.caller == due]
+    if not any(each.is_waiting for each in own):
+        return None
+    return next_batch(own, owed, _guests(own, candidates, standings))
+
+
+def _guests(
+    own: Sequence[Candidate], candidates: Sequence[Candidate], standings: Mapping[str, Standing]
+) -> list[Candidate]:
+    """Other callers' calls that would be due before the leader's are done.
+
+    Any more would make a caller's few requests go at the pace of another's full batch.
+    """
+    leader = standings[own[0].caller]
+    horizon = leader.time + sum(each.alone or 0 for each in own) / leader.weight
+    times = {name: each.time for name, each in standings.items()}
+    guests = []
+    for each in candidates:
+        if each.caller != own[0].caller and each.alone and times[each.caller] < horizon:
+            times[each.caller] += each.alone / standings[each.caller].weight
+            guests.append(each)
+    return guests
 
 
 def owed_after(owed: float, seconds: float, served_the_oldest: bool) -> float:

@@ -1,6 +1,7 @@
 """Lets the host launch work ahead of a GPU, and learn later how it went. A CPU is never behind."""
 
 import logging
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -69,9 +70,13 @@ class InFlight:
 
     def make_room(self) -> None:
         """Waits until one more may be launched."""
+        self.collect(_MOST_IN_FLIGHT)
+
+    def collect(self, fewer_than: float = math.inf) -> None:
+        """Reports those that are done, and waits only while too many are not."""
         launches = self._launches
         try:
-            while launches and (len(launches) >= _MOST_IN_FLIGHT or launches[0][0].end.is_reached):
+            while launches and (len(launches) >= fewer_than or launches[0][0].end.is_reached):
                 launch, on_done = launches.popleft()
                 on_done(launch.seconds())
         except RuntimeError as error:  # the next call meets it too, and its request is told

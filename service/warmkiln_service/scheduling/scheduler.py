@@ -5,16 +5,17 @@ import logging
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from cachetools import LRUCache
 
+from warmkiln_service.config.callers import ANYONE, Caller
 from warmkiln_service.pipeline.call import Call
 from warmkiln_service.pipeline.clock import Clock, TimedStage
 from warmkiln_service.scheduling.batching import DenoiserStep, StepInvariantInputs, run_together
@@ -23,10 +24,13 @@ from warmkiln_service.scheduling.policy import (
     Candidate,
     LatencyEstimate,
     ScheduledBatch,
-    next_batch,
+    Standing,
+    due_caller,
+    next_fair_batch,
     owed_after,
 )
 from warmkiln_service.scheduling.run_ahead import InFlight, Launch, Marker
+from warmkiln_service.scheduling.shares import VirtualTimes
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +38,14 @@ T = TypeVar("T")
 _GRACE_SECONDS = 0.03  # for a request between steps, where it needs about a millisecond
 _TIMED_ENGINES = 4096
 _UNTIMED = LatencyEstimate()
+
+
+class _Share(NamedTuple):
+    """One request's part in a call."""
+
+    request: int
+    caller: Caller
+    part: float
 
 
 @dataclass
@@ -49,6 +61,8 @@ class RequestState:
     """A running request's state in the step scheduler."""
 
     clock: Clock
+    caller: Caller = ANYONE
+    device_seconds: float = 0  # whole once it has finished
     steps_left: int = 0
     cancelled: threading.Event = field(default_factory=threading.Event)
     is_at_last_step: bool = False  # of a pass
@@ -58,21 +72,25 @@ class RequestState:
     batch_keys: frozenset[Hashable] = frozenset()  # of its steps so far: DeepCache alternates two
     step_seconds: float = 0
     expected_until: float = 0
+    answered_at: float = 0
     invariant_inputs: StepInvariantInputs = field(default_factory=StepInvariantInputs)
-    launches: list[tuple[TimedStage, Launch]] = field(default_factory=list)
+    # Each with this request's share of it.
+    launches: list[tuple[TimedStage, Launch, float]] = field(default_factory=list)
 
     def finish(self) -> None:
         """Waits for the device to do all of its calls, and gives their time to their stages."""
         self.clock.enter("queue")
         worked = defaultdict[TimedStage, float](float)
-        for stage, launch in self.launches:
-            worked[stage] += launch.seconds()
+        for stage, launch, share in self.launches:
+            worked[stage] += (seconds := launch.seconds())
+            self.device_seconds += share * seconds
         self.clock.count_device_time(worked)
 
 
 class StepScheduler:
     def __init__(self, device_thread: DeviceThread, on_step: Callable[[int], None]) -> None:
         """`on_step` is told how many requests each denoiser call served."""
+        self.times = VirtualTimes()
         self._device_thread = device_thread
         self._on_step = on_step
         self._changed = threading.Condition()
@@ -81,7 +99,7 @@ class StepScheduler:
         self._is_posted = False
         # Only the device's thread uses the rest.
         self._latencies: LRUCache[Hashable, LatencyEstimate] = LRUCache(_TIMED_ENGINES)
-        self._owed = 0.0
+        self._owed = defaultdict[str, float](float)  # by caller
         self._in_flight = InFlight()
 
     @contextmanager
@@ -143,28 +161,39 @@ class StepScheduler:
         self._in_flight.make_room()
         with self._changed:
             batch = self._choose()
-            oldest = next(iter(self._states), None)
             # In one order, so that what was joined for a batch's last step can be kept.
             states = {number: self._states[number] for number in sorted(batch.requests)}
-        if not (batch.size and self._together(states, batch, oldest in states)):
+            oldest = {each.caller.name: n for n, each in reversed(self._states.items())}
+        with_oldest = {name for name, number in oldest.items() if number in states}
+        if not (batch.size and self._together(states, batch, with_oldest)):
             for number, state in states.items():
-                self._alone(number, state, oldest in states)
+                self._alone(number, state, with_oldest)
+        self._in_flight.collect()
 
     def _choose(self) -> ScheduledBatch:
         while True:
             now = time.perf_counter()
+            callers = {each.caller.name: each.caller for each in self._states.values()}
+            back_by = {}
             candidates = []
             for number, state in self._states.items():
+                # Or else another caller would get a turn between any two of its calls.
+                grace = state.answered_at + _GRACE_SECONDS if len(callers) > 1 else 0
+                back_by[number] = max(state.expected_until, grace)
                 if state.cancelled.is_set():
                     self._answer(state, CancelledError())
-                elif state.pending or now < state.expected_until:
-                    candidates.append(self._candidate(number, state, now))
+                elif state.pending or now < back_by[number]:
+                    candidate = self._candidate(number, state, now)
+                    candidates.append(replace(candidate, caller=state.caller.name))
             if not any(each.is_waiting for each in candidates):
                 return ScheduledBatch(())
-            if batch := next_batch(candidates, self._owed):
+            standings = {name: Standing(self.times[name], c.weight) for name, c in callers.items()}
+            due = due_caller(candidates, standings)
+            if batch := next_fair_batch(candidates, self._owed[due], standings):
                 return batch
-            away = (self._states[each.request] for each in candidates if not each.is_waiting)
-            self._changed.wait(min(each.expected_until for each in away) - now)
+            away = (back_by[each.request] for each in candidates if not each.is_waiting)
+            self._changed.wait(min(away) - now)
+            self.times.charge(due, callers[due].weight, time.perf_counter() - now)
 
     def _candidate(self, number: int, state: RequestState, now: float) -> Candidate:
         pending = state.pending
@@ -195,26 +224,33 @@ class StepScheduler:
             pads=step.runner.is_one_graph,
         )
 
-    def _alone(self, number: int, state: RequestState, is_oldest: bool) -> None:
+    def _alone(self, number: int, state: RequestState, with_oldest: Collection[str]) -> None:
         pending = state.pending
         assert pending
         state.clock.enter(pending.stage)
+        shares = [_Share(number, state.caller, 1)]
+        started = time.perf_counter()
         try:
             result, launch = self._launch(pending.work)
         except BaseException as error:  # noqa: BLE001 - the request's thread raises it
+            state.device_seconds += (seconds := time.perf_counter() - started)
+            self._record(shares, None, with_oldest, seconds)
             self._answer(state, error)
             return
         latency = pending.step and _latency_key(pending.step, 0)
         if pending.stage == "upscale":  # or it would seem to have no work left, and always go first
             latency = pending.stage
-        self._in_flight.add(launch, partial(self._record, [number], latency, is_oldest))
+        self._in_flight.add(launch, partial(self._record, shares, latency, with_oldest))
         if pending.step:
             self._on_step(1)
-        state.launches.append((pending.stage, launch))
+        state.launches.append((pending.stage, launch, 1))
         self._answer(state, (result,))
 
     def _together(
-        self, states: Mapping[int, RequestState], batch: ScheduledBatch, has_oldest: bool
+        self,
+        states: Mapping[int, RequestState],
+        batch: ScheduledBatch,
+        with_oldest: Collection[str],
     ) -> bool:
         """False if it failed. Then each call is made alone, so that only the one at fault fails."""
         lead = states[batch.requests[0]].last_step
@@ -236,11 +272,16 @@ class StepScheduler:
             for each in members:
                 each.clock.enter("queue")
             return False
-        self._in_flight.add(launch, partial(self._record, list(states), latency, has_oldest))
+        images = sum(each.images for each in steps)
+        shares = [
+            _Share(number, state.caller, step.images / images)
+            for (number, state), step in zip(states.items(), steps, strict=True)
+        ]
+        self._in_flight.add(launch, partial(self._record, shares, latency, with_oldest))
         self._on_step(len(members))
         for state, step, result in zip(members, steps, results, strict=True):
             state.shared[step.call, engine.key, size] += 1
-            state.launches.append(("denoise", launch))
+            state.launches.append(("denoise", launch, step.images / images))
             self._answer(state, (result,))
         return True
 
@@ -250,21 +291,32 @@ class StepScheduler:
         return result, Launch(start, Marker(self._device_thread.device))
 
     def _record(
-        self, requests: Sequence[int], latency: Hashable, served_the_oldest: bool, seconds: float
+        self,
+        shares: Sequence[_Share],
+        latency: Hashable,
+        with_oldest: Collection[str],
+        seconds: float,
     ) -> None:
-        """A call that the device has done. Only a step or a tile has a latency estimate."""
-        self._owed = owed_after(self._owed, seconds, served_the_oldest)
+        """A call that the device has done. Only a step or a tile has a latency estimate.
+
+        `with_oldest` are the callers whose oldest request it served.
+        """
+        for _, caller, share in shares:
+            self.times.charge(caller.name, caller.weight, share * seconds)
+        for name in {each.caller.name for each in shares}:
+            self._owed[name] = owed_after(self._owed[name], seconds, name in with_oldest)
         if latency:
             self._latencies[latency] = self._latencies.get(latency, _UNTIMED).after(
                 seconds, time.perf_counter()
             )
-            for state in filter(None, map(self._states.get, requests)):
-                state.step_seconds = seconds / len(requests)
+            for state in filter(None, (self._states.get(each.request) for each in shares)):
+                state.step_seconds = seconds / len(shares)
 
     def _answer(self, state: RequestState, outcome: tuple[Any] | BaseException) -> None:
         if pending := state.pending:
             comes_back = pending.stage == "denoise" and not (pending.step and state.is_at_last_step)
             state.expected_until = time.perf_counter() + _GRACE_SECONDS if comes_back else 0
+            state.answered_at = time.perf_counter()
             state.pending = None
             state.clock.enter("queue")
             pending.reply.put(outcome)

@@ -15,6 +15,7 @@ from warmkiln_service.engines.manager import EngineManager
 from warmkiln_service.memory.residency import Residency
 from warmkiln_service.serving.catalog.snapshot_manager import SnapshotManager
 from warmkiln_service.serving.generation.generator import ImageGenerator, Result
+from warmkiln_service.serving.generation.usage import Outcome, Usage
 
 
 class Metrics:
@@ -29,25 +30,36 @@ class Metrics:
 
         self.reloads = counter("reloads", "Reloads that have ended", "result")
         self.sharers = histogram("step_requests", "Requests in a denoiser call", (1, 2, 4, 8, 16))
-        self._images = counter("images", "Images made", "model")
+        self._images = counter("images", "Images made", "model", "caller")
+        of_usage = "model", "caller", "outcome"
+        self._device_seconds = counter("device_seconds", "The device's time", *of_usage)
+        self._pixels = counter("output_pixels", "Pixels made", *of_usage)
         self._uses = counter(
-            "engine_uses", "Where engines came from", "model", "component", "outcome"
+            "engine_uses", "Where engines came from", "model", "component", "outcome", "caller"
         )
-        self._stages = histogram("stage_seconds", "A request's time in a stage", SECONDS, "stage")
+        self._stages = histogram(
+            "stage_seconds", "A request's time in a stage", SECONDS, "stage", "caller"
+        )
         self._builds = histogram(
             "build_seconds", "Builds", SECONDS[-9:], "component", "backend", "result"
         )
         for result in ("ok", "failed"):  # a series that starts at 1 shows no increase
             self.reloads.labels(result)
 
-    def served(self, result: Result) -> None:
+    def used(self, usage: Usage, outcome: Outcome) -> None:
+        labels = usage.model, usage.caller.name, outcome
+        self._device_seconds.labels(*labels).inc(usage.device_seconds)
+        self._pixels.labels(*labels).inc(usage.output_pixels)
+
+    def served(self, result: Result, usage: Usage) -> None:
         model = result.job.model.name
-        self._images.labels(model).inc(len(result.images))
+        caller = usage.caller.name
+        self._images.labels(model, caller).inc(len(result.images))
         for stage, seconds in result.clock.seconds.items():
-            self._stages.labels(stage).observe(seconds)
+            self._stages.labels(stage, caller).observe(seconds)
         for use in result.uses:
-            spec = use.spec
-            self._uses.labels(model, spec.call.component.name, use.outcome.name.lower()).inc()
+            component = use.spec.call.component.name
+            self._uses.labels(model, component, use.outcome.name.lower(), caller).inc()
 
     def built(self, spec: EngineSpec, result: str, seconds: float) -> None:
         self._builds.labels(spec.call.component.name, spec.backend, result).observe(seconds)
@@ -65,9 +77,14 @@ class Gauges(Collector):
     def collect(self) -> Iterator[Metric]:
         snapshot = self.snapshots.current
         admission = self.generator.admission
-        running = self.generator.running
-        states = {"running": running, "queued": max(0, admission.count - running)}
-        yield _gauge("requests", "Requests that have been admitted", "state", states)
+        requests = GaugeMetricFamily(
+            "warmkiln_requests", "Requests that have been admitted", labels=["state", "caller"]
+        )
+        for caller in snapshot.settings.callers or [""]:
+            running = self.generator.slots.held[caller]
+            requests.add_metric(["running", caller], running)
+            requests.add_metric(["queued", caller], max(0, admission.held[caller] - running))
+        yield requests
         yield GaugeMetricFamily(
             "warmkiln_request_capacity", "The limit on those", admission.capacity
         )

@@ -23,6 +23,8 @@ class Reloader:
     replica: Replica
     validator: ReloadValidator
     reread: Callable[[], Settings]
+    # It reads the callers' tokens, and gives the call that puts them in use.
+    prepare_callers: Callable[[Settings], Callable[[], None]]
     _next: tuple[asyncio.Task[None], list[Report]] | None = None
     _tasks: set[asyncio.Task[None]] = field(default_factory=set)
 
@@ -63,7 +65,10 @@ class Reloader:
                 replica.engines, replica.snapshots, replica.snapshot_factory, self.validator, report
             )
             try:
-                changes = await rollout.run(await asyncio.to_thread(self.reread))
+                read = await asyncio.to_thread(self.reread)
+                switch_callers = await asyncio.to_thread(self.prepare_callers, read)
+                changes = await rollout.run(read)
+                switch_callers()
             except (WarmkilnError, OSError) as error:
                 cause = without_folders(str(error))
                 raise FailedPreconditionError(f"the reload changed nothing: {cause}") from error

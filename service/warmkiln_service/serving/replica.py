@@ -1,6 +1,7 @@
 """Puts a replica together from its settings, and takes it apart in the right order."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from pathlib import Path
 from warmkiln.errors import FailedPreconditionError
 from warmkiln_cache.server import CACHE_FOLDER, COPY_FOLDER
 from warmkiln_hosting.files import FORMAT_FILE
+from warmkiln_hosting.logs import fields
 from warmkiln_hosting.telemetry import Telemetry
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.manager import EngineManager
@@ -36,7 +38,10 @@ from warmkiln_service.serving.generation.decoding import RequestDecoder
 from warmkiln_service.serving.generation.generator import ImageGenerator
 from warmkiln_service.serving.generation.run import SharedResources
 from warmkiln_service.serving.generation.runners import Runners
+from warmkiln_service.serving.generation.usage import Outcome, Usage
 from warmkiln_service.serving.metrics import Gauges, Metrics
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -92,6 +97,7 @@ async def open_replica(settings: Settings, telemetry: Telemetry) -> AsyncIterato
             engines=manager,
             runners=runners,
             shared=shared,
+            on_used=partial(_record, metrics),
         )
         stack.push_async_callback(asyncio.to_thread, generator.close)
         gauges = Gauges(snapshots, manager, generator, machine.residency)
@@ -112,6 +118,12 @@ async def open_replica(settings: Settings, telemetry: Telemetry) -> AsyncIterato
             metrics=metrics,
             files=[machine.scratch.folder, *filter(Path.exists, markers)],
         )
+
+
+def _record(metrics: Metrics, usage: Usage, outcome: Outcome) -> None:
+    metrics.used(usage, outcome)
+    if outcome != "served":  # that has a fuller line
+        log.info(outcome, extra=fields(model=usage.model, **usage.figures))
 
 
 def _begin(machine: Machine, shared: SharedWeights, settings: Settings) -> ModelRepository:

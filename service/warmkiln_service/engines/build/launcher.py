@@ -110,7 +110,7 @@ class BuildLauncher:
                 problem = f"{failure.problem}, with the disk full" if is_full else failure.problem
                 tail = public_tail(ending, self.scratch.folder)
                 raise (LocalBuildError if is_local else BuildFailedError)(
-                    f"the build of {spec} {problem}\nIts log ends:\n{tail}"
+                    f"the build of {spec.unnamed} {problem}\nIts log ends:\n{tail}"
                 )
             (folder / worker.PLAN_FOLDER).replace(destination)
 

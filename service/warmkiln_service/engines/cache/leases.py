@@ -111,7 +111,8 @@ class BuildLeases:
                 return await self.until_published(spec, unwanted, hear)
         except TimeoutError:
             raise NobodyBuildsError(
-                f"this replica never builds, and no other started on {spec} within {wait_seconds} s"
+                f"this replica never builds, and no other started on {spec.unnamed} "
+                f"within {wait_seconds} s"
                 f"{''.join(f' ({warning})' for warning in collected_warnings()[:1])}: "
                 "call Compile on a replica that builds, with the same settings and hardware"
             ) from None

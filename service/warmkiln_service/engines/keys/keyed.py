@@ -32,6 +32,11 @@ class Keyed(ABC):
         return {}
 
     @property
+    def unnamed(self) -> str:
+        """For what its lookup or build has to say, which other models' callers may read too."""
+        return str(self)
+
+    @property
     def backend(self) -> str:
         return self.plan_key["backend"]
 

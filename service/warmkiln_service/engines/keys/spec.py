@@ -150,7 +150,14 @@ class EngineSpec(Keyed):
         """The same for two calls that can run as one batch."""
         return self.variant.work, replace(self.call.shape, batch_size=0)
 
+    @property
+    def unnamed(self) -> str:
+        return self._described("")
+
     def __str__(self) -> str:
+        return self._described(f" of {self.model.name}")
+
+    def _described(self, whose: str) -> str:
         shape = self.call.shape
         step = "shallow step of the " if shape.deep_cache else ""
         size = ""
@@ -158,7 +165,7 @@ class EngineSpec(Keyed):
             size = f" at {shape.width}x{shape.height}, batch {shape.batch_size}"
         size += f", {shape.frames} frames" if shape.frames else ""
         size += " (a profile)" if self.profile else ""
-        return f"the {step}{self.call.component.name} of {self.model.name}{size}"
+        return f"the {step}{self.call.component.name}{whose}{size}"
 
 
 def spec_for(

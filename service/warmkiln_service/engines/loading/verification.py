@@ -94,7 +94,7 @@ def _verify(spec: EngineSpec, trial: _Check) -> float:
     expected = trial.eager("fp32", lambda module: true_fp32(spec.model.device))
     rounding = _rounding_of(spec)
     rounded = partial(trial.eager, spec.recipe.precision, rounding) if rounding else None
-    return checked_error(str(spec), expected, trial.engine, rounded)
+    return checked_error(spec.unnamed, expected, trial.engine, rounded)
 
 
 def _rounding_of(spec: EngineSpec) -> Rounding | None:

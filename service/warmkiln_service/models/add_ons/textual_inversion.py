@@ -1,5 +1,6 @@
 """Embeddings: vectors that stand for a word."""
 
+import copy
 import hashlib
 import re
 import threading
@@ -11,6 +12,7 @@ from cachetools import LRUCache
 from torch import Tensor
 
 from warmkiln.errors import FailedPreconditionError, quoted
+from warmkiln_service.config.callers import Grant
 from warmkiln_service.models.add_ons.mentions import NameIndex
 from warmkiln_service.models.formats import accounting, tensor_files
 from warmkiln_service.models.sources.name_records import NameRecords
@@ -45,6 +47,12 @@ class EmbeddingLibrary:
         self._lock = threading.Lock()
         self._index = -1, NameIndex(())
         self._folder.files()  # a folder that is too large is refused now
+
+    def granted(self, grant: Grant) -> "EmbeddingLibrary":
+        view = copy.copy(self)
+        view._folder = self._folder.granted(grant)
+        view._index = -1, NameIndex(())
+        return view
 
     def names(self) -> list[str]:
         return sorted(self._folder.names())

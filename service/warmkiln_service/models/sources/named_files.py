@@ -1,6 +1,7 @@
 """The one rule for names in an operator's folder: a name means one file, or is refused."""
 
 import bisect
+import copy
 import os
 import threading
 from collections import defaultdict
@@ -9,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from warmkiln.errors import FailedPreconditionError, NotFoundError, quoted, suggestion
+from warmkiln_service.config.callers import Grant
 from warmkiln_service.models.sources.folder_scan import FolderScan
 from warmkiln_service.models.sources.listing import MAX_FOLDER_FILES, Listing
 from warmkiln_service.models.sources.name_records import NameRecords, Record
@@ -52,6 +54,19 @@ class NamedFiles:
         self._lock = threading.RLock()
         self._names: tuple[int, dict[str, NamedFile]] = -1, {}
         self._stems: tuple[int, list[str]] = -1, []
+        self._grant: Grant | None = None
+
+    def granted(self, grant: Grant) -> "NamedFiles":
+        """The same folder, as if it had no other files."""
+        view = copy.copy(self)
+        view._grant = grant
+        view._names, view._stems = (-1, {}), (-1, [])
+        return view
+
+    def at(self, anchored: str) -> NamedFile | None:
+        """It may have gone since."""
+        with self._lock:
+            return next((e for e in self._spelt_like(anchored) if e.anchored == anchored), None)
 
     def find(
         self,
@@ -85,8 +100,9 @@ class NamedFiles:
         with self._lock:
             self._update()
             if self._names[0] != self._listing.version:
-                names = {self.name_of(each): each for each in self._listing.present}
-                for bare in {each.bare for each in self._listing.present} - names.keys():
+                present = self._seen(self._listing.present)
+                names = {self.name_of(each): each for each in present}
+                for bare in {each.bare for each in present} - names.keys():
                     if file := self._meaning(bare, ()).file:
                         names[bare] = file
                 self._names = self._listing.version, names
@@ -96,7 +112,8 @@ class NamedFiles:
         """Each with whether its path is a further one, through a link to a folder."""
         with self._lock:
             self._update()
-            return self._listing.present
+            present = self._listing.present
+            return {each: present[each] for each in self._seen(present)}
 
     def look(self) -> int:
         """Brings the listing up to date, and gives a number that changes when that does."""
@@ -106,7 +123,16 @@ class NamedFiles:
 
     def ever_listed(self) -> list[NamedFile]:
         with self._lock:
-            return list(self._listing.known)
+            return self._seen(self._listing.known)
+
+    def _seen(self, files: Iterable[NamedFile]) -> list[NamedFile]:
+        """A pattern is for a file's path. Its bare name says nothing of whose it is."""
+        if not (grant := self._grant):
+            return list(files)
+        return [each for each in files if any(name in grant for name in each.own_names())]
+
+    def _spelt_like(self, name: str) -> list[NamedFile]:
+        return self._seen(self._listing.spelt_like(name))
 
     def _update(self) -> None:
         self._listing.update(thoroughly=True)
@@ -118,7 +144,7 @@ class NamedFiles:
 
     def _means(self, name: str, file: NamedFile, held: Container[str]) -> bool:
         """Most files have no rival, and that shows without asking the disk about them."""
-        if len(self._listing.spelt_like(name)) == 1 and not self._record(self._key(name, [file])):
+        if len(self._spelt_like(name)) == 1 and not self._record(self._key(name, [file])):
             return True
         return self._meaning(name, held).file == file
 
@@ -139,7 +165,7 @@ class NamedFiles:
         """The files that have this spelling, in groups of one rank, with the closest first."""
         ranks = defaultdict[_Rank, list[NamedFile]](list)
         folded = self._folded(name)
-        for file in set(self._listing.spelt_like(name)):
+        for file in set(self._spelt_like(name)):
             own = (rank for rank, each in file.spellings() if self._folded(each) == folded)
             if rank := min(own, default=None):
                 ranks[rank, not _is_full_name(name, file)].append(file)
@@ -165,7 +191,8 @@ class NamedFiles:
     def _key(self, name: str, files: Iterable[NamedFile]) -> str:
         """Spellings share a record, but folders that differ only in letter case do not."""
         is_exact = "/" in name and any(_is_full_name(name, each) for each in files)
-        return name if is_exact else self._folded(name)
+        key = name if is_exact else self._folded(name)
+        return f"{self._grant.caller}\n{key}" if self._grant else key  # each caller has its own
 
     def _record(self, key: str) -> Record | None:
         return self._records.get(self._kind.noun, key) if self._records else None
@@ -193,7 +220,7 @@ class NamedFiles:
     def _stems_near(self, name: str) -> list[str]:
         """To compare it with every name of a large folder would take seconds."""
         if self._stems[0] != self._listing.version:
-            both = ((as_text(each.stem), each.bare) for each in self._listing.present)
+            both = ((as_text(e.stem), e.bare) for e in self._seen(self._listing.present))
             self._stems = self._listing.version, sorted({n for pair in both for n in pair})
         stems = self._stems[1]
         start = min(bisect.bisect(stems, name) - _MOST_COMPARED // 2, len(stems) - _MOST_COMPARED)

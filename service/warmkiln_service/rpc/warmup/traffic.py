@@ -18,7 +18,9 @@ from warmkiln_cache.demand_table import MAX_KINDS
 from warmkiln_hosting.background import surviving
 from warmkiln_hosting.error_text import headline
 from warmkiln_service.engines.planning.requirements import Requirement
+from warmkiln_service.rpc.visibility import own_kinds
 from warmkiln_service.rpc.warmup.warmer import requirements_of
+from warmkiln_service.serving.catalog.snapshot import ServingSnapshot
 from warmkiln_service.serving.replica import Replica
 
 log = logging.getLogger(__name__)
@@ -79,12 +81,13 @@ class Traffic:
             log.exception("passing over a kind of request for %s", quoted(kind.model))
         return []
 
-    async def listing(self) -> pb.ListShapesResponse:
+    async def listing(self, view: ServingSnapshot) -> pb.ListShapesResponse:
         if not (prefetcher := self.replica.engines.prefetcher):
             return pb.ListShapesResponse()
         kinds = [e.kind for e in await prefetcher.demand.of_the_fleet() if self._is_served(e.kind)]
+        kinds = await asyncio.to_thread(own_kinds, view.repository, kinds)
         listed = pb.ListShapesResponse(demanded=kinds[:MOST_LISTED])
-        models = self.replica.snapshots.current.models
+        models = view.models
         for name, digest in [(m.name, m.held[m.family.denoiser.part].hash) for m in models]:
             fields = {"component": "denoiser", "model_hash": digest}
             for key in await prefetcher.demand.cached_keys(fields, MOST_LISTED):

@@ -12,6 +12,7 @@ from PIL import Image
 from warmkiln.errors import InvalidArgumentError
 from warmkiln.messages import message
 from warmkiln.v1 import inference_pb2 as pb
+from warmkiln_service.config.callers import ANYONE
 from warmkiln_service.engines.entries import Notice
 from warmkiln_service.engines.keys.spec import EngineSpec
 from warmkiln_service.engines.manager import MissPolicy
@@ -26,6 +27,7 @@ from warmkiln_service.serving.catalog.snapshot import ServingSnapshot
 from warmkiln_service.serving.events import Event, Report
 from warmkiln_service.serving.generation.decoding import Room
 from warmkiln_service.serving.generation.generator import ParsedRequest
+from warmkiln_service.serving.generation.usage import Usage
 from warmkiln_service.serving.replica import Replica
 
 log = logging.getLogger(__name__)
@@ -111,7 +113,8 @@ class Warmer:
                 parsed = parse_request(snapshot, request, 0, room)
                 return replace(parsed, miss_policy=MissPolicy.TRIAL)
 
-            await self.replica.generator.generate(parse, lambda event: None, trial_of=snapshot)
+            usage = Usage(ANYONE)
+            await self.replica.generator.generate(parse, lambda event: None, usage, snapshot)
 
         try:
             await draw(steps=steps, **_cheapest_shape(self.replica.engines.loaded(), model))

@@ -1,5 +1,6 @@
 """The add-ons of one kind in `model_dir`. A file is loaded when a request first names it."""
 
+import copy
 import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 from warmkiln.errors import FailedPreconditionError, NotFoundError, WarmkilnError
 from warmkiln_hosting.error_text import without_folders
 from warmkiln_hosting.watched import identity_of
+from warmkiln_service.config.callers import Grant
 from warmkiln_service.config.model_tree import ModelTree
 from warmkiln_service.models.formats import tensor_files
 from warmkiln_service.models.parts import Part
@@ -36,7 +38,8 @@ class AddOnFiles:
             Shelf(each, _naming, f"{each.name}/", is_further=bool(at))
             for at, each in enumerate(folders)
         ]
-        self.loaded: dict[str, Any] = {}  # by anchored name
+        self._loaded: dict[str, Any] = {}  # by anchored name
+        self._is_whole = True
         self._kind = kind
         self._files = NamedFiles(Kind(kind.noun, "model_dir"), shelves, records)
         self._open_loader = open_loader
@@ -44,20 +47,32 @@ class AddOnFiles:
         self._describing = threading.Lock()
         self._outlines: dict[str, tuple[list[int] | None, Part | None]] = {}
 
+    def granted(self, grant: Grant) -> "AddOnFiles":
+        """It shares what is loaded."""
+        view = copy.copy(self)
+        view._files = self._files.granted(grant)
+        view._is_whole = False
+        return view
+
+    @property
+    def loaded(self) -> list[Any]:
+        held = self._loaded.copy()
+        return [each for name, each in held.items() if self._is_whole or self._files.at(name)]
+
     def names(self) -> list[str]:
         return sorted(map(self._files.name_of, self._files.files()), key=str.casefold)
 
     def get(self, name: str, field: str, others: Iterable[str]) -> Any:
         """`others` are further names to suggest. A failure is not kept, as it may pass."""
         try:
-            file = self._files.find(name, self.loaded, others)
+            file = self._files.find(name, self._loaded, others)
         except NotFoundError as error:
             raise type(error)(str(error), field=field) from None
-        if file.anchored not in self.loaded:
+        if file.anchored not in self._loaded:
             with self._loading:
-                if file.anchored not in self.loaded:
-                    self.loaded = {**self.loaded, file.anchored: self._load(file, field)}
-        return self.loaded[file.anchored]
+                if file.anchored not in self._loaded:
+                    self._loaded[file.anchored] = self._load(file, field)
+        return self._loaded[file.anchored]
 
     def outlines(self, read: Callable[[Path], Part]) -> dict[str, Part]:
         """By name, those that are served, each with a module that shows what it fits."""
@@ -79,8 +94,8 @@ class AddOnFiles:
 
     def _outline(self, file: NamedFile, read: Callable[[Path], Part]) -> Part | None:
         """None for one that is not served. A request that names it is told why."""
-        if file.anchored in self.loaded:
-            loaded: Part = self.loaded[file.anchored]
+        if file.anchored in self._loaded:
+            loaded: Part = self._loaded[file.anchored]
             return loaded
         identity = None
         try:

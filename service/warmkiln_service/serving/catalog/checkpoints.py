@@ -1,5 +1,6 @@
 """The models of `model_dir`. To be served, one is added to the settings' models."""
 
+import copy
 import itertools
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from warmkiln.errors import NotFoundError
 from warmkiln_service.config import model_tree
+from warmkiln_service.config.callers import Grant
 from warmkiln_service.config.model_tree import ModelTree
 from warmkiln_service.config.models import Entry, ModelSettings, in_full
 from warmkiln_service.config.settings import Settings
@@ -42,12 +44,25 @@ class Checkpoints:
         self._shelves = _shelves(self._root) if self._root else []
         self._files = NamedFiles(_KIND, self._shelves, records)
         self._files.look()  # so that one that is opened at start is known if it goes
+        # A model has one name for all callers, so these give it, whatever a caller sees.
+        self._all_files = self._files
+        self._all_named = self._named
         self._clock = itertools.count()
         self._used: dict[str, int] = {}
 
     @staticmethod
     def of(settings: Settings) -> "Checkpoints":
         return Checkpoints(settings.model_dir, NameRecords(settings.data_dir), settings.models)
+
+    def granted(self, grant: Grant) -> "Checkpoints":
+        view = copy.copy(self)
+        view._files = self._files.granted(grant)
+        view._named = {name: each for name, each in self._named.items() if name in grant}
+        return view
+
+    def has(self, name: str, anchored: str) -> bool:
+        """Whether this is one of its files, under a name of its own."""
+        return bool((file := self._files.at(anchored)) and name in file.own_names())
 
     def names(self) -> list[str]:
         return sorted((self._name_of(each, {}) for each in self._files.files()), key=str.casefold)
@@ -90,12 +105,13 @@ class Checkpoints:
 
     def _name_of(self, file: NamedFile, opened: Collection[str]) -> str:
         """One that the operator has given to this same file, to change its settings, is free."""
+        named = self._all_named
         taken = (
             name
             for name in file.own_names()
-            if name in opened or (name in self._named and not _is_at(self._named[name], file))
+            if name in opened or (name in named and not _is_at(named[name], file))
         )
-        return self._files.name_of(file, taken=set(taken))
+        return self._all_files.name_of(file, taken=set(taken))
 
     def note_use(self, name: str) -> None:
         self._used[name] = next(self._clock)

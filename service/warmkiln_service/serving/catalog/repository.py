@@ -18,6 +18,7 @@ from warmkiln.errors import (
     suggestion,
 )
 from warmkiln_hosting.error_text import without_folders
+from warmkiln_service.config.callers import Caller
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.memory.limits import MemoryLimits
 from warmkiln_service.models.add_ons.lora.library import LoraLibrary
@@ -60,6 +61,11 @@ class NamedEntries(Generic[T]):
             raise NotFoundError(f"unknown {self.kind} {quoted(name)}; {advice}", field=field)
         return self.loaded[name]
 
+    def only(self, is_kept: Callable[[str], bool]) -> "NamedEntries[T]":
+        loaded = {name: each for name, each in self.loaded.items() if is_kept(name)}
+        failures = {name: each for name, each in self.failures.items() if is_kept(name)}
+        return NamedEntries(self.kind, loaded, failures)
+
     def add(self, name: str, load: Callable[[], T]) -> None:
         if name in self.loaded or name in self.failures:
             return
@@ -89,6 +95,7 @@ class ModelRepository:
         default_factory=lambda: {each: NamedEntries(each.noun) for each in ADD_ON_KINDS}
     )
     add_on_files: Mapping[AddOnKind, AddOnFiles] = field(default_factory=dict)
+    whole: "ModelRepository | None" = None  # if this is one caller's part of it
 
     @staticmethod
     def empty(settings: Settings, copies: Path, open_loader: OpenLoader) -> "ModelRepository":
@@ -112,6 +119,34 @@ class ModelRepository:
             },
         )
 
+    def granted_to(self, caller: Caller) -> "ModelRepository":
+        """As if there were nothing else. It shares all that is loaded, and it blocks."""
+        models, add_ons = caller.grant("models"), caller.grant("add_ons")
+        checkpoints = self.checkpoints.granted(models)
+
+        def is_granted(name: str) -> bool:
+            model = self.models.loaded.get(name)
+            is_its_file = model and checkpoints.has(name, model.file)
+            return bool(is_its_file or (name in self.named and name in models))
+
+        named = tuple(filter(is_granted, self.named))
+        is_usual = self.default_model in named
+        default = self.default_model if is_usual else next(iter(named), "") or checkpoints.default()
+        return ModelRepository(
+            default_model=default or "",
+            named=named,
+            loras=self.loras.granted(caller.grant("loras")),
+            embeddings=self.embeddings.granted(caller.grant("embeddings")),
+            checkpoints=checkpoints,
+            default_file=checkpoints.file_of(checkpoints.find(default)[1])
+            if default and not named
+            else "",
+            models=self.models.only(is_granted),
+            add_ons={kind: each.only(add_ons.__contains__) for kind, each in self.add_ons.items()},
+            add_on_files={kind: each.granted(add_ons) for kind, each in self.add_on_files.items()},
+            whole=self,
+        )
+
     @property
     def by_kind(self) -> dict[str, NamedEntries[Any]]:
         """By their kinds' names in the API."""
@@ -124,6 +159,8 @@ class ModelRepository:
 
     def model(self, name: str) -> Model:
         """No name means the default. Raises NotOpenError for a checkpoint that it lacks."""
+        if not (name or self.default_model):
+            raise NotFoundError("this server has no model for you: ask its operator", field="model")
         try:
             own = self._own_name(name or self.default_model)
         except AmbiguousNameError:
@@ -140,7 +177,8 @@ class ModelRepository:
         """The one under which the model is served."""
         if name in self.named:
             return name
-        opened = {n: each.file for n, each in self.models.loaded.items() if n not in self.named}
+        whole = self.whole or self
+        opened = {n: each.file for n, each in whole.models.loaded.items() if n not in whole.named}
         try:
             return self.checkpoints.requested(name, opened)
         except NotFoundError as error:
@@ -148,7 +186,8 @@ class ModelRepository:
 
     def preview_vae(self, model: Model, name: str) -> Part | None:
         """One name may be set for all models, and serves those that it fits."""
-        vae: Part | None = self.add_ons[VAE].get(name, "preview_vae") if name else None
+        vaes = (self.whole or self).add_ons[VAE]  # it is the operator's choice, so needs no grant
+        vae: Part | None = vaes.get(name, "preview_vae") if name else None
         if vae and not is_tiny(vae.value.config):
             raise FailedPreconditionError(f"its preview_vae, {name}, must be a tiny VAE")
         return vae if vae and VAE.fits(model, name, vae) else None
@@ -160,7 +199,7 @@ class ModelRepository:
 
     def loaded(self, kind: AddOnKind) -> list[Any]:
         files = self.add_on_files.get(kind)
-        return [*self.add_ons[kind].loaded.values(), *(files.loaded.values() if files else ())]
+        return [*self.add_ons[kind].loaded.values(), *(files.loaded if files else ())]
 
     @property
     def add_on_parts(self) -> list[Part]:
@@ -175,6 +214,15 @@ class ModelRepository:
             found = files.outlines(kind.outline) if kind.outline else dict.fromkeys(files.names())
         taken = {*named.loaded, *named.failures}
         return named.loaded | {name: each for name, each in found.items() if name not in taken}
+
+    def model_names(self) -> set[str]:
+        """Of all that it has loaded or could open. It blocks."""
+        return {*self.models.loaded, *self.checkpoints.names()}
+
+    def add_on_names(self, kind: AddOnKind) -> set[str]:
+        """It blocks."""
+        files = self.add_on_files.get(kind)
+        return {*self.add_ons[kind].loaded, *(files.names() if files else ())}
 
     def find(self, kind: AddOnKind, name: str, field: str) -> Any:
         """The operator's names come before those of files. It blocks."""

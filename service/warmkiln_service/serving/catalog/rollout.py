@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from warmkiln.errors import NotFoundError, WarmkilnError
+from warmkiln.errors import FailedPreconditionError, NotFoundError, WarmkilnError
 from warmkiln_hosting.error_text import headline, without_folders
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.entries import Notice
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 RELOADED = (
     *("models", "model_dir", "loras", "lora_dir", "embedding_dir"),
-    *("image_encoders", "tokenizer_dir", "warmup"),
+    *("image_encoders", "tokenizer_dir", "warmup", "callers"),
     *(each.setting for each in ADD_ON_KINDS),
 )
 
@@ -70,6 +70,10 @@ class Rollout:
             old = in_use.enter_context(self.snapshots.using())
             if "models" in old.settings.model_fields_set - read.model_fields_set:
                 raise NotFoundError("the config names no model: was it being written?")
+            if bool(read.callers) != bool(old.settings.callers):
+                raise FailedPreconditionError(
+                    "it would add the first caller or remove the last, which needs a restart"
+                )
             for key, value in read:
                 if key not in RELOADED and value != getattr(old.settings, key):
                     self.report(Notice(f"{key} has changed, and takes effect at the next start"))

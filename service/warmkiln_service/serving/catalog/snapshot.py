@@ -1,8 +1,9 @@
 """All that a reload replaces. A call takes the current snapshot once, and keeps it to its end."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from warmkiln_service.config.callers import Caller
 from warmkiln_service.config.recipe import Precision
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.engines.keys.spec import EngineSpec
@@ -20,6 +21,15 @@ class ServingSnapshot:
     settings: Settings
     repository: ModelRepository
     planner: EnginePlanner
+    _views: dict[Caller, "ServingSnapshot"] = field(default_factory=dict, init=False)
+
+    def seen_by(self, caller: Caller) -> "ServingSnapshot":
+        """With only what the caller is granted. The first call for each blocks."""
+        if not caller.settings:
+            return self
+        if caller not in self._views:
+            self._views[caller] = replace(self, repository=self.repository.granted_to(caller))
+        return self._views[caller]
 
     @property
     def engine_settings(self) -> EngineSettings:

@@ -9,9 +9,10 @@ from functools import partial
 from typing import Any
 
 from warmkiln.context import span
+from warmkiln.errors import ResourceExhaustedError
 from warmkiln.v1.engine_pb2 import RequestKind
 from warmkiln_hosting.background import log_failure
-from warmkiln_hosting.tasks import mark_retrieved
+from warmkiln_service.config.callers import Caller
 from warmkiln_service.engines.entries import EngineUse, Notice
 from warmkiln_service.engines.manager import Assignment, EngineManager, MissPolicy
 from warmkiln_service.engines.planning.requirements import Requirement
@@ -30,6 +31,8 @@ from warmkiln_service.serving.generation.admission import Admission
 from warmkiln_service.serving.generation.decoding import RequestDecoder, Room
 from warmkiln_service.serving.generation.run import Run, SharedResources
 from warmkiln_service.serving.generation.runners import RequestEngines, Runners, what_ran
+from warmkiln_service.serving.generation.slots import Slots
+from warmkiln_service.serving.generation.usage import HourlyUse, Outcome, Usage
 from warmkiln_service.serving.loras.options import LoraOptions
 from warmkiln_service.serving.output.encoding import EncodedImage, Format, encode
 
@@ -68,15 +71,21 @@ class ImageGenerator:
         engines: EngineManager,
         runners: Runners,
         shared: SharedResources,
+        on_used: Callable[[Usage, Outcome], None],
     ) -> None:
+        """`on_used` is told of each request that has had the device, when it has left it."""
         settings = snapshots.current.settings
         most = settings.max_running_requests
         self.admission = Admission(
             most + settings.max_queued_requests,
             "the queue is full, with {} requests",
+            self._weights,
             decoder.on_idle,
         )
-        self.running = 0
+        # A pool's own queue would keep a cancelled request's images until its turn came.
+        self.slots = Slots(most, self._weights, shared.step_scheduler.times)
+        self._hourly_use = HourlyUse()
+        self._on_used = on_used
         self._snapshots = snapshots
         self._opener = opener
         self._decoder = decoder
@@ -86,8 +95,6 @@ class ImageGenerator:
         self._lora_options = LoraOptions(runners.merged)
         self._batches = settings.batching
         self._largest_batch = settings.max_batch_size
-        # A pool's own queue would keep a cancelled request's images until its turn came.
-        self._slots = asyncio.Semaphore(most)
         self._threads = ThreadPoolExecutor(most, "request")
         self._encoders = ThreadPoolExecutor(settings.max_batch_size, "encoder")
 
@@ -96,21 +103,40 @@ class ImageGenerator:
         self._encoders.shutdown()
 
     async def generate(
-        self, parse: Parse, report: Report, trial_of: ServingSnapshot | None = None
+        self, parse: Parse, report: Report, usage: Usage, trial_of: ServingSnapshot | None = None
     ) -> Result:
         """A request's life. A reload's trial names its snapshot, and is never refused."""
         clock = Clock("queue")
-        serve = partial(self._serve, parse, report, clock)
+        serve = partial(self._serve, parse, report, usage, clock)
         if trial_of:
             return await serve(0, trial_of)
         # Before images are decoded or a checkpoint is opened, so that a refusal costs nothing.
-        with self.admission.admit() as ahead:
+        if refusal := self._over_its_limits(usage.caller):
+            raise refusal
+        with self.admission.admit(usage.caller) as ahead:
             return await self._opener.serving(partial(serve, ahead, None), clock)
+
+    def would_admit(self, caller: Caller) -> bool:
+        return self.admission.has_room_for(caller) and not self._over_its_limits(caller)
+
+    def _over_its_limits(self, caller: Caller) -> ResourceExhaustedError | None:
+        most = caller.settings and caller.settings.max_requests
+        if most and self.admission.held[caller.name] >= most:
+            return ResourceExhaustedError(
+                f"{caller.name} has its max_requests of {most} open on this replica: "
+                "try again later",
+                retry_after=self.admission.retry_after,
+            )
+        return self._hourly_use.refusal(caller)
+
+    def _weights(self) -> Mapping[str, float]:
+        return self._snapshots.current.settings.weights()
 
     async def _serve(
         self,
         parse: Parse,
         report: Report,
+        usage: Usage,
         clock: Clock,
         ahead: int,
         trial_of: ServingSnapshot | None,
@@ -120,13 +146,13 @@ class ImageGenerator:
                 request = await self._decoder.run(partial(parse, snapshot))
             report(Queued(ahead))
             warnings = list(request.warnings)
-            run = self._new_run(request.job, clock, warnings.append)
+            run = self._new_run(request.job, RequestState(clock, usage.caller), warnings.append)
             with span("engines"):
                 assignments = await self._get_engines(request, run, report)
             with span("queue"):
-                await self._slots.acquire()
+                await self._take_slot(usage.caller)
             with span("draw"):
-                images, ran = await self._draw_in_slot(request, assignments, run, report)
+                images, ran = await self._draw_in_slot(request, assignments, run, report, usage)
         clock.stop()
         on_the_device = (clock.seconds.get(each, 0) for each in ("denoise", "decode", "upscale"))
         self.admission.retry_after = max(0.1, sum(on_the_device))
@@ -139,12 +165,18 @@ class ImageGenerator:
             skipped_steps=run.skipped_steps,
         )
 
-    def _new_run(self, job: Job, clock: Clock, warn: Callable[[str], None]) -> Run:
-        memory = RequestMemory(self._runners.residency, clock.reassign, warn)
+    async def _take_slot(self, caller: Caller) -> None:
+        await self.slots.acquire(caller.name)
+        if refusal := self._hourly_use.refusal(caller):  # its earlier ones have used the rest
+            self.slots.release(caller.name)
+            raise refusal
+
+    def _new_run(self, job: Job, state: RequestState, warn: Callable[[str], None]) -> Run:
+        memory = RequestMemory(self._runners.residency, state.clock.reassign, warn)
         return Run(
             job=job,
             shared=self._shared,
-            state=RequestState(clock),
+            state=state,
             memory=memory,
             warn=warn,
             step_cache=StepCache(job.step_cache_threshold),
@@ -177,10 +209,16 @@ class ImageGenerator:
         return RequestEngines(assignments, batch_engines)
 
     async def _draw_in_slot(
-        self, request: ParsedRequest, assignments: Sequence[Assignment], run: Run, report: Report
+        self,
+        request: ParsedRequest,
+        assignments: Sequence[Assignment],
+        run: Run,
+        report: Report,
+        usage: Usage,
     ) -> tuple[list[EncodedImage], list[EngineUse]]:
         """The slot is freed when the request's thread ends, which may be after its caller left."""
-        self.running += 1
+        usage.model = request.job.model.name
+        usage.on_the_device = asyncio.Event()
         loop = asyncio.get_running_loop()
         engines = self._with_batch_engines(request.job, assignments)
 
@@ -188,9 +226,9 @@ class ImageGenerator:
             for event in _step_events(request, run, at):
                 loop.call_soon_threadsafe(report, event)
 
-        work = partial(self._draw, request, engines, run, on_step)
+        work = partial(self._draw, request, engines, run, on_step, usage)
         drawing = loop.run_in_executor(self._threads, copy_context().run, work)
-        drawing.add_done_callback(self._free_slot)
+        drawing.add_done_callback(partial(self._free_slot, run.state, usage))
         try:
             return await asyncio.shield(drawing)
         except asyncio.CancelledError:
@@ -205,6 +243,7 @@ class ImageGenerator:
         engines: RequestEngines,
         run: Run,
         on_step: Callable[[Progress], None],
+        usage: Usage,
     ) -> tuple[list[EncodedImage], list[EngineUse]]:
         """On the request's own thread."""
         clock = run.state.clock
@@ -219,16 +258,22 @@ class ImageGenerator:
         clock.enter("image_encoding")  # the device is already free for the next request
         side_by_side = self._encoders.map if len(pictures) > 1 else map
         images = list(side_by_side(partial(_encoded, request), pictures, request.job.seeds))
+        usage.output_pixels = sum(each.width * each.height for each in images)
         for index, each in enumerate(images):
             if each.blocked:
                 run.warn(f"image {index} is black: the model's safety checker caught it")
         clock.enter("queue")
         return images, what_ran(run, runners)
 
-    def _free_slot(self, drawing: asyncio.Future[Any]) -> None:
-        self.running -= 1
-        self._slots.release()
-        mark_retrieved(drawing)
+    def _free_slot(self, state: RequestState, usage: Usage, drawing: asyncio.Future[Any]) -> None:
+        usage.device_seconds = state.device_seconds
+        self._hourly_use.add(usage.caller, usage.device_seconds)
+        self.slots.release(usage.caller.name)
+        has_failed = drawing.cancelled() or drawing.exception()
+        outcome: Outcome = "failed" if has_failed else "served"
+        self._on_used(usage, "cancelled" if state.cancelled.is_set() else outcome)
+        assert usage.on_the_device
+        usage.on_the_device.set()
 
 
 def _step_events(request: ParsedRequest, run: Run, at: Progress) -> Iterator[Event]:

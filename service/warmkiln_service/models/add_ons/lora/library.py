@@ -1,5 +1,6 @@
 """The LoRAs that the operator offers. A caller's name is looked up, and never made into a path."""
 
+import copy
 import hashlib
 import json
 import threading
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from warmkiln.errors import FailedPreconditionError, NotFoundError, quoted
 from warmkiln_hosting.watched import identity_of
+from warmkiln_service.config.callers import Grant
 from warmkiln_service.models.add_ons.lora import control
 from warmkiln_service.models.formats import folder, tensor_files
 from warmkiln_service.models.sources.name_records import NameRecords
@@ -82,8 +84,16 @@ class LoraLibrary:
         with self._lock:
             return bool(isinstance(key, str) and (pin := self._pins.get(key)) and pin.models)
 
+    def granted(self, grant: Grant) -> "LoraLibrary":
+        """It shares the versions that are in use."""
+        view = copy.copy(self)
+        view._named = {name: path for name, path in self._named.items() if name in grant}
+        view._folder = self._folder.granted(grant)
+        return view
+
     def names(self) -> list[str]:
-        return sorted({*self._named, *self._folder.names(), *map(self.name_of, self.in_use())})
+        held = filter(self._folder.at, self.in_use())
+        return sorted({*self._named, *self._folder.names(), *map(self.name_of, held)})
 
     def find(self, name: str) -> Lora:
         if name in self._named:

@@ -1,0 +1,1 @@
+"""Stored jobs: their database, their results, and which is taken next. It has no torch."""

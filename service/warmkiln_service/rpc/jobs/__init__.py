@@ -1,0 +1,1 @@
+"""Jobs on a replica: the calls that answer for them, and the worker that runs them."""
