@@ -81,6 +81,14 @@ def s3(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session")
+def postgresql():
+    from tests.support.postgresql import postgresql
+
+    with postgresql() as server:
+        yield server
+
+
 @pytest.fixture(params=["disk", "s3"])
 def site(request, tmp_path):
     """An empty place for a cache."""

@@ -9,6 +9,7 @@ quiet_libraries()
 for name in (
     "tests.support.forked_builds",
     "warmkiln_service.rpc.servicer",
+    "warmkiln_service.rpc.jobs.setup",
     "warmkiln_service.backends.inductor.compiler",
     "torch._inductor.compile_fx",
 ):
