@@ -14,7 +14,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[service,http,s3,postgres,tracing,ray,heic,nncf,olive,tensorrt-rtx,bench,dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[service,http,s3,postgres,tracing,ray,heic,video,nncf,olive,tensorrt-rtx,bench,dev]"
 	$(BIN)/python scripts/install_spandrel.py
 	touch $@
 

@@ -28,7 +28,14 @@ class PostgreSQL:
         if os.geteuid() == 0:  # it refuses to run as root
             shutil.chown(home, "nobody")
             self._account["user"] = "nobody"
-        command = _program("initdb"), "--no-sync", "--auth=trust", "--username=kiln", "-EUTF8", "data"
+        command = (
+            _program("initdb"),
+            "--no-sync",
+            "--auth=trust",
+            "--username=kiln",
+            "-EUTF8",
+            "data",
+        )
         subprocess.run(command, check=True, capture_output=True, **self._account)
 
     def url(self, database="postgres"):

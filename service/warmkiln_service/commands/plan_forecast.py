@@ -81,7 +81,7 @@ def forecast(settings: Settings) -> tuple[MemoryLimits, list[Row], list[FileRow]
                     each,
                     files[each.label.part],
                     streams
-                    and family.denoiser.part == each.label.part
+                    and each.label.part in (one.part for one in family.denoisers)
                     and bool(family.denoiser.blocks),
                 )
                 for each in placed_modules.own.values()

@@ -242,6 +242,11 @@ class Settings(
     max_upscaled_pixels: Annotated[Count, Field(le=178_000_000)] = _limit(
         8192 * 8192, "the largest width times height of an upscaled image"
     )
+    max_frames: Count = _limit(1024, "frames in one video")
+    # So that a response with lossless frames is within protobuf's 2 GiB.
+    max_video_pixels: Annotated[Count, Field(le=600_000_000)] = _limit(
+        300_000_000, "width times height times frames, of all the videos in one request"
+    )
     max_batch_size: Count = _limit(8, "images in one request")
     max_steps: Count = _limit(150, "denoising steps")
     max_prompt_tokens: Count = _limit(616, "a prompt's padded length")

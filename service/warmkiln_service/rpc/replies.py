@@ -35,6 +35,7 @@ from warmkiln_service.serving import events
 from warmkiln_service.serving.catalog.repository import ModelRepository
 from warmkiln_service.serving.generation.usage import Usage
 from warmkiln_service.serving.output.encoding import EncodedImage
+from warmkiln_service.serving.output.videos import EncodedVideo
 
 MAX_LISTED_LORAS = 10_000
 _Stream = pb.GenerateStreamResponse
@@ -44,6 +45,11 @@ _VERDICTS = {None: pb.SAFETY_UNSPECIFIED, False: pb.SAFETY_PASSED, True: pb.SAFE
 def image(encoded: EncodedImage) -> pb.Image:
     fields = asdict(encoded)
     return pb.Image(safety=_VERDICTS[fields.pop("blocked")], **fields)
+
+
+def video(encoded: EncodedVideo) -> pb.Video:
+    fields = dict(vars(encoded))
+    return pb.Video(safety=_VERDICTS[fields.pop("blocked")], **fields)
 
 
 def engine_use(use: EngineUse) -> engine_pb2.EngineUse:
@@ -145,18 +151,26 @@ def generate_event(event: events.Event) -> _Stream:
 
 def final_events(response: pb.GenerateResponse) -> Iterator[_Stream]:
     for index, each in enumerate(response.images):
-        data = each.data
-        each.data = b""
-        for start in range(0, len(data), CHUNK_BYTES):
-            chunk = _Stream.ImageChunk(index=index, data=data[start : start + CHUNK_BYTES])
-            yield _Stream(image_chunk=chunk)
+        for data in _taken_from(each):
+            yield _Stream(image_chunk=_Stream.ImageChunk(index=index, data=data))
+    for index, clip in enumerate(response.videos):
+        for data in _taken_from(clip):
+            yield _Stream(video_chunk=_Stream.VideoChunk(index=index, data=data))
     yield _Stream(done=response)
+
+
+def _taken_from(file: pb.Image | pb.Video) -> Iterator[bytes]:
+    data = file.data
+    file.data = b""
+    return (data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES))
 
 
 def without_data(response: pb.GenerateResponse) -> pb.GenerateResponse:
     """It takes the files' bytes out of `response` itself."""
     for each in response.images:
         each.data = b""
+    for clip in response.videos:
+        clip.data = b""
     return response
 
 
@@ -234,8 +248,21 @@ def _model(
         takes_hires=bool(loaded.redrawing_task(loaded.traits.tasks[0])),
         takes_negative_prompt=loaded.traits.runs_negative and takes(loaded, "negative_prompt"),
         takes_guidance=loaded.traits.guidance != "unused",
+        has_experts=bool(family.denoisers[1:]),
+        **_of_its_videos(loaded),
         **add_ons,
     )
+
+
+def _of_its_videos(loaded: Model) -> dict[str, Any]:
+    if not (traits := loaded.traits.video):
+        return {}
+    return {
+        "min_frames": traits.lengths.least,
+        "frame_step": traits.lengths.step,
+        "max_frames": traits.lengths.most,
+        "has_sound": traits.has_sound,
+    }
 
 
 def machine(device: torch.device, threads: int) -> pb.Hardware:

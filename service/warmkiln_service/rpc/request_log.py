@@ -29,6 +29,7 @@ def log_served(result: Result, usage: Usage) -> None:
         "model_hash": job.model.hash[:12],
         "size": "{}x{}".format(*size),
         **({"upscaled": "{}x{}".format(*job.upscaled_size)} if job.request_shape.upscaler else {}),
+        **({"frames": shape.frames} if shape.frames else {}),
         "batch_size": shape.batch_size,
         "steps": job.passes[0].steps,
         "loras": ",".join(dict.fromkeys(p.name for each in job.patches.values() for p in each)),

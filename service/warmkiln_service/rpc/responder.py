@@ -52,6 +52,7 @@ class Responder:
         self.replica.metrics.served(result, usage)
         return pb.GenerateResponse(
             images=map(replies.image, result.images),
+            videos=map(replies.video, result.videos),
             engines=map(replies.engine_use, filter(None, uses)),
             timings=replies.timings(result.clock),
             warnings=result.warnings,

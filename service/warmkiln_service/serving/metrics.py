@@ -31,6 +31,7 @@ class Metrics:
         self.reloads = counter("reloads", "Reloads that have ended", "result")
         self.sharers = histogram("step_requests", "Requests in a denoiser call", (1, 2, 4, 8, 16))
         self._images = counter("images", "Images made", "model", "caller")
+        self._videos = counter("videos", "Videos made", "model", "caller")
         of_usage = "model", "caller", "outcome"
         self._device_seconds = counter("device_seconds", "The device's time", *of_usage)
         self._pixels = counter("output_pixels", "Pixels made", *of_usage)
@@ -54,7 +55,8 @@ class Metrics:
     def served(self, result: Result, usage: Usage) -> None:
         model = result.job.model.name
         caller = usage.caller.name
-        self._images.labels(model, caller).inc(len(result.images))
+        made = self._videos if result.videos else self._images
+        made.labels(model, caller).inc(len(result.videos or result.images))
         for stage, seconds in result.clock.seconds.items():
             self._stages.labels(stage, caller).observe(seconds)
         for use in result.uses:

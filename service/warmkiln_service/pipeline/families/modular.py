@@ -12,7 +12,6 @@ import diffusers
 
 from warmkiln.errors import FailedPreconditionError, quoted
 
-
 _RESULTS = "images", "videos", "audio", "sound", "sampling_rate"
 
 

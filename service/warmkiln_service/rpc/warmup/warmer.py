@@ -18,6 +18,7 @@ from warmkiln_service.engines.keys.spec import EngineSpec
 from warmkiln_service.engines.manager import MissPolicy
 from warmkiln_service.engines.planning.requirements import Requirement, distinct
 from warmkiln_service.models.sources.named_files import AmbiguousNameError
+from warmkiln_service.pipeline.families.base import given_frames
 from warmkiln_service.pipeline.loading.add_on_kinds import ADD_ON_KINDS
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.rpc.requests.checks import inside
@@ -100,6 +101,11 @@ class Warmer:
         fields |= {"model": model.name, "prompt": "a picture", "seed": 0}
         if (task := model.traits.tasks[0]) == "edit":
             fields["reference_images"] = [_grey()]
+        elif video := model.traits.video:
+            has_first, has_last = given_frames(task)
+            fields["frames"] = video.lengths.nearest(video.lengths.least + video.lengths.step)
+            fields["init_image"] = _grey() if has_first else None
+            fields["last_image"] = _grey() if has_last else None
         elif task != "text":
             mask = _grey() if task == "inpaint" else None
             fields |= {"init_image": _grey(), "mask_image": mask, "strength": 1}
@@ -141,6 +147,7 @@ def _cheapest_shape(loaded: Sequence[EngineSpec], model: Model) -> dict[str, Any
     """One with an engine if there is any, so that eager PyTorch's weights are not loaded too."""
     denoiser = model.held[model.family.denoiser.part]
     shapes = [each.call.shape for each in loaded if each.call.part.hash == denoiser.hash]
+    shapes = [each for each in shapes if not each.frames]  # a video's engine takes any size
     if shape := min(shapes, key=lambda s: s.width * s.height * s.batch_size, default=None):
         sizes = {"width": shape.width, "height": shape.height, "batch_size": shape.batch_size}
         return sizes | {"guidance_scale": model.traits.guided_above + bool(shape.guided)}

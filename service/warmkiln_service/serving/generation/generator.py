@@ -1,7 +1,7 @@
 """A request's life: it is admitted and parsed, gets its engines and a thread, and is drawn."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from dataclasses import dataclass, replace
@@ -22,6 +22,7 @@ from warmkiln_service.pipeline.images.pictures import Picture
 from warmkiln_service.pipeline.job import Job
 from warmkiln_service.pipeline.stages.hooks import Progress
 from warmkiln_service.pipeline.step_caches.step_cache import StepCache
+from warmkiln_service.pipeline.videos.clips import Clip, Frames
 from warmkiln_service.scheduling.scheduler import RequestState
 from warmkiln_service.serving.catalog.opener import CheckpointOpener
 from warmkiln_service.serving.catalog.snapshot import ServingSnapshot
@@ -35,6 +36,7 @@ from warmkiln_service.serving.generation.slots import Slots
 from warmkiln_service.serving.generation.usage import HourlyUse, Outcome, Usage
 from warmkiln_service.serving.loras.options import LoraOptions
 from warmkiln_service.serving.output.encoding import EncodedImage, Format, encode
+from warmkiln_service.serving.output.videos import EncodedVideo, VideoFormat, encode_video
 
 
 @dataclass(frozen=True)
@@ -47,9 +49,11 @@ class ParsedRequest:
     preview_every: int = 0
     parameters: Mapping[str, Any] | None = None  # to write into each PNG
     requirements: Sequence[Requirement] = ()
+    video_format: VideoFormat = "mp4"
 
 
 Parse = Callable[[ServingSnapshot, Room], ParsedRequest]
+_Drawn = tuple[list[EncodedImage], list[EncodedVideo], list[EngineUse]]
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ class Result:
     warnings: list[str]
     clock: Clock
     skipped_steps: float = 0
+    videos: Sequence[EncodedVideo] = ()
 
 
 class ImageGenerator:
@@ -152,13 +157,16 @@ class ImageGenerator:
             with span("queue"):
                 await self._take_slot(usage.caller)
             with span("draw"):
-                images, ran = await self._draw_in_slot(request, assignments, run, report, usage)
+                images, videos, ran = await self._draw_in_slot(
+                    request, assignments, run, report, usage
+                )
         clock.stop()
         on_the_device = (clock.seconds.get(each, 0) for each in ("denoise", "decode", "upscale"))
         self.admission.retry_after = max(0.1, sum(on_the_device))
         return Result(
             job=request.job,
             images=images,
+            videos=videos,
             uses=ran,
             warnings=list(dict.fromkeys(warnings)),
             clock=clock,
@@ -215,7 +223,7 @@ class ImageGenerator:
         run: Run,
         report: Report,
         usage: Usage,
-    ) -> tuple[list[EncodedImage], list[EngineUse]]:
+    ) -> _Drawn:
         """The slot is freed when the request's thread ends, which may be after its caller left."""
         usage.model = request.job.model.name
         usage.on_the_device = asyncio.Event()
@@ -244,14 +252,23 @@ class ImageGenerator:
         run: Run,
         on_step: Callable[[Progress], None],
         usage: Usage,
-    ) -> tuple[list[EncodedImage], list[EngineUse]]:
+    ) -> _Drawn:
         """On the request's own thread."""
         clock = run.state.clock
         memory = run.memory
+        videos = list[EncodedVideo]()
+
+        def on_clip(clip: Clip) -> None:
+            timed = replace(clip, chunks=_timed(clip.chunks, clock))
+            videos.append(encode_video(timed, request.video_format))
+            if clip.caught:
+                cause = "the model's safety checker caught a frame of it"
+                run.warn(f"video {len(videos) - 1} is black: {cause}")
+
         try:
             runners = self._runners.for_run(run, engines)
             named = {call: each.named for call, each in runners.items()}
-            pictures = memory.guarded(partial(run.pictures, named, on_step))
+            pictures = memory.guarded(partial(run.pictures, named, on_step, on_clip))
         finally:
             clock.enter("offload" if memory.has_to_move_out else "queue")
             memory.release()
@@ -259,11 +276,12 @@ class ImageGenerator:
         side_by_side = self._encoders.map if len(pictures) > 1 else map
         images = list(side_by_side(partial(_encoded, request), pictures, request.job.seeds))
         usage.output_pixels = sum(each.width * each.height for each in images)
+        usage.output_pixels += sum(each.width * each.height * each.frames for each in videos)
         for index, each in enumerate(images):
             if each.blocked:
                 run.warn(f"image {index} is black: the model's safety checker caught it")
         clock.enter("queue")
-        return images, what_ran(run, runners)
+        return images, videos, what_ran(run, runners)
 
     def _free_slot(self, state: RequestState, usage: Usage, drawing: asyncio.Future[Any]) -> None:
         usage.device_seconds = state.device_seconds
@@ -280,8 +298,15 @@ def _step_events(request: ParsedRequest, run: Run, at: Progress) -> Iterator[Eve
     yield Step(at.step, at.total, at.pass_name)
     is_due = request.preview_every and at.step % request.preview_every == 0
     if is_due and (pictures := run.previews(at)):
-        seeded = zip(pictures, request.job.seeds, strict=True)
+        seeded = zip(pictures, request.job.seeds[at.index :], strict=False)
         yield Preview(at.step, [encode(each, "jpeg", seed) for each, seed in seeded], at.pass_name)
+
+
+def _timed(chunks: Iterable[Frames], clock: Clock) -> Iterator[Frames]:
+    """The VAE and the encoder take turns."""
+    for each in chunks:
+        clock.enter("image_encoding")
+        yield each
 
 
 def _encoded(request: ParsedRequest, picture: Picture, seed: int) -> EncodedImage:

@@ -1,4 +1,4 @@
-"""Clips as files. Frames are encoded as they come, so a video is never whole in memory as pixels."""
+"""Clips as files. Frames are encoded as they come, so that no video is whole as pixels."""
 
 import itertools
 import tempfile
