@@ -51,7 +51,7 @@ test-all: lint tools
 # Only what a user installs. `===` leaves out a build of torch for the CPU, whose version has a suffix.
 $(CUDA_VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv --clear $(CUDA_VENV)
-	$(CUDA_VENV)/bin/pip install --quiet --no-compile --constraint constraints.txt --editable ".[inductor-cuda]" \
+	$(CUDA_VENV)/bin/pip install --quiet --no-compile --constraint constraints.txt --editable ".[inductor-cuda,video]" \
 		"$$(sed -n 's/^torch==/torch===/p' constraints.txt)"
 	touch $@
 

@@ -51,6 +51,11 @@ def generate(kiln, **fields):
     return kiln._ask("Generate", message(pb.GenerateRequest, fields), None)
 
 
+def streamed(kiln, preview_every, **fields):
+    given = {"request": fields, "preview_every": preview_every}
+    return list(kiln._stub.GenerateStream(message(pb.GenerateStreamRequest, given)))
+
+
 def frames_in(video):
     with av.open(io.BytesIO(video.data)) as file:
         return np.stack([each.to_ndarray(format="rgb24") for each in file.decode(video=0)])

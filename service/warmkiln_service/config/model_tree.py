@@ -8,11 +8,12 @@ CHECKPOINTS = "checkpoints", "Stable-diffusion"
 TRANSFORMERS = "diffusion_models", "unet"
 TEXT_ENCODERS = "text_encoders", "clip", "text_encoder"
 VAES = "vae", "VAE"
+IMAGE_ENCODERS = ("clip_vision",)
 LORAS = "loras", "Lora"
 EMBEDDINGS = ("embeddings",)
 CONTROLNETS = "controlnet", "ControlNet", "model_patches"
 UPSCALERS = "upscale_models", "ESRGAN", "RealESRGAN"
-NO_MODELS = (*TEXT_ENCODERS, *VAES, *LORAS, *EMBEDDINGS, *CONTROLNETS, *UPSCALERS)
+NO_MODELS = (*TEXT_ENCODERS, *IMAGE_ENCODERS, *VAES, *LORAS, *EMBEDDINGS, *CONTROLNETS, *UPSCALERS)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,8 @@ MIN_FPS, MAX_FPS = 1, 120
 Spacing = Literal["leading", "trailing", "linspace", "simple"]
 TEXT_ENCODERS = "text_encoder", "text_encoder_2", "text_encoder_3"
 TOKENIZERS = "tokenizer", "tokenizer_2", "tokenizer_3"
-_PLACES = ("source", "config", "prior", "vae", *TEXT_ENCODERS, *TOKENIZERS)
+VIDEO_FILES = "transformer_2", "image_encoder"
+_PLACES = ("source", "config", "prior", "vae", *VIDEO_FILES, *TEXT_ENCODERS, *TOKENIZERS)
 
 
 def _for_every_component(value: object) -> object:
@@ -59,6 +60,9 @@ class ModelSettings(OffloadSettings, frozen=True):
     text_encoder: str = ""
     text_encoder_2: str = ""
     text_encoder_3: str = ""
+    # Further files of a Wan that is a single file.
+    transformer_2: str = ""
+    image_encoder: str = ""
     # Folders or hub ids.
     tokenizer: str = ""
     tokenizer_2: str = ""

@@ -144,6 +144,13 @@ T5 = Architecture(
     lambda t5: t5.respelled(_T5_SPELLINGS),
     inert=rf"decoder\.|{_HEAD}",
 )
+UMT5 = replace(
+    T5,
+    name="umT5",
+    kind=transformers.UMT5EncoderModel,
+    matches=lambda t5: t5.has(_T5_POSITIONS.format(1)),  # each of its layers has its own
+    inert=f"{T5.inert}|spiece_model$",
+)
 QWEN25_VL = Architecture(
     "Qwen2.5-VL",
     transformers.Qwen2_5_VLModel,
@@ -192,7 +199,17 @@ MISTRAL = Architecture(
     inert=rf"{_HEAD}|norm\.|vision_tower\.|multi_modal_projector\.|{TEKKEN}$",
 )
 # The first that matches is taken.
-TEXT_ENCODERS = (*CLIPS, T5, QWEN25_VL, QWEN25_VL_TEXT, QWEN3_VL, QWEN3_VL_TEXT, QWEN3, MISTRAL)
+TEXT_ENCODERS = (
+    *CLIPS,
+    T5,
+    UMT5,
+    QWEN25_VL,
+    QWEN25_VL_TEXT,
+    QWEN3_VL,
+    QWEN3_VL_TEXT,
+    QWEN3,
+    MISTRAL,
+)
 
 
 def language_config(config: Config) -> Config:

@@ -64,6 +64,7 @@ OPEN_CLIP = replace(CLIP, options={**CLIP.options, "pad_token": "!"}, subfolder=
 T5 = PublishedTokenizer(
     "t5", "google/t5-v1_1-xxl", transformers.T5Tokenizer, "T5", {"model_max_length": 512}
 )
+UMT5 = replace(T5, name="umt5", repository="google/umt5-xxl")
 QWEN25_VL = PublishedTokenizer(
     "qwen2.5-vl",
     "Qwen/Qwen2.5-VL-7B-Instruct",

@@ -31,6 +31,16 @@ def _takes(channels: int, mark: str, *layers: str) -> Callable[[Section], bool]:
     return matches
 
 
+def _is_a_wider_wan(section: Section) -> bool:
+    first, last = (
+        section.tensors.get(f"{each}.weight") for each in ("patch_embedding", "head.head")
+    )
+    if not (first and last):
+        return False
+    sizes = *first.stored.shape[1:2], *last.stored.shape[:1]
+    return sizes not in ((16, 64), (36, 64), (48, 192))
+
+
 _FLUX = r"vector_in\.|time_text_embed\.text_embedder\."
 _UNET = r"(output|up)_blocks\.0\."
 # These are tried before the families' rows, as some have all the tensors that mark one of those.
@@ -64,18 +74,15 @@ UNSERVED = (
     Unserved("Ideogram 4", marked_by(r"embed_image_indicator\."), _AS_A_FOLDER),
     Unserved("PixArt", marked_by(r"t_block\.1\."), _AS_A_FOLDER),
     Unserved("Anima", marked_by(r"(net\.)?llm_adapter\."), _AS_A_FOLDER),
-    Unserved("Wan, a video model", marked_by(r"head\.modulation"), _OTHER_MODEL),
-    Unserved("LTX, a video model", marked_by(r"patchify_proj\."), _OTHER_MODEL),
-    Unserved("MiniMax-H3, a video model", marked_by(r"video_patch_proj\."), _OTHER_MODEL),
+    Unserved("Wan VACE", marked_by(r"vace_blocks\."), _OTHER_MODEL),
+    Unserved("Wan Animate or S2V", marked_by(r"face_adapter\.|audio_injector\."), _OTHER_MODEL),
+    Unserved("a Wan that takes a control video", _is_a_wider_wan, _OTHER_MODEL),
+    Unserved("LTX, a video model", marked_by(r"patchify_proj\."), _AS_A_FOLDER),
+    Unserved("MiniMax-H3, a video model", marked_by(r"video_patch_proj\."), _AS_A_FOLDER),
     Unserved(
         "HunyuanVideo or HunyuanImage",
         marked_by(r"txt_in\.individual_token_refiner\."),
         _OTHER_MODEL,
-    ),
-    Unserved(
-        "umT5, a text encoder",
-        marked_by(r"encoder\.block\.1\..*relative_attention_bias|enc\.blk\.1\.attn_rel_b"),
-        _NO_FAMILY,
     ),
     Unserved(
         "Gemma, a text encoder",

@@ -7,6 +7,7 @@ from typing import Any
 import diffusers
 
 from warmkiln_service.models.formats.sections import Section
+from warmkiln_service.pipeline.architectures import wan
 from warmkiln_service.pipeline.architectures.base import (
     Architecture,
     Config,
@@ -111,7 +112,15 @@ QWEN_IMAGE_21 = Architecture(
     },
     lambda vae: vae.respelled(_QWEN_21_SPELLINGS),
 )
-VAES = FLUX2, KL, QWEN_IMAGE, QWEN_IMAGE_21  # the first that matches is taken
+WAN_22 = Architecture(
+    "Wan 2.2 VAE",
+    diffusers.AutoencoderKLWan,
+    marked_by(_WAN_MARK, _NESTED_BLOCKS),
+    wan.vae_22_config,
+    # With a `config`, this row stands for its class, which Wan 2.1's VAE has too.
+    lambda vae: (QWEN_IMAGE_21 if vae.has(_NESTED_BLOCKS) else QWEN_IMAGE).rename(vae),
+)
+VAES = FLUX2, KL, QWEN_IMAGE, QWEN_IMAGE_21, WAN_22  # the first that matches is taken
 
 
 @dataclass(frozen=True, eq=False)
@@ -156,6 +165,8 @@ FLUX_LATENTS = LatentSpace(
 FLUX2_LATENTS = LatentSpace("FLUX.2", FLUX2, 32, "flux2-vae")
 QWEN_IMAGE_LATENTS = LatentSpace("Qwen-Image", QWEN_IMAGE, 16, "qwen_image_vae", "qwen|krea")
 QWEN_IMAGE_21_LATENTS = LatentSpace("Qwen-Image 2.1", QWEN_IMAGE_21, 64, "qwen_image_2.1_vae_bf16")
+WAN_21_LATENTS = LatentSpace("Wan 2.1", QWEN_IMAGE, 16, "wan_2.1_vae", "wan")
+WAN_22_LATENTS = LatentSpace("Wan 2.2's 5B", WAN_22, 48, "wan2.2_vae")
 LATENT_SPACES = (
     SD_LATENTS,
     SDXL_LATENTS,
@@ -163,6 +174,7 @@ LATENT_SPACES = (
     FLUX_LATENTS,
     FLUX2_LATENTS,
     QWEN_IMAGE_LATENTS,
-    LatentSpace("Wan 2.1", QWEN_IMAGE, 16, "wan_2.1_vae", "wan"),
+    WAN_21_LATENTS,
+    WAN_22_LATENTS,
     QWEN_IMAGE_21_LATENTS,
 )

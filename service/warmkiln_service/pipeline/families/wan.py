@@ -9,6 +9,8 @@ import transformers
 
 from warmkiln_service.models.add_ons.lora.aliases import Renamed
 from warmkiln_service.models.architecture import architecture_of
+from warmkiln_service.pipeline.architectures import text_encoders, tokenizers, vaes, wan
+from warmkiln_service.pipeline.architectures.base import Config
 from warmkiln_service.pipeline.components.transformers import generic_denoiser
 from warmkiln_service.pipeline.families.base import (
     SECOND_EXPERT,
@@ -18,6 +20,7 @@ from warmkiln_service.pipeline.families.base import (
     Traits,
 )
 from warmkiln_service.pipeline.families.generic_video import CHECKER_PARTS, TOKEN_TENSORS
+from warmkiln_service.pipeline.families.published import Flavor, NeededEncoder, PublishedModel
 from warmkiln_service.pipeline.videos.base import Filming, Shot, VideoTraits
 from warmkiln_service.pipeline.videos.lengths import Lengths
 from warmkiln_service.pipeline.videos.wan_vae import WAN_DECODER
@@ -172,3 +175,52 @@ WAN_EXPERTS = replace(
     more=(_SECOND,),
     checkpoint_options=("expand_timesteps", "boundary_ratio"),
 )
+
+
+def _unipc(shift: float) -> Config:
+    flow = {"prediction_type": "flow_prediction", "use_flow_sigmas": True, "flow_shift": shift}
+    return {"_class_name": "UniPCMultistepScheduler", **flow}
+
+
+def _with_experts(shift: float, boundary: float) -> Flavor:
+    words = "wan (2 2|22)|(high|low) ?noise"
+    return Flavor("2.2", WAN_EXPERTS, _unipc(shift), words, options={"boundary_ratio": boundary})
+
+
+_SMALLEST_HEADS = 12  # the 1.3B's. Wan 2.2 has no model of that size.
+_VERSION_21 = Flavor("2.1", WAN, _unipc(5.0), "wan (2 1|21)")
+FROM_TEXT = PublishedModel(
+    "Wan",
+    wan.TRANSFORMER,
+    (_VERSION_21, _with_experts(12.0, 0.875)),
+    {
+        "text_encoder": NeededEncoder(
+            (text_encoders.UMT5,),
+            tokenizers.UMT5,
+            "umt5_xxl_fp8_e4m3fn_scaled",
+            lambda config: config["text_dim"],
+        )
+    },
+    vaes.WAN_21_LATENTS,
+    lambda it: it["in_channels"] == 16 and it["num_attention_heads"] != _SMALLEST_HEADS,
+    distilled_words="lightning|lightx 2 v|rapid",
+)
+SMALLEST = replace(FROM_TEXT, flavors=(_VERSION_21,), applies=lambda it: it["in_channels"] == 16)
+FROM_BOTH_FRAMES = replace(
+    FROM_TEXT,
+    flavors=(replace(_VERSION_21, scheduler=_unipc(16.0)),),
+    applies=lambda config: "pos_embed_seq_len" in config,
+)
+FROM_A_FRAME = replace(
+    FROM_TEXT,
+    flavors=(replace(_VERSION_21, scheduler=_unipc(3.0)),),  # its makers' for 480p
+    applies=lambda config: "image_dim" in config,
+)
+FIVE_BILLION = replace(
+    FROM_TEXT,
+    flavors=(Flavor("5b", WAN, _unipc(5.0), options={"expand_timesteps": True}),),
+    latents=vaes.WAN_22_LATENTS,
+    applies=lambda config: config["in_channels"] == vaes.WAN_22_LATENTS.channels,
+)
+# The first that applies is taken.
+FROM_A_FRAME_22 = replace(FROM_TEXT, flavors=(_with_experts(5.0, 0.9),), applies=lambda it: True)

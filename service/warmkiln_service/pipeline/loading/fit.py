@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import Any
 
-from diffusers import AutoencoderKL
+from diffusers import AutoencoderKL, AutoencoderKLQwenImage, AutoencoderKLWan
 
 from warmkiln.errors import FailedPreconditionError, quoted
+from warmkiln_service.models.architecture import architecture_of, without_weights
 from warmkiln_service.models.formats import accounting
 from warmkiln_service.models.parts import Part
+from warmkiln_service.models.weights import Weights
 from warmkiln_service.pipeline import schedulers
 from warmkiln_service.pipeline.components.autoencoders import (
     is_tiny,
@@ -115,6 +117,21 @@ def check_vae(name: str, family: Family, parts: Mapping[str, Part], vae: Part) -
                 f"that VAE has {theirs}, and {name} needs {ours}: use one of its family",
                 field="vae",
             )
+
+
+def as_video_vae(name: str, family: Family, vae: Part) -> Part:
+    """A file of Wan 2.1's VAE is first taken for Qwen-Image's, which has the same tensors."""
+    kind = family.parts["vae"]
+    if kind is AutoencoderKLWan and type(vae.value) is AutoencoderKLQwenImage and vae.weights:
+        module = without_weights(kind, architecture_of(vae.value))
+        return Part(module, vae.hash, Weights(module, vae.weights.sources, vae.weights.device))
+    if type(vae.value) is not kind:
+        raise FailedPreconditionError(
+            f"that VAE is a {type(vae.value).__name__}, and {name} needs a {kind.__name__}: "
+            "use one of its family",
+            field="vae",
+        )
+    return vae
 
 
 def check_ip_adapter(model: Model, name: str, adapter: Part) -> None:

@@ -19,7 +19,7 @@ from warmkiln_service.backends.onnxruntime import OnnxRuntimeBackend
 from warmkiln_service.backends.onnxruntime.providers import OnnxRuntimeOptions
 from warmkiln_service.config.memory import BudgetSettings, Storage
 from warmkiln_service.config.model_tree import ModelTree
-from warmkiln_service.config.models import TEXT_ENCODERS, TOKENIZERS, ModelSettings
+from warmkiln_service.config.models import TEXT_ENCODERS, TOKENIZERS, VIDEO_FILES, ModelSettings
 from warmkiln_service.config.recipe import Precision
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.memory.limits import MemoryLimits, free_memory, limits_for
@@ -49,6 +49,7 @@ from warmkiln_service.pipeline.loading.files.with_configs import (
     own_modules,
 )
 from warmkiln_service.pipeline.loading.fit import (
+    as_video_vae,
     check_can_make_videos,
     check_defaults,
     check_parts,
@@ -115,7 +116,9 @@ class Loader:
                 path, part, kind, family is ONNX_SD, self.weight_store, open_graph
             )
         scaling = {}
-        if vae:
+        if vae and family.filming:
+            parts["vae"] = as_video_vae(name, family, vae)
+        elif vae:
             check_vae(name, family, parts, vae)
             parts["vae"] = vae
             scaling = _scaling_for(vae, family, layout.replaced_vae())
@@ -264,6 +267,10 @@ class Loader:
         for part, path in apart.items():
             if part not in parts:
                 raise FailedPreconditionError(f"it has no {part}: leave that setting out")
+            if part in VIDEO_FILES:
+                raise FailedPreconditionError(
+                    f"`{part}` is only for a single file with no configs: leave it unset"
+                )
             conversions[part] = encoder_file(path, family, kinds[part], config_in(found.part(part)))
         if file:
             is_edm = schedulers.takes(kinds["scheduler"], "sigma_data")
@@ -290,7 +297,8 @@ class Loader:
         )
 
     def _encoder_files(self, settings: ModelSettings) -> dict[str, Path]:
-        given = {name: source for name in TEXT_ENCODERS if (source := getattr(settings, name))}
+        names = *TEXT_ENCODERS, *VIDEO_FILES
+        given = {name: source for name in names if (source := getattr(settings, name))}
         files = {name: self.locate(source).path for name, source in given.items()}
         for name, file in files.items():
             if not file.is_file():

@@ -307,7 +307,7 @@ def test_qwen3s_tokenizer_is_not_replaced_by_that_of_qwen25(layout, root):
             {"controlnet_blocks.0.bias": (4,)},
             r"is no diffusion model, but a FLUX\.1 ControlNet",
         ),
-        ("z-image", {"head.modulation": (4,)}, "is Wan, a video model"),
+        ("z-image", {"vace_blocks.0.modulation": (4,)}, "is Wan VACE"),
         ("z-image", {"layers.0.gate.weight": (4,)}, r"layers\.0\.gate\.weight"),
         ("z-image", {"layers.0.attention.out.weight": None}, r"tensors are missing, such as"),
         ("flux-vae", {}, "is no diffusion model, but a VAE.*put it in vae/"),

@@ -19,8 +19,10 @@ from warmkiln_service.pipeline.architectures.base import Config, Recognised
 from warmkiln_service.pipeline.architectures.text_encoders import TEXT_ENCODERS
 from warmkiln_service.pipeline.architectures.vaes import VAES
 from warmkiln_service.pipeline.families import PUBLISHED_MODELS
+from warmkiln_service.pipeline.families.base import SECOND_EXPERT
 from warmkiln_service.pipeline.families.published import Flavor, NeededEncoder, PublishedModel
 from warmkiln_service.pipeline.loading.files import pairing
+from warmkiln_service.pipeline.loading.files.experts import expert_files
 from warmkiln_service.pipeline.loading.files.file_names import descriptions, saying
 from warmkiln_service.pipeline.loading.files.flavors import flavor_of
 from warmkiln_service.pipeline.loading.files.pairing import MissingPartError, Pairing, PartFile
@@ -52,7 +54,12 @@ def layout_of_files(
     flavor, flavor_from = flavor_of(model, file, settings)
     assembly = _Assembly(file, settings, model, flavor, denoiser, tree, tokenizers)
     assembly.add_denoiser()
-    assembly.add_the_rest(encoder_files)
+    others = dict(encoder_files)
+    if flavor.family.denoisers[1:]:
+        assembly.add_other_expert(others.pop(SECOND_EXPERT, None))
+    if width := denoiser.config.get("image_dim"):
+        assembly.add_image_encoder(others.pop("image_encoder", None), width)
+    assembly.add_the_rest(others)
     has_lora = saying(model.distilled_words, descriptions(file.path, file.metadata))
     is_distilled = flavor.distilled or bool(has_lora and not settings.flavor)
     vae = {**model.latents.scaling, **flavor.vae}
@@ -89,6 +96,30 @@ class _Assembly:
             self.file.path, False, texts={"scheduler_config.json": json.dumps(scheduler)}
         )
         self.parts["scheduler"] = schedulers.scheduler_class(scheduler["_class_name"]), config
+
+    def add_other_expert(self, given: Path | None) -> None:
+        first = self.flavor.family.denoiser.part
+        high, low = expert_files(self.file.path, given)
+        is_high = high == self.file.path
+        file = SingleFile(low if is_high else high)
+        other = recognise(DENOISERS, file.section(single_file.DENOISER), "diffusion model")
+        self.parts[SECOND_EXPERT] = self.parts[first]
+        self._add(SECOND_EXPERT if is_high else first, PartFile(file, other), other.config)
+
+    def add_image_encoder(self, given: Path | None, width: int) -> None:
+        encoder = pairing.image_encoder_in(given) if given else self.tree.image_encoder(width)
+        config = encoder.recognised.config
+        if config["hidden_size"] != width:
+            raise FailedPreconditionError(
+                f"its image_encoder must be {width} wide, and that in {encoder.path} is "
+                f"{config['hidden_size']}: use {pairing.USUAL_IMAGE_ENCODER}"
+            )
+        self._add("image_encoder", encoder, config)
+        # Its makers squeeze the whole frame into the square, and crop nothing.
+        size = dict.fromkeys(("height", "width"), config["image_size"])
+        texts = {"preprocessor_config.json": json.dumps({"size": size, "do_center_crop": False})}
+        kind = self.flavor.family.parts["image_processor"]
+        self.parts["image_processor"] = kind, Source(encoder.path, False, texts=texts)
 
     def add_the_rest(self, encoder_files: Mapping[str, Path]) -> None:
         """Every part that is missing is named at once."""

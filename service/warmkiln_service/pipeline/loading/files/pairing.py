@@ -20,11 +20,13 @@ from warmkiln_service.pipeline.architectures.text_encoders import (
     width_of,
 )
 from warmkiln_service.pipeline.architectures.vaes import LATENT_SPACES, VAES, LatentSpace
+from warmkiln_service.pipeline.architectures.wan import CLIP_VISION
 from warmkiln_service.pipeline.families.published import NeededEncoder
 from warmkiln_service.pipeline.loading.files.file_names import descriptions, plain, saying
 from warmkiln_service.pipeline.loading.files.recognition import recognise
 
 MAX_CANDIDATES = 1000  # of each kind
+USUAL_IMAGE_ENCODER = "clip_vision_h"
 _ENDINGS = (*tensor_files.ENDINGS, ".gguf")
 _LISTED = 5
 
@@ -54,6 +56,12 @@ def text_encoder_in(path: Path) -> PartFile:
 def vae_in(path: Path) -> PartFile:
     file = SingleFile(path)
     return PartFile(file, recognise(VAES, file.section(single_file.VAE), "VAE"))
+
+
+def image_encoder_in(path: Path) -> PartFile:
+    file = SingleFile(path)
+    section = file.section(single_file.TEXT_ENCODER)
+    return PartFile(file, recognise((CLIP_VISION,), section, "image encoder"))
 
 
 def encoder_misfit(needed: NeededEncoder, denoiser: Config, encoder: Recognised) -> str:
@@ -108,6 +116,10 @@ class Pairing:
     def vaes(self) -> PartFiles:
         return self._candidates(model_tree.VAES, vae_in)
 
+    @cached_property
+    def image_encoders(self) -> PartFiles:
+        return self._candidates(model_tree.IMAGE_ENCODERS, image_encoder_in)
+
     def text_encoder(self, part: str, needed: NeededEncoder, denoiser: Config) -> PartFile:
         misfit = partial(encoder_misfit, needed, denoiser)
         found = self.text_encoders
@@ -115,6 +127,13 @@ class Pairing:
             return self._only(fitting, part)
         wanted = f"{describe(needed, denoiser)}, such as {needed.usual_file}"
         raise self._missing(part, wanted, model_tree.TEXT_ENCODERS[0], found)
+
+    def image_encoder(self, width: int) -> PartFile:
+        found = self.image_encoders
+        if fitting := [e for e in found.usable if e.recognised.config["hidden_size"] == width]:
+            return self._only(fitting, "image_encoder")
+        wanted = f"a {CLIP_VISION.name} that is {width} wide, such as {USUAL_IMAGE_ENCODER}"
+        raise self._missing("image_encoder", wanted, model_tree.IMAGE_ENCODERS[0], found)
 
     def vae(self, space: LatentSpace) -> PartFile:
         shaped = [each for each in self.vaes.usable if has_shape_of(space, each.recognised)]
