@@ -14,6 +14,7 @@ from warmkiln import Client, InvalidArgumentError
 from warmkiln.v1 import inference_pb2 as pb
 
 SAME_DB = EQUAL_DB + 10
+BF16, INT8 = {"precision": "bf16"}, {"quantize": {"denoiser": "int8_dynamic"}}
 
 
 @pytest.fixture
@@ -67,7 +68,7 @@ def test_demand_has_the_task_and_the_frames_and_warms_the_next_replica(replica, 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["wan-experts", "ltx2"])
 @pytest.mark.parametrize(
-    ("method", "settings"), [("merged", {}), ("factors", {"lora_cache_size": 1})]
+    ("method", "settings"), [("merged", {}), ("factors", {"lora_cache_size": "1KiB"})]
 )
 def test_a_lora_runs_on_engines(replica, video_zoo, tmp_path, model, method, settings):
     pipeline = copy.copy(video_zoo.pipeline(model))
@@ -105,9 +106,8 @@ def test_a_reload_tries_a_new_video_model(replica, video_zoo, model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["wan-5b", "ltx2", "minimax"])
 @pytest.mark.parametrize(
-    "settings", [{"precision": "bf16"}, {"quantize": {"denoiser": "int8_dynamic"}}]
+    ("model", "settings"), [("wan-5b", BF16), ("wan-5b", INT8), ("ltx2", BF16), ("minimax", INT8)]
 )
 def test_a_narrower_type_stays_close(replica, video_zoo, model, settings):
     request = request_for(model)

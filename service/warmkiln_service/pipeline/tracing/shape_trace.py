@@ -78,8 +78,11 @@ def dry_run(request_shape: RequestShape, watched: Component, watch: Compute, pro
             raise _SeenEnoughError
         return (watch if call.component.name == watched.name else _blank)(call, inputs)
 
+    family = request_shape.model.family
+    # MiniMax-H3 counts its last sigma as a step.
+    steps = _CACHING_STEPS + bool(family.is_generic and family.filming)
     with suppress(_SeenEnoughError):
-        _perform(replace(_shortest_job(request_shape, _CACHING_STEPS), prompt=prompt), compute)
+        _perform(replace(_shortest_job(request_shape, steps), prompt=prompt), compute)
 
 
 def _blank(call: Call, inputs: Tensors) -> Tensors:

@@ -73,7 +73,10 @@ def denoiser_layers(module: nn.Module, aliases: Aliases) -> Named:
     """What each name changes. It is several layers where the trainer has joined them."""
     aliased = aliased_layers(module, aliases)
     named = {**fused_and_split_names(module, aliased), **_layers(module), **aliased}
-    return {flat(name): targets for name, targets in named.items()}
+    layers = {flat(name): targets for name, targets in named.items()}
+    # Once flat, the prefix of `transformer.blocks` cannot be told from `transformer_blocks`.
+    prefixed = {f"transformer_{n}": each for n, each in layers.items() if n.startswith("blocks_")}
+    return prefixed | layers
 
 
 def encoder_layers(module: nn.Module) -> Named:
