@@ -11,22 +11,7 @@ from tests.support.cases import IMAGE, MASK, REFINER
 from tests.support.servers import cache_server, free_address
 from tests.support.zoo import LORAS, mask, photo
 from warmkiln import CacheClient
-from warmkiln.cli import arguments, main
-
-
-@pytest.fixture
-def warmkiln(eager, capsys, monkeypatch, tmp_path):
-    monkeypatch.setenv("WARMKILN_SERVER", eager.address)
-    monkeypatch.chdir(tmp_path)
-
-    def run(*words):
-        try:
-            status = main(words)
-        except SystemExit as leaving:
-            status = leaving.code
-        return status, *capsys.readouterr()
-
-    return run
+from warmkiln.cli import arguments
 
 
 def test_generate_writes_a_file_for_each_image(warmkiln, tmp_path):

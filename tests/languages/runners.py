@@ -10,9 +10,9 @@ import subprocess
 from google.protobuf.json_format import ParseDict
 
 from tests.support.programs import ROOT, find_program
-from warmkiln import Client, Tls, WarmkilnError
+from warmkiln import Client, JobState, Tls, WarmkilnError, job_error
 from warmkiln.transport import INFERENCE_SERVICE
-from warmkiln.v1.inference_pb2 import GenerateRequest, UpscaleRequest
+from warmkiln.v1.inference_pb2 import GenerateRequest, ListJobsRequest, UpscaleRequest
 
 DEBIANS_GO = "/usr/share/gocode"
 
@@ -43,6 +43,8 @@ class Python:
             return failure("CANCELLED", "")
 
     def _make(self, kiln, call, timeout):
+        if "job" in call:
+            return self._about_jobs(kiln, call, timeout=timeout)
         if "compile" in call:
             sizes = [(each["width"], each["height"]) for each in call["compile"]["shapes"]]
             return {"engines": [use.key for use in kiln.compile(sizes, timeout=timeout)]}
@@ -60,11 +62,38 @@ class Python:
                 if len(steps) == call.get("cancelAtStep"):
                     raise KeyboardInterrupt
 
-        fields = ParseDict(call["generate"], GenerateRequest()).ListFields()
-        options = {"prompt": ""} | {field.name: value for field, value in fields}
+        options = _options(call["generate"])
         result = kiln.generate(**options, on_event=hear, timeout=timeout, request_id="scenario")
         ending = {"images": digests(result.files), "steps": len(steps)}
         return ending | {"attempts": result.attempts, "requestId": result.request_id}
+
+    def _about_jobs(self, kiln, call, **usual):
+        match call["job"]:
+            case "submit":
+                options = _options(call["request"]) | {"idempotency_key": call.get("key")}
+                return {"id": kiln.submit_job(**options, **usual).id}
+            case "get" | "cancel" as verb:
+                return _standing(getattr(kiln, f"{verb}_job")(call["id"], **usual))
+            case "watch":
+                heard = []
+                ended = kiln.watch_job(call["id"], on_event=heard.append, **usual)
+                return _standing(ended) | {"heard": JobState.Name(heard[-1].state)}
+            case "wait" | "download" as verb:
+                get = kiln.wait_for_job if verb == "wait" else kiln.download_job
+                result = get(call["id"], **usual)
+                return {"images": digests(result.files), "pixels": result.usage.output_pixels}
+        asked = ParseDict(call["request"], ListJobsRequest())
+        listed = kiln.list_jobs(asked.state, page_size=asked.page_size, **usual)
+        return {"ids": [job.id for job in listed]}
+
+
+def _options(request):
+    fields = ParseDict(request, GenerateRequest()).ListFields()
+    return {"prompt": ""} | {field.name: value for field, value in fields}
+
+
+def _standing(job):
+    return {"state": JobState.Name(job.state), "failed": job_error(job) is not None}
 
 
 def failure(code, reason=None, field="", mismatch=()):

@@ -4,10 +4,15 @@ import base64
 import io
 import os
 import re
+import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from uuid import uuid4
 
+import psutil
 import pytest
 from google.protobuf.json_format import ParseDict
 from PIL import Image
@@ -189,6 +194,85 @@ def test_each_sends_the_same_affinity(language, guarded):
     assert [affinity for _, affinity, _ in guarded.heard] == list(map(affinity_of, expected))
 
 
+def submitted(run, *requests, **options):
+    calls = ({"job": "submit", "request": each, **options} for each in requests)
+    return [ending["id"] for ending in run(*calls)]
+
+
+def about(job, *verbs):
+    return [{"job": verb, "id": job} for verb in verbs]
+
+
+def test_each_runs_a_job_and_lists_jobs_by_pages(language, eager):
+    run = partial(endings, language, eager.address)
+    key, request = str(uuid4()), SMALL | {"seed": 1}
+    first, again = submitted(run, SMALL, SMALL, key=key)
+    second, third = submitted(run, request, request)
+    assert first == again
+    made = {"images": digests(eager.generate("", **request).files), "pixels": 64 * 64}
+    ended = {"state": "JOB_STATE_SUCCEEDED", "failed": False}
+    *results, listed = run(
+        *about(third, "wait", "download", "get", "cancel", "watch"),
+        {"job": "submit", "request": request, "key": key},
+        {"job": "list", "request": {"page_size": 2}},
+    )
+    assert results == [
+        *(made, made, ended, ended, ended | {"heard": ended["state"]}),
+        failure("ALREADY_EXISTS", field="idempotency_key"),
+    ]
+    assert listed["ids"][:3] == [third, second, first]
+
+
+@pytest.fixture(scope="module")
+def large_job(eager):
+    return eager.submit_job("", **LARGE).id
+
+
+@pytest.mark.slow
+def test_each_gets_a_jobs_result_over_4_mib(language, eager, large, large_job):
+    assert endings(language, eager.address, *about(large_job, "wait", "get")) == [
+        {"images": large, "pixels": 8 * 512 * 512},
+        {"state": "JOB_STATE_SUCCEEDED", "failed": False},
+    ]
+
+
+def test_a_failed_job_gives_the_typed_error(language, guarded):
+    job = guarded.kiln.submit_job("", **SMALL | {"height": 72}, miss_policy="fail").id
+    miss = failure("FAILED_PRECONDITION", "ENGINE_MISS", mismatch=["height"])
+    assert guarded.endings(language, *about(job, "wait", "download", "get")) == [
+        *(miss, miss),
+        {"state": "JOB_STATE_FAILED", "failed": True},
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("site", ["disk"], indirect=True)
+def test_each_cancels_a_job_and_waits_through_a_kill_and_a_drain(language, fleet):
+    def watched(replica):
+        connections = psutil.Process(replica.process.pid).net_connections
+        port = int(address.rpartition(":")[2])
+        eventually(lambda: any(each.raddr and each.laddr.port == port for each in connections()))
+        time.sleep(2)  # nothing outside the client shows that it has had its first reply
+        return replica
+
+    address, request = free_address(), SMALL | {"seed": 1}
+    start = partial(fleet.replica, "one", fleet.cache().address, "--backend=eager", listen=address)
+    run = partial(endings, language, address, retries=1)
+    replica = start("--max-running-jobs=0")
+    job, unwanted = submitted(run, request, request)
+    assert run(*about(unwanted, "cancel", "wait")) == [
+        {"state": "JOB_STATE_CANCELLED", "failed": False},
+        failure("FAILED_PRECONDITION", field="id"),
+    ]
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(run, *about(job, "wait"))
+        watched(replica).kill()
+        watched(replica := start("--max-running-jobs=0")).signal(signal.SIGTERM)
+        replica.process.join()
+        files = start().client.generate("", **request).files
+        assert waiting.result() == [{"images": digests(files), "pixels": 64 * 64}]
+
+
 @pytest.mark.parametrize("language", ["typescript", "go"], indirect=True)
 def test_the_example_draws_a_circle(language, eager, tmp_path):
     assert "step 20 of 20" in runners.run(*language.example, eager.address, cwd=tmp_path)
@@ -220,6 +304,9 @@ def test_the_manuals_grpcurl_commands_run(eager, tmp_path):
         ("generate({loras: [{name: 'a', weight: 1}]})", "loras[0].weight", "name, scale"),
         ("generate({hires: false})", "hires", "be left out"),
         ("generate({}, {preview_every: 1})", "preview_every", "write previewEvery"),
+        ("submitJob({}, {idempotency_key: 'a'})", "idempotency_key", "write idempotencyKey"),
+        pytest.param("waitForJob({id: 'a'})", "id", "must be a string", marks=pytest.mark.slow),
+        pytest.param("listJobs({state: 'a'}).next()", "state", "JobState", marks=pytest.mark.slow),
         ("compile({requests: [{clip_skip: 1}]})", "requests[0].clip_skip", "write clipSkip"),
     ],
 )
