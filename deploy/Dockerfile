@@ -15,13 +15,13 @@ RUN apt-get update \
 ENV PATH=/opt/warmkiln/bin:$PATH HOME=/data WARMKILN_DATA_DIR=/data/warmkiln
 
 FROM system AS cpu
-ENV EXTRAS=service,http,s3,tracing
+ENV EXTRAS=service,http,postgres,s3,tracing
 
 # CUDA's libraries come as wheels, and the driver from NVIDIA's container runtime.
 FROM system AS cuda
 # `inductor-cuda` leaves out TensorRT and ONNX Runtime.
 ARG CUDA_EXTRA=cuda
-ENV EXTRAS=$CUDA_EXTRA,http,s3,tracing NVIDIA_DRIVER_CAPABILITIES=compute,utility
+ENV EXTRAS=$CUDA_EXTRA,http,postgres,s3,tracing NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # GKE mounts the driver here, and does not tell the linker.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 

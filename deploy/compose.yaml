@@ -1,4 +1,4 @@
-# One machine: the cache, the gate, two replicas and Envoy, on 127.0.0.1:50051.
+# One machine: the cache, the gate, two replicas and Envoy, on 127.0.0.1:50051 and, for HTTP, :8080.
 #
 #   docker compose -f deploy/compose.yaml up --build
 name: warmkiln
@@ -8,7 +8,7 @@ x-settings: &settings
     WARMKILN_CONFIG: /etc/warmkiln/warmkiln.toml
   volumes:
     - ./kubernetes/base/warmkiln.toml:/etc/warmkiln/warmkiln.toml:ro
-    - data:/data # shared, so that the machine holds one copy of each model
+    - data:/data # shared, so that the machine holds one copy of each model, and one set of jobs
 
 x-server: &server
   build: {context: .., dockerfile: deploy/Dockerfile, target: server}
@@ -42,7 +42,7 @@ services:
     # Each replica would otherwise take every core.
     command: [serve, "--threads=${THREADS:-2}"]
     deploy: {replicas: 2}
-    stop_grace_period: 330s
+    stop_grace_period: 360s
     depends_on:
       precompile: {condition: service_completed_successfully}
 
@@ -53,6 +53,7 @@ services:
       - ./envoy/envoy.yaml:/etc/envoy/envoy.yaml:ro
     ports:
       - 127.0.0.1:50051:50051
+      - 127.0.0.1:8080:8080
     depends_on:
       warmkiln-replicas: {condition: service_healthy}
 

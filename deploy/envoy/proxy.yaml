@@ -19,6 +19,7 @@ spec:
           command: [envoy, --config-path, /etc/envoy/envoy.yaml, --disable-hot-restart]
           ports:
             - {name: grpc, containerPort: 50051}
+            - {name: http, containerPort: 8080}
             - {name: grpc-cache, containerPort: 50052}
           readinessProbe: {tcpSocket: {port: grpc}, periodSeconds: 2}
           # Envoy drops its calls on SIGTERM. This lets those under way finish first.
@@ -40,6 +41,7 @@ spec:
   selector: *labels
   ports:
     - {name: grpc, port: 50051, appProtocol: grpc}
+    - {name: http, port: 8080, appProtocol: http}
     - {name: grpc-cache, port: 50052, appProtocol: grpc}
 ---
 apiVersion: policy/v1
@@ -61,6 +63,19 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - from: [{namespaceSelector: {}, podSelector: {matchLabels: {warmkiln-client: "true"}}}]
-      ports: [{port: 50051}]
+      ports: [{port: 50051}, {port: 8080}]
     - from: [{podSelector: {matchLabels: {warmkiln-cache-client: "true"}}}]
       ports: [{port: 50052}]
+---
+# Envoy asks /readyz whether a replica's gateway should get requests.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: warmkiln-envoy-probes
+  labels: &labels {app.kubernetes.io/name: warmkiln, app.kubernetes.io/component: proxy}
+spec:
+  podSelector: {matchLabels: {app.kubernetes.io/name: warmkiln, app.kubernetes.io/component: replica}}
+  policyTypes: [Ingress]
+  ingress:
+    - from: [{podSelector: {matchLabels: *labels}}]
+      ports: [{port: 9090}]

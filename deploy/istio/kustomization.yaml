@@ -1,4 +1,5 @@
-# For Istio's sidecars. Callers use warmkiln:50051. The Pods' gRPC readiness probes are its health checks.
+# For Istio's sidecars. Callers use warmkiln:50051, or :8080 for HTTP.
+# The Pods' gRPC readiness probes are its health checks.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 resources: [routing.yaml]

@@ -4,15 +4,30 @@ metadata: {name: warmkiln}
 spec:
   hosts: [warmkiln]
   http:
+    # The gateway. With no key, a second try could make a second job.
+    - match:
+        - {port: 8080, method: {exact: POST}, uri: {exact: /v1/jobs}, withoutHeaders: {idempotency-key: {}}}
+      route: &gateways [{destination: {host: warmkiln, port: {number: 8080}}}]
+      retries: &if_unread {attempts: 2, retryOn: "connect-failure,refused-stream"}
+    - match: [{port: 8080}]
+      route: *gateways
+      retries: {attempts: 2, retryOn: "connect-failure,reset,429,503"}
     # A retry would reload another replica, and hide the first one's fate.
     - match: [{uri: {exact: /warmkiln.v1.InferenceService/Reload}}]
       route: &replicas [{destination: {host: warmkiln, port: {number: 50051}}}]
       retries: {attempts: 0}
-    # No timeout, which is Istio's default. Callers set deadlines.
-    - route: *replicas
-      retries:
+    # Its idempotency key is optional, and the mesh cannot see it.
+    - match: [{uri: {exact: /warmkiln.v1.InferenceService/SubmitJob}}]
+      route: *replicas
+      retries: *if_unread
+    - match: [{uri: {exact: /warmkiln.v1.InferenceService/WatchJob}}]
+      route: [{destination: {host: warmkiln, subset: watched, port: {number: 50051}}}]
+      retries: &if_unanswered
         attempts: 2
         retryOn: connect-failure,refused-stream,reset,unavailable,resource-exhausted
+    # No timeout, which is Istio's default. Callers set deadlines.
+    - route: *replicas
+      retries: *if_unanswered
 ---
 apiVersion: networking.istio.io/v1
 kind: DestinationRule
@@ -22,13 +37,25 @@ spec:
   trafficPolicy:
     loadBalancer:
       consistentHash: {httpHeaderName: x-warmkiln-affinity}
-    # For a replica that dies, until its probe notices.
-    outlierDetection:
-      consecutiveGatewayErrors: 3
+    # For a Pod that vanishes, until its probe notices. Replies do not count: while the jobs'
+    # database is away, sound replicas answer job calls with UNAVAILABLE.
+    outlierDetection: &unreachable
+      splitExternalLocalOriginErrors: true
+      consecutiveLocalOriginFailures: 3
       consecutive5xxErrors: 0
       interval: 2s
       baseEjectionTime: 10s
       maxEjectionPercent: 50
+    portLevelSettings:
+      - port: {number: 8080}
+        loadBalancer: {simple: LEAST_REQUEST}
+        outlierDetection: *unreachable
+        # A gateway closes an idle connection after 5 s, which could cut a request on its way.
+        connectionPool: {http: {idleTimeout: 3s}}
+  # The same replicas. A watcher stays long and uses no device, so it must not count as their load.
+  subsets:
+    - name: watched
+      trafficPolicy: {loadBalancer: {simple: LEAST_REQUEST}}
 ---
 # Istio's own API has no bounded load. This reaches only the callers in its namespace: for all of
 # them, apply it in Istio's root namespace too. `service` names the replicas' namespace.

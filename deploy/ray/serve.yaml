@@ -14,6 +14,9 @@ applications:
         - --model=demo=demo
         - --warmup=128x128
         - --plaintext
+        # No file can be made here, so jobs are refused. By default each node would keep its own.
+        # For jobs, give postgresql://USER@HOST/DATABASE, and add --results-store=s3://BUCKET/PREFIX.
+        - --jobs-database=sqlite:////dev/null/jobs-need-postgresql/jobs.db
     deployments:
       - name: warmkiln
         ray_actor_options: {num_cpus: 4} # its threads follow this; add num_gpus: 1 for a GPU

@@ -39,7 +39,8 @@ def test_after_the_job_a_replica_with_no_compiler_serves_from_engines(tmp_path):
         engines = json.loads(done.stdout)["engines"]
         assert [(each["state"], len(each["pinned"])) for each in engines] == [("built", 2)] * 2
 
-        kiln = stack.enter_context(Client(start("replica", *fleet, "--drain-delay-seconds=0")))
+        alone = "--drain-delay-seconds=0", "--http=127.0.0.1:0"
+        kiln = stack.enter_context(Client(start("replica", *fleet, *alone)))
         result = kiln.generate("a red circle", seed=1)
         assert not kiln.server_info().backends[0].can_build
     assert outcomes(result.engines) == ["LOADED"] * 2

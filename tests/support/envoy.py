@@ -17,13 +17,21 @@ def _socket(address):
     return {"socket_address": {"address": host, "port_value": int(port)}}
 
 
-def configuration(admin, inference, cache, **upstreams):
+def configuration(admin, inference, cache, gateway, replicas_at, cache_at, gateways_at=()):
+    """Each of `gateways_at` is a gateway's address and that of its replica's probes."""
+    fronts = {"inference": inference, "cache": cache, "gateway": gateway}
+    replicas = [{"address": _socket(each)} for each in replicas_at]
+    upstreams = {"replicas": replicas, "watched": replicas, "gateways": []}
+    upstreams["cache"] = [{"address": _socket(each)} for each in cache_at]
+    for address, probes in gateways_at:
+        check = {"port_value": int(probes.split(":")[1])}
+        upstreams["gateways"].append({"address": _socket(address), "health_check_config": check})
     config = yaml.safe_load((DEPLOY / "envoy/envoy.yaml").read_text())
     config["admin"]["address"] = _socket(admin)
     for listener in config["static_resources"]["listeners"]:
-        listener["address"] = _socket({"inference": inference, "cache": cache}[listener["name"]])
+        listener["address"] = _socket(fronts[listener["name"]])
     for cluster in config["static_resources"]["clusters"]:
-        ends = [{"endpoint": {"address": _socket(a)}} for a in upstreams[f"{cluster['name']}_at"]]
+        ends = [{"endpoint": each} for each in upstreams[cluster["name"]]]
         cluster["load_assignment"]["endpoints"] = [{"lb_endpoints": ends}]
     return config
 
@@ -38,6 +46,7 @@ class Envoy:
     admin: str
     inference: str
     cache: str
+    gateway: str
 
     def count(self, name):
         with suppress(ConnectionError):
@@ -45,14 +54,19 @@ class Envoy:
             return int(stats.get(name, 0))
         return 0
 
-    def await_healthy(self, replicas):
-        eventually(lambda: self.count("cluster.replicas.membership_healthy") == replicas)
+    def await_healthy(self, replicas, gateways=0):
+        wanted = {"replicas": replicas, "watched": replicas, "gateways": gateways}
+        eventually(
+            lambda: wanted == {n: self.count(f"cluster.{n}.membership_healthy") for n in wanted}
+        )
 
 
 @contextmanager
-def envoy_before(replicas, cache):
-    proxy = Envoy(*free_addresses(3))
-    config = configuration(**vars(proxy), replicas_at=replicas, cache_at=[cache])
+def envoy_before(replicas, cache, gateways=()):
+    proxy = Envoy(*free_addresses(4))
+    config = configuration(
+        **vars(proxy), replicas_at=replicas, cache_at=[cache], gateways_at=gateways
+    )
     with subprocess.Popen(command(config)) as process:
         try:
             eventually(lambda: proxy.count("server.live") or process.poll() is not None)

@@ -9,7 +9,7 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - from: [{namespaceSelector: {}, podSelector: {matchLabels: {warmkiln-client: "true"}}}]
-      ports: [{port: 50051}]
+      ports: [{port: 50051}, {port: 8080}]
     - from: [{namespaceSelector: {matchLabels: {kubernetes.io/metadata.name: monitoring}}}]
       ports: [{port: 9090}, {port: 15020}] # the second is where Istio's sidecar passes metrics on
 ---

@@ -12,7 +12,8 @@ spec:
       labels: {<<: *labels, warmkiln-cache-client: "true"}
       annotations: {prometheus.io/scrape: "true", prometheus.io/port: "9090"}
     spec:
-      terminationGracePeriodSeconds: 330 # above drain_delay_seconds and drain_seconds
+      # drain_delay_seconds, drain_seconds, and time to put jobs back: a kill costs each an attempt.
+      terminationGracePeriodSeconds: 360
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
@@ -25,8 +26,13 @@ spec:
             - serve
             - --config=/etc/warmkiln/warmkiln.toml
             - --cache-token-file=/etc/warmkiln-tokens/read
+          env:
+            # No file can be made here, so jobs are refused. By default each Pod would keep its
+            # own, which no other could answer for, and which would go with it. See ../jobs.
+            - {name: WARMKILN_JOBS_DATABASE, value: "sqlite:////dev/null/jobs-need-postgresql/jobs.db"}
           ports:
             - {name: grpc, containerPort: 50051}
+            - {name: http, containerPort: 8080}
             - {name: metrics, containerPort: 9090}
           # It is alive within seconds, and ready once its warm-up list is loaded.
           startupProbe: {grpc: {port: 50051, service: liveness}, periodSeconds: 2, failureThreshold: 60}
@@ -49,7 +55,9 @@ metadata:
   labels: &labels {app.kubernetes.io/name: warmkiln, app.kubernetes.io/component: replica}
 spec:
   selector: *labels
-  ports: [{name: grpc, port: 50051, appProtocol: grpc}]
+  ports:
+    - {name: grpc, port: 50051, appProtocol: grpc}
+    - {name: http, port: 8080, appProtocol: http}
 ---
 # Resolves to each ready replica, for Envoy.
 apiVersion: v1
@@ -60,4 +68,6 @@ metadata:
 spec:
   clusterIP: None
   selector: *labels
-  ports: [{name: grpc, port: 50051, appProtocol: grpc}]
+  ports:
+    - {name: grpc, port: 50051, appProtocol: grpc}
+    - {name: http, port: 8080, appProtocol: http}

@@ -6,6 +6,9 @@ resources: [../base]
 components:
   - ../../envoy # or ../../istio
   # - ../cuda
+  # - ../models
+  # - ../jobs
+  # - ../callers
 images:
   - {name: warmkiln-server, newName: your-registry/warmkiln-server, newTag: 0.1.0}
   - {name: warmkiln-builder, newName: your-registry/warmkiln-builder, newTag: 0.1.0}
