@@ -14,10 +14,11 @@ def may_take(name: str, held: Mapping[str, int], weights: Mapping[str, float], p
     free = places - sum(held.values())
     if free <= 0 or name not in weights:
         return free > 0
-    each_weight = places / sum(weights.values())
-    if held.get(name, 0) < each_weight * weights[name]:
+    total = sum(weights.values())
+    shares = {n: max(1, int(places * weight / total)) for n, weight in weights.items()}
+    if held.get(name, 0) < shares[name]:
         return True
-    unused = sum(max(0, each_weight * weight - held.get(n, 0)) for n, weight in weights.items())
+    unused = sum(max(0, share - held.get(n, 0)) for n, share in shares.items())
     return free > min(unused, max(1, places // _KEPT_FREE))
 
 
