@@ -64,6 +64,8 @@ class _File:
 
 
 def _link(full_name: str) -> str:
+    if full_name.startswith(".google."):
+        return full_name[1:]
     name = full_name.removeprefix(".warmkiln.v1.")
     return f"[{name}](#{name.replace('.', '').lower()})"
 
