@@ -14,7 +14,7 @@ install: $(INSTALLED)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[service,http,s3,postgres,tracing,ray,heic,nncf,olive,tensorrt-rtx,bench,dev]"
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[service,http,s3,postgres,tracing,ray,heic,video,nncf,olive,tensorrt-rtx,bench,dev]"
 	$(BIN)/python scripts/install_spandrel.py
 	touch $@
 
@@ -51,7 +51,7 @@ test-all: lint tools
 # Only what a user installs. `===` leaves out a build of torch for the CPU, whose version has a suffix.
 $(CUDA_VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv --clear $(CUDA_VENV)
-	$(CUDA_VENV)/bin/pip install --quiet --no-compile --constraint constraints.txt --editable ".[inductor-cuda]" \
+	$(CUDA_VENV)/bin/pip install --quiet --no-compile --constraint constraints.txt --editable ".[inductor-cuda,video]" \
 		"$$(sed -n 's/^torch==/torch===/p' constraints.txt)"
 	touch $@
 

@@ -18,10 +18,12 @@ NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 MAX_GUIDANCE_SCALE = 100
 MAX_MASK_BLUR = 256
 MIN_FLOW_SHIFT, MAX_FLOW_SHIFT = 0.01, 100
+MIN_FPS, MAX_FPS = 1, 120
 Spacing = Literal["leading", "trailing", "linspace", "simple"]
 TEXT_ENCODERS = "text_encoder", "text_encoder_2", "text_encoder_3"
 TOKENIZERS = "tokenizer", "tokenizer_2", "tokenizer_3"
-_PLACES = ("source", "config", "prior", "vae", *TEXT_ENCODERS, *TOKENIZERS)
+VIDEO_FILES = "transformer_2", "image_encoder"
+_PLACES = ("source", "config", "prior", "vae", *VIDEO_FILES, *TEXT_ENCODERS, *TOKENIZERS)
 
 
 def _for_every_component(value: object) -> object:
@@ -42,6 +44,9 @@ class RequestDefaults(BaseModel, frozen=True):
     timestep_spacing: Spacing | None = None
     guidance_rescale: float | None = Field(None, ge=0, le=1)
     flow_shift: float | None = Field(None, ge=MIN_FLOW_SHIFT, le=MAX_FLOW_SHIFT)
+    frames: Count | None = None
+    fps: float | None = Field(None, ge=MIN_FPS, le=MAX_FPS)
+    guidance_scale_2: float | None = Field(None, ge=-MAX_GUIDANCE_SCALE, le=MAX_GUIDANCE_SCALE)
 
 
 class ModelSettings(OffloadSettings, frozen=True):
@@ -55,6 +60,9 @@ class ModelSettings(OffloadSettings, frozen=True):
     text_encoder: str = ""
     text_encoder_2: str = ""
     text_encoder_3: str = ""
+    # Further files of a Wan that is a single file.
+    transformer_2: str = ""
+    image_encoder: str = ""
     # Folders or hub ids.
     tokenizer: str = ""
     tokenizer_2: str = ""

@@ -1,13 +1,16 @@
 """Parts from different models each load, and would then fail on every request."""
 
 from collections.abc import Mapping
+from importlib.util import find_spec
 from typing import Any
 
-from diffusers import AutoencoderKL
+from diffusers import AutoencoderKL, AutoencoderKLQwenImage, AutoencoderKLWan
 
 from warmkiln.errors import FailedPreconditionError, quoted
+from warmkiln_service.models.architecture import architecture_of, without_weights
 from warmkiln_service.models.formats import accounting
 from warmkiln_service.models.parts import Part
+from warmkiln_service.models.weights import Weights
 from warmkiln_service.pipeline import schedulers
 from warmkiln_service.pipeline.components.autoencoders import (
     is_tiny,
@@ -48,6 +51,14 @@ def check_parts(family: Family, parts: Mapping[str, Part]) -> None:
         raise FailedPreconditionError(f"{problem}: check that all its parts are of one model")
 
 
+def check_can_make_videos() -> None:
+    if missing := [each for each in ("av", "ftfy") if not find_spec(each)]:
+        raise FailedPreconditionError(
+            f"it makes videos, and this server lacks {' and '.join(missing)}: "
+            "install warmkiln[video]"
+        )
+
+
 def check_defaults(model: Model) -> None:
     """Or else callers would be told to mend fields that they did not send."""
     usual = model.defaults
@@ -65,8 +76,23 @@ def check_defaults(model: Model) -> None:
         problem = f"clip_skip can be at most {model.prompts.most_skipped}"
     elif any(side % multiple for side in {usual.width, usual.height} - {own.width, own.height}):
         problem = f"width and height must be multiples of {multiple}"
-    if problem:
+    if problem := problem or _video_problem(model):
         raise FailedPreconditionError(f"defaults.{problem}")
+
+
+def _video_problem(model: Model) -> str:
+    usual = model.defaults
+    video = model.traits.video
+    if usual.guidance_scale_2 is not None and not model.family.denoisers[1:]:
+        return "guidance_scale_2 is only for a model with two experts: remove it"
+    if not video:
+        is_set = usual.frames or usual.fps
+        return "frames and fps are only for a video model: remove them" if is_set else ""
+    if (nearest := video.lengths.nearest(usual.frames)) != usual.frames:
+        return f"frames is {usual.frames}, which it cannot make; the nearest is {nearest}"
+    if video.has_fixed_fps and usual.fps != model.traits.defaults.fps:
+        return f"fps must be {model.traits.defaults.fps:g}, which its sound is made for"
+    return ""
 
 
 def check_vae(name: str, family: Family, parts: Mapping[str, Part], vae: Part) -> None:
@@ -91,6 +117,21 @@ def check_vae(name: str, family: Family, parts: Mapping[str, Part], vae: Part) -
                 f"that VAE has {theirs}, and {name} needs {ours}: use one of its family",
                 field="vae",
             )
+
+
+def as_video_vae(name: str, family: Family, vae: Part) -> Part:
+    """A file of Wan 2.1's VAE is first taken for Qwen-Image's, which has the same tensors."""
+    kind = family.parts["vae"]
+    if kind is AutoencoderKLWan and type(vae.value) is AutoencoderKLQwenImage and vae.weights:
+        module = without_weights(kind, architecture_of(vae.value))
+        return Part(module, vae.hash, Weights(module, vae.weights.sources, vae.weights.device))
+    if type(vae.value) is not kind:
+        raise FailedPreconditionError(
+            f"that VAE is a {type(vae.value).__name__}, and {name} needs a {kind.__name__}: "
+            "use one of its family",
+            field="vae",
+        )
+    return vae
 
 
 def check_ip_adapter(model: Model, name: str, adapter: Part) -> None:

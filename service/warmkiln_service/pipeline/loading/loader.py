@@ -19,7 +19,7 @@ from warmkiln_service.backends.onnxruntime import OnnxRuntimeBackend
 from warmkiln_service.backends.onnxruntime.providers import OnnxRuntimeOptions
 from warmkiln_service.config.memory import BudgetSettings, Storage
 from warmkiln_service.config.model_tree import ModelTree
-from warmkiln_service.config.models import TEXT_ENCODERS, TOKENIZERS, ModelSettings
+from warmkiln_service.config.models import TEXT_ENCODERS, TOKENIZERS, VIDEO_FILES, ModelSettings
 from warmkiln_service.config.recipe import Precision
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.memory.limits import MemoryLimits, free_memory, limits_for
@@ -48,7 +48,13 @@ from warmkiln_service.pipeline.loading.files.with_configs import (
     encoder_file,
     own_modules,
 )
-from warmkiln_service.pipeline.loading.fit import check_defaults, check_parts, check_vae
+from warmkiln_service.pipeline.loading.fit import (
+    as_video_vae,
+    check_can_make_videos,
+    check_defaults,
+    check_parts,
+    check_vae,
+)
 from warmkiln_service.pipeline.loading.layout import Layout, Origin
 from warmkiln_service.pipeline.model import Model
 from warmkiln_service.pipeline.precisions import PrecisionRule
@@ -98,6 +104,8 @@ class Loader:
         rule = precisions or PrecisionRule()
         family = layout.family
         layout.check_variant(settings.variant)
+        if family.filming:
+            check_can_make_videos()
         parts = {
             part: self.part(source, kind, partial(rule.of, family, family.main_component(part)))
             for part, (kind, source) in self.sources(layout).items()
@@ -108,7 +116,9 @@ class Loader:
                 path, part, kind, family is ONNX_SD, self.weight_store, open_graph
             )
         scaling = {}
-        if vae:
+        if vae and family.filming:
+            parts["vae"] = as_video_vae(name, family, vae)
+        elif vae:
             check_vae(name, family, parts, vae)
             parts["vae"] = vae
             scaling = _scaling_for(vae, family, layout.replaced_vae())
@@ -231,6 +241,7 @@ class Loader:
             kinds["vae"] = AutoencoderTiny
         if family.chat:
             kinds = _named_parts(index, family, found.place) | kinds
+        kinds |= _indexed_parts(index, family, found.place)
         if family.usual_scheduler and not _named(index, "scheduler"):
             texts = {"scheduler_config.json": json.dumps(family.usual_scheduler)}
             usual = Source(found.path / "no scheduler", False, texts=texts)
@@ -256,6 +267,10 @@ class Loader:
         for part, path in apart.items():
             if part not in parts:
                 raise FailedPreconditionError(f"it has no {part}: leave that setting out")
+            if part in VIDEO_FILES:
+                raise FailedPreconditionError(
+                    f"`{part}` is only for a single file with no configs: leave it unset"
+                )
             conversions[part] = encoder_file(path, family, kinds[part], config_in(found.part(part)))
         if file:
             is_edm = schedulers.takes(kinds["scheduler"], "sigma_data")
@@ -282,7 +297,8 @@ class Loader:
         )
 
     def _encoder_files(self, settings: ModelSettings) -> dict[str, Path]:
-        given = {name: source for name in TEXT_ENCODERS if (source := getattr(settings, name))}
+        names = *TEXT_ENCODERS, *VIDEO_FILES
+        given = {name: source for name in names if (source := getattr(settings, name))}
         files = {name: self.locate(source).path for name, source in given.items()}
         for name, file in files.items():
             if not file.is_file():
@@ -333,6 +349,14 @@ def _named_parts(index: Mapping[str, Any], family: Family, place: object) -> dic
     undeclared = {name: each for name, each in index.items() if name not in family.other_parts}
     kinds = classes_in(undeclared, family.pipeline, place)
     for part in set(required(family.pipeline)) - {*kinds, *family.parts, "scheduler"}:
+        raise FailedPreconditionError(f"{place} names no {part}: download or copy the model again")
+    return kinds
+
+
+def _indexed_parts(index: Mapping[str, Any], family: Family, place: object) -> dict[str, Any]:
+    named = {part: index.get(part) for part in family.indexed_parts}
+    kinds = classes_in(named, family.pipeline, place)
+    for part in named.keys() - kinds.keys():
         raise FailedPreconditionError(f"{place} names no {part}: download or copy the model again")
     return kinds
 
