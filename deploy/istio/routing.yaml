@@ -4,14 +4,16 @@ metadata: {name: warmkiln}
 spec:
   hosts: [warmkiln]
   http:
-    # The gateway. With no key, a second try could make a second job.
-    - match:
-        - {port: 8080, method: {exact: POST}, uri: {exact: /v1/jobs}, withoutHeaders: {idempotency-key: {}}}
+    # The gateway. A submit with no idempotency key could become two jobs at a second try.
+    - match: [{port: 8080, headers: {idempotency-key: {regex: .+}}}]
       route: &gateways [{destination: {host: warmkiln, port: {number: 8080}}}]
+      retries: &if_refused {attempts: 2, retryOn: "connect-failure,reset,429,503"}
+    - match: [{port: 8080, method: {exact: POST}, uri: {exact: /v1/jobs}}]
+      route: *gateways
       retries: &if_unread {attempts: 2, retryOn: "connect-failure,refused-stream"}
     - match: [{port: 8080}]
       route: *gateways
-      retries: {attempts: 2, retryOn: "connect-failure,reset,429,503"}
+      retries: *if_refused
     # A retry would reload another replica, and hide the first one's fate.
     - match: [{uri: {exact: /warmkiln.v1.InferenceService/Reload}}]
       route: &replicas [{destination: {host: warmkiln, port: {number: 50051}}}]

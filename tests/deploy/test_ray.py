@@ -15,22 +15,34 @@ import yaml
 
 from tests.support.manifests import DEPLOY
 from tests.support.pictures import EQUAL_DB, oracle, outcomes, psnr
+from tests.support.s3 import BUCKET
 from tests.support.servers import cache_server, eventually, free_addresses, health
-from warmkiln import CacheClient, Client, EngineMissError, InvalidArgumentError, WarmkilnError
-from warmkiln.v1.inference_pb2 import GenerateRequest
+from warmkiln import (
+    CacheClient,
+    Client,
+    EngineMissError,
+    InvalidArgumentError,
+    NotFoundError,
+    WarmkilnError,
+)
+from warmkiln.v1.inference_pb2 import JOB_STATE_CANCELLED, GenerateRequest
 from warmkiln.v1.inference_pb2_grpc import InferenceServiceStub
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 PROMPT = "a red circle"
 
 
-def local_config(cache, address, pages, data_dir):
+def local_config(cache, address, pages, data_dir, database):
     config = yaml.safe_load((DEPLOY / "ray/serve.yaml").read_text())
     config["grpc_options"]["port"] = int(address.split(":")[1])
     config["http_options"] = {"host": "127.0.0.1", "port": int(pages.split(":")[1])}
     (application,) = config["applications"]
     application["args"]["flags"] += [f"--cache={cache}", f"--data-dir={data_dir}"]
     application["args"]["flags"] += ["--device=cpu", "--precision=fp32", "--components=denoiser"]
+    application["args"]["flags"] += [
+        f"--jobs-database={database}",
+        f"--results-store=s3://{BUCKET}/ray",
+    ]
     application["deployments"][0]["ray_actor_options"]["num_cpus"] = 1
     return yaml.safe_dump(config)
 
@@ -43,12 +55,13 @@ def offline_environment(home):
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
+def cluster(tmp_path_factory, postgresql, s3):
     """Its address, the cache's, and its first process."""
     data, (address, pages) = tmp_path_factory.mktemp("ray"), free_addresses(2)
     # Not pytest's folder, in which the names of Ray's sockets would be too long.
     with tempfile.TemporaryDirectory() as home, cache_server(data / "cache") as cache:
-        (data / "serve.yaml").write_text(local_config(cache, address, pages, data / "replicas"))
+        config = local_config(cache, address, pages, data / "replicas", postgresql.new_database())
+        (data / "serve.yaml").write_text(config)
         command = Path(sys.executable).with_name("serve"), "run", data / "serve.yaml"
         with (data / "log").open("wb") as log:
             environment = offline_environment(Path(home))
@@ -109,6 +122,20 @@ def test_errors_headers_events_and_large_messages_pass_through(cluster):
         with pytest.raises(grpc.RpcError, match="width") as bare:
             InferenceServiceStub(channel).Generate(GenerateRequest(width=3))
         assert bare.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+
+
+def test_each_call_on_jobs_passes_through(cluster):
+    with Client(cluster[0]) as kiln:
+        job = kiln.submit_job(PROMPT, seed=1, idempotency_key="one")
+        assert kiln.submit_job(PROMPT, seed=1, idempotency_key="one").id == job.id
+        assert psnr(kiln.wait_for_job(job.id).images[0], oracle(PROMPT, 1)) >= EQUAL_DB
+        long = kiln.submit_job(PROMPT, steps=150, miss_policy="fail")
+        kiln.cancel_job(long.id)
+        assert kiln.watch_job(long.id).state == JOB_STATE_CANCELLED
+        assert {kiln.get_job(job.id).attempts for _ in range(10)} == {1}
+        assert [each.id for each in kiln.list_jobs()] == [long.id, job.id]
+        with pytest.raises(NotFoundError):
+            kiln.watch_job("none")
 
 
 def test_ray_replaces_a_replica_that_is_killed_and_the_new_one_fetches(cluster):
