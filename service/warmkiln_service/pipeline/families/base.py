@@ -167,7 +167,9 @@ class Family:
     @property
     def denoisers(self) -> list[Component]:
         """Two, where an expert for high noise hands over to one for low."""
-        return [each for each in self.components if each.name == self.denoiser.name]
+        usual = self.denoiser
+        others = (e for e in self.components if e.name == usual.name and e.part != usual.part)
+        return [usual, *others]
 
     @property
     def needs_free_sizes(self) -> bool:
