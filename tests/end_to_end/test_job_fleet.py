@@ -12,12 +12,14 @@ from functools import partial
 import psycopg
 import pytest
 
+from tests.support import video_zoo as video_requests
 from tests.support.forks import EXACT, Fleet
 from tests.support.pictures import EQUAL_DB, psnr
 from tests.support.s3 import BUCKET
 from tests.support.servers import eventually, free_address, metric
 from tests.support.sites import Site
 from warmkiln import AbortedError, Client, UnavailableError
+from warmkiln.messages import message
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_service.serving.generation.run import Run
 
@@ -133,10 +135,10 @@ def _slow_steps(patch):
     """So that a fault finds jobs under way, and with no cost to the other replicas."""
     pictures = Run.pictures
 
-    def slow(run, runners, on_step):
+    def slow(run, runners, on_step, on_clip):
         if "poison" in run.job.prompt:
             os.kill(os.getpid(), signal.SIGKILL)
-        return pictures(run, runners, lambda at: (time.sleep(0.12), on_step(at)))
+        return pictures(run, runners, lambda at: (time.sleep(0.12), on_step(at)), on_clip)
 
     patch.setattr(Run, "pictures", slow)
 
@@ -194,3 +196,46 @@ def test_a_replica_with_another_store_of_results_is_refused(fleet):
     stores = f"--jobs-database={fleet.database}", f"--results-store=s3://{BUCKET}/other"
     process, log = fleet.run("b", "serve", "--listen=127.0.0.1:0", *stores)
     assert process.exitcode and fleet.site.settings["store"] in log.read_text()
+
+
+def _counted_steps(home, name, patch):
+    """It notes each call of the denoiser, and waits in the fifth step while a file says so."""
+    compute = Run._compute
+
+    def counted(run, call, *others):
+        with (home / f"{name}.calls").open("a") as file:
+            file.write(".")
+        while (home / f"{name}.hold").exists() and len((home / f"{name}.calls").read_text()) > 8:
+            run.stop_if_cancelled()
+            time.sleep(0.02)
+        return compute(run, call, *others)
+
+    patch.setattr(Run, "_compute", counted)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["drain", "kill"])
+def test_a_video_goes_on_elsewhere_from_its_last_saved_step(fleet, video_zoo, tmp_path, fault):
+    def start(name, *flags):
+        model = f"--model=wan-experts={video_zoo.settings('wan-experts')['models']['wan-experts']}"
+        return fleet.worker(name, model, *flags, prepare=partial(_counted_steps, tmp_path, name))
+
+    asked = video_requests.request_for("wan-experts", steps=8)
+    (tmp_path / "first.hold").touch()
+    first = start("first", f"--job-save-seconds={1 if fault == 'kill' else 3600}")
+    job = first.client._stub.SubmitJob(message(pb.SubmitJobRequest, {"request": asked}))
+    eventually(lambda: first.client.get_job(job.id).progress.step == 4)
+    other = start("other").client
+    if fault == "kill":
+        eventually(lambda: other.get_job(job.id).saved_steps == 4)
+        first.kill()
+    else:
+        assert other.get_job(job.id).saved_steps == 0
+        drain(first)
+    ended = other.watch_job(job.id)
+    assert (ended.replica, ended.attempts) == ("other", 2 if fault == "kill" else 1)
+    assert len((tmp_path / "other.calls").read_text()) == 2 * (8 - 4)
+    (video,) = other._stub.GetJob(pb.GetJobRequest(id=job.id)).response.videos
+    (unbroken,) = video_requests.generate(other, **asked).videos
+    assert (video_requests.frames_in(video) == video_requests.frames_in(unbroken)).all()
+    eventually(lambda: len(fleet.site.paths(job.id)) == 1)

@@ -52,6 +52,9 @@ class JobSettings(BaseModel, frozen=True):
     job_lease_seconds: Annotated[Count, Field(le=3600)] = Field(
         default=30, description="how soon another takes over the job of a replica that dies"
     )
+    job_save_seconds: Annotated[Count, Field(le=86_400)] = Field(
+        default=60, description="how often a running job's progress is saved"
+    )
     job_retention_seconds: Annotated[Count, Field(le=12 * _MONTH)] = Field(
         default=86_400, description="how long a job that has ended is kept, with its result"
     )

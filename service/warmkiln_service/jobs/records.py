@@ -4,6 +4,9 @@ import re
 import secrets
 import time
 from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel
 
 from warmkiln.v1 import inference_pb2 as pb
 
@@ -35,6 +38,10 @@ class JobRecord:
     lease: str
     replica: str
     progress: bytes | None
+    checkpoint: str | None
+    saved_steps: int
+    saved_bytes: int
+    untidy_since: float | None
     outcome: bytes | None
     request_bytes: int
     result_bytes: int
@@ -44,6 +51,18 @@ class JobRecord:
     @property
     def result_name(self) -> str:
         return f"result-{self.lease}"
+
+
+class Checkpoint(BaseModel, frozen=True):
+    """The files of a job's saved progress. One of another version starts the job again."""
+
+    version: Literal[1] = 1
+    run: str  # a digest of all that its steps depend on
+    steps: int = 0
+    segments: tuple[str, ...] = ()
+    segment_bytes: int = 0
+    step_cache: str = ""
+    step_cache_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -62,6 +62,10 @@ JOBS = Table(
     _text("lease"),  # the latest start's own name, which its result has too
     _text("replica"),
     Column("progress", LargeBinary),  # a Step
+    Column("checkpoint", Text),  # a Checkpoint, as JSON
+    _zero("saved_steps", Integer),
+    _zero("saved_bytes", BigInteger),  # its caller's request_bytes has them too
+    Column("untidy_since", Double),  # it has ended, and its earlier starts may have left files
     Column("outcome", LargeBinary),  # a GenerateResponse without its files, or a JobError
     _zero("request_bytes", BigInteger),
     _zero("result_bytes", BigInteger),
@@ -73,6 +77,7 @@ JOBS = Table(
     Index("warmkiln_jobs_by_turn", "caller", "model", "ready_at", "id"),
     Index("warmkiln_jobs_by_lease", "leased_until"),
     Index("warmkiln_jobs_by_expiry", "expires_at"),
+    Index("warmkiln_jobs_by_tidiness", "untidy_since"),
 )
 # Apart, because a row goes when its job ends, and is large.
 REQUESTS = Table(

@@ -16,6 +16,7 @@ from warmkiln_service.config.jobs import JobSettings
 from warmkiln_service.jobs.database import CHANNEL
 from warmkiln_service.jobs.records import (
     ENDED,
+    Checkpoint,
     JobRecord,
     Quota,
     Spent,
@@ -120,6 +121,20 @@ class JobTable:
         held = update(JOBS).where(*_is_held(job), JOBS.c.state == pb.JOB_STATE_RUNNING)
         return bool(self.db.execute(held.values(leased_until=until, progress=progress)).rowcount)
 
+    def save(self, job: JobRecord, checkpoint: Checkpoint | None) -> bool:
+        """False if it has been cancelled, or given to another."""
+        if not (now := self._one(True, *_is_held(job), JOBS.c.state == pb.JOB_STATE_RUNNING)):
+            return False
+        size = checkpoint.segment_bytes + checkpoint.step_cache_bytes if checkpoint else 0
+        self._set(
+            job.id,
+            checkpoint=checkpoint.model_dump_json() if checkpoint else "",
+            saved_steps=checkpoint.steps if checkpoint else 0,
+            saved_bytes=size,
+        )
+        self._count(job, request_bytes=size - now.saved_bytes)
+        return True
+
     def end(
         self,
         job: JobRecord,
@@ -190,6 +205,13 @@ class JobTable:
             self.db.execute(its_queue.values(paused_until=self.now + pause))
         return now
 
+    def untidy(self) -> list[JobRecord]:
+        ended = select(JOBS).where(JOBS.c.untidy_since <= self.now).order_by(JOBS.c.untidy_since)
+        return list(map(_record, self.db.execute(ended.limit(_AT_ONCE))))
+
+    def mark_tidy(self, job: JobRecord) -> None:
+        self.db.execute(update(JOBS).where(JOBS.c.id == job.id).values(untidy_since=None))
+
     def expired(self) -> list[JobRecord]:
         old = select(JOBS).where(JOBS.c.expires_at < self.now).order_by(JOBS.c.expires_at)
         return list(map(_record, self.db.execute(old.limit(_AT_ONCE))))
@@ -241,14 +263,16 @@ class JobTable:
     def _end(
         self, job: JobRecord, state: int, outcome: bytes | None, size: int, **changes: object
     ) -> JobRecord:
-        changes |= dict.fromkeys(("ready_at", "leased_until", "progress"))
+        changes |= dict.fromkeys(("ready_at", "leased_until", "progress", "checkpoint"))
+        if job.checkpoint is not None or job.attempts > 1:
+            changes |= {"untidy_since": self.now, "saved_steps": 0, "saved_bytes": 0}
         changes |= {"ended_at": self.now, "outcome": outcome}
         changes |= {"expires_at": self.now + self.settings.job_retention_seconds}
         ended = self._set(job.id, state=state, request_bytes=0, result_bytes=size, **changes)
         self.db.execute(delete(REQUESTS).where(REQUESTS.c.id == job.id))
         waiting = -(job.state == pb.JOB_STATE_QUEUED)
         well = {"deaths": 0, "paused_until": 0} if state == pb.JOB_STATE_SUCCEEDED else {}
-        self._count(job, waiting, -job.request_bytes, size, **well)
+        self._count(job, waiting, -job.request_bytes - job.saved_bytes, size, **well)
         self._notify(job.id)
         return ended
 

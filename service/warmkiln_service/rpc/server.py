@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from warmkiln.errors import FailedPreconditionError
 from warmkiln.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_server
+from warmkiln_hosting.background import log_failure
 from warmkiln_hosting.exporters import exporting
 from warmkiln_hosting.server import Server
 from warmkiln_service.config.settings import Settings
@@ -35,14 +36,15 @@ class Service:
 
     async def drain(self) -> None:
         await self.server.set_ready(False)
-        self.worker.stop_taking()
+        jobs = asyncio.create_task(self.worker.drain())
+        log_failure(jobs, "the drain of jobs")
         log.info("draining, with %d requests under way", self.requests.count)
         await asyncio.sleep(self.settings.drain_delay_seconds)  # for load balancers to notice
         self.auth.closed_because = "draining"
         try:
             async with asyncio.timeout(self.settings.drain_seconds):
                 await self.requests.until_empty()
-                await self.worker.until_idle()
+                await jobs
         except TimeoutError:
             log.warning(
                 "%d requests outlasted drain_seconds, and will fail unless they are jobs",

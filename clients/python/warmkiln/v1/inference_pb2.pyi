@@ -2401,6 +2401,7 @@ class Job(_message.Message):
     PROGRESS_FIELD_NUMBER: _builtins.int
     REPLICA_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    SAVED_STEPS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Chosen by the server."""
     state: Global___JobState.ValueType
@@ -2413,6 +2414,8 @@ class Job(_message.Message):
     """As it was submitted."""
     replica: _builtins.str
     """The replica that has it, or had it last."""
+    saved_steps: _builtins.int
+    """Until it ends: the steps that are saved, over all its passes. No replica runs those again."""
     @_builtins.property
     def response(self) -> Global___GenerateResponse:
         """Set once it has succeeded, but not by SubmitJob, CancelJob and ListJobs."""
@@ -2457,10 +2460,11 @@ class Job(_message.Message):
         progress: Global___GenerateStreamResponse.Step | None = ...,
         replica: _builtins.str = ...,
         usage: Global___Usage | None = ...,
+        saved_steps: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["create_time", b"create_time", "end_time", b"end_time", "error", b"error", "expire_time", b"expire_time", "progress", b"progress", "response", b"response", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "create_time", b"create_time", "end_time", b"end_time", "error", b"error", "expire_time", b"expire_time", "id", b"id", "idempotency_key", b"idempotency_key", "model", b"model", "progress", b"progress", "replica", b"replica", "response", b"response", "state", b"state", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attempts", b"attempts", "create_time", b"create_time", "end_time", b"end_time", "error", b"error", "expire_time", b"expire_time", "id", b"id", "idempotency_key", b"idempotency_key", "model", b"model", "progress", b"progress", "replica", b"replica", "response", b"response", "saved_steps", b"saved_steps", "state", b"state", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -51,6 +51,14 @@ class StepCache:
         self._shares = []
         self._states = {} if is_last else self._states
 
+    def state(self) -> tuple[Any, ...]:
+        """Between two steps. Its tensors are never written to."""
+        return self.skipped_steps, self.found_blocks, list(self._states.values())
+
+    def restore(self, state: tuple[Any, ...]) -> None:
+        self.skipped_steps, self.found_blocks, branches = state
+        self._states = dict(enumerate(branches))
+
 
 def cached_step(
     module: nn.Module, kinds: Collection[str], inputs: Tensors, run: Callable[..., Tensors]

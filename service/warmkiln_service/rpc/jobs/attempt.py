@@ -5,7 +5,7 @@ import logging
 import random
 from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TypeVar
 
 from warmkiln.errors import (
@@ -16,6 +16,7 @@ from warmkiln.errors import (
     to_status,
 )
 from warmkiln.v1 import inference_pb2 as pb
+from warmkiln_hosting.background import log_failure
 from warmkiln_hosting.guard import typed
 from warmkiln_hosting.logs import fields
 from warmkiln_service.config.callers import Caller
@@ -24,10 +25,12 @@ from warmkiln_service.jobs.seals import sealed
 from warmkiln_service.jobs.store import WAITING, JobStore, until
 from warmkiln_service.jobs.table import JobTable
 from warmkiln_service.rpc import replies
+from warmkiln_service.rpc.jobs.checkpoints import Checkpointer
 from warmkiln_service.rpc.jobs.pinning import weights_of
 from warmkiln_service.rpc.responder import Responder
 from warmkiln_service.serving.events import Event, Step
 from warmkiln_service.serving.generation.generator import ParsedRequest
+from warmkiln_service.serving.generation.journal import ReplayError
 from warmkiln_service.serving.generation.usage import Usage
 from warmkiln_service.serving.replica import Replica
 
@@ -36,6 +39,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 _RENEWAL_SECONDS = 1  # it brings its progress too, and the news of a cancellation
 _RETRY_SECONDS = 0.5
+_LAST_CALL_SECONDS = 3  # for the call on the device, after which its usage is known
 _UNRUNNABLE_WAIT_SECONDS = 2  # at random, so that each replica gets to try
 
 
@@ -50,13 +54,14 @@ class Attempt:
         self._replica = replica
         self._store = store
         self._stored = stored
+        self.checkpointer = Checkpointer(store, job)
         self._progress: bytes | None = None
         self._is_read = False
         self._drawing: asyncio.Task[pb.GenerateResponse] | None = None
         self._is_stopped = False
 
     def stop(self) -> None:
-        """The job goes back to its queue, unless it is drawn already."""
+        """The job goes back to its queue with its progress, unless it is drawn already."""
         self._is_stopped = True
         if self._drawing:
             self._drawing.cancel()
@@ -67,11 +72,12 @@ class Attempt:
         if self._is_stopped:
             drawing.cancel()
         renewing = asyncio.create_task(self._renew())
+        saving = asyncio.create_task(self.checkpointer.save_every(self._settings.job_save_seconds))
+        log_failure(saving, "saving a job's progress")
         try:
             await asyncio.wait([drawing])
-            await self.usage.settled()
             if drawing.cancelled():
-                await self._persist(lambda table: table.put_back(self.job, self._spent))
+                await self._hand_over(is_held=not renewing.done())
             elif isinstance(error := drawing.exception(), WarmkilnError):
                 await self._fail(error, is_orphan)
             else:
@@ -79,6 +85,7 @@ class Attempt:
         finally:
             drawing.cancel()
             renewing.cancel()
+            saving.cancel()
             self._store.announce(self.job.id)
             self._store.announce(WAITING)
 
@@ -103,7 +110,7 @@ class Attempt:
                 "submitted: submit it again"
             )
         self._is_read = True
-        return parsed
+        return replace(parsed, journal=self.checkpointer.journal_for(parsed.job))
 
     def _note(self, event: Event) -> None:
         if isinstance(event, Step):
@@ -119,6 +126,19 @@ class Attempt:
                     if not await self._store.write(lambda t: t.renew(self.job, self._progress)):
                         return self.stop()
 
+    async def _hand_over(self, is_held: bool) -> None:
+        """It saves before the step under way has ended, in case the machine goes first."""
+        if is_held:
+            with suppress(UnavailableError):
+                await self.checkpointer.save()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_CALL_SECONDS if is_held else None):
+                await self.usage.settled()
+        if is_held:
+            with suppress(UnavailableError):
+                await self.checkpointer.save()
+        await self._persist(lambda table: table.put_back(self.job, self._spent))
+
     async def _succeed(self, response: pb.GenerateResponse) -> None:
         job = self.job
         results = self._store.results
@@ -132,7 +152,13 @@ class Attempt:
         job = self.job
         spent = self._spent
         status = to_status(error).SerializeToString()
-        if type(error) in (WarmkilnError, UnavailableError):  # the fault may be this replica's
+        if isinstance(error, ReplayError):
+            self.checkpointer.report_loss(str(error))
+            await self._persist(lambda table: table.save(job, None))
+            await self._persist(lambda table: table.put_back(job, spent))
+        elif isinstance(error, UnavailableError) and not self._store.results.is_up:
+            await self._persist(lambda table: table.put_back(job, spent, _RETRY_SECONDS))
+        elif type(error) in (WarmkilnError, UnavailableError):  # the fault may be this replica's
             await self._persist(lambda table: table.try_again(job, status, spent))
         elif isinstance(error, ResourceExhaustedError) and error.retry_after:  # of this replica
             await self._persist(lambda table: table.put_back(job, spent, _RETRY_SECONDS))

@@ -166,6 +166,7 @@ def _message(job: JobRecord) -> pb.Job:
         model=job.model,
         idempotency_key=job.idempotency_key or "",
         replica=job.replica,
+        saved_steps=job.saved_steps,
         usage=pb.Usage(
             device_seconds=job.device_seconds, output_pixels=job.output_pixels, caller=job.caller
         ),

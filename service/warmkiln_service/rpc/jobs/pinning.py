@@ -2,6 +2,8 @@
 
 import hashlib
 
+import diffusers
+
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_service.pipeline.job import Job
 
@@ -24,3 +26,16 @@ def weights_of(job: Job) -> str:
     hashes += sorted({f"{p.name} {p.digest}" for each in job.patches.values() for p in each})
     hashes += (each.digest for prompt in job.parsed or () for each in prompt.embeddings)
     return hashlib.sha256("\n".join(hashes).encode()).hexdigest()
+
+
+def run_of(job: Job) -> str:
+    """A digest of its weights, and of its values with this replica's defaults filled in."""
+    values = [
+        (name, value)
+        for holder in (job, job.request_shape, *job.passes, *job.request_shape.shapes)
+        for name, value in vars(holder).items()
+        if isinstance(value, int | float | str)
+    ]
+    return hashlib.sha256(
+        repr((weights_of(job), diffusers.__version__, values)).encode()
+    ).hexdigest()

@@ -34,7 +34,7 @@ class JobUpkeep(Collector):
 
     async def run(self) -> None:
         """Without end. The chores do not wait for each other, as either store may hang."""
-        chores = self._probe, self._recover, self._offer, self._expire, self._erase
+        chores = self._probe, self._recover, self._offer, self._tidy, self._expire, self._erase
         await asyncio.gather(*map(self._repeat, chores))
 
     def collect(self) -> Iterator[Metric]:
@@ -85,6 +85,11 @@ class JobUpkeep(Collector):
         if stale and self._settings.max_running_jobs:
             for queue in await self._offers.among(stale):
                 await self._store.write(partial(JobTable.offer, queue=queue))
+
+    async def _tidy(self) -> None:
+        for job in await self._store.read(JobTable.untidy):
+            await self._store.results.clear(job.id, but=job.result_name)
+            await self._store.write(partial(JobTable.mark_tidy, job=job))
 
     async def _expire(self) -> None:
         while expired := await self._store.read(JobTable.expired):

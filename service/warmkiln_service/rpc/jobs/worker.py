@@ -20,7 +20,7 @@ from warmkiln_service.serving.replica import Replica
 
 log = logging.getLogger(__name__)
 
-_PUT_BACK_SECONDS = 5
+_FINISH_SECONDS, _PUT_BACK_SECONDS = 2, 5
 
 
 class JobWorker:
@@ -41,26 +41,37 @@ class JobWorker:
         if self._settings.max_running_jobs:
             self._taking = asyncio.create_task(self._take_jobs())
 
-    def stop_taking(self) -> None:
+    def _stop_taking(self) -> None:
         self._is_open = False
         self._store.announce(WAITING)
 
-    async def until_idle(self) -> None:
+    async def drain(self) -> None:
+        """Jobs that are nearly done finish. The rest go to other replicas, if they can resume."""
+        self._stop_taking()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(min(_FINISH_SECONDS, self._settings.drain_seconds / 4)):
+                await self._until_idle()
+        for each in self._running.values():
+            if each.checkpointer.can_resume:
+                each.stop()
+        await self._until_idle()
+
+    async def _until_idle(self) -> None:
         """Once it takes no more."""
         while waits := [t for t in (self._taking, *self._running) if t and not t.done()]:
             await asyncio.wait(waits)
 
     async def close(self) -> None:
         """Its jobs go back to their queues. If that cannot be stored, their leases run out."""
-        self.stop_taking()
+        self._stop_taking()
         for each in self._running.values():
             each.stop()
         with suppress(TimeoutError):
             async with asyncio.timeout(_PUT_BACK_SECONDS):
-                await self.until_idle()
+                await self._until_idle()
         for task in filter(None, (self._taking, *self._running)):
             task.cancel()
-        await self.until_idle()
+        await self._until_idle()
 
     async def _take_jobs(self) -> None:
         with self._store.news_of(WAITING) as news:

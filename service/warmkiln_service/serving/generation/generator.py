@@ -30,6 +30,7 @@ from warmkiln_service.serving.catalog.snapshot_manager import SnapshotManager
 from warmkiln_service.serving.events import Event, Preview, Queued, Report, Step
 from warmkiln_service.serving.generation.admission import Admission
 from warmkiln_service.serving.generation.decoding import RequestDecoder, Room
+from warmkiln_service.serving.generation.journal import Journal
 from warmkiln_service.serving.generation.run import Run, SharedResources
 from warmkiln_service.serving.generation.runners import RequestEngines, Runners, what_ran
 from warmkiln_service.serving.generation.slots import Slots
@@ -50,6 +51,7 @@ class ParsedRequest:
     parameters: Mapping[str, Any] | None = None  # to write into each PNG
     requirements: Sequence[Requirement] = ()
     video_format: VideoFormat = "mp4"
+    journal: Journal | None = None
 
 
 Parse = Callable[[ServingSnapshot, Room], ParsedRequest]
@@ -151,7 +153,7 @@ class ImageGenerator:
                 request = await self._decoder.run(partial(parse, snapshot))
             report(Queued(ahead))
             warnings = list(request.warnings)
-            run = self._new_run(request.job, RequestState(clock, usage.caller), warnings.append)
+            run = self._new_run(request, RequestState(clock, usage.caller), warnings.append)
             with span("engines"):
                 assignments = await self._get_engines(request, run, report)
             with span("queue"):
@@ -179,15 +181,18 @@ class ImageGenerator:
             self.slots.release(caller.name)
             raise refusal
 
-    def _new_run(self, job: Job, state: RequestState, warn: Callable[[str], None]) -> Run:
+    def _new_run(
+        self, request: ParsedRequest, state: RequestState, warn: Callable[[str], None]
+    ) -> Run:
         memory = RequestMemory(self._runners.residency, state.clock.reassign, warn)
         return Run(
-            job=job,
+            job=request.job,
             shared=self._shared,
             state=state,
             memory=memory,
             warn=warn,
-            step_cache=StepCache(job.step_cache_threshold),
+            step_cache=StepCache(request.job.step_cache_threshold),
+            journal=request.journal,
         )
 
     async def _get_engines(

@@ -34,6 +34,7 @@ from warmkiln_service.pipeline.working_memory import whole_pipeline_bytes
 from warmkiln_service.scheduling.batching import DenoiserStep, NamedRunner, denoiser_step
 from warmkiln_service.scheduling.run_ahead import FiniteChecks
 from warmkiln_service.scheduling.scheduler import RequestState, StepScheduler
+from warmkiln_service.serving.generation.journal import Journal
 
 T = TypeVar("T")
 _WIDEST_LATENTS = 1.3  # the deviation of a finished picture's
@@ -64,6 +65,7 @@ class Run:
     memory: RequestMemory
     warn: Callable[[str], None]
     step_cache: StepCache
+    journal: Journal | None = None  # for a job, which may be resumed
     tuned: dict[Part, TunedModule] = field(default_factory=dict)  # filled in with its runners
     _checks: FiniteChecks = field(default_factory=FiniteChecks)
 
@@ -79,10 +81,12 @@ class Run:
         state.steps_left = job.prior_steps + sum(round(p.steps * p.strength) for p in job.passes)
 
         def count(at: Progress) -> None:
-            self.stop_if_cancelled()
             state.steps_left = max(state.steps_left - 1, at.total - at.step)
             state.is_at_last_step = at.step == at.total - 1
             self.step_cache.end_step(is_last=at.step == at.total)
+            if self.journal:
+                self.journal.end_step(self.step_cache)
+            self.stop_if_cancelled()
             on_step(at)
 
         with self.shared.step_scheduler.running(state):
@@ -101,15 +105,26 @@ class Run:
         in_turn = len(self.job.seeds) if self.job.model.family.denoiser.is_opaque else 1
         return self.step_cache.skipped_steps / in_turn
 
+    @property
+    def _owner(self) -> str:
+        """Of cached prompts. Were they shared, timings would tell one caller of another's."""
+        return self.state.caller.name
+
     def _hooks(
         self, runners: Mapping[Call, NamedRunner], on_step: Callable[[Progress], None]
     ) -> Hooks:
         model = self.job.model
         checker = model.held.get("safety_checker")
         # A runner's name has its precision, its packing and its LoRAs.
-        reader = model.hash, *(r.name for c, r in runners.items() if c.component.stage == "text")
+        encoders = (r.name for c, r in runners.items() if c.component.stage == "text")
+        reader = self._owner, model.hash, *encoders
+
+        def compute(call: Call, inputs: Tensors) -> Tensors:
+            work = partial(self._compute, call, runners[call], inputs)
+            return self.journal.call(call, inputs, work) if self.journal else work()
+
         return Hooks(
-            compute=lambda call, inputs: self._compute(call, runners[call], inputs),
+            compute=compute,
             device=model.device,
             with_modules=self._with_parts,
             remembered=lambda key, encode: self.shared.embeddings.remembered((reader, key), encode),
@@ -162,7 +177,9 @@ class Run:
 
         may_skip = component.stage == "denoise" and component.blocks and not runner.is_one_graph
         if component.stage == "text" and component.is_plain:
-            outputs = self.shared.embeddings.get(runner.name, inputs, partial(launch, inputs))
+            outputs = self.shared.embeddings.get(
+                self._owner + runner.name, inputs, partial(launch, inputs)
+            )
         elif self.job.step_cache_threshold and may_skip:
             rows = call.shape.batch_size * (2 if call.shape.guided else 1)
             outputs = self.step_cache.call(launch, inputs, 1 if component.is_opaque else rows)
