@@ -6,7 +6,7 @@ from tests.support.pictures import outcomes
 from tests.support.video_zoo import LENGTHS, TASKS, frames_in, generate, request_for
 
 pytestmark = pytest.mark.timeout(1800)
-SLOW = "wan-5b", "ltx2-perturbed", "cogvideox"
+SLOW = "wan-5b", "ltx2-perturbed"
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,8 @@ BF16, INT8 = {"precision": "bf16"}, {"quantize": {"denoiser": "int8_dynamic"}}
 def replica(graph_compiler, video_zoo, tmp_path):
     @contextmanager
     def start(model, edits=None, **changes):
-        settings = video_zoo.settings(model) | changes
+        # The fake compiler holds the event loop, which renews the lease.
+        settings = video_zoo.settings(model) | {"build_lease_seconds": 600} | changes
         with inference_server(tmp_path, edits=edits, **settings) as at, Client(at) as kiln:
             yield kiln
 

@@ -13,12 +13,16 @@ from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from diffusers.models.modeling_outputs import AutoencoderKLOutput
 from PIL import Image
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
+from warmkiln_service.backends.base import Tensors
 from warmkiln_service.models.precision import DTYPES
+from warmkiln_service.pipeline.call import Call
 from warmkiln_service.pipeline.components.autoencoders import latent_channels
 from warmkiln_service.pipeline.images.pictures import Pixels
 from warmkiln_service.pipeline.job import Job
 from warmkiln_service.pipeline.model import Model
+from warmkiln_service.pipeline.proxies.transfers import upload, without_waiting
 from warmkiln_service.pipeline.stages.base import Batch
 from warmkiln_service.pipeline.stages.generic import call_pipeline, with_its_modules
 from warmkiln_service.pipeline.stages.hooks import Hooks
@@ -82,7 +86,13 @@ class Film:
             asked = {**arguments, "output_type": "latent"}
             return decoder.finish(*call_pipeline(job, hooks, modules, self.index, asked, glimpse))
 
-        latents, sound = with_its_modules(job, hooks, denoise)
+        def compute(call: Call, inputs: Tensors) -> Tensors:
+            """The timesteps have stayed on the host."""
+            uploaded = tree_map_only(Tensor, partial(upload, device=hooks.device), inputs)
+            return hooks.compute(call, uploaded)
+
+        with without_waiting(hooks.device):
+            latents, sound = with_its_modules(job, replace(hooks, compute=compute), denoise)
         return decoded(latents), sound
 
     def _whole(
@@ -103,7 +113,8 @@ class Film:
         videos = _first_among(output, "frames", "videos", "video")
         frames = output["images"] if videos is None else videos
         is_a_batch = isinstance(frames[0], list) or np.ndim(frames[0]) > 3
-        return one_by_one(frames[0] if is_a_batch else frames), _sound_in(output, model, hooks)
+        chunks = one_by_one(frames[0] if is_a_batch else frames)
+        return _compared(chunks, job, hooks), _sound_in(output, model, hooks)
 
 
 def _shot_of(job: Job) -> Shot:
@@ -140,6 +151,21 @@ def _blank_latents(model: Model, pixels: Tensor) -> AutoencoderKLOutput:
     length = (frames - 1) // video.lengths.step + 1
     blank = pixels.new_zeros(rows, channels, length, *(each // video.latent_side for each in sides))
     return AutoencoderKLOutput(DiagonalGaussianDistribution(blank))
+
+
+def _compared(frames: Iterable[Frames], job: Job, hooks: Hooks) -> Iterator[Frames]:
+    """An undeclared pipeline may round a size or a length in a way that its configs do not show."""
+    count = height = width = 0
+    for each in frames:
+        length, height, width, _ = each.shape
+        count += length
+        yield each
+    asked = job.request_shape.shape
+    if (count, width, height) != (asked.frames, asked.width, asked.height):
+        hooks.warn(
+            f"{job.model.name} made {count} frames at {width}x{height}, and not {asked.frames} at "
+            f"{asked.width}x{asked.height}"
+        )
 
 
 def _checked(model: Model, hooks: Hooks, chunks: Iterable[Frames]) -> Iterator[Frames]:

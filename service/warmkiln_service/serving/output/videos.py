@@ -45,8 +45,13 @@ class _Container:
 _CONTAINERS: Mapping[VideoFormat, _Container] = {
     # With its index at the start, a browser plays it before it has all of it.
     "mp4": _Container(
-        *("mp4", "video/mp4", {"movflags": "+faststart"}),
-        *("libx264", {"crf": "18", "preset": "fast", "rc-lookahead": "10"}, "yuv420p", "aac"),
+        name="mp4",
+        mime_type="video/mp4",
+        options={"movflags": "+faststart"},
+        codec="libx264",
+        codec_options={"crf": "18", "preset": "fast", "rc-lookahead": "10"},
+        pixel_format="yuv420p",
+        sound_codec="aac",
     ),
     "lossless": _Container(
         "matroska", "video/x-matroska", {}, "ffv1", {"level": "3"}, "bgr0", "pcm_f32le"
