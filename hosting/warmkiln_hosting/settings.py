@@ -76,6 +76,7 @@ def _in_bytes(value: object) -> int:
 
 Address = Annotated[str, AfterValidator(_valid_address)]
 Count = Annotated[int, BeforeValidator(_not_a_boolean), Field(ge=1, le=1 << 62)]
+Number = Annotated[float, BeforeValidator(_not_a_boolean)]
 Size = Annotated[int, BeforeValidator(_in_bytes)]
 Folder = Annotated[Path, BeforeValidator(_not_empty), AfterValidator(_absolute)]
 File = Annotated[Path | None, BeforeValidator(_not_empty), AfterValidator(_absolute)]

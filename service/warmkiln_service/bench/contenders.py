@@ -102,6 +102,7 @@ class Servers:
     @contextmanager
     def replica(self, *flags: str) -> Iterator[tuple[Client, int]]:
         command = "serve", f"--model=bench={self.source}", "--cache", self.cache
+        flags = "--max-running-jobs=0", *flags  # its data directory may be a real replica's
         # Each turn fetches, as a new replica would.
         flags = "--no-local-copy", "--warm-from-traffic=0", f"--device={self.device}", *flags
         server = ServerProcess((*command, *flags), self.data_dir, self.log)

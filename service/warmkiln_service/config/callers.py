@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from warmkiln.errors import quoted, suggestion
-from warmkiln_hosting.settings import Count, Folder, Size, beside, problem_in
+from warmkiln_hosting.settings import Count, Folder, Number, Size, beside, problem_in
 
 MAX_CALLERS, MAX_PATTERNS = 1024, 1024
 _LONGEST_NAME, _LONGEST_PATTERN = 63, 1024
@@ -36,9 +36,9 @@ Patterns = Annotated[tuple[str, ...], BeforeValidator(_as_patterns)]
 
 class CallerSettings(BaseModel, frozen=True, extra="forbid"):
     token_file: Folder
-    weight: Annotated[float, Field(ge=0.001, le=1_000_000, strict=True)] = 1
+    weight: Annotated[Number, Field(ge=0.001, le=1_000_000)] = 1
     max_requests: Count | None = None
-    device_seconds_per_hour: Annotated[float, Field(gt=0, le=1e9, strict=True)] | None = None
+    device_seconds_per_hour: Annotated[Number, Field(gt=0, le=1e9)] | None = None
     max_waiting_jobs: Count | None = None  # unset, these two are the server's
     max_stored_size: Size | None = None
     models: Patterns = ()

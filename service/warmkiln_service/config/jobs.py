@@ -59,7 +59,7 @@ class JobSettings(BaseModel, frozen=True):
         default=86_400, description="how long a job that has ended is kept, with its result"
     )
     unrunnable_job_seconds: Annotated[Count, Field(le=_MONTH)] = Field(
-        default=600, description="how long a job waits for a replica that has its weights"
+        default=3600, description="how long a job waits for a replica that has its weights"
     )
 
     @property

@@ -23,7 +23,7 @@ def read(tmp_path):
 
 
 def test_a_caller_has_its_settings_and_an_unset_list_grants_nothing(read):
-    text = ALICE + 'weight = 3\nmax_stored_size = "1GiB"\nmodels = [" sd* "]\n'
+    text = ALICE + 'weight = "3"\nmax_stored_size = "1GiB"\nmodels = [" sd* "]\n'
     alice = read(text).rights().holder_of(digest(token_of("alice"))).caller
     assert (alice.name, alice.weight, alice.settings.max_stored_size) == ("alice", 3, 1 << 30)
     assert "sdxl" in alice.grant("models")

@@ -40,7 +40,6 @@ T = TypeVar("T")
 _RENEWAL_SECONDS = 1  # it brings its progress too, and the news of a cancellation
 _RETRY_SECONDS = 0.5
 _LAST_CALL_SECONDS = 3  # for the call on the device, after which its usage is known
-_UNRUNNABLE_WAIT_SECONDS = 2  # at random, so that each replica gets to try
 
 
 class Attempt:
@@ -162,17 +161,18 @@ class Attempt:
             await self._persist(lambda table: table.try_again(job, status, spent))
         elif isinstance(error, ResourceExhaustedError) and error.retry_after:  # of this replica
             await self._persist(lambda table: table.put_back(job, spent, _RETRY_SECONDS))
-        elif not (self._is_read or is_orphan) and await self._has_time_left():
+        elif not (self._is_read or is_orphan) and (wait := await self._wait_for_another()):
             # The replica that accepted it could read it, so this one's files or settings differ.
-            wait = random.uniform(_RETRY_SECONDS, _UNRUNNABLE_WAIT_SECONDS)
             await self._persist(lambda table: table.put_back(job, spent, wait, is_unrunnable=True))
         else:
             await self._end(pb.JOB_STATE_FAILED, status, 0)
 
-    async def _has_time_left(self) -> bool:
-        since = self.job.unrunnable_since
+    async def _wait_for_another(self) -> float:
+        """Zero if its time is up. It is random, so that each replica gets to try, and it grows."""
         now = await _persistently(lambda: self._store.read(JobTable.time))
-        return since is None or now - since < self._settings.unrunnable_job_seconds
+        waited = now - (self.job.unrunnable_since or now)
+        left = max(0, self._settings.unrunnable_job_seconds - waited)
+        return min(left, random.uniform(_RETRY_SECONDS, 1 + waited / 4))
 
     async def _end(self, state: "pb.JobState.ValueType", outcome: bytes, size: int) -> bool:
         job = self.job
