@@ -209,7 +209,7 @@ def test_a_checkpoint_is_opened_to_learn_how_its_family_counts(run, transformer_
         same, other = (kiln.generate("a", model="z", guidance_scale=x, **SMALL) for x in (3, 4))
         assert file == same.files[0] != other.files[0]
         file, told = run(block, "--token-file=token_file", "--model=b", server=kiln)
-        assert (bool(file), "family is not known" in told) == (True, True)
+        assert (bool(file), told) == (True, "")  # with no right to Compile
 
 
 def test_our_pngs_text_counts_guidance_as_other_tools_do(transformer_zoo, tmp_path):

@@ -63,7 +63,7 @@ def _row(demand: Demand, total: float) -> tuple[str, ...]:
 
 def _features(kind: RequestKind) -> list[str]:
     described = [
-        (kind.task != "text", kind.task),
+        (kind.task not in ("text", "video"), kind.task),
         (kind.reference_images, f"references: {kind.reference_images}"),
         (kind.hires_width, f"hires {kind.hires_width}x{kind.hires_height}"),
         (kind.hires_upscaler, f"hires upscaler {kind.hires_upscaler}"),

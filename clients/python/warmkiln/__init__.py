@@ -26,6 +26,7 @@ from warmkiln.jobs import job_error
 from warmkiln.transport import Tls
 from warmkiln.v1.engine_pb2 import EngineOutcome, EngineState
 from warmkiln.v1.inference_pb2 import JobState
+from warmkiln.videos import Video
 
 __all__ = [
     "AbortedError",
@@ -52,6 +53,7 @@ __all__ = [
     "UnauthenticatedError",
     "UnavailableError",
     "UntrustedEntryError",
+    "Video",
     "WarmkilnError",
     "accelerate",
     "job_error",

@@ -17,12 +17,13 @@ from warmkiln.messages import ImageInput, message
 from warmkiln.retries import RetryPolicy, check_retries
 from warmkiln.transport import AFFINITY_HEADER, INFERENCE_SERVICE, SEEDS
 from warmkiln.v1 import engine_pb2, inference_pb2
+from warmkiln.videos import Video
 
 Fields = Mapping[str, object]
 GenerateListener = Callable[[inference_pb2.GenerateStreamResponse], object]
 CompileListener = Callable[[inference_pb2.CompileResponse], object]
 ReloadListener = Callable[[inference_pb2.ReloadResponse], object]
-_ONLY_HEARD, _ONLY_KEPT = ("heartbeat", "preview", "step"), ("image_chunk", "done")
+_ONLY_HEARD, _ONLY_KEPT = ("heartbeat", "preview", "step"), ("image_chunk", "video_chunk", "done")
 
 
 class GenerateOptions(TypedDict, total=False):
@@ -65,6 +66,11 @@ class GenerateOptions(TypedDict, total=False):
     prompt_syntax: Literal["a1111", "literal"] | int | None
     image_prompts: Sequence[Fields | inference_pb2.ImagePrompt] | None
     skip_defaults: Sequence[str] | None
+    frames: int | None
+    fps: float | None
+    last_image: ImageInput | None
+    video_format: Literal["mp4", "lossless"] | int | None
+    guidance_scale_2: float | None
 
 
 class UpscaleOptions(TypedDict, total=False):
@@ -78,6 +84,7 @@ class UpscaleOptions(TypedDict, total=False):
 class CompileOptions(TypedDict, total=False):
     """Beside the sizes and batch sizes: the rest of each Shape, and of the CompileRequest."""
 
+    frames: int | Sequence[int] | None  # each size is compiled at each length
     guided: bool | None
     prompt_tokens: int | None
     deep_cache: bool | None
@@ -90,10 +97,10 @@ class CompileOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Generation:
-    """A GenerateResponse, with its images as Pillow images."""
+    """A GenerateResponse, with its images as Pillow images. It has images or videos, never both."""
 
     images: list[Image.Image]
-    files: list[bytes]  # the images as the server encoded them
+    files: list[bytes]  # the images or the videos, as the server encoded them
     seeds: list[int]
     engines: list[engine_pb2.EngineUse]
     timings: inference_pb2.Timings
@@ -101,7 +108,7 @@ class Generation:
     request_id: str
     replica: str
     model_hash: str
-    # For each image, whether the safety checker caught it; None if no checker ran.
+    # For each file, whether the safety checker caught it; None if no checker ran.
     blocked: list[bool | None] = field(default_factory=list)
     lora_hashes: dict[str, str] = field(default_factory=dict)
     attempts: int = 1  # how often this client sent it
@@ -110,6 +117,7 @@ class Generation:
     negative_prompt_syntax: str = "literal"
     embedding_hashes: dict[str, str] = field(default_factory=dict)
     usage: inference_pb2.Usage = field(default_factory=inference_pb2.Usage)
+    videos: list[Video] = field(default_factory=list)
 
 
 def generate_request(
@@ -140,11 +148,20 @@ def compile_request(
     common = {name: fields.pop(name, None) for name in ("guided", "prompt_tokens", "deep_cache")}
     size_list = list(sizes)
     batch_list = list(batch_sizes)
-    if size_list or batch_list or not any(map(options.get, ("requests", "profiles", "kinds"))):
+    frames = fields.pop("frames", None) or []
+    lengths = (
+        list(frames) if isinstance(frames, Iterable) and not isinstance(frames, str) else [frames]
+    )
+    has_others = any(map(options.get, ("requests", "profiles", "kinds")))
+    if size_list or batch_list or lengths or not has_others:
         fields["shapes"] = [
-            message(engine_pb2.Shape, {"width": w, "height": h, "batch_size": batch, **common})
+            message(
+                engine_pb2.Shape,
+                {"width": w, "height": h, "batch_size": batch, "frames": length, **common},
+            )
             for w, h in size_list or [(0, 0)]
             for batch in batch_list or [0]
+            for length in lengths or [0]
         ]
     return message(inference_pb2.CompileRequest, fields)
 
@@ -205,22 +222,24 @@ class Reply:
         return [getattr(event, kind) for event in self._events if _kind_of(event) == kind]
 
     def finished(self) -> tuple[inference_pb2.GenerateResponse, list[bytes]]:
-        """The last event, and each image's file."""
+        """The last event, and each image's or video's file."""
         if not self.every("done"):
             raise DataLossError("the stream ended before its last event: send the request again")
         done = self.every("done")[0]
-        chunks = self.every("image_chunk")
+        chunks = self.every("video_chunk" if done.videos else "image_chunk")
         return done, [
             b"".join(chunk.data for chunk in chunks if chunk.index == index)
-            for index in range(len(done.images))
+            for index in range(len(done.videos or done.images))
         ]
 
     def generation(self) -> Generation:
         done, files = self.finished()
+        made: Sequence[inference_pb2.Image | inference_pb2.Video] = done.videos or done.images
         return Generation(
-            images=[Image.open(io.BytesIO(file)) for file in files],
+            images=[Image.open(io.BytesIO(file)) for file in files] if done.images else [],
+            videos=list(map(Video.of, done.videos, files)),
             files=files,
-            seeds=[image.seed for image in done.images],
+            seeds=[each.seed for each in made],
             engines=list(done.engines),
             timings=done.timings,
             warnings=list(done.warnings),
@@ -234,7 +253,7 @@ class Reply:
             embedding_hashes=dict(done.embedding_hashes),
             blocked=[
                 each.safety == inference_pb2.SAFETY_BLOCKED if each.safety else None
-                for each in done.images
+                for each in made
             ],
             attempts=self._attempts,
             usage=done.usage,

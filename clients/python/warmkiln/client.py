@@ -76,7 +76,7 @@ class Client(Connection):
         timeout: float | None = None,
         **options: Unpack[calls.GenerateOptions],
     ) -> calls.Generation:
-        """Make images. `on_event` gets every event but the images and the last, of each attempt."""
+        """Make images or videos. `on_event` gets each attempt's events, but not its result."""
         request = calls.generate_request(prompt, preview_every, options)
         return self._read("GenerateStream", request, on_event, timeout, request_id).generation()
 
@@ -109,7 +109,7 @@ class Client(Connection):
         return job
 
     def get_job(self, job_id: str, *, timeout: float | None = None) -> pb.Job:
-        """Where it stands. Its images have no data: `download_job` gives that."""
+        """Where it stands. Its files have no data: `download_job` gives that."""
         request = message(pb.GetJobRequest, {"id": job_id, "omit_data": True})
         job: pb.Job = self._ask("GetJob", request, timeout)
         return job

@@ -34,7 +34,7 @@ _OVERVIEW = """commands:
   cache       run or inspect the cache service
   shapes      list the kinds of request that a fleet gets most
   prune       remove copies of weights that no server uses
-  generate    make images on a running server
+  generate    make images or videos on a running server
   upscale     enlarge a picture on a running server
   jobs        submit, follow and cancel requests that outlive their caller
   compile     get engines ready on a running server

@@ -17,6 +17,7 @@ def main(argv: Sequence[str]) -> None:
     given = _parser().parse_args(argv)
     options = CompileOptions(
         model=given.model,
+        frames=given.frames,
         guided=given.guided,
         prompt_tokens=given.prompt_tokens,
         deep_cache=given.deep_cache,
@@ -26,10 +27,12 @@ def main(argv: Sequence[str]) -> None:
     batches = given.batch
     if given.profile:
         options["profiles"] = [_profile(each, given) for each in given.profile]
+        options["frames"] = given.frames if sizes or batches else []
     elif given.max_batch or given.max_prompt_tokens:
         raise InvalidArgumentError("--max-batch and --max-prompt-tokens need a --profile")
     if examples := _examples(given):
         options["requests"] = examples
+        options["frames"] = []
         sizes = []
         batches = []
 
@@ -56,6 +59,8 @@ def _profile(sizes: Sequence[tuple[int, int]], given: argparse.Namespace) -> Fie
     least, best, most = ({"width": width, "height": height} for width, height in sizes)
     usual = {name: vars(given)[name] for name in ("guided", "prompt_tokens", "deep_cache")}
     largest = {"batch_size": given.max_batch, "prompt_tokens": given.max_prompt_tokens}
+    usual["frames"] = min(given.frames, default=None)
+    largest["frames"] = max(given.frames, default=None)
     return {"min": least, "opt": {**best, **usual}, "max": {**most, **largest}}
 
 
@@ -79,9 +84,10 @@ def _examples(given: argparse.Namespace) -> list[Fields]:
         "deep_cache_interval": 2 * given.deep_cache,
     }
     return [
-        {**example, "width": width, "height": height, "batch_size": batch}
+        {**example, "width": width, "height": height, "batch_size": batch, "frames": frames}
         for width, height in given.size or [(0, 0)]
         for batch in given.batch or [0]
+        for frames in given.frames or [0]
     ]
 
 
@@ -92,6 +98,7 @@ def _parser() -> arguments.Parser:
     add_list = parser.add_list
     add_list("--size", arguments.size, "WxH", "default: the model's")
     add_list("--batch", arguments.count, "N", "images in a request (default: 1)")
+    add_list("--frames", arguments.count, "N", "lengths of a video (default: the model's)")
     add_list("--component", str, "NAME", "such as denoiser (default: all that the server compiles)")
     add_list("--profile", _three_sizes, "MIN:OPT:MAX", "one engine for a range of WxH sizes")
     add = parser.add_argument

@@ -4,15 +4,12 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
 
 from warmkiln.calls import GenerateListener, Generation
-from warmkiln.cli import output
-from warmkiln.errors import InvalidArgumentError, quoted
+from warmkiln.cli import formats, output
+from warmkiln.errors import InvalidArgumentError
 from warmkiln.progress import progress_bar
 from warmkiln.v1.inference_pb2 import GenerateStreamResponse
-
-_ENDINGS = {"png": "png", "jpeg": "jpg", "webp": "webp"}
 
 
 @contextmanager
@@ -39,16 +36,17 @@ def doing(step: GenerateStreamResponse.Step) -> str:
 
 
 def save(result: Generation, out: Path | None) -> None:
-    for index, (image, file) in enumerate(zip(result.images, result.files, strict=True)):
-        kind = str(image.format).lower()
-        seed = result.seeds[index]
-        if out and format_of(out) != kind:  # a job's format was chosen when it was submitted
-            raise InvalidArgumentError(f"the result is a {kind}: end --out in .{_ENDINGS[kind]}")
-        path = out or unused_path(f"warmkiln-{seed}", _ENDINGS[kind])
+    ending = formats.ending_of(result)
+    # A job's format was chosen when it was submitted.
+    if out and formats.asked_by(out) != formats.asked_by(out.with_suffix(f".{ending}")):
+        raise InvalidArgumentError(f"the result is a .{ending} file: end --out in .{ending}")
+    for index, (seed, file) in enumerate(zip(result.seeds, result.files, strict=True)):
+        path = out or unused_path(f"warmkiln-{seed}", ending)
         if out and len(result.files) > 1:
             path = path.with_stem(f"{path.stem}-{index}")
         path.write_bytes(file)
-        print(f"{path} (seed {seed}, {result.timings.total_seconds:.2f} s)")
+        lengths = (f"{e.frames} frames at {e.fps:g} fps, " for e in result.videos[:1])
+        print(f"{path} (seed {seed}, {''.join(lengths)}{result.timings.total_seconds:.2f} s)")
 
 
 def print_what_ran(result: Generation) -> None:
@@ -58,17 +56,6 @@ def print_what_ran(result: Generation) -> None:
         print(f"  usage: {output.usage_text(result.usage)}")
     for warning in result.warnings:
         output.warn(warning)
-
-
-def format_of(path: Path) -> Literal["png", "jpeg", "webp"]:
-    match path.suffix.lower():
-        case ".png":
-            return "png"
-        case ".jpg" | ".jpeg":
-            return "jpeg"
-        case ".webp":
-            return "webp"
-    raise InvalidArgumentError(f"--out {quoted(str(path))} must end in .png, .jpg or .webp")
 
 
 def unused_path(stem: str, ending: str = "png") -> Path:

@@ -19,9 +19,16 @@ def add_flags(parser: arguments.Parser) -> None:
         type=_lora,
         action="append",
         metavar="NAME[:SCALE]",
-        help="or NAME:TEXT_ENCODER_SCALE:SCALE; repeat it for more",
+        help="or NAME:TEXT_ENCODER_SCALE:SCALE, and then ,expert=high_noise or low_noise or both; "
+        "repeat it for more",
     )
-    add("--init-image", type=Path, metavar="FILE", help="the image to start from")
+    add(
+        "--init-image",
+        type=Path,
+        metavar="FILE",
+        help="the image to start from, or a video's first frame",
+    )
+    add("--last-image", type=Path, metavar="FILE", help="a video's last frame")
     add("--mask-image", type=Path, metavar="FILE", help="white is repainted")
     add(
         "--reference-image",
@@ -78,6 +85,7 @@ def options(given: argparse.Namespace, has_passes: Collection[str] = ()) -> Gene
     return GenerateOptions(
         loras=given.lora,
         init_image=given.init_image,
+        last_image=given.last_image,
         mask_image=given.mask_image,
         reference_images=given.reference_image,
         mask_reading=given.mask_reading,
@@ -97,11 +105,13 @@ def options(given: argparse.Namespace, has_passes: Collection[str] = ()) -> Gene
 
 
 def _lora(text: str) -> Fields:
-    match = re.fullmatch(rf"([^:]+)(?::({NUMBER}))?(?::({NUMBER}))?", text.strip())
+    named, *experts = re.split(r", ?expert=", text.strip(), maxsplit=1)
+    match = re.fullmatch(rf"([^:]+)(?::({NUMBER}))?(?::({NUMBER}))?", named)
     if not match:
         raise argparse.ArgumentTypeError(f"{quoted(text)} is not NAME or NAME:SCALE")
     scales = [float(each) for each in match.groups()[1:] if each] or [1.0]
-    return {"name": match[1], "scale": scales[-1], "text_encoder_scale": scales[0]}
+    lora = {"name": match[1], "scale": scales[-1], "text_encoder_scale": scales[0]}
+    return lora | {"expert": experts[0] if experts else None}
 
 
 def _upscale(text: str) -> Fields:

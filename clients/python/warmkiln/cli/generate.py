@@ -23,14 +23,11 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _draw_one(given: argparse.Namespace) -> None:
-    destination = given.out or Path("warmkiln.png")
-    arguments.check_writable("--out", destination)
+    arguments.check_writable("--out", given.out or Path("warmkiln.png"))
     if given.preview:
         arguments.check_writable("--preview", given.preview)
-    image_format = drawing.format_of(destination)
     with connection.connect(given) as kiln, drawing.progress(given.preview) as show:
-        prompt, options = request_flags.request(given, kiln)
-        options["image_format"] = image_format
+        prompt, options = request_flags.one_request(given, kiln)
         every = given.preview_every if given.preview else 0
         result = kiln.generate(
             prompt, on_event=show, preview_every=every, timeout=given.timeout, **options
@@ -41,7 +38,8 @@ def _draw_one(given: argparse.Namespace) -> None:
 
 def _parser() -> arguments.Parser:
     parser = arguments.Parser(
-        "warmkiln generate", "Make images. A flag that is left out takes the model's default."
+        "warmkiln generate",
+        "Make images or videos. A flag that is left out takes the model's default.",
     )
     request_flags.add_flags(parser)
     add = parser.add_argument
@@ -55,7 +53,8 @@ def _parser() -> arguments.Parser:
         "--out",
         type=Path,
         metavar="FILE",
-        help="a .png, .jpg or .webp; a batch adds -0, -1, ... (default: warmkiln-SEED.png). "
+        help="a .png, .jpg or .webp, or a video's .mp4 or lossless .mkv; a batch adds -0, -1, ... "
+        "(default: warmkiln-SEED.png or .mp4). "
         "With --from, a folder (default: warmkiln-images); "
         "a second run draws only what is missing",
     )

@@ -12,12 +12,14 @@ from warmkiln.cli import (
     arguments,
     connection,
     drawing,
+    formats,
     job_output,
     many,
     output,
     request_files,
     request_flags,
 )
+from warmkiln.cli.model_names import open_model
 from warmkiln.client import Client
 from warmkiln.errors import (
     FailedPreconditionError,
@@ -63,10 +65,14 @@ def _submit(argv: Sequence[str]) -> None:
     request_flags.add_flags(parser)
     add = parser.add_argument
     add("--idempotency-key", metavar="KEY", help="the same key gives the same job again")
-    add("--format", choices=("png", "jpeg", "webp"), help="default: that of --out, or png")
+    add(
+        "--format",
+        choices=("png", "jpeg", "webp"),
+        help="of images (default: that of --out, or png)",
+    )
     given = _parse(parser, argv, can_save=True)
     request_flags.check(parser, given)
-    if given.out and given.format not in (None, drawing.format_of(given.out)):
+    if given.out and given.format not in (None, formats.asked_by(given.out).get("image_format")):
         parser.error("--format and the ending of --out differ: leave --format out")
     if given.source is not None:
         if given.save or given.json:
@@ -74,8 +80,9 @@ def _submit(argv: Sequence[str]) -> None:
         _submit_many(given)
         return
     with connection.connect(given) as kiln:
-        prompt, options = request_flags.request(given, kiln)
-        options["image_format"] = drawing.format_of(given.out) if given.out else given.format
+        prompt, options = request_flags.one_request(given, kiln, for_a_job=True)
+        if not given.out:
+            options["image_format"] = given.format
         key = given.idempotency_key
         job = kiln.submit_job(prompt, idempotency_key=key, timeout=given.timeout, **options)
         if given.json:
@@ -90,7 +97,7 @@ def _submit_many(given: argparse.Namespace) -> None:
     entries = request_files.read_entries(given.source)
     failed = 0
     with connection.connect(given) as kiln:
-        _, common = request_flags.request(given, kiln)
+        _, common = request_flags.request(given, kiln, for_a_job=True)
         common["image_format"] = given.format
         for number, entry in enumerate(entries, 1):
             key = given.idempotency_key and f"{given.idempotency_key}-{number}"
@@ -121,6 +128,9 @@ def _watch(argv: Sequence[str]) -> None:
     meaning = "Follow a job until it ends. The exit status is 1 unless it succeeds."
     given = _parse(_about_one("watch", meaning), argv, can_save=True)
     with connection.connect(given) as kiln:
+        if given.out:  # and not after the wait
+            name = kiln.get_job(given.id, timeout=given.timeout).model
+            formats.check_medium(given.out, open_model(kiln.catalogue(given.timeout), name))
         if given.save:
             _wait_and_save(kiln, given.id, given)
             return
@@ -166,7 +176,7 @@ def _parse(
 ) -> argparse.Namespace:
     add = parser.add_argument
     if can_save:
-        add("--save", action="store_true", help="save the result as warmkiln-SEED.png")
+        add("--save", action="store_true", help="save the result as warmkiln-SEED.png or .mp4")
         add("--out", type=Path, metavar="FILE", help="save it here; a batch adds -0, -1, ...")
     parser.add_json()
     add("--timeout", type=float, metavar="SECONDS", help="the job goes on after it (default: none)")
@@ -175,7 +185,7 @@ def _parse(
     if can_save and given.out:
         given.save = True
         arguments.check_writable("--out", given.out)
-        drawing.format_of(given.out)
+        formats.asked_by(given.out)
     elif can_save and given.save:
         arguments.check_writable("--save", Path("warmkiln.png"))
     if can_save and given.save and given.json:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from warmkiln.cli import arguments, connection, output
 from warmkiln.sizes import size_text
 from warmkiln.v1.engine_pb2 import EngineStatus
-from warmkiln.v1.inference_pb2 import BackendInfo, GetServerInfoResponse, Hardware
+from warmkiln.v1.inference_pb2 import BackendInfo, GetServerInfoResponse, Hardware, Model
 
 _TIMEOUT_SECONDS = 30
 
@@ -27,7 +27,7 @@ def models(argv: Sequence[str]) -> None:
     rows: list[Sequence[object]] = []
     for model in found:
         usual = model.defaults
-        defaults = f"{usual.width}x{usual.height}", usual.steps, usual.guidance_scale
+        defaults = _size_text(model), usual.steps, usual.guidance_scale
         more = (", ".join(each) for each in (model.tasks, model.controlnets, model.vaes))
         family = f"{model.family} ({model.flavor})" if model.flavor else model.family
         rows.append((model.name, family, *defaults, model.model_hash, *more))
@@ -37,6 +37,20 @@ def models(argv: Sequence[str]) -> None:
     output.print_table(headings, rows)
     if catalogue.upscalers:
         print(f"\nupscalers: {', '.join(map(output.printable, catalogue.upscalers))}")
+
+
+def _size_text(model: Model) -> str:
+    """The usual one, and for a video the lengths that it can make."""
+    usual = model.defaults
+    size = f"{usual.width}x{usual.height}"
+    if not model.min_frames:
+        return size
+    lengths = f"{model.min_frames} + {model.frame_step}n"
+    if model.max_frames == model.min_frames:
+        lengths = "always"
+    elif model.max_frames:
+        lengths += f", up to {model.max_frames}"
+    return f"{size}, {usual.frames} frames ({lengths}) at {usual.fps:g} fps"
 
 
 def loras(argv: Sequence[str]) -> None:

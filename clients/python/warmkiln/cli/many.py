@@ -1,6 +1,6 @@
 """`warmkiln generate --from`: many requests, a few at a time, into a folder.
 
-An image's name has a digest of its request. So a second run skips what is there, however the lines
+A file's name has a digest of its request. So a second run skips what is there, however the lines
 have moved, and needs no record of its own.
 """
 
@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from warmkiln.calls import GenerateOptions, Generation
-from warmkiln.cli import output
+from warmkiln.cli import formats, output
 from warmkiln.cli.request_files import Entry
 from warmkiln.client import Client
 from warmkiln.errors import (
@@ -34,10 +34,10 @@ from warmkiln.v1 import inference_pb2 as pb
 MAX_CONCURRENCY = 1024
 _SPARE = 2  # calls that wait on the server, so that it never waits for the next
 _NAME_LENGTH, _DIGITS = 48, 12
-_ENDINGS = {pb.IMAGE_FORMAT_JPEG: "jpg", pb.IMAGE_FORMAT_WEBP: "webp"}
 OF_EVERY_LINE = UnavailableError, UnauthenticatedError, PermissionDeniedError
 
-Missing = dict[int, Path]  # the files that a request lacks, by their places in its batch
+# The files that a request lacks, by their places in its batch. Its result gives their ending.
+Missing = dict[int, Path]
 
 
 def request_of(entry: Entry, common: GenerateOptions) -> tuple[dict[str, Any], pb.GenerateRequest]:
@@ -47,6 +47,10 @@ def request_of(entry: Entry, common: GenerateOptions) -> tuple[dict[str, Any], p
     if fields.get("prompt") is None:
         raise InvalidArgumentError('it has no "prompt"')
     return fields, request
+
+
+def _files(missing: Missing, result: Generation) -> dict[int, Path]:
+    return {at: stem.with_suffix(f".{formats.ending_of(result)}") for at, stem in missing.items()}
 
 
 @dataclass
@@ -97,13 +101,18 @@ class Batch:
         except WarmkilnError as error:
             self._fail(entry, error)
             return None
-        missing = {at: path for at, path in enumerate(self._paths(request)) if not path.exists()}
+        endings = formats.possible_endings(request)
+        missing = {
+            at: stem
+            for at, stem in enumerate(self._stems(request))
+            if not any(stem.with_suffix(f".{each}").exists() for each in endings)
+        }
         if not missing:
             self._counts["there"] += 1
             return None
         return fields, missing
 
-    def _paths(self, request: pb.GenerateRequest) -> list[Path]:
+    def _stems(self, request: pb.GenerateRequest) -> list[Path]:
         request.ClearField("miss_policy")  # it does not change what is drawn
         digest = hashlib.sha256(request.SerializeToString(deterministic=True)).digest()
         self._repeats[digest] += 1
@@ -111,9 +120,8 @@ class Batch:
         words = "-".join(re.findall(r"\w+", request.prompt.lower()))[:_NAME_LENGTH]
         words = output.encodable(words, sys.getfilesystemencoding(), "ignore")
         stem = f"{words or 'image'}-{own}"
-        ending = _ENDINGS.get(request.image_format, "png")
         places = [f"-{at}" for at in range(min(request.batch_size, MAX_CONCURRENCY))]
-        return [self.folder / f"{stem}{each}.{ending}" for each in (places if places[1:] else [""])]
+        return [self.folder / f"{stem}{each}" for each in (places if places[1:] else [""])]
 
     def _draw(self, fields: dict[str, Any], missing: Missing) -> Generation:
         while True:
@@ -125,7 +133,7 @@ class Batch:
                     raise
                 time.sleep(error.retry_after)  # others have filled the queue
         # Those that are there stay: with no seed, they would come out as other pictures.
-        for at, path in missing.items():
+        for at, path in _files(missing, result).items():
             (staged := path.with_name(f".{path.name}")).write_bytes(result.files[at])
             staged.replace(path)  # it appears whole, because that says that it is done
         return result
@@ -139,7 +147,7 @@ class Batch:
             self._fail(entry, error)
             return
         self._counts["drawn"] += 1
-        for at, path in missing.items():
+        for at, path in _files(missing, result).items():
             line = f"{entry.place}: {path} (seed {result.seeds[at]})"
             print(output.encodable(line, sys.stdout.encoding or "utf-8", "replace"), flush=True)
         for warning in result.warnings:

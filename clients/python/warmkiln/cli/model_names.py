@@ -4,6 +4,9 @@ import re
 
 from warmkiln.v1.inference_pb2 import ListModelsResponse, Model
 
+# A request with this batch_size opens its checkpoint, and is then refused. So any caller can learn
+# what a closed checkpoint makes, with no work done and no right to Compile.
+NO_BATCH = -1
 _ENDING = re.compile(r"\.(safetensors|sft|gguf|ckpt)( \[[0-9a-f]{8,12}\])?$", re.IGNORECASE)
 
 

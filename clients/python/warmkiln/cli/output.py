@@ -1,6 +1,7 @@
 """Tables, JSON and progress bars. Nothing here reads its text as markup."""
 
 import json
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,8 @@ from rich.table import Table
 from warmkiln.progress import progress_bar
 from warmkiln.v1.engine_pb2 import EngineOutcome, EngineState, EngineStatus, EngineUse, Shape
 from warmkiln.v1.inference_pb2 import Usage
+
+_UNIT = re.compile(r" (tokens|frames)$")
 
 
 def print_json(value: Message | Iterable[Message]) -> None:
@@ -87,6 +90,8 @@ def usage_text(usage: Usage) -> str:
 
 def shape_text(shape: Shape) -> str:
     parts = [f"{shape.width}x{shape.height}", f"batch {shape.batch_size}"] if shape.width else []
+    if shape.frames:
+        parts.append(f"{shape.frames} frames")
     if shape.HasField("guided"):
         parts.append("guided" if shape.guided else "unguided")
     if shape.prompt_tokens:
@@ -103,7 +108,7 @@ def extent_text(engine: EngineStatus | EngineUse) -> str:
         return shape_text(engine.shape)
     ends = (shape_text(each).split(", ") for each in (engine.profile.min, engine.profile.max))
     return ", ".join(
-        low if low == high else f"{low.removesuffix(' tokens')} to {high.removeprefix('batch ')}"
+        low if low == high else f"{_UNIT.sub('', low)} to {high.removeprefix('batch ')}"
         for low, high in zip(*ends, strict=True)
     )
 

@@ -1,20 +1,14 @@
 """`warmkiln generate --parameters`: a picture's parameters, under the command's flags."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
 from warmkiln.cli import infotext_fields, output
+from warmkiln.cli.described import described
 from warmkiln.cli.infotext import Infotext
-from warmkiln.cli.model_names import open_model
 from warmkiln.cli.parameter_files import Stored
 from warmkiln.client import Client
-from warmkiln.errors import (
-    FailedPreconditionError,
-    InvalidArgumentError,
-    NotFoundError,
-    PermissionDeniedError,
-)
+from warmkiln.errors import InvalidArgumentError, NotFoundError
 from warmkiln.messages import message
 from warmkiln.v1.inference_pb2 import MASK_READING_TRANSPARENT, Control, GenerateRequest, Model
 
@@ -30,12 +24,17 @@ def passes_in(stored: Stored) -> set[str]:
 
 
 def under_flags(
-    stored: Stored, options: Mapping[str, Any], kiln: Client, timeout: float | None
+    stored: Stored,
+    options: Mapping[str, Any],
+    kiln: Client,
+    timeout: float | None,
+    *,
+    for_a_job: bool,
 ) -> dict[str, Any]:
     """A request's fields, with its prompt."""
     flags = _set(options)
     if isinstance(stored, Infotext):
-        fields = _of_a_block(stored, flags, kiln, timeout)
+        fields = _of_a_block(stored, flags, kiln, timeout, for_a_job)
     else:
         fields = _ours(stored, flags)
     merged = fields | flags
@@ -81,13 +80,16 @@ def _control_flag(control: Control) -> str:
 
 
 def _of_a_block(
-    block: Infotext, flags: Mapping[str, Any], kiln: Client, timeout: float | None
+    block: Infotext, flags: Mapping[str, Any], kiln: Client, timeout: float | None, for_a_job: bool
 ) -> dict[str, Any]:
     name = flags.get("model", infotext_fields.model_named_in(block))
-    model = _described(kiln, name, timeout)
+    try:
+        found, listed = described(kiln, name, timeout, for_a_job=for_a_job)
+    except NotFoundError as error:
+        raise NotFoundError(f"{error}. Choose one with --model", field="model") from None
+    model = found or Model()
     most_steps = kiln.server_info(timeout).limits["max_steps"]
-    upscalers = kiln.catalogue(timeout).upscalers
-    fields, left = infotext_fields.fields_of(block, model, flags, most_steps, upscalers)
+    fields, left = infotext_fields.fields_of(block, model, flags, most_steps, listed.upscalers)
     if not name:
         output.warn("the parameters name no model, so the default one draws: see --model")
     if not model.family:
@@ -100,16 +102,3 @@ def _of_a_block(
     if left[_MOST_NAMED:]:
         output.warn(f"not applied: {len(left) - _MOST_NAMED} more settings")
     return fields
-
-
-def _described(kiln: Client, name: str, timeout: float | None) -> Model:
-    """Empty if the server does not say. A dry run opens a checkpoint, and builds nothing."""
-    if model := open_model(kiln.catalogue(timeout), name):
-        return model
-    try:
-        # Whatever else is wrong, the request itself will be told.
-        with suppress(PermissionDeniedError, FailedPreconditionError, InvalidArgumentError):
-            kiln.compile_dry_run(model=name, timeout=timeout)
-    except NotFoundError as error:
-        raise NotFoundError(f"{error}. Choose one with --model", field="model") from None
-    return open_model(kiln.catalogue(timeout), name) or Model()

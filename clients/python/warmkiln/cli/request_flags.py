@@ -5,7 +5,8 @@ from collections.abc import Collection
 from typing import cast
 
 from warmkiln.calls import GenerateOptions
-from warmkiln.cli import arguments, features, parameter_files, parameters
+from warmkiln.cli import arguments, features, formats, parameter_files, parameters
+from warmkiln.cli.described import described
 from warmkiln.client import Client
 
 
@@ -27,7 +28,7 @@ def add_flags(parser: arguments.Parser) -> None:
     add("--model-hash", metavar="HASH", help="fail unless the model has this hash")
     add("--negative-prompt", metavar="TEXT", help="what to steer away from")
     add("--size", type=arguments.size, metavar="WxH", help="in pixels")
-    add("--batch", type=arguments.count, metavar="N", help="how many images")
+    add("--batch", type=arguments.count, metavar="N", help="how many images or videos")
     add("--steps", type=arguments.count, metavar="N", help="denoising steps")
     add("--guidance-scale", type=float, metavar="X", help="1 or less turns guidance off")
     add("--seed", type=int, metavar="N", help="default: a random one")
@@ -45,6 +46,11 @@ def add_flags(parser: arguments.Parser) -> None:
     add("--deep-cache-interval", type=int, metavar="N", help="lossy: one full step in every N")
     add("--step-cache-threshold", type=float, metavar="SHARE", help="lossy: skip alike steps")
     add("--miss-policy", choices=("eager", "wait", "fail"), help="when an engine must be built")
+    add = parser.add_argument_group("videos").add_argument
+    add("--frames", type=arguments.count, metavar="N", help="see `warmkiln models` for the lengths")
+    add("--fps", type=float, metavar="X", help="frames per second, from 1 to 120")
+    add("--guidance-scale-2", type=float, metavar="X", help="of a low-noise expert")
+    add("--video-format", choices=("mp4", "lossless"), help="default: that of --out, or mp4")
     features.add_flags(parser)
 
 
@@ -53,14 +59,32 @@ def check(parser: arguments.Parser, given: argparse.Namespace) -> None:
         parser.error("give either a prompt or --from")
     if given.prompt is None and given.source is None and given.parameters is None:
         parser.error("give a prompt, --from or --parameters")
+    if given.out and given.source is None:
+        of_out = formats.asked_by(given.out).get("video_format")
+        if given.video_format not in (None, of_out):
+            parser.error("--video-format and the ending of --out differ: leave --video-format out")
 
 
-def request(given: argparse.Namespace, kiln: Client) -> tuple[str, GenerateOptions]:
+def one_request(
+    given: argparse.Namespace, kiln: Client, *, for_a_job: bool = False
+) -> tuple[str, GenerateOptions]:
+    """In the format of --out, which must be one that the model makes."""
+    prompt, options = request(given, kiln, for_a_job=for_a_job)
+    if given.out:
+        model, _ = described(kiln, options.get("model") or "", given.timeout, for_a_job=for_a_job)
+        formats.check_medium(given.out, model)
+        options |= formats.asked_by(given.out)
+    return prompt, options
+
+
+def request(
+    given: argparse.Namespace, kiln: Client, *, for_a_job: bool = False
+) -> tuple[str, GenerateOptions]:
     if given.parameters is None:
         return given.prompt, _options(given)
     stored = parameter_files.read_parameters(given.parameters)
     flags = {"prompt": given.prompt, **_options(given, parameters.passes_in(stored))}
-    fields = parameters.under_flags(stored, flags, kiln, given.timeout)
+    fields = parameters.under_flags(stored, flags, kiln, given.timeout, for_a_job=for_a_job)
     return fields.pop("prompt"), cast(GenerateOptions, fields)
 
 
@@ -85,4 +109,8 @@ def _options(given: argparse.Namespace, has_passes: Collection[str] = ()) -> Gen
         deep_cache_interval=given.deep_cache_interval,
         step_cache_threshold=given.step_cache_threshold,
         miss_policy=given.miss_policy,
+        frames=given.frames,
+        fps=given.fps,
+        guidance_scale_2=given.guidance_scale_2,
+        video_format=given.video_format,
     )

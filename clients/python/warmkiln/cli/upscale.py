@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from warmkiln.cli import arguments, connection, drawing, output
+from warmkiln.cli import arguments, connection, drawing, formats, output
 from warmkiln.client import Client
 from warmkiln.errors import InvalidArgumentError
 
@@ -14,7 +14,7 @@ def main(argv: Sequence[str]) -> None:
     given = _parser().parse_args(argv)
     destination = given.out or drawing.unused_path(f"{given.image.stem}-upscaled")
     arguments.check_writable("--out", destination)
-    image_format = drawing.format_of(destination)
+    image_format = formats.image_format_of(destination)
     with connection.connect(given) as kiln, drawing.progress() as show:
         result = kiln.upscale(
             given.image,
