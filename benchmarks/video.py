@@ -93,22 +93,24 @@ def timed_steps(given: argparse.Namespace, calls: dict) -> dict:
     latents = latents_for(given, given.frames)
     prompts = torch.randn(2, 1, TEXT_TOKENS, TEXT_WIDTH).to(given.device)
     same = {"hidden_states": latents, "timestep": latents.new_tensor([700.0]), "return_dict": False}
-    seconds, outputs = defaultdict(list), {}
+    seconds, busy, outputs = defaultdict(list), defaultdict(list), {}
     for name, call in calls.items():
         outputs[name] = call(**same, encoder_hidden_states=prompts[0]).cpu()
     for number in range(given.rounds):
         for name in list(calls)[:: -1 if number % 2 else 1]:
-            started = time.perf_counter()
+            started, worked = time.perf_counter(), time.process_time()
             for prompt in prompts:
                 calls[name](**same, encoder_hidden_states=prompt).cpu()
             seconds[name].append(round(time.perf_counter() - started, 3))
-            print(name, seconds[name], file=sys.stderr)
+            busy[name].append(round(time.process_time() - worked, 3))
+            print(name, seconds[name], busy[name], file=sys.stderr)
     medians = {name: statistics.median(each) for name, each in seconds.items()}
     return {
         name: {
             "median_seconds": medians[name],
             "speed": round(medians[PEER] / medians[name], 3),
             "seconds": each,
+            "cpu_seconds": busy[name],  # on one thread, other work disturbs these far less
             "difference": float(
                 (outputs[name] - outputs["eager"]).norm() / outputs["eager"].norm()
             ),
@@ -187,6 +189,7 @@ def main() -> None:
     given.data_dir.mkdir(parents=True, exist_ok=True)
     results = {name: each for name, each in vars(given).items() if name not in ("data_dir", "only")}
     results["hardware"] = hardware.describe(torch.device(given.device), default_threads()).name
+    results["threads"] = default_threads()
     results["load_before"] = os.getloadavg()[0]
     if given.only != "decoding":
         results["steps"] = asyncio.run(steps(given))

@@ -68,10 +68,8 @@ def test_demand_has_the_task_and_the_frames_and_warms_the_next_replica(replica, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["wan-experts", "ltx2"])
-@pytest.mark.parametrize(
-    ("method", "settings"), [("merged", {}), ("factors", {"lora_cache_size": "1KiB"})]
-)
-def test_a_lora_runs_on_engines(replica, video_zoo, tmp_path, model, method, settings):
+@pytest.mark.parametrize("method", ["merged", "factors"])
+def test_a_lora_runs_on_engines(replica, video_zoo, tmp_path, model, method):
     pipeline = copy.copy(video_zoo.pipeline(model))
     pipeline.transformer = copy.deepcopy(pipeline.transformer)
     with seeded():
@@ -80,7 +78,9 @@ def test_a_lora_runs_on_engines(replica, video_zoo, tmp_path, model, method, set
     request = request_for(model)
     plain, tuned = (video_zoo.film(**request, pipeline=each)[0] for each in (None, pipeline))
     assert worst_psnr(plain, tuned) < EQUAL_DB
-    with replica(model, loras={"high_noise": str(file)}, **settings) as kiln:
+    with replica(model, loras={"high_noise": str(file)}, exact_after_requests=100) as kiln:
+        if method == "factors":
+            kiln.compile(requests=[request | {"loras": "high_noise"}])
         first, *second = assert_on_engines(
             kiln, video_zoo, request, pipeline, loras="high_noise"
         ).engines
