@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.pictures import EQUAL_DB, outcomes
 from tests.support.servers import inference_server
-from tests.support.video_zoo import LENGTHS, TASKS, frames_in, generate, request_for, worst_psnr
+from tests.support.video_zoo import LENGTHS, TASKS, frames_in, request_for, worst_psnr
 from warmkiln import Client
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800), pytest.mark.usefixtures("forked_builds")]
@@ -23,7 +23,7 @@ def test_one_build_serves_every_size_length_and_task(video_zoo, tmp_path, model)
         sizes = (64, 64), (96, 128)
         for task, (width, height), frames in itertools.product(TASKS[model], sizes, LENGTHS[model]):
             request = request_for(model, task, width=width, height=height, frames=frames)
-            response = generate(kiln, **request, miss_policy="fail")
+            response = kiln.generate(**request, miss_policy="fail")
             assert not response.warnings
             assert set(outcomes(response.engines)) <= {"LOADED", "REBOUND"}
             assert {each.key for each in response.engines} == {each.key for each in built}
