@@ -154,6 +154,8 @@ static_resources:
         consistent_hashing_lb_config: {hash_balance_factor: 125}
         # By default, Envoy also sends to those that are not ready once half of them are not.
         healthy_panic_threshold: {value: 0}
+        # By default, a change of health may wait a second before it moves any call.
+        update_merge_window: 0s
       health_checks: &serving
         - grpc_health_check: {service_name: warmkiln.v1.InferenceService}
           timeout: 5s
@@ -174,7 +176,7 @@ static_resources:
       load_assignment: {cluster_name: watched, endpoints: *replicas}
       typed_extension_protocol_options: *http2
       lb_policy: LEAST_REQUEST
-      common_lb_config: &only_if_ready {healthy_panic_threshold: {value: 0}}
+      common_lb_config: &only_if_ready {healthy_panic_threshold: {value: 0}, update_merge_window: 0s}
       health_checks: *serving
       ignore_health_on_host_removal: true
       circuit_breakers: *limits
