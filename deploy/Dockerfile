@@ -30,6 +30,8 @@ FROM ${DEVICE} AS packages
 ARG TORCH_INDEX_URL=""
 # Set it to 1 for upscalers. Their torchvision must come from the same index as torch.
 ARG UPSCALE=""
+# Set it to 1 for video models. The wheels of their encoder hold x264, which is under the GPL.
+ARG VIDEO=""
 WORKDIR /source
 COPY constraints.txt ./
 RUN python -m venv /opt/warmkiln \
@@ -41,7 +43,7 @@ COPY protos protos
 COPY hosting hosting
 COPY cache cache
 COPY service service
-RUN pip install --no-cache-dir --constraint constraints.txt ".[$EXTRAS${UPSCALE:+,upscale}]"
+RUN pip install --no-cache-dir --constraint constraints.txt ".[$EXTRAS${UPSCALE:+,upscale}${VIDEO:+,video}]"
 
 # It runs the engines that the cache has. It is also the cache service's image.
 FROM ${DEVICE} AS server

@@ -14,9 +14,9 @@ applications:
         - --model=demo=demo
         - --warmup=128x128
         - --plaintext
-        # No file can be made here, so jobs are refused. By default each node would keep its own.
+        # By default each node would keep its own jobs, which no other could answer for.
         # For jobs, give postgresql://USER@HOST/DATABASE, and add --results-store=s3://BUCKET/PREFIX.
-        - --jobs-database=sqlite:////dev/null/jobs-need-postgresql/jobs.db
+        - --jobs-database=none
     deployments:
       - name: warmkiln
         ray_actor_options: {num_cpus: 4} # its threads follow this; add num_gpus: 1 for a GPU

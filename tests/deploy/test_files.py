@@ -14,7 +14,7 @@ from tests.support import envoy
 from tests.support.manifests import DEPLOY, base_with, container, output_of, pods, render
 from tests.support.programs import ROOT
 from tests.support.servers import free_address, inference_server, page
-from warmkiln import Client, UnavailableError, cli
+from warmkiln import Client, FailedPreconditionError, cli
 from warmkiln.transport import AFFINITY_HEADER, INFERENCE_SERVICE, LIVENESS
 from warmkiln_hosting import settings
 from warmkiln_hosting.server import GRACE_SECONDS
@@ -167,16 +167,16 @@ def test_envoy_may_reach_the_ports_that_it_uses_and_the_replicas_listen_on_them(
     assert published == {("127.0.0.1", 50051), ("127.0.0.1", 8080)}
 
 
-def test_a_fleet_with_no_shared_database_refuses_jobs_and_still_draws(tmp_path, caplog):
+def test_a_fleet_with_no_shared_database_refuses_jobs_and_still_draws(tmp_path):
     url = variables(pods(base_with())["replica"])["WARMKILN_JOBS_DATABASE"]
     (application,) = yaml.safe_load((DEPLOY / "ray/serve.yaml").read_text())["applications"]
     assert f"--jobs-database={url}" in application["args"]["flags"]
     server = inference_server(tmp_path, backend="eager", jobs_database=url)
     with server as address, Client(address, retries=0) as kiln:
-        with pytest.raises(UnavailableError, match="database"):
+        with pytest.raises(FailedPreconditionError, match="set jobs_database"):
             kiln.submit_job("a red circle")
         assert kiln.generate("a red circle", steps=1).images
-    assert caplog.text.count("jobs-need-postgresql") == 1
+    assert not (tmp_path / "jobs").exists()
 
 
 def test_composes_replicas_keep_jobs_in_the_volume_that_they_share(shipped, compose):

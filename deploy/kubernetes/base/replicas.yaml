@@ -27,9 +27,9 @@ spec:
             - --config=/etc/warmkiln/warmkiln.toml
             - --cache-token-file=/etc/warmkiln-tokens/read
           env:
-            # No file can be made here, so jobs are refused. By default each Pod would keep its
-            # own, which no other could answer for, and which would go with it. See ../jobs.
-            - {name: WARMKILN_JOBS_DATABASE, value: "sqlite:////dev/null/jobs-need-postgresql/jobs.db"}
+            # By default each Pod would keep its own jobs, which no other could answer for, and
+            # which would go with it. See ../jobs.
+            - {name: WARMKILN_JOBS_DATABASE, value: "none"}
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: http, containerPort: 8080}

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
-from warmkiln.errors import quoted, suggestion
+from warmkiln.errors import InvalidArgumentError, quoted, suggestion
 from warmkiln_hosting.settings import Count, Folder, Number, Size, beside, problem_in
 
 MAX_CALLERS, MAX_PATTERNS = 1024, 1024
@@ -82,8 +82,8 @@ ANYONE = Caller()
 def _as_callers(tables: object) -> object:
     if not isinstance(tables, Mapping):
         raise ValueError("write each as a table [callers.NAME], in the config file")
-    if not 0 < len(tables) <= MAX_CALLERS:
-        raise ValueError(f"name 1 to {MAX_CALLERS} callers, or leave the table out")
+    if len(tables) > MAX_CALLERS:
+        raise ValueError(f"name at most {MAX_CALLERS} callers")
     return {name: _as_caller(name, table) for name, table in tables.items()}
 
 
@@ -112,8 +112,12 @@ def _as_caller(name: str, table: object) -> CallerSettings:
 CallerTables = Annotated[dict[str, CallerSettings], BeforeValidator(_as_callers)]
 
 
-def with_token_files_beside(file: Path, tables: Any) -> Any:
-    """What has the wrong form stays as it is, for its check to refuse."""
+def callers_in(file: Path, tables: Any) -> Any:
+    """With their token files beside it. What has the wrong form stays, for its check to refuse."""
+    if tables == {}:  # as a template with no customers gives
+        raise InvalidArgumentError(
+            f"{file}: [callers] is empty, which would let anyone in: name one, or leave it out"
+        )
     for table in tables.values() if isinstance(tables, dict) else ():
         if isinstance(table, dict) and "token_file" in table:
             table["token_file"] = beside(file, table["token_file"])

@@ -8,6 +8,7 @@ from warmkiln.errors import InvalidArgumentError
 from warmkiln_hosting.settings import Count, Size
 
 POSTGRESQL, SQLITE, S3, FILE = "postgresql://", "sqlite:///", "s3://", "file://"
+NO_DATABASE = "none"
 _MONTH = 31 * 86_400
 
 
@@ -16,8 +17,10 @@ def _database_url(url: str) -> str:
     url = url.strip()
     if url.startswith("postgres://"):
         url = POSTGRESQL + url.removeprefix("postgres://")
-    if not url.startswith((POSTGRESQL, SQLITE + "/")):
-        raise ValueError("write it as postgresql://USER@HOST/DATABASE or sqlite:////PATH/jobs.db")
+    if url != NO_DATABASE and not url.startswith((POSTGRESQL, SQLITE + "/")):
+        raise ValueError(
+            "write it as postgresql://USER@HOST/DATABASE, sqlite:////PATH/jobs.db or none"
+        )
     return url
 
 
@@ -32,7 +35,8 @@ class JobSettings(BaseModel, frozen=True):
     jobs_database: Annotated[str, AfterValidator(_database_url)] | None = Field(
         default=None,
         repr=False,
-        description="postgresql://USER@HOST/DATABASE (default: SQLite in the data directory)",
+        description="postgresql://USER@HOST/DATABASE, or none to refuse jobs "
+        "(default: SQLite in the data directory)",
     )
     results_store: Annotated[str, AfterValidator(_results_url)] | None = Field(
         default=None,

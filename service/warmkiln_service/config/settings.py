@@ -26,7 +26,7 @@ from warmkiln_hosting import settings
 from warmkiln_hosting.settings import Address, Count, File, Size
 from warmkiln_service.config import models as model_settings
 from warmkiln_service.config.access import AccessSettings
-from warmkiln_service.config.callers import with_token_files_beside
+from warmkiln_service.config.callers import callers_in
 from warmkiln_service.config.forms import Names, as_table
 from warmkiln_service.config.jobs import JobSettings
 from warmkiln_service.config.memory import BudgetSettings, OffloadSettings
@@ -384,7 +384,7 @@ def read_settings(
         if "warmup" in file:
             file["warmup"] = with_paths_beside(path, file["warmup"][0]), file["warmup"][1]
         if "callers" in file:
-            file["callers"] = with_token_files_beside(path, file["callers"][0]), file["callers"][1]
+            file["callers"] = callers_in(path, file["callers"][0]), file["callers"][1]
     variables = settings.from_environment(Settings, "WARMKILN_", environment)
     flags = settings.from_flags(Settings, given)
     flags |= {name: (value, name) for name, value in (fixed or {}).items()}

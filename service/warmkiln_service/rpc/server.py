@@ -13,6 +13,7 @@ from warmkiln.v1.inference_pb2_grpc import add_InferenceServiceServicer_to_serve
 from warmkiln_hosting.background import log_failure
 from warmkiln_hosting.exporters import exporting
 from warmkiln_hosting.server import Server
+from warmkiln_service.config.jobs import NO_DATABASE
 from warmkiln_service.config.settings import Settings
 from warmkiln_service.rpc.auth import AuthServicer
 from warmkiln_service.rpc.identities import Identities
@@ -32,11 +33,11 @@ class Service:
     auth: AuthServicer
     requests: Admission
     reloader: "Reloader"
-    worker: "JobWorker"
+    worker: "JobWorker | None"
 
     async def drain(self) -> None:
         await self.server.set_ready(False)
-        jobs = asyncio.create_task(self.worker.drain())
+        jobs = asyncio.gather(*([self.worker.drain()] if self.worker else []))
         log_failure(jobs, "the drain of jobs")
         log.info("draining, with %d requests under way", self.requests.count)
         await asyncio.sleep(self.settings.drain_delay_seconds)  # for load balancers to notice
@@ -82,13 +83,16 @@ async def inference_service(
         from warmkiln_service.serving.reloader import Reloader
         from warmkiln_service.serving.replica import open_replica
 
-        jobs = await stack.enter_async_context(open_job_store(settings))
+        jobs = worker = None
+        if settings.jobs_database != NO_DATABASE:
+            jobs = await stack.enter_async_context(open_job_store(settings))
         replica = await stack.enter_async_context(open_replica(settings, server.telemetry))
         warmer = Warmer(replica)
         reloader = Reloader(replica, warmer, reread or (lambda: settings), identities.prepare)
         stack.push_async_callback(reloader.close)
         stack.push_async_callback(server.stop)  # while the replica can still finish what it has
-        worker = await stack.enter_async_context(open_worker(replica, jobs, server.telemetry))
+        if jobs:
+            worker = await stack.enter_async_context(open_worker(replica, jobs, server.telemetry))
         auth.servicer = InferenceServicer(replica, reloader, identities, jobs)
         auth.closed_because = "warming up"
         stack.enter_context(server.needing(*replica.files))
@@ -97,7 +101,8 @@ async def inference_service(
         stack.callback(asyncio.create_task(Traffic(replica).follow()).cancel)
         auth.closed_because = ""
         await server.set_ready(True)
-        worker.start()
+        if worker:
+            worker.start()
         yield Service(server, settings, auth, replica.generator.admission, reloader, worker)
 
 

@@ -29,7 +29,7 @@ Work = Callable[[Report], Coroutine[Any, Any, object]]
 
 class InferenceServicer(InferenceServiceServicer):
     def __init__(
-        self, replica: Replica, reloader: Reloader, identities: Identities, jobs: JobStore
+        self, replica: Replica, reloader: Reloader, identities: Identities, jobs: JobStore | None
     ) -> None:
         self._job_store = jobs
         self._identities = identities
@@ -142,6 +142,10 @@ class InferenceServicer(InferenceServiceServicer):
         return await self._jobs(context).page(request)
 
     def _jobs(self, context: Any) -> JobCalls:
+        if not self._job_store:
+            raise FailedPreconditionError(
+                "this server takes no jobs: call Generate, or have its operator set jobs_database"
+            )
         return JobCalls(self._replica, self._job_store, self._identities.caller(context))
 
     async def _streamed(

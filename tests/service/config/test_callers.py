@@ -35,7 +35,7 @@ def test_a_caller_has_its_settings_and_an_unset_list_grants_nothing(read):
     [
         ('token_file = "bob.token"\n' + ALICE, "move them to the token_file of a"),
         (ALICE + '[callers.bob]\ntoken_file = "alice.token"', "alice and bob have the same token"),
-        ("[callers]\n", "name 1 to 1024 callers"),
+        ("[callers]\n", "would let anyone in"),
         ("[callers.alice]\nweight = 1", "alice has no token_file"),
         ('[callers.alice]\ntoken_file = "none"', "callers.alice.token_file"),
         ('[callers]\nalice = "alice.token"', "write alice as a table"),
