@@ -98,19 +98,19 @@ func (c *Client) Close() error { return c.connection.Close() }
 
 // Progress asks for a request's events.
 type Progress struct {
-	// OnEvent gets the events of each attempt, but for the images and the last.
+	// OnEvent gets the events of each attempt, but for the files' chunks and the last.
 	OnEvent      func(*pb.GenerateStreamResponse)
 	PreviewEvery int32
 }
 
-// Generation is a response whose images are whole.
+// Generation is a response whose images or videos are whole.
 type Generation struct {
 	*pb.GenerateResponse
 	Attempts int // how often this client sent the request
 }
 
-// Generate makes images, of any size. With no seed it picks one, so that a retry draws the same.
-// progress may be nil.
+// Generate makes images or videos, of any size. With no seed it picks one, so that a retry draws
+// the same. progress may be nil.
 func (c *Client) Generate(ctx context.Context, request *pb.GenerateRequest, progress *Progress) (*Generation, error) {
 	if progress == nil {
 		progress = &Progress{}
@@ -147,12 +147,14 @@ func (c *Client) Upscale(ctx context.Context, request *pb.UpscaleRequest, onEven
 	})
 }
 
-// assemble reads a stream whose images come in chunks.
+// assemble reads a stream whose images or videos come in chunks.
 func assemble(receive func() (*pb.GenerateStreamResponse, error), onEvent func(*pb.GenerateStreamResponse), attempts int) (*Generation, error) {
 	var done *pb.GenerateResponse
 	files := map[int32][]byte{}
 	err := each(receive, func(event *pb.GenerateStreamResponse) {
 		if chunk := event.GetImageChunk(); chunk != nil {
+			files[chunk.Index] = append(files[chunk.Index], chunk.Data...)
+		} else if chunk := event.GetVideoChunk(); chunk != nil {
 			files[chunk.Index] = append(files[chunk.Index], chunk.Data...)
 		} else if event.GetDone() != nil {
 			done = event.GetDone()
@@ -168,6 +170,9 @@ func assemble(receive func() (*pb.GenerateStreamResponse, error), onEvent func(*
 	}
 	for index, image := range done.Images {
 		image.Data = files[int32(index)]
+	}
+	for index, video := range done.Videos {
+		video.Data = files[int32(index)]
 	}
 	return &Generation{done, attempts}, nil
 }

@@ -29,7 +29,7 @@ func (c *Client) SubmitJob(ctx context.Context, request *pb.GenerateRequest, ide
 	})
 }
 
-// GetJob says where a job stands. Its images have no data: DownloadJob gives that.
+// GetJob says where a job stands. Its files have no data: DownloadJob gives that.
 func (c *Client) GetJob(ctx context.Context, id string) (*pb.Job, error) {
 	return call(ctx, c, "", func(ctx context.Context) (*pb.Job, error) {
 		return c.stub.GetJob(ctx, &pb.GetJobRequest{Id: id, OmitData: true})

@@ -46,8 +46,10 @@ class Python:
         if "job" in call:
             return self._about_jobs(kiln, call, timeout=timeout)
         if "compile" in call:
-            sizes = [(each["width"], each["height"]) for each in call["compile"]["shapes"]]
-            return {"engines": [use.key for use in kiln.compile(sizes, timeout=timeout)]}
+            shapes, model = call["compile"]["shapes"], call["compile"].get("model")
+            sizes = [(each["width"], each["height"]) for each in shapes]
+            uses = kiln.compile(sizes, model=model, frames=shapes[0].get("frames"), timeout=timeout)
+            return {"engines": [use.key for use in uses]}
         if "upscale" in call:
             asked = ParseDict(call["upscale"], UpscaleRequest())
             return {"images": digests(kiln.upscale(asked.image, asked.name, timeout=timeout).files)}
@@ -57,6 +59,7 @@ class Python:
         steps = []
 
         def hear(event):
+            assert not event.WhichOneof("event").endswith("chunk")
             if event.HasField("step"):
                 steps.append(event)
                 if len(steps) == call.get("cancelAtStep"):
@@ -64,7 +67,7 @@ class Python:
 
         options = _options(call["generate"])
         result = kiln.generate(**options, on_event=hear, timeout=timeout, request_id="scenario")
-        ending = {"images": digests(result.files), "steps": len(steps)}
+        ending = _files(result) | {"steps": len(steps)}
         return ending | {"attempts": result.attempts, "requestId": result.request_id}
 
     def _about_jobs(self, kiln, call, **usual):
@@ -81,10 +84,16 @@ class Python:
             case "wait" | "download" as verb:
                 get = kiln.wait_for_job if verb == "wait" else kiln.download_job
                 result = get(call["id"], **usual)
-                return {"images": digests(result.files), "pixels": result.usage.output_pixels}
+                return _files(result) | {"pixels": result.usage.output_pixels}
         asked = ParseDict(call["request"], ListJobsRequest())
         listed = kiln.list_jobs(asked.state, page_size=asked.page_size, **usual)
         return {"ids": [job.id for job in listed]}
+
+
+def _files(result):
+    if result.videos:
+        return {"videos": digests(each.data for each in result.videos)}
+    return {"images": digests(result.files)}
 
 
 def _options(request):

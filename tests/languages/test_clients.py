@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from uuid import uuid4
 
+import grpc
 import psutil
 import pytest
 from google.protobuf.json_format import ParseDict
@@ -28,7 +29,13 @@ from tests.support.servers import eventually, free_address, inference_server, me
 from warmkiln import Client, ResourceExhaustedError, Tls, UnavailableError
 from warmkiln.affinity import affinity_of
 from warmkiln.transport import AFFINITY_HEADER, INFERENCE_SERVICE
-from warmkiln.v1.inference_pb2 import CompileRequest, GenerateRequest
+from warmkiln.v1.inference_pb2 import (
+    CompileRequest,
+    GenerateRequest,
+    SubmitJobRequest,
+    WatchJobRequest,
+)
+from warmkiln.v1.inference_pb2_grpc import InferenceServiceStub
 from warmkiln_service.rpc.servicer import InferenceServicer
 
 TOKEN = "scenario-0123456789abcdef"
@@ -137,6 +144,58 @@ def test_each_upscales_to_over_4_mib(language, upscaling):
         {"images": digests(files)},
         failure("NOT_FOUND", field="name"),
     ]
+
+
+@pytest.fixture(scope="module")
+def filming(video_zoo, tmp_path_factory):
+    settings = video_zoo.settings("wan-experts-first", "wan") | {"backend": "eager"}
+    with inference_server(tmp_path_factory.mktemp("filming"), **settings) as address:
+        yield address
+
+
+@pytest.fixture(scope="module")
+def bare(filming):
+    """A stub that takes a reply of any size."""
+    with grpc.insecure_channel(filming, [("grpc.max_receive_message_length", -1)]) as channel:
+        yield InferenceServiceStub(channel)
+
+
+@pytest.fixture(scope="module")
+def short_videos(bare):
+    upscalers.textured((32, 32)).save(file := io.BytesIO(), "png")
+    frame = base64.b64encode(file.getvalue()).decode()
+    request = {"init_image": frame, "last_image": frame, "fps": 12.5, "guidance_scale_2": 2}
+    request |= {"width": 32, "height": 32, "frames": 5, "steps": 1, "seed": 1, "batch_size": 2}
+    request["video_format"] = "VIDEO_FORMAT_LOSSLESS"
+    videos = bare.Generate(ParseDict(request, GenerateRequest())).videos
+    return request, digests(each.data for each in videos)
+
+
+def test_each_sends_a_videos_fields_and_gets_its_files(language, filming, short_videos):
+    request, videos = short_videos
+    shape = {"width": 32, "height": 32, "frames": 4}
+    assert endings(language, filming, {"generate": request}, {"compile": {"shapes": [shape]}}) == [
+        {"videos": videos, "steps": 2, "attempts": 1, "requestId": "scenario"},
+        failure("INVALID_ARGUMENT", field="shapes[0].frames"),
+    ]
+
+
+@pytest.fixture(scope="module")
+def long_videos(bare):
+    request = {"model": "wan", "width": 192, "height": 128, "frames": 49, "batch_size": 2}
+    request |= {"steps": 1, "guidance_scale": 1, "video_format": "VIDEO_FORMAT_LOSSLESS"}
+    job = bare.SubmitJob(SubmitJobRequest(request=ParseDict(request, GenerateRequest())))
+    *_, ended = bare.WatchJob(WatchJobRequest(id=job.id))
+    files = [each.data for each in ended.response.videos]
+    assert sum(map(len, files)) > 4 << 20
+    return job.id, digests(files)
+
+
+@pytest.mark.slow
+def test_each_joins_the_chunks_of_a_jobs_videos_over_4_mib(language, filming, long_videos):
+    job, videos = long_videos
+    made = {"videos": videos, "pixels": 2 * 192 * 128 * 49}
+    assert endings(language, filming, *about(job, "wait", "download")) == [made, made]
 
 
 def test_compile_listings_misses_tls_and_tokens(language, guarded):

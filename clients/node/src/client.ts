@@ -27,7 +27,7 @@ export interface CallOptions<Event = never> {
   /** Stops the server's work, and rejects with the signal's reason. */
   signal?: AbortSignal;
   requestId?: string;
-  /** Gets the events of each attempt, but for the images and the last. */
+  /** Gets the events of each attempt, but for the files' chunks and the last. */
   onEvent?: (event: Event) => void;
 }
 
@@ -40,7 +40,7 @@ export interface SubmitOptions extends CallOptions {
   idempotencyKey?: string;
 }
 
-/** A response whose images are whole, and how often this client sent its request. */
+/** A response whose images or videos are whole, and how often this client sent its request. */
 export type Generation = pb.GenerateResponse & { attempts: number };
 
 type Method<In extends DescMessage, Out extends DescMessage> = DescMethod & { input: In; output: Out };
@@ -80,7 +80,7 @@ export class Client {
     this.#channel.close();
   }
 
-  /** Makes images, of any size. With no seed it picks one, so that a retry draws the same. */
+  /** Makes images or videos, of any size. With no seed it picks one, so that a retry draws the same. */
   async generate(
     fields: MessageInitShape<typeof pb.GenerateRequestSchema>,
     options: GenerateOptions = {},
@@ -116,7 +116,7 @@ export class Client {
     return this.#call(RPC.submitJob, sent, options, affinityOf(request), only);
   }
 
-  /** Where it stands. Its images have no data: `downloadJob` gives that. */
+  /** Where it stands. Its files have no data: `downloadJob` gives that. */
   async getJob(id: string, options: CallOptions = {}): Promise<pb.Job> {
     checkJobCall(id, options, UNARY_OPTIONS);
     return this.#call(RPC.getJob, { id, omitData: true }, options, undefined, only);
@@ -260,18 +260,20 @@ function checkJobCall(id: unknown, options: object, known: string[]): void {
   checkKeys(options, known);
 }
 
-/** Reads a stream whose images come in chunks. */
+/** Reads a stream whose images or videos come in chunks. */
 function assembling({ onEvent }: CallOptions<pb.GenerateStreamResponse["event"]>) {
   return async (replies: AsyncIterable<pb.GenerateStreamResponse>, attempts: number): Promise<Generation> => {
     const chunks: Uint8Array[][] = [];
     let done: pb.GenerateResponse | undefined;
     for await (const { event } of replies) {
-      if (event.case === "imageChunk") (chunks[event.value.index] ??= []).push(event.value.data);
-      else if (event.case === "done") done = event.value;
+      if (event.case === "imageChunk" || event.case === "videoChunk") {
+        (chunks[event.value.index] ??= []).push(event.value.data);
+      } else if (event.case === "done") done = event.value;
       else onEvent?.(event);
     }
     if (!done) throw new WarmkilnError("DATA_LOSS", "the stream ended early: send the request again");
-    done.images.forEach((image, index) => (image.data = Buffer.concat(chunks[index])));
+    // A response has only one of the two.
+    [...done.images, ...done.videos].forEach((file, index) => (file.data = Buffer.concat(chunks[index])));
     return { ...done, attempts };
   };
 }

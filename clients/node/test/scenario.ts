@@ -23,11 +23,13 @@ interface Call {
 const given = JSON.parse(readFileSync(0, "utf8"));
 const [ca, certificate, key] = given.tls.map((pem: string) => Buffer.from(pem));
 
-const digest = ({ data }: kiln.Image) => createHash("sha256").update(data).digest("hex");
+const digest = ({ data }: kiln.Image | kiln.Video) => createHash("sha256").update(data).digest("hex");
+const files = ({ images, videos }: kiln.Generation) =>
+  videos.length ? { videos: videos.map(digest) } : { images: images.map(digest) };
 
 const stateOf = ({ state }: kiln.Job) => `JOB_STATE_${kiln.JobState[state]}`;
 const standing = (job: kiln.Job) => ({ state: stateOf(job), failed: Boolean(kiln.jobError(job)) });
-const made = ({ images, usage }: kiln.Generation) => ({ images: images.map(digest), pixels: Number(usage?.outputPixels) });
+const made = (result: kiln.Generation) => ({ ...files(result), pixels: Number(result.usage?.outputPixels) });
 
 async function aboutJobs(client: kiln.Client, { job, request, id, key }: Call, options: kiln.CallOptions) {
   switch (job) {
@@ -78,11 +80,11 @@ async function make(call: Call): Promise<object> {
     const result = await client.generate(fromJson(kiln.GenerateRequestSchema, call.generate), {
       ...options,
       onEvent: (event) => {
+        if (event.case?.endsWith("Chunk")) throw new Error("a listener gets no chunks");
         if (event.case === "step" && ++steps === call.cancelAtStep) stop.abort();
       },
     });
-    const images = result.images.map(digest);
-    return { images, steps, attempts: result.attempts, requestId: result.requestId };
+    return { ...files(result), steps, attempts: result.attempts, requestId: result.requestId };
   } catch (error) {
     if (error === stop.signal.reason) return { code: "CANCELLED", reason: "", field: "", mismatch: [] };
     if (!(error instanceof kiln.WarmkilnError)) throw error;

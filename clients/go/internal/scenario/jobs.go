@@ -54,12 +54,21 @@ func made(result *warmkiln.Generation, err error) (ending, error) {
 	if err != nil {
 		return nil, err
 	}
-	return ending{"images": digests(result.Images), "pixels": result.GetUsage().GetOutputPixels()}, nil
+	return withFiles(ending{"pixels": result.GetUsage().GetOutputPixels()}, result), nil
 }
 
-func digests(images []*pb.Image) (all []string) {
-	for _, image := range images {
-		all = append(all, fmt.Sprintf("%x", sha256.Sum256(image.Data)))
+func withFiles(facts ending, result *warmkiln.Generation) ending {
+	if len(result.Videos) > 0 {
+		facts["videos"] = digests(result.Videos)
+	} else {
+		facts["images"] = digests(result.Images)
+	}
+	return facts
+}
+
+func digests[File interface{ GetData() []byte }](files []File) (all []string) {
+	for _, file := range files {
+		all = append(all, fmt.Sprintf("%x", sha256.Sum256(file.GetData())))
 	}
 	return all
 }

@@ -107,6 +107,9 @@ func (c call) generate(ctx context.Context, kiln *warmkiln.Client, cancel func()
 	request, steps := &pb.GenerateRequest{}, 0
 	must(protojson.Unmarshal(c.Generate, request))
 	result, err := kiln.Generate(ctx, request, &warmkiln.Progress{OnEvent: func(event *pb.GenerateStreamResponse) {
+		if event.GetImageChunk() != nil || event.GetVideoChunk() != nil {
+			panic("a listener gets no chunks")
+		}
 		if event.GetStep() != nil {
 			if steps++; steps == c.CancelAtStep {
 				cancel()
@@ -116,7 +119,7 @@ func (c call) generate(ctx context.Context, kiln *warmkiln.Client, cancel func()
 	if err != nil {
 		return nil, err
 	}
-	return ending{"images": digests(result.Images), "steps": steps, "attempts": result.Attempts, "requestId": result.RequestId}, nil
+	return withFiles(ending{"steps": steps, "attempts": result.Attempts, "requestId": result.RequestId}, result), nil
 }
 
 func must(err error) {
