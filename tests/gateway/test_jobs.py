@@ -9,7 +9,7 @@ from http.client import HTTPConnection
 
 import pytest
 
-from tests.gateway.callers import TOKENS, callers
+from tests.support.callers import token_of
 from tests.support.fakes import FakeCompiler
 from tests.support.servers import free_address, inference_server
 from tests.support.zoo import photo
@@ -24,7 +24,7 @@ class Http:
 
     @contextmanager
     def opened(self, method, path, body=None, key=None, by="alice"):
-        headers = {"authorization": f"Bearer {TOKENS[by]}"} if by else {}
+        headers = {"authorization": f"Bearer {token_of(by)}"} if by else {}
         headers |= {} if key is None else {"Idempotency-Key": key}
         with closing(HTTPConnection(self._address, timeout=60)) as connection:
             connection.request(method, path, body and json.dumps(body), headers)
@@ -60,11 +60,11 @@ def photo_url():
 
 
 @pytest.fixture(scope="module")
-def http(tmp_path_factory):
+def http(tmp_path_factory, three_callers):
     home, listen = tmp_path_factory.mktemp("jobs"), free_address()
     with pytest.MonkeyPatch.context() as patch:
         FakeCompiler().install(patch)
-        with inference_server(home, http=listen, **callers(home)):
+        with inference_server(home, http=listen, **three_callers):
             yield Http(listen)
 
 

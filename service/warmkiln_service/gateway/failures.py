@@ -55,7 +55,10 @@ def response_for(error: WarmkilnError, body: dict[str, Any]) -> Response:
 
 async def for_starlettes_error(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
-    routes = "use POST /v1/images/generations, POST /v1/images/edits, GET /v1/models or /v1/jobs"
+    routes = (
+        "use POST /v1/images/generations, POST /v1/images/edits, GET /v1/models, /v1/videos or "
+        "/v1/jobs"
+    )
     is_lost = error.status_code in (404, 405)
     message = f"{error.detail}: {routes}" if is_lost else error.detail
     response = refusal(error.status_code, message, "unknown_url" if is_lost else "invalid_body")

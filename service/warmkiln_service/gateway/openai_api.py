@@ -15,13 +15,13 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from warmkiln.calls import Reply
-from warmkiln.errors import NotFoundError, WarmkilnError, quoted, suggestion
+from warmkiln.errors import InvalidArgumentError, NotFoundError, WarmkilnError, quoted, suggestion
 from warmkiln.transport import REQUEST_ID_HEADER
 from warmkiln.v1 import inference_pb2 as pb
 from warmkiln_service.gateway.bodies import read_body
 from warmkiln_service.gateway.events import event_stream, server_event
 from warmkiln_service.gateway.failures import BlockedError
-from warmkiln_service.gateway.models import model_names, replace_openais_model, ways_to_edit
+from warmkiln_service.gateway.models import Models
 from warmkiln_service.gateway.requests import ImageRequest
 from warmkiln_service.gateway.upstream import Upstream, while_connected
 from warmkiln_service.gateway.wording import REFERENCES, Wording
@@ -48,7 +48,8 @@ class OpenAiApi:
 
     async def _models(self, caller: Request) -> dict[str, dict[str, object]]:
         usual = {"object": "model", "created": 0, "owned_by": "warmkiln"}
-        return {name: {"id": name, **usual} for name in await model_names(self._upstream, caller)}
+        names = (await Models.of(self._upstream, caller)).names
+        return {name: {"id": name, **usual} for name in names}
 
     async def _list_models(self, caller: Request) -> Response:
         return JSONResponse({"object": "list", "data": [*(await self._models(caller)).values()]})
@@ -70,9 +71,9 @@ class OpenAiApi:
         return await self._draw(caller, image_request, "image_edit")
 
     async def _events(
-        self, caller: Request, asked: ImageRequest
+        self, caller: Request, asked: ImageRequest, model: pb.Model | None
     ) -> AsyncGenerator[pb.GenerateStreamResponse, None]:
-        ways = await ways_to_edit(self._upstream, caller, asked)
+        ways = asked.ways_to_edit(model)
         for redraws in ways:
             sent = asked.request(redraws=redraws)
             wording = Wording(asked, sent.request)
@@ -88,9 +89,11 @@ class OpenAiApi:
                     raise wording.error(error) from None
 
     async def _draw(self, caller: Request, image_request: ImageRequest, kind: str) -> Response:
-        warnings = image_request.warnings()
-        warnings += await replace_openais_model(self._upstream, caller, image_request)
-        events = self._events(caller, image_request)
+        models = await Models.of(self._upstream, caller)
+        choice = await models.for_images(image_request.model, for_a_job=False)
+        image_request.model = choice.name
+        warnings = image_request.warnings() + choice.warnings
+        events = self._events(caller, image_request, choice.model)
         if image_request.stream:
             return await event_stream(_server_events(events, image_request, kind, warnings))
 
@@ -112,6 +115,8 @@ def _results(
 ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
     """Each image, and what is said of them all."""
     done, files = reply.finished()
+    if done.videos:  # a reload has just changed what the name means
+        raise InvalidArgumentError("the model makes videos: use POST /v1/videos", field="model")
     pairs = zip(done.images, files, strict=True)
     passed = [(image, file) for image, file in pairs if image.safety != pb.SAFETY_BLOCKED]
     if not passed:

@@ -1,7 +1,8 @@
-"""OpenAI's request for images, and what it means to the service."""
+"""OpenAI's request for images, with what a video's shares, and what it means to the service."""
 
 import argparse
 import json
+from abc import abstractmethod
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self, TypeVar, cast
@@ -12,19 +13,20 @@ from warmkiln import calls
 from warmkiln.cli import arguments
 from warmkiln.errors import InvalidArgumentError, quoted, suggestion
 from warmkiln.messages import message
-from warmkiln.v1.inference_pb2 import GenerateRequest, GenerateStreamRequest
+from warmkiln.v1.inference_pb2 import GenerateRequest, GenerateStreamRequest, Model
 from warmkiln_service.gateway.pictures import Picture
 
 T = TypeVar("T")
 MAX_ITEMS = 64  # of a list. The service has lower limits of its own.
 _RANDOM_SEED = -1  # as in AUTOMATIC1111
 PICTURES = "image", "images", "mask"
-_IGNORED = "user", "safety_identifier"
+IGNORED = "user", "safety_identifier"
+LITELLMS_OWN = "extra_headers", "extra_query"  # options that it writes into the body
 _WITHOUT_EFFECT = (
     *("quality", "complexity", "style", "moderation", "input_fidelity", "output_compression"),
     *("store", "previous_request_id", "encrypted_edit_state"),
     *("frame_count", "frame_duration_ms", "svg"),  # for formats that are refused
-    *("extra_headers", "extra_query"),  # LiteLLM writes these options of its own into the body
+    *LITELLMS_OWN,
 )
 _SCALE_OR_SWITCH = TypeAdapter[float | bool](float | bool)
 _ASKS_NOTHING: tuple[object, ...] = "auto", "", "false", {}
@@ -73,6 +75,7 @@ class LoraParameter(BaseModel, extra="forbid"):
     name: str
     scale: float | None = None
     text_encoder_scale: float | None = None
+    expert: str | None = None
 
 
 class PictureParameter(BaseModel, extra="forbid"):
@@ -136,24 +139,69 @@ class Extras(BaseModel):
     )
 
 
-class ImageRequest(Extras, extra="allow"):
+class MediaRequest(Extras, extra="allow"):
+    """For images or for a video."""
+
     prompt: str
     model: str = ""
     n: int = Field(default=1, ge=1, lt=2**31)
     size: str = "auto"
+    num_inference_steps: int | None = None  # diffusers' name for steps
+
+    @classmethod
+    def _validated(cls, given: Mapping[str, Any]) -> Self:
+        try:
+            request = cls.model_validate({k: v for k, v in given.items() if v is not None})
+        except ValidationError as error:
+            raise _first_of(error, given) from None
+        if len({request.steps, request.num_inference_steps} - {None}) > 1:
+            raise InvalidArgumentError(
+                "steps and num_inference_steps are the same: send one", field="num_inference_steps"
+            )
+        return request
+
+    @property
+    @abstractmethod
+    def pictures(self) -> list[bytes]: ...
+
+    @property
+    @abstractmethod
+    def pictures_name(self) -> str: ...
+
+    @property
+    def steps_name(self) -> str:
+        return "steps" if self.num_inference_steps is None else "num_inference_steps"
+
+    def warnings(self) -> list[str]:
+        others = {name: e for name, e in (self.model_extra or {}).items() if e is not False}
+        unused = (name for name in _WITHOUT_EFFECT if others.get(name, "") not in _ASKS_NOTHING)
+        return [f"{name} has no effect here" for name in unused]
+
+    def _shared_options(self) -> dict[str, Any]:
+        try:
+            width, height = (0, 0) if self.size == "auto" else arguments.size(self.size)
+        except argparse.ArgumentTypeError as error:
+            raise InvalidArgumentError(f"size: {error}", field="size") from None
+        options = self.model_dump(include={"model", *Extras.model_fields})
+        options |= {"width": width, "height": height, "batch_size": self.n}
+        options["steps"] = getattr(self, self.steps_name)
+        options["seed"] = None if self.seed == _RANDOM_SEED else self.seed
+        return options
+
+
+class ImageRequest(MediaRequest):
     response_format: Literal["b64_json", "url"] = "b64_json"
     output_format: Literal["png", "jpeg", "webp"] = "png"
     background: Literal["auto", "opaque"] = "auto"
     stream: bool = False
     partial_images: int = Field(default=0, ge=0, le=3)
-    num_inference_steps: int | None = None  # diffusers' name for steps
     image: Several[Picture] | None = None
     images: Several[Picture] | None = None  # OpenAI's name for it in JSON
     mask: Picture | None = None
 
     @classmethod
     def read(cls, given: Mapping[str, Any], *, is_an_edit: bool) -> Self:
-        known = [*cls.model_fields, *_IGNORED, *_WITHOUT_EFFECT]
+        known = [*cls.model_fields, *IGNORED, *_WITHOUT_EFFECT]
         for name, value in given.items():
             if name not in (*known, "markup"):
                 hint = suggestion(name, known)
@@ -162,20 +210,13 @@ class ImageRequest(Extras, extra="allow"):
                 raise InvalidArgumentError("no model here reads markup: use mask", field=name)
             if name in PICTURES and value is not None and not is_an_edit:
                 raise InvalidArgumentError(f"{name} is for POST /v1/images/edits", field=name)
-        try:
-            request = cls.model_validate({k: v for k, v in given.items() if v is not None})
-        except ValidationError as error:
-            raise _first_of(error, given) from None
+        request = cls._validated(given)
         request._check(is_an_edit)
         return request
 
     def _check(self, is_an_edit: bool) -> None:
         if self.image and self.images:
             raise InvalidArgumentError("image and images are the same: send one", field="images")
-        if len({self.steps, self.num_inference_steps} - {None}) > 1:
-            raise InvalidArgumentError(
-                "steps and num_inference_steps are the same: send one", field="num_inference_steps"
-            )
         if is_an_edit and not self.pictures:
             raise InvalidArgumentError(
                 "this server keeps no earlier picture: send each as a file named `image`, or in "
@@ -192,19 +233,20 @@ class ImageRequest(Extras, extra="allow"):
         return "image" if self.image or self.images is None else "images"
 
     @property
-    def steps_name(self) -> str:
-        return "steps" if self.num_inference_steps is None else "num_inference_steps"
-
-    @property
     def redrawing_name(self) -> str:
         """The parameter that asks for the first picture to be redrawn, if one does."""
         names = "mask", "strength", "mask_reading"
         return next((name for name in names if getattr(self, name) is not None), "")
 
+    def ways_to_edit(self, model: Model | None) -> tuple[bool, ...]:
+        """Whether the first picture is redrawn or is a reference, in the order to try."""
+        if self.redrawing_name or len(self.pictures) != 1:
+            return (bool(self.redrawing_name),)
+        # If a model that is not described takes no references, it says so at once.
+        return (not model.max_reference_images,) if model else (False, True)
+
     def warnings(self) -> list[str]:
-        others = {name: e for name, e in (self.model_extra or {}).items() if e is not False}
-        unused = (name for name in _WITHOUT_EFFECT if others.get(name, "") not in _ASKS_NOTHING)
-        warnings = [f"{name} has no effect here" for name in unused]
+        warnings = super().warnings()
         if self.partial_images > 0 and not self.stream:
             warnings.append("partial_images has no effect without stream")
         return warnings
@@ -219,15 +261,8 @@ class ImageRequest(Extras, extra="allow"):
 
     def _options(self, redraws: bool) -> calls.GenerateOptions:
         """If it `redraws`, that is the first picture. All others are references."""
-        try:
-            width, height = (0, 0) if self.size == "auto" else arguments.size(self.size)
-        except argparse.ArgumentTypeError as error:
-            raise InvalidArgumentError(f"size: {error}", field="size") from None
-        options = self.model_dump(include={"model", *Extras.model_fields})
-        options |= {"width": width, "height": height, "batch_size": self.n}
+        options = self._shared_options()
         options |= {"image_format": self.output_format, "reference_images": self.pictures}
-        options["steps"] = getattr(self, self.steps_name)
-        options["seed"] = None if self.seed == _RANDOM_SEED else self.seed
         if redraws and self.pictures:
             options["init_image"], *options["reference_images"] = self.pictures
             options |= {"mask_image": self.mask, "mask_reading": self.mask_reading or "transparent"}

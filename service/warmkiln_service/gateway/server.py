@@ -27,6 +27,7 @@ from warmkiln_service.gateway.jobs_api import JobsApi
 from warmkiln_service.gateway.middleware import OriginMiddleware
 from warmkiln_service.gateway.openai_api import OpenAiApi
 from warmkiln_service.gateway.upstream import Upstream
+from warmkiln_service.gateway.videos_api import VideosApi
 
 log = logging.getLogger(__name__)
 
@@ -74,13 +75,13 @@ async def gateway(channel: grpc.aio.Channel, settings: Settings) -> AsyncIterato
 
 
 def application(upstream: Upstream, settings: Settings) -> OriginMiddleware:
-    routes = [*OpenAiApi(upstream).routes, *JobsApi(upstream).routes, *console_routes(upstream)]
+    routes = [*OpenAiApi(upstream).routes, *VideosApi(upstream).routes, *JobsApi(upstream).routes]
     handlers = {
         WarmkilnError: failures.for_our_error,
         HTTPException: failures.for_starlettes_error,
         ClientDisconnect: failures.for_a_caller_who_left,
     }
-    routed = Starlette(routes=routes, exception_handlers=handlers)
+    routed = Starlette(routes=[*routes, *console_routes(upstream)], exception_handlers=handlers)
     return OriginMiddleware(routed, settings.http_hosts, settings.max_request_size)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from warmkiln.errors import InvalidArgumentError, WarmkilnError
 from warmkiln.v1.inference_pb2 import GenerateRequest
 from warmkiln_service.gateway.requests import ImageRequest
+from warmkiln_service.gateway.video_requests import VideoRequest
 
 REFERENCES = "reference_images"
 KEY_HEADER = "Idempotency-Key"
@@ -27,7 +28,7 @@ _SIDES = "width", "height"
 
 @dataclass(frozen=True)
 class Wording:
-    asked: ImageRequest
+    asked: ImageRequest | VideoRequest
     sent: GenerateRequest
 
     def text(self, said: str) -> str:
@@ -39,10 +40,15 @@ class Wording:
         return self.asked.steps_name + space + rest if subject == "steps" else said
 
     def error(self, error: WarmkilnError) -> WarmkilnError:
-        if error.field == REFERENCES or (error.field == "mask_image" and REFERENCES in str(error)):
-            return self._about_the_pictures(str(error))
-        field = "size" if error.field in _SIDES else self.text(error.field)
-        reworded = type(error)(self.text(str(error)), field=field, retry_after=error.retry_after)
+        asked, said = self.asked, str(error)
+        is_of_a_mask = error.field == "mask_image" and REFERENCES in said
+        if isinstance(asked, ImageRequest) and (error.field == REFERENCES or is_of_a_mask):
+            return self._about_the_pictures(asked, said)
+        field, said = "size" if error.field in _SIDES else self.text(error.field), self.text(said)
+        if isinstance(asked, VideoRequest) and asked.seconds and field == "frames":
+            cause = f"seconds is {asked.seconds:g}, which takes {self.sent.frames} frames"
+            field, said = "seconds", f"{cause}: {said}"
+        reworded = type(error)(said, field=field, retry_after=error.retry_after)
         reworded.code = error.code
         return reworded
 
@@ -59,10 +65,9 @@ class Wording:
         name = self.asked.pictures_name
         return f"{name}[{index}]" if self.asked.pictures[1:] or name == "images" else name
 
-    def _about_the_pictures(self, said: str) -> InvalidArgumentError:
+    def _about_the_pictures(self, asked: ImageRequest, said: str) -> InvalidArgumentError:
         """The caller has one list. The service counts the picture to redraw apart from it."""
-        asked = self.asked
-        name = self.asked.pictures_name
+        name = asked.pictures_name
         if not asked.pictures:
             return InvalidArgumentError(
                 "this model only edits: send it a picture with POST /v1/images/edits", field="model"

@@ -71,7 +71,7 @@ def write_files(stock, home, owner):
         shutil.copy(file, file.with_stem("secret-big"))
 
 
-def start(stack, home, stock, has_bob):
+def start(stack, home, stock, has_bob, films=None):
     grants = {"models": ["base", "alice/*"], "add_ons": ["alice/*", "alice-vae"]}
     tables = {"alice": grants | {"loras": ["alice/*"], "embeddings": ["alice/*"]}}
     models, vaes = {"base": str(stock.base)}, {"alice-vae": str(home / "alice-vae")}
@@ -80,6 +80,7 @@ def start(stack, home, stock, has_bob):
         tables["secret-bob"] = dict.fromkeys(tables["alice"], ("base", "bob/*", "secret-*"))
         first = str(shutil.copytree(home / "model/bob/secret-tuned", home / "first"))
         models = {"secret-first": first, "secret-broken": str(home / "none"), **models}
+        models["secret-films"] = films
         vaes |= {"secret-vae": str(home / "bob-vae"), "secret-broken-vae": str(home / "none")}
         settings["loras"] = {"secret-named": str(home / "lora/bob/secret-lora.safetensors")}
         settings["ip_adapters"] = {"secret-face": str(home / "none")}
@@ -111,8 +112,12 @@ def work_as_bob(server, compiler):
         compiler.error = 0
         server.job = bob.submit_job("a", **SMALL, idempotency_key="key").id
         secrets.add(base64.b64encode(bob.wait_for_job(server.job).files[0]).decode()[60:200])
+        small = {"width": 16, "height": 16, "frames": 1, "steps": 1}
+        server.video = bob.submit_job("a", model="secret-films", **small, miss_policy="eager").id
+        bob.wait_for_job(server.video)
+    assert server.video in http(server, "GET", "/v1/videos", caller="secret-bob")[0]["text"]
     eventually(lambda: len(rpc(server, "ListShapes", {}, "secret-bob")[0].get("demanded", ())) > 2)
-    return secrets | {server.job}
+    return secrets | {server.job, server.video}
 
 
 def auth(name):
@@ -120,7 +125,7 @@ def auth(name):
 
 
 @pytest.fixture(scope="module")
-def servers(tmp_path_factory):
+def servers(tmp_path_factory, video_zoo):
     home = tmp_path_factory.mktemp("isolation")
     stock = Stock(home)
     write_files(stock, home / "alone", "alice")
@@ -128,7 +133,8 @@ def servers(tmp_path_factory):
     with ExitStack() as stack:
         (compiler := FakeCompiler()).may_finish.set()
         compiler.install(stack.enter_context(pytest.MonkeyPatch.context()))
-        shared = start(stack, home / "shared", stock, has_bob=True)
+        films = video_zoo.settings("wan")["models"]["wan"]
+        shared = start(stack, home / "shared", stock, has_bob=True, films=films)
         shared.secrets = work_as_bob(shared, compiler)
         yield shared, start(stack, home / "alone", stock, has_bob=False)
 
@@ -180,7 +186,7 @@ def drawing(chance, kind=None, name=None):
     return fields | {"vae": names.get("vae", "")}
 
 
-def calls(chance, job):
+def calls(chance, job, video):
     """Each is (a method or a route, a function of the server, what was sent)."""
 
     def by_rpc(method, fields):
@@ -219,6 +225,12 @@ def calls(chance, job):
         yield by_http("POST", "/v1/images/generations", body)
         yield by_http("POST", "/v1/images/edits", body | {"image": png(), "steps": 2})
         yield by_http("POST", "/v1/jobs", body)
+        yield by_http("POST", "/v1/videos", body)
+    for name in ("", "sora-2", "secret-films"):
+        yield by_http("POST", "/v1/videos", {"prompt": "a", "model": name})
+    yield by_http("GET", "/v1/videos")
+    for verb, end in (("GET", ""), ("GET", "/content"), ("DELETE", "")):
+        yield by_http(verb, "/v1/videos/{id}" + end, id=video)
     for name in NAMES["upscaler"]:
         yield by_rpc("Upscale", asked := {"name": name, "image": png(), "miss_policy": "wait"})
         yield in_any_way("UpscaleStream", {"request": asked})
@@ -258,7 +270,7 @@ def leaks(secrets, answers, sent):
 def test_a_caller_finds_nothing_of_anothers(servers):
     shared, alone = servers
     tried, codes = set(), set()
-    for name, call, sent in calls(random.Random(0), shared.job):
+    for name, call, sent in calls(random.Random(0), shared.job, shared.video):
         answers = call(shared)
         assert leaks(shared.secrets, answers, sent) == set(), (name, sent, answers)
         assert lasting(answers) == lasting(call(alone)), (name, sent)

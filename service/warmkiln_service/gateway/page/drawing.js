@@ -12,7 +12,7 @@ const STAGES = {
   denoiseSeconds: "Denoise",
   decodeSeconds: "Decode",
   upscaleSeconds: "Upscale",
-  imageEncodingSeconds: "Image encoding",
+  imageEncodingSeconds: "Encoding",
 };
 
 const LOST = "This request made no picture, because the server went away. Send it again once the server is back.";
@@ -25,9 +25,28 @@ function say(text, className = "") {
 
 function show(src, alt) {
   Object.assign(byId("picture"), { src, alt, hidden: false });
+  hideVideo();
 }
 
-/** The result's card. It keeps the last finished picture until there is another. */
+function play(src, ariaLabel) {
+  Object.assign(byId("video"), { src, ariaLabel, hidden: false });
+  byId("picture").hidden = true;
+}
+
+/** It lets go of its file too, or its sound would go on. */
+function hideVideo() {
+  const video = byId("video");
+  video.hidden = true;
+  if (!video.src) return;
+  for (const name of ["src", "aria-label"]) video.removeAttribute(name);
+  video.load();
+}
+
+const fileOf = ({ images, videos }) => (videos ?? images)[0];
+const nounFor = ({ videos }) => (videos ? "video" : "picture");
+const fade = (isEarlier) => ["picture", "video"].forEach((id) => byId(id).classList.toggle("earlier", isEarlier));
+
+/** The result's card. It keeps the last finished picture or video until there is another. */
 export class Result {
   #order;
   #last = null;
@@ -36,7 +55,7 @@ export class Result {
 
   constructor(order) {
     this.#order = order;
-    const reuseSeed = () => (order.fields.seed.value = this.#last.done.images[0].seed ?? 0);
+    const reuseSeed = () => (order.fields.seed.value = fileOf(this.#last.done).seed ?? 0);
     const addTo = (pictures) => () => {
       pictures.add(this.#last.blob);
       pictures.image.scrollIntoView({ block: "center" });
@@ -82,6 +101,7 @@ export class Result {
     for (const id of ["warnings", "engines", "timings", "usage", "reuse"]) byId(id).replaceChildren();
     for (const name of ["src", "alt"]) byId("picture").removeAttribute(name);
     for (const name of ["href", "download"]) byId("save").removeAttribute(name);
+    hideVideo();
     this.#show();
   }
 
@@ -106,7 +126,7 @@ export class Result {
     say(text, className);
     setAside();
     byId("progress").value = 0;
-    byId("caption").textContent = this.#last ? `An earlier picture: ${this.#last.caption}` : "";
+    byId("caption").textContent = this.#last ? `An earlier ${nounFor(this.#last.done)}: ${this.#last.caption}` : "";
     byId("status").scrollIntoView({ block: "nearest" });
   }
 
@@ -137,13 +157,15 @@ export class Result {
   #show() {
     byId("progress").value = this.#last ? 1 : 0;
     byId("picture").hidden = byId("account").hidden = byId("actions").hidden = !this.#last;
-    byId("picture").classList.remove("earlier");
+    fade(false);
     byId("caption").textContent = this.#last?.caption ?? "";
     if (!this.#last) return say("Type a prompt, and press Generate.");
     const { done, url, caption, settings } = this.#last;
-    const [{ seed = 0 }] = done.images;
-    show(url, caption);
-    Object.assign(byId("save"), { href: url, download: `warmkiln-${settings ? seed : "upscaled"}.png` });
+    const { seed = 0 } = fileOf(done);
+    (done.videos ? play : show)(url, caption);
+    const download = `warmkiln-${settings ? seed : "upscaled"}.${done.videos ? "mp4" : "png"}`;
+    Object.assign(byId("save"), { href: url, download, textContent: `Save ${nounFor(done)}` });
+    byId("actions").classList.toggle("of-a-video", Boolean(done.videos));
     byId("reuse").textContent = `Reuse seed ${seed}`;
     byId("reuse").hidden = byId("reuse-all").hidden = !settings;
     account(done, settings ? `, from seed ${seed}` : "");
@@ -153,7 +175,7 @@ export class Result {
 function setAside() {
   byId("account").hidden = true;
   byId("warnings").replaceChildren();
-  byId("picture").classList.add("earlier");
+  fade(true);
 }
 
 async function received(method, sent, caption, signal) {
@@ -163,7 +185,8 @@ async function received(method, sent, caption, signal) {
   say("Sending…");
   const chunks = [];
   let finished = null;
-  for await (const { queued, compiling, step, preview, imageChunk, done } of call(method, sent, signal)) {
+  for await (const event of call(method, sent, signal)) {
+    const { queued, compiling, step, preview, imageChunk, videoChunk, done } = event;
     if (queued) {
       say(`Accepted, with ${queued.ahead ?? 0} ahead`);
       byId("status").scrollIntoView({ block: "nearest" });
@@ -175,11 +198,11 @@ async function received(method, sent, caption, signal) {
     }
     if (preview) {
       show(`data:${preview.images[0].mimeType};base64,${preview.images[0].data}`, "A preview");
-      byId("picture").classList.remove("earlier");
+      fade(false);
       byId("caption").textContent = caption;
     }
-    if (imageChunk) chunks.push(bytesOf(imageChunk.data));
-    if (done) finished = { done, caption, blob: new Blob(chunks, { type: done.images[0].mimeType }) };
+    if (imageChunk || videoChunk) chunks.push(bytesOf((imageChunk ?? videoChunk).data));
+    if (done) finished = { done, caption, blob: new Blob(chunks, { type: fileOf(done).mimeType }) };
   }
   if (!finished) throw new Failure({ code: "unavailable" });
   return finished;
@@ -192,9 +215,11 @@ function bytesOf(base64) {
   return bytes;
 }
 
-function account({ images: [image], engines = [], timings, usage = {}, warnings = [] }, origin) {
-  const size = `${image.width}×${image.height}`;
-  const caught = image.safety === "SAFETY_BLOCKED" ? ", caught by the safety checker" : "";
+function account(done, origin) {
+  const { engines = [], timings, usage = {}, warnings = [] } = done;
+  const { width, height, frames, fps, safety } = fileOf(done);
+  const size = `${width}×${height}${frames ? `, ${frames} frames at ${fps} fps,` : ""}`;
+  const caught = safety === "SAFETY_BLOCKED" ? ", caught by the safety checker" : "";
   say(`${size} in ${duration(timings.totalSeconds)}${origin}${caught}`);
   byId("warnings").replaceChildren(...warnings.map((text) => element("li", {}, text)));
   byId("engines").replaceChildren(...engines.map(engineLine));

@@ -1,5 +1,5 @@
 import { unmark } from "./marks.js";
-import { showOffers } from "./offers.js";
+import { showLists, showOffers } from "./offers.js";
 import { base64Of, Mask, Pictures } from "./pictures.js";
 import { byId, element, Failure } from "./shared.js";
 
@@ -11,6 +11,7 @@ export class Order {
   fields = this.form.elements;
   start = new Pictures(this.fields.initImage, byId("start"), () => this.#onStart());
   references = new Pictures(this.fields.referenceImages, byId("references"), () => this.#onChange());
+  #last = new Pictures(this.fields.lastImage, byId("last"), () => this.#onChange());
   #control = new Pictures(this.fields["controls[0].image"], byId("control"), () => this.#onChange());
   #mask = new Mask(byId("brush"), () => this.#onChange());
   #loras = [];
@@ -29,6 +30,7 @@ export class Order {
 
   update(listed, limits) {
     [this.#listed, this.#limits] = [listed, limits];
+    showLists(listed);
     this.#show();
   }
 
@@ -37,6 +39,7 @@ export class Order {
     unmark();
     if (!this.#limits) return;
     [this.#listed, this.#limits] = [{}, null];
+    showLists({});
     this.form.reset();
     for (const each of Object.values(this.#pictures)) each.set([]);
     this.#mask.lay(null);
@@ -101,7 +104,12 @@ export class Order {
   }
 
   get #pictures() {
-    return { initImage: this.start, referenceImages: this.references, "controls[0].image": this.#control };
+    return {
+      initImage: this.start,
+      lastImage: this.#last,
+      referenceImages: this.references,
+      "controls[0].image": this.#control,
+    };
   }
 
   #show() {
@@ -123,7 +131,7 @@ export class Order {
     await this.#layMask();
     const { naturalWidth: width = 0, naturalHeight: height = 0 } = this.start.image ?? {};
     const model = this.#listed.models?.find((each) => each.name === this.fields.model.value);
-    if (!width || !model) return;
+    if (!width || !model || model.minFrames) return; // a video takes only its proportions
     const fits = width * height <= this.#limits.max_pixels && Math.max(width, height) <= this.#limits.max_side;
     const shrink = Math.sqrt((model.defaults.width * model.defaults.height) / (width * height));
     const side = (own) => Math.max(1, Math.round((own * shrink) / model.sizeMultiple)) * model.sizeMultiple;
