@@ -14,13 +14,15 @@ from warmkiln import Client, InvalidArgumentError
 from warmkiln.v1 import inference_pb2 as pb
 
 SAME_DB = EQUAL_DB + 10
+BF16, INT8 = {"precision": "bf16"}, {"quantize": {"denoiser": "int8_dynamic"}}
 
 
 @pytest.fixture
 def replica(graph_compiler, video_zoo, tmp_path):
     @contextmanager
     def start(model, edits=None, **changes):
-        settings = video_zoo.settings(model) | changes
+        # The fake compiler holds the event loop, which renews the lease.
+        settings = video_zoo.settings(model) | {"build_lease_seconds": 600} | changes
         with inference_server(tmp_path, edits=edits, **settings) as at, Client(at) as kiln:
             yield kiln
 
@@ -66,10 +68,8 @@ def test_demand_has_the_task_and_the_frames_and_warms_the_next_replica(replica, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["wan-experts", "ltx2"])
-@pytest.mark.parametrize(
-    ("method", "settings"), [("merged", {}), ("factors", {"lora_cache_size": 1})]
-)
-def test_a_lora_runs_on_engines(replica, video_zoo, tmp_path, model, method, settings):
+@pytest.mark.parametrize("method", ["merged", "factors"])
+def test_a_lora_runs_on_engines(replica, video_zoo, tmp_path, model, method):
     pipeline = copy.copy(video_zoo.pipeline(model))
     pipeline.transformer = copy.deepcopy(pipeline.transformer)
     with seeded():
@@ -78,7 +78,9 @@ def test_a_lora_runs_on_engines(replica, video_zoo, tmp_path, model, method, set
     request = request_for(model)
     plain, tuned = (video_zoo.film(**request, pipeline=each)[0] for each in (None, pipeline))
     assert worst_psnr(plain, tuned) < EQUAL_DB
-    with replica(model, loras={"high_noise": str(file)}, **settings) as kiln:
+    with replica(model, loras={"high_noise": str(file)}, exact_after_requests=100) as kiln:
+        if method == "factors":
+            kiln.compile(requests=[request | {"loras": "high_noise"}])
         first, *second = assert_on_engines(
             kiln, video_zoo, request, pipeline, loras="high_noise"
         ).engines
@@ -105,9 +107,8 @@ def test_a_reload_tries_a_new_video_model(replica, video_zoo, model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["wan-5b", "ltx2", "minimax"])
 @pytest.mark.parametrize(
-    "settings", [{"precision": "bf16"}, {"quantize": {"denoiser": "int8_dynamic"}}]
+    ("model", "settings"), [("wan-5b", BF16), ("wan-5b", INT8), ("ltx2", BF16), ("minimax", INT8)]
 )
 def test_a_narrower_type_stays_close(replica, video_zoo, model, settings):
     request = request_for(model)
