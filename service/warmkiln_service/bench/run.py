@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
-from warmkiln.errors import FailedPreconditionError, WarmkilnError
+from warmkiln.errors import FailedPreconditionError, InvalidArgumentError, WarmkilnError
 from warmkiln.v1.inference_pb2 import GenerateRequest
 from warmkiln_service.backends import EAGER
 from warmkiln_service.bench.contenders import Contender, Peer, Servers, Warmkiln
@@ -82,6 +82,11 @@ class Benchmark:
         self.announce(f"loading {self.source}", 1)
         with servers.replica() as (kiln, _):
             model = kiln.list_models()[0]
+            if model.min_frames:
+                raise InvalidArgumentError(
+                    "it times pictures, and this model makes videos: give an image model",
+                    field="model",
+                )
             server = kiln.server_info()
             defaults = model.defaults
             width, height = self.size or (defaults.width, defaults.height)
