@@ -57,6 +57,11 @@ VALUES = {
     "image_prompts": st.just([{"name": "unknown", "image": photo()}]),
     "upscale": st.just("unknown"),
     "reference_images": st.just([photo(turn=90)]),
+    "frames": st.just(9),
+    "fps": st.just(24),
+    "last_image": st.just(photo(turn=90)),
+    "video_format": st.just("lossless"),
+    "guidance_scale_2": st.just(3),
 }
 # These choose the model, the engines, the defaults and the grammar, and have tests of their own.
 ELSEWHERE = {"model", "miss_policy", "skip_defaults", "prompt_syntax"}
