@@ -128,7 +128,7 @@ async def job_overhead(address: str, given: argparse.Namespace) -> dict[str, Any
         await as_a_job(0)
         pairs = [
             (await timed(kiln.generate(**asked(number))), await timed(as_a_job(number)))
-            for number in range(given.rounds * given.samples)
+            for number in range(given.pairs)
         ]
     added = [job - request for request, job in pairs]
     return {
@@ -204,6 +204,7 @@ def main() -> None:
     parser.add_argument("--parts", default="neighbour,weights,job_overhead,taking")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--samples", type=int, default=20)
+    parser.add_argument("--pairs", type=int, default=120)
     parser.add_argument("--seconds", type=int, default=60)
     parser.add_argument("--data-dir", type=Path, help="to keep the engines (default: a new one)")
     given = parser.parse_args()

@@ -83,6 +83,7 @@ def test_it_outlasts_a_restart_and_says_what_is_cached(site):
 
 
 @pytest.mark.parametrize("site", ["s3"], indirect=True)
+@pytest.mark.slow
 def test_servers_on_one_bucket_add_to_one_record(site, monkeypatch):
     monkeypatch.setattr(maintenance, "_DEMAND_SECONDS", 0.01)
     with site.cache("first") as first, site.cache("second") as second:

@@ -133,6 +133,7 @@ def check_one_machine(kiln, gateway, replicas, home):
 
 
 @pytest.mark.parametrize("site", ["disk"], indirect=True)
+@pytest.mark.slow
 def test_the_commands_for_two_replicas_build_once_and_share_the_machine(fleet):
     """They are forked, with a fake compiler: the script's own starts take too long for this."""
     home = fleet.site.home

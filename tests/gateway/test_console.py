@@ -166,6 +166,7 @@ def test_a_bad_field_is_marked_in_view_and_the_picture_stays(page, plain, name, 
     expect(page.locator("#field-error, [aria-invalid]")).to_have_count(0)
 
 
+@pytest.mark.slow
 def test_columns_outlast_a_restart_and_a_click_outlasts_a_redraw(page, compiler, tmp_path):
     with inference_server(tmp_path) as address, Client(address) as kiln:
         kiln.compile([(192, 128)])
@@ -215,6 +216,7 @@ def test_it_says_when_the_server_is_away_and_recovers(page, fleet):
     expect(page.locator("#status")).to_contain_text("This request made no picture")
 
 
+@pytest.mark.slow
 def test_builds_hold_no_connection_and_further_clicks_do_nothing(page, compiler, tmp_path):
     compiler.may_finish.clear()
     sent, models = [], {f"m{at}": "demo" for at in range(7)}
@@ -288,6 +290,7 @@ def test_a_refusal_goes_once_the_token_is_typed(page, tmp_path):
         expect(page.get_by_text("The server needs a token")).to_have_count(0)
 
 
+@pytest.mark.slow
 def test_a_phone_shows_the_progress_and_a_cell_beside_a_long_name(page, tmp_path):
     models = {"a_checkpoint_with_a_long_name_v1.0_fp16": "demo"}
     page.set_viewport_size({"width": 390, "height": 720})

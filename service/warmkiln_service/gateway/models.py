@@ -17,7 +17,7 @@ OPENAIS_VIDEO_MODELS = re.compile(r"sora-.*")
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenModel:
     name: str  # to send
     model: pb.Model | None  # unless the server lists it under no such name
     warnings: list[str]
@@ -58,7 +58,7 @@ class Models:
         self.listed = (await self.of(self.upstream, self.caller)).listed
         return open_model(self.listed, name)
 
-    async def for_images(self, name: str, *, for_a_job: bool) -> Choice:
+    async def for_images(self, name: str, *, for_a_job: bool) -> ChosenModel:
         warnings = []
         if self.stands_for_any(name, OPENAIS_IMAGE_MODELS):
             warnings = [f"the default model ran, as none is named {quoted(name)}"] if name else []
@@ -71,7 +71,7 @@ class Models:
                 "makes images",
                 field="model",
             )
-        return Choice(name, model, warnings)
+        return ChosenModel(name, model, warnings)
 
     async def for_videos(self, name: str, task: str) -> tuple[pb.Model, list[str]]:
         """With the warnings."""

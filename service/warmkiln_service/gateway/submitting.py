@@ -9,7 +9,7 @@ from warmkiln.errors import (
     WarmkilnError,
 )
 from warmkiln.v1 import inference_pb2 as pb
-from warmkiln_service.gateway.models import Choice, Models
+from warmkiln_service.gateway.models import ChosenModel, Models
 from warmkiln_service.gateway.requests import ImageRequest
 from warmkiln_service.gateway.video_requests import VideoRequest
 from warmkiln_service.gateway.wording import REFERENCES, Wording
@@ -29,7 +29,7 @@ async def submit_images(models: Models, asked: ImageRequest, key: str) -> Submit
         NotFoundError,
         FailedPreconditionError,
     ):  # a repeat finds its job even if the model has gone
-        choice = Choice(asked.model, None, [])
+        choice = ChosenModel(asked.model, None, [])
     asked.model = choice.name
     warnings = asked.warnings() + choice.warnings
     if asked.background != "auto":

@@ -36,6 +36,10 @@ class Database:
         self._url = url
         self._file = None if self.is_postgresql else Path(url.removeprefix(SQLITE))
         self._engine = _sqlite(self._file) if self._file else _postgresql(url)
+        # A read is one statement, so it needs no round trips for a transaction.
+        self._readers = self._engine
+        if self.is_postgresql:
+            self._readers = self._engine.execution_options(isolation_level="AUTOCOMMIT")
         self._results_store = results_store
         self._is_checked = False
         self._is_down = False
@@ -117,7 +121,7 @@ class Database:
 
     def _reading(self, work: Callable[[Connection], T]) -> T:
         self._check()
-        with self._engine.connect() as connection:
+        with self._readers.connect() as connection:
             return work(connection)
 
     def _committed(self, work: Callable[[Connection], T]) -> T:

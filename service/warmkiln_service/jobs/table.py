@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Row, Table, delete, func, insert, select, update
+from sqlalchemy import Connection, Row, Table, bindparam, delete, func, insert, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.sql import ColumnElement
 
@@ -31,6 +31,18 @@ _DEATHS_BY_CHANCE = 1  # a machine may be taken away at any time
 _LONGEST_PAUSE = 64  # in leases
 _QUOTA_RETRY_SECONDS = 10
 _AT_ONCE = 200
+# Every change runs these two, and to build a statement takes longer than to run it.
+_ADD_TO_CALLER = (
+    update(CALLERS)
+    .where(CALLERS.c.caller == bindparam("its_caller"))
+    .values({each: each + bindparam(f"more_{each.name}") for each in CALLERS.c[1:]})
+    .returning(CALLERS)
+)
+_ADD_TO_QUEUE = (
+    update(QUEUES)
+    .where(QUEUES.c.caller == bindparam("its_caller"), QUEUES.c.model == bindparam("its_model"))
+    .values(waiting=QUEUES.c.waiting + bindparam("more_waiting"))
+)
 
 
 class TakenError(Exception):
@@ -87,8 +99,9 @@ class JobTable:
             return self.with_key(new.caller, new.idempotency_key) or self.add(new, quota)
         job = _record(row)
         self.db.execute(insert(REQUESTS).values(id=job.id, **asdict(new.stored)))
-        self.db.execute(self._insert(CALLERS).values(caller=job.caller))
-        self.db.execute(self._insert(QUEUES).values(caller=job.caller, model=job.model))
+        if not self.db.scalar(select(QUEUES.c.model).where(*_is_queue_of(job))):
+            self.db.execute(self._insert(CALLERS).values(caller=job.caller))
+            self.db.execute(self._insert(QUEUES).values(caller=job.caller, model=job.model))
         totals = self._count(job, waiting=1, request_bytes=size, offered_at=self.now)
         _check(quota, totals.waiting, totals.request_bytes + totals.result_bytes)
         self._notify("")
@@ -285,16 +298,12 @@ class JobTable:
         **of_its_queue: object,
     ) -> Row[Any]:
         """Gives its caller's sums."""
-        sums = update(CALLERS).values(
-            waiting=CALLERS.c.waiting + waiting,
-            request_bytes=CALLERS.c.request_bytes + request_bytes,
-            result_bytes=CALLERS.c.result_bytes + result_bytes,
-        )
-        totals = self.db.execute(
-            sums.where(CALLERS.c.caller == job.caller).returning(CALLERS)
-        ).one()
-        its_queue = update(QUEUES).where(*_is_queue_of(job))
-        self.db.execute(its_queue.values(waiting=QUEUES.c.waiting + waiting, **of_its_queue))
+        changes = {"waiting": waiting, "request_bytes": request_bytes, "result_bytes": result_bytes}
+        given = {f"more_{name}": each for name, each in changes.items()}
+        given_keys = {"its_caller": job.caller, "its_model": job.model}
+        totals = self.db.execute(_ADD_TO_CALLER, given | given_keys).one()
+        to_queue = _ADD_TO_QUEUE.values(**of_its_queue) if of_its_queue else _ADD_TO_QUEUE
+        self.db.execute(to_queue, given | given_keys)
         return totals
 
     def _set(self, job_id: str, **values: object) -> JobRecord:

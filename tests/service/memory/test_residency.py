@@ -63,7 +63,7 @@ def test_a_check_waits_for_a_build_and_a_request_does_not(ledger):
 @pytest.mark.parametrize("purpose", ["call", "request", "check", "build"])
 def test_what_could_never_fit_is_refused_and_evicts_nothing(ledger, purpose):
     ledger.release(held(ledger, other := allocation("other", 10)))
-    with pytest.raises(NoRoomError, match="for the weights of the large of model"):
+    with pytest.raises(NoRoomError, match="for the weights of the large, and"):
         ledger.take(Reservation({allocation("large", 90): "kept"}, purpose, working=11))
     assert other.is_loaded
     assert ledger.take(Reservation({other: "kept"}, "request"))

@@ -22,7 +22,7 @@ from warmkiln_hosting.logs import fields
 from warmkiln_service.config.callers import Caller
 from warmkiln_service.jobs.records import JobRecord, Spent, StoredRequest
 from warmkiln_service.jobs.seals import sealed
-from warmkiln_service.jobs.store import WAITING, JobStore, until
+from warmkiln_service.jobs.store import JobStore, until
 from warmkiln_service.jobs.table import JobTable
 from warmkiln_service.rpc import replies
 from warmkiln_service.rpc.jobs.checkpoints import Checkpointer
@@ -86,7 +86,6 @@ class Attempt:
             renewing.cancel()
             saving.cancel()
             self._store.announce(self.job.id)
-            self._store.announce(WAITING)
 
     @property
     def _spent(self) -> Spent:

@@ -13,6 +13,7 @@ from warmkiln.errors import (
     FailedPreconditionError,
     InvalidArgumentError,
     NotFoundError,
+    WarmkilnError,
     from_status,
     quoted,
 )
@@ -47,11 +48,17 @@ class JobCalls:
                 field="idempotency_key",
             )
         digest = await asyncio.to_thread(_digest, given.request)
-        # First, so that a retry finds its job even if the request would now be refused.
-        job = await self.store.read(lambda table: table.with_key(name, key)) if key else None
-        if not job:
+        job: JobRecord | None
+        try:
             self.store.results.require()
             model, stored = await self.replica.opener.serving(partial(self._checked, given.request))
+        except WarmkilnError:
+            # A retry finds its job, even if the request would now be refused.
+            may_exist = key and self.store.database.exists
+            job = await self.store.read(lambda t: t.with_key(name, key)) if may_exist else None
+            if not job:
+                raise
+        else:
             new = Submission(name, model, key, digest, stored)
             quota = self.store.quota(self.caller)
             job = await self.store.write(lambda table: table.add(new, quota))

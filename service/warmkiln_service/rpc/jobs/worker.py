@@ -88,6 +88,7 @@ class JobWorker:
         return not is_full and self._store.database.exists and self._store.results.is_up
 
     async def _take_one(self) -> bool:
+        """Whether to look again at once."""
         if not (queues := await self._store.read(JobTable.queues)):
             return False
         running = (each.job.caller for each in self._running.values())
@@ -102,7 +103,7 @@ class JobWorker:
                 take = partial(JobTable.take, queue=queue, replica=self._settings.replica)
                 job, stored = await self._store.write(take)
                 self._begin(job, stored, queue in orphans)
-                return True
+                return sum(each.waiting for each in queues) > 1
         return False
 
     def _has_room_for(self, queue: WaitingQueue) -> bool:

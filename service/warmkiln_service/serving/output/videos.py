@@ -15,6 +15,8 @@ _BT709, _SRGB_CURVE, _LIMITED_RANGE = 1, 13, 1  # FFmpeg's numbers for them
 _RATE_DENOMINATOR = 1001  # as in 29.97
 _AAC_RATES = 8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000
 _AAC_BITS_A_CHANNEL = 96_000
+# Without it, x264 on AVX-512 makes other bytes of the same frames each time, at some widths.
+_REPEATABLE = {"x264-params": "cpu-independent=1"}
 _THREADS = 4  # each holds frames, and the VAE is slower than a few
 
 
@@ -49,7 +51,7 @@ _CONTAINERS: Mapping[VideoFormat, _Container] = {
         mime_type="video/mp4",
         options={"movflags": "+faststart"},
         codec="libx264",
-        codec_options={"crf": "18", "preset": "fast", "rc-lookahead": "10"},
+        codec_options={"crf": "18", "preset": "fast", "rc-lookahead": "10", **_REPEATABLE},
         pixel_format="yuv420p",
         sound_codec="aac",
     ),

@@ -72,7 +72,7 @@ def test_any_bytes_widen_as_the_gguf_package_says(kind, seed, rows, blocks):
 
 @pytest.mark.parametrize(
     "forms",
-    [QUICK, *(pytest.param([e], marks=pytest.mark.slow) for e in ALL_FORMATS if e not in QUICK)],
+    [QUICK[:1], *(pytest.param([e], marks=pytest.mark.slow) for e in ALL_FORMATS if e != QUICK[0])],
     ids="+".join,
 )
 def test_a_denoiser_stays_small_in_eager_and_on_plans(

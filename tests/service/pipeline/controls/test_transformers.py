@@ -139,7 +139,7 @@ def test_half_precision_passes_its_check(block_replica, transformer_zoo, name):
     assert psnr(result.images[0], eager.images[0]) >= 25
 
 
-@pytest.mark.parametrize("name", slow_but(NETS, "flux-union", "z-union-2.1"))
+@pytest.mark.parametrize("name", slow_but(NETS, "z-union-2.1"))
 def test_one_build_of_block_plans_serves_every_size(
     block_replica, graph_compiler, transformer_zoo, name
 ):

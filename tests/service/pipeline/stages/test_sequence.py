@@ -7,6 +7,7 @@ import pytest
 from tests.support.checkpoints import load
 from warmkiln_service.pipeline.job import Job, Pass, RequestShape
 from warmkiln_service.pipeline.shape import Shape
+from warmkiln_service.pipeline.stages.generic import Draw
 from warmkiln_service.pipeline.stages.sequence import stages_of
 
 
@@ -40,7 +41,7 @@ def test_hires_and_a_refiner_each_add_their_own(demo):
     assert refiner.shape == Shape(64, 48, 2, True, 77, deep_cache=False)
 
 
-@pytest.mark.parametrize(("reason", "stage"), [("", "DrawStepwise"), ("whole", "DrawWhole")])
-def test_a_generic_pipeline_has_one_for_each_image(demo, monkeypatch, reason, stage):
-    monkeypatch.setattr(demo, "family", replace(demo.family, is_generic=True, eager_reason=reason))
-    assert [(type(each).__name__, each.index) for each in stages(demo)] == [(stage, 0), (stage, 1)]
+def test_a_generic_pipeline_has_one_for_each_image(demo, monkeypatch):
+    opaque = replace(demo.family.denoiser, is_opaque=True)
+    monkeypatch.setattr(demo, "family", replace(demo.family, denoiser=opaque))
+    assert stages(demo) == [Draw(0), Draw(1)]

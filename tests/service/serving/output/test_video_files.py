@@ -29,6 +29,13 @@ def test_lossless_frames_are_exact_and_an_mp4_has_them_all(lengths, sides, fps):
     assert (small.frames, small.fps) == (sum(lengths), pytest.approx(fps, rel=1e-3))
 
 
+def test_the_same_frames_give_the_same_mp4():
+    noise = np.random.default_rng(0)
+    still = noise.integers(128, size=(6, 10, 3)).repeat(8, 0).repeat(8, 1)
+    frames = np.uint8(still + noise.integers(20, size=(9, 48, 80, 3)))
+    assert len({encode_video(Clip([frames], 16, 0), "mp4").data for _ in range(12)}) == 1
+
+
 def test_an_mp4_keeps_its_colours():
     frames = np.uint8([*COLOURS.values()])[:, None, None].repeat(32, 1).repeat(32, 2)
     read = frames_in(encode_video(Clip([frames], 8, 0), "mp4"))
