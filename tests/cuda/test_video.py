@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.pictures import outcomes
+from tests.support.servers import eventually
 from tests.support.video_zoo import LENGTHS, TASKS, frames_in, generate, request_for
 
 pytestmark = pytest.mark.timeout(1800)
@@ -25,3 +26,19 @@ def test_one_build_serves_every_size_length_and_task(gpu, video_zoo, model):
                 for use in response.engines:
                     assert use.key_fields["hardware"].startswith("sm_90")
                 assert frames_in(response.videos[0]).shape == (frames, 64, width, 3)
+
+
+@pytest.mark.slow
+def test_a_job_is_saved_from_the_device_and_resumed_onto_it(gpu, video_zoo):
+    settings = video_zoo.settings("wan") | {"backend": "eager", "drain_seconds": 4}
+    request = request_for("wan", steps=3000, video_format="mp4")
+    settings["max_steps"] = request["steps"]
+    with gpu.serve(**settings) as kiln:
+        job = kiln.submit_job(**request)
+        eventually(lambda: kiln.get_job(job.id).progress.step > 10)
+    with gpu.serve(**settings) as kiln:
+        saved = kiln.get_job(job.id).saved_steps
+        assert 10 < saved < request["steps"]
+        eventually(lambda: kiln.get_job(job.id).progress.step > saved)
+        resumed = kiln.cancel_job(job.id)
+        assert (resumed.attempts, resumed.HasField("error")) == (1, False)

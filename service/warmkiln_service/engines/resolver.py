@@ -85,7 +85,9 @@ class EngineResolver(Generic[SpecT]):
         if digest not in self._lookups:
             lookup = self._look_up(entry.spec)
             self._lookups[digest] = self._start(lookup, lambda: self._lookups.pop(digest))
-        return await asyncio.shield(self._lookups[digest])
+        found = await asyncio.shield(self._lookups[digest])
+        # The entry may be of another model with the same weights, whose name a miss must not give.
+        return replace(found, spec=spec) if isinstance(found, EngineMiss) else found
 
     def start_build(
         self, miss: EngineMiss[SpecT], on_a_miss: bool = False, *, waits: bool = False

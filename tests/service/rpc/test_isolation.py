@@ -287,7 +287,9 @@ def test_what_a_shared_engine_says_of_its_failure_names_no_other_model(servers):
     asked = {**SMALL, "width": 48, "prompt": "a", "miss_policy": "wait"}
     answers = rpc(shared, "Generate", asked)
     assert "differs from eager" in answers[0]["error"]
-    answers += rpc(shared, "Generate", asked | {"miss_policy": "eager"})
+    for policy in ("eager", "fail"):
+        answers += rpc(shared, "Generate", asked | {"miss_policy": policy})
+    answers += rpc(shared, "Compile", {"requests": [asked]})
     answers += rpc(shared, "ListEngines", {})
     assert leaks(shared.secrets, answers, asked) == set()
 

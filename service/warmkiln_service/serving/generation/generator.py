@@ -265,7 +265,8 @@ class ImageGenerator:
 
         def on_clip(clip: Clip) -> None:
             timed = replace(clip, chunks=_timed(clip.chunks, clock))
-            videos.append(encode_video(timed, request.video_format))
+            videos.append(made := encode_video(timed, request.video_format))
+            usage.output_pixels += made.width * made.height * made.frames  # a later one may fail
             if clip.caught:
                 cause = "the model's safety checker caught a frame of it"
                 run.warn(f"video {len(videos) - 1} is black: {cause}")
@@ -280,8 +281,7 @@ class ImageGenerator:
         clock.enter("image_encoding")  # the device is already free for the next request
         side_by_side = self._encoders.map if len(pictures) > 1 else map
         images = list(side_by_side(partial(_encoded, request), pictures, request.job.seeds))
-        usage.output_pixels = sum(each.width * each.height for each in images)
-        usage.output_pixels += sum(each.width * each.height * each.frames for each in videos)
+        usage.output_pixels += sum(each.width * each.height for each in images)
         for index, each in enumerate(images):
             if each.blocked:
                 run.warn(f"image {index} is black: the model's safety checker caught it")
