@@ -111,5 +111,5 @@ class PlanLoader(ABC, Generic[SpecT]):
             await self._prepare(spec, opened)
             return opened
         except (OSError, ValueError, KeyError) as error:
-            await self._cache.discard(hit, f"{spec.unnamed} did not load: {error!r}")
+            await self._cache.discard(hit, f"{spec} did not load: {error!r}")
             return None
