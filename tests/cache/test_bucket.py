@@ -51,6 +51,7 @@ def proxy(monkeypatch):
             server.shutdown()
 
 
+@pytest.mark.slow
 def test_servers_share_one_limit_one_order_of_use_and_their_pins(site):
     with site.cache(max_size=10_000) as first, site.cache("second", max_size=10_000) as second:
         for name in "abc":

@@ -93,6 +93,7 @@ def test_the_builder_is_paused_past_its_lease(fleet, caches, alternatives):
 
 
 @pytest.mark.parametrize("fault", slow_but(["flipped", "truncated", "does not load"], "flipped"))
+@pytest.mark.slow
 def test_a_bad_plan_is_rebuilt_once(fleet, site, caches, fault):
     old = {"content": b"another format"} if fault == "does not load" else {}
     fleet.replica("first", caches[0].address, ONE_ENGINE, **old).draw()
@@ -139,6 +140,7 @@ def test_a_forged_entry_is_never_loaded(fleet, site, caches, fault):
     assert outcomes(server.draw().engines) == ["FETCHED"]
 
 
+@pytest.mark.slow
 def test_a_miss_during_a_restart_of_the_cache_builds_nothing(fleet):
     cache = fleet.cache(listen=(address := free_address()))
     first, second = (fleet.replica(name, address, ONE_ENGINE) for name in ("first", "second"))

@@ -163,6 +163,7 @@ def test_a_job_that_kills_its_replica_fails_and_the_rest_are_served(fleet):
     assert all(front.wait_for_job(each.id, timeout=120).images for each in others)
 
 
+@pytest.mark.slow
 def test_generate_goes_on_while_the_database_or_the_store_is_away(fleet, postgresql, monkeypatch):
     def refused(call):
         with pytest.raises(UnavailableError, match="is away") as refusal:

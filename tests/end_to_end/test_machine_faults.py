@@ -73,6 +73,7 @@ def test_only_a_failure_that_any_replica_would_meet_is_shared(tmp_path, build_ru
 
 
 @on_disk
+@pytest.mark.slow
 def test_another_replica_takes_over_at_once_from_one_whose_disk_fills(fleet):
     cache = fleet.cache()
     fleet.hold("sick")
@@ -181,6 +182,7 @@ def test_a_server_whose_data_directory_is_deleted_fails_both_probes(tmp_path, co
         assert [page(pages, path)[0] for path in ("/readyz", "/livez")] == [503, 503]
 
 
+@pytest.mark.slow
 def test_copies_of_models_that_are_no_longer_served_are_pruned(tmp_path, capsys):
     def copies():
         return {each.name for each in (data / "weights/files").iterdir()}

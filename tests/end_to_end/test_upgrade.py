@@ -88,6 +88,7 @@ def test_an_upgrade_under_load_fails_no_request_and_runs_none_eager(fleet):
 
 
 @on_disk
+@pytest.mark.slow
 def test_the_written_list_warms_a_replica_and_its_local_copy_can_be_listed(fleet, site, capsys):
     cache, config = fleet.cache(), site.home / "warmkiln.toml"
     first = fleet.replica("first", cache.address, "--demand-report-seconds=1")

@@ -236,6 +236,7 @@ def test_builds_hold_no_connection_and_further_clicks_do_nothing(page, compiler,
         expect(cells).to_have_text(["loaded"] * 7)
 
 
+@pytest.mark.slow
 def test_a_miss_says_why_and_a_button_compiles_that_request(page, compiler, tmp_path):
     with inference_server(tmp_path, http=(http := free_address()), warmup="128x128"):
         page.goto(f"http://{http}/")

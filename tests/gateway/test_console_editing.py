@@ -174,6 +174,7 @@ def test_it_upscales_a_result_a_file_and_with_a_request(console, kiln):
     assert [file] == kiln.upscale(photo(), UPSCALER, scale=2).files
 
 
+@pytest.mark.slow
 def test_a_results_settings_are_reused_whole(console):
     fill(console, Seed="", Guidance="2", Hires_scale="1.5")
     upload(console, "Start from a picture", photo())

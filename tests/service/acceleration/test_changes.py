@@ -21,6 +21,7 @@ SAME_DB = EQUAL_DB + 30
 
 
 @pytest.mark.parametrize("name", slow_but(["klein", "sd"], "klein"))
+@pytest.mark.slow
 def test_any_order_of_changes_equals_a_plain_pipeline(accelerate, name):
     follow_every_change(name, accelerate)
 

@@ -72,6 +72,7 @@ def test_a_servers_transformer_needs_no_build(
     assert (outcomes(handle.engines), call_compiler.builds) == (["LOADED"], [])
 
 
+@pytest.mark.slow
 def test_nor_do_its_loras(accelerate, call_compiler, compile_on_a_server, cache):
     compile_on_a_server("klein", loras=[{"name": "klein"}])
     pipeline = make("klein")
@@ -81,6 +82,7 @@ def test_nor_do_its_loras(accelerate, call_compiler, compile_on_a_server, cache)
     assert (handle.engines[0].lora_method, call_compiler.builds) == ("factors", [])
 
 
+@pytest.mark.slow
 def test_a_servers_plan_is_not_given_a_tensor_to_broadcast(
     accelerate, call_compiler, compile_on_a_server, cache
 ):
@@ -113,6 +115,7 @@ def _patch_torch(monkeypatch):
 @pytest.mark.parametrize(
     "patch", slow_but([_patch_a_method, _patch_a_function, _patch_torch], _patch_a_function)
 )
+@pytest.mark.slow
 def test_patched_code_is_keyed_by_its_graph(
     accelerate, compile_on_a_server, cache, monkeypatch, patch
 ):

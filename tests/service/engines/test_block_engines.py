@@ -57,6 +57,7 @@ def test_a_new_size_batch_or_prompt_length_needs_no_build(
     assert graph_compiler.builds == ["denoiser"]
 
 
+@pytest.mark.slow
 def test_a_plan_is_checked_once_for_each_model_in_a_fleet(block_replica, graph_compiler, tmp_path):
     def calls_to_compile(kiln, side, model):
         before = graph_compiler.calls

@@ -98,6 +98,7 @@ def test_precompile_compares_backends_and_check_needs_its_verdict(
     assert backends(replica("new", build="never")) == ["fox", "hare"]
 
 
+@pytest.mark.slow
 def test_the_first_engine_that_is_ready_serves_until_backends_are_compared(replica, alternatives):
     kiln = replica("only", components="denoiser")
     alternatives["fox"].may_finish.clear()

@@ -127,6 +127,7 @@ def test_it_has_an_engine_by_default_without_its_unread_layers(
     assert size == pytest.approx(whole - layer, rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_bf16_file_stays_in_bf16_and_draws_what_fp32_does(
     block_replica, graph_compiler, transformer_zoo, tmp_path, monkeypatch
 ):

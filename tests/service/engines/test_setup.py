@@ -47,6 +47,7 @@ asyncio.run(main(Settings(**json.loads(sys.argv[2]))))
 
 
 @pytest.mark.parametrize("backend", ["fake", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_script_builds_an_engine_that_a_server_then_fetches(backend, request, tmp_path):
     if backend == "fake":
         request.getfixturevalue("compiler")

@@ -170,6 +170,7 @@ def test_it_is_as_near_to_fp32_as_diffusers_own_half_precision(
 
 
 @pytest.mark.parametrize("offload", ["none", slow("sequential")])
+@pytest.mark.slow
 def test_add_ons_previews_and_every_family_run_at_half_precision(keeper, zoo, tmp_path, offload):
     names = "sd-two-controls", "sd-vae", "sdxl-refiner-inpaint", "sd3-lora", "cascade-image"
     requests = [CASES[name].request for name in (*names, "kandinsky-image")]

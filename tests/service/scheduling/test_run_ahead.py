@@ -63,6 +63,7 @@ def test_a_picture_is_the_cpus(drawn, keeper, name):
     assert psnr(drawn[name], keeper.generate(**REQUESTS[name]).images[0]) >= EQUAL_DB + 10
 
 
+@pytest.mark.slow
 def test_also_for_todays_transformers(on_gpu, transformer_zoo):
     models = "z-image", "flux2", "klein-base", "qwen-image", "krea2"
     requests = {model: transformers.request_for(model) for model in models}

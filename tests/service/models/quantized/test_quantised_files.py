@@ -143,6 +143,7 @@ def test_a_dora_on_packed_weights_runs_in_eager_and_says_so(
     assert "its weights are packed" in result.engines[0].reason
 
 
+@pytest.mark.slow
 def test_storage_gets_plans_and_streams_into_them(block_replica, transformer_zoo):
     request, images = request_for("klein"), []
     for changes in ({"backend": "eager"}, {}, {"offload": "sequential"}):

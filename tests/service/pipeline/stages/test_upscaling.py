@@ -179,6 +179,7 @@ def test_a_request_is_refused_before_any_step(kiln, options, field):
     assert (refusal.value.field, events) == (field, [])
 
 
+@pytest.mark.slow
 def test_an_edit_with_a_lora_and_an_upscale_needs_one_compile(
     block_replica, graph_compiler, transformer_zoo, files
 ):

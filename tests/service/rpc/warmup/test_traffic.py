@@ -134,6 +134,7 @@ def opened(kiln):
     return sorted(each.name for each in kiln.list_models())
 
 
+@pytest.mark.slow
 def test_a_warm_start_opens_the_most_used_checkpoints_and_closes_none(site, tmp_path, caplog):
     folder = {"model_dir": tmp_path / "models"}
     for name in "abcd":
@@ -174,6 +175,7 @@ def test_a_warm_start_opens_no_checkpoint_that_has_no_plan_for_it(site, compiler
         assert (opened(kiln), loaded(kiln)) == (["a"], [32])
 
 
+@pytest.mark.slow
 def test_the_gate_passes_a_size_that_a_reader_rebound(
     tmp_path, graph_compiler, transformer_zoo, monkeypatch, capsys
 ):
